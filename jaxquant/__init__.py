@@ -1,0 +1,1 @@
+"""Quantized and Ozaki-emulated contractions for any JAX function."""

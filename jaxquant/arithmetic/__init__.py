@@ -1,0 +1,1 @@
+"""Exact elementwise arithmetic that formats, schemes and kernels share."""

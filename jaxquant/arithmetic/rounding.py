@@ -1,0 +1,100 @@
+"""Symmetric rounding and rescaling that give the same bits on every device.
+
+Compilers turn divisions into multiplications by a reciprocal, fuse multiplications with
+additions, and flush subnormals, each in its own way and depending on shapes. Nothing here
+depends on any of that: a quotient is only estimated, and exact products then settle it.
+
+    >>> x = jnp.array([1.0, 3.0, -254.0])
+    >>> to_codes(x, jnp.abs(x).max(), 127, jnp.int8).tolist()   # 0.5 and 1.5 go to even
+    [0, 2, -127]
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+
+class Step(NamedTuple):
+    """The value of one code, `fine * coarse`, held in two factors so that neither underflows.
+
+    `coarse` is a power of two. `fine` is NaN for a row that is not finite.
+    """
+
+    fine: jax.Array
+    coarse: jax.Array
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """Returns `x` as float32, or unchanged if it is float64."""
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def _upper_half(x: jax.Array) -> jax.Array:
+    """Clears the lower half of the significand, so that products with a code are exact."""
+    integer, cleared = (jnp.int64, 27) if x.dtype == jnp.float64 else (jnp.int32, 12)
+    bits = lax.bitcast_convert_type(x, integer) & integer(-(1 << cleared))
+    return lax.bitcast_convert_type(bits, x.dtype)
+
+
+def _by_size(size: jax.Array, sign: int) -> jax.Array:
+    """A power of two that takes `size` toward 1 (`sign` -1), or its inverse (`sign` +1)."""
+    # With H half the largest exponent, sizes land within 2**±(H + 1), and so any two of
+    # them, or of these factors, multiply without overflow once a step's divisor is applied.
+    half = jnp.finfo(size.dtype).maxexp // 2 - 1
+    one = jnp.ones_like(size)
+    factor = jnp.where(size > 2.0 ** (half // 2), one * 2.0 ** (sign * half), one)
+    return jnp.where(size < 2.0 ** -(half // 2), one * 2.0 ** (-sign * half), factor)
+
+
+def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> jax.Array:
+    """Rounds `limit * x / amax` to `dtype`, ties to even.
+
+    For an integer type the result is that of exact arithmetic, given `limit < 2**11`.
+
+    Args:
+        x: float32 or float64 values, none larger in magnitude than `amax`.
+        amax: Broadcasts against `x`. Where it is 0 the codes are 0. Where it is not
+            finite they mean nothing, and `step_of` gives NaN.
+        limit: The largest code.
+        dtype: An integer or small float type.
+    """
+    shrink = _by_size(amax, -1)
+    size = jnp.where(amax == 0, jnp.ones_like(amax), amax * shrink)
+    y = x * shrink
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return jnp.clip(y * limit / size, -limit, limit).astype(dtype)
+    # `tie` is the half-integer nearest to the quotient, and `excess` has the sign of
+    # limit * y - tie * size: all four products are exact, and so is each difference
+    # whenever the two sides are close enough for rounding to matter.
+    tie = jnp.rint(y * (limit / size) - 0.5) + 0.5
+    y_upper, size_upper = _upper_half(y), _upper_half(size)
+    excess = (limit * y_upper - tie * size_upper) + (
+        limit * (y - y_upper) - tie * (size - size_upper)
+    )
+    nudged = jnp.where(excess > 0, tie + 0.25, jnp.where(excess < 0, tie - 0.25, tie))
+    return jnp.rint(nudged).astype(jnp.int32).astype(dtype)
+
+
+def step_of(amax: jax.Array, limit: float) -> Step:
+    """Returns `amax / limit`, correctly rounded when `limit` has at most 11 significant bits."""
+    size = amax * _by_size(amax, -1)
+    estimate = _upper_half(size * (1 / limit))
+    fine = estimate + (size - estimate * limit) * (1 / limit)
+    return Step(jnp.where(jnp.isfinite(amax), fine, jnp.nan), _by_size(amax, 1))
+
+
+def split_step(scale: jax.Array) -> Step:
+    """Returns a stored, non-negative scale as a `Step`."""
+    fine = scale * _by_size(scale, -1)
+    return Step(jnp.where(jnp.isfinite(scale), fine, jnp.nan), _by_size(scale, 1))
+
+
+def rescale(total: jax.Array, lhs: Step, rhs: Step) -> jax.Array:
+    """Multiplies a sum of products of codes by both steps, which broadcast against it.
+
+    The last factor is a power of two, so fusing it with a later addition changes no bit.
+    """
+    return (total.astype(lhs.fine.dtype) * (lhs.fine * rhs.fine)) * (lhs.coarse * rhs.coarse)

@@ -1,0 +1,241 @@
+"""One contraction, and the two protocols that compute it.
+
+Convolutions and ragged products are rearranged into a `dot_general` before they get here, so
+schemes and backends see nothing else. Side 0 is the lhs and side 1 the rhs. A *row* of either
+side is one vector along its contracted axes.
+
+    >>> c = Contraction((5, 3), (3, 2), (((1,), (0,)), ((), ())), jnp.dtype("float32"))
+    >>> c.k, c.out_shape, c.matrix_shape(1)
+    (3, (5, 2), (1, 2, 3))
+"""
+
+import dataclasses
+import math
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxquant.arithmetic.rounding import Step
+
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
+DimensionNumbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
+
+# Invariant: every partial sum fits in int32. A product of two int8 values is at most 2**14 in
+# magnitude, so this many of them stay below 2**31. Longer contractions are cut into chunks.
+MAX_EXACT_TERMS = 2**17 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """The shapes of a `dot_general`, and the dtype of its result.
+
+    Under `jax.export`, sizes may be symbolic: test `isinstance(size, int)` before comparing.
+    """
+
+    lhs_shape: Shape
+    rhs_shape: Shape
+    dimension_numbers: DimensionNumbers
+    dtype: np.dtype
+
+    def shape(self, side: int) -> Shape:
+        return (self.lhs_shape, self.rhs_shape)[side]
+
+    def contracted(self, side: int) -> Axes:
+        return self.dimension_numbers[0][side]
+
+    def batch(self, side: int) -> Axes:
+        return self.dimension_numbers[1][side]
+
+    def free(self, side: int) -> Axes:
+        taken = self.contracted(side) + self.batch(side)
+        return tuple(a for a in range(len(self.shape(side))) if a not in taken)
+
+    def groups(self, side: int) -> tuple[Axes, Axes, Axes]:
+        """The batch, free and contracted axes of one side."""
+        return self.batch(side), self.free(side), self.contracted(side)
+
+    def order(self, side: int) -> Axes:
+        """The transposition that puts one side's axes in the order of `groups`."""
+        return sum(self.groups(side), ())
+
+    def matrix_shape(self, side: int) -> Shape:
+        """(batch, rows, K) of one side."""
+        return tuple(math.prod(self.shape(side)[a] for a in axes) for axes in self.groups(side))
+
+    @property
+    def k(self) -> int:
+        """The number of terms in each sum."""
+        return self.matrix_shape(0)[2]
+
+    @property
+    def out_shape(self) -> Shape:
+        lhs = tuple(self.lhs_shape[a] for a in self.batch(0) + self.free(0))
+        return lhs + tuple(self.rhs_shape[a] for a in self.free(1))
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.out_shape) * self.k
+
+    def spread(self, per_row: jax.Array, side: int) -> jax.Array:
+        """Makes one value per row (contracted axes of size 1) broadcast against the result."""
+        batch, free = ([per_row.shape[a] for a in axes] for axes in self.groups(side)[:2])
+        other = [1] * len(self.free(1 - side))
+        shape = batch + (other + free if side else free + other)
+        return per_row.transpose(self.order(side)).reshape(shape)
+
+    def matrix(self, x: jax.Array, side: int) -> jax.Array:
+        """Merges an operand, or one value per row, into (batch, rows, K or 1).
+
+        Merging sharded axes can force communication, so do it as late as possible.
+        """
+        shape = [math.prod(x.shape[a] for a in axes) for axes in self.groups(side)]
+        return x.transpose(self.order(side)).reshape(shape)
+
+    def from_matrix(self, x: jax.Array, side: int) -> jax.Array:
+        """The inverse of `matrix`."""
+        batch, free, contracted = self.groups(side)
+        shape = [self.shape(side)[a] for a in batch + free]
+        shape += [1 if x.shape[2] == 1 else self.shape(side)[a] for a in contracted]
+        return x.reshape(shape).transpose(np.argsort(self.order(side)).tolist())
+
+    def as_matrices(self) -> "Contraction":
+        """The same product of operands merged by `matrix`; its result is (batch, M, N)."""
+        dims = (((2,), (2,)), ((0,), (0,)))
+        return Contraction(self.matrix_shape(0), self.matrix_shape(1), dims, self.dtype)
+
+    def chunks(
+        self, lhs: jax.Array, rhs: jax.Array, limit: int = MAX_EXACT_TERMS
+    ) -> tuple["Contraction", jax.Array, jax.Array]:
+        """Cuts the sums into pieces of at most `limit` terms, padded with zeros.
+
+        The product of what is returned has extra leading axes, one or more, to be summed.
+        Piece counts are powers of two, so that a sharded contracted axis stays where it is.
+        """
+        result, operands = self, [lhs, rhs]
+        while result is self or result.k > limit:
+            sizes = [result.lhs_shape[a] for a in result.contracted(0)]
+            length = max(sizes)
+            which = sizes.index(length)
+            pieces = min(1 << (-(-result.k // limit) - 1).bit_length(), length)
+            contracted, batch = [], []
+            for side, x in enumerate(operands):
+                axis = result.contracted(side)[which]
+                padding = [(0, -length % pieces if a == axis else 0) for a in range(x.ndim)]
+                shape = (*x.shape[:axis], pieces, -(-length // pieces), *x.shape[axis + 1 :])
+                operands[side] = jnp.pad(x, padding).reshape(shape)
+                contracted.append(tuple(a + (a >= axis) for a in result.contracted(side)))
+                batch.append((axis, *(a + (a > axis) for a in result.batch(side))))
+            dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
+            result = Contraction(operands[0].shape, operands[1].shape, dims, self.dtype)
+        return result, operands[0], operands[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is being lowered for.
+
+    Attributes:
+        platform: "cpu", "cuda", "rocm" or "tpu".
+        device_kind: As `jax.Device.device_kind`, or "" where it cannot be known.
+        partitioned: Whether the compiler may split arrays over devices. If so, avoid merging,
+            slicing or looping over axes, any of which may be sharded.
+    """
+
+    platform: str
+    device_kind: str = ""
+    partitioned: bool = False
+
+
+class Backend(Protocol):
+    """Multiplies plain arrays. `kernels.xla` is the reference and supports every call.
+
+    Ozaki's further calls are in `arithmetic.ozaki`. No call sees an empty array.
+    """
+
+    target: Target
+
+    def quantize_rows(
+        self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns `to_codes` of each row, and its largest magnitude (NaN if it holds one).
+
+        Both keep the axes of `x`. The magnitudes are float32, or float64 if `x` is.
+        """
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """The exact int32 product of int8 operands, for `c.k <= MAX_EXACT_TERMS`."""
+
+    def scaled_dot(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
+    ) -> jax.Array:
+        """`rescale` of the product of two int8 or two fp8 operands, for any K, as `c.dtype`.
+
+        Steps hold one value per row, in the axes of their operand.
+        """
+
+    def block_scaled_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        """Sums each block's product times its two scales, as (batch, M, N) of `c.dtype`.
+
+        `c` is `as_matrices()`. Both operands are int8 or both fp8, with K a whole number of
+        blocks. Scales are float32 of shape (batch, rows, blocks).
+        """
+
+    def packed_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array | None,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        """The product with signed 4-bit weights, as (batch, M, N) of `c.dtype`.
+
+        `c` is `as_matrices()`. `rhs` is uint8 of shape (batch, N, K / 2): two's complement,
+        the even code in the low nibble. `rhs_scale` is float32 of shape (batch, N, blocks), with
+        K a whole number of blocks of even length. `lhs` is float with no scale, or int8 with a
+        float32 scale of shape (batch, M, 1).
+        """
+
+
+class Scheme(Protocol):
+    """Turns one contraction into backend calls. Frozen and hashable.
+
+    `multiply` is traced inside a lowering rule with 64-bit types enabled, so it must name every
+    dtype. It is never differentiated or batched, and never sees an empty operand or result.
+    """
+
+    @property
+    def row_local(self) -> bool:
+        """Whether rounding a row ignores all other rows, so `vmap` may simply add rows."""
+
+    def check(self, c: Contraction) -> None:
+        """Raises `ValueError`, with the cause and the remedy, if this cannot compute `c`."""
+
+    def note(self, c: Contraction) -> str | None:
+        """What a user should know of how `c` is computed, such as that it is dequantized."""
+
+    def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> Any:
+        """Returns a weight of shape (..., rows, K) as a `formats.prepared.Prepared`."""
+
+    def accepts(self, prepared: Any, side: int) -> bool:
+        """Whether `multiply` can take `prepared` as it is."""
+
+    def multiply(
+        self, c: Contraction, lhs: Any, rhs: Any, backend: Any, static: Any = None
+    ) -> jax.Array:
+        """Returns the product, of shape `c.out_shape` and type `c.dtype`.
+
+        Each operand is an array of shape `c.shape(side)`, or a `Prepared` of shape
+        `c.matrix_shape(side)`. `static` is the site's `formats.static.Static`, if it has one.
+        """

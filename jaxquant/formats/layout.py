@@ -1,0 +1,85 @@
+"""Any chain of reshapes and transposes, in a form that can be compared and undone.
+
+Each axis of the rearranged array is a list of (size, stride) digits of the original's row-major
+index, most significant first. Neighbours that can merge are merged, so two chains that move
+elements in the same way give equal layouts.
+
+    >>> layout = Layout.identity((4, 2, 8)).reshape((4, 16)).transpose((1, 0))
+    >>> layout.stored, layout.axes
+    ((16, 4), (((16, 1),), ((4, 16),)))
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Digits = tuple[tuple[int, int], ...]
+
+
+def _merged(digits: Iterable[tuple[int, int]]) -> Digits:
+    result: list[tuple[int, int]] = []
+    for size, stride in digits:
+        if result and result[-1][1] == size * stride:
+            result[-1] = (result[-1][0] * size, stride)
+        elif size != 1:
+            result.append((size, stride))
+    return tuple(result)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How an array of `shape` is rearranged into one of shape `stored`."""
+
+    shape: tuple[int, ...]
+    axes: tuple[Digits, ...]
+
+    @classmethod
+    def identity(cls, shape: Sequence[int]) -> "Layout":
+        axes = (_merged([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
+        return cls(tuple(shape), tuple(axes))
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        return tuple(math.prod(size for size, _ in digits) for digits in self.axes)
+
+    def transpose(self, order: Sequence[int]) -> "Layout":
+        return Layout(self.shape, tuple(self.axes[a] for a in order))
+
+    def reshape(self, stored: Sequence[int]) -> "Layout | None":
+        """Follows a reshape, or returns None if it cuts a transposed axis unevenly."""
+        if math.prod(stored) != math.prod(self.shape):
+            return None
+        if 0 in stored:
+            return Layout(self.shape, Layout.identity(stored).axes)
+        pending = list(_merged(digit for digits in self.axes for digit in digits))
+        axes = []
+        for wanted in stored:
+            digits = []
+            while wanted > 1:
+                size, stride = pending.pop(0)
+                if size > wanted and size % wanted == 0:
+                    pending.insert(0, (size // wanted, stride))
+                    size, stride = wanted, stride * (size // wanted)
+                if wanted % size:
+                    return None
+                digits.append((size, stride))
+                wanted //= size
+            axes.append(tuple(digits))
+        return Layout(self.shape, tuple(axes))
+
+    def _digits(self) -> tuple[list[int], list[int]]:
+        """The digits' sizes in stored order, and their positions in the original's order."""
+        digits = [digit for axis in self.axes for digit in axis]
+        return [size for size, _ in digits], sorted(range(len(digits)), key=lambda i: -digits[i][1])
+
+    def arrange(self, x: Any) -> Any:
+        """Takes a JAX or NumPy array from `shape` to `stored`."""
+        sizes, order = self._digits()
+        inverse = [order.index(i) for i in range(len(order))]
+        return x.reshape([sizes[i] for i in order]).transpose(inverse).reshape(self.stored)
+
+    def restore(self, x: Any) -> Any:
+        """The inverse of `arrange`."""
+        sizes, order = self._digits()
+        return x.reshape(sizes).transpose(order).reshape(self.shape)

@@ -1,0 +1,53 @@
+"""What every operand prepared ahead of time has in common."""
+
+import abc
+from typing import Self
+
+import jax
+import numpy as np
+
+from jaxquant.formats.layout import Layout
+
+
+class Prepared(abc.ABC):
+    """A pytree that stands for a float array, stored as (..., rows, K) with K contracted.
+
+    Attributes:
+        layout: How the array it stands for was rearranged for storage.
+        dtype: The dtype of the array it stands for.
+    """
+
+    layout: Layout
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all arrays held."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @abc.abstractmethod
+    def dequantize(self) -> jax.Array:
+        """The array it stands for, of `shape` and `dtype`."""
+
+    @abc.abstractmethod
+    def with_layout(self, layout: Layout) -> Self:
+        """The same storage standing for another array; `layout.stored` must not change."""
+
+    @abc.abstractmethod
+    def regroup(self, stored: tuple[int, ...]) -> Self | None:
+        """The stored array reshaped, keeping K, with an identity layout.
+
+        Returns None if scales that span several rows do not allow it.
+        """
+
+    @abc.abstractmethod
+    def take(self, index: int | jax.Array) -> Self:
+        """Entry `index` of the first stored axis, of three or more, with an identity layout."""

@@ -1,0 +1,100 @@
+"""Products of operands with one scale per row, in the forms that XLA runs fastest."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
+
+# On a CPU, up to this many rows multiply faster as the rhs: only the rhs is repacked.
+_FEW_ROWS = 32
+# cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
+_CUBLAS_ALIGNMENT = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class RowProducts:
+    """`quantize_rows`, `dot` and `scaled_dot` of the `Backend` protocol."""
+
+    target: Target
+
+    def quantize_rows(
+        self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
+    ) -> tuple[jax.Array, jax.Array]:
+        x = widen(x)
+        # Magnitudes order as their bits do, with NaN on top. A float maximum may drop a NaN,
+        # within a vectorized loop or between devices.
+        integer = jnp.int64 if x.dtype == jnp.float64 else jnp.int32
+        bits = lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).max
+        amax = lax.bitcast_convert_type(bits.max(c.contracted(side), keepdims=True), x.dtype)
+        return to_codes(x, amax, limit, dtype), amax
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
+        concrete = all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape)
+        if self.target.partitioned or self.target.platform == "tpu" or not concrete:
+            return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
+        product = _cpu_dot if self.target.platform == "cpu" else _gpu_dot
+        return product(c, lhs, rhs, total).reshape(c.out_shape)
+
+    def scaled_dot(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
+    ) -> jax.Array:
+        if lhs.dtype != jnp.int8 or c.k <= MAX_EXACT_TERMS:
+            total = self.dot(c, lhs, rhs)
+        else:
+            total = self._long_dot(c, lhs, rhs, lhs_step.fine.dtype)
+        steps = [
+            Step(*(c.spread(factor, side) for factor in step))
+            for side, step in enumerate((lhs_step, rhs_step))
+        ]
+        return rescale(total, *steps).astype(c.dtype)
+
+    def _long_dot(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """A product too long for int32: summed exactly in two words, then rounded to `dtype`."""
+        pieces = self.dot(*c.chunks(lhs, rhs)).reshape(-1, *c.out_shape)
+        # Each low word is below 2**16, so 2**15 pieces (K up to 2**31) cannot wrap.
+        low = (pieces & 0xFFFF).sum(0, dtype=jnp.int32)
+        high = (pieces >> 16).sum(0, dtype=jnp.int32) + (low >> 16)
+        return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
+
+
+def _pad(matrix: jax.Array, rows: int, columns: int = 0) -> jax.Array:
+    return jnp.pad(matrix, ((0, 0), (0, rows), (0, columns)))
+
+
+def _matrix_dot(lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
+    """(batch, M, K) by (batch, N, K), with no batch axis in the operation if there is one."""
+    if lhs.shape[0] == 1:
+        dims = (((1,), (1,)), ((), ()))
+        return lax.dot_general(lhs[0], rhs[0], dims, preferred_element_type=total)[None]
+    return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), preferred_element_type=total)
+
+
+def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
+    if lhs.dtype != jnp.int8:
+        lhs, rhs = lhs.astype(total), rhs.astype(total)
+        return lax.dot_general(lhs, rhs, c.dimension_numbers)
+    lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
+    m, n = lhs.shape[1], rhs.shape[1]
+    # A single row would take a scalar loop in place of the vectorized library product.
+    lhs, rhs = _pad(lhs, int(m == 1)), _pad(rhs, int(n == 1))
+    if m <= _FEW_ROWS and m < n:
+        return _matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
+    return _matrix_dot(lhs, rhs, total)[:, :m, :n]
+
+
+def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
+    lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
+    m, n = lhs.shape[1], rhs.shape[1]
+    lhs, rhs = (
+        _pad(x, -x.shape[1] % _CUBLAS_ALIGNMENT, -c.k % _CUBLAS_ALIGNMENT) for x in (lhs, rhs)
+    )
+    # The barrier keeps XLA from folding the transposes back into the product.
+    return _matrix_dot(*lax.optimization_barrier((lhs, rhs)), total)[:, :m, :n]
