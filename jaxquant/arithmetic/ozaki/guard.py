@@ -1,0 +1,149 @@
+"""Proves, entry by entry, that an emulated product is within `T · |A||B|` of the exact one.
+
+`T` is `max(4, √K) · eps`, and at most 1/8. Rows are measured in units of `2**exponent`. Rounding
+moves an entry `x` by at most `T/8 · |x| + loss`, where a row's `loss` is 0 if the first term
+suffices throughout. The losses and the slices left out then change entry (i, j) by at most
+
+    loss[i] * mass[j] + mass[i] * loss[j] + dropped[i] * dropped[j],
+
+and the entry is accepted if that is at most `T/2` of a lower bound on `|A||B|`, which costs one
+more product. docs/ozaki.md accounts for the other half of `T`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxquant.arithmetic.ozaki.limbs import HEADROOM, nearest
+from jaxquant.arithmetic.ozaki.rows import Parts, Recipe, Rows
+from jaxquant.arithmetic.ozaki.scales import Scale, bits_of, flush, scale_of
+from jaxquant.arithmetic.ozaki.slices import Slices
+
+# Up to this K, magnitudes are float32. In a short sum every term may be small by chance, which
+# seven bits cannot resolve, and the product costs little beside the other passes.
+_SHORT_TERMS = 128
+# Longer rows count magnitudes in steps of 1/16 of their mean, rounded down and clipped to int8.
+_STEPS_PER_MEAN = 16
+# A float32 product may round both factors to bfloat16, each by up to 2**-7.
+_PRODUCT_SLACK = 0.98
+
+
+class Bounds(NamedTuple):
+    """What the guard knows of each row of one operand, as float32.
+
+    Attributes:
+        loss: The most that rounding moves an entry beyond its relative allowance.
+        mass: At least the 1-norm, before or after rounding. 0 only for a row of zeros.
+        dropped: This side's factor of the bound on the products of slices left out.
+        step: The value of one unit of the row's magnitudes.
+    """
+
+    loss: jax.Array
+    mass: jax.Array
+    dropped: jax.Array
+    step: jax.Array
+
+
+def tolerance(precision: int, k: Any) -> Any:
+    """`T`, as a Python float unless `k` is symbolic."""
+    eps = 2.0 ** (1 - precision)
+    if isinstance(k, int):
+        return min(max(4, math.sqrt(k)) * eps, 1 / 8)
+    return jnp.clip(jnp.sqrt(jnp.asarray(k, jnp.float32)) * eps, 4 * eps, 1 / 8)
+
+
+def _dropped_per_term(recipe: Recipe, complex_: bool) -> float:
+    code = recipe.code
+    if not isinstance(code, Slices):
+        return 0.0
+    # The top level left out has count - 1 products of at most 2**14, and the levels below add
+    # under 1%. Karatsuba's real and imaginary parts take 2 and 3 such errors: √13 < 1.9².
+    per_term = 1.01 * (code.count - 1) * 2.0**14 * 256.0 ** (code.count - 2) * 4.0**-code.bits
+    return math.sqrt(per_term) * (1.9 if complex_ else 1)
+
+
+def survey(
+    parts: Parts, rows: Rows, axes: tuple[int, ...], recipe: Recipe
+) -> tuple[Bounds, jax.Array]:
+    """Returns the bounds of each row along `axes`, and lower bounds on its entries in steps."""
+    first, bits = parts[0][0], recipe.code.bits
+    k = math.prod(first.shape[a] for a in axes)
+    scale = scale_of(-rows.exponent, first.dtype, recipe.direct)
+    half_unit = len(parts[0]) * 2.0 ** -(bits + 1)
+    small = half_unit / (tolerance(recipe.precision, k) / 8)
+
+    def present(word: jax.Array) -> jax.Array:
+        # Where a comparison takes subnormals for zero, only their bits give them away.
+        return (word if recipe.direct else bits_of(word)) != 0
+
+    def rounded(word: jax.Array) -> jax.Array:
+        y = scale.apply(flush(word)) * 2.0**bits
+        return present(word) & ((y == 0) | (y != nearest(y)))
+
+    occupied = lossy = jnp.zeros(first.shape, bool)
+    sizes = []
+    for words in parts:
+        size = jnp.abs(scale.apply(words[0])).astype(jnp.float32)
+        sizes.append(size)
+        occupied |= present(words[0])
+        for word in words:
+            lossy |= rounded(word) & (size < small)
+    size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
+
+    count = occupied.sum(axes, dtype=jnp.int32, keepdims=True).astype(jnp.float32)
+    total = size.sum(axes, keepdims=True)
+    loss = half_unit * math.sqrt(len(parts))
+    # A float32 sum falls short by at most one rounding for each term. Squares that underflow
+    # hide at most 2**-62.
+    mass = total * math.exp(recipe.terms * 2.0**-23) + count * (loss + 2.0**-62)
+    dropped = jnp.sqrt(count) * _dropped_per_term(recipe, len(parts) == 2)
+    losses = lossy.any(axes, keepdims=True).astype(jnp.float32) * loss
+    # Subnormal entries are read as 0, which is only their rounding if the unit is larger still.
+    normal = rows.exponent - bits > jnp.finfo(first.dtype).minexp
+    losses = jnp.where(normal, losses, np.float32(np.nan))
+    if recipe.terms <= _SHORT_TERMS:
+        return Bounds(losses, mass, dropped, jnp.ones_like(total)), size
+    step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
+    magnitudes = jnp.minimum(size * (1 / step), 127).astype(jnp.int32).astype(jnp.int8)
+    return Bounds(losses, mass, dropped, step), magnitudes
+
+
+def accepted(
+    lhs: Bounds,
+    rhs: Bounds,
+    magnitude: jax.Array,
+    exponent: jax.Array,
+    scale: Scale,
+    recipe: Recipe,
+    k: Any,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Which entries provably meet the bound. All arrays broadcast against the result.
+
+    Args:
+        lhs: The bounds of the lhs's rows.
+        rhs: The bounds of the rhs's rows.
+        magnitude: The product of the two sides' magnitudes and steps.
+        exponent: The sum of the two rows' exponents.
+        scale: The scale that `code.join` was given.
+        recipe: How both sides were split.
+        k: The number of terms.
+        dtype: The type that the result must fit: float32 for a pair of them.
+    """
+    allowed = magnitude * (_PRODUCT_SLACK * tolerance(recipe.precision, k) / 2)
+    error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
+    info = jnp.finfo(dtype)
+    # Native sums, which are in float32 at least, might overflow on the way: leave that to them.
+    widest = max(info.maxexp, jnp.finfo(jnp.float32).maxexp)
+    in_range = exponent < widest - 1 - recipe.terms.bit_length()
+    # Underflow costs at most `tiny`, or in float16 half a subnormal. It is harmless if that is
+    # below T/32 of the magnitude, and impossible if the smallest nonzero result is normal.
+    underflow = float(info.tiny) * (float(info.eps) / 2 if info.dtype == jnp.float16 else 1)
+    spare = scale.apply(allowed.astype(scale.fine.dtype) * 2.0 ** (2 * HEADROOM - 4))
+    all_normal = exponent - 2 * recipe.code.bits >= info.minexp
+    zero = (lhs.mass == 0) | (rhs.mass == 0)
+    return zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))

@@ -1,0 +1,76 @@
+"""An operand split ahead of time, for many Ozaki products."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.prepared import Prepared
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class OzakiOperand(Prepared):
+    """The int8 planes of an array stored as (..., rows, K), with the array itself.
+
+    The array stays because the guard may fall back to it, and because a product that needs other
+    planes (another count, result type or target) splits it again. So nothing is lost.
+
+    Attributes:
+        values: The array, (..., rows, K).
+        planes: int8 of shape (..., count, rows, K), with three times as many if it is complex.
+        exponent: Each row's int32 exponent, (..., rows, 1).
+        finite: Whether each row is finite, (..., rows, 1).
+        bounds: The guard's four float32 figures for each row, (..., rows, 4), if guarded.
+        magnitudes: The guard's lower bounds on the entries, (..., rows, K), if guarded.
+        layout: How the array it stands for was rearranged.
+        modular: Whether the planes are residues, or else slices.
+        count: The number of moduli or slices.
+        precision: The bits that the guard defends, or 0 with a fixed count.
+        paired: Whether float64 was read as a pair of float32.
+    """
+
+    values: jax.Array
+    planes: jax.Array
+    exponent: jax.Array
+    finite: jax.Array
+    bounds: jax.Array | None
+    magnitudes: jax.Array | None
+    layout: Layout = _static()
+    modular: bool = _static()
+    count: int = _static()
+    precision: int = _static()
+    paired: bool = _static()
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.values.dtype
+
+    def dequantize(self) -> jax.Array:
+        return self.layout.restore(self.values)
+
+    def with_layout(self, layout: Layout) -> Self:
+        return dataclasses.replace(self, layout=layout)
+
+    def regroup(self, stored: tuple[int, ...]) -> Self:
+        rows = self.values.ndim - 1
+        stacked = dataclasses.replace(self, planes=jnp.moveaxis(self.planes, -3, -2))
+        new = jax.tree.map(lambda x: x.reshape(*stored[:-1], *x.shape[rows:]), stacked)
+        planes = jnp.moveaxis(new.planes, -2, -3)
+        return dataclasses.replace(new, planes=planes, layout=Layout.identity(stored))
+
+    def take(self, index: int | jax.Array) -> Self:
+        taken = jax.tree.map(lambda x: jnp.asarray(x)[index], self)
+        return taken.with_layout(Layout.identity(taken.values.shape))
+
+    def __repr__(self) -> str:
+        planes = f"{self.count} {'moduli' if self.modular else 'slices'}"
+        dtype = getattr(self.values, "dtype", "?")
+        return f"OzakiOperand({dtype}{list(self.shape)}, {planes})"

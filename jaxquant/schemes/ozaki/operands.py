@@ -1,0 +1,100 @@
+"""Operands on their way to int8 planes, whether split now or ahead of time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.arithmetic.ozaki import Moduli, Scale
+from jaxquant.arithmetic.ozaki.guard import Bounds, survey
+from jaxquant.arithmetic.ozaki.rows import Recipe, Rows, measure, parts_of, summands
+from jaxquant.contraction import Contraction
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.ozaki import OzakiOperand
+
+
+class Split(NamedTuple):
+    """An operand's planes, and what is known of its rows. All end with the operand's axes.
+
+    Attributes:
+        planes: One stack, or three for a complex operand: real, imaginary and their sum.
+        rows: The scaling of each row.
+        bounds: The guard's figures for each row, if guarded.
+        magnitudes: The guard's lower bounds on the entries, if guarded.
+    """
+
+    planes: tuple[jax.Array, ...]
+    rows: Rows
+    bounds: Bounds | None
+    magnitudes: jax.Array | None
+
+
+class Operand(NamedTuple):
+    """One side of a product. If it is split already, its axes are in grouped order."""
+
+    values: jax.Array
+    split: Split | None
+
+
+def split(
+    x: jax.Array,
+    axes: tuple[int, ...],
+    recipe: Recipe,
+    write: Callable[[tuple[jax.Array, ...], Scale], jax.Array],
+) -> Split:
+    """Splits the rows along `axes`, with `write` to turn words into a stack of planes."""
+    parts = parts_of(x, recipe.paired)
+    rows = measure(parts, axes, recipe)
+    scale = rows.inward(recipe, parts[0][0].dtype)
+    planes = tuple(write(words, scale) for words in summands(parts))
+    if not recipe.precision:
+        return Split(planes, rows, None, None)
+    return Split(planes, rows, *survey(parts, rows, axes, recipe))
+
+
+def _signature(recipe: Recipe) -> tuple[bool, int, int, bool]:
+    return isinstance(recipe.code, Moduli), recipe.code.count, recipe.precision, recipe.paired
+
+
+def store(matrix: jax.Array, recipe: Recipe) -> OzakiOperand:
+    """Splits an array of shape (..., rows, K) ahead of time."""
+    planes, rows, bounds, magnitudes = split(matrix, (matrix.ndim - 1,), recipe, recipe.code.stack)
+    return OzakiOperand(
+        matrix,
+        jnp.moveaxis(jnp.concatenate(planes), 0, -3),
+        rows.exponent,
+        rows.finite,
+        None if bounds is None else jnp.concatenate(bounds, -1),
+        magnitudes,
+        Layout.identity(matrix.shape),
+        *_signature(recipe),
+    )
+
+
+def grouped(c: Contraction, side: int) -> Contraction:
+    """The same product, with one side's axes in the order batch, free, contracted."""
+    shape = tuple(c.shape(side)[a] for a in c.order(side))
+    contracted, batch = (list(axes) for axes in c.dimension_numbers)
+    contracted[side] = tuple(range(len(shape) - len(c.contracted(side)), len(shape)))
+    batch[side] = tuple(range(len(c.batch(side))))
+    dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
+    if side:
+        return dataclasses.replace(c, rhs_shape=shape, dimension_numbers=dims)
+    return dataclasses.replace(c, lhs_shape=shape, dimension_numbers=dims)
+
+
+def load(stored: OzakiOperand, c: Contraction, side: int, recipe: Recipe) -> Operand:
+    """Gives stored matrices the axes of a side of `c` that is in grouped order."""
+    shape, contracted = c.shape(side), c.contracted(side)
+    values = stored.values.reshape(shape)
+    if (stored.modular, stored.count, stored.precision, stored.paired) != _signature(recipe):
+        return Operand(values, None)
+    per_row = [1 if a in contracted else size for a, size in enumerate(shape)]
+    planes = jnp.moveaxis(stored.planes, -3, 0).reshape(-1, stored.count, *shape)
+    rows = Rows(stored.exponent.reshape(per_row), stored.finite.reshape(per_row))
+    if stored.bounds is None or stored.magnitudes is None:
+        return Operand(values, Split(tuple(planes), rows, None, None))
+    bounds = Bounds(*(x.reshape(per_row) for x in jnp.unstack(stored.bounds, axis=-1)))
+    return Operand(values, Split(tuple(planes), rows, bounds, stored.magnitudes.reshape(shape)))
