@@ -1,0 +1,225 @@
+"""The three steps of quantization: fit a grid, round onto it, decode.
+
+Arrays have shape (..., rows, K) and codes are unpacked. Parameters broadcast, so one column can
+be rounded alone with its own block's slice of a grid.
+
+    >>> x, format = jnp.array([[-1.0, 0.4, 2.0]]), Format.parse("uint2")
+    >>> grid = fit(x, format)
+    >>> codes = encode(x, format, grid)
+    >>> codes.tolist(), decode(codes, format, grid).tolist()
+    ([[0, 1, 3]], [[-1.0, 0.0, 2.0]])
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxquant.arithmetic.rounding import Step, step_of, to_codes, widen
+from jaxquant.formats import blocks, scales, vectors
+from jaxquant.formats.elements import Mapping, Vectors
+from jaxquant.formats.floats import bits_of, divide, invert, join, split
+from jaxquant.formats.format import Block, Format, Offset, Scale
+from jaxquant.formats.grid import Grid, checked
+
+Shape = tuple[int, ...]
+
+
+def _peak(x: jax.Array, block: Block) -> jax.Array:
+    """The largest magnitude of each block. Magnitudes order as their bits do, NaN on top."""
+    bits = bits_of(x)
+    largest = blocks.reduce(jnp.max, bits & jnp.iinfo(bits.dtype).max, block)
+    return lax.bitcast_convert_type(largest, x.dtype)
+
+
+def _range(x: jax.Array, format: Format, block: Block) -> tuple[jax.Array, jax.Array]:
+    """The range that each block's levels must cover. Not finite if the block is not."""
+    bottom, top = format.element.range
+    if bottom == -top and not format.offset:
+        peak = _peak(x, block)
+        return -peak, peak
+    # A float maximum may drop a NaN, but not an infinity.
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)
+    return _widened(format, blocks.reduce(jnp.min, x, block), blocks.reduce(jnp.max, x, block))
+
+
+def _widened(format: Format, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Only a float offset frees a range from including 0."""
+    if format.offset and not format.offset.is_zero_point:
+        return low, high
+    return jnp.minimum(low, 0), jnp.maximum(high, 0)
+
+
+def _step(scale: jax.Array, outer: jax.Array | None) -> Step:
+    if outer is None:
+        return split(scales.read(scale))
+    above = split(outer)
+    return Step(scales.read(scale).astype(outer.dtype) * above.fine, above.coarse)
+
+
+def steps(format: Format, grid: Grid, shape: Shape) -> Step:
+    """The product of both scales, for each block of an array of `shape`."""
+    if format.scale is None:
+        one = jnp.ones((1,) * len(shape), jnp.float32)
+        return Step(one, one)
+    outer = format.outer and blocks.refine(grid.outer, format.outer, format.scale.block, shape)
+    step = _step(grid.scale, outer)  # type: ignore[arg-type]
+    return Step(*jnp.broadcast_arrays(*step))
+
+
+def _quotient(x: jax.Array, step: Step) -> jax.Array:
+    fine = jnp.where(step.fine == 0, jnp.inf, step.fine).astype(x.dtype)
+    return divide(x * invert(step.coarse).astype(x.dtype), fine)
+
+
+def _offset(format: Format, low: jax.Array, step: Step) -> jax.Array:
+    """The offset that puts the lowest level at `low`."""
+    assert format.offset is not None
+    bottom = format.element.range[0]
+    if format.offset.is_zero_point and (integer := format.integer):
+        unmapped = dataclasses.replace(integer, mapping=Mapping.STANDARD_SYMMETRIC)
+        zero = unmapped.encode(bottom - _quotient(low, step))
+        return zero.astype(jnp.int32) if format.offset.dtype == "s32" else zero
+    offset = low - (bottom * step.fine * step.coarse).astype(low.dtype)
+    dtype = format.offset.dtype
+    return offset if dtype == "f32" else offset.astype(scales.FLOAT_TYPES[dtype])
+
+
+def _outer(format: Format, low: jax.Array, high: jax.Array) -> jax.Array:
+    assert format.scale is not None
+    return join(scales.ideal(format, low, high, scales.largest(format.scale)))
+
+
+def grid_for_range(format: Format | str, low: ArrayLike, high: ArrayLike) -> Grid:
+    """The grid whose levels cover `low` to `high`, such as a range seen in calibration.
+
+    The bounds are scalars, or hold one value per block. A format with two levels of scale gets
+    only its outer scale, and goes on fitting the inner ones to the data.
+
+        >>> grid = grid_for_range("uint8", -1.0, 254.0)
+        >>> float(grid.scale), int(grid.offset)
+        (1.0, 1)
+    """
+    format = Format.parse(format)
+    low, high = jnp.broadcast_arrays(jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32))
+    low, high = _widened(format, low, high)
+    if format.scale is None:
+        return Grid()
+    if format.outer:
+        return Grid(outer=_outer(format, low, high))
+    scale = scales.choose(format, low, high)
+    return Grid(scale, format.offset and _offset(format, low, _step(scale, None)))
+
+
+def _centred(x: jax.Array, format: Format, offset: jax.Array) -> tuple[jax.Array, Format]:
+    """Data, and a format with no offset, that need the same scales as `x` under `offset`."""
+    assert format.offset is not None
+    offset = blocks.expand(offset, format.blocks["offset"], x.shape).astype(x.dtype)
+    symmetric = dataclasses.replace(format, offset=None)
+    if not format.offset.is_zero_point or format.integer is None:
+        return x - offset, symmetric
+    bottom, top = format.element.range
+    zero = offset * 2.0**-format.integer.point
+    room = jnp.where(x > 0, top - zero, zero - bottom)
+    needed = jnp.abs(x) / jnp.where(room > 0, room, jnp.inf)
+    return needed * (top if top > 0 else bottom), symmetric
+
+
+def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
+    assert format.scale is not None
+    block, offset, outer = format.scale.block, given.offset, given.outer
+    if format.offset and format.offset.block and offset is None:
+        alone = Format(format.element, Scale(format.offset.block), Offset(format.offset.dtype))
+        offset = _fit_scales(x, alone, Grid()).offset
+    if offset is not None:
+        x, format = _centred(x, format, offset)
+    if format.outer and outer is None:
+        # One bad value spoils only its own block, if that block's scale can be NaN.
+        whole = format.scale and format.scale.multiplier_bits
+        sane = x if whole else jnp.where(jnp.isfinite(x), x, 0)
+        outer = _outer(format, *_range(sane, format, format.outer))
+    above = blocks.refine(outer, format.outer, block, x.shape) if format.outer else None
+    low, high = _range(x, format, block)
+    scale = scales.choose(format, low, high, above)
+    if format.offset:
+        offset = _offset(format, low, _step(scale, above))
+    return Grid(scale, offset, outer, given.codebook)
+
+
+def fit(x: jax.Array, format: Format, given: Grid | None = None) -> Grid:
+    """Fits to `x` the parameters that `given` lacks."""
+    x, grid = widen(x), checked(given or Grid(), format, x.shape)
+    if format.scale and grid.scale is None:
+        grid = _fit_scales(x, format, grid)
+    if isinstance(format.element, Vectors) and grid.codebook is None:
+        codebook = vectors.fit(_scalar_codes(x, format, grid), format.element)
+        grid = dataclasses.replace(grid, codebook=codebook)
+    return grid
+
+
+def _per_entry(
+    format: Format, grid: Grid, shape: Shape
+) -> tuple[Step, jax.Array | None, jax.Array | None]:
+    """The step, zero point and float offset of each entry."""
+    block = format.blocks["scale"]
+    step = Step(*(blocks.expand(part, block, shape) for part in steps(format, grid, shape)))
+    if format.offset is None:
+        return step, None, None
+    offset = blocks.expand(grid.offset, format.blocks["offset"], shape)
+    return (step, offset, None) if format.offset.is_zero_point else (step, None, offset)
+
+
+def _scalar_codes(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
+    zero = None
+    if format.scale:
+        step, zero, offset = _per_entry(format, grid, x.shape)
+        x = _quotient(x if offset is None else x - offset.astype(x.dtype), step)
+        x = jnp.clip(x, *format.element.range) if format.integer is None else x
+    if format.integer:
+        return format.integer.encode(x, zero)
+    assert not isinstance(format.element, Vectors)
+    return format.element.encode(x)
+
+
+def encode(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
+    """The nearest codes on a grid that `fit` returned: `x / scale` in float32, ties to even."""
+    codes = _scalar_codes(widen(x), format, grid)
+    if isinstance(format.element, Vectors):
+        return vectors.assign(codes, grid.codebook, format.element)
+    return codes
+
+
+def decode(codes: jax.Array, format: Format, grid: Grid, k: int | None = None) -> jax.Array:
+    """The values of codes, as float32, or float64 if the scales are.
+
+    `k` is the length of the last axis, needed only if vectors do not divide it.
+    """
+    element = format.element
+    if isinstance(element, Vectors):
+        k = codes.shape[-1] * element.dimension if k is None else k
+        codes, element = vectors.look_up(codes, grid.codebook, element, k), element.entry
+    if format.scale is None:
+        return element.decode(codes, jnp.float32)
+    step, zero, offset = _per_entry(format, grid, codes.shape)
+    dtype = step.fine.dtype
+    levels = (format.integer.decode(codes, dtype, zero) if format.integer
+              else element.decode(codes, dtype))  # fmt: skip
+    x = (levels * step.fine) * step.coarse
+    return x if offset is None else x + offset.astype(dtype)
+
+
+def fit_and_encode(
+    x: jax.Array, format: Format, given: Grid | None = None
+) -> tuple[jax.Array, Grid]:
+    """`fit`, then `encode`; but intN and fp8 round `limit · x / peak`, as backends do."""
+    x, limit = widen(x), scales.plain_limit(format)
+    if limit is None or (given and given.arrays()):
+        grid = fit(x, format, given)
+        return encode(x, format, grid), grid
+    block = format.blocks["scale"]
+    peak = _peak(x, block)
+    dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
+    codes = to_codes(x, blocks.expand(peak, block, x.shape), limit, dtype)
+    return lax.bitcast_convert_type(codes, format.element.dtype), Grid(join(step_of(peak, limit)))

@@ -1,0 +1,203 @@
+"""One model for every number format: `x ≈ (decode(code) − zero) · scale · outer + offset`.
+
+An array is seen as (..., rows, K), with K the axis to be contracted. A *block* gives the sizes,
+along the last axes, of the entries that share a parameter; None spans a whole axis, and axes
+further left have size 1. So `(1, None)` is one scale per row and `(None, None)` one per matrix.
+
+    >>> Format.parse("int4/128") == Format(Integer(4, narrow=True), Scale((1, 128)))
+    True
+    >>> str(Format(Float(2, 1), Scale((1, 32), "e8m0", "rceil")))
+    'mxfp4:rceil'
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+from jaxquant.formats.elements import Element, Float, Integer, Vectors, check_count
+
+Block = tuple[int | None, ...]
+ROW: Block = (1, None)
+TENSOR: Block = (None, None)
+FLOAT_SCALES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e8m0")
+POWER_RULES = ("floor", "ceil", "rceil", "even")
+OFFSET_TYPES = ("code", "s32", "f32", "f16", "bf16")
+
+
+def _block(sizes: Sequence[int | None] | int) -> Block:
+    """Normalizes a block to two or more sizes, with no needless leading 1."""
+    block = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    for size in block:
+        if size is not None:
+            check_count("A block's size", size, 1, 2**31)
+    block = (1,) * (2 - len(block)) + block
+    while len(block) > 2 and block[0] == 1:
+        block = block[1:]
+    return block
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """Which entries share a scale, how it is stored, and how it is fitted.
+
+    The ideal scale is the smallest at which nothing clips.
+
+    Attributes:
+        block: The entries that share a scale.
+        dtype: "f32" (float64 for float64 data), "f16", "bf16", "e4m3", "e5m2", "e8m0", or "uK"
+            for whole multipliers from 1 to 2**K under an outer scale.
+        rule: "nearest" rounds the ideal scale to `dtype`. The others choose a power of two for
+            "e8m0": "floor" (the OCP rule, and the default), "ceil", "rceil" or "even".
+        minimum: A floor under fitted scales.
+    """
+
+    block: Block = ROW
+    dtype: str = "f32"
+    rule: str = ""
+    minimum: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block", _block(self.block))
+        object.__setattr__(self, "minimum", float(self.minimum))
+        if self.dtype not in FLOAT_SCALES and not re.fullmatch(r"u([1-9]|1[0-6])", str(self.dtype)):
+            raise ValueError(
+                f"A scale's type must be one of {FLOAT_SCALES} or u1 to u16, not {self.dtype!r}."
+            )
+        rules = POWER_RULES if self.dtype == "e8m0" else ("nearest",)
+        object.__setattr__(self, "rule", self.rule or rules[0])
+        if self.rule not in rules:
+            raise ValueError(f"{self.dtype} scales round by one of {rules}, not {self.rule!r}.")
+        if not 0 <= self.minimum < math.inf:
+            raise ValueError(f"A scale's minimum must be finite and at least 0: {self.minimum}.")
+
+    @property
+    def multiplier_bits(self) -> int:
+        """K of a "uK" scale, and 0 for a float one."""
+        return 0 if self.dtype in FLOAT_SCALES else int(self.dtype[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset:
+    """A zero point, subtracted from the codes, or a float offset, added after scaling.
+
+    Attributes:
+        dtype: "code" for a zero point within the codes' range, "s32" for any zero point, or
+            "f32", "f16" or "bf16" for a float offset.
+        block: The entries that share one, if not those that share a scale.
+    """
+
+    dtype: str = "code"
+    block: Block | None = None
+
+    def __post_init__(self) -> None:
+        if self.block is not None:
+            object.__setattr__(self, "block", _block(self.block))
+        if self.dtype not in OFFSET_TYPES:
+            raise ValueError(f"An offset's type must be one of {OFFSET_TYPES}: {self.dtype!r}.")
+
+    @property
+    def is_zero_point(self) -> bool:
+        return self.dtype in ("code", "s32")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Format:
+    """How an array is rounded and stored. Whether scales are static is no part of it.
+
+    Attributes:
+        element: What a code stands for.
+        scale: None for a plain conversion.
+        offset: A zero point or float offset, if any.
+        outer: The block of a second, float32 scale that multiplies the first, if any.
+    """
+
+    element: Element
+    scale: Scale | None = Scale()
+    offset: Offset | None = None
+    outer: Block | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {"element": Element, "scale": Scale | None, "offset": Offset | None}
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+                raise TypeError(
+                    f"{getattr(self, name)!r} is no {name} of jaxquant.formats. To build a format "
+                    "from its name, call Format.parse."
+                )
+        if self.scale is None:
+            if self.offset or self.outer or isinstance(self.element, Vectors):
+                raise ValueError("An offset, an outer scale and vectors each need a scale.")
+            return
+        if isinstance(self.element, Float) and self.element.exponent == 8:
+            raise ValueError("bf16 and f32 have the range of a scale already: pass scale=None.")
+        if self.offset and self.offset.block == self.scale.block:
+            object.__setattr__(self, "offset", Offset(self.offset.dtype))
+        if self.offset and self.offset.is_zero_point and self.integer is None:
+            raise ValueError("Only integers take a zero point. Use a float offset.")
+        if self.outer is None:
+            if self.scale.multiplier_bits:
+                raise ValueError("Whole multipliers need an outer scale, such as :outer(row).")
+            return
+        object.__setattr__(self, "outer", _block(self.outer))
+        if self.scale.dtype in ("f32", "bf16", "e8m0"):
+            raise ValueError(f"{self.scale.dtype} scales have full range: drop the outer scale.")
+        rank = max(len(self.outer), len(self.scale.block))
+        pairs = zip(aligned(self.outer, rank), aligned(self.scale.block, rank), strict=True)
+        if any(big is not None and (small is None or big % small) for big, small in pairs):
+            raise ValueError(
+                f"An outer block of {self.outer} must hold whole blocks of {self.scale.block}."
+            )
+
+    @classmethod
+    def parse(cls, text: "str | Format") -> "Format":
+        """The format with this name. A `Format` is returned as it is.
+
+        Raises:
+            ValueError: With the grammar and the nearest name.
+        """
+        from jaxquant.formats.names import parse  # It builds formats, so it imports this module.
+
+        return text if isinstance(text, Format) else parse(text)
+
+    def __str__(self) -> str:
+        from jaxquant.formats.names import spell
+
+        return spell(self)
+
+    def __repr__(self) -> str:
+        return f"Format.parse({str(self)!r})"
+
+    @property
+    def bits(self) -> int:
+        """The bits of one code. Scales and codebooks come on top."""
+        return self.element.bits
+
+    @property
+    def integer(self) -> Integer | None:
+        """The integer type that codes, or a vector's entries, have."""
+        element = self.element.entry if isinstance(self.element, Vectors) else self.element
+        return element if isinstance(element, Integer) else None
+
+    @property
+    def blocks(self) -> dict[str, Block]:
+        """The block of each parameter that this format has, by its name in a `Grid`."""
+        if self.scale is None:
+            return {}
+        blocks = {
+            "scale": self.scale.block,
+            "offset": self.offset and (self.offset.block or self.scale.block),
+            "outer": self.outer,
+            "codebook": self.element.tile if isinstance(self.element, Vectors) else None,
+        }
+        return {name: block for name, block in blocks.items() if block}
+
+    @property
+    def row_local(self) -> bool:
+        """Whether no parameter is shared between rows."""
+        return all(block[:-1] == (1,) for block in self.blocks.values())
+
+
+def aligned(block: Block, rank: int) -> Block:
+    """A block with one size for each of `rank` axes."""
+    return (1,) * (rank - len(block)) + block

@@ -1,0 +1,132 @@
+"""The parameters that place a format's levels on the real line, and checks on given ones."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats import blocks, scales
+from jaxquant.formats.elements import Vectors
+from jaxquant.formats.format import Format, Scale
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """The parameters of an array of shape (..., rows, K), with one entry for each block.
+
+    They broadcast, so a scalar serves any format, and a scale per row has shape (rows, 1).
+
+    Attributes:
+        scale: The value of one unit of the element.
+        offset: A zero point with ONNX's sign, or a float offset in real units.
+        outer: The scale of the scales.
+        codebook: For vectors, of shape (..., tile rows, tile columns, entries, dimension).
+    """
+
+    scale: Any = None
+    offset: Any = None
+    outer: Any = None
+    codebook: Any = None
+
+    def arrays(self) -> dict[str, Any]:
+        """The parameters that are present, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def full_shape(name: str, format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that a parameter has for an array of `shape`."""
+    result = blocks.counts(shape, format.blocks[name])
+    if name == "codebook" and isinstance(format.element, Vectors):
+        return (*result, 2**format.bits, format.element.dimension)
+    return result
+
+
+def _whole_range(name: str, format: Format) -> tuple[int, int, np.dtype] | None:
+    """The bounds and type of a parameter that is an integer."""
+    integer, offset = format.integer, format.offset
+    if name == "scale" and format.scale and (bits := format.scale.multiplier_bits):
+        return 1, 2**bits, np.min_scalar_type(2**bits)
+    if name == "offset" and offset and offset.dtype == "s32":
+        return -(2**31), 2**31 - 1, np.dtype("int32")
+    if integer and (name == "codebook" or (name == "offset" and offset and offset.is_zero_point)):
+        low, high = integer.code_range
+        return low - integer.narrow, high, integer.dtype
+    return None
+
+
+def _check_values(name: str, value: np.ndarray, format: Format) -> None:
+    with np.errstate(invalid="ignore"):
+        value = value.astype(np.float64)
+    good, needed = np.isfinite(value), "finite"
+    if bounds := _whole_range(name, format):
+        good &= (value == np.rint(value)) & (bounds[0] <= value) & (value <= bounds[1])
+        needed = f"whole numbers from {bounds[0]} to {bounds[1]}"
+        if name == "offset" and bounds[2] != np.int32:
+            needed += " (the option :zp(s32) allows any, and :offset fractions)"
+    elif name != "offset":
+        good, needed = good & (value >= 0), "finite and not negative"
+        if name == "scale" and format.scale and format.scale.dtype == "e8m0":
+            good &= (np.frexp(value)[0] == 0.5) & (value >= 2.0**-127) & (value <= 2.0**127)
+            needed = "powers of two from 2**-127 to 2**127"
+        elif name == "scale" and format.scale and format.scale.dtype != "f32":
+            info = jnp.finfo(scales.FLOAT_TYPES[format.scale.dtype])
+            least, most = float(info.smallest_subnormal), float(info.max)
+            good &= (value == 0) | ((value > least / 2) & (value <= most))
+            needed = f"within the range of {format.scale.dtype}, {least:g} to {most:g}"
+    if not good.all():
+        raise ValueError(
+            f"The values given as {name} for {format} must be {needed}, but one is "
+            f"{value[~good].flat[0]}."
+        )
+
+
+def _stored(name: str, value: jax.Array, format: Format) -> jax.Array:
+    if bounds := _whole_range(name, format):
+        return value.astype(bounds[2])
+    if name == "offset" and format.offset and format.offset.dtype != "f32":
+        return value.astype(scales.FLOAT_TYPES[format.offset.dtype])
+    scale = format.scale if name == "scale" and format.scale else Scale()
+    if value.dtype == scales.FLOAT_TYPES[scale.dtype]:
+        return value
+    return scales.store(scales.read(value), scale)
+
+
+def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
+    """Given parameters in their storage types, with the rank of `shape`.
+
+    A scale that comes without its offset or outer scale has an offset of 0 and an outer of 1.
+
+    Raises:
+        ValueError: If a parameter does not suit the format or the shape. The values of traced
+            parameters cannot be checked.
+    """
+    given = grid.arrays()
+    if "scale" in given:
+        neutral = {"offset": np.float32(0), "outer": np.float32(1)}
+        given = {name: neutral[name] for name in neutral if name in format.blocks} | given
+    for name, value in given.items():
+        if name not in format.blocks:
+            remedy = " Add the option :zp or :offset to the format." * (name == "offset")
+            raise ValueError(f"A value was given as {name}, but {format} has none.{remedy}")
+        if not isinstance(value, jax.core.Tracer):
+            _check_values(name, np.asarray(value), format)
+        if not isinstance(value, jax.Array) and np.asarray(value).dtype == np.float64:
+            # Python's and NumPy's doubles are meant as float32, with or without 64-bit types.
+            bounds = _whole_range(name, format)
+            value = np.asarray(value).astype(bounds[2] if bounds else np.float32)
+        value, full = jnp.asarray(value), full_shape(name, format, shape)
+        sizes = (1,) * (len(full) - value.ndim) + value.shape
+        fits = len(sizes) == len(full) and all(
+            n in (1, m) for n, m in zip(sizes, full, strict=True)
+        )
+        if not fits or (name == "codebook" and sizes[-2:] != full[-2:]):
+            raise ValueError(
+                f"The {name} has shape {value.shape}, but an array of (..., rows, K) = {shape} in "
+                f"{format} needs one that broadcasts to {full}. If it was calibrated, calibrate "
+                "again with this model and format."
+            )
+        given[name] = _stored(name, value.reshape(sizes), format)
+    return Grid(**given)

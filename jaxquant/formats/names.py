@@ -1,0 +1,203 @@
+"""Formats as text: a name, then an optional block, then options.
+
+Every format has one canonical spelling, with no comma, plus sign, equals sign or space.
+
+    >>> spell(parse("E2M1/16:scale(e4m3):min(0.015625):outer(tensor)"))
+    'nvfp4'
+    >>> parse("fp8/128x128").scale.block
+    (128, 128)
+"""
+
+import dataclasses
+import difflib
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
+from jaxquant.formats.format import POWER_RULES, ROW, TENSOR, Block, Format, Offset, Scale
+
+GRAMMAR = """\
+A format is NAME[/BLOCK][:OPTION]...
+  NAME    int2..int8, int16, uint2..uint8, uint16, fp8, fp8_e5m2, mxfp8, mxfp8_e5m2, mxfp6,
+          mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, f16, bf16, f32, sN, uN, eXmY, lut(a;b;...), vq
+  BLOCK   128, 128x128, 32xall, row, tensor
+  OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
+          narrow, plus1, half, point(N)"""
+
+# The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) chose.
+_NF4 = Codebook((
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+))  # fmt: skip
+_MX = Scale((1, 32), "e8m0")
+_WIDTHS = (*range(2, 9), 16)
+_NAMED = {
+    **{f"int{n}": Format(Integer(n, narrow=True)) for n in _WIDTHS},
+    **{f"uint{n}": Format(Integer(n, signed=False), offset=Offset()) for n in _WIDTHS},
+    "fp8": Format(Float(4, 3)),
+    "fp8_e5m2": Format(Float(5, 2)),
+    "mxfp8": Format(Float(4, 3), _MX),
+    "mxfp8_e5m2": Format(Float(5, 2), _MX),
+    "mxfp6": Format(Float(2, 3), _MX),
+    "mxfp6_e3m2": Format(Float(3, 2), _MX),
+    "mxfp4": Format(Float(2, 1), _MX),
+    "mxint8": Format(Integer(8, narrow=True, point=6), _MX),
+    "nvfp4": Format(Float(2, 1), Scale((1, 16), "e4m3", minimum=2**-6), outer=TENSOR),
+    "nf4": Format(_NF4, Scale((1, 64))),
+    "f16": Format(Float(5, 10), None),
+    "bf16": Format(Float(8, 7), None),
+    "f32": Format(Float(8, 23), None),
+    "vq": Format(Vectors(), Scale((32, None))),
+}
+NAMES = tuple(_NAMED)
+_ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
+_BLOCKS = {"row": ROW, "tensor": TENSOR}
+_MAPPINGS = {"plus1": Mapping.ASYMMETRIC_PLUS_ONE, "half": Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO}
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        raise ValueError(f"{text!r} is not a whole number.")
+    return int(text)
+
+
+def _parse_block(text: str) -> Block:
+    return _BLOCKS.get(text) or tuple(None if s == "all" else _count(s) for s in text.split("x"))
+
+
+def _parse_name(name: str) -> Format:
+    if (name := _ALIASES.get(name, name)) in _NAMED:
+        return _NAMED[name]
+    if match := re.fullmatch(r"([su])([0-9]+)", name):
+        return Format(Integer(_count(match[2]), signed=match[1] == "s"))
+    if match := re.fullmatch(r"e([0-9]+)m([0-9]+)([a-z]*)", name):
+        element = Float(_count(match[1]), _count(match[2]), match[3])
+        return Format(element, None if element.exponent == 8 else Scale())
+    if match := re.fullmatch(r"lut\((.*)\)", name):
+        return Format(Codebook(tuple(float(level) for level in match[1].split(";"))))
+    if match := re.fullmatch(r"vq\((\w+);(\w+);(\w+)x(\w+);([su])(\w+)\)", name):
+        dimension, index_bits, rows, columns, bits = map(_count, match.group(1, 2, 3, 4, 6))
+        vectors = Vectors(dimension, index_bits, (rows, columns), Integer(bits, match[5] == "s"))
+        return Format(vectors, Scale((rows, None)))
+    nearest = difflib.get_close_matches(name, NAMES, n=1, cutoff=0.4)
+    raise ValueError(f"No format is named {name!r}." + "".join(f" Try {n!r}." for n in nearest))
+
+
+def _with_integer(element: Element, option: str, **changes: Any) -> Element:
+    if isinstance(element, Vectors):
+        return dataclasses.replace(element, entry=dataclasses.replace(element.entry, **changes))
+    if not isinstance(element, Integer):
+        raise ValueError(f"The option {option!r} applies only to integers.")
+    return dataclasses.replace(element, **changes)
+
+
+def _parse(text: str) -> Format:
+    head, *options = text.split(":")
+    name, slash, block = head.partition("/")
+    base = _parse_name(name)
+    element, offset, outer = base.element, base.offset, base.outer
+    scale: dict[str, Any] = {"block": _parse_block(block)} if slash else {}
+    for option in options:
+        match = re.fullmatch(r"([a-z0-9]+)(?:\(([^()]+)\))?", option)
+        word, value = match.groups() if match else (None, None)
+        if option in POWER_RULES:
+            scale["rule"] = option
+        elif option in _MAPPINGS:
+            element = _with_integer(element, option, mapping=_MAPPINGS[option])
+        elif option == "narrow":
+            element = _with_integer(element, option, narrow=True)
+        elif word == "point" and value:
+            element = _with_integer(element, option, point=_count(value))
+        elif word == "scale" and value:
+            scale = {"rule": ""} | scale | {"dtype": value}
+        elif word == "min" and value:
+            scale["minimum"] = float(value)
+        elif word == "outer" and value:
+            outer = _parse_block(value)
+        elif word in ("zp", "offset"):
+            dtype, _, sizes = (value or ("code" if word == "zp" else "f32")).partition(";")
+            offset = Offset(dtype, _parse_block(sizes) if sizes else None)
+            if offset.is_zero_point != (word == "zp"):
+                raise ValueError("zp takes the type code or s32, and offset a float type.")
+        elif option != "unscaled":
+            raise ValueError(f"There is no option {option!r}.")
+    if "unscaled" in options or not (base.scale or scale):
+        if scale:
+            raise ValueError("An unscaled format has no block and no options for its scale.")
+        return Format(element, None, offset, outer)
+    return Format(element, dataclasses.replace(base.scale or Scale(), **scale), offset, outer)
+
+
+def parse(text: str) -> Format:
+    """See `Format.parse`."""
+    if not isinstance(text, str):
+        raise TypeError(f"A format is a name such as 'int8' or a Format, not {text!r}.")
+    try:
+        return _parse(text.strip().lower())
+    except ValueError as error:
+        raise ValueError(f"Cannot read the format {text!r}. {error}\n{GRAMMAR}") from None
+
+
+def _spell_block(block: Block) -> str:
+    for name, named in _BLOCKS.items():
+        if block == named:
+            return name
+    sizes = block[1:] if block[0] == 1 else block
+    return "x".join("all" if size is None else str(size) for size in sizes)
+
+
+def _spell_element(element: Element) -> str:
+    if isinstance(element, Integer):
+        return f"{'s' if element.signed else 'u'}{element.bits}"
+    if isinstance(element, Float):
+        usual = element == Float(element.exponent, element.mantissa)
+        return f"e{element.exponent}m{element.mantissa}{'' if usual else element.specials}"
+    if isinstance(element, Codebook):
+        return f"lut({';'.join(str(np.float32(level)) for level in element.levels)})"
+    rows, columns = element.tile
+    entry = _spell_element(element.entry)
+    return f"vq({element.dimension};{element.index_bits};{rows}x{columns};{entry})"
+
+
+def _spell_from(name: str, format: Format) -> str:
+    """`name` with what sets `format` apart from it, which is not always enough."""
+    base, options = _parse_name(name), []
+    if (integer := format.integer) and base.integer:
+        options += ["narrow"] * (integer.narrow and not base.integer.narrow)
+        options += [word for word, mapping in _MAPPINGS.items() if mapping == integer.mapping]
+        options += [f"point({integer.point})"] * (integer.point != base.integer.point)
+    if scale := format.scale:
+        old = base.scale or Scale()
+        if scale.block != old.block or not base.scale:
+            name += "/" + _spell_block(scale.block)
+        options += [f"scale({scale.dtype})"] * (scale.dtype != old.dtype)
+        options += [scale.rule] * (scale.rule in POWER_RULES[1:])
+        options += [f"min({scale.minimum})"] * (scale.minimum != old.minimum)
+    elif base.scale:
+        options.append("unscaled")
+    if format.outer and format.outer != base.outer:
+        options.append(f"outer({_spell_block(format.outer)})")
+    if (offset := format.offset) and offset != base.offset:
+        value = offset.dtype + (f";{_spell_block(offset.block)}" if offset.block else "")
+        word = "zp" if offset.is_zero_point else "offset"
+        options.append(word if value in ("code", "f32") else f"{word}({value})")
+    return ":".join([name, *options]).replace("+", "")
+
+
+@functools.lru_cache(maxsize=256)
+def spell(format: Format) -> str:
+    """The spelling with the fewest options that parses back, by a name if there is one."""
+    spellings = []
+    for name in (*NAMES, _spell_element(format.element)):
+        text = _spell_from(name, format)
+        try:
+            if _parse(text) == format:
+                spellings.append(text)
+        except ValueError:
+            continue
+    return min(spellings, key=lambda text: (text.count(":"), "/" in text))

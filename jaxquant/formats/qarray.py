@@ -1,0 +1,300 @@
+"""The one quantized array, and `quantize`, which makes it.
+
+>>> q = quantize(jnp.array([[1.0, -7.0, 2.4]]), "int4")
+>>> q
+QArray(float32[1,3], int4, 6 bytes)
+>>> q.dequantize().tolist()
+[[1.0, -7.0, 2.0]]
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxquant.formats import codec, packing, transforms
+from jaxquant.formats.elements import Codebook, Integer, Vectors
+from jaxquant.formats.format import Format
+from jaxquant.formats.grid import Grid, checked, full_shape
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.prepared import Prepared
+
+_ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
+
+
+def _code_count(format: Format, k: int) -> int:
+    return -(-k // format.element.dimension) if isinstance(format.element, Vectors) else k
+
+
+def _following(layout: Layout, shape: Any) -> Layout:
+    """Follows the leading axes that `vmap` or `scan` add to, or take from, all arrays alike."""
+    if not isinstance(shape, tuple) or len(shape) < 2 or len(shape) == len(layout.axes):
+        return layout
+    extra = len(shape) - len(layout.axes)
+    if extra > 0:
+        whole = Layout.identity(shape[:extra] + layout.shape)
+        return Layout(whole.shape, whole.axes[:extra] + layout.axes)
+    if layout.axes[:-extra] == Layout.identity(layout.shape).axes[:-extra]:
+        return Layout(layout.shape[-extra:], layout.axes[-extra:])
+    return layout
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray(Prepared):
+    """Packed codes and their scales, standing for a float array. Make one with `quantize`.
+
+    Arrays are stored as (..., rows, K), K being the contracted axis, and each parameter has
+    exactly one entry for each of its blocks. Those that the format lacks are None.
+
+    Attributes:
+        codes: Packed along K; see `unpacked`.
+        scale: As in `Grid`, like `offset`, `outer` and `codebook`.
+        balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
+        rotated: Whether they were then rotated.
+        provisional: Whether the balance was chosen without seeing the other operand.
+    """
+
+    codes: Any
+    scale: Any
+    offset: Any
+    outer: Any
+    codebook: Any
+    balance: Any
+    format: Format
+    layout: Layout
+    dtype: np.dtype
+    rotated: bool = False
+    provisional: bool = False
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: ArrayLike,
+        format: Format | str,
+        grid: Grid,
+        *,
+        layout: Layout | None = None,
+        dtype: DTypeLike = jnp.float32,
+        balance: ArrayLike | None = None,
+        rotated: bool = False,
+    ) -> Self:
+        """Builds an array from unpacked codes of shape (..., rows, K) and given parameters.
+
+        Args:
+            codes: Integers as they are, floats as bit patterns, and codebooks' indices.
+            format: Their format.
+            grid: Every parameter of the format. An offset defaults to 0.
+            layout: How the original was rearranged into (..., rows, K), if it was.
+            dtype: The type of the dequantized array.
+            balance: See the attribute; broadcasts to (..., 1, K).
+            rotated: See the attribute.
+        """
+        format = Format.parse(format)
+        codes = _checked_codes(codes, format)
+        step = format.element.dimension if isinstance(format.element, Vectors) else 1
+        layout = layout or Layout.identity((*codes.shape[:-1], codes.shape[-1] * step))
+        *lead, k = layout.stored
+        if codes.shape != (*lead, _code_count(format, k)):
+            raise ValueError(f"Codes of shape {codes.shape} do not fill {layout.stored}.")
+        grid = checked(grid, format, layout.stored)
+        if missing := [name for name in format.blocks if name not in grid.arrays()]:
+            raise ValueError(f"{format} needs its {' and '.join(missing)} to be given.")
+        result = assemble(codes, format, grid, layout, dtype)
+        if balance is not None:
+            balance = jnp.broadcast_to(balance, (*lead[:-1], 1, k))
+        return dataclasses.replace(result, balance=balance, rotated=rotated)  # type: ignore[return-value]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.scale, self.offset, self.outer, self.codebook)
+
+    def unpacked(self) -> jax.Array:
+        """One code to an entry, as (..., rows, K): what `from_codes` takes."""
+        element = self.format.element
+        count = _code_count(self.format, self.layout.stored[-1])
+        signed = isinstance(element, Integer) and element.signed
+        return packing.unpack(jnp.asarray(self.codes), element.bits, count, signed)
+
+    def dequantize(self) -> jax.Array:
+        return _dequantize(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
+
+    def with_layout(self, layout: Layout) -> Self:
+        if layout.stored != self.layout.stored:
+            raise ValueError(f"{self} is stored as {self.layout.stored}, not {layout.stored}.")
+        return dataclasses.replace(self, layout=layout)
+
+    def regroup(self, stored: tuple[int, ...]) -> Self | None:
+        old, stored = self.layout.stored, tuple(stored)
+        if stored == old:
+            return dataclasses.replace(self, layout=Layout.identity(stored))
+        if len(stored) < 2 or stored[-1] != old[-1] or math.prod(stored) != math.prod(old):
+            return None
+        arrays = {"codes": self.codes.reshape(*stored[:-1], self.codes.shape[-1])}
+        shared = self.format.blocks | ({} if self.balance is None else {"balance": (None, 1)})
+        for name, block in shared.items():
+            x, rows = getattr(self, name), block[-2]
+            tail = x.shape[len(old) - 1 :]
+            if len(block) > 2:
+                return None
+            if stored[-2] != old[-2] and rows is None:
+                if not stored[-2] or old[-2] % stored[-2]:
+                    return None
+                x = jnp.repeat(x, old[-2] // stored[-2], len(old) - 2)
+            elif stored[-2] != old[-2] and rows and (old[-2] % rows or stored[-2] % rows):
+                return None
+            count = 1 if rows is None else -(-stored[-2] // rows)
+            arrays[name] = x.reshape(*stored[:-2], count, *tail)
+        return dataclasses.replace(self, layout=Layout.identity(stored), **arrays)
+
+    def take(self, index: int | jax.Array) -> Self:
+        rank, arrays = len(self.layout.stored), {}
+        for name in _ARRAYS:
+            if (x := getattr(self, name)) is not None:
+                block = self.format.blocks.get(name, ())
+                size = block[0] if len(block) == rank else 1
+                at = 0 if size is None else index // size
+                arrays[name] = jax.lax.dynamic_index_in_dim(jnp.asarray(x), at, keepdims=False)
+        format = _without_axis(self.format, rank)
+        layout = Layout.identity(self.layout.stored[1:])
+        return dataclasses.replace(self, format=format, layout=layout, **arrays)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _ARRAYS]
+        return arrays, (self.format, self.layout, self.dtype, self.rotated, self.provisional)
+
+    @classmethod
+    def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
+        format, layout, *rest = facts
+        layout = _following(layout, getattr(arrays[0], "shape", None))
+        return cls(*(*arrays, format, layout, *rest))
+
+    def __repr__(self) -> str:
+        name = f"{self.format}{'+smooth' * (self.balance is not None)}{'+rotate' * self.rotated}"
+        size = f", {self.nbytes} bytes" if hasattr(self.codes, "dtype") else ""
+        return f"QArray({self.dtype}[{','.join(map(str, self.shape))}], {name}{size})"
+
+
+def _without_axis(format: Format, rank: int) -> Format:
+    """The format of one entry of the first of `rank` axes."""
+    if all(len(block) < rank for block in format.blocks.values()):
+        return format
+    scale, offset = format.scale, format.offset
+    scale = scale and dataclasses.replace(scale, block=scale.block[1 - rank :])
+    offset = offset and dataclasses.replace(offset, block=offset.block and offset.block[1 - rank :])
+    return Format(format.element, scale, offset, format.outer and format.outer[1 - rank :])
+
+
+@jax.jit
+def _dequantize(q: QArray) -> jax.Array:
+    x = codec.decode(q.unpacked(), q.format, q.grid, q.layout.stored[-1])
+    x = transforms.rotate(x, inverse=True) if q.rotated else x
+    x = x if q.balance is None else x * transforms.reciprocal(q.balance).astype(x.dtype)
+    return q.layout.restore(x.astype(q.dtype)) if x.size != 0 else jnp.zeros(q.shape, q.dtype)
+
+
+def _checked_codes(codes: Any, format: Format) -> jax.Array:
+    element = format.element
+    traced = isinstance(codes, jax.core.Tracer)
+    codes = codes if traced else np.asarray(codes)
+    if codes.ndim < 2 or not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise ValueError(
+            f"Codes must be integers of shape (..., rows, K), not {codes.dtype}{codes.shape}. "
+            "To round values, call quantize."
+        )
+    low, high = 0, (len(element.levels) if isinstance(element, Codebook) else 2**element.bits) - 1
+    if isinstance(element, Integer):
+        low, high = element.code_range[0] - element.narrow, element.code_range[1]
+    if not traced and codes.size and not low <= int(codes.min()) <= int(codes.max()) <= high:
+        raise ValueError(
+            f"The codes of {format} run from {low} to {high}, but these run from {codes.min()} to "
+            f"{codes.max()}."
+        )
+    return jnp.asarray(codes.astype(element.dtype))
+
+
+def assemble(
+    codes: jax.Array, format: Format, grid: Grid, layout: Layout, dtype: DTypeLike
+) -> QArray:
+    """Packs codes that are known to suit their grid."""
+    arrays: dict[str, Any] = dict.fromkeys(_ARRAYS) | {"codes": packing.pack(codes, format.bits)}
+    for name, x in grid.arrays().items():
+        arrays[name] = jnp.broadcast_to(x, full_shape(name, format, layout.stored))
+    return QArray(**arrays, format=format, layout=layout, dtype=np.dtype(dtype))
+
+
+def layout_for(shape: tuple[int, ...], format: Format, axis: int | Sequence[int]) -> Layout:
+    """How `quantize` rearranges an array of `shape` into (..., rows, K)."""
+    rank = max(len(shape), 1)
+    given = tuple(axis) if isinstance(axis, Sequence) else (axis,)
+    valid = all(isinstance(a, int | np.integer) and -rank <= a < rank for a in given)
+    if not valid or len({a % rank for a in given}) < len(given):
+        raise ValueError(f"axis={axis!r} does not name distinct axes of an array of {shape}.")
+    inner = [a % rank for a in given] if shape else []
+    others = [a for a in range(len(shape)) if a not in inner]
+    rows = [shape[a] for a in others] or [1]
+    blocks = format.blocks.values()
+    if any(block[:-1] == (None,) for block in blocks):
+        rows = rows if any(len(block) > 2 for block in blocks) else [math.prod(rows)]
+    stored = (*rows, math.prod(shape[a] for a in inner))
+    if any(len(block) > len(stored) for block in blocks):
+        raise ValueError(f"The blocks of {format} have more axes than an array of {stored}.")
+    layout = Layout.identity(shape).transpose(others + inner).reshape(stored)
+    assert layout is not None
+    return layout
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid) -> QArray:
+    matrix = layout.arrange(x) if x.size != 0 else jnp.zeros(layout.stored, x.dtype)
+    codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
+    return assemble(codes, format, grid, layout, x.dtype)
+
+
+def quantize(
+    x: ArrayLike | Prepared,
+    format: Format | str,
+    axis: int | Sequence[int] = -1,
+    *,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    outer: ArrayLike | None = None,
+    codebook: ArrayLike | None = None,
+) -> QArray:
+    """Rounds an array to a format. Parameters that are not given are fitted to it.
+
+    Given parameters broadcast against the blocks of `x` with `axis` moved last. A scalar serves
+    any format; a vector is read as one value per row, if the format has one block to a row.
+
+    Args:
+        x: Real floating-point values.
+        format: A `Format`, or its name.
+        axis: The axis to be contracted, or several, which are merged in the order given.
+        scale: Static scales. Values beyond their range saturate.
+        offset: Static zero points, with ONNX's sign, or float offsets.
+        outer: The static outer scale of a format with two levels.
+        codebook: The entries of a vector format.
+    """
+    format = Format.parse(format)
+    x = x.dequantize() if isinstance(x, Prepared) else jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"quantize takes real floating-point values, not {x.dtype}. Cast them, or pass "
+            "ready codes to QArray.from_codes."
+        )
+    layout = layout_for(x.shape, format, axis)
+    given = Grid(scale, offset, outer, codebook).arrays()
+    for name, value in given.items():
+        block = format.blocks.get(name)
+        if block and block[-1] is None and np.ndim(value) == 1:
+            given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
+    return _quantize(x, format, layout, checked(Grid(**given), format, layout.stored))

@@ -1,0 +1,58 @@
+"""What is known about one contraction ahead of time, from calibration or a device's files.
+
+>>> static = Static(lhs=grid_for_range("int8", -127.0, 64.0))
+>>> {name: float(value) for name, value in static.to_dict().items()}
+{'lhs.scale': 1.0}
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxquant.formats.codec import grid_for_range
+from jaxquant.formats.grid import Grid
+from jaxquant.formats.transforms import balance_for
+
+__all__ = ["Grid", "Static", "balance_for", "grid_for_range"]
+
+_SIDES = ("lhs", "rhs")
+_PARAMETERS = tuple(field.name for field in dataclasses.fields(Grid))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Static:
+    """Arrays given ahead of time for one site. What is missing is fitted to the data.
+
+    Attributes:
+        lhs: The grid of the lhs, seen as (batch, rows, K) after smoothing and rotation.
+        rhs: The same for the rhs.
+        balance: For `+smooth`, of shape (K,) or (batch, 1, K): the lhs is divided by it and the
+            rhs multiplied by it.
+    """
+
+    lhs: Grid | None = None
+    rhs: Grid | None = None
+    balance: Any = None
+
+    def grid(self, side: int) -> Grid | None:
+        return (self.lhs, self.rhs)[side]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The arrays, under names such as "lhs.scale" and "balance"."""
+        arrays = {} if self.balance is None else {"balance": self.balance}
+        for side, grid in zip(_SIDES, (self.lhs, self.rhs), strict=True):
+            arrays |= {f"{side}.{name}": x for name, x in (grid or Grid()).arrays().items()}
+        return arrays
+
+    @classmethod
+    def from_dict(cls, arrays: Mapping[str, Any]) -> "Static":
+        """The inverse of `to_dict`."""
+        known = ["balance", *(f"{side}.{name}" for side in _SIDES for name in _PARAMETERS)]
+        if unknown := [key for key in arrays if key not in known]:
+            raise ValueError(f"Static parameters are named {known}, not {unknown}.")
+        grids = [Grid(*(arrays.get(f"{side}.{name}") for name in _PARAMETERS)) for side in _SIDES]
+        lhs, rhs = (grid if grid.arrays() else None for grid in grids)
+        return cls(lhs, rhs, arrays.get("balance"))
