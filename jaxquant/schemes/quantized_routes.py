@@ -1,0 +1,268 @@
+"""The four ways to multiply rounded operands, and the choice between them.
+
+The choice depends on formats and shapes alone, never on whether a weight was prepared, so that
+preparing one changes no bit of the result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.arithmetic.rounding import Step, rescale, split_step
+from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
+from jaxquant.formats import Format, Integer, packing
+from jaxquant.formats.blocks import pad_last
+from jaxquant.formats.floats import invert
+from jaxquant.schemes.quantized_operands import (
+    Linear,
+    Rounded,
+    block_length,
+    fp8_type,
+    from_view,
+    linear,
+    runs_as_int8,
+)
+
+# With up to this many rows on one side, reading the other side costs more than multiplying.
+FEW_ROWS = 32
+# Below this, scaling each block's product costs more than dequantizing.
+_SHORTEST_BLOCK = 8
+# Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
+# still add up to it.
+_MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
+
+
+class Route(NamedTuple):
+    """How a contraction runs.
+
+    Attributes:
+        kind: "rows", "blocks", "packed" or "dequantized".
+        carrier: "int8" or "fp8".
+        length: The terms that share a scale, or None for all.
+        weight: The side whose codes stay packed.
+        reason: Why it is dequantized.
+    """
+
+    kind: str
+    carrier: str = "int8"
+    length: int | None = None
+    weight: int = 1
+    reason: str = ""
+
+
+def has_few_rows(c: Contraction, side: int) -> bool:
+    """Whether this side is a few vectors, and the other a matrix."""
+    rows, others = c.matrix_shape(side)[1], c.matrix_shape(1 - side)[1]
+    return isinstance(rows, int) and isinstance(others, int) and rows <= FEW_ROWS < others
+
+
+def _has_bias(format: Format) -> bool:
+    return format.offset is not None and not format.offset.is_zero_point
+
+
+def _packed_route(c: Contraction, formats: Sequence[Format | None], side: int) -> Route | None:
+    weight, other = formats[side], formats[1 - side]
+    if weight is None or not isinstance(weight.element, Integer) or weight.bits != 4:
+        return None
+    length = block_length(weight, c.k, "int4")
+    if length and (length % 2 or length < _SHORTEST_BLOCK):
+        return None
+    if other is not None:
+        if not runs_as_int8(other) or block_length(other, c.k, "int8"):
+            return None
+        if not block_length(weight, c.k, "int8") and not has_few_rows(c, 1 - side):
+            return None
+    return Route("packed", "int8", length, side) if (length or c.k) < MAX_EXACT_TERMS else None
+
+
+def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
+    """The fastest route that computes exactly what the formats stand for."""
+    blockable = isinstance(c.k, int) and c.dtype != jnp.float64
+    for side in (1, 0) if blockable else ():
+        if route := _packed_route(c, formats, side):
+            return route
+    both = [format for format in formats if format is not None]
+    if len(both) < 2:
+        return Route("dequantized", reason="only one operand is rounded")
+    if all(runs_as_int8(format) for format in both):
+        carrier = "int8"
+    elif all(fp8_type(format) for format in both):
+        carrier = "fp8"
+    else:
+        names = " by ".join(dict.fromkeys(map(str, both)))
+        return Route("dequantized", reason=f"no 8-bit product holds {names}")
+    lengths = [length for f in both if (length := block_length(f, c.k, carrier))]
+    length = math.gcd(*lengths) or None
+    if length is None and not any(_has_bias(format) for format in both):
+        return Route("rows", carrier)
+    if not blockable:
+        return Route("dequantized", reason="block products are float32, with a known K")
+    if (length and length < _SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
+        return Route("dequantized", reason=f"no block product takes blocks of {length or c.k}")
+    return Route("blocks", carrier, length)
+
+
+def in_own_axes(c: Contraction, x: Linear, side: int) -> Linear:
+    """A linear form with one block to a row, moved from its view to the operand's axes."""
+    planes = [(weight, from_view(c, plane, side)) for weight, plane in x.planes]
+    step = Step(*(from_view(c, part, side, per_row=True) for part in x.step))
+    zero = None if x.zero is None else from_view(c, x.zero, side, per_row=True)
+    return Linear(planes, step, zero, None, x.small)
+
+
+def by_rows(c: Contraction, lhs: Linear, rhs: Linear, backend: Backend) -> jax.Array:
+    """One exact integer sum for each result, then rescaled. Operands are in their own axes."""
+    wider = jnp.promote_types(lhs.step.fine.dtype, rhs.step.fine.dtype)
+    steps = [Step(*(part.astype(wider) for part in x.step)) for x in (lhs, rhs)]
+    if lhs.zero is None and rhs.zero is None:
+        return backend.scaled_dot(c, lhs.planes[0][1], rhs.planes[0][1], *steps)
+    narrow = lhs.small and rhs.small and isinstance(c.k, int) and c.k <= _MAX_SHIFTED_TERMS
+    dtype = jnp.int32 if narrow else jnp.int64
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        if not isinstance(c.k, int) or c.k <= MAX_EXACT_TERMS:
+            return backend.dot(c, a, b).astype(dtype)
+        return backend.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
+
+    def row_sums(x: Linear, side: int) -> jax.Array:
+        short = jnp.int32 if isinstance(c.k, int) and c.k < 2**24 else dtype
+        sums = [(w, p.sum(c.contracted(side), short, keepdims=True)) for w, p in x.planes]
+        return c.spread(jnp.asarray(sum(w * s.astype(dtype) for w, s in sums)), side)
+
+    # Σ (a − y)(b − z) = Σ ab − z Σ a − y (Σ b − K z)
+    total = jnp.asarray(sum(v * w * product(a, b) for v, a in lhs.planes for w, b in rhs.planes))
+    z = 0 if rhs.zero is None else c.spread(rhs.zero.astype(dtype), 1)
+    if rhs.zero is not None:
+        total -= z * row_sums(lhs, 0)
+    if lhs.zero is not None:
+        total -= c.spread(lhs.zero.astype(dtype), 0) * (row_sums(rhs, 1) - c.k * z)
+    spread = [Step(*(c.spread(part, side) for part in steps[side])) for side in (0, 1)]
+    return rescale(total, *spread).astype(c.dtype)
+
+
+class _Blocked(NamedTuple):
+    """A matrix `coarse · (scale · Σ weight · plane + offset)`, padded to whole blocks.
+
+    `coarse` is a power of two for each row, which keeps products of scales in range.
+    """
+
+    planes: list[tuple[int, jax.Array]]
+    scale: jax.Array | None
+    offset: jax.Array | None = None
+    coarse: jax.Array | None = None
+
+    def block_sums(self, length: int) -> jax.Array:
+        """The sum over each block, less offsets and `coarse`."""
+        total = sum(
+            weight * plane.reshape(*plane.shape[:2], -1, length).sum(3, dtype=jnp.float32)
+            for weight, plane in self.planes
+        )
+        return jnp.asarray(total if self.scale is None else total * self.scale)
+
+
+def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> _Blocked:
+    def matrix(values: jax.Array) -> jax.Array:
+        return values.reshape(*c.matrix_shape(side)[:2], values.shape[-1])
+
+    fine, coarse = map(matrix, x.step)
+    bias = None if x.bias is None else matrix(x.bias)
+    row = None
+    if ranged:
+        row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
+        row = row.max(2, keepdims=True)
+        coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
+    scale = (fine * coarse).astype(jnp.float32)
+    offset = None if bias is None else bias.astype(jnp.float32)
+    if x.zero is not None:
+        offset = (0 if offset is None else offset) - scale * matrix(x.zero).astype(jnp.float32)
+    planes = [(weight, pad_last(matrix(plane), length)) for weight, plane in x.planes]
+    return _Blocked(planes, scale, offset, row)
+
+
+def _finish(
+    c: Contraction, total: jax.Array, lhs: _Blocked, rhs: _Blocked, length: int
+) -> jax.Array:
+    """Adds the offsets' terms, a product with one term per block, and applies `coarse`."""
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = (jnp.broadcast_to(x, (*x.shape[:2], len(sizes))) for x in (a, b))
+        return jnp.einsum("bmk,bnk->bmn", a, b, precision=lax.Precision.HIGHEST)
+
+    sizes = jnp.minimum(c.k - jnp.arange(0, c.k, length), length).astype(jnp.float32)
+    if rhs.offset is not None:
+        total += product(lhs.block_sums(length), rhs.offset)
+    if lhs.offset is not None:
+        sums = rhs.block_sums(length)
+        total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
+    if lhs.coarse is not None and rhs.coarse is not None:
+        total *= lhs.coarse * rhs.coarse.swapaxes(1, 2)
+    return total.astype(c.dtype).reshape(c.out_shape)
+
+
+def _padded(lhs: jax.Array, rhs: jax.Array) -> Contraction:
+    dims = (((2,), (2,)), ((0,), (0,)))
+    return Contraction(lhs.shape, rhs.shape, dims, jnp.dtype(jnp.float32))
+
+
+def by_blocks(
+    c: Contraction, operands: Sequence[Rounded], route: Route, backend: Backend
+) -> jax.Array:
+    """One 8-bit product for each block, scaled and summed in float32."""
+    length = route.length or c.k
+    lhs, rhs = (
+        _blocked(c, linear(x, route.carrier, route.length), side, length)
+        for side, x in enumerate(operands)
+    )
+    assert lhs.scale is not None and rhs.scale is not None
+    total = sum(
+        backend.block_scaled_dot(_padded(a, b), a, b, v * lhs.scale, w * rhs.scale)
+        for v, a in lhs.planes
+        for w, b in rhs.planes
+    )
+    return _finish(c, jnp.asarray(total), lhs, rhs, length)
+
+
+def by_nibbles(
+    c: Contraction, weight: Rounded, other: Linear | jax.Array, route: Route, backend: Backend
+) -> jax.Array:
+    """The product with 4-bit integers that stay packed. `other` is a view, or its linear form."""
+    side, length = route.weight, route.length or c.k + c.k % 2
+    form = linear(weight, "int4", route.length)
+    w = _blocked(c, form, side, length, ranged=isinstance(other, Linear))
+    if isinstance(other, Linear):
+        x = _blocked(c, other, 1 - side, length)
+    else:
+        x = _Blocked([(1, pad_last(other.reshape(c.matrix_shape(1 - side)), length))], None)
+    packed = packing.pack(weight.codes, 4) if weight.packed is None else weight.packed
+    if weight.format.integer and not weight.format.integer.signed:
+        packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
+    packed = pad_last(packed.reshape(*c.matrix_shape(side)[:2], -1), length // 2)
+    (times, plane), scale = w.planes[0], w.scale
+    assert scale is not None
+    total = jnp.asarray(
+        sum(
+            backend.packed_dot(
+                _padded(a, plane),
+                a,
+                packed,
+                None if x.scale is None else v * x.scale,
+                times * scale,
+            )
+            for v, a in x.planes
+        )
+    )
+    if side == 0:
+        return _finish(c, total.swapaxes(1, 2), w, x, length)
+    return _finish(c, total, x, w, length)
+
+
+def in_floats(c: Contraction, lhs: jax.Array, rhs: jax.Array, exact: bool) -> jax.Array:
+    """The float product of operands in their own axes."""
+    precision = lax.Precision.HIGHEST if exact else None
+    total = jnp.promote_types(lhs.dtype, jnp.float32)
+    product = lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total)
+    return product.astype(c.dtype)
