@@ -1,7 +1,7 @@
 """An operand split ahead of time, for many Ozaki products."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,7 @@ import numpy as np
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -43,11 +41,11 @@ class OzakiOperand(Prepared):
     finite: jax.Array
     bounds: jax.Array | None
     magnitudes: jax.Array | None
-    layout: Layout = _static()
-    modular: bool = _static()
-    count: int = _static()
-    precision: int = _static()
-    paired: bool = _static()
+    layout: Layout = dataclasses.field(metadata=_STATIC)
+    modular: bool = dataclasses.field(metadata=_STATIC)
+    count: int = dataclasses.field(metadata=_STATIC)
+    precision: int = dataclasses.field(metadata=_STATIC)
+    paired: bool = dataclasses.field(metadata=_STATIC)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]

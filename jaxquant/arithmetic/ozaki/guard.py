@@ -56,14 +56,15 @@ def tolerance(precision: int, k: Any) -> Any:
     return jnp.clip(jnp.sqrt(jnp.asarray(k, jnp.float32)) * eps, 4 * eps, 1 / 8)
 
 
-def _dropped_per_term(recipe: Recipe, complex_: bool) -> float:
+def _dropped(recipe: Recipe, count: jax.Array, complex_: bool) -> jax.Array:
+    """`Bounds.dropped` of rows with `count` entries that are not zero."""
     code = recipe.code
     if not isinstance(code, Slices):
-        return 0.0
+        return jnp.zeros_like(count)
     # The top level left out has count - 1 products of at most 2**14, and the levels below add
     # under 1%. Karatsuba's real and imaginary parts take 2 and 3 such errors: √13 < 1.9².
     per_term = 1.01 * (code.count - 1) * 2.0**14 * 256.0 ** (code.count - 2) * 4.0**-code.bits
-    return math.sqrt(per_term) * (1.9 if complex_ else 1)
+    return jnp.sqrt(count) * (math.sqrt(per_term) * (1.9 if complex_ else 1))
 
 
 def survey(
@@ -100,7 +101,7 @@ def survey(
     # A float32 sum falls short by at most one rounding for each term. Squares that underflow
     # hide at most 2**-62.
     mass = total * math.exp(recipe.terms * 2.0**-23) + count * (loss + 2.0**-62)
-    dropped = jnp.sqrt(count) * _dropped_per_term(recipe, len(parts) == 2)
+    dropped = _dropped(recipe, count, len(parts) == 2)
     losses = lossy.any(axes, keepdims=True).astype(jnp.float32) * loss
     # Subnormal entries are read as 0, which is only their rounding if the unit is larger still.
     normal = rows.exponent - bits > jnp.finfo(first.dtype).minexp
@@ -108,7 +109,7 @@ def survey(
     if recipe.terms <= _SHORT_TERMS:
         return Bounds(losses, mass, dropped, jnp.ones_like(total)), size
     step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
-    magnitudes = jnp.minimum(size * (1 / step), 127).astype(jnp.int32).astype(jnp.int8)
+    magnitudes = jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
     return Bounds(losses, mass, dropped, step), magnitudes
 
 

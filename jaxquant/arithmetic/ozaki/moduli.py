@@ -119,13 +119,12 @@ class Moduli:
         limbs = to_limbs(words, scale, limb_count(self.bits))
         return [residue(limbs, m, w) for m, w in zip(self.moduli, self.weights, strict=True)]
 
-    def stack(self, words: Sequence[jax.Array], scale: Scale) -> jax.Array:
-        """`split` as one int8 array, by a program whose size does not grow with the count."""
-        limbs = [limb[None] for limb in to_limbs(words, scale, limb_count(self.bits))]
-        shape = (self.count,) + (1,) * words[0].ndim
+    def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
+        """`split`, from limbs to one int8 array, by a program that does not grow with the count."""
+        shape = (self.count,) + (1,) * limbs[0].ndim
         weights = [column.reshape(shape) for column in np.array(self.weights, np.int32).T]
         moduli = np.array(self.moduli, np.int32).reshape(shape)
-        return residue(limbs, moduli, weights).astype(jnp.int8)
+        return residue([limb[None] for limb in limbs], moduli, weights).astype(jnp.int8)
 
     def normalize(self, digits: jax.Array) -> jax.Array:
         """Takes an int32 sum or difference of stacked digits back to int8."""

@@ -27,6 +27,8 @@ Parts = Sequence[tuple[jax.Array, ...]]
 
 # A pair of float32 has 48 bits at best. Products are stated to 45, which covers joining them.
 PAIR_PRECISION = 45
+# This many complex entries have 16-bit squares that sum within int32, and overshoot by 1/4.
+_ONE_SUM_TERMS = 2**13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,18 +89,21 @@ def _squared_norm(
     leading: Sequence[jax.Array], scale: Scale, axes: tuple[int, ...], terms: int
 ) -> jax.Array:
     """An upper bound on the sum of squares of scaled rows, whose entries are below 1."""
-    # Squares are rounded up to 2 * width bits. Each half then sums within int32.
-    width = min(12, 29 - (terms - 1).bit_length())
+    # Squares are rounded up to 2 * width bits. Long rows sum their halves apart, to fit int32.
+    short = terms <= _ONE_SUM_TERMS
+    width = 8 if short else min(12, 29 - (terms - 1).bit_length())
     squares = []
     for word in leading:
         y = scale.apply(word).astype(jnp.float32)
         squares.append((y * y * 4.0**width).astype(jnp.int32) + (word != 0).astype(jnp.int32))
     total = sum(squares[1:], squares[0])
-    high, low = (
-        half.sum(axes, dtype=jnp.int32, keepdims=True).astype(jnp.float32)
-        for half in (total >> width, total & (2**width - 1))
-    )
-    return high * 2.0**-width + low * 4.0**-width
+
+    def summed(x: jax.Array) -> jax.Array:
+        return x.sum(axes, dtype=jnp.int32, keepdims=True).astype(jnp.float32) * 4.0**-width
+
+    if short:
+        return summed(total)
+    return summed(total >> width) * 2.0**width + summed(total & (2**width - 1))
 
 
 def measure(parts: Parts, axes: tuple[int, ...], recipe: Recipe) -> Rows:
@@ -117,11 +122,11 @@ def measure(parts: Parts, axes: tuple[int, ...], recipe: Recipe) -> Rows:
     if not isinstance(code, Moduli):
         # Signed bytes stop just short of 2**bits, and the sum of two parts needs a bit more.
         crowded = (scale.apply(size) > 0.99).astype(jnp.int32)
-        return Rows(exponent + crowded + (len(parts) - 1), finite)
+        return Rows(lax.optimization_barrier(exponent + crowded + (len(parts) - 1)), finite)
     # Rounding adds at most 1/2 to each word, and the float32 arithmetic errs by under 2**-18.
     growth = math.sqrt(recipe.terms * len(parts)) * len(parts[0]) / 2
     # It also never more than doubles an entry, which is the better bound for the fewest moduli.
     room = max(code.radius - growth, code.radius / 2) * 2.0**-code.bits
     norm = jnp.maximum(_squared_norm(leading, scale, axes, recipe.terms), 0.25)
     excess = exponent_of(norm * ((1 + 2.0**-18) / room**2), direct)
-    return Rows(exponent + ((excess + 1) >> 1), finite)
+    return Rows(lax.optimization_barrier(exponent + ((excess + 1) >> 1)), finite)

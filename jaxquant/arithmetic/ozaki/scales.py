@@ -80,6 +80,12 @@ def two_to(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> jax.Array:
 
 def scale_of(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> Scale:
     """`2**exponent` as a `Scale`, for up to 1.4 times the largest exponent of `dtype`."""
-    # Truncating division leaves both factors on the same side of 1.
-    third = lax.div(exponent, jnp.full_like(exponent, 3))
-    return Scale(two_to(exponent - 3 * third, dtype, direct), two_to(third, dtype, direct))
+    # A third, rounded toward zero, leaves both factors on the same side of 1. XLA would give a
+    # true division a kernel of its own, which costs compile time.
+    third = (exponent * 21846 + ((exponent >> 31) & 0xFFFF)) >> 16
+    rest, number = exponent - 3 * third, np.dtype(dtype).type
+    fine = jnp.where(rest < 0, number(0.5), number(2))
+    fine = jnp.where(rest == 0, number(1), jnp.where(jnp.abs(rest) == 2, fine * fine, fine))
+    coarse = two_to(third, dtype, direct)
+    # The barrier keeps XLA from repeating all those comparisons for each entry of a row.
+    return Scale(fine, lax.optimization_barrier(coarse) if direct else coarse)

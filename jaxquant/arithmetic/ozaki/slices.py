@@ -87,9 +87,9 @@ class Slices:
         """The planes of up to four words' sum, as int32 values that fit int8."""
         return to_bytes(to_limbs(words, scale, limb_count(self.bits)), self.count)
 
-    def stack(self, words: Sequence[jax.Array], scale: Scale) -> jax.Array:
-        """`split` as one int8 array."""
-        return jnp.stack([plane.astype(jnp.int8) for plane in self.split(words, scale)])
+    def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
+        """`split`, from limbs to one int8 array."""
+        return jnp.stack([plane.astype(jnp.int8) for plane in to_bytes(limbs, self.count)])
 
     def normalize(self, digits: jax.Array) -> jax.Array:
         """Takes an int32 sum or difference of stacked digits back to int8."""

@@ -12,10 +12,14 @@ import numpy as np
 from jax import lax
 
 from jaxquant.arithmetic.ozaki import Code, Moduli, Scale, Slices
+from jaxquant.arithmetic.ozaki.limbs import limb_count, to_limbs
 from jaxquant.arithmetic.ozaki.moduli import reduce, reduce_product
 from jaxquant.arithmetic.ozaki.slices import Tally
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.kernels.xla.rows import RowProducts
+
+# Below this many entries, the time to compile a pass outweighs the time to run it.
+_LARGE = 2**16
 
 
 class OzakiProducts(RowProducts):
@@ -24,7 +28,11 @@ class OzakiProducts(RowProducts):
     def ozaki_split(
         self, c: Contraction, words: Sequence[jax.Array], side: int, scale: Scale, code: Code
     ) -> jax.Array:
-        return code.stack(words, scale)
+        limbs, size = to_limbs(words, scale, limb_count(code.bits)), words[0].size
+        if self.target.platform == "cpu" and isinstance(size, int) and size >= _LARGE:
+            # Reading limbs back for each plane is quicker there than working them out again.
+            limbs = lax.optimization_barrier(limbs)
+        return code.stack(limbs)
 
     def ozaki_multiply(
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Code

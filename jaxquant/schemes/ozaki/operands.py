@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant.arithmetic.ozaki import Moduli, Scale
 from jaxquant.arithmetic.ozaki.guard import Bounds, survey
+from jaxquant.arithmetic.ozaki.limbs import limb_count, to_limbs
 from jaxquant.arithmetic.ozaki.rows import Recipe, Rows, measure, parts_of, summands
 from jaxquant.contraction import Contraction
 from jaxquant.formats.layout import Layout
@@ -60,7 +61,11 @@ def _signature(recipe: Recipe) -> tuple[bool, int, int, bool]:
 
 def store(matrix: jax.Array, recipe: Recipe) -> OzakiOperand:
     """Splits an array of shape (..., rows, K) ahead of time."""
-    planes, rows, bounds, magnitudes = split(matrix, (matrix.ndim - 1,), recipe, recipe.code.stack)
+
+    def write(words: tuple[jax.Array, ...], scale: Scale) -> jax.Array:
+        return recipe.code.stack(to_limbs(words, scale, limb_count(recipe.code.bits)))
+
+    planes, rows, bounds, magnitudes = split(matrix, (matrix.ndim - 1,), recipe, write)
     return OzakiOperand(
         matrix,
         jnp.moveaxis(jnp.concatenate(planes), 0, -3),

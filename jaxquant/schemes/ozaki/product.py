@@ -115,4 +115,6 @@ def mend(c: Contraction, lhs: jax.Array, rhs: jax.Array, emulated: jax.Array) ->
         )
         return jnp.where(jnp.isnan(emulated), native.astype(c.dtype), emulated)
 
+    # Without the barrier, XLA joins the digits twice: for the test and for the result.
+    emulated = lax.optimization_barrier(emulated)
     return lax.cond(jnp.isnan(emulated).any(), fall_back, lambda emulated: emulated, emulated)
