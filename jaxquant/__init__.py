@@ -1,1 +1,31 @@
 """Quantized and Ozaki-emulated contractions for any JAX function."""
+
+from jaxquant.formats import (
+    DataType,
+    Format,
+    QArray,
+    QuantizationEncoding,
+    QuantizationMode,
+    quantize,
+)
+from jaxquant.plan import Plan
+from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
+from jaxquant.ptq.weights import quantize_weights
+from jaxquant.transform import contractions, with_precision
+
+__all__ = [
+    "ContractionPrecision",
+    "DataType",
+    "Format",
+    "Kind",
+    "OzakiVariant",
+    "Plan",
+    "QArray",
+    "QuantizationEncoding",
+    "QuantizationMode",
+    "Rescaling",
+    "contractions",
+    "quantize",
+    "quantize_weights",
+    "with_precision",
+]

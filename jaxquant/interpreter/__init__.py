@@ -1,0 +1,32 @@
+"""Finds the contractions of any function, and hands each to a handler.
+
+The interpreter knows nothing of quantization. Replacing, listing, calibrating and measuring are
+all handlers. This one doubles every product:
+
+    >>> def doubling(found):
+    ...     return lambda product: 2 * product.native()
+    >>> f = lambda w, x: jnp.dot(w, x) + 1
+    >>> run = staged(f, lambda fn, args, kwargs: interpret(fn, args, kwargs, doubling))
+    >>> float(run(jnp.ones(3), jnp.ones(3)))
+    7.0
+"""
+
+from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Multiply, Product, keep
+from jaxquant.interpreter.function import Weights, interpret
+from jaxquant.interpreter.staging import staged, trace_only
+from jaxquant.interpreter.trail import Trail, Value
+
+__all__ = [
+    "REPLACEMENT",
+    "Found",
+    "Handler",
+    "Multiply",
+    "Product",
+    "Trail",
+    "Value",
+    "Weights",
+    "interpret",
+    "keep",
+    "staged",
+    "trace_only",
+]

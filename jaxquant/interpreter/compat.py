@@ -1,0 +1,198 @@
+"""Everything that depends on JAX's version or on the inner shape of its jaxprs."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir, partial_eval
+
+# From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
+_ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
+_CLOSED: Any = core.Jaxpr if _ONE_JAXPR_CLASS else vars(core)["ClosedJaxpr"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr, with the values of its leading inputs."""
+
+    jaxpr: Any
+    consts: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, param: Any) -> "Program":
+        """From a jaxpr-valued parameter of an equation, open or closed."""
+        return cls(param.jaxpr, param.consts) if isinstance(param, _CLOSED) else cls(param)
+
+    @property
+    def binders(self) -> list[Any]:
+        return [*self.jaxpr.constvars, *self.jaxpr.invars]
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [var.aval for var in self.binders[len(self.consts) :]]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = [*self.consts, *args]
+        n = len(self.jaxpr.constvars)
+        return jax.core.eval_jaxpr(self.jaxpr, values[:n], *values[n:])
+
+    def as_param(self, like: Any) -> Any:
+        """The inverse of `of`: closed if `like` is."""
+        if isinstance(like, _CLOSED):
+            return _CLOSED(self.jaxpr, list(self.consts))
+        if self.consts:
+            raise NotImplementedError(
+                "A replaced contraction needs constants inside a call that cannot hold them on "
+                f"jax {jax.__version__}. Upgrade jax, or keep that site native."
+            )
+        return self.jaxpr
+
+
+def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program) -> Program:
+    """Traces a flat function. What it closes over, tracers too, becomes the constants."""
+    wrapped = linear_util.wrap_init(fn, debug_info=like.jaxpr.debug_info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return Program(jaxpr, consts)
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, _CLOSED))
+
+
+def programs_in(eqn: Any) -> Iterator[Program]:
+    """The jaxprs among an equation's parameters."""
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(item):
+                yield Program.of(item)
+
+
+def bind(eqn: Any, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation's primitive, with some parameters changed."""
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def scopes_of(eqn: Any) -> tuple[str, ...]:
+    """An equation's name scopes, without the transforms (jvp, vmap) mixed in with them."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(entry.name for entry in stack if type(entry).__name__ == "Scope")
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def jit_with_leading_operands(eqn: Any, count: int) -> dict[str, Any]:
+    """The parameters of a jit equation that change when `count` operands are put first."""
+    blank = jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
+    per_operand = ("in_shardings", "in_layouts", "donated_invars")
+    return {name: tuple(blank[name]) * count + tuple(eqn.params[name]) for name in per_operand}
+
+
+def rewrapped(old: Any, fn: Callable[..., Any]) -> Any:
+    """`fn`, as the same kind of callable as the rule `old`."""
+    if isinstance(old, linear_util.WrappedFun):
+        return linear_util.wrap_init(fn, debug_info=old.debug_info)
+    return fn
+
+
+def unwrapped(rule: Any) -> Callable[..., Any]:
+    return rule.call_wrapped if isinstance(rule, linear_util.WrappedFun) else rule
+
+
+def forwarded_residuals(eqn: Any) -> Sequence[int | None]:
+    """For each residual of a traced custom_vjp, the operand that it is, if any."""
+    return eqn.params["out_trees"]()[2]
+
+
+def expand_hijax(eqn: Any) -> Program | None:
+    """What a hijax call computes, without its derivative rules; None if it will not say."""
+    try:
+        closed = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(
+            *(var.aval for var in eqn.invars)
+        )
+    except (NotImplementedError, TypeError, AttributeError):
+        return None
+    return Program.of(closed)
+
+
+def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
+    """A jitted function as one that can be nested, and the options for the jit around it."""
+    info = getattr(fn, "_jit_info", None) if isinstance(fn, jax.stages.Wrapped) else None
+    if info is None or inspect.ismethod(fn):
+        return None
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    options = {name: getattr(info, name) for name in names}
+    if not info.compiler_options_kvs:
+        return fn, options
+    nested = jax.jit(
+        fn.__wrapped__,
+        in_shardings=info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
+        out_shardings=info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
+        **options,
+    )
+    return nested, options | {"compiler_options": dict(info.compiler_options_kvs)}
+
+
+def lowering_devices(ctx: Any, platform: str) -> tuple[str, bool]:
+    """The kind of device that a lowering is for ("" if unknown), and whether it is partitioned."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        mesh, devices = axes.mesh, ()
+        partitioned = any(n > 1 for name, n in mesh.shape.items() if name not in axes.manual_axes)
+    else:
+        mesh, devices = getattr(axes, "abstract_mesh", None), getattr(axes, "device_assignment", ())
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    meshes = (getattr(mesh, "abstract_mesh", mesh), jax.sharding.get_abstract_mesh())
+    described = [getattr(m, "abstract_device", None) for m in meshes]
+    family = "gpu" if platform in ("cuda", "rocm") else platform
+    for device in (*described, *(devices or ()), *jax.local_devices()[:1]):
+        if device is not None and getattr(device, "platform", platform) in (platform, family):
+            return device.device_kind, partitioned
+    return "", partitioned
+
+
+def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
+    """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
+
+    Call it with 64-bit types enabled. Explicit axes become automatic ones, so that `fn` needs no
+    sharding rules of its own.
+    """
+    mesh = ctx.avals_out[0].sharding.mesh
+
+    def plain(*args: Any) -> Any:
+        if not mesh.explicit_axes:
+            return fn(*args)
+        sharding = ctx.avals_out[0].sharding
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+
+    # An exported program passes symbolic sizes, and its platform, to each function in it as
+    # integers of the default width, which is 64 bits in here. So `fn` gets functions of its own.
+    wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
+    if any(value.type != wide for value in ctx.dim_var_values):
+        ctx = ctx.replace(
+            dim_var_values=[stablehlo.convert(wide, value) for value in ctx.dim_var_values],
+            module_context=ctx.module_context.replace(
+                lowering_cache={}, cached_primitive_lowerings={}
+            ),
+        )
+    avals = [aval.update(weak_type=False) for aval in ctx.avals_in]
+    return mlir.lower_fun(plain, multiple_results=False)(ctx.replace(avals_in=avals), *operands)
+
+
+def default_platform() -> str:
+    """The name under which the default device's programs are lowered."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"

@@ -1,0 +1,186 @@
+"""Enters jit, remat, shard_map and control flow.
+
+Their bodies may close over outer tracers (prepared weights, loop counters), which become new
+leading operands. Every other parameter, such as shardings and donation, stays as it was.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.interpreter import compat
+from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter.found import REPLACEMENT, Loop
+from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
+from jaxquant.interpreter.trail import Trail, Value
+
+if TYPE_CHECKING:
+    from jaxquant.interpreter.walk import Walker
+
+Rule = Callable[["Walker", Any, list[Value], list[Origin]], list[Value]]
+
+
+def _arrays(values: Sequence[Value]) -> list[Any]:
+    return [value.array for value in values]
+
+
+def _trails(values: Sequence[Value]) -> list[Trail | None]:
+    return [value.trail for value in values]
+
+
+def _rewrite(
+    walker: "Walker", param: Any, trails: Sequence[Trail | None], origins: Sequence[Origin]
+) -> tuple[Program, list[Trail | None]]:
+    """The rewritten body, and those trails of its results that are still valid outside."""
+    body, leaving = Program.of(param), []
+    outer = {id(index) for trail in trails if trail for index in trail.indices}
+
+    def run(*args: Any) -> list[Any]:
+        results = walker.run(body, list(map(Value, args, trails)), origins)
+        for trail in _trails(results):
+            valid = trail and all(isinstance(i, int) or id(i) in outer for i in trail.indices)
+            leaving.append(trail if valid else None)
+        return _arrays(results)
+
+    return compat.stage(run, body.in_avals, body), leaving
+
+
+def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
+    """Turns all the bodies' constants into leading inputs of each: (constants, parameters)."""
+    consts = [const for body in bodies for const in body.consts]
+    opened, start = [], 0
+    for body in bodies:
+        mine = slice(start, start + len(body.consts))
+        start = mine.stop
+
+        def run(*args: Any, body: Program = body, mine: slice = mine) -> list[Any]:
+            return Program(body.jaxpr, args[mine])(*args[len(consts) :])
+
+        avals = [*map(jax.typeof, consts), *body.in_avals]
+        opened.append((compat.stage(run, avals, body) if consts else body).as_param(like))
+    return consts, opened
+
+
+def _jit(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
+    consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
+    changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
+    changes |= {"jaxpr": jaxpr}
+    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
+
+
+class _Policy:
+    """A remat policy that sees a replaced contraction as the `dot_general` it stands for."""
+
+    def __init__(self, policy: Callable[..., Any]) -> None:
+        self.policy = policy
+
+    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
+        if primitive.name == REPLACEMENT:
+            call = params["call"]
+            return self.policy(lax.dot_general_p, *call.avals(avals), **dict(call.params))
+        return self.policy(primitive, *avals, **params)
+
+
+def _remat(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
+    consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
+    policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(consts) + prevent_cse
+    changes = {"jaxpr": jaxpr, "policy": policy and _Policy(policy), "prevent_cse": prevent_cse}
+    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
+
+
+def _inline(
+    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
+    """A composite's name would let a compiler put the native product back, so it is dropped."""
+    return walker.run(next(compat.programs_in(eqn)), operands, origins)
+
+
+def _cond(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    branches = eqn.params["branches"]
+    bodies = [_rewrite(walker, b, _trails(operands[1:]), origins[1:])[0] for b in branches]
+    consts, opened = _open(bodies, branches[0])
+    index, *args = _arrays(operands)
+    return list(map(Value, compat.bind(eqn, [index, *consts, *args], branches=tuple(opened))))
+
+
+def _while(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    origins = walker.origins.while_inputs(eqn, origins)
+    carried = len(operands) - len(eqn.outvars)
+    split = eqn.params["cond_nconsts"]
+    args, changes = [], {}
+    for part, own in (("cond", slice(0, split)), ("body", slice(split, carried))):
+        param = eqn.params[f"{part}_jaxpr"]
+        trails = _trails(operands[own]) + [None] * len(eqn.outvars)
+        body, _ = _rewrite(walker, param, trails, origins[own] + origins[carried:])
+        consts, (changes[f"{part}_jaxpr"],) = _open([body], param)
+        changes[f"{part}_nconsts"] = len(consts) + len(operands[own])
+        args += consts + _arrays(operands[own])
+    return list(map(Value, compat.bind(eqn, args + _arrays(operands[carried:]), **changes)))
+
+
+def _scan(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    start, count = compat.scan_counts(eqn)
+    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
+    body, length = Program.of(eqn.params["jaxpr"]), eqn.params["length"]
+    origins = walker.origins.scan_inputs(eqn, origins)
+    over_weights = any(CONSTANT < origin < ACTIVATION for origin in origins[start + count :])
+
+    def run(index: jax.Array, *args: Any) -> list[Any]:
+        inner = walker.but(repeats=walker.repeats * length)
+        if not walker.sealed:
+            inner = inner.but(loops=(*walker.loops, Loop(length, index, over_weights)))
+        trails = [None] * count + [x.trail and x.trail.pick(0, index) for x in xs]
+        return _arrays(inner.run(body, consts + list(map(Value, args, trails)), origins))
+
+    # Staged first because lax.scan may trace its body twice, and a site is handed over once.
+    counter = jnp.arange(length, dtype=jnp.int32)
+    avals = [jax.typeof(jnp.zeros((), jnp.int32)), *body.in_avals[start:]]
+    staged = compat.stage(run, avals, body)
+
+    def step(carry: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
+        results = staged(x[0], *carry, *x[1])
+        return results[:count], results[count:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, _arrays(init), (counter, _arrays(xs)), **options)
+    return list(map(Value, carry + ys))
+
+
+def _shard_map(
+    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
+    p, inner = eqn.params, walker.but(manual=True)
+
+    def run(*args: Any) -> tuple[Any, ...]:
+        return tuple(_arrays(inner.run(Program.of(p["jaxpr"]), list(map(Value, args)), origins)))
+
+    mapped = jax.shard_map(
+        run,
+        mesh=p["mesh"],
+        in_specs=tuple(p["in_specs"]),
+        out_specs=tuple(p["out_specs"]),
+        axis_names=p["newly_manual_axes"],
+        check_vma=p["check_vma"],
+    )
+    return list(map(Value, mapped(*_arrays(operands))))
+
+
+CONTROL_RULES: dict[str, Rule] = {
+    "jit": _jit,
+    "remat2": _remat,
+    "closed_call": _inline,
+    "core_call": _inline,
+    "eval_jaxpr": _inline,
+    "composite": _inline,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "shard_map": _shard_map,
+}

@@ -1,0 +1,115 @@
+"""What the interpreter tells a handler, and what a handler answers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jaxquant.contraction import Contraction
+from jaxquant.interpreter.trail import Trail, Value
+
+# The primitive that stands for a contraction once it has been replaced.
+REPLACEMENT = "jaxquant_dot"
+
+
+class Loop(NamedTuple):
+    """A scan, with its traced int32 counter."""
+
+    length: int
+    index: jax.Array  # type: ignore[assignment]
+    over_weights: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Found:
+    """One contraction of a traced function, or one call that may hide some.
+
+    Attributes:
+        path: The name scopes joined by "/", then ":" and the key path of its weight.
+        name: The path, made unique by "#2", "#3" and so on where it repeats.
+        primitive: The primitive's name.
+        params: The primitive's parameters.
+        operands: The abstract values of the two operands; of all operands, for an opaque call.
+        result: The abstract value of the first result, if there is one.
+        weights: Whether the lhs and the rhs are weights.
+        keys: The key paths of the weights that they derive from; "" where there is none.
+        flops: Operations in one run of it; None for an opaque call.
+        loops: The scans around it, outermost first. Empty inside a call with custom rules,
+            which can take no new operands.
+        repeats: How often it runs: the product of the lengths of all scans around it.
+        sealed: Whether it is inside such a call, where a handler must close over no tracer.
+        manual: Whether it is inside a shard_map.
+        source: The user's file and line.
+        obstacle: Why it cannot be replaced, or None.
+    """
+
+    path: str
+    name: str
+    primitive: str
+    params: Mapping[str, Any]
+    operands: tuple[Any, ...]
+    result: Any
+    weights: tuple[bool, bool]
+    keys: tuple[str, str]
+    flops: int | None
+    loops: tuple[Loop, ...]
+    repeats: int
+    sealed: bool
+    manual: bool
+    source: str
+    obstacle: str | None
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The lengths of the scans over stacked weights around it."""
+        return tuple(loop.length for loop in self.loops if loop.over_weights)
+
+    @property
+    def layer(self) -> tuple[jax.Array, ...]:
+        """The traced counters of those scans."""
+        return tuple(loop.index for loop in self.loops if loop.over_weights)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Product:
+    """A contraction in the form of a `dot_general`, with traced operands."""
+
+    lhs: Value
+    rhs: Value
+    params: Mapping[str, Any]
+
+    @property
+    def arrays(self) -> tuple[jax.Array, jax.Array]:
+        return self.lhs.array, self.rhs.array
+
+    @property
+    def contraction(self) -> Contraction:
+        lhs, rhs = map(jax.typeof, self.arrays)
+        result, _ = lax.dot_general_p.abstract_eval(lhs, rhs, **self.params)
+        contracted, batch = (tuple(map(tuple, p)) for p in self.params["dimension_numbers"])
+        dims: Any = (contracted, batch)
+        return Contraction(lhs.shape, rhs.shape, dims, result.dtype)
+
+    def native(self) -> jax.Array:
+        return lax.dot_general_p.bind(*self.arrays, **self.params)
+
+    def matrix_trail(self, side: int) -> Trail | None:
+        """The trail of one operand once it is merged into (batch, rows, K)."""
+        trail, c = (self.lhs, self.rhs)[side].trail, self.contraction
+        return trail and trail.transpose(c.order(side)).reshape(c.matrix_shape(side))
+
+
+Multiply = Callable[[Product], jax.Array]
+
+
+def keep(product: Product) -> jax.Array:
+    """The answer that leaves a site as it is, and has outer transformations leave it too."""
+    return product.native()
+
+
+# Called once for each site, in program order, while tracing. None leaves the site as it is;
+# otherwise the answer is called once, and its result stands for the product. Sites in derivative
+# rules are handed over later, when JAX traces the rule.
+Handler = Callable[[Found], Multiply | None]

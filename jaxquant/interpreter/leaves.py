@@ -1,0 +1,63 @@
+"""Splits a pytree into its arrays, which are traced, and the rest, which is static."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant.formats.prepared import Prepared
+
+_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct)
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is a JAX array or a numeric NumPy array or scalar."""
+    if isinstance(leaf, _ARRAYS):
+        return True
+    if not hasattr(leaf, "__array__") or not hasattr(leaf, "dtype") or isinstance(leaf, type):
+        return False
+    return isinstance(leaf.dtype, np.dtype) and (
+        leaf.dtype == np.bool_ or jax.dtypes.issubdtype(leaf.dtype, np.number)
+    )
+
+
+def is_prepared(node: Any) -> bool:
+    return isinstance(node, Prepared)
+
+
+def key_path(path: Sequence[Any]) -> str:
+    """Spells a pytree key path as `layers/1/weight`."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree without its arrays. `rest` maps positions among the leaves to what is there."""
+
+    tree: Any
+    rest: dict[int, Any]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        if not self.rest:
+            return self.tree.unflatten(arrays)
+        given, positions = iter(arrays), range(self.tree.num_leaves)
+        return self.tree.unflatten(
+            self.rest[i] if i in self.rest else next(given) for i in positions
+        )
+
+
+def split(
+    tree: Any,
+    traced: Callable[[Any], bool] = is_array,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> tuple[list[Any], Skeleton]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    # Whole types are passed over, since a model has many leaves and this runs on every call.
+    doubtful = {kind for kind in set(map(type, leaves)) if kind.__name__ != "ArrayImpl"}
+    if not doubtful:
+        return leaves, Skeleton(structure, {})
+    rest = {i: x for i, x in enumerate(leaves) if type(x) in doubtful and not traced(x)}
+    return [x for i, x in enumerate(leaves) if i not in rest], Skeleton(structure, rest)

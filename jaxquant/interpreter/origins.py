@@ -1,0 +1,105 @@
+"""Which values derive from weights alone.
+
+Origins are ordered so that a result's origin is the largest among its operands': a constant,
+then the weight leaves from small to large, then an activation, then a derivative.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxquant.interpreter import compat
+from jaxquant.interpreter.compat import Program
+
+
+class Origin(NamedTuple):
+    """`key` is the key path of the largest weight leaf that a value derives from."""
+
+    rank: float
+    key: str = ""
+
+    @property
+    def is_weight(self) -> bool:
+        return self < ACTIVATION
+
+
+CONSTANT = Origin(-1)
+ACTIVATION = Origin(math.inf)
+DERIVATIVE = Origin(math.inf, "derivative")
+
+# Primitives whose one jaxpr takes their operands and gives their results.
+CALLS = frozenset(
+    {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "shard_map", "composite"}
+    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "linear_call", "remat_opt"}
+    | {"compute_on", "run_state"}
+)
+
+
+class Origins:
+    """Propagates origins through programs, remembering what it has worked out."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], dict[Any, Origin]] = {}
+
+    def of(self, program: Program, inputs: Sequence[Origin]) -> dict[Any, Origin]:
+        """The origin of each variable of a program. Read it with `read`."""
+        key = (program.jaxpr, *inputs)
+        if key not in self._known:
+            origins = [CONSTANT] * len(program.consts) + list(inputs)
+            table = dict(zip(program.binders, origins, strict=True))
+            for eqn in program.jaxpr.eqns:
+                results = self._results(eqn, read(table, eqn.invars))
+                table.update(zip(eqn.outvars, results, strict=True))
+            self._known[key] = table
+        return self._known[key]
+
+    def outputs(self, program: Program, inputs: Sequence[Origin]) -> list[Origin]:
+        return read(self.of(program, inputs), program.jaxpr.outvars)
+
+    def scan_inputs(self, eqn: Any, operands: Sequence[Origin]) -> list[Origin]:
+        """The origins of a scan body's inputs, over all iterations."""
+        start, count = compat.scan_counts(eqn)
+        return self._settle(Program.of(eqn.params["jaxpr"]), list(operands), start, count)
+
+    def while_inputs(self, eqn: Any, operands: Sequence[Origin]) -> list[Origin]:
+        """The origins of a while loop's operands, over all iterations."""
+        skip, start = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        body, inputs = Program.of(eqn.params["body_jaxpr"]), list(operands[skip:])
+        return [*operands[:skip], *self._settle(body, inputs, start, len(inputs) - start)]
+
+    def _settle(self, body: Program, inputs: list[Origin], start: int, count: int) -> list[Origin]:
+        carry = slice(start, start + count)
+        while (joined := list(map(max, inputs[carry], self.outputs(body, inputs)))) != inputs[
+            carry
+        ]:
+            inputs[carry] = joined
+        return inputs
+
+    def _results(self, eqn: Any, operands: list[Origin]) -> list[Origin]:
+        name, programs = eqn.primitive.name, list(compat.programs_in(eqn))
+        if name == "scan":
+            inputs = self.scan_inputs(eqn, operands)
+            start, count = compat.scan_counts(eqn)
+            return inputs[start : start + count] + self.outputs(programs[0], inputs)[count:]
+        if name == "while":
+            inputs = self.while_inputs(eqn, operands)
+            carry = inputs[len(inputs) - len(eqn.outvars) :]
+            test = Program.of(eqn.params["cond_jaxpr"])
+            (trips,) = self.outputs(test, inputs[: eqn.params["cond_nconsts"]] + carry)
+            return [max(trips, origin) for origin in carry]
+        if name == "cond":
+            branches = [self.outputs(branch, operands[1:]) for branch in programs]
+            return [max(operands[0], *results) for results in zip(*branches, strict=True)]
+        if name in CALLS and len(programs[0].jaxpr.outvars) == len(eqn.outvars):
+            return self.outputs(programs[0], operands)
+        if name == "optimization_barrier":
+            return operands
+        # An effect may bring in anything: a reference's contents, a callback's answer.
+        floor = ACTIVATION if name in ("get", "swap", "freeze", "io_callback") else CONSTANT
+        return [max([floor, *operands])] * len(eqn.outvars)
+
+
+def read(table: dict[Any, Origin], atoms: Sequence[Any]) -> list[Origin]:
+    return [CONSTANT if isinstance(atom, core.Literal) else table[atom] for atom in atoms]

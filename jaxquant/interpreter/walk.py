@@ -1,0 +1,201 @@
+"""The evaluation loop: runs a program, and hands each contraction to a handler."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from jaxquant.contraction import Contraction
+from jaxquant.interpreter import compat, convolution, ragged
+from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter.control import CONTROL_RULES
+from jaxquant.interpreter.custom import CUSTOM_RULES
+from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Loop, Multiply, Product, keep
+from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
+from jaxquant.interpreter.trail import Value, follow
+
+
+def _dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
+    return multiply(Product(operands[0], operands[1], eqn.params))
+
+
+_CONTRACTIONS: dict[str, Callable[[Any, Sequence[Value], Multiply], jax.Array]] = {
+    "dot_general": _dot,
+    "conv_general_dilated": convolution.convolve,
+    "ragged_dot_general": ragged.ragged_dot,
+}
+
+# The name scope that marks a site for which a handler answered `keep`.
+_KEPT = "jaxquant.native"
+
+# Calls that multiply, or may, out of sight.
+_OPAQUE = frozenset(
+    {"pallas_call", "mpmd_map", "core_map", "ffi_call", "pure_callback", "call_exported"}
+    | {"scaled_dot", "scaled_matmul_wrapper", "dot_product_attention_fwd_wrapper"}
+    | {"dot_product_attention_bwd_wrapper", "call_tf"}
+    | {"lu", "cholesky", "triangular_solve", "qr", "geqrf", "geqp3", "householder_product"}
+    | {"ormqr", "eig", "eigh", "svd", "schur", "hessenberg", "tridiagonal", "symmetric_product"}
+    | {"bcoo_dot_general", "bcsr_dot_general", "bcoo_spdot_general", "bcoo_dot_general_sampled"}
+    | {"coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec"}
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Walker:
+    """The handler, and where in the function the evaluation stands. See `Found`."""
+
+    handler: Handler
+    origins: Origins = dataclasses.field(default_factory=Origins)
+    seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
+    scopes: tuple[str, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    repeats: int = 1
+    sealed: bool = False
+    manual: bool = False
+
+    def but(self, **changes: Any) -> "Walker":
+        return dataclasses.replace(self, **changes)
+
+    def run(
+        self, program: Program, args: Sequence[Value], origins: Sequence[Origin]
+    ) -> list[Value]:
+        table = self.origins.of(program, origins)
+        env = dict(zip(program.binders, [*map(Value, program.consts), *args], strict=True))
+
+        def values(atoms: Sequence[Any]) -> list[Value]:
+            return [Value(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+        for eqn in program.jaxpr.eqns:
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            where = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+            with where, eqn.ctx.manager:
+                results = self._apply(eqn, values(eqn.invars), read(table, eqn.invars))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return values(program.jaxpr.outvars)
+
+    def _apply(self, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+        name = eqn.primitive.name
+        followed = any(operand.trail for operand in operands)
+        if self._is_relevant(eqn) or (followed and name == "jit"):
+            inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
+            if rule := CONTROL_RULES.get(name) or CUSTOM_RULES.get(name):
+                return rule(inner, eqn, operands, origins)
+            found = inner._describe(eqn, origins)
+            multiply = self.handler(found)
+            if multiply is keep:
+                with jax.named_scope(_KEPT):
+                    return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
+            if multiply is not None and found.obstacle is None:
+                return [Value(_replace(eqn, operands, multiply))]
+        results = compat.bind(eqn, [operand.array for operand in operands])
+        return list(map(Value, results, follow(eqn, operands)))
+
+    def _is_relevant(self, eqn: Any, rules: bool = True) -> bool:
+        """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
+        name = eqn.primitive.name
+        if name in _CONTRACTIONS or name in _OPAQUE or name == REPLACEMENT:
+            return True
+        if name in CUSTOM_RULES and rules:
+            return True
+        if name == "call_hi_primitive":
+            expansion = compat.expand_hijax(eqn)
+            return expansion is None or self._holds(expansion, rules=False)
+        entered = rules and name in CONTROL_RULES
+        return any(self._holds(program, entered) for program in compat.programs_in(eqn))
+
+    def _holds(self, program: Program, rules: bool) -> bool:
+        key = (program.jaxpr, rules)
+        if key not in self.relevant:
+            self.relevant[key] = any(self._is_relevant(eqn, rules) for eqn in program.jaxpr.eqns)
+        return self.relevant[key]
+
+    def _describe(self, eqn: Any, origins: Sequence[Origin]) -> Found:
+        name = eqn.primitive.name
+        avals = tuple(atom.aval for atom in eqn.invars)
+        result = eqn.outvars[0].aval if eqn.outvars else None
+        weights, keys, flops = (False, False), ("", ""), None
+        obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
+        if name in _CONTRACTIONS:
+            avals, origins = avals[:2], origins[:2]
+            weights = (origins[0].is_weight, origins[1].is_weight)
+            keys = (origins[0].key * weights[0], origins[1].key * weights[1])
+            flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
+        key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
+        path = "/".join(s for s in self.scopes if s != _KEPT) + (f":{key}" if key else "")
+        if _KEPT in self.scopes:
+            obstacle = "an inner decorator keeps it native"
+        if DERIVATIVE in origins:  # Not counted, so a rule's forward products keep their names.
+            unique = f"{path}#derivative"
+        else:
+            self.seen[path] += 1
+            unique = path if self.seen[path] == 1 else f"{path}#{self.seen[path]}"
+        return Found(
+            path=path,
+            name=unique,
+            primitive=name,
+            params=eqn.params,
+            operands=avals,
+            result=result,
+            weights=weights,
+            keys=keys,
+            flops=flops,
+            loops=self.loops,
+            repeats=self.repeats,
+            sealed=self.sealed,
+            manual=self.manual,
+            source=source_info_util.summarize(eqn.source_info),
+            obstacle=obstacle,
+        )
+
+
+def _flops(eqn: Any, lhs: Any, rhs: Any) -> int:
+    result = eqn.outvars[0].aval
+    if eqn.primitive.name == "conv_general_dilated":
+        return convolution.flops(eqn.params, rhs, result)
+    if eqn.primitive.name == "ragged_dot_general":
+        return ragged.flops(eqn.params, lhs, rhs)
+    return Contraction(lhs.shape, rhs.shape, eqn.params["dimension_numbers"], result.dtype).flops
+
+
+def _obstacle(eqn: Any, lhs: Any, rhs: Any) -> str | None:
+    result = eqn.outvars[0].aval
+    inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in (lhs, rhs, result)]
+    if not (any(inexact[:2]) and inexact[2]):
+        return "integer product: it is already exact"
+    if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][0][0]:
+        return "outer product: nothing is summed"
+    if eqn.params.get("group_offset") is not None:
+        return "ragged product with a group offset"
+    if getattr(result.sharding.spec, "unreduced", None):
+        return "the result is left unreduced over devices"
+    return None
+
+
+def _replace(eqn: Any, operands: list[Value], multiply: Multiply) -> jax.Array:
+    result = eqn.outvars[0].aval
+    compute = _CONTRACTIONS[eqn.primitive.name]
+    operands = [
+        Value(jnp.asarray(x.array, result.dtype))
+        if side < 2 and not jnp.issubdtype(jax.typeof(x.array).dtype, jnp.inexact)
+        else Value(jnp.asarray(x.array), x.trail)
+        for side, x in enumerate(operands)
+    ]
+    if compute is _dot:
+        return compute(eqn, operands, multiply)
+    if any(math.prod(aval.shape) == 0 for aval in (result, *(x.array for x in operands))):
+        return compat.bind(eqn, [x.array for x in operands])[0]
+
+    def rearranged(*arrays: jax.Array) -> jax.Array:
+        return compute(eqn, [Value(a, x.trail) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
+
+    # Explicit sharding has no rule for windows or tiles: let the compiler place them.
+    explicit = result.sharding.mesh.explicit_axes
+    if explicit:
+        rearranged = jax.sharding.auto_axes(rearranged, axes=explicit, out_sharding=result.sharding)
+    return rearranged(*(x.array for x in operands))

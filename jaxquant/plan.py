@@ -1,0 +1,256 @@
+"""Everything that decides how a function's contractions compute.
+
+>>> plan = Plan({"*head*": "native", "*": "int8"}, min_flops=1000)
+>>> plan
+Plan({'*head*': 'native', '*': 'int8'}, min_flops=1000)
+>>> str(plan.precision_at("block/mlp:w")), str(plan.precision_at("head:wte"))
+('int8', 'native')
+"""
+
+import dataclasses
+import fnmatch
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxquant.formats import Format
+from jaxquant.formats.static import Static
+from jaxquant.kernels import BACKENDS
+from jaxquant.precision import NATIVE, ContractionPrecision, Kind, Rescaling
+
+Spec: TypeAlias = str | Format | ContractionPrecision
+Backward: TypeAlias = Spec | Sequence[Spec]
+Precision: TypeAlias = "Spec | Mapping[str, Spec] | Plan"
+Pair: TypeAlias = tuple[ContractionPrecision, ContractionPrecision]
+T = TypeVar("T")
+
+_VERSION = 1
+_DEFAULTS = {"backward": (), "weights": (0,), "backend": "auto", "rescaling": None, "min_flops": 0}
+
+
+class SiteStatic(NamedTuple):
+    """One site's scales. Each array has a leading axis for each scan length in `layers`."""
+
+    static: Static
+    layers: tuple[int, ...] = ()
+
+
+def matches(pattern: str, path: str, name: str) -> bool:
+    """Whether a glob matches a site's path, or its name (the path, numbered where it repeats)."""
+    return any(pattern == text or fnmatch.fnmatchcase(text, pattern) for text in (path, name))
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Plan:
+    """Immutable rules that give each site its precision.
+
+    Args:
+        rules: One precision for every site, or a dict from globs on a site's path to
+            precisions. The first match wins, and a site that nothing matches stays native.
+            Given a `Plan`, the options that are not at their defaults replace its own.
+        backward: The precision of the backward products: one for both, a pair (input gradient,
+            weight gradient), or a dict from globs to either. By default Ozaki is differentiated
+            in Ozaki, and all else natively.
+        weights: The position or keyword of the argument that holds the weights, or several.
+        backend: "auto", "xla", or "pallas", which raises where no kernel applies.
+        rescaling: Overrides the `Rescaling` that the target would choose.
+        min_flops: Sites with fewer operations stay native.
+
+    Attributes:
+        statics: Scales given ahead of time, by site name, as `calibrate` makes them.
+    """
+
+    rules: tuple[tuple[str, ContractionPrecision], ...]
+    backward: tuple[tuple[str, Pair], ...]
+    weights: tuple[int | str, ...]
+    backend: str
+    rescaling: Rescaling | None
+    min_flops: float
+    statics: Mapping[str, SiteStatic]
+
+    def __init__(
+        self,
+        rules: Precision,
+        *,
+        backward: Backward | Mapping[str, Backward] | None = None,
+        weights: int | str | Sequence[int | str] | None = 0,
+        backend: str = "auto",
+        rescaling: Rescaling | str | None = None,
+        min_flops: float = 0,
+    ) -> None:
+        fields: dict[str, Any] = {
+            "backward": () if backward is None else _read_rules(backward, _pair, "backward"),
+            "weights": _read_weights(weights),
+            "backend": backend,
+            "rescaling": _read_rescaling(rescaling),
+            "min_flops": min_flops,
+        }
+        if backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but got {backend!r}.")
+        if not isinstance(min_flops, (int, float, np.integer)) or not min_flops >= 0:
+            raise ValueError(f"min_flops must be a number, 0 or more, but got {min_flops!r}.")
+        if isinstance(rules, Plan):
+            fields = vars(rules) | {k: v for k, v in fields.items() if v != _DEFAULTS[k]}
+        else:
+            fields["rules"] = _read_rules(rules, ContractionPrecision.parse, "rule")
+            fields["statics"] = types.MappingProxyType({})
+        vars(self).update(fields)
+
+    def replace(self, **options: Any) -> "Plan":
+        """A copy with other `rules` or options."""
+        current = {name: getattr(self, name) for name in _DEFAULTS}
+        current |= {"rules": dict(self.rules), "backward": dict(self.backward)}
+        return Plan(**current | options).with_statics(self.statics)
+
+    def with_statics(self, statics: Mapping[str, SiteStatic]) -> "Plan":
+        """A copy with these scales, by site name, in place of its own."""
+
+        def frozen(x: Any) -> np.ndarray:
+            array = np.array(x)
+            array.flags.writeable = False
+            return array
+
+        copies = {
+            name: SiteStatic(jax.tree.map(frozen, entry.static), tuple(entry.layers))
+            for name, entry in statics.items()
+        }
+        plan = Plan(self)
+        vars(plan)["statics"] = types.MappingProxyType(copies)
+        return plan
+
+    def precision_at(self, path: str, name: str | None = None) -> ContractionPrecision | None:
+        """The precision of the first rule that matches a site, if any does."""
+        return _first(self.rules, path, name or path)
+
+    def backward_at(self, path: str, name: str, forward: ContractionPrecision) -> Pair:
+        """The precisions of a site's input gradient and weight gradient."""
+        default = forward if forward.kind is Kind.OZAKI else NATIVE
+        return _first(self.backward, path, name) or (default, default)
+
+    def to_dict(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The plan as a record that JSON can hold, and the arrays of its static scales."""
+        sites, arrays = [], {}
+        for i, (name, entry) in enumerate(sorted(self.statics.items())):
+            own = entry.static.to_dict()
+            sites.append({"name": name, "layers": list(entry.layers), "arrays": sorted(own)})
+            arrays |= {f"{i}/{key}": np.asarray(value) for key, value in own.items()}
+        record = {
+            "version": _VERSION,
+            "rules": [[pattern, *_spell(p)] for pattern, p in self.rules],
+            "backward": [[pattern, *map(_spell, pair)] for pattern, pair in self.backward],
+            "weights": list(self.weights),
+            "backend": self.backend,
+            "rescaling": self.rescaling and self.rescaling.name,
+            "min_flops": np.asarray(self.min_flops).item(),
+            "statics": sites,
+        }
+        return record, arrays
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Plan":
+        """The inverse of `to_dict`."""
+        if record["version"] > _VERSION:
+            raise ValueError(
+                f"This plan has format version {record['version']}, but this jaxquant reads up to "
+                f"{_VERSION}. Upgrade jaxquant."
+            )
+        plan = cls(
+            {pattern: _unspell(spelled) for pattern, *spelled in record["rules"]},
+            backward={pattern: list(map(_unspell, pair)) for pattern, *pair in record["backward"]},
+            **{name: record[name] for name in ("weights", "backend", "rescaling", "min_flops")},
+        )
+        statics = {}
+        for i, site in enumerate(record["statics"]):
+            own = {key: arrays[f"{i}/{key}"] for key in site["arrays"]}
+            statics[site["name"]] = SiteStatic(Static.from_dict(own), tuple(site["layers"]))
+        return plan.with_statics(statics)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.from_dict, self.to_dict()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan):
+            return NotImplemented
+        (record, arrays), (theirs, their_arrays) = self.to_dict(), other.to_dict()
+        return record == theirs and all(np.array_equal(arrays[k], their_arrays[k]) for k in arrays)
+
+    def __hash__(self) -> int:
+        return hash((self.rules, *(getattr(self, name) for name in _DEFAULTS)))
+
+    def __repr__(self) -> str:
+        shown = {
+            "backward": _unless_single({g: tuple(map(str, pair)) for g, pair in self.backward}),
+            "rescaling": self.rescaling and self.rescaling.name,
+        }
+        parts = [repr(_unless_single({pattern: str(p) for pattern, p in self.rules}))]
+        for name, default in _DEFAULTS.items():
+            if getattr(self, name) != default:
+                parts.append(f"{name}={shown.get(name, getattr(self, name))!r}")
+        scales = f" with static scales for {len(self.statics)} sites" if self.statics else ""
+        return f"Plan({', '.join(parts)}){scales}"
+
+
+def _first(rules: Sequence[tuple[str, T]], path: str, name: str) -> T | None:
+    return next((value for pattern, value in rules if matches(pattern, path, name)), None)
+
+
+def _unless_single(rules: dict[str, T]) -> T | dict[str, T]:
+    return rules["*"] if rules.keys() == {"*"} else rules
+
+
+def _spell(precision: ContractionPrecision) -> list[str]:
+    return [str(precision), precision.rescaling.name]
+
+
+def _unspell(spelled: Sequence[str]) -> ContractionPrecision:
+    precision = ContractionPrecision.parse(spelled[0])
+    return dataclasses.replace(precision, rescaling=Rescaling[spelled[1]])
+
+
+def _read_rules(rules: Any, read: Any, what: str) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(rules, Mapping):
+        return (("*", read(rules)),)
+    result = []
+    for pattern, value in rules.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"A {what} pattern is a glob such as '*mlp*', but got {pattern!r}.")
+        try:
+            result.append((pattern, read(value)))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In the {what} for {pattern!r}: {error}") from None
+    return tuple(result)
+
+
+def _pair(backward: Any) -> Pair:
+    both = backward if isinstance(backward, (tuple, list)) else (backward, backward)
+    if len(both) != 2:
+        raise ValueError(
+            f"backward takes one precision, or two (input gradient, weight gradient), but got "
+            f"{len(both)}: {backward!r}."
+        )
+    return ContractionPrecision.parse(both[0]), ContractionPrecision.parse(both[1])
+
+
+def _read_weights(weights: Any) -> tuple[int | str, ...]:
+    named = tuple(weights) if isinstance(weights, (tuple, list)) else (weights,)
+    if weights is None:
+        return ()
+    if not all(isinstance(w, (int, str)) and not isinstance(w, bool) for w in named):
+        raise TypeError(
+            f"weights names arguments by position or keyword, as in 0, (0, 1) or 'params', but "
+            f"got {type(weights).__name__}. Pass the weights themselves to the function."
+        )
+    return named
+
+
+def _read_rescaling(rescaling: Any) -> Rescaling | None:
+    if rescaling is None or isinstance(rescaling, Rescaling):
+        return rescaling
+    if isinstance(rescaling, str) and rescaling.upper() in Rescaling.__members__:
+        return Rescaling[rescaling.upper()]
+    raise ValueError(
+        f"rescaling must be Rescaling.EXPONENTS, Rescaling.DIRECT or None, but got {rescaling!r}."
+    )

@@ -1,0 +1,1 @@
+"""Post-training workflows: preparing weights, calibration and GPTQ."""

@@ -1,0 +1,52 @@
+"""Prepares a function's weights ahead of time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxquant.interpreter.leaves import is_prepared
+from jaxquant.plan import Plan, Precision
+from jaxquant.ptq.uses import find_weights
+
+
+def quantize_weights(
+    fn: Callable[..., Any], precision: Precision, params: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Returns `params` with each weight that a replaced site contracts prepared ahead of time.
+
+    The decorated function takes the result in place of `params`, and gives the same products as
+    it does on the fly. Other uses of a prepared weight, such as an embedding lookup, see its
+    rounded values. Leaves are converted one at a time, and `params` is left as it is.
+
+    Args:
+        fn: The undecorated function, called as `fn(params, *args, **kwargs)`.
+        precision: What the function will be decorated with.
+        params: A pytree of weights.
+        *args: Example arguments. Only their shapes and types matter.
+        **kwargs: The same.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros(8)}
+        >>> layer = lambda p, x: x @ p["w"] + p["b"]
+        >>> quantize_weights(layer, "int4", params, jnp.ones(64))["w"]
+        QArray(float32[64,8], int4, 288 bytes)
+    """
+    plan = Plan(precision)
+    leaves, tree = jax.tree.flatten(params, is_prepared)
+    for position, weight in find_weights(fn, plan, params, *args, **kwargs).items():
+        try:
+            parts = [
+                # Waiting keeps the float copies of many parts from being alive at once.
+                jax.block_until_ready(
+                    weight.scheme.prepare(part, weight.side, weight.static(plan, index))
+                )
+                for index, part in weight.parts(leaves[position])
+            ]
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
+            ) from None
+        leaves[position] = weight.assemble(parts)
+    return tree.unflatten(leaves)

@@ -1,0 +1,213 @@
+"""The handler that replaces each contraction as a plan says, and records what it did."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import primitive
+from jaxquant.contraction import Scheme, Target
+from jaxquant.formats.prepared import Prepared
+from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
+from jaxquant.notices import warn
+from jaxquant.plan import Plan, matches
+from jaxquant.precision import NATIVE, Kind
+from jaxquant.primitive import Recipe
+from jaxquant.sites import Site
+
+_ASKED = "the plan says native"
+_SHOWN = 12
+
+
+def where(found: Found) -> str:
+    """Names a site in a message."""
+    return f"site {found.name!r} ({found.source})" if found.name else f"the site at {found.source}"
+
+
+def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
+    """A site's recipe (None if nothing about it changes), and why its product stays native."""
+    if found.obstacle:
+        return None, found.obstacle
+    precision = plan.precision_at(found.path, found.name)
+    if precision is None:
+        return None, "no pattern matches its path"
+    if isinstance(found.flops, int) and found.flops < plan.min_flops:
+        return None, f"under min_flops: {found.flops} < {plan.min_flops}"
+    backward = plan.backward_at(found.path, found.name, precision)
+    kinds = {p.kind for p in (precision, *backward)}
+    dtypes = [aval.dtype for aval in (*found.operands, found.result)]
+    if Kind.QUANTIZE in kinds and any(jnp.issubdtype(t, jnp.complexfloating) for t in dtypes):
+        return None, "complex product: only Ozaki serves complex types"
+    if Kind.OZAKI in kinds and any(
+        t.itemsize == 1 and jnp.issubdtype(t, jnp.floating) for t in dtypes
+    ):
+        return None, "8-bit float product: Ozaki has nothing to emulate"
+    site = "" if plan.backend in ("auto", "xla") else where(found)
+    recipe = Recipe(precision, backward, found.weights, plan.backend, plan.rescaling, site)
+    if recipe.scheme("cpu") is not None:
+        return recipe, None
+    reason = (
+        _ASKED
+        if precision.kind is Kind.NATIVE
+        else f"no weight, and {precision} rounds only weights"
+    )
+    return (None if backward == (NATIVE, NATIVE) else recipe), reason
+
+
+def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | None:
+    """The part of a prepared argument that one operand is, if the scheme can use it as it is."""
+    trail = product.matrix_trail(side)
+    if trail is None or not isinstance(trail.source, Prepared):
+        return None
+    source, wanted = trail.source, trail.layout
+    same_order = source.layout.reshape(wanted.stored) == wanted
+    if not same_order or source.layout.stored[-1:] != wanted.stored[-1:]:
+        return None
+    part = source.regroup(wanted.stored) if scheme.accepts(source, side) else None
+    for index in trail.indices:
+        part = part and part.take(index)
+    return part
+
+
+def static_at(plan: Plan, found: Found) -> Any:
+    """A site's static scales for the current layer, or None."""
+    entry = plan.statics.get(found.name)
+    if entry is None:
+        return None
+    if entry.layers and entry.layers != found.layers:
+        raise ValueError(
+            f"its static scales are for scans over {entry.layers} layers, but it is inside scans "
+            f"over {found.layers}. Calibrate again with this model."
+        )
+    index = found.layer if entry.layers else ()
+    return jax.tree.map(lambda x: jnp.asarray(x)[index], entry.static)
+
+
+class Replacer:
+    """A `Handler` for one trace.
+
+    Args:
+        plan: What to replace.
+        listing: If given, each site is rehearsed for this target, to name its backend.
+
+    Attributes:
+        sites: What it has been handed so far.
+    """
+
+    def __init__(self, plan: Plan, listing: Target | None = None) -> None:
+        self.plan, self.listing = plan, listing
+        self.platform = compat.default_platform()
+        self.sites: list[Site] = []
+        self._replaced = False
+
+    def __call__(self, found: Found) -> Multiply | None:
+        recipe, reason = decide(self.plan, found)
+        self.sites.append(self._site(found, recipe, reason))
+        if recipe is None:
+            return keep if reason == _ASKED else None
+        self._replaced = True
+        return functools.partial(self._multiply, found, recipe, len(self.sites) - 1)
+
+    def _site(self, found: Found, recipe: Recipe | None, reason: str | None) -> Site:
+        avals, flops, note = (*found.operands, found.result), found.flops, None
+        if found.primitive == REPLACEMENT:
+            call = found.params["call"]
+            avals, flops = (*call.avals(found.operands), found.result), call.contraction.flops
+            recipe, note = call.recipe, "replaced by an inner decorator"
+            reason = None if call.recipe.scheme("cpu") else "an inner decorator keeps it native"
+        shapes: Any = [None] * 3 if flops is None else [aval.shape for aval in avals]
+        dtypes: Any = [None] * 3 if flops is None else [aval.dtype for aval in avals]
+        return Site(
+            path=found.path,
+            name=found.name,
+            precision=recipe.precision(self.platform) if recipe and not reason else NATIVE,
+            reason=reason,
+            note=note,
+            flops=0 if flops is None else flops,
+            repeats=found.repeats,
+            primitive=found.primitive,
+            **dict(zip(("lhs_shape", "rhs_shape", "out_shape"), shapes, strict=True)),
+            **dict(zip(("lhs_dtype", "rhs_dtype", "out_dtype"), dtypes, strict=True)),
+            weights=found.weights,
+            source=found.source,
+            backend="xla",
+        )
+
+    def _multiply(self, found: Found, recipe: Recipe, index: int, product: Product) -> jax.Array:
+        scheme = recipe.scheme(self.platform)
+        if scheme is None:
+            return primitive.multiply(product, recipe)
+        prepared = [prepared_operand(product, side, scheme) for side in (0, 1)]
+        try:
+            static = static_at(self.plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
+            call, operands = primitive.describe(product, recipe, prepared, static)
+            scheme.check(call.contraction)
+            if self.listing or static is not None:
+                self._record(found, index, call, operands)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot compute {where(found)} in {recipe.forward}: {error}"
+            ) from None
+        if self.listing:
+            notes = [scheme.note(call.contraction), *_preparation(product, found, prepared)]
+            notes += ["static scales"] if static is not None else []
+            note = "; ".join(filter(None, notes)) or None
+            self.sites[index] = dataclasses.replace(self.sites[index], note=note)
+        return primitive.dot_p.bind(*operands, call=call)
+
+    def _record(self, found: Found, index: int, call: primitive.Call, operands: list[Any]) -> None:
+        target = self.listing
+        if target is None:  # Only the scales are being checked, which any backend can do.
+            target = Target(self.platform)
+            call = dataclasses.replace(call, recipe=dataclasses.replace(call.recipe, backend="xla"))
+        target = dataclasses.replace(target, partitioned=target.partitioned and not found.manual)
+        backend = primitive.rehearse(call, operands, target)
+        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend)
+
+    def warn_of_idle_patterns(self) -> None:
+        """Warns of each pattern, and of static scales, that had no effect."""
+        names = [site.name for site in self.sites]
+        for rules in (self.plan.rules, self.plan.backward):
+            open_sites = self.sites
+            for pattern, _ in rules:
+                rest = [s for s in open_sites if not matches(pattern, s.path, s.name)]
+                if pattern != "*" and len(rest) == len(open_sites):
+                    why = f"matches no site. The paths are: {some(names)}"
+                    if any(matches(pattern, s.path, s.name) for s in self.sites):
+                        why = "has no effect: earlier patterns take all of its sites. Move it up"
+                    warn(f"The pattern {pattern!r} {why}.")
+                open_sites = rest
+        if unused := [name for name in self.plan.statics if name not in names]:
+            warn(
+                f"The static scales for {some(unused)} match no site, so they are not used. The "
+                f"paths are: {some(names)}. Calibrate again with this function."
+            )
+
+    def warn_if_idle(self, fn: Any) -> None:
+        """Warns if the plan asks for something and nothing was replaced."""
+        plan = self.plan
+        only_native = plan.rules and not plan.backward and all(p == NATIVE for _, p in plan.rules)
+        if not self._replaced and not only_native:
+            reasons = dict.fromkeys(site.reason or site.note or "" for site in self.sites)
+            why = "; ".join(reasons) or "it has no dot_general, convolution or ragged dot"
+            name = getattr(fn, "__name__", type(fn).__name__)
+            warn(f"Nothing was replaced in {name}: {why}. jq.contractions lists every site.")
+
+
+def _preparation(product: Product, found: Found, prepared: Sequence[Any]) -> list[str]:
+    """Says, for each prepared argument that reaches a site, whether it is used as stored."""
+    trails = (product.lhs.trail, product.rhs.trail)
+    return [
+        "prepared weight" if part is not None else "its prepared weight is rounded again"
+        for trail, part in zip(trails, prepared, strict=True)
+        if trail and isinstance(trail.source, Prepared)
+    ]
+
+
+def some(names: Sequence[str]) -> str:
+    """Lists the first few of many names."""
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return (", ".join(map(repr, names[:_SHOWN])) or "none") + more

@@ -1,0 +1,83 @@
+"""The decorator, and the listing of what it does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+
+from jaxquant.contraction import Target
+from jaxquant.interpreter import compat, interpret, staged, trace_only
+from jaxquant.plan import Plan, Precision
+from jaxquant.replacer import Replacer
+from jaxquant.sites import Sites
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
+    """Returns a decorator that replaces a function's contractions.
+
+    The decorated function is compiled, as by `jax.jit`: arrays are traced, other arguments are
+    static, and what it reads from its closure is fixed when it is traced.
+
+    Args:
+        precision: A spec such as "int8" or "ozaki", a `Format`, a `ContractionPrecision`, a dict
+            from globs on a site's path to any of these, or a `Plan`.
+        **options: Those of `Plan`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> @with_precision("int2")
+        ... def predict(w, x):
+        ...     return x @ w
+        >>> float(predict(jnp.array([1.0, 0.75]), jnp.array([2.0, 2.0])))  # 0.75 rounds to 1
+        4.0
+    """
+    if callable(precision):
+        raise TypeError(
+            "with_precision takes a precision first, and then the function: write "
+            "@jq.with_precision('int8'), or jq.with_precision('int8')(fn)."
+        )
+    plan = Plan(precision).replace(**options)
+
+    def decorator(fn: F) -> F:
+        def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            replacer = Replacer(plan)
+            result = interpret(traced, args, kwargs, replacer, plan.weights)
+            replacer.warn_of_idle_patterns()
+            replacer.warn_if_idle(fn)
+            return result
+
+        return cast(F, staged(fn, body))
+
+    return decorator
+
+
+def contractions(
+    fn: Callable[..., Any], precision: Precision, /, *args: Any, **kwargs: Any
+) -> Sites:
+    """Lists what `with_precision(precision)` does to a call of `fn`, by tracing alone.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`s. To see the sites in derivative rules, list
+    `jax.grad(fn)`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> def model(params, x):
+        ...     return x @ params["hidden"] @ params["head"]
+        >>> params = {"hidden": jnp.ones((4, 8)), "head": jnp.ones((8, 2))}
+        >>> for site in contractions(model, {"*head": "native", "*": "int8"}, params, jnp.ones(4)):
+        ...     print(site.path, site.precision, site.flops, site.reason)
+        :hidden int8 64 None
+        :head native 32 the plan says native
+    """
+    plan = Plan(precision)
+    shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs))]
+    partitioned = jax.sharding.get_abstract_mesh().size > 1 or any(
+        isinstance(s, jax.sharding.Sharding) and s.num_devices > 1 for s in shardings
+    )
+    target = Target(compat.default_platform(), jax.local_devices()[0].device_kind, partitioned)
+    replacer = Replacer(plan, listing=target)
+    trace_only(fn, lambda *call: interpret(*call, replacer, plan.weights), *args, **kwargs)
+    replacer.warn_of_idle_patterns()
+    return Sites(replacer.sites)
