@@ -1,5 +1,6 @@
 """Quantized and Ozaki-emulated contractions for any JAX function."""
 
+from jaxquant.analysis.fallbacks import fallbacks
 from jaxquant.formats import (
     DataType,
     Format,
@@ -10,7 +11,9 @@ from jaxquant.formats import (
 )
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
+from jaxquant.products import dot_general
 from jaxquant.ptq.weights import quantize_weights
+from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
 
 __all__ = [
@@ -25,7 +28,11 @@ __all__ = [
     "QuantizationMode",
     "Rescaling",
     "contractions",
+    "dot_general",
+    "fallbacks",
+    "load",
     "quantize",
     "quantize_weights",
+    "save",
     "with_precision",
 ]

@@ -18,6 +18,9 @@ MAX_TERMS = 2**28
 # Slices are scaled by a row's largest entry, and the guard must assume the worst of the products
 # left out. This many bits beyond the result's let it accept rows with a heavy tail.
 _SLICE_MARGIN = 12
+# Among many short rows, some pair has a tiny |a|·|b| by chance. Up to each K, moduli take this
+# many bits beyond the result's, with which the guard accepts all of a million ordinary entries.
+_SHORT_MARGINS = ((1, 5), (2, 15), (3, 11), (7, 9), (63, 7))
 
 
 def _moduli_for(radius: float) -> Moduli:
@@ -47,6 +50,5 @@ def automatic(modular: bool, precision: int, terms: int) -> Code:
     # A typical entry is 1/√K of its row's norm, so long rows need more bits to match native.
     # Native half types are summed in float32 and rounded once, which is harder to match.
     long = math.log2(terms) / 2 + (2 if precision < 24 else -1.5)
-    # Among many short rows, some pair has a tiny |a|·|b| by chance. One term has no such luck.
-    short = 3 + 24 / terms if terms > 1 else 0
-    return _moduli_for(2 ** (precision + max(5, long, short)))
+    short = next((bits for most, bits in _SHORT_MARGINS if terms <= most), 5)
+    return _moduli_for(2 ** (precision + max(long, short)))

@@ -1,0 +1,1 @@
+"""Finding out what a plan does to a function's results."""
