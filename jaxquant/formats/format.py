@@ -14,6 +14,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxquant.formats.elements import Element, Float, Integer, Vectors, check_count
 
@@ -150,8 +151,8 @@ class Format:
             )
 
     @classmethod
-    def parse(cls, text: "str | Format") -> "Format":
-        """The format with this name. A `Format` is returned as it is.
+    def parse(cls, text: Any) -> "Format":
+        """The format with this name, or a `DataType`'s. A `Format` is returned as it is.
 
         Raises:
             ValueError: With the grammar and the nearest name.

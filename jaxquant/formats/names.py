@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import POWER_RULES, ROW, TENSOR, Block, Format, Offset, Scale
+from jaxquant.formats.vendors import DataType
 
 GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...
@@ -133,8 +134,10 @@ def _parse(text: str) -> Format:
     return Format(element, dataclasses.replace(base.scale or Scale(), **scale), offset, outer)
 
 
-def parse(text: str) -> Format:
+def parse(text: str | DataType) -> Format:
     """See `Format.parse`."""
+    if isinstance(text, DataType):
+        return text.format()
     if not isinstance(text, str):
         raise TypeError(f"A format is a name such as 'int8' or a Format, not {text!r}.")
     try:

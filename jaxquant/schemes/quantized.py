@@ -148,7 +148,12 @@ class QuantizedScheme:
         exact = any(format is not None and format.bits > 8 for format in self.formats)
         # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
         if dtype != jnp.bfloat16 or exact or backend.target.platform == "cpu":
-            dtype = jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+            dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
+        if backend.target.platform == "cpu" and not backend.target.partitioned:
+            for weight, other in (sides, sides[::-1]):
+                if routes.can_tile(c, weight.format, weight.side):
+                    vectors = other.values().astype(dtype)
+                    return routes.by_tiles(c, weight.rounded(), weight.side, vectors)
         lhs, rhs = (side.values().astype(dtype) for side in sides)
         return routes.in_floats(c, lhs, rhs, exact)
 

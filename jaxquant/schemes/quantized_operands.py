@@ -34,7 +34,7 @@ def from_view(c: Contraction, x: jax.Array, side: int, per_row: bool = False) ->
 
 @dataclasses.dataclass(frozen=True)
 class Rounded:
-    """Unpacked codes for an array of `shape`, a view or a matrix, and the packed ones if at hand."""
+    """The codes of a view or matrix of `shape`: unpacked, and packed too if they came so."""
 
     format: Format
     codes: jax.Array

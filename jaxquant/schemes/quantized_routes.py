@@ -14,8 +14,8 @@ from jax import lax
 
 from jaxquant.arithmetic.rounding import Step, rescale, split_step
 from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
-from jaxquant.formats import Format, Integer, packing
-from jaxquant.formats.blocks import pad_last
+from jaxquant.formats import Format, Grid, Integer, codec, packing
+from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles, pad_last
 from jaxquant.formats.floats import invert
 from jaxquant.schemes.quantized_operands import (
     Linear,
@@ -27,8 +27,6 @@ from jaxquant.schemes.quantized_operands import (
     runs_as_int8,
 )
 
-# With up to this many rows on one side, reading the other side costs more than multiplying.
-FEW_ROWS = 32
 # Below this, scaling each block's product costs more than dequantizing.
 _SHORTEST_BLOCK = 8
 # Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
@@ -56,8 +54,9 @@ class Route(NamedTuple):
 
 def has_few_rows(c: Contraction, side: int) -> bool:
     """Whether this side is a few vectors, and the other a matrix."""
-    rows, others = c.matrix_shape(side)[1], c.matrix_shape(1 - side)[1]
-    return isinstance(rows, int) and isinstance(others, int) and rows <= FEW_ROWS < others
+    if not all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape):
+        return False
+    return c.matrix_shape(side)[1] <= FEW_ROWS < c.matrix_shape(1 - side)[1]
 
 
 def _has_bias(format: Format) -> bool:
@@ -266,3 +265,33 @@ def in_floats(c: Contraction, lhs: jax.Array, rhs: jax.Array, exact: bool) -> ja
     total = jnp.promote_types(lhs.dtype, jnp.float32)
     product = lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total)
     return product.astype(c.dtype)
+
+
+def can_tile(c: Contraction, format: Format | None, side: int) -> bool:
+    """Whether `by_tiles` can take this side as its weight, and should."""
+    if format is None or not has_few_rows(c, 1 - side) or "codebook" in format.blocks:
+        return False
+    return all(block[0] in (1, None) for block in format.blocks.values())
+
+
+def by_tiles(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax.Array:
+    """The float product of a few rows with a weight that is dequantized a tile at a time."""
+    format, (batch, rows, _) = weight.format, c.matrix_shape(side)
+    arrays = {"codes": weight.codes if weight.packed is None else weight.packed}
+    for name, x in (arrays | weight.grid.arrays()).items():
+        x = jnp.broadcast_to(x, (*weight.shape[:-1], x.shape[-1]))
+        arrays[name] = x.reshape(batch, rows, -1)
+    vectors = c.matrix(other, 1 - side)
+
+    def multiply(codes: jax.Array, *parameters: jax.Array) -> jax.Array:
+        if weight.packed is not None:
+            signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
+            codes = packing.unpack(codes, format.bits, c.k, signed)
+        grid = Grid(**dict(zip(list(arrays)[1:], parameters, strict=True)))
+        values = codec.decode(codes, format, grid).astype(vectors.dtype)
+        if batch == 1:
+            return jnp.einsum("nk,mk->nm", values[0], vectors[0])[None]
+        return jnp.einsum("bnk,bmk->bnm", values, vectors)
+
+    total = map_row_tiles(multiply, list(arrays.values()), c.k)
+    return (total.swapaxes(1, 2) if side else total).astype(c.dtype).reshape(c.out_shape)

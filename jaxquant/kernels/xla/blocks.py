@@ -1,12 +1,22 @@
-"""Products of block-scaled and packed operands."""
+"""Products of block-scaled and packed operands.
+
+XLA cannot scale inside a product. So long blocks get one 8-bit product each, and short ones, for
+which the passes over the result would cost more than that saves, are scaled first and multiplied
+in float32. Against a few rows, packed weights are unpacked one cache-sized tile at a time.
+"""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.contraction import Contraction
+from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles
 from jaxquant.formats.packing import unpack
 from jaxquant.kernels.xla.rows import RowProducts
+
+_LONG_BLOCK = 128
 
 
 class BlockProducts(RowProducts):
@@ -20,8 +30,43 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        a, b = _scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)
-        return lax.dot_general(a, b, c.dimension_numbers, lax.Precision.HIGHEST).astype(c.dtype)
+        length = c.k // rhs_scale.shape[2]
+        # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
+        native = lhs.dtype == jnp.int8 or self.target.platform != "cpu"
+        if native and length >= _LONG_BLOCK and not self.target.partitioned:
+            return self._block_by_block(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
+        if self.target.platform != "cpu" or not self._has_few_rows(c):
+            return _float_dot(_scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)).astype(c.dtype)
+        x = _scaled(lhs, lhs_scale)
+        total = map_row_tiles(lambda *w: _float_dot(_scaled(*w), x), (rhs, rhs_scale), c.k)
+        return total.swapaxes(1, 2).astype(c.dtype)
+
+    def _has_few_rows(self, c: Contraction) -> bool:
+        m, n = c.lhs_shape[1], c.rhs_shape[1]
+        concrete = all(isinstance(size, int) for size in (m, n, c.lhs_shape[0]))
+        return concrete and m <= FEW_ROWS and not self.target.partitioned
+
+    def _block_by_block(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+        length: int,
+    ) -> jax.Array:
+        one = dataclasses.replace(
+            c, lhs_shape=(*c.lhs_shape[:2], length), rhs_shape=(*c.rhs_shape[:2], length)
+        )
+
+        def add(total: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, None]:
+            a, b, a_scale, b_scale = block
+            product = self.dot(one, a, b).astype(jnp.float32)
+            return total + product * (a_scale[:, :, None] * b_scale[:, None, :]), None
+
+        operands = [x.reshape(*x.shape[:2], -1, length) for x in (lhs, rhs)]
+        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, lhs_scale, rhs_scale)]
+        return lax.scan(add, jnp.zeros(c.out_shape, jnp.float32), blocks)[0]
 
     def packed_dot(
         self,
@@ -31,11 +76,53 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array | None,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        if lhs_scale is None:
-            lhs_scale = jnp.ones((*lhs.shape[:2], 1), jnp.float32)
-        return self.block_scaled_dot(c, lhs, unpack(rhs, 4, c.k, True), lhs_scale, rhs_scale)
+        if self._has_few_rows(c):
+            x = lhs.astype(jnp.float32)
+            return self._by_tiles(c, x if lhs_scale is None else x * lhs_scale, rhs, rhs_scale)
+        codes = unpack(rhs, 4, c.k, signed=True)
+        if lhs_scale is not None:
+            lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
+            return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)
+        # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
+        half = lhs.dtype == jnp.bfloat16 and self.target.platform != "cpu"
+        x, w = (
+            y.astype(lhs.dtype if half else jnp.float32) for y in (lhs, _scaled(codes, rhs_scale))
+        )
+        return _float_dot(x, w, lax.Precision.DEFAULT).astype(c.dtype)
+
+    def _by_tiles(
+        self, c: Contraction, x: jax.Array, packed: jax.Array, scale: jax.Array
+    ) -> jax.Array:
+        """Low nibbles meet the even columns and high ones the odd, so nothing is interleaved."""
+        even, odd = lax.optimization_barrier((x[..., ::2], x[..., 1::2]))
+        ones = lax.optimization_barrier(jnp.ones((len(x), 1, c.k // 2), jnp.float32))
+
+        def multiply(packed: jax.Array, scale: jax.Array) -> jax.Array:
+            pairs = packed.reshape(*scale.shape, -1).astype(jnp.int32)
+            low, high = (((pairs << s) >> 28).astype(jnp.float32) for s in (28, 24))
+            if x.shape[1] > 1:
+                low, high = (_scaled(half, scale).reshape(packed.shape) for half in (low, high))
+                return _float_dot(low, even) + _float_dot(high, odd)
+            # One row is multiplied while unpacking. A product with ones is the fastest sum.
+            a, b = (half.reshape(len(x), 1, *pairs.shape[2:]) for half in (even, odd))
+            terms = low * scale[..., None] * a + high * scale[..., None] * b
+            return _float_dot(terms.reshape(packed.shape), ones)
+
+        on_cpu = self.target.platform == "cpu"
+        total = map_row_tiles(multiply, (packed, scale), c.k, on_cpu)
+        return total.swapaxes(1, 2).astype(c.dtype)
 
 
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
-    blocks = x.astype(jnp.float32).reshape(*scale.shape, -1)
+    blocks = x.astype(jnp.float32).reshape(*scale.shape, x.size // scale.size)
     return (blocks * scale[..., None]).reshape(x.shape)
+
+
+def _float_dot(
+    lhs: jax.Array, rhs: jax.Array, precision: lax.Precision = lax.Precision.HIGHEST
+) -> jax.Array:
+    """(batch, M, K) by (batch, N, K), with no batch axis in the operation if there is one."""
+    if lhs.shape[0] == 1:
+        dims = (((1,), (1,)), ((), ()))
+        return lax.dot_general(lhs[0], rhs[0], dims, precision, jnp.float32)[None]
+    return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, jnp.float32)

@@ -1,0 +1,216 @@
+"""One contraction, spelled out: operands, accumulator and output, as a vendor's matmul has them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxquant.contraction import Contraction
+from jaxquant.formats import DataType, Format, Integer, QArray, quantize
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.prepared import Prepared
+from jaxquant.plan import Plan, Precision
+from jaxquant.precision import NATIVE, ContractionPrecision, Kind
+from jaxquant.transform import with_precision
+
+_ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
+_NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
+
+
+def _product(lhs: Any, rhs: Any, dimension_numbers: Any, dtype: Any) -> jax.Array:
+    return lax.dot_general(lhs, rhs, dimension_numbers, preferred_element_type=dtype)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(plan: Plan, dimension_numbers: Any, dtype: Any) -> Any:
+    product = functools.partial(_product, dimension_numbers=dimension_numbers, dtype=dtype)
+    return with_precision(plan)(product)
+
+
+def _is_narrow(x: Any) -> bool:
+    """Whether an operand is a plain array of integers or of floats under 16 bits."""
+    if isinstance(x, Prepared):
+        return False
+    return x.dtype.itemsize == 1 or not jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _operand(c: Contraction, x: Any, side: int) -> Any:
+    """A plain narrow array as a QArray with no scale."""
+    if not _is_narrow(x):
+        return x
+    data_type = DataType.of(x.dtype)
+    if data_type in (*_NOT_VALUES, DataType.S32):
+        raise TypeError(
+            f"An operand cannot be {x.dtype}. Cast it to a float type, or to s8, u8, s4 or u4."
+        )
+    return quantize(x.astype(jnp.float32), data_type.format(), c.contracted(side))
+
+
+def _usable(c: Contraction, x: Any, side: int) -> bool:
+    """Whether `x` is a QArray whose blocks lie along the contracted axes."""
+    if not isinstance(x, QArray) or any(len(block) > 2 for block in x.format.blocks.values()):
+        return False
+    stored = c.matrix_shape(side)
+    wanted = Layout.identity(x.shape).transpose(c.order(side)).reshape(stored)
+    return x.layout.reshape(stored) == wanted and x.regroup(stored) is not None
+
+
+def _as_stored(c: Contraction, operands: list[Any]) -> tuple[Plan, list[Any]]:
+    """The plan that multiplies operands as they are, with no further rounding."""
+    usable = [side for side in (1, 0) if _usable(c, operands[side], side)]
+    transforms = [(operands[s].balance is not None, operands[s].rotated) for s in usable]
+    if len(usable) == 2 and (transforms[0] != transforms[1] or transforms[0][0]):
+        usable = usable[:1]
+    operands = [
+        x.dequantize() if isinstance(x, Prepared) and side not in usable else x
+        for side, x in enumerate(operands)
+    ]
+    if not usable:
+        return Plan(NATIVE), operands
+    precision = ContractionPrecision(
+        Kind.QUANTIZE,
+        weights=operands[usable[0]].format,
+        activations=operands[0].format if len(usable) == 2 else None,
+        smooth=transforms[0][0],
+        rotate=transforms[0][1],
+    )
+    return Plan(precision, weights=usable[0]), operands
+
+
+def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | None:
+    """The int32 product of 4 and 8-bit integers, or None if it could wrap."""
+    a, b = (max(-int(jnp.iinfo(x.dtype).min), int(jnp.iinfo(x.dtype).max)) for x in (lhs, rhs))
+    if a * b * c.k >= 2**31:
+        return None
+    # Only signed bytes multiply fast, so u8 is moved down by 128. Parts may wrap; the sum cannot.
+    y, z = (128 * (x.dtype == jnp.uint8) for x in (lhs, rhs))
+    lhs, rhs = ((x.astype(jnp.int32) - s).astype(jnp.int8) for x, s in ((lhs, y), (rhs, z)))
+    total = _product(lhs, rhs, c.dimension_numbers, jnp.int32)
+    for side, (x, shift) in enumerate(((lhs, z), (rhs, y))):
+        if shift:
+            total += shift * c.spread(x.sum(c.contracted(side), jnp.int32, keepdims=True), side)
+    return total + y * z * c.k
+
+
+def _accumulator(given: Any, plan: Plan) -> Any:
+    """The float type of the sum, or None for the operands' own."""
+    if given is None or DataType.of(given) is DataType.UNDEF:
+        return None
+    accumulator = DataType.of(given)
+    if accumulator not in _ACCUMULATORS:
+        names = ", ".join(member.name for member in _ACCUMULATORS)
+        raise ValueError(f"The accumulator is one of {names}, not {accumulator.name}.")
+    if accumulator is not DataType.S32:
+        return _available(accumulator)
+    formats = [format for _, precision in plan.rules for format in precision.formats]
+    if not all(format and format.integer for format in formats):
+        raise ValueError(
+            f"An S32 accumulator needs integers on both sides, with scales along the contracted "
+            f"axes, but this product is {plan}. Use F32."
+        )
+    return jnp.dtype(jnp.float32)
+
+
+def _available(data_type: DataType) -> Any:
+    if jax.dtypes.canonicalize_dtype(data_type.dtype) != data_type.dtype:
+        raise ValueError(f"{data_type.name} needs 64-bit types: turn on jax_enable_x64.")
+    return data_type.dtype
+
+
+def _converted(total: jax.Array, data_type: DataType) -> jax.Array | QArray:
+    """Rounds to nearest, ties to even. Integers and narrow floats saturate."""
+    if data_type in _NOT_VALUES:
+        raise ValueError(f"A product cannot be written as {data_type.name}.")
+    if data_type in (DataType.F16, DataType.BF16, DataType.F32, DataType.F64):
+        return total.astype(_available(data_type))
+    if data_type is DataType.S32 and total.dtype == jnp.int32:
+        return total
+    total = total.astype(jnp.promote_types(total.dtype, jnp.float32))
+    if isinstance(element := data_type.element, Integer):
+        return element.encode(total).astype(data_type.dtype)
+    rounded = quantize(total, data_type.format())
+    return (
+        rounded if data_type is DataType.F4_E3M0 else rounded.dequantize().astype(data_type.dtype)
+    )
+
+
+def dot_general(
+    lhs: ArrayLike | QArray,
+    rhs: ArrayLike | QArray,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: "Precision | None" = None,
+    *,
+    accumulator: DataType | DTypeLike | None = None,
+    output: Format | str | DataType | DTypeLike | None = None,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> jax.Array | QArray:
+    """`lax.dot_general` for quantized operands and results.
+
+    Args:
+        lhs: A `QArray`, or an array of a float type or of 4 or 8-bit integers.
+        rhs: The same. It is the weight, in a precision such as "w=int4/128,a=int8".
+        dimension_numbers: As for `lax.dot_general`.
+        precision: How to compute the product. By default nothing is rounded: each operand is
+            used in the format that it has.
+        accumulator: S32 (for integers), F16, F32 or F64: the type that the sum is rounded to
+            before it becomes the output.
+        output: A format or its name gives a `QArray` with blocks along the last axis. A
+            `DataType` or dtype gives a plain array; F4_E3M0, which JAX lacks, a `QArray`.
+        scale: The output's static scales, as for `quantize`. By default they are fitted.
+        offset: The output's static zero points.
+
+    Example:
+        >>> x = quantize(jnp.array([[1.0, 2.0]]), "mxfp8")
+        >>> w = quantize(jnp.array([[3.0], [4.0]]), "mxfp8", axis=0)
+        >>> y = dot_general(x, w, (((1,), (0,)), ((), ())), output="mxfp8")
+        >>> y.dequantize().tolist(), float(y.scale[0, 0])
+        ([[11.0]], 0.03125)
+    """
+    to_format = isinstance(output, Format | str)
+    if not to_format and (scale is not None or offset is not None):
+        raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
+    data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
+    given = [x if isinstance(x, Prepared) else jnp.asarray(x) for x in (lhs, rhs)]
+    dims: Any = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    shapes = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in given]
+    jax.eval_shape(lambda a, b: lax.dot_general(a, b, dims), *shapes)  # Raises JAX's own errors.
+    c = Contraction(given[0].shape, given[1].shape, dims, jnp.dtype(jnp.float32))
+
+    operands = [_operand(c, x, side) for side, x in enumerate(given)]
+    if precision is None:
+        plan, operands = _as_stored(c, operands)
+    else:
+        plan = precision if isinstance(precision, Plan) else Plan(precision, weights=1)
+    dtype = _accumulator(accumulator, plan)
+    asks_s32 = accumulator is not None and DataType.of(accumulator) is DataType.S32
+
+    total = None
+    integers = all(_is_narrow(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in given)
+    if integers and precision is None and (dtype is None or asks_s32):
+        total = _exact_sum(c, *given)  # type: ignore[arg-type]
+        if total is None:
+            raise ValueError(f"A sum of {c.k} such terms could overflow S32. Use F32 or F64.")
+    else:
+        common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
+        wide = jnp.promote_types(common, jnp.promote_types(dtype or common, jnp.float32))
+        wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
+        operands = [_with_dtype(x, common) for x in operands]
+        total = _compiled(plan, dims, wide)(*operands)
+        total = total.astype(dtype or (common if output is None else wide))
+    if to_format:
+        total = total if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(jnp.float32)
+        return quantize(total, Format.parse(output), scale=scale, offset=offset)
+    return total if data_type is DataType.UNDEF else _converted(total, data_type)
+
+
+def _with_dtype(x: Any, dtype: Any) -> Any:
+    if isinstance(x, QArray):
+        return dataclasses.replace(x, dtype=dtype)
+    return (
+        x if x.dtype == dtype else (x.dequantize() if isinstance(x, Prepared) else x).astype(dtype)
+    )
