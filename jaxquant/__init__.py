@@ -12,6 +12,7 @@ from jaxquant.formats import (
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
 from jaxquant.products import dot_general
+from jaxquant.ptq.calibrate import calibrate
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
@@ -27,6 +28,7 @@ __all__ = [
     "QuantizationEncoding",
     "QuantizationMode",
     "Rescaling",
+    "calibrate",
     "contractions",
     "dot_general",
     "fallbacks",

@@ -1,0 +1,167 @@
+"""Runs a function natively over batches, and lets a caller look at each site's operands."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import progress
+from jaxquant.interpreter import Found, Multiply, Product, Value, compat, interpret, staged
+from jaxquant.interpreter.leaves import is_array
+from jaxquant.plan import Plan
+from jaxquant.replacer import Replacer, decide, where
+from jaxquant.schemes.quantized import QuantizedScheme
+
+Batch = tuple[Any, ...]
+Layer = tuple[int, ...]
+
+# Devices, and independent sites on one device, may call back at the same time.
+_RECEIVING = threading.Lock()
+
+
+def compiled(fn: Callable[..., Any]) -> Any:
+    """`jax.jit`, with all but arrays static. A function that `fn` interprets donates nothing."""
+    return staged(fn, lambda traced, args, kwargs: traced(*args, **kwargs))
+
+
+def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, checked as they come."""
+    shape = "an iterable of tuples, each the arguments after params, such as [(x1,), (x2,)]"
+    if is_array(batches) or isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(f"batches must be {shape}, but got {type(batches).__name__}.")
+    number = -1
+    for number, batch in enumerate(batches):
+        if not isinstance(batch, (tuple, list)):
+            raise TypeError(
+                f"batches must be {shape}, but batch {number} is of type {type(batch).__name__}."
+            )
+        yield tuple(batch)
+    if number < 0:
+        raise ValueError("There are no batches. A generator is empty after its first use.")
+
+
+def replayable(batches: Iterable[Batch]) -> Iterable[Batch]:
+    """Batches that can be read several times. Only an iterator has to be kept in memory."""
+    if not isinstance(batches, Iterator):
+        return batches
+    # A loader may fill the same buffer again for its next batch.
+    own = functools.partial(jax.tree.map, lambda x: x.copy() if isinstance(x, np.ndarray) else x)
+    return [own(batch) for batch in each_batch(batches)]
+
+
+def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> None:
+    """Calls `receive(index, *values)` on the host each time this point runs, with NumPy values."""
+
+    def arrive(index: Any, values: Any) -> None:
+        values = jax.tree.map(np.asarray, values)
+        with _RECEIVING:
+            receive(tuple(int(np.asarray(i)) for i in index), *values)
+
+    jax.debug.callback(arrive, tuple(index), values)
+
+
+def gathered(x: jax.Array) -> jax.Array:
+    """`x` without explicit sharding, so that its axes can be merged."""
+    if not any(jax.typeof(x).sharding.spec):
+        return x
+    return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
+
+
+def label(name: str, layer: Layer) -> str:
+    """A site's name, with the iteration of any scans over layers."""
+    return (name or "(unnamed)") + (f"[{','.join(map(str, layer))}]" if layer else "")
+
+
+# Is traced at each quantized site. It may `send` statistics, and says whether it did.
+Look = Callable[[Found, Product, QuantizedScheme], bool]
+
+
+class _Observer:
+    """A `Handler` that changes no result, and notes where operands are not finite."""
+
+    def __init__(self, plan: Plan, look: Look) -> None:
+        self.plan, self.look = plan, look
+        self.positions: dict[Any, int] = {}
+        self.spoiled: dict[tuple[Any, ...], str] = {}
+
+    def __call__(self, found: Found) -> Multiply | None:
+        recipe, _ = decide(self.plan, found)
+        scheme = recipe and recipe.scheme(compat.default_platform())
+        if not isinstance(scheme, QuantizedScheme):
+            return None
+        return functools.partial(self._multiply, found, scheme)
+
+    def _multiply(self, found: Found, scheme: QuantizedScheme, product: Product) -> jax.Array:
+        lhs, rhs = (Value(gathered(x.array), x.trail) for x in (product.lhs, product.rhs))
+        params = {**product.params, "out_sharding": None}
+        whole = dataclasses.replace(product, lhs=lhs, rhs=rhs, params=params)
+        if lhs.array.size and rhs.array.size and self.look(found, whole, scheme):
+            own = self.positions.setdefault(found.name, len(self.positions))
+            outer = self.positions.setdefault(id(found.loops[0]), own) if found.loops else own
+            finite = [jnp.isfinite(x).all() for x in whole.arrays]
+            send(functools.partial(self._check, found, outer, own), found.layer, *finite)
+        return product.native()
+
+    def _check(self, found: Found, outer: int, own: int, layer: Layer, *finite: Any) -> None:
+        if not all(finite):
+            side = 1 if finite[0] else 0
+            operand = "weight" if found.weights[side] else ("lhs", "rhs")[side]
+            within = f", in layer {', '.join(map(str, layer))}" if layer else ""
+            self.spoiled[outer, layer, own] = f"the {operand} of {where(found)}{within}"
+
+
+def observe(
+    fn: Callable[..., Any],
+    plan: Plan,
+    params: Any,
+    batches: Iterable[Batch],
+    look: Look,
+    title: str,
+    shown: bool,
+    warn: bool = False,
+) -> None:
+    """Runs `fn(params, *batch)` natively for each batch, as far as `look` needs it.
+
+    Args:
+        fn: The undecorated function.
+        plan: Says which sites are quantized.
+        params: Its first argument.
+        batches: Its other arguments.
+        look: See `Look`. Weights come with their trails.
+        title: That of the progress bar.
+        shown: Whether to show the bar.
+        warn: Whether to warn of patterns that match nothing.
+
+    Raises:
+        ValueError: Naming the first site whose operand is not finite.
+    """
+    observer = _Observer(plan, look)
+
+    def run(*args: Any) -> None:
+        listing = Replacer(plan)
+
+        def handler(found: Found) -> Multiply | None:
+            listing(found)
+            return observer(found)
+
+        interpret(fn, args, {}, handler, plan.weights, follow_weights=True)
+        if warn:
+            listing.warn_of_idle_patterns()
+
+    step = compiled(run)
+    with progress.bar(title, len(batches) if isinstance(batches, Sized) else None, shown) as done:
+        for number, batch in enumerate(each_batch(batches)):
+            step(params, *batch)
+            jax.effects_barrier()
+            if observer.spoiled:
+                raise ValueError(
+                    f"Batch {number} gives NaN or infinity in "
+                    f"{observer.spoiled[min(observer.spoiled)]}. Statistics need finite values: "
+                    "mend the data or the model, or leave that batch out."
+                )
+            done()

@@ -1,0 +1,164 @@
+"""Measures activations ahead of time, so that a plan needs no scale fitted at run time."""
+
+import collections
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant.formats import Format, Grid, Vectors
+from jaxquant.formats.static import Static, grid_for_range
+from jaxquant.interpreter import Found, Product
+from jaxquant.notices import warn
+from jaxquant.plan import Plan, Precision, SiteStatic
+from jaxquant.probes.balances import find_balances, settled, smooths
+from jaxquant.probes.running import Batch, Layer, observe, replayable, send
+from jaxquant.ptq.ranges import Range, Summary, summarize
+from jaxquant.replacer import some, static_at
+from jaxquant.schemes.quantized import QuantizedScheme
+
+_METHODS = ("minmax", "percentile", "mse", "dynamic")
+
+_grid_for_range = jax.jit(grid_for_range, static_argnums=0)
+
+
+@dataclasses.dataclass
+class _Operand:
+    """One activation of one site, in each layer."""
+
+    format: Format
+    layers: Layer
+    seen: dict[Layer, Summary] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(Summary)
+    )
+
+    def add(self, layer: Layer, *summary: np.ndarray) -> None:
+        self.seen[layer].add(*summary)
+
+    def grid(self, choose: Callable[[Summary, Format], Range]) -> Grid | None:
+        """None if it was always zero. A layer or block that was gets the range of all others."""
+        live = {layer: seen for layer, seen in self.seen.items() if seen.peak}
+        if not live:
+            return None
+        count = max(len(seen.low) for seen in live.values())
+        bounds = np.zeros((2, *self.layers, 1, count), np.float32)
+        for layer, seen in live.items():
+            clipped = np.clip([seen.low, seen.high], *choose(seen, self.format))
+            bounds[(slice(None), *layer, 0)] = clipped
+        idle = ~bounds.any(0)
+        bounds[0][idle], bounds[1][idle] = bounds[0].min(), bounds[1].max()
+        return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))
+
+
+def _has_static_scale(format: Format | None) -> bool:
+    """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
+    if format is None or format.scale is None or isinstance(format.element, Vectors):
+        return False
+    return format.scale.dtype != "e8m0" or format.scale.block[-1] is None
+
+
+def _measure(
+    operands: dict[tuple[str, int], _Operand],
+    plan: Plan,
+    histogram: bool,
+    found: Found,
+    product: Product,
+    scheme: QuantizedScheme,
+) -> bool:
+    sides = [s for s in (0, 1) if not found.weights[s] and _has_static_scale(scheme.formats[s])]
+    if not sides:
+        return False
+    c = product.contraction
+    given: Any = [settled(product, side, scheme) or x for side, x in enumerate(product.arrays)]
+    transformed: Any = scheme.transform(c, given[0], given[1], static_at(plan, found))
+    for side in sides:
+        format: Any = scheme.formats[side]
+        # Only a weight fixes the contracted length, and with it the number of blocks.
+        block = format.scale.block[-1] if any(found.weights) and not format.outer else None
+        block = None if format.offset and format.offset.block else block
+        operand = operands.setdefault((found.name, side), _Operand(format, found.layers))
+        summary = summarize(c.matrix(transformed[side], side), block, histogram)
+        send(operand.add, found.layer, *summary)
+    return True
+
+
+def calibrate(
+    fn: Callable[..., Any],
+    precision: Precision,
+    params: Any,
+    batches: Iterable[Batch],
+    *,
+    method: str = "minmax",
+    percentile: float = 99.99,
+    progress: bool = True,
+) -> Plan:
+    """Returns a plan with a static scale for each rounded activation, and `+smooth` balances.
+
+    The function runs natively. Each iteration of a scan over layers gets its own scales, and
+    values beyond a static range saturate. Scales already in `precision` are replaced.
+
+    Args:
+        fn: The undecorated function, called as `fn(params, *batch)`.
+        precision: What it will be decorated with.
+        params: Its first argument.
+        batches: Tuples of its other arguments, of any shapes. They are streamed, except that
+            static ranges under `+smooth` take a second pass, for which an iterator is kept.
+        method: "minmax" clips nothing that was seen; "percentile" clips the largest magnitudes;
+            "mse" minimizes the squared error; "dynamic" calibrates only the balances.
+        percentile: How much of the values that are not zero "percentile" keeps, up to 100.
+        progress: Whether to show a progress bar, where tqdm is installed.
+
+    Raises:
+        ValueError: If a batch brings NaN or infinity to a site, which it names.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> layer = lambda p, x: x @ p["w"]
+        >>> batches = [(jnp.ones((3, 4)),), (jnp.full((11, 4), -254.0),)]
+        >>> plan = calibrate(layer, "int8", {"w": jnp.ones((4, 2))}, batches)
+        >>> float(plan.statics[":w"].static.lhs.scale)
+        2.0
+    """
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}.")
+    if not isinstance(percentile, numbers.Real) or not 0 < float(percentile) <= 100:
+        raise ValueError(f"percentile must be above 0 and at most 100, but got {percentile!r}.")
+    plan = Plan(precision).with_statics({})
+    balanced = smooths(plan) or method == "dynamic"
+    if balanced:
+        batches = batches if method == "dynamic" else replayable(batches)
+        plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, warn=True))
+
+    operands: dict[tuple[str, int], _Operand] = {}
+    if method != "dynamic":
+        look = functools.partial(_measure, operands, plan, method != "minmax")
+        observe(fn, plan, params, batches, look, "calibrating", progress, warn=not balanced)
+
+    def choose(seen: Summary, format: Format) -> Range:
+        if method == "mse":
+            return seen.least_squares(format)
+        return seen.percentile(percentile) if method == "percentile" else seen.extremes
+
+    statics, idle = dict(plan.statics), []
+    for (name, side), operand in operands.items():
+        if (grid := operand.grid(choose)) is None:
+            idle.append(name)
+            continue
+        before = statics[name].static if name in statics else Static()
+        after = dataclasses.replace(before, **{("lhs", "rhs")[side]: grid})
+        statics[name] = SiteStatic(after, operand.layers)
+    if idle:
+        warn(
+            f"The sites {some(list(dict.fromkeys(idle)))} never ran, or saw only zeros, so their "
+            "scales stay dynamic. Add batches that reach them."
+        )
+    elif not statics:
+        warn(
+            "Nothing was calibrated: no site smooths a weight, or rounds an activation to a format "
+            "that takes a static scale (MX formats do not). jq.contractions lists every site."
+        )
+    return plan.with_statics(statics)

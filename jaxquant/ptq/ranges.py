@@ -1,0 +1,117 @@
+"""The range of a stream of values, in memory that does not grow with the stream.
+
+A histogram's bins are the upper 16 bits of a float32. They need no range in advance, so the order
+of the batches does not matter, and each is at most 2**-7 of its values wide.
+
+    >>> seen = Summary()
+    >>> for x in (jnp.arange(1000.0), jnp.array([0.0, 1e6])):
+    ...     seen.add(*map(np.asarray, summarize(x[None], None, True)))
+    >>> seen.extremes, seen.percentile(99.9)
+    ((0.0, 1000000.0), (0.0, 1000.0))
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats import Format, Offset, Scale, blocks, codec
+
+Range = tuple[float, float]
+
+_HALF = 2**15  # Bins for each sign.
+# Least squares looks at this many bins below the peak: 24 binades, all that float32 resolves.
+_WINDOW = 24 * 128
+_SHRINKS = np.exp2(-np.arange(256) / 24).astype(np.float32)
+
+
+def summarize(x: jax.Array, block: int | None, histogram: bool) -> tuple[jax.Array, ...]:
+    """The least and greatest value in each block of the last axis, and perhaps the histogram."""
+    x = x.astype(jnp.float32).reshape(-1, x.shape[-1])
+    low, high = (blocks.reduce(f, f(x, 0)[None], (1, block))[0] for f in (jnp.min, jnp.max))
+    if not histogram:
+        return low, high
+    bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).ravel()
+    return low, high, jnp.zeros(2 * _HALF, jnp.uint32).at[bins].add(np.uint32(1))
+
+
+def _edges(bins: np.ndarray) -> np.ndarray:
+    """The least magnitude in each bin."""
+    return (np.maximum(bins, 0).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+
+
+class Summary:
+    """All that `summarize` has said of one operand.
+
+    Attributes:
+        low: With `high`, the extremes of each block; of all together, if their number varies.
+        counts: The positive and the negative values in each bin. Zeros are left out: every range
+            holds them, and padding would otherwise shrink it.
+    """
+
+    def __init__(self) -> None:
+        self.low, self.high = np.zeros(0, np.float32), np.zeros(0, np.float32)
+        self.counts = np.zeros((2, 1), np.int64)
+
+    def add(self, low: np.ndarray, high: np.ndarray, counts: np.ndarray | None = None) -> None:
+        lows, highs = [self.low, low], [self.high, high]
+        if self.low.shape == low.shape:
+            self.low, self.high = np.minimum(*lows), np.maximum(*highs)
+        elif self.low.size:
+            self.low = np.concatenate(lows).min(keepdims=True)
+            self.high = np.concatenate(highs).max(keepdims=True)
+        else:
+            self.low, self.high = low.copy(), high.copy()
+        if counts is not None:
+            self.counts = self.counts + counts.reshape(2, -1)
+            self.counts[:, 0] = 0
+
+    @property
+    def extremes(self) -> Range:
+        return float(self.low.min()), float(self.high.max())
+
+    @property
+    def peak(self) -> float:
+        return max(map(abs, self.extremes)) if self.low.size else 0.0
+
+    def percentile(self, percent: float) -> Range:
+        """The range that holds `percent` of the values that are not zero, by magnitude."""
+        below = np.cumsum(self.counts.sum(0))
+        last = np.searchsorted(below, below[-1] * (percent / 100) * (1 - 1e-12))
+        bound, (low, high) = float(_edges(np.array([last + 1]))[0]), self.extremes
+        return max(low, -bound), min(high, bound)
+
+    def least_squares(self, format: Format) -> Range:
+        """The range with the least squared error, of rounding and clipping together."""
+        (low, high), peak = self.extremes, self.peak
+        bins = (int(np.float32(peak).view(np.uint32)) >> 16) - np.arange(_WINDOW)
+        middles = (_edges(bins) + _edges(bins + 1)) / 2
+        values = np.clip(np.concatenate([middles, -middles]), low, high)
+        weights = (self.counts[:, np.maximum(bins, 0)] / max(self.counts.sum(), 1)).ravel()
+        plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
+
+        def best(lows: np.ndarray, highs: np.ndarray) -> Range:
+            lows, highs = np.broadcast_arrays(lows, highs)
+            scaled = (x.astype(np.float32) for x in (values / peak, lows / peak, highs / peak))
+            errors = _squared_errors(plain, weights.astype(np.float32), *scaled)
+            choice = int(np.argmin(errors))
+            return float(lows[choice]), float(highs[choice])
+
+        bounds = peak * _SHRINKS.astype(np.float64)
+        start, end = best(np.clip(-bounds, low, high), np.clip(bounds, low, high))
+        if format.offset:  # Its two ends are free of each other.
+            start, end = best(np.array(start), start + (high - start) * _SHRINKS)
+            start, end = best(end - (end - low) * _SHRINKS, np.array(end))
+        return start, end
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _squared_errors(
+    format: Format, weights: jax.Array, values: jax.Array, lows: jax.Array, highs: jax.Array
+) -> jax.Array:
+    grid = codec.grid_for_range(format, lows[:, None], highs[:, None])
+    x = jnp.broadcast_to(values, (len(lows), len(values)))
+    rounded = codec.decode(codec.encode(x, format, grid), format, grid)
+    return (jnp.square(rounded - x) * weights[None]).sum(1)
