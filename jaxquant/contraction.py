@@ -161,7 +161,7 @@ class Backend(Protocol):
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns `to_codes` of each row, and its largest magnitude (NaN if it holds one).
+        """Returns `to_codes` of each row, and its largest magnitude, finite if the row is.
 
         Both keep the axes of `x`. The magnitudes are float32, or float64 if `x` is.
         """

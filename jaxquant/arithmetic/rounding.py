@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -52,7 +53,8 @@ def _by_size(size: jax.Array, sign: int) -> jax.Array:
 def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> jax.Array:
     """Rounds `limit * x / amax` to `dtype`, ties to even.
 
-    For an integer type the result is that of exact arithmetic, given `limit < 2**11`.
+    For an integer type the result is that of exact arithmetic, given that `limit` is one
+    less than a power of two up to 2**10.
 
     Args:
         x: float32 or float64 values, none larger in magnitude than `amax`.
@@ -66,16 +68,18 @@ def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> j
     y = x * shrink
     if not jnp.issubdtype(dtype, jnp.integer):
         return jnp.clip(y * limit / size, -limit, limit).astype(dtype)
-    # `tie` is the half-integer nearest to the quotient, and `excess` has the sign of
-    # limit * y - tie * size: all four products are exact, and so is each difference
-    # whenever the two sides are close enough for rounding to matter.
-    tie = jnp.rint(y * (limit / size) - 0.5) + 0.5
-    y_upper, size_upper = _upper_half(y), _upper_half(size)
-    excess = (limit * y_upper - tie * size_upper) + (
-        limit * (y - y_upper) - tie * (size - size_upper)
-    )
-    nudged = jnp.where(excess > 0, tie + 0.25, jnp.where(excess < 0, tie - 0.25, tie))
-    return jnp.rint(nudged).astype(jnp.int32).astype(dtype)
+    # The code is `below` or the next integer. `excess` is limit * y - tie * size: each product
+    # in it is exact, and so is each difference whenever the two are close enough to matter.
+    below = jnp.rint(y * (limit / size) - 0.5)
+    tie, size_upper = below + 0.5, _upper_half(size)
+    excess = (((limit + 1) * y - tie * size_upper) - y) - tie * (size - size_upper)
+    # Adding 1.5 * 2**nmant leaves an integer in the low bits, faster than a conversion does.
+    integer = jnp.int64 if y.dtype == jnp.float64 else jnp.int32
+    magic = np.array(1.5 * 2.0 ** jnp.finfo(y.dtype).nmant, y.dtype)
+    code = lax.bitcast_convert_type(below + magic, integer) - magic.view(integer).item()
+    # The bits of `excess` have its sign, and an exact tie is +0, which only an odd code leaves.
+    up = lax.bitcast_convert_type(excess, integer) + (code & 1) > 0
+    return jnp.where(up, code + 1, code).astype(dtype)
 
 
 def step_of(amax: jax.Array, limit: float) -> Step:

@@ -26,11 +26,15 @@ class RowProducts:
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
         x = widen(x)
-        # Magnitudes order as their bits do, with NaN on top. A float maximum may drop a NaN,
-        # within a vectorized loop or between devices.
-        integer = jnp.int64 if x.dtype == jnp.float64 else jnp.int32
-        bits = lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).max
-        amax = lax.bitcast_convert_type(bits.max(c.contracted(side), keepdims=True), x.dtype)
+        axes = c.contracted(side)
+        # A float maximum may drop a NaN, within a vectorized loop or between devices.
+        if self.target.platform == "cpu" and x.ndim - 1 in axes:
+            # Only floats are reduced quickly along the innermost axis.
+            amax = jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(axes, keepdims=True)
+        else:  # Magnitudes order as their bits do, with NaN on top.
+            integer = jnp.int64 if x.dtype == jnp.float64 else jnp.int32
+            bits = lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).max
+            amax = lax.bitcast_convert_type(bits.max(axes, keepdims=True), x.dtype)
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -85,9 +89,21 @@ def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
     m, n = lhs.shape[1], rhs.shape[1]
     # A single row would take a scalar loop in place of the vectorized library product.
     lhs, rhs = _pad(lhs, int(m == 1)), _pad(rhs, int(n == 1))
-    if m <= _FEW_ROWS and m < n:
+    lhs_in_order, rhs_in_order = (_in_order(c, side) for side in (0, 1))
+    if m <= _FEW_ROWS and m < n and rhs_in_order:
         return _matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
+    if not lhs_in_order:
+        # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
+        # slower, and for small shapes fails to compile on jax 0.10. Padding keeps it out; a
+        # barrier does not, and a layout constraint cannot be exported.
+        lhs = _pad(lhs, 1)
     return _matrix_dot(lhs, rhs, total)[:, :m, :n]
+
+
+def _in_order(c: Contraction, side: int) -> bool:
+    """Whether an operand already lies in memory as (batch, rows, K)."""
+    axes = [axis for axis in c.order(side) if c.shape(side)[axis] != 1]
+    return axes == sorted(axes)
 
 
 def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
