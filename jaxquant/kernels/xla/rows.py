@@ -112,5 +112,8 @@ def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
     lhs, rhs = (
         _pad(x, -x.shape[1] % _CUBLAS_ALIGNMENT, -c.k % _CUBLAS_ALIGNMENT) for x in (lhs, rhs)
     )
-    # The barrier keeps XLA from folding the transposes back into the product.
-    return _matrix_dot(*lax.optimization_barrier((lhs, rhs)), total)[:, :m, :n]
+    # The barrier keeps XLA from folding the transposes back into the product. At the default
+    # precision, a GPU would sum fp8 products with about 14 bits, and long sums would stall.
+    lhs, rhs = lax.optimization_barrier((lhs, rhs))
+    with jax.default_matmul_precision("default" if lhs.dtype == jnp.int8 else "highest"):
+        return _matrix_dot(lhs, rhs, total)[:, :m, :n]
