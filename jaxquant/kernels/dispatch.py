@@ -22,8 +22,10 @@ BACKENDS = ("auto", "xla", "pallas", "interpret:gpu", "interpret:tpu")
 
 _DEVICES = {"cuda": "gpu", "tpu": "tpu"}
 _OLDEST_JAX_FOR_GPU = (0, 11, 2)
-# With fewer rows than this on both sides, a tile would be nearly all padding.
+# With fewer terms than this, or fewer rows on both sides, a tile would be nearly all padding.
 _TINY = 32
+# The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
+_LINE, _SHORTEST_ROW = 128, 512
 
 
 class Dispatcher:
@@ -40,6 +42,7 @@ class Dispatcher:
         target: What the program is being lowered for.
         name: "gpu" or "tpu" once a kernel has multiplied, else "xla".
         reason: Why no kernel multiplied, while `name` is "xla".
+        obstacle: Why no kernel at all can be used for this target, or None.
         used: The calls that kernels have made.
     """
 
@@ -48,15 +51,15 @@ class Dispatcher:
             raise ValueError(f"There is no backend {choice!r}. Choose one of {BACKENDS}.")
         self._choice, self._tiles = choice, tiles
         self._device = choice.partition(":")[2] or _DEVICES.get(target.platform, "xla")
-        self._obstacle = _obstacle(choice, self._device, target)
+        self.obstacle = _obstacle(choice, self._device, target)
         self._xla = Xla(target)
         self.target = target
         self.name = "xla"
-        self.reason = self._obstacle or "its format has no 8-bit or packed 4-bit product"
+        self.reason = self.obstacle or "its format has no 8-bit or packed 4-bit product"
         self.used: set[str] = set()
 
     def __getattr__(self, call: str) -> Callable[..., Any]:
-        if call in CALLS and self._obstacle is None:
+        if call in CALLS and self.obstacle is None:
             return functools.partial(self._route, call)
         return getattr(self._xla, call)
 
@@ -103,8 +106,10 @@ def _obstacle(choice: str, device: str, target: Target) -> str | None:
 def _slower_than_xla(call: str, c: Contraction, *args: Any) -> str | None:
     """Why XLA should do better. These rules come from arithmetic, not from measurement."""
     m, n = c.matrix_shape(0)[1], c.matrix_shape(1)[1]
-    if max(m, n) < _TINY:
-        return "both operands have too few rows to fill a tile"
+    if min(max(m, n), c.k) < _TINY:
+        return "it is too small to fill a tile"
+    if call == "quantize_rows" and (c.k % _LINE or c.k < _SHORTEST_ROW):
+        return "its rows are short, or would have to be padded"
     if call == "packed_dot" and m > FEW_ROWS and args[0].dtype != jnp.int8:
         return "with this many rows, 4-bit weights are better unpacked once"
     return None

@@ -34,7 +34,7 @@ class Launcher:
     ) -> list[jax.Array]:
         """Returns `build(outputs, interpret)(*inputs)`, which may be inside a `shard_map`."""
         # Python numbers in a kernel must not become 64-bit merely because the caller allows it.
-        wide = any(x.dtype.itemsize == 8 for x in (*inputs, *outputs))
+        wide = 8 in [x.dtype.itemsize for x in inputs] + [x.dtype.itemsize for x in outputs]
         varying = frozenset().union(*map(_varying_axes, inputs))
         inputs = tuple(_vary(x, varying) for x in inputs)
         if self.interpret is not None:

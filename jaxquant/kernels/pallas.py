@@ -145,7 +145,7 @@ class Kernels(Xla):
         def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
             return code.split(words, Scale(*rows))
 
-        stacks, vectors = [word[None] for word in words], (_per_row(c, scale, side), [])
+        stacks, vectors = [word[None] for word in words], (_per_row(c, scale, side), ())
         return self.device.elementwise(
             self.launch, ozaki_split, stacks, vectors, code.count, jnp.int8
         )

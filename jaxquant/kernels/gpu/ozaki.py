@@ -42,7 +42,7 @@ def elementwise(
         return plgpu.load(ref, layout=layout, optimized=False)
 
     def body(*refs: Any) -> None:
-        sources, per_row, per_column, [result] = tree.unflatten(refs)
+        sources, per_row, per_column, [result] = jax.tree.unflatten(tree, refs)
         row, start = divide(lax.axis_index("run"), lines // each)
         entry, row = divide(row, rows)
         window = pl.ds(start * run, run)

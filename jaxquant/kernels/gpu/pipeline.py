@@ -8,12 +8,12 @@ sends them out through shared memory in narrow strips.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -23,7 +23,8 @@ from jaxquant.kernels.launch import Launcher, ceil_div, divide, loop, pad_to, ro
 
 GROUP_ROWS = 64  # The height of a wgmma instruction.
 LINE = 128  # The widest swizzle in bytes, and so the terms of an 8-bit stage.
-_SHARED_BYTES = 232448 - 2048  # What a block may have, less barriers and alignment.
+_SHARED_BYTES = 232448 - 1024  # What a block may have, less room for barriers.
+_ALIGNMENT = 1024  # Of each buffer there.
 # With two multiplying warpgroups, the loading one gives them its registers: 2·232 + 40 <= 512.
 _LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 40, 232
 
@@ -74,8 +75,9 @@ class Stream(NamedTuple):
 def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
     if swizzle < 32:
         return plgpu.SMEM(shape, dtype)
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 
 
 def operand(x: jax.Array, tile_rows: int, terms: int) -> jax.Array:
@@ -206,8 +208,10 @@ class Product:
         batch, parts, m, n = self.shape
         strip_bytes = self._strip * jnp.dtype(self.dtype).itemsize
         room = _SHARED_BYTES - 2 * self.tiles.rows * strip_bytes
-        stage = sum(round_up(np.prod(s.shape) * s.array.itemsize, 128) for s in self.streams)
-        stages = int(min(self.tiles.stages, room // stage))
+        sizes = [math.prod(s.shape) * s.array.itemsize for s in self.streams]
+        stages = self.tiles.stages
+        while stages and sum(round_up(stages * size, _ALIGNMENT) for size in sizes) > room:
+            stages -= 1
         if stages < 2 or self.tiles.rows % GROUP_ROWS:
             raise ValueError(
                 f"{self.name} cannot use {self.tiles}: rows must be a multiple of {GROUP_ROWS}, "

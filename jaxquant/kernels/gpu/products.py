@@ -25,6 +25,8 @@ from jaxquant.kernels.launch import (
 # Hopper sums fp8 products with about 14 bits, so a long sum would stop growing. After this
 # many steps (512 terms) the sum moves to a true float32 total.
 _FP8_STEPS = 4
+# The widest tiles that do not spill: an accumulator alone, with a float32 total, and with scales.
+_INT8_COLUMNS, _FP8_COLUMNS, _BLOCK_COLUMNS = 256, 192, 128
 # A part of a split sum must be long enough to repay filling the ring and adding the parts.
 _SHORTEST_PART = 8
 
@@ -115,7 +117,10 @@ def product(
         return product(launch, rhs, lhs, swapped, vectors[::-1], dtype).swapaxes(1, 2)
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     exact = lhs.dtype == jnp.int8
-    tiles = choose_tiles(launch, batch, m, n, 256 if exact else 128)
+    narrowest = 16 // jnp.dtype(dtype).itemsize  # TMA stores at least 16 bytes of a row.
+    tiles = choose_tiles(
+        launch, batch, m, max(n, narrowest), _INT8_COLUMNS if exact else _FP8_COLUMNS
+    )
     # Residues are reduced as they leave the accumulator, so their sums are never split.
     parts = 1 if dtype == jnp.int8 else choose_parts(launch, tiles, batch, m, n, ceil_div(k, LINE))
     steps, columns = ceil_div(k, LINE) // parts, tiles.columns
@@ -165,7 +170,7 @@ def block_product(
     rhs, rhs_scale, _ = even_pieces(rhs, rhs_scale, 32, LINE)
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     # A stage of scales must be a multiple of 128 bytes, and so 32 columns.
-    tiles = choose_tiles(launch, batch, m, max(n, 32), 128)
+    tiles = choose_tiles(launch, batch, m, max(n, 32), _BLOCK_COLUMNS)
     parts = choose_parts(launch, tiles, batch, m, n, ceil_div(k, LINE))
     steps, pieces = ceil_div(k, LINE) // parts, LINE // piece
     shape = GROUP_ROWS, tiles.columns
@@ -184,8 +189,8 @@ def block_product(
                     return ref[...]
 
                 sums = pl.run_scoped(one_piece, accumulator).astype(jnp.float32)
-                sums *= pipeline.per_row(left_scale.at[i, ring.rows], shape)
-                total += sums * pipeline.per_column(right_scale.at[i], shape)
+                scale = pipeline.per_row(left_scale.at[i, ring.rows], shape)
+                total += sums * (scale * pipeline.per_column(right_scale.at[i], shape))
             plgpu.commit_smem()  # The scales must have been read before TMA overwrites them.
             ring.release(step)
             return total

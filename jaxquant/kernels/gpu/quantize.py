@@ -25,14 +25,17 @@ def strided(lines: int, itemsize: int) -> Any:
 
 
 def can_quantize(k: int, itemsize: int, by_columns: bool) -> bool:
-    """Whether rows fit in shared memory. Strided ones would need a pass to gather them."""
-    return k * itemsize <= _LONGEST_ROW_BYTES and not by_columns
+    """Whether rows fit in shared memory."""
+    return k * itemsize <= _LONGEST_ROW_BYTES
 
 
 def quantize(
     launch: Launcher, x: jax.Array, limit: float, dtype: DTypeLike, by_columns: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the codes of (batch, rows, K), and each row's largest magnitude."""
+    """Returns the codes of (batch, rows, K), and each row's largest magnitude.
+
+    Rows stored `by_columns` are first transposed by XLA, as the product needs them to be.
+    """
     batch, rows, k = x.shape
     lines = ceil_div(k, THREADS)
     run = largest_divisor(lines, _AT_ONCE)

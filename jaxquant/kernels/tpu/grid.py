@@ -79,7 +79,7 @@ def run(
     """Runs `body` on each block. The first three grid axes are independent; others run in order."""
 
     def build(types: Any, interpret: Any) -> Any:
-        order = tuple("parallel" if axis < 3 else "arbitrary" for axis in range(len(grid)))
+        order: Any = ["parallel" if axis < 3 else "arbitrary" for axis in range(len(grid))]
         return pl.pallas_call(
             body,
             out_shape=types,

@@ -34,11 +34,10 @@ def elementwise(
     _, batch, m, n = stacks[0].shape
     rows = grid.share(m, _ELEMENTWISE_BLOCK[0], BYTE_ROWS)
     columns = grid.share(n, _ELEMENTWISE_BLOCK[1], LANES)
+    tree = jax.tree.structure((stacks, *vectors, 0))
 
     def body(*refs: Any) -> None:
-        sources, per_row, per_column, result = jax.tree.structure(
-            (list(stacks), *map(list, vectors), 0)
-        ).unflatten(refs)
+        sources, per_row, per_column, result = jax.tree.unflatten(tree, refs)
 
         def strip(i: Any, _: None) -> None:
             window = pl.ds(pl.multiple_of(i * BYTE_ROWS, BYTE_ROWS), BYTE_ROWS)
@@ -69,7 +68,7 @@ def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices
         level, plane, _ = slice_pair(pair, code.count)
 
         @pl.when((pair == 0) & (step == 0))
-        def _() -> None:
+        def start() -> None:
             high[...] = low[...] = jnp.zeros_like(low)
 
         high[...], low[...] = Tally(high[...], low[...]).add(grid.dot(left[...], right[...]))
@@ -80,7 +79,7 @@ def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices
 
         # A level ends with the top plane of the lhs. The last level also empties the tally.
         @pl.when((plane == code.count - 1) & (step == steps - 1))
-        def _() -> None:
+        def end_level() -> None:
             loop(jnp.where(level == code.count - 1, code.digits - level, 1), pop)
 
     def operand(planes: jax.Array, side: int) -> tuple[jax.Array, pl.BlockSpec]:

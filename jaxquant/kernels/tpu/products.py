@@ -83,7 +83,7 @@ def block_product(
         def term(i: int) -> jax.Array:
             terms = slice(i * piece, (i + 1) * piece)
             sums = grid.dot(left[:, terms], right[:, terms]).astype(jnp.float32)
-            return sums * left_scale[:, i : i + 1] * right_scale[i : i + 1]
+            return sums * (left_scale[:, i : i + 1] * right_scale[i : i + 1])
 
         def store(sums: jax.Array) -> None:
             result[...] = sums.astype(dtype)

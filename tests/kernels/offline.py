@@ -1,0 +1,59 @@
+"""Compiles for a GPU or TPU that is not present. Run the tests that use it by `.ci/kernels`."""
+
+import functools
+import importlib.util
+import os
+import socket
+
+import jax
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+  device_memory_size: 84978434048 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+}
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 13 }
+"""
+
+
+@functools.cache
+def h100_devices():
+    """Stand-ins for two H100s."""
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("needs JAX's CUDA plugin")
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=_H100, topology="1x1x2"
+    ).devices
+
+
+@functools.cache
+def tpu_devices(generation):
+    """Stand-ins for four TPUs of a generation such as "v5e"."""
+    if importlib.util.find_spec("libtpu") is None:
+        pytest.skip("needs libtpu")
+    # Left to itself, libtpu asks a cloud metadata server what it is running on.
+    links = {name for _, name in socket.if_nameindex()}
+    if os.environ.get("TPU_SKIP_MDS_QUERY") != "1" or links - {"lo"}:
+        pytest.fail("libtpu may run only with no network and TPU_SKIP_MDS_QUERY=1: use .ci/kernels")
+    shape = "2x2" if generation.endswith("e") else "2x2x1"
+    return topologies.get_topology_desc(f"{generation}:{shape}", "tpu").devices
+
+
+def compile_for(device, function, *arguments, **options):
+    """Compiles `function` for one device, given shapes and dtypes, and XLA's options."""
+    mesh = Mesh([device], ("device",))
+    whole = NamedSharding(mesh, PartitionSpec())
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(function).lower(*placed).compile(options or None)
