@@ -1,0 +1,117 @@
+"""Prints a table of the quantized tensors in a file.
+
+It opens AIMET's and QAIRT's encodings, QNN's *_net.json and dumps of context binaries, ONNX
+models, and what jq.save writes. The kind of file is told by its content.
+"""
+
+import argparse
+import html
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant import storage, tables
+from jaxquant.formats import QArray
+from jaxquant.formats.prepared import Prepared
+from jaxquant.interchange import onnx, qnn
+from jaxquant.interchange.qnn.encodings import span
+from jaxquant.interchange.qnn.records import is_json_object
+from jaxquant.interpreter.leaves import key_path
+from jaxquant.plan import Plan
+
+_HEADER = ("name", "shape", "dtype", "format", "bytes", "scales", "scale", "offset")
+_READINGS: dict[str, dict[str, Any]] = {
+    "symmetric_zero": {
+        "choices": ("signed", "unsigned"),
+        "help": "the codes of a symmetric entry with offset 0",
+    },
+    "positive_offset": {
+        "choices": ("zero_point", "offset"),
+        "help": "what a positive offset is, in an entry with no min",
+    },
+    "duplicates": {"choices": ("first", "last"), "help": "which entry of a repeated name to keep"},
+    "graph": {"help": "the one graph of a context binary to read"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="encodings, a QNN dump, an ONNX model or a saved tree")
+    parser.add_argument("--html", action="store_true", help="print the table as HTML")
+    group = parser.add_argument_group("for ambiguous encodings")
+    for name, options in _READINGS.items():
+        group.add_argument("--" + name.replace("_", "-"), **options)
+
+
+def _grid_cells(grid: Any) -> list[Any]:
+    scale, offset = (() if x is None else np.asarray(x, float) for x in (grid.scale, grid.offset))
+    return [np.size(scale) or "", span(scale), span(offset)]
+
+
+def _plan_rows(prefix: str, plan: Plan) -> Iterator[list[Any]]:
+    for pattern, precision in plan.rules:
+        yield [f"{prefix}rule {pattern}", "", "", precision, *[""] * 4]
+    for site, entry in plan.statics.items():
+        layers = "x".join(map(str, entry.layers))
+        for side, grid in (("lhs", entry.static.lhs), ("rhs", entry.static.rhs)):
+            if grid is not None:
+                yield [f"{prefix}{site} {side}", layers, "", "static", "", *_grid_cells(grid)]
+        if entry.static.balance is not None:
+            yield [f"{prefix}{site} balance", layers, "", "static", *[""] * 4]
+
+
+def _rows(tree: Any) -> Iterator[list[Any]]:
+    for path, leaf in jax.tree.flatten_with_path(tree, lambda x: isinstance(x, Prepared))[0]:
+        name = key_path(path)
+        if isinstance(leaf, Plan):
+            yield from _plan_rows(f"{name}: " if name else "", leaf)
+        elif hasattr(leaf, "shape"):
+            format, cells = type(leaf).__name__ if isinstance(leaf, Prepared) else "", [""] * 3
+            if isinstance(leaf, QArray):
+                transforms = "+smooth" * (leaf.balance is not None) + "+rotate" * leaf.rotated
+                format, cells = f"{leaf.format}{transforms}", _grid_cells(leaf.grid)
+            shape = "x".join(map(str, leaf.shape)) or "scalar"
+            yield [name, shape, leaf.dtype, format, leaf.nbytes, *cells]
+        else:
+            yield [name, "", type(leaf).__name__, leaf, *[""] * 4]
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    return f"--{match[1].replace('_', '-')} {match[2]}"
+
+
+def _table(args: argparse.Namespace) -> str:
+    with open(args.file, "rb") as file:
+        head = file.read(4096)
+    # Safetensors start with the length of a JSON header, and ONNX models with their IR version.
+    if head[5:9] == b"\0\0\0{" and head[3:5] == b"\0\0":
+        tree = storage.load(args.file)
+    elif is_json_object(head):
+        try:
+            found = qnn.read(args.file, **{name: getattr(args, name) for name in _READINGS})
+        except ValueError as error:
+            message = re.sub(rf"\b({'|'.join(_READINGS)})=('[^']*')", _as_flag, str(error))
+            raise ValueError(message) from None
+        return found._repr_html_() if args.html else repr(found)
+    elif head[:1] in (b"\x08", b"\x12", b"\x3a"):
+        tree = onnx.read(args.file)
+    else:
+        raise ValueError(
+            f"Cannot read {args.file}: it is not a JSON object, an ONNX model or a file of jq.save."
+        )
+    rows = list(_rows(tree))
+    count = sum(
+        isinstance(x, QArray) for x in jax.tree.leaves(tree, lambda x: isinstance(x, QArray))
+    )
+    summary = f"quantized tensors: {count}"
+    if args.html:
+        return f"{tables.as_html(_HEADER, rows)}<p>{html.escape(summary)}</p>"
+    return f"{tables.as_text(_HEADER, rows)}\n{summary}"
+
+
+def run(args: argparse.Namespace) -> int:
+    """Raises `ValueError` or `OSError` for a file that cannot be read."""
+    print(_table(args))
+    return 0

@@ -1,0 +1,23 @@
+"""Qualcomm's quantization parameters, and the files in which AIMET, QAIRT and QNN keep them."""
+
+from jaxquant.interchange.qnn.encodings import Encodings
+from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
+from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.qnn.plans import Match, match, plan
+from jaxquant.interchange.qnn.reading import read
+from jaxquant.interchange.qnn.writing import write
+from jaxquant.interchange.tensors import codes_of as codes
+
+__all__ = [
+    "Definition",
+    "Encodings",
+    "Match",
+    "QuantizeParams",
+    "TensorType",
+    "ValueEncoding",
+    "codes",
+    "match",
+    "plan",
+    "read",
+    "write",
+]

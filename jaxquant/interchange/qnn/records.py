@@ -1,0 +1,248 @@
+"""JSON as people save and edit it: any Unicode encoding, any letter case, numbers as strings.
+
+An object is parsed to a tuple of (key, value) pairs, so that a repeated key is seen, not lost.
+
+    >>> record = Record(parse(b'{"Is_Symmetric": "False", "offset": "-128.0"}'))
+    >>> record.flag("is_symmetric"), record.whole("offset")
+    (False, -128)
+"""
+
+import codecs
+import enum
+import functools
+import itertools
+import json
+import math
+import os
+import re
+import reprlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxquant.interchange.qnn.structs import MAX_RANK
+
+MAX_BYTES = 4 * 2**30
+MAX_DEPTH = 100
+
+E = TypeVar("E", bound=enum.IntEnum)
+_CHUNK = 2**20
+_NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_FLAGS = {"true": True, "false": False, "1": True, "0": False}
+
+
+def is_json_object(head: bytes) -> bool:
+    """Whether a file that starts with these bytes may hold a JSON object."""
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(head))("replace")
+    return decoder.decode(head).lstrip("\ufeff \t\r\n")[:1] in ("{", "")
+
+
+def _check_depth(data: bytes) -> None:
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    depth = quotes = 0
+    for start in range(0, len(marks), _CHUNK):
+        chunk = np.frombuffer(marks[start : start + _CHUNK], np.uint8)
+        seen = quotes + np.cumsum(chunk == ord('"'))
+        steps = np.isin(chunk, list(b"[{")).astype(np.int8) - np.isin(chunk, list(b"]}"))
+        depths = depth + np.cumsum(np.where(seen % 2, 0, steps))
+        if depths.max() > MAX_DEPTH:
+            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels.")
+        depth, quotes = depths[-1], seen[-1]
+
+
+def parse(data: bytes) -> Any:
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not {encoding} text. Save it as UTF-8.") from None
+    _check_depth(data if encoding.startswith("utf-8") else text.encode())
+    del data
+    try:
+        return json.loads(text, object_pairs_hook=tuple)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise ValueError(f"it is not valid JSON at {where}: {error.msg}.") from None
+
+
+def _bytes_of(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        size, data = os.fstat(file.fileno()).st_size, bytearray()
+        while max(size, len(data)) <= MAX_BYTES and (chunk := file.read(_CHUNK)):
+            if not data and not is_json_object(chunk[:4096]):
+                raise ValueError("it does not start with '{', as files of encodings do.")
+            data += chunk
+    if max(size, len(data)) > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes.")
+    if not data:
+        raise ValueError("it is empty.")
+    return bytes(data)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Parses a file, unless it is past the limits."""
+    return parse(_bytes_of(path))
+
+
+@functools.lru_cache(maxsize=1024)
+def folded(key: str) -> str:
+    """The one spelling of `scale_offset`, `scaleOffset` and `Scale Offset`."""
+    return "".join(key.lower().replace("_", " ").replace("-", " ").split())
+
+
+def shown(value: Any) -> str:
+    """A value in a message, cut short."""
+    return "an object" if isinstance(value, tuple) else reprlib.repr(value)
+
+
+def pairs(value: Any, what: str) -> tuple[tuple[str, Any], ...]:
+    """The members of an object, with their keys as they are."""
+    if not isinstance(value, tuple):
+        raise ValueError(f"{what} must be an object, not {shown(value)}.")
+    return value
+
+
+def _number(value: Any, field: str) -> float:
+    text = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
+    try:
+        number = float(value) if text or type(value) in (int, float) else math.nan
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number):
+        problem = "is missing" if value is None else f"must be a finite number, not {shown(value)}"
+        raise ValueError(f"the field {field!r} {problem}.")
+    return number
+
+
+def numbers(value: Any, field: str, whole: bool = False) -> np.ndarray:
+    """A number, or evenly nested lists of them, as float64."""
+    flat, shape = [value], []
+    while flat and isinstance(flat[0], list):
+        shape.append(len(flat[0]))
+        even = all(isinstance(row, list) and len(row) == shape[-1] for row in flat)
+        if not even or len(shape) > MAX_RANK:
+            raise ValueError(f"the lists in the field {field!r} are uneven or nest too deeply.")
+        flat = flat[0] if len(flat) == 1 else list(itertools.chain.from_iterable(flat))
+    array = np.array(flat) if set(map(type, flat)) <= {float} else None
+    if array is None or not np.isfinite(array).all():
+        array = np.fromiter((_number(x, field) for x in flat), np.float64, len(flat))
+    if whole and (wrong := array[array != np.rint(array)]).size:
+        raise ValueError(f"the field {field!r} must hold whole numbers, not {wrong[0]}.")
+    return array.reshape(shape)
+
+
+def flag(value: Any, field: str) -> bool:
+    """A missing flag is false."""
+    if value is None or (type(value) in (bool, int, float) and value in (0, 1)):
+        return bool(value)
+    if isinstance(value, str) and value.strip().lower() in _FLAGS:
+        return _FLAGS[value.strip().lower()]
+    raise ValueError(f"the field {field!r} must be true or false, not {shown(value)}.")
+
+
+class _Conflict:
+    """Stands for a field that is given twice, with different values."""
+
+
+class Record:
+    """An object's fields, whatever their letter case. Null, blank and missing are the same."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, value: Any, what: str = "its entry") -> None:
+        self.fields: dict[str, Any] = {}
+        for key, item in pairs(value, what):
+            if item is not None and item != "":
+                earlier = self.fields.setdefault(folded(key), item)
+                if earlier is not item and earlier != item:
+                    self.fields[folded(key)] = _Conflict
+
+    def __contains__(self, field: str) -> bool:
+        return folded(field) in self.fields
+
+    def get(self, field: str, default: Any = None) -> Any:
+        value = self.fields.get(folded(field), default)
+        if value is _Conflict:
+            raise ValueError(f"the field {field!r} is given twice, with different values.")
+        return value
+
+    def first(self, *fields: str) -> str:
+        """Which of several spellings is present; the first, if none is."""
+        return next((field for field in fields if field in self), fields[0])
+
+    def need(self, field: str, default: Any = None) -> Any:
+        if (value := self.get(field, default)) is None:
+            raise ValueError(f"the field {field!r} is missing.")
+        return value
+
+    def record(self, field: str) -> "Record":
+        return Record(self.need(field), f"the field {field!r}")
+
+    def items(self, field: str, default: Sequence[Any] | None = None) -> list[Any]:
+        if not isinstance(value := self.need(field, default), list):
+            raise ValueError(f"the field {field!r} must be a list, not {shown(value)}.")
+        return value
+
+    def numbers(self, field: str, default: float | None = None, whole: bool = False) -> np.ndarray:
+        """An empty list counts as missing."""
+        array = numbers(self.need(field, default), field, whole)
+        if array.size == 0 and default is None:
+            raise ValueError(f"the field {field!r} is empty.")
+        return array if array.size else np.array(default, np.float64)
+
+    def whole(self, field: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
+        number = _number(self.get(field), field)
+        if number != round(number) or not low <= number <= high:
+            raise ValueError(
+                f"the field {field!r} must be a whole number from {low} to {high}, not {number:g}."
+            )
+        return int(number)
+
+    def flag(self, field: str) -> bool:
+        return flag(self.get(field), field)
+
+    def word(self, field: str, choices: Sequence[str], default: str | None = None) -> str:
+        value = self.need(field, default)
+        for choice in choices:
+            if isinstance(value, str) and folded(value) == folded(choice):
+                return choice
+        raise ValueError(
+            f"the field {field!r} must be one of {', '.join(choices)}, not {shown(value)}."
+        )
+
+    def member(self, field: str, kind: type[E]) -> E:
+        """An enum's member, by its value or by its name, with any prefix."""
+        value = self.need(field)
+        if isinstance(value, str) and not _NUMBER.fullmatch(value.strip()):
+            name = re.sub(
+                r"^(qnn|qairt)[a-z]*?(encodingmapping|encoding|datatype|definition)",
+                "",
+                folded(value),
+            )
+            found = [member for member in kind if folded(member.name) == name]
+        else:
+            found = [member for member in kind if member == _number(value, field)]
+        if not found:
+            raise ValueError(f"the field {field!r} has the unknown value {shown(value)}.")
+        return found[0]
+
+    def name(self) -> str:
+        """A tensor's name. Editors turn names such as "130" into numbers."""
+        name = self.need("name")
+        if type(name) is int or (type(name) is float and name.is_integer()):
+            return str(int(name))
+        if not isinstance(name, str):
+            raise ValueError(f"the field 'name' must be text, not {shown(name)}.")
+        return name.strip()
+
+
+def column(records: Sequence[Record], field: str, whole: bool = False) -> np.ndarray | None:
+    """One number from each record, or None if none has the field."""
+    values = [record.get(field) for record in records]
+    if all(value is None for value in values):
+        return None
+    if isinstance(values[0], list):
+        raise ValueError(f"the field {field!r} must be one number, not {shown(values[0])}.")
+    return numbers(values, field, whole)

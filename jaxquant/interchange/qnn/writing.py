@@ -1,0 +1,229 @@
+"""Writes AIMET's encodings, which QAIRT takes as `--quantization_overrides`."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant.formats import Format, Grid, QArray, Vectors
+from jaxquant.interchange.affine import onnx_sharing
+from jaxquant.interchange.qnn import entries
+from jaxquant.interchange.qnn.conversion import fields_of
+from jaxquant.interchange.qnn.encodings import Encodings
+from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed
+from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.tensors import Blocked, Tensor, common_block
+from jaxquant.interpreter.leaves import is_prepared, key_path
+from jaxquant.notices import warn
+from jaxquant.plan import Plan, SiteStatic
+from jaxquant.replacer import some
+
+_WRITERS: dict[str, Callable[[QuantizeParams], Any]] = {
+    "0.6.1": entries.v0_6_1,
+    "1.0.0": entries.v1_0_0,
+    "2.0.0": entries.v2_0_0,
+}
+# Our name for a tensor, its section, and its parameters, which are worked out only if wanted.
+Source = tuple[str, str, Callable[[], QuantizeParams]]
+
+
+def _path(site: str) -> str:
+    return re.sub(r"#[0-9]+$", "", site)
+
+
+def _as_onnx(t: Tensor) -> Tensor:
+    """Version 2.0.0 blocks one axis, and has a scale for each entry of the others."""
+    block, attributes = onnx_sharing(t)
+    if "block_size" not in attributes or (t.outer and len(block) == 2 and t.scale.block == block):
+        return t
+    t = t.flattened()
+    return dataclasses.replace(t, scale=Blocked.of(t.scale.refined(block, t.shape), block, t.shape))
+
+
+def _by_channel(t: Tensor) -> Tensor:
+    """Older versions state no axis: scales go by output channel, and blocks along the input."""
+    if isinstance(t.element, Vectors):
+        return t
+    block = common_block(t.scale, t.offset)
+    varying = [a for a, size in enumerate(block) if size]
+    if any((block[a] == 1) == (a in t.contracted) for a in varying):
+        raise ValueError(
+            "its scales are not one set for each output channel, which is all that this version "
+            "has. Write version 2.0.0."
+        )
+    if len(varying) < 2 or any(block[a] != 1 for a in varying) or t.outer:
+        return t
+    if any(t.shape[a] > 1 for a in range(varying[0], varying[-1]) if a not in varying):
+        raise ValueError(
+            "its output channels lie on axes that are apart. If it is a stack of layers, list "
+            "them in names=, as 'NAME[0]' and so on. Else write version 2.0.0."
+        )
+
+    # Neighbouring axes of output channels, such as heads and their features, are one axis.
+    def merged(part: Blocked) -> Blocked:
+        return Blocked(part.refined(block, t.shape).ravel(), (1,))
+
+    scale, offset = merged(t.scale), t.offset and merged(t.offset)
+    return dataclasses.replace(
+        t, shape=scale.values.shape, scale=scale, offset=offset, contracted=()
+    )
+
+
+def _stack_depth(key: str, q: QArray, plan: Plan | None, rename: Renamer) -> int:
+    """How many leading axes of a weight count layers, each of which is a tensor of the file."""
+    listed = rename.names if isinstance(rename.names, Mapping) else {}
+    for depth in range(q.ndim - 1):
+        if indexed(key, (0,) * depth) in listed:
+            return depth
+    for site, (_, layers) in plan.statics.items() if plan else ():
+        stacked = q.shape[: len(layers)] == layers and q.ndim > len(layers) + 1
+        if stacked and _path(site).endswith(f":{key}"):
+            return len(layers)
+    return 0
+
+
+def _layers(key: str, q: QArray, depth: int, version: str) -> Iterator[Source]:
+    whole = functools.cache(lambda: Tensor.of(q))
+
+    def describe(index: tuple[int, ...]) -> QuantizeParams:
+        part = functools.reduce(Tensor.take, index, whole())
+        return QuantizeParams(**fields_of((_as_onnx if version == "2.0.0" else _by_channel)(part)))
+
+    for index in itertools.product(*map(range, q.shape[:depth])):
+        yield indexed(key, index), "parameter", functools.partial(describe, index)
+
+
+def _weights(tree: Any, plan: Plan | None, rename: Renamer, version: str) -> Iterator[Source]:
+    roles, tree = (tree.roles, dict(tree)) if isinstance(tree, Encodings) else ({}, tree)
+    for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
+        key = key_path(path)
+        if isinstance(leaf, QuantizeParams):
+            yield key, roles.get(key, "parameter"), functools.partial(copy.copy, leaf)
+        elif isinstance(leaf, QArray):
+            yield from _layers(key, leaf, _stack_depth(key, leaf, plan, rename), version)
+        elif is_prepared(leaf):
+            raise ValueError(f"Cannot write {key!r}: it is prepared for Ozaki, and not quantized.")
+
+
+def _static(format: Format, grid: Grid, transformed: bool) -> QuantizeParams:
+    if transformed:
+        raise ValueError("its scale is for smoothed or rotated values. Drop +smooth and +rotate.")
+    if grid.scale is None or any(np.size(x) != 1 for x in grid.arrays().values()):
+        raise ValueError(f"an activation takes one static scale, but this {format} has several.")
+    parts: dict[str, Any] = {
+        name: Blocked(np.reshape(x, ()), ()) for name, x in grid.arrays().items()
+    }
+    if format.offset and "offset" in parts:
+        values = parts["offset"].values
+        parts["offset"] = Blocked(values.astype(int if format.offset.is_zero_point else float), ())
+    return QuantizeParams(**fields_of(Tensor((), format.element, **parts)))
+
+
+def _activation_sides(site: str, entry: SiteStatic) -> dict[int, str]:
+    """Our name for each side of a site that holds an activation's grid."""
+    # The plan of a file also holds the grids of weights, which are (batch, rows, blocks).
+    sides = [
+        side
+        for side in (0, 1)
+        if (grid := entry.static.grid(side)) and np.ndim(grid.scale) < len(entry.layers) + 3
+    ]
+    beside_weight = ":" in site and len(sides) == 1
+    return {side: site if beside_weight else site + SIDES[side] for side in sides}
+
+
+def _activations(plan: Plan) -> Iterator[Source]:
+    rounded = [p.formats[1] for _, p in plan.rules if p.formats[1] and p.formats[1].scale]
+    if rounded and not plan.statics:
+        raise ValueError(
+            "This plan fits the scales of activations on each call, and a file holds only static "
+            "ones. Pass the plan that jq.calibrate returns, or no plan to write weights alone."
+        )
+    for site, entry in plan.statics.items():
+        precision = plan.precision_at(_path(site), site)
+        format = precision and precision.formats[1]
+        if not (precision and format and format.scale):
+            continue
+        transformed = precision.smooth or precision.rotate
+        for side, name in _activation_sides(site, entry).items():
+            for index in itertools.product(*map(range, entry.layers)):
+                grid = jax.tree.map(lambda x, i=index: x[i], entry.static.grid(side))
+                describe = functools.partial(_static, format, grid, transformed)
+                yield indexed(name, index), "activation", describe
+
+
+def _document(version: str, tensors: dict[str, tuple[str, str, Any]]) -> dict[str, Any]:
+    if version == "2.0.0":
+        listed = [{"name": name, **entry} for name, (_, _, entry) in tensors.items()]
+        return {"version": version, "encodings": listed}
+    document: dict[str, Any] = {"version": version}
+    for key, wanted in (("activation_encodings", "activation"), ("param_encodings", "parameter")):
+        section = {name: entry for name, (_, role, entry) in tensors.items() if role == wanted}
+        listed = [{"name": name, **x} for name, x in section.items()] if version == "1.0.0" else []
+        document[key] = listed if version == "1.0.0" else section
+    return document
+
+
+def write(
+    path: str | os.PathLike[str],
+    weights: Any,
+    plan: Plan | None = None,
+    *,
+    names: Names = None,
+    version: str = "1.0.0",
+) -> None:
+    """Writes the parameters of prepared weights, and the static scales of a calibrated plan.
+
+    Args:
+        path: The file. It is not touched if anything is refused.
+        weights: A pytree with `QArray` leaves, as `quantize_weights` returns, or with
+            `QuantizeParams`, as `read` does. Other leaves are passed over.
+        plan: What `calibrate` returned, for the activations.
+        names: A dict or a function from our names to the file's, or to None to leave a tensor out.
+            A weight's name is its key path, and an activation's is that of its site. Names that
+            a dict lacks are written as they are, with a warning.
+        version: "0.6.1", "1.0.0" or "2.0.0".
+
+    Raises:
+        ValueError: Naming the tensor that the version cannot express.
+    """
+    if version not in _WRITERS:
+        raise ValueError(f"version must be one of {', '.join(_WRITERS)}, but got {version!r}.")
+    if plan is not None and not isinstance(plan, Plan):
+        raise TypeError(f"plan must be what jq.calibrate returns, but got {type(plan).__name__}.")
+    rename, tensors, kept = Renamer(names), {}, []  # type: ignore[var-annotated]
+    sources = [*_weights(weights, plan, rename, version), *(_activations(plan) if plan else ())]
+    for ours, role, describe in sources:
+        if (theirs := rename(ours)) is None:
+            continue
+        kept += [ours] * (not rename.covers(ours))
+        try:
+            if not theirs:
+                raise ValueError("it has no name. Put it in a dict, or pass names=.")
+            entry = _WRITERS[version](describe())
+        except ValueError as error:
+            raise ValueError(f"Version {version} cannot express {ours!r}: {error}") from None
+        earlier, _, other = tensors.setdefault(theirs, (ours, role, entry))
+        if other != entry:
+            raise ValueError(
+                f"{earlier!r} and {ours!r} are both named {theirs!r}, but their parameters differ. "
+                "Pair one with another name, or with None, in names=."
+            )
+    if not tensors:
+        raise ValueError("There is nothing to write. Pass what jq.quantize_weights returns.")
+    text = json.dumps(_document(version, tensors), indent=1, allow_nan=False)
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text + "\n")
+    problems = {
+        "These keys of names= match no tensor": rename.unused(),
+        "These tensors are not in names=, and keep our names": kept if names else [],
+    }
+    if any(problems.values()):
+        warn(" ".join(f"{text}: {some(found)}." for text, found in problems.items() if found))
