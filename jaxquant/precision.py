@@ -5,6 +5,7 @@
 ('OZAKI', 'SLICING', 6, 'ozaki1:6')
 """
 
+import contextlib
 import dataclasses
 import difflib
 import enum
@@ -12,15 +13,15 @@ import re
 from typing import Any
 
 from jaxquant.arithmetic.ozaki import MAX_MODULI, MAX_SLICES
-from jaxquant.formats import NAMES, Format
+from jaxquant.formats import NAMES, Format, stochastic
+from jaxquant.formats.names import GRAMMAR as FORMAT_GRAMMAR
 
 _GRAMMAR = f"""\
   native
   int2 … int8
   ozaki | ozaki1[:slices] | ozaki2[:moduli]    (1 to {MAX_SLICES} slices, 1 to {MAX_MODULI} moduli)
-  FORMAT | w=FORMAT[,a=FORMAT]                 (then +smooth and +rotate, if wanted)
-where FORMAT is NAME[/BLOCK], and NAME is one of
-  {", ".join(NAMES)}"""
+  FORMAT | w=FORMAT[,a=FORMAT]                 (then any of +smooth, +rotate, +stochastic)
+{FORMAT_GRAMMAR}"""
 
 
 class Kind(enum.Enum):
@@ -62,6 +63,7 @@ class ContractionPrecision:
         activations: The activations' format beside `weights`; None leaves them unrounded.
         smooth: Whether channels are rebalanced between the operands before rounding.
         rotate: Whether both operands get a block Hadamard rotation before rounding.
+        stochastic: Whether values are rounded up or down at random, without bias.
     """
 
     kind: Kind = Kind.NATIVE
@@ -72,6 +74,7 @@ class ContractionPrecision:
     activations: Format | None = None
     smooth: bool = False
     rotate: bool = False
+    stochastic: bool = False
 
     def __post_init__(self) -> None:
         """Checks the fields, and brings them to the one form that `parse` gives."""
@@ -84,8 +87,8 @@ class ContractionPrecision:
         fields: dict[str, Any] = {"variant": None}
         if self.kind is Kind.QUANTIZE:
             fields |= self._quantized_fields()
-        elif self.weights or self.activations or self.smooth or self.rotate:
-            raise ValueError("Formats, smooth and rotate apply only to Kind.QUANTIZE.")
+        elif self.weights or self.activations or any(getattr(self, s) for s in _SUFFIXES):
+            raise ValueError("Formats, smooth, rotate and stochastic apply only to Kind.QUANTIZE.")
         elif self.kind is Kind.OZAKI:
             fields["variant"] = self.variant or OzakiVariant.MODULAR
             unit, most = _COUNTS[fields["variant"]]
@@ -99,6 +102,8 @@ class ContractionPrecision:
             object.__setattr__(self, name, value)
 
     def _quantized_fields(self) -> dict[str, Any]:
+        for format in filter(None, (self.weights, self.activations) * self.stochastic):
+            stochastic.check(format)
         if self.weights is not None:
             plain = self.weights == self.activations and re.fullmatch("int[2-8]", str(self.weights))
             formats = {"weights": None, "activations": None} if plain else {}
@@ -137,8 +142,9 @@ class ContractionPrecision:
         try:
             return _read(text)
         except ValueError as error:
+            cause = str(error).partition("\n")[0].partition(" Try ")[0]
             raise ValueError(
-                f"{spec!r} is not a precision spec: {error}\n"
+                f"{spec!r} is not a precision spec. {cause}\n"
                 f"The nearest valid spec is {_nearest(text)!r}. The grammar is:\n{_GRAMMAR}"
             ) from None
 
@@ -150,15 +156,18 @@ class ContractionPrecision:
             return f"{name}:{self.parameter}" if self.parameter else name
         weights, activations = self.formats
         text = str(weights)
-        if weights != activations:
+        if weights != activations or text == _WIDE:
             text = f"w={weights}" + (f",a={activations}" if activations else "")
-        return text + "+smooth" * self.smooth + "+rotate" * self.rotate
+        return text + "".join(f"+{suffix}" for suffix in _SUFFIXES if getattr(self, suffix))
 
     def __repr__(self) -> str:
         direct = ", DIRECT" if self.rescaling is Rescaling.DIRECT else ""
         return f"ContractionPrecision({str(self)!r}{direct})"
 
 
+# A format, but not one of the single integer products that a bare intN promises.
+_WIDE = "int16"
+_SUFFIXES = ("smooth", "rotate", "stochastic")
 _COUNTS = {
     OzakiVariant.SLICING: ("slices", MAX_SLICES),
     OzakiVariant.MODULAR: ("moduli", MAX_MODULI),
@@ -181,16 +190,18 @@ def _read(text: str) -> ContractionPrecision:
         match = re.fullmatch(r"ozaki(?:([12])(?::([1-9][0-9]{0,8}))?)?", text)
         if not match:
             raise ValueError(
-                "a count is positive and follows ozaki1 or ozaki2, with nothing after."
+                "A count is positive and follows ozaki1 or ozaki2, with nothing after."
             )
         variant = OzakiVariant.SLICING if match[1] == "1" else OzakiVariant.MODULAR
         return ContractionPrecision(Kind.OZAKI, variant, int(match[2] or 0))
     body, *suffixes = text.split("+")
-    if len(set(suffixes)) < len(suffixes) or set(suffixes) - {"smooth", "rotate"}:
-        raise ValueError("the suffixes are +smooth and +rotate, each at most once.")
+    if len(set(suffixes)) < len(suffixes) or set(suffixes) - set(_SUFFIXES):
+        raise ValueError("The suffixes are +smooth, +rotate and +stochastic, once each.")
     match = re.fullmatch(r"w=([^,=\s]+)(?:,a=([^,=\s]+))?|([^,=\s]+)", body)
     if not match:
-        raise ValueError("it is neither FORMAT nor w=FORMAT[,a=FORMAT].")
+        raise ValueError("It is neither FORMAT nor w=FORMAT[,a=FORMAT].")
+    if match[3] == _WIDE:
+        raise ValueError(f"intN has 2 to 8 bits. For 16-bit grids, write w={_WIDE},a={_WIDE}.")
     weights, activations = match[1] or match[3], match[2] or match[3]
     return ContractionPrecision(
         Kind.QUANTIZE,
@@ -198,6 +209,7 @@ def _read(text: str) -> ContractionPrecision:
         activations=Format.parse(activations) if activations else None,
         smooth="smooth" in suffixes,
         rotate="rotate" in suffixes,
+        stochastic="stochastic" in suffixes,
     )
 
 
@@ -207,7 +219,7 @@ def _nearest(text: str) -> str:
         name, most = ("ozaki1", MAX_SLICES) if match[1] == "1" else ("ozaki2", MAX_MODULI)
         count = min(int(match[2] or 0), most)
         return f"{name}:{count}" if count else name
-    body, *suffixes = "".join(text.split()).split("+")
+    body, *suffixes = "".join(text.split()).replace(";a=", ",a=").split("+")
     sides = {
         part.rpartition("=")[0]: _nearest_format(part.rpartition("=")[2])
         for part in body.split(",")
@@ -218,17 +230,15 @@ def _nearest(text: str) -> str:
     spec = first if sides.keys() == {""} else f"w={first}"
     if sides.get("a", "native") not in ("native", "ozaki"):
         spec += f",a={sides['a']}"
-    meant = {
-        close for s in suffixes for close in difflib.get_close_matches(s, ["smooth", "rotate"])
-    }
-    return spec + "".join(f"+{suffix}" for suffix in sorted(meant, reverse=True))
+    meant = {close for s in suffixes for close in difflib.get_close_matches(s, _SUFFIXES, 1)}
+    return spec + "".join(f"+{suffix}" for suffix in _SUFFIXES if suffix in meant)
 
 
 def _nearest_format(text: str) -> str:
-    try:
-        return str(Format.parse(text))
-    except ValueError:
-        name, _, block = text.partition("/")
+    with contextlib.suppress(ValueError):
+        if text != _WIDE:
+            return str(Format.parse(text))
+    name, _, block = text.partition("/")
     if match := re.match(r"(u?int)([0-9]{1,9})", name):
         name = f"{match[1]}{min(max(int(match[2]), 2), 8)}"
         return f"{name}/{block}" if re.fullmatch("[1-9][0-9]{0,8}", block) else name

@@ -16,6 +16,7 @@ from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
 from jaxquant.precision import NATIVE, Kind
 from jaxquant.primitive import Recipe
+from jaxquant.schemes import training
 from jaxquant.sites import Site
 
 _ASKED = "the plan says native"
@@ -92,13 +93,18 @@ class Replacer:
     Args:
         plan: What to replace.
         listing: If given, each site is rehearsed for this target, to name its backend.
+        key: A JAX random key, for stochastic rounding.
+        keeps_codes: As in `Recipe`.
 
     Attributes:
         sites: What it has been handed so far.
     """
 
-    def __init__(self, plan: Plan, listing: Target | None = None) -> None:
-        self.plan, self.listing = plan, listing
+    def __init__(
+        self, plan: Plan, listing: Target | None = None, key: Any = None, keeps_codes: bool = False
+    ) -> None:
+        self.plan, self.listing, self.keeps_codes = plan, listing, keeps_codes
+        self._key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
         self.platform = compat.default_platform()
         self.sites: list[Site] = []
         self._replaced = False
@@ -109,6 +115,7 @@ class Replacer:
         if recipe is None:
             return keep if reason == _ASKED else None
         self._replaced = True
+        recipe = dataclasses.replace(recipe, keeps_codes=self.keeps_codes)
         return functools.partial(self._multiply, found, recipe, len(self.sites) - 1)
 
     def _site(self, found: Found, recipe: Recipe | None, reason: str | None) -> Site:
@@ -137,13 +144,13 @@ class Replacer:
         )
 
     def _multiply(self, found: Found, recipe: Recipe, index: int, product: Product) -> jax.Array:
-        scheme = recipe.scheme(self.platform)
+        scheme, key = recipe.scheme(self.platform), self._key_at(found, recipe, index)
         if scheme is None:
-            return primitive.multiply(product, recipe)
+            return primitive.multiply(product, recipe, key=key)
         prepared = [prepared_operand(product, side, scheme) for side in (0, 1)]
         try:
             static = static_at(self.plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
-            call, operands = primitive.describe(product, recipe, prepared, static)
+            call, operands = primitive.describe(product, recipe, prepared, static, key=key)
             scheme.check(call.contraction)
             if self.listing or static is not None:
                 self._record(found, index, call, operands)
@@ -157,6 +164,18 @@ class Replacer:
             note = "; ".join(filter(None, notes)) or None
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
         return primitive.dot_p.bind(*operands, call=call)
+
+    def _key_at(self, found: Found, recipe: Recipe, index: int) -> jax.Array | None:
+        """A key of its own for each site, and for each iteration of the scans around it."""
+        if self._key is None or not any(p.stochastic for p in (recipe.forward, *recipe.backward)):
+            return None
+        if found.sealed:
+            raise ValueError(
+                f"Cannot round {where(found)} stochastically: no key can be passed into a function "
+                "with custom rules. Give that site a rule without +stochastic."
+            )
+        numbers = (index, *(loop.index for loop in found.loops))
+        return functools.reduce(training.fold, numbers, self._key)
 
     def _record(self, found: Found, index: int, call: primitive.Call, operands: list[Any]) -> None:
         target = self.listing

@@ -1,5 +1,6 @@
 """The decorator, and the listing of what it does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -8,17 +9,21 @@ import jax
 from jaxquant.contraction import Target
 from jaxquant.interpreter import compat, interpret, staged, trace_only
 from jaxquant.plan import Plan, Precision
+from jaxquant.precision import Kind
 from jaxquant.replacer import Replacer
 from jaxquant.sites import Sites
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_KEY = "rounding_key"
 
 
 def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
     """Returns a decorator that replaces a function's contractions.
 
     The decorated function is compiled, as by `jax.jit`: arrays are traced, other arguments are
-    static, and what it reads from its closure is fixed when it is traced.
+    static, and what it reads from its closure is fixed when it is traced. If the plan rounds
+    stochastically, it takes a JAX random key as the extra keyword argument `rounding_key`.
 
     Args:
         precision: A spec such as "int8" or "ozaki", a `Format`, a `ContractionPrecision`, a dict
@@ -40,17 +45,41 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
         )
     plan = Plan(precision).replace(**options)
 
-    def decorator(fn: F) -> F:
-        def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            replacer = Replacer(plan)
-            result = interpret(traced, args, kwargs, replacer, plan.weights)
-            replacer.warn_of_idle_patterns()
-            replacer.warn_if_idle(fn)
-            return result
+    backward = [p for _, pair in plan.backward for p in pair]
+    stochastic = any(p.stochastic for p in (*dict(plan.rules).values(), *backward))
 
-        return cast(F, staged(fn, body))
+    def decorator(fn: F) -> F:
+        plain = _replacing(fn, plan, stochastic, keeps_codes=False)
+        if not any(p.kind is Kind.QUANTIZE for p in backward):
+            return plain
+        lean = _replacing(fn, plan, stochastic, keeps_codes=True)
+
+        @functools.wraps(fn, updated=())
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (plain if compat.derivatives_being_taken() > 1 else lean)(*args, **kwargs)
+
+        vars(either).update(trace=lean.trace, lower=lean.lower)
+        return cast(F, either)
 
     return decorator
+
+
+def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:
+    def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kwargs = dict(kwargs)
+        if stochastic and _KEY not in kwargs:
+            raise TypeError(
+                f"Stochastic rounding needs a random key: pass {_KEY}=key to the decorated "
+                "function, with a new key on each call."
+            )
+        key = kwargs.pop(_KEY) if stochastic else None
+        replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
+        result = interpret(traced, args, kwargs, replacer, plan.weights)
+        replacer.warn_of_idle_patterns()
+        replacer.warn_if_idle(fn)
+        return result
+
+    return staged(fn, body)
 
 
 def contractions(

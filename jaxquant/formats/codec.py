@@ -171,12 +171,18 @@ def _per_entry(
     return (step, offset, None) if format.offset.is_zero_point else (step, None, offset)
 
 
+def in_levels(x: jax.Array, format: Format, grid: Grid) -> tuple[jax.Array, jax.Array | None]:
+    """`x` in the element's units, not yet rounded, and the zero point of each entry."""
+    if not format.scale:
+        return x, None
+    step, zero, offset = _per_entry(format, grid, x.shape)
+    return _quotient(x if offset is None else x - offset.astype(x.dtype), step), zero
+
+
 def _scalar_codes(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
-    zero = None
-    if format.scale:
-        step, zero, offset = _per_entry(format, grid, x.shape)
-        x = _quotient(x if offset is None else x - offset.astype(x.dtype), step)
-        x = jnp.clip(x, *format.element.range) if format.integer is None else x
+    x, zero = in_levels(x, format, grid)
+    if format.scale and format.integer is None:
+        x = jnp.clip(x, *format.element.range)
     if format.integer:
         return format.integer.encode(x, zero)
     assert not isinstance(format.element, Vectors)

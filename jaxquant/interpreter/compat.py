@@ -196,3 +196,13 @@ def default_platform() -> str:
     if device.platform != "gpu":
         return device.platform
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def derivatives_being_taken() -> int:
+    """How many differentiations enclose the running code, as far as JAX's traces show."""
+    with core.take_current_trace() as trace:
+        count = 0
+        while trace is not None:
+            count += type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
+            trace = getattr(trace, "parent_trace", None)
+    return count

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.tree_util import GetAttrKey, SequenceKey
+from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from jaxquant.interpreter.leaves import is_prepared, key_path
 from jaxquant.notices import warn
 
 
-def watching(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[int, Any]]]:
-    """Makes `fn` also return the leaves of its arguments that it replaced, by position."""
+def watching(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """Makes `fn` also return the leaves of its arguments that it replaced, by key path."""
 
-    def watched(*args: Any, **kwargs: Any) -> tuple[Any, dict[int, Any]]:
+    def watched(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         before = jax.tree.leaves((args, kwargs))
         paths = _paths((args, kwargs))
         result = fn(*args, **kwargs)
@@ -28,8 +28,8 @@ def watching(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[int, Any]]
                 f"The function added or removed entries of its arguments ({', '.join(changed)}). "
                 "It works on traced copies, so the caller will not see that: return them instead."
             )
-        pairs = enumerate(zip(paths, before, strict=True))
-        return result, {i: after[p] for i, (p, x) in pairs if after.get(p, x) is not x}
+        pairs = zip(paths, before, strict=True)
+        return result, {keystr(p): after[p] for p, x in pairs if after.get(p, x) is not x}
 
     return watched
 
@@ -38,12 +38,12 @@ def _paths(tree: Any) -> list[tuple[Any, ...]]:
     return [path for path, _ in jax.tree.flatten_with_path(tree)[0]]
 
 
-def write_back(arguments: Any, changes: dict[int, Any]) -> None:
+def write_back(arguments: Any, changes: dict[str, Any]) -> None:
     """Stores the leaves that `watching` reported in the caller's own objects."""
-    whole = jax.tree.flatten_with_path(arguments, is_prepared)[0]
+    paths = {keystr(p): p for p, _ in jax.tree.flatten_with_path(arguments, is_prepared)[0]}
     targets: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
-    for position, value in changes.items():
-        path, parent = whole[position][0], arguments
+    for name, value in changes.items():
+        path, parent = paths[name], arguments
         for key in path[:-1]:
             parent = _child(parent, key)
         if targets.setdefault((id(parent), path[-1]), (parent, path[-1], value))[2] is not value:

@@ -1,0 +1,1 @@
+"""Trains a small byte-level transformer in low precision."""

@@ -1,0 +1,24 @@
+"""The primitive that stands for a replaced contraction.
+
+It has the type of the `dot_general` that it replaces, and is expanded into a scheme's operations
+only when it is lowered and its platform is known. Derivatives and batching are defined here, once
+for all schemes, by transforming the native product and replacing the result again.
+"""
+
+import functools
+
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant.primitive import derivatives, lowering, mapping
+from jaxquant.primitive.call import Call, Recipe, describe, dot_p, multiply
+from jaxquant.primitive.lowering import rehearse
+
+__all__ = ["Call", "Recipe", "describe", "dot_p", "multiply", "rehearse"]
+
+ad.primitive_jvps[dot_p] = derivatives.jvp
+ad.primitive_transposes[dot_p] = derivatives.transpose
+batching.primitive_batchers[dot_p] = mapping.batch
+dot_p.def_impl(lowering.execute)
+mlir.register_lowering(dot_p, functools.partial(lowering.lower, "other"))
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(dot_p, functools.partial(lowering.lower, _platform), platform=_platform)

@@ -1,0 +1,99 @@
+"""What training adds to a quantized scheme: stochastic rounding, and masks for clipped values."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.arithmetic.rounding import widen
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, stochastic, transforms
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.qarray import assemble
+from jaxquant.formats.static import Static
+from jaxquant.schemes.quantized import QuantizedScheme
+
+
+def fold(key: jax.Array | None, number: Any) -> jax.Array | None:
+    """An independent key for each number. Keys travel as Threefry's plain integers."""
+    if key is None:
+        return None
+    return jax.random.key_data(jax.random.fold_in(_wrapped(key), number))
+
+
+def _wrapped(key: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(key, impl="threefry2x32")
+
+
+def _drawn(matrix: jax.Array, format: Format, given: Grid | None, key: Any, dtype: Any) -> QArray:
+    grid = codec.fit(matrix, format, given)
+    codes = stochastic.encode(matrix, format, grid, _wrapped(key))
+    return assemble(codes, format, grid, Layout.identity(matrix.shape), dtype)
+
+
+def round_both(
+    scheme: Any, c: Contraction, lhs: Any, rhs: Any, static: Static | None, key: Any
+) -> tuple[QuantizedScheme, Any, Any]:
+    """Rounds the float operands stochastically. Returns the scheme for them, and them."""
+    # Only a measurement of errors comes here with no key: the decorator insists on one.
+    key = jnp.zeros(2, jnp.uint32) if key is None else key
+    operands = scheme.transform(c, lhs, rhs, static)
+    for side, (x, format) in enumerate(zip(operands, scheme.formats, strict=True)):
+        if format is not None and not isinstance(x, QArray):
+            given, own = static and static.grid(side), fold(key, 3 + side)
+            operands[side] = _drawn(c.matrix(x, side), format, given, own, x.dtype)
+    return QuantizedScheme(scheme.formats), operands[0], operands[1]
+
+
+def rounds_alone(scheme: Any, c: Contraction) -> bool:
+    """Whether the rhs can be rounded, to a byte or less for each value, before the lhs is known."""
+    if not isinstance(scheme, QuantizedScheme) or scheme.smooth:
+        return False
+    format, sized = scheme.formats[1], all(isinstance(n, int) and n for n in c.rhs_shape)
+    return (
+        sized
+        and format is not None
+        and format.bits <= 8
+        and not isinstance(format.element, Vectors)
+    )
+
+
+def round_rhs(scheme: Any, matrix: jax.Array, key: jax.Array | None) -> QArray:
+    """Prepares the rhs of a scheme that `rounds_alone`: stochastically, if there is a key."""
+    if key is None:
+        return scheme.prepare(matrix, 1)
+    x = transforms.transformed(matrix, None, scheme.rotate)
+    rounded = _drawn(x, scheme.formats[1], None, key, matrix.dtype)
+    return dataclasses.replace(rounded, rotated=scheme.rotate)
+
+
+def unless_clipped(
+    scheme: Any, c: Contraction, lhs: Any, rhs: Any, static: Static, side: int, tangent: jax.Array
+) -> jax.Array:
+    """One side's tangent, with zeros where a static grid clips that side.
+
+    A value is clipped if it lies over half a step beyond the last level, so that a range which
+    was fitted to the data clips none of them.
+    """
+    format, given = scheme.formats[side], static.grid(side)
+    if format is None or given is None or isinstance(format.element, Vectors):
+        return tangent
+    operands = jax.tree.map(jax.lax.stop_gradient, (lhs, rhs))
+    x = widen(c.matrix(scheme.transform(c, *operands, static)[side], side))
+    y, zero = codec.in_levels(x, format, codec.fit(x, format, given))
+    low, high = format.element.range
+    slack = 0.5 * 2.0**-format.integer.point if format.integer else high * 2.0**-10
+    if zero is not None and format.integer:
+        y = y + zero.astype(y.dtype) * 2.0**-format.integer.point
+    inside = (low - slack <= y) & (y <= high + slack)
+    if not scheme.rotate:
+        return jnp.where(c.from_matrix(inside, side), tangent, 0)
+    # Clipping happens among the smoothed and rotated values, so the mask applies there too.
+    factor = jnp.ones((), x.dtype)
+    if scheme.smooth and static.balance is not None:
+        factor = transforms.factor_of(static.balance, side).astype(x.dtype)
+    turned = jnp.where(inside, transforms.rotate(c.matrix(tangent, side) * factor), 0)
+    return c.from_matrix(transforms.rotate(turned, inverse=True) / factor, side).astype(
+        tangent.dtype
+    )

@@ -1,0 +1,16 @@
+from jaxquant.__main__ import main
+
+
+def test_the_main_job_prints_errors_and_speeds(capsys):
+    assert main(["--size", "32", "--spec", "int4"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    native, native64 = (float(row[1]) for row in rows if row[:1] == ["native"])
+    int4 = float(next(row[1] for row in rows if row[:1] == ["int4"]))
+    # Rows reach about 2.3 deviations, so each operand errs by 2.3 / 7 / sqrt(12), or 0.095.
+    assert 0.1 < int4 < 0.2
+    assert 0 < native64 < 32 * 2.0**-53 < native < 32 * 2.0**-24
+
+
+def test_a_bad_spec_is_one_clear_error(capsys):
+    assert main(["--spec", "int9"]) == 2
+    assert "nearest valid spec is 'int8'" in capsys.readouterr().err

@@ -1,0 +1,145 @@
+"""A prepared weight reaches its product as it is stored, and gives what rounding there gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import jaxquant as jq
+from jaxquant.formats.layout import Layout
+from tests.core.oracle import assert_close, assert_product, int_matmul, normal, round_rows
+
+X = normal(0, 3, 16)
+
+
+def layers(p, x):
+    return lax.scan(lambda x, w: (jax.jit(jnp.matmul)(x, w), None), x, p["w"])[0]
+
+
+def nested_layers(p, x):
+    return lax.scan(lambda x, w: (layers({"w": w}, x), None), x, p["w"], reverse=True)[0]
+
+
+def in_while(p, x):
+    return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] @ p["w"][s[0]]), (0, x))[1]
+
+
+def conv(p, x):
+    dims = ("NHWC", "HWIO", "NHWC")
+    image = x.reshape(1, 3, 4, 4)
+    return lax.conv_general_dilated(
+        image, p["w"], (1, 1), "SAME", dimension_numbers=dims, feature_group_count=2
+    )
+
+
+WAYS = {
+    "rhs": ((16, 5), lambda p, x: x @ p["w"]),
+    "lhs under vmap": ((5, 16), lambda p, x: jax.vmap(lambda v: p["w"] @ v)(x)),
+    "reshaped": ((4, 2, 8), lambda p, x: x @ p["w"].reshape(4, 16).T),
+    "reshaped rows": ((4, 2, 8), lambda p, x: x[:, :4] @ p["w"].reshape(4, 16)),
+    "two axes": ((4, 5, 4), lambda p, x: jnp.einsum("mab,bna->mn", x.reshape(3, 4, 4), p["w"])),
+    "batched": ((16, 3, 5), lambda p, x: jnp.einsum("bk,kbn->bn", x, p["w"])),
+    "cast": ((16, 5), lambda p, x: x.astype(jnp.bfloat16) @ p["w"].astype(jnp.bfloat16)),
+    "jitted helper": ((5, 16), lambda p, x: x @ jax.jit(jnp.transpose)(p["w"])),
+    "scan": ((3, 16, 16), layers),
+    "nested scans": ((2, 2, 16, 16), nested_layers),
+    "unrolled": ((16, 2, 16), lambda p, x: x @ p["w"][:, 0] @ p["w"][:, 1]),
+    "while": ((2, 16, 16), in_while),
+    "cond": ((16, 16), lambda p, x: lax.cond(x[0, 0] > 0, lambda: x @ p["w"], lambda: -x)),
+    "remat": ((16, 5), jax.checkpoint(lambda p, x: x @ p["w"])),
+    "convolution": ((2, 2, 2, 6), conv),
+    "experts": ((2, 16, 5), lambda p, x: lax.ragged_dot(x, p["w"], jnp.array([1, 2]))),
+}
+CASES = [(way, "int4") for way in WAYS]
+CASES += [("scan", spec) for spec in ("nvfp4", "w=uint4/8,a=int8", "ozaki2:8")]
+
+
+@pytest.mark.parametrize(("way", "spec"), CASES)
+def test_same_output_as_on_the_fly(way, spec):
+    shape, f = WAYS[way]
+    params = {"w": normal(1, *shape), "unused": np.ones(3)}
+    small = jq.quantize_weights(f, spec, params, X)
+    assert (small["w"].shape, small["w"].dtype) == (shape, jnp.float32)
+    assert small["unused"] is params["unused"]
+    assert all(site.note.endswith("prepared weight") for site in jq.contractions(f, spec, small, X))
+    decorated = jq.with_precision(spec)(f)
+    np.testing.assert_array_equal(decorated(small, X), decorated(params, X))
+
+
+def test_the_stored_codes_are_used_and_no_float_matrix_is_made():
+    # With a scale twice too large, rounding again would give other codes.
+    w = jq.quantize(normal(1, 16, 40), "int4", axis=0, scale=1.0)
+    f = jq.with_precision("int4")(lambda w, x: x @ w)
+    assert_product(f(w, X), round_rows(X, [1], 4) @ np.rint(normal(1, 16, 40)))
+    stack = jq.quantize_weights(layers, "int8", {"w": normal(1, 3, 16, 16)}, X)
+    text = jq.with_precision("int8")(layers).lower(stack, X).compile().as_text()
+    assert "s8[3,16,16]" in text or "u8[3,16,16]" in text
+    assert "f32[3,16,16]" not in text and "f32[16,16]" not in text
+
+
+def test_tied_embeddings():
+    def f(p, tokens):
+        return p["wte"][tokens] @ p["wte"].T
+
+    wte, tokens = normal(1, 512, 64), np.array([3, 1])
+    small = jq.quantize_weights(f, "int4", {"wte": wte}, tokens)
+    rounded = round_rows(wte, [1], 4)
+    assert_close(small["wte"].dequantize(), rounded, roundings=3)
+    decorated = jq.with_precision("int4")(f)
+    assert_product(decorated(small, tokens), int_matmul(rounded[tokens], wte.T), roundings=9)
+    assert "f32[512,64]" not in decorated.lower(small, tokens).compile().as_text().split("ENTRY")[1]
+
+
+def test_gradients_flow_beside_frozen_weights():
+    def f(frozen, adapter, x):
+        return (x @ frozen["w"] + x @ adapter).sum()
+
+    w, adapter = normal(1, 16, 5), normal(2, 16, 5)
+    small = jq.quantize_weights(f, {":w": "int4"}, {"w": w}, adapter, X)
+    da, dx = jax.grad(jq.with_precision({":w": "int4"})(f), (1, 2))(small, adapter, X)
+    assert_close(da, X.T @ np.ones((3, 5)))
+    assert_close(dx, np.ones((3, 5)) @ (round_rows(w, [0], 4) + adapter).T)
+
+
+def test_vmap_over_prepared_models():
+    ws, f = normal(1, 2, 16, 5), jq.with_precision("int4")(lambda w, x: x @ w)
+    result = jax.vmap(f, (0, None))(jq.quantize(ws, "int4", axis=1), X)
+    assert_product(result, np.stack([int_matmul(X, w) for w in ws]))
+
+
+@pytest.mark.parametrize(
+    ("f", "plan", "message"),
+    [
+        (lambda p, x: x @ p["w"] @ p["w"].T, "int4", "'w' are contracted in several"),
+        (lambda p, x: x @ p["w"] @ p["w"], {"*#2": "native", "*": "int4"}, "in several"),
+        (lambda p, x: x @ jnp.tanh(p["w"]), "int4", "':w' stay as floats"),
+        (lambda p, x: x @ x.T, "int4", "No weight was prepared"),
+    ],
+)
+def test_what_cannot_be_prepared_is_reported(f, plan, message):
+    params = {"w": normal(1, 16, 16)}
+    with pytest.warns(UserWarning, match=message):
+        assert jq.quantize_weights(f, plan, params, X)["w"] is params["w"]
+
+
+def test_weights_must_come_first():
+    with pytest.raises(ValueError, match="first argument"):
+        jq.quantize_weights(jnp.matmul, jq.Plan("int8", weights=1), X, X.T)
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_a_layout_follows_numpy(data):
+    shapes = st.sampled_from([(24,), (2, 12), (6, 4), (4, 1, 6), (2, 3, 4), (3, 2, 2, 2), (8, 3)])
+    original = moved = np.arange(24).reshape(data.draw(shapes))
+    layout = Layout.identity(original.shape)
+    for _ in range(3):
+        order, shape = data.draw(st.permutations(range(moved.ndim))), data.draw(shapes)
+        layout, moved = layout.transpose(order), moved.transpose(order)
+        if followed := layout.reshape(shape):
+            layout, moved = followed, moved.reshape(shape)
+        np.testing.assert_array_equal(layout.arrange(original), moved)
+        np.testing.assert_array_equal(layout.restore(moved), original)
