@@ -26,7 +26,7 @@ class OzakiOperand(Prepared):
         planes: int8 of shape (..., count, rows, K), with three times as many if it is complex.
         exponent: Each row's int32 exponent, (..., rows, 1).
         finite: Whether each row is finite, (..., rows, 1).
-        bounds: The guard's four float32 figures for each row, (..., rows, 4), if guarded.
+        bounds: The guard's five float32 figures for each row, (..., rows, 5), if guarded.
         magnitudes: The guard's lower bounds on the entries, (..., rows, K), if guarded.
         layout: How the array it stands for was rearranged.
         modular: Whether the planes are residues, or else slices.

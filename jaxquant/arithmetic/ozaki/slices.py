@@ -98,7 +98,7 @@ class Slices:
             byte, rest = carry(rest + digit, 8)
             return rest, byte.astype(jnp.int8)
 
-        return lax.scan(step, jnp.zeros(digits.shape[1:], jnp.int32), digits)[1]
+        return lax.scan(step, jnp.zeros_like(digits[0]), digits)[1]
 
     def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""

@@ -92,5 +92,6 @@ class OzakiProducts(RowProducts):
             byte, tally = lax.fori_loop(level, np.int32(code.count), add, tally).pop()
             return tally, byte.astype(jnp.int8)
 
-        zero = jnp.zeros(c.out_shape, jnp.int32)
+        # Inside a shard_map, a loop's carry must start out varying as its operands do.
+        zero = jnp.add(*(lax.full_like(x, 0, jnp.int32, c.out_shape) for x in (lhs, rhs)))
         return lax.scan(digit, Tally(zero, zero), np.arange(code.digits, dtype=np.int32))[1]

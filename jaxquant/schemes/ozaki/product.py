@@ -72,7 +72,7 @@ def _accepted(
     exponent = spread(lhs_rows.exponent, 0) + spread(rhs_rows.exponent, 1)
     scale = spread(scales[0], 0).times(spread(scales[1], 1))
     bounds = spread(lhs_bounds, 0), spread(rhs_bounds, 1)
-    return guard.accepted(*bounds, magnitude, exponent, scale, recipe, c.k, dtype)
+    return guard.accepted(*bounds, magnitude, exponent, scale, recipe, dtype)
 
 
 def emulate(c: Contraction, lhs: Operand, rhs: Operand, recipe: Recipe, backend: Any) -> jax.Array:

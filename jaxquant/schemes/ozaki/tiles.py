@@ -83,4 +83,6 @@ def by_tiles(
         part = product(_narrowed(c, tile), cut(lhs, 0, corner), cut(rhs, 1, corner))
         return lax.dynamic_update_slice(result, part, tuple(corner)), None
 
-    return lax.scan(fill, jnp.zeros(c.out_shape, c.dtype), corners)[0]
+    # Inside a shard_map, a loop's carry must start out varying as its operands do.
+    zeros = (lax.full_like(jax.tree.leaves(x)[0], 0, c.dtype, c.out_shape) for x in (lhs, rhs))
+    return lax.scan(fill, jnp.add(*zeros), corners)[0]

@@ -1,0 +1,132 @@
+"""Ozaki's time and workspace, beside its bare int8 products, native and ozaki-jax.
+
+python -m benchmarks.ozaki_speed overhead|guard|peer|scale [--n N] [--json FILE]
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxquant as jq
+from benchmarks.timing import Row, publish, race
+from jaxquant.arithmetic.ozaki.counts import automatic
+
+_SPEC, _MODULI = "ozaki2:16", 16
+
+
+def _operands(n: int, dtype: str = "float64") -> list[jax.Array]:
+    return [jnp.asarray(x, dtype) for x in np.random.default_rng(0).normal(size=(2, n, n))]
+
+
+def _ozaki(spec: str) -> Any:
+    return jq.with_precision(spec)(jnp.matmul)
+
+
+_native = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+
+
+def _compare(
+    n: int, calls: dict[str, Callable[[], Any]], rounds: int, label: str = "float64"
+) -> list[Row]:
+    """Each call's time, and its ratio to the first call's."""
+    times = race(calls, rounds)
+    first = next(iter(times.values()))
+    return [
+        {
+            "n": n,
+            "dtype": label,
+            "method": name,
+            "seconds": t.median,
+            "ratio": first.speedup_over(t),
+            "spread": f"{t.spread:.0%}",
+        }
+        for name, t in times.items()
+    ]
+
+
+def overhead(n: int, rounds: int) -> list[Row]:
+    """What splitting and joining add to the products."""
+    a, b = _operands(n)
+    codes = jnp.asarray(np.random.default_rng(0).integers(-128, 128, (n, n)), jnp.int8)
+    dims = (((1,), (1,)), ((), ()))
+    bare = jax.jit(
+        functools.partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=jnp.int32)
+    )
+    prepared, ozaki = jq.quantize_weights(jnp.matmul, _SPEC, a, b), _ozaki(_SPEC)
+    calls = {
+        f"{_MODULI} bare int8 products": lambda: [
+            bare(codes, codes).block_until_ready().shape for _ in range(_MODULI)
+        ],
+        _SPEC: lambda: ozaki(a, b),
+        f"{_SPEC}, lhs prepared": lambda: ozaki(prepared, b),
+        "native": lambda: _native(a, b),
+    }
+    return _compare(n, calls, rounds)
+
+
+def guard(n: int, rounds: int) -> list[Row]:
+    """What the guard adds to the same number of moduli."""
+    rows: list[Row] = []
+    for dtype in ("float64", "float32"):
+        count = automatic(True, np.finfo(dtype).nmant + 1, n).count
+        operands, specs = _operands(n, dtype), (f"ozaki2:{count}", "ozaki2")
+        calls: dict[str, Any] = {spec: functools.partial(_ozaki(spec), *operands) for spec in specs}
+        rows += _compare(n, calls, rounds, dtype)
+    return rows
+
+
+def peer(n: int, rounds: int) -> list[Row]:
+    """ozaki-jax at its defaults, which reach float64's accuracy."""
+    try:
+        import ozaki_jax
+    except ImportError:
+        raise SystemExit("This comparison needs ozaki-jax: install jaxquant[peers].") from None
+    (a, b), ozaki = _operands(n), _ozaki(_SPEC)
+    on_host = np.asarray(a), np.asarray(b)
+    calls = {_SPEC: lambda: ozaki(a, b), "ozaki-jax": lambda: ozaki_jax.matmul(*on_host)}
+    return _compare(n, calls, rounds)
+
+
+def scale(n: int, rounds: int) -> list[Row]:
+    """One call at `n`, and one at ten times its work."""
+    rows: list[Row] = []
+    for size in (n, round(n * 10 ** (1 / 3))):
+        operands = jax.block_until_ready(_operands(size))
+        compiled = _ozaki(_SPEC).lower(*operands).compile()
+        start = time.perf_counter()
+        compiled(*operands).block_until_ready()
+        seconds = time.perf_counter() - start
+        workspace = compiled.memory_analysis().temp_size_in_bytes
+        rows.append(
+            {
+                "n": size,
+                "seconds": seconds,
+                "workspace, MB": workspace // 10**6,
+                "over operands and result": workspace / (3 * 8 * size**2),
+            }
+        )
+    return rows
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (overhead, guard, peer, scale)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("study", choices=list(studies))
+    parser.add_argument("--n", type=int, help="the matrices' size: 2048, or 1024 for peer")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", help="also write the figures to this file")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    n = options.n or (1024 if options.study == "peer" else 2048)
+    publish(studies[options.study](n, options.rounds), options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""An operand split once gives the bits that it gives on the fly."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxquant as jq
+from jaxquant.formats.ozaki import OzakiOperand
+from tests.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
+
+
+@pytest.mark.parametrize(("spec", "dtype"), [("ozaki", "float32"), ("ozaki1:3", "complex64")])
+def test_a_prepared_operand_gives_the_same_bits_and_is_not_split_again(spec, dtype):
+    weight, x = operands("normal", 70, 150, 9, dtype)
+    weight[0], x[:3, 0] = 0, [0, 5, 2.0**40]
+    weight[0, :2] = 2.0**60, 3
+    prepared = jq.quantize_weights(jnp.matmul, spec, weight, x)
+    assert isinstance(prepared, OzakiOperand) and prepared.shape == weight.shape
+    assert_same_bits(prepared.dequantize(), weight)
+    result = matmul(spec)(prepared, x)
+    assert_same_bits(result, matmul(spec)(weight, x))
+    assert (result[0, 0] == 15) == (spec == "ozaki"), "the guard still has the array"
+    rounds = [
+        [line for line in matmul(spec).lower(w, x).as_text().splitlines() if "round_near" in line]
+        for w in (weight, prepared)
+    ]
+    assert [any("70x150" in line for line in lines) for lines in rounds] == [True, False]
+
+
+def test_stacked_and_reshaped_weights_are_prepared():
+    def model(weights, x):
+        return lax.scan(lambda x, w: (x @ w.reshape(8, 8), None), x, weights)[0]
+
+    rng = np.random.default_rng(0)
+    weights, x = (rng.normal(size=s).astype(np.float32) for s in ((3, 8, 2, 4), (5, 8)))
+    prepared = jq.quantize_weights(model, "ozaki2:5", weights, x)
+    assert "prepared weight" in jq.contractions(model, "ozaki2:5", prepared, x)[0].note
+    run = jq.with_precision("ozaki2:5")(model)
+    assert_same_bits(run(prepared, x), run(weights, x))
+
+
+def test_planes_of_another_count_are_not_used():
+    weight, x = operands("normal", 70, 150, 9, np.float32)
+    coarse = jq.quantize_weights(jnp.matmul, "ozaki2:3", weight, x)
+    assert_bounded(matmul("ozaki")(coarse, x)[:4], weight[:4], x)
+
+
+def test_gradients_pass_a_prepared_operand():
+    weight = np.array([[2.0**24, 1], [1, 1], [-(2.0**24), 1]], np.float32)
+    prepared = jq.quantize_weights(jnp.matmul, "ozaki2:8", weight, weight[0])
+    gradient = jax.jit(jax.grad(lambda x: matmul("ozaki2:8")(prepared, x).sum()))(weight[0])
+    assert gradient.tolist() == [1, 3]
