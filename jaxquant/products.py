@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant import primitive
 from jaxquant.contraction import Contraction
 from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.plan import Plan, Precision
+from jaxquant.interpreter import interpret
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
-from jaxquant.transform import with_precision
+from jaxquant.primitive import Recipe
 
 _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
@@ -23,12 +25,6 @@ _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
 
 def _product(lhs: Any, rhs: Any, dimension_numbers: Any, dtype: Any) -> jax.Array:
     return lax.dot_general(lhs, rhs, dimension_numbers, preferred_element_type=dtype)
-
-
-@functools.lru_cache(maxsize=128)
-def _compiled(plan: Plan, dimension_numbers: Any, dtype: Any) -> Any:
-    product = functools.partial(_product, dimension_numbers=dimension_numbers, dtype=dtype)
-    return with_precision(plan)(product)
 
 
 def _is_narrow(x: Any) -> bool:
@@ -50,35 +46,53 @@ def _operand(c: Contraction, x: Any, side: int) -> Any:
     return quantize(x.astype(jnp.float32), data_type.format(), c.contracted(side))
 
 
-def _usable(c: Contraction, x: Any, side: int) -> bool:
-    """Whether `x` is a QArray whose blocks lie along the contracted axes."""
-    if not isinstance(x, QArray) or any(len(block) > 2 for block in x.format.blocks.values()):
-        return False
+def _as_matrix(c: Contraction, x: Any, side: int) -> Any:
+    """A prepared operand as (batch, rows, K), if it was prepared along the contracted axes."""
+    if not isinstance(x, Prepared):
+        return None
+    if isinstance(x, QArray) and any(len(block) > 2 for block in x.format.blocks.values()):
+        return None
     stored = c.matrix_shape(side)
     wanted = Layout.identity(x.shape).transpose(c.order(side)).reshape(stored)
-    return x.layout.reshape(stored) == wanted and x.regroup(stored) is not None
+    aligned = x.layout.reshape(stored) == wanted and x.layout.stored[-1] == c.k
+    return x.regroup(stored) if aligned else None
 
 
-def _as_stored(c: Contraction, operands: list[Any]) -> tuple[Plan, list[Any]]:
-    """The plan that multiplies operands as they are, with no further rounding."""
-    usable = [side for side in (1, 0) if _usable(c, operands[side], side)]
-    transforms = [(operands[s].balance is not None, operands[s].rotated) for s in usable]
-    if len(usable) == 2 and (transforms[0] != transforms[1] or transforms[0][0]):
-        usable = usable[:1]
-    operands = [
-        x.dequantize() if isinstance(x, Prepared) and side not in usable else x
-        for side, x in enumerate(operands)
+def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> Recipe:
+    """`precision` with the rhs as the weight, or else one that rounds nothing further."""
+    if precision is not None:
+        forward = ContractionPrecision.parse(precision)
+        backward = forward if forward.kind is Kind.OZAKI else NATIVE
+        return Recipe(forward, (backward, backward), (False, True))
+    matrices = [
+        jax.eval_shape(functools.partial(_as_matrix, c, side=s), operands[s]) for s in (0, 1)
     ]
-    if not usable:
-        return Plan(NATIVE), operands
-    precision = ContractionPrecision(
+    side = 1 if isinstance(matrices[1], QArray) else 0
+    weight, other = matrices[side], matrices[1 - side]
+    if not isinstance(weight, QArray):
+        return Recipe(NATIVE)
+    smooth = weight.balance is not None
+    alike = isinstance(other, QArray) and other.balance is None and other.rotated == weight.rotated
+    forward = ContractionPrecision(
         Kind.QUANTIZE,
-        weights=operands[usable[0]].format,
-        activations=operands[0].format if len(usable) == 2 else None,
-        smooth=transforms[0][0],
-        rotate=transforms[0][1],
+        weights=weight.format,
+        activations=other.format if alike and not smooth else None,
+        smooth=smooth,
+        rotate=weight.rotated,
     )
-    return Plan(precision, weights=usable[0]), operands
+    return Recipe(forward, weights=(side == 0, side == 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _replaced(c: Contraction, recipe: Recipe, *operands: Any) -> jax.Array:
+    scheme = recipe.scheme(jax.default_backend())
+    matrices = [_as_matrix(c, x, side) for side, x in enumerate(operands)]
+    prepared = [x if scheme and scheme.accepts(x, s) else None for s, x in enumerate(matrices)]
+    common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
+    arrays = [(x.dequantize() if isinstance(x, Prepared) else x).astype(common) for x in operands]
+    product = functools.partial(_product, dimension_numbers=c.dimension_numbers, dtype=c.dtype)
+    multiply = functools.partial(primitive.multiply, recipe=recipe, prepared=prepared)
+    return interpret(product, arrays, {}, lambda found: multiply, weights=())
 
 
 def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | None:
@@ -96,7 +110,7 @@ def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | No
     return total + y * z * c.k
 
 
-def _accumulator(given: Any, plan: Plan) -> Any:
+def _accumulator(given: Any, precision: ContractionPrecision) -> Any:
     """The float type of the sum, or None for the operands' own."""
     if given is None or DataType.of(given) is DataType.UNDEF:
         return None
@@ -106,11 +120,10 @@ def _accumulator(given: Any, plan: Plan) -> Any:
         raise ValueError(f"The accumulator is one of {names}, not {accumulator.name}.")
     if accumulator is not DataType.S32:
         return _available(accumulator)
-    formats = [format for _, precision in plan.rules for format in precision.formats]
-    if not all(format and format.integer for format in formats):
+    if not all(format and format.integer for format in precision.formats):
         raise ValueError(
             f"An S32 accumulator needs integers on both sides, with scales along the contracted "
-            f"axes, but this product is {plan}. Use F32."
+            f"axes, but this product is {precision}. Use F32."
         )
     return jnp.dtype(jnp.float32)
 
@@ -142,7 +155,7 @@ def dot_general(
     lhs: ArrayLike | QArray,
     rhs: ArrayLike | QArray,
     dimension_numbers: lax.DotDimensionNumbers,
-    precision: "Precision | None" = None,
+    precision: str | Format | ContractionPrecision | None = None,
     *,
     accumulator: DataType | DTypeLike | None = None,
     output: Format | str | DataType | DTypeLike | None = None,
@@ -182,14 +195,13 @@ def dot_general(
     c = Contraction(given[0].shape, given[1].shape, dims, jnp.dtype(jnp.float32))
 
     operands = [_operand(c, x, side) for side, x in enumerate(given)]
-    if precision is None:
-        plan, operands = _as_stored(c, operands)
-    else:
-        plan = precision if isinstance(precision, Plan) else Plan(precision, weights=1)
-    dtype = _accumulator(accumulator, plan)
+    recipe = _recipe(c, operands, precision)
+    dtype = _accumulator(accumulator, recipe.forward)
     asks_s32 = accumulator is not None and DataType.of(accumulator) is DataType.S32
 
-    total = None
+    if recipe.forward.kind is Kind.QUANTIZE and any(x.dtype.kind == "c" for x in operands):
+        raise TypeError("Complex operands cannot be quantized. Only Ozaki serves them.")
+
     integers = all(_is_narrow(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in given)
     if integers and precision is None and (dtype is None or asks_s32):
         total = _exact_sum(c, *given)  # type: ignore[arg-type]
@@ -199,18 +211,9 @@ def dot_general(
         common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
         wide = jnp.promote_types(common, jnp.promote_types(dtype or common, jnp.float32))
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
-        operands = [_with_dtype(x, common) for x in operands]
-        total = _compiled(plan, dims, wide)(*operands)
+        total = _replaced(dataclasses.replace(c, dtype=wide), recipe, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:
         total = total if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(jnp.float32)
         return quantize(total, Format.parse(output), scale=scale, offset=offset)
     return total if data_type is DataType.UNDEF else _converted(total, data_type)
-
-
-def _with_dtype(x: Any, dtype: Any) -> Any:
-    if isinstance(x, QArray):
-        return dataclasses.replace(x, dtype=dtype)
-    return (
-        x if x.dtype == dtype else (x.dequantize() if isinstance(x, Prepared) else x).astype(dtype)
-    )

@@ -59,6 +59,11 @@ def _spell(path: tuple[Key, ...]) -> str:
     return "/".join(map(str, path)) or "value"
 
 
+def _checksum(x: np.ndarray) -> int:
+    kind = f"{tensorfile.CODES[x.dtype]}{list(x.shape)}"
+    return zlib.crc32(tensorfile.as_bytes(x).data, zlib.crc32(kind.encode()))
+
+
 class _Writer:
     """Turns a tree into records, and collects its arrays."""
 
@@ -81,7 +86,7 @@ class _Writer:
         while name in self.tensors or name == tensorfile.METADATA:
             name += "'"
         self.tensors[name] = x
-        return record | {"tensor": name, "crc32": zlib.crc32(tensorfile.as_bytes(x).data)}
+        return record | {"tensor": name, "crc32": _checksum(x)}
 
     def record(self, x: Any, path: tuple[Key, ...] = ()) -> Record:
         if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
@@ -136,7 +141,7 @@ class _Omitted(NamedTuple):
 
 def _array(record: Record, reader: tensorfile.Reader) -> Any:
     x = reader.read(record["tensor"])
-    if zlib.crc32(tensorfile.as_bytes(x).data) != record["crc32"]:
+    if _checksum(x) != record["crc32"]:
         raise ValueError(f"the tensor {record['tensor']!r} does not match its checksum")
     if "dtype" in record:
         x = x.reshape(-1).view(jnp.dtype(record["dtype"])).reshape(x.shape[:-1])
@@ -175,7 +180,7 @@ def _restore(record: Record, reader: tensorfile.Reader) -> Any:
 
 def _read(reader: tensorfile.Reader) -> Any:
     version = str(reader.metadata.get(_VERSION_KEY, ""))
-    if not version.isdecimal():
+    if not version.isdecimal() or int(version) < 1:
         raise ValueError(
             "is a safetensors file that jaxquant did not write. Read it with the safetensors "
             "package, and pass its weights to quantize_weights."

@@ -17,6 +17,8 @@ Shape = tuple[int, ...]
 
 # With up to this many rows on one side, reading the other side costs more than multiplying.
 FEW_ROWS = 32
+# XLA gives each block an 8-bit product of its own only from this length up.
+LONG_BLOCK = 128
 # The entries that are decoded at a time: for a CPU's cache, and for an accelerator's many cores.
 _CPU_TILE, _DEVICE_TILE = 2**20, 2**24
 

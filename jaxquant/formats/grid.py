@@ -94,19 +94,26 @@ def _stored(name: str, value: jax.Array, format: Format) -> jax.Array:
     return scales.store(scales.read(value), scale)
 
 
+def _out_of_range(value: jax.Array, stored: jax.Array, format: Format) -> jax.Array:
+    low, high, _ = _whole_range("offset", format) or (0, 0, None)
+    value, stored = (x.ravel().astype(jnp.float32) for x in (value, stored))
+    return jnp.any((value != stored) | (value < float(low)) | (value > float(high)))
+
+
 def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
     """Given parameters in their storage types, with the rank of `shape`.
 
     A scale that comes without its offset or outer scale has an offset of 0 and an outer of 1.
 
     Raises:
-        ValueError: If a parameter does not suit the format or the shape. The values of traced
-            parameters cannot be checked.
+        ValueError: If a parameter does not suit the format or the shape. A traced zero point
+            that its type cannot hold makes the scales NaN instead.
     """
     given = grid.arrays()
     if "scale" in given:
         neutral = {"offset": np.float32(0), "outer": np.float32(1)}
         given = {name: neutral[name] for name in neutral if name in format.blocks} | given
+    lost = None
     for name, value in given.items():
         if name not in format.blocks:
             remedy = " Add the option :zp or :offset to the format." * (name == "offset")
@@ -129,4 +136,8 @@ def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
                 "again with this model and format."
             )
         given[name] = _stored(name, value.reshape(sizes), format)
+        if name == "offset" and isinstance(value, jax.core.Tracer) and _whole_range(name, format):
+            lost = _out_of_range(value, given[name], format)
+    if lost is not None and (name := next((n for n in ("outer", "scale") if n in given), "")):
+        given[name] = jnp.where(lost, jnp.full_like(given[name], jnp.nan), given[name])
     return Grid(**given)

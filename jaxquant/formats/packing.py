@@ -30,7 +30,7 @@ def _restream(x: jax.Array, old: int, new: int, count: int) -> jax.Array:
     x = x.reshape(*x.shape[:-1], groups, period // old).astype(jnp.uint32)
     x &= jnp.uint32((1 << old) - 1)
     if old % new == 0:
-        words = x >> jnp.arange(0, old, new, dtype=jnp.uint32)
+        words = x >> jnp.arange(0, old, new, dtype=jnp.uint32).reshape(*[1] * (x.ndim - 1), -1)
     else:
         columns = []
         for start in range(0, period, new):

@@ -29,7 +29,7 @@ def _distances(points: jax.Array, centres: jax.Array) -> jax.Array:
     total = jnp.zeros((len(points), len(centres)), points.dtype)
     for axis in range(points.shape[1]):
         column = points[:, axis, None]
-        total += jnp.where(jnp.isnan(column), 0, jnp.square(column - centres[:, axis]))
+        total += jnp.where(jnp.isnan(column), 0, jnp.square(column - centres[None, :, axis]))
     return total
 
 

@@ -18,7 +18,14 @@ from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.static import Static
 from jaxquant.schemes import quantized_routes as routes
-from jaxquant.schemes.quantized_operands import Linear, Rounded, from_view, linear, to_view
+from jaxquant.schemes.quantized_operands import (
+    Linear,
+    Rounded,
+    fits_int8,
+    from_view,
+    linear,
+    to_view,
+)
 
 Operand = jax.Array | QArray
 
@@ -56,8 +63,7 @@ class QuantizedScheme:
                 )
 
     def note(self, c: Contraction) -> str | None:
-        reason = routes.choose_route(c, self.formats).reason
-        return f"dequantized: {reason}" if reason else None
+        return routes.note_on(c, self.formats)
 
     def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> QArray:
         """With `smooth` but no static balance, the other side is taken to have even columns."""
@@ -222,12 +228,13 @@ class _Side:
         return Linear([(1, codes)], split(join(step_of(peak, limit))))
 
     def view(self, backend: Backend) -> Linear | jax.Array:
-        """The int8 linear form with one block to a row, or the floats, as a view."""
-        c, side = self.c, self.side
-        if self.format is None:
-            assert not isinstance(self.x, QArray)
-            return to_view(c, self.x, side)
-        if self.format.offset or isinstance(self.x, QArray):
+        """What meets packed weights: the int8 linear form, or the floats, as a view."""
+        c, side, format = self.c, self.side, self.format
+        # For a few rows, folding a zero point in would cost a second pass over the weights.
+        shifted = format and (format.offset or not fits_int8(format))
+        if format is None or (shifted and routes.has_few_rows(c, side)):
+            return to_view(c, self.values(), side)
+        if format.offset or isinstance(self.x, QArray):
             return linear(self.rounded(), "int8", None)
         form = self.by_rows("int8", backend)
         return Linear(

@@ -48,7 +48,7 @@ def _doubling(format: Format) -> int:
     return 2 if format.integer and format.integer.shift % 1 else 1
 
 
-def _fits_int8(format: Format, times: int = 1) -> bool:
+def fits_int8(format: Format, times: int = 1) -> bool:
     """Whether an integer's levels, less any zero point and `times` larger, are all int8."""
     integer, offset = format.integer, format.offset
     if integer is None or (offset and offset.dtype == "s32"):
@@ -64,7 +64,7 @@ def _fits_int8(format: Format, times: int = 1) -> bool:
 def _expands(format: Format) -> bool:
     """Whether codes times their whole multipliers are int8 under one scale per row (LPBQ)."""
     bits = format.scale.multiplier_bits if format.scale else 0
-    return bool(bits and format.outer and not format.outer[-1] and _fits_int8(format, 2**bits))
+    return bool(bits and format.outer and not format.outer[-1] and fits_int8(format, 2**bits))
 
 
 def _least(element: Float) -> float:
@@ -127,7 +127,7 @@ def _integer_planes(
             None,
             unit,
         )
-    if carrier == "int8" and _fits_int8(format):
+    if carrier == "int8" and fits_int8(format):
         if format.offset and format.offset.is_zero_point:
             codes -= blocks.expand(x.grid.offset, format.blocks["offset"], x.shape)
         codes = codes * times + int(integer.shift * times)

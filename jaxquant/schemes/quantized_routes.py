@@ -15,7 +15,7 @@ from jax import lax
 from jaxquant.arithmetic.rounding import Step, rescale, split_step
 from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
 from jaxquant.formats import Format, Grid, Integer, codec, packing
-from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles, pad_last
+from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles, pad_last
 from jaxquant.formats.floats import invert
 from jaxquant.schemes.quantized_operands import (
     Linear,
@@ -103,6 +103,20 @@ def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
     if (length and length < _SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
         return Route("dequantized", reason=f"no block product takes blocks of {length or c.k}")
     return Route("blocks", carrier, length)
+
+
+def note_on(c: Contraction, formats: Sequence[Format | None]) -> str | None:
+    """Says where a contraction is not computed by 8-bit products."""
+    route = choose_route(c, formats)
+    if route.kind == "dequantized":
+        return f"dequantized: {route.reason}"
+    if route.kind == "packed" and has_few_rows(c, 1 - route.weight):
+        return "4-bit weights are dequantized a tile at a time"
+    if None in formats:
+        return "dequantized: only one operand is rounded"
+    if route.kind != "rows" and (length := route.length or c.k) < LONG_BLOCK:
+        return f"dequantized on the xla backend: blocks of {length} are short"
+    return None
 
 
 def in_own_axes(c: Contraction, x: Linear, side: int) -> Linear:

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.contraction import Contraction
-from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles
+from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles
 from jaxquant.formats.packing import unpack
 from jaxquant.kernels.xla.rows import RowProducts
-
-_LONG_BLOCK = 128
 
 
 class BlockProducts(RowProducts):
@@ -33,7 +31,7 @@ class BlockProducts(RowProducts):
         length = c.k // rhs_scale.shape[2]
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
         native = lhs.dtype == jnp.int8 or self.target.platform != "cpu"
-        if native and length >= _LONG_BLOCK and not self.target.partitioned:
+        if native and length >= LONG_BLOCK and not self.target.partitioned:
             return self._block_by_block(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         if self.target.platform != "cpu" or not self._has_few_rows(c):
             return _float_dot(_scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)).astype(c.dtype)

@@ -1,0 +1,122 @@
+"""Products with prepared weights, as speed-ups over float32, beside Qwix and ONNX Runtime.
+
+Run `python -m benchmarks.prepared`. Every figure includes rounding the activations, but for "bare":
+the int8 product alone, which bounds what an int8 format can reach. A peer that is not installed
+is left out.
+"""
+
+import argparse
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxquant as jq
+from benchmarks.timing import publish, race
+from jaxquant.contraction import Contraction, Target
+from jaxquant.kernels import Dispatcher
+
+SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), (1, 4096, 11008))
+SPECS = ("int8", "w=int4/128,a=int8", "w=int4/128")
+BLOCK = 128
+MATMUL = (((1,), (0,)), ((), ()))
+
+Run = Callable[[], Any]
+
+
+def dense(w: Any, x: jax.Array) -> jax.Array:
+    return x @ w
+
+
+def ours(spec: str, small: jq.QArray, x: jax.Array) -> Run:
+    return functools.partial(jax.jit(jq.with_precision(spec)(dense)), small, x)
+
+
+def bare(small: jq.QArray, x: jax.Array) -> Run:
+    c = Contraction(x.shape, small.codes.shape, (((1,), (1,)), ((), ())), x.dtype)
+    dot = functools.partial(Dispatcher("xla", Target("cpu")).dot, c)
+    return functools.partial(jax.jit(dot), jq.quantize(x, "int8").codes, small.codes)
+
+
+def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Run:
+    import qwix
+
+    tiles = {} if spec == "int8" else {0: BLOCK}
+    dtype = jnp.int4 if tiles else jnp.int8
+    small = jax.jit(lambda w: qwix.quantize(w, dtype, channelwise_axes=[1], tiled_axes=tiles))(w)
+
+    def product(small: Any, x: jax.Array) -> jax.Array:
+        lhs = qwix.quantize(x, jnp.int8, channelwise_axes=[0]) if "int8" in spec else x
+        return qwix.dot_general(lhs, small, MATMUL)
+
+    return functools.partial(jax.jit(product), small, x)
+
+
+def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Run:
+    """DynamicQuantizeMatMul for int8, and MatMulNBits for int4, on our codes and scales."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    (k, n), codes = small.shape, np.asarray(small.codes)
+    if spec == "int8":
+        operation, codes, options = "DynamicQuantizeMatMul", codes.T, {}
+    else:
+        operation, codes = "MatMulNBits", (codes ^ 0x88).reshape(n, -1, BLOCK // 2)
+        level = 4 if "int8" in spec else 1
+        options = {"K": k, "N": n, "bits": 4, "block_size": BLOCK, "accuracy_level": level}
+    node = helper.make_node(operation, ["x", "w", "s"], ["y"], domain="com.microsoft", **options)
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy"]
+    constants = {"w": codes, "s": np.asarray(small.scale).ravel()}
+    tensors = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "dense", *ends, tensors)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    settings = onnxruntime.SessionOptions()
+    # Spinning threads would take the cores from the next candidate.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    feed = {"x": np.asarray(x)}
+    return lambda: session.run(None, feed)[0]
+
+
+def measure(shape: tuple[int, int, int], rounds: int) -> list[dict[str, Any]]:
+    (m, k, n), rng = shape, np.random.default_rng(0)
+    x, w = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in ((m, k), (k, n)))
+    runs: dict[str, Run] = {"float32": functools.partial(jax.jit(dense), w, x)}
+    for spec in SPECS:
+        small = jq.quantize(w, "int8" if spec == "int8" else f"int4/{BLOCK}", axis=0)
+        runs[f"{spec} jaxquant"] = ours(spec, small, x)
+        if importlib.util.find_spec("qwix"):
+            runs[f"{spec} Qwix"] = qwix_run(spec, w, x)
+        if importlib.util.find_spec("onnxruntime"):
+            runs[f"{spec} ONNX Runtime"] = onnx_run(spec, small, x)
+        if spec == "int8":
+            runs[f"{spec} bare"] = bare(small, x)
+    timings = race(runs, rounds)
+    native = timings.pop("float32")
+    rows = {
+        spec: {"M×K×N": "×".join(map(str, shape)), "float32 ms": native.median * 1e3, "spec": spec}
+        for spec in SPECS
+    }
+    for name, timing in timings.items():
+        spec, _, who = name.partition(" ")
+        rows[spec][who] = timing.speedup_over(native)
+    return list(rows.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rows", type=int, nargs="*", help="only the shapes with these M")
+    parser.add_argument("--json", help="also write the rows to this file")
+    options = parser.parse_args()
+    shapes = [shape for shape in SHAPES if not options.rows or shape[0] in options.rows]
+    publish([row for shape in shapes for row in measure(shape, options.rounds)], options.json)
+
+
+if __name__ == "__main__":
+    main()
