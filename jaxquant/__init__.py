@@ -1,6 +1,9 @@
 """Quantized and Ozaki-emulated contractions for any JAX function."""
 
+from jaxquant import interchange
+from jaxquant.analysis.errors import error_report
 from jaxquant.analysis.fallbacks import fallbacks
+from jaxquant.analysis.search import search_precision
 from jaxquant.formats import (
     DataType,
     Format,
@@ -13,6 +16,7 @@ from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
 from jaxquant.products import dot_general
 from jaxquant.ptq.calibrate import calibrate
+from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
@@ -31,10 +35,14 @@ __all__ = [
     "calibrate",
     "contractions",
     "dot_general",
+    "error_report",
     "fallbacks",
+    "gptq",
+    "interchange",
     "load",
     "quantize",
     "quantize_weights",
     "save",
+    "search_precision",
     "with_precision",
 ]

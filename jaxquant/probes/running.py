@@ -1,6 +1,5 @@
 """Runs a function natively over batches, and lets a caller look at each site's operands."""
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -65,11 +64,16 @@ def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> No
     jax.debug.callback(arrive, tuple(index), values)
 
 
-def gathered(x: jax.Array) -> jax.Array:
-    """`x` without explicit sharding, so that its axes can be merged."""
+def _gathered(x: jax.Array) -> jax.Array:
     if not any(jax.typeof(x).sharding.spec):
         return x
     return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
+
+
+def unsharded(product: Product) -> Product:
+    """The same product without explicit shardings, so that its operands' axes can be merged."""
+    lhs, rhs = (Value(_gathered(x.array), x.trail) for x in (product.lhs, product.rhs))
+    return Product(lhs, rhs, {**product.params, "out_sharding": None})
 
 
 def label(name: str, layer: Layer) -> str:
@@ -97,10 +101,8 @@ class _Observer:
         return functools.partial(self._multiply, found, scheme)
 
     def _multiply(self, found: Found, scheme: QuantizedScheme, product: Product) -> jax.Array:
-        lhs, rhs = (Value(gathered(x.array), x.trail) for x in (product.lhs, product.rhs))
-        params = {**product.params, "out_sharding": None}
-        whole = dataclasses.replace(product, lhs=lhs, rhs=rhs, params=params)
-        if lhs.array.size and rhs.array.size and self.look(found, whole, scheme):
+        whole = unsharded(product)
+        if all(x.size for x in whole.arrays) and self.look(found, whole, scheme):
             own = self.positions.setdefault(found.name, len(self.positions))
             outer = self.positions.setdefault(id(found.loops[0]), own) if found.loops else own
             finite = [jnp.isfinite(x).all() for x in whole.arrays]

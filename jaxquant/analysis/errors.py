@@ -1,0 +1,166 @@
+"""Finds the sites that a precision hurts."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxquant import progress
+from jaxquant.analysis.operands import statistics
+from jaxquant.analysis.report import ErrorReport, Pair, SiteError
+from jaxquant.interpreter import Found, Product, compat
+from jaxquant.plan import Plan, Precision
+from jaxquant.precision import NATIVE, Kind
+from jaxquant.probes import harm as harms
+from jaxquant.probes.distance import distances, gap, norm
+from jaxquant.probes.harm import Call, Sensitivities, Spot, Switchboard
+from jaxquant.probes.running import Layer, send, unsharded
+from jaxquant.replacer import Replacer, decide, static_at
+
+# Estimates give way to measurements until this many of the worst are measured, or runs are spent.
+_CONFIRMED = 3
+_MAX_CONFIRMATIONS = 8
+
+
+@dataclasses.dataclass
+class _Tally:
+    """What one spot has reported, over all of its runs."""
+
+    gap: float = 0.0
+    norm: float = 0.0
+    sides: tuple[dict[str, float], ...] = dataclasses.field(default_factory=lambda: ({}, {}))
+
+    def add(self, gap: Any, norm: Any, sides: Sequence[dict[str, Any]]) -> None:
+        self.gap, self.norm = math.hypot(self.gap, gap), math.hypot(self.norm, norm)
+        for total, side in zip(self.sides, sides, strict=True):
+            for name, value in side.items():
+                values = (total.get(name, 0.0), float(value))
+                total[name] = max(values) if name == "outliers" else sum(values)
+
+    @property
+    def error(self) -> float:
+        return self.gap and (self.gap / self.norm if self.norm else math.inf)
+
+    def pair(self, name: str) -> Pair:
+        lhs, rhs = (
+            side[name] / (1 if name == "outliers" else max(side["entries"], 1))
+            if name in side
+            else None
+            for side in self.sides
+        )
+        return lhs, rhs
+
+
+def _inspect(
+    plan: Plan,
+    tallies: dict[Spot, _Tally],
+    found: Found,
+    product: Product,
+    result: jax.Array,
+    native: jax.Array,
+) -> None:
+    def receive(layer: Layer, *values: Any) -> None:
+        tallies[found.name, layer].add(*values)
+
+    recipe: Any = decide(plan, found)[0]
+    static = static_at(plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
+    sides = statistics(unsharded(product), recipe.scheme(compat.default_platform()), static)
+    send(receive, found.layer, gap(result, native), norm(native), sides)
+
+
+def _bytes_of(found: Found) -> int:
+    return found.repeats * sum(x.size * x.dtype.itemsize for x in (*found.operands, found.result))
+
+
+def error_report(
+    fn: Callable[..., Any], precision: Precision, /, *args: Any, **kwargs: Any
+) -> ErrorReport:
+    """Runs `fn`, and lists its sites by the harm that `precision` does there to its output.
+
+    Errors are Euclidean, and relative to the native run. If the output has several arrays, their
+    errors add in squares; that of an integer array is the share of its entries that change.
+
+    Whatever the number of sites, at most two programs are compiled. A small function is run once
+    for each site. In a large one, a backward pass estimates every harm; the worst, and those that
+    no gradient reaches, are then measured.
+
+    Args:
+        fn: The undecorated function.
+        precision: What it would be decorated with.
+        *args: Its arguments, as real arrays.
+        **kwargs: The same.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> model = lambda p, x: x @ p["tame"] + x @ p["wild"]
+        >>> params = {"tame": jnp.array([1.0, 1.0]), "wild": jnp.array([1000.0, 3.0])}
+        >>> report = error_report(model, "int8", params, jnp.array([0.0, 1.0]))
+        >>> [(site.path, site.harm, site.underflow[1]) for site in report]
+        [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
+    """
+    plan, call = Plan(precision), Call(args, kwargs)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
+        raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
+    listing = Replacer(plan)
+    sites = harms.survey(fn, plan, call, listing)
+    listing.warn_of_idle_patterns()
+    listing.warn_if_idle(fn)
+    spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
+
+    tallies: dict[Spot, _Tally] = collections.defaultdict(_Tally)
+    board = Switchboard(fn, [plan], functools.partial(_inspect, plan, tallies))
+    measured: dict[Spot, float] = {}
+    estimated: dict[Spot, float] = {}
+    with progress.bar("measuring", None) as advance:
+        native = board.inspect(sites, call)
+
+        def measure(*chosen: Spot) -> float:
+            output = board.run(sites, call, dict.fromkeys(chosen, 0))
+            advance()
+            return math.hypot(*distances(output, native))
+
+        total = measure(*spots)
+        if len(spots) > _MAX_CONFIRMATIONS and not harms.is_cheap(sites, len(spots)):
+            estimates = Sensitivities(fn, [plan]).estimate(sites, call)
+            estimated = {spot: float(harm[0]) for spot, harm in estimates.items()}
+        for spot in spots:
+            if spot not in estimated:
+                measured[spot] = measure(spot) if tallies[spot].gap else 0.0
+        for _ in range(_MAX_CONFIRMATIONS):
+            known = measured | estimated
+            worst = sorted(known, key=known.__getitem__, reverse=True)[:_CONFIRMED]
+            if doubtful := [spot for spot in worst if spot in estimated]:
+                del estimated[doubtful[0]]
+                measured[doubtful[0]] = measure(doubtful[0])
+
+    all_flops, all_bytes = (max(sum(map(f, sites)), 1) for f in (harms.flops_of, _bytes_of))
+    rows = []
+    for found in sites:
+        recipe, reason = decide(plan, found)
+        used = recipe.precision(listing.platform) if recipe and not reason else NATIVE
+        layers = math.prod(found.layers)
+        rows += [
+            SiteError(
+                path=found.path,
+                name=found.name,
+                layer=spot[1],
+                precision=used,
+                reason=reason,
+                source=found.source,
+                harm=measured.get(spot, estimated.get(spot, 0.0)),
+                estimated=spot in estimated,
+                error=tallies[spot].error,
+                flops_share=harms.flops_of(found) / layers / all_flops,
+                bytes_share=_bytes_of(found) / layers / all_bytes,
+                clipped=tallies[spot].pair("clipped"),
+                underflow=tallies[spot].pair("underflow"),
+                outliers=tallies[spot].pair("outliers"),
+            )
+            for spot in harms.spots_of(found)
+        ]
+    rows.sort(key=lambda site: (-site.harm, -site.error, site.reason is not None))
+    return ErrorReport(rows, total)

@@ -1,0 +1,116 @@
+"""Orders mixes of precisions from the cheapest to the most exact, and spells each in few rules.
+
+Nothing here runs a function. A *choice* gives each site the position of its precision.
+
+    >>> names = [(f"h{i}/{role}",) * 2 for i in range(3) for role in ("attn", "mlp")]
+    >>> rules_for(dict(zip(names, ["int8", "int4"] * 2 + ["int8", "native"])))
+    {'h2/mlp': 'native', 'h*/mlp': 'int4', '*': 'int8'}
+"""
+
+import collections
+import glob
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jaxquant.plan import matches
+from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant
+
+T = TypeVar("T", bound=Hashable)
+# A site's path and name.
+Address = tuple[str, str]
+
+# Up to this many sites are each decided alone. More are decided by role, but for a few exceptions.
+_FEW = 12
+_EXCEPTIONS = 6
+# Counts with which guarded Ozaki serves float64; it pays for its guard on top.
+_GUARDED = {OzakiVariant.MODULAR: 16.5, OzakiVariant.SLICING: 9.5}
+
+
+def price(precision: ContractionPrecision) -> float:
+    """The nominal cost of an operation, in units of an int8 one. Native float32 would be 4."""
+    if precision.kind is Kind.OZAKI:
+        count = precision.parameter or _GUARDED[precision.variant or OzakiVariant.MODULAR]
+        return count if precision.variant is OzakiVariant.MODULAR else count * (count + 1) / 2
+    bits = 0.0
+    for format in precision.formats:
+        block = format and format.scale and format.scale.block[-1]
+        bits += 32 if format is None else format.bits + (16 / block if block else 0)
+    return bits / 16 * (1 + 0.03 * precision.smooth + 0.2 * precision.rotate)
+
+
+def role(path: str) -> str:
+    """A glob for a path and its like in other layers: `h3/mlp:h/3/w` gives `h*/mlp:h/*/w`.
+
+    Numbers that end a name, as in `conv1` and `conv2`, stand for layers too.
+    """
+    return re.sub(r"[0-9]+", "*", glob.escape(path))
+
+
+def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
+    """Groups of sites to be decided together: each role, less the few that stand out in it."""
+    if len(sites) <= _FEW:
+        return [[i] for i in range(len(sites))]
+    roles = collections.defaultdict(list)
+    for i, (path, _) in enumerate(sites):
+        roles[role(path)].append(i)
+    alone = []
+    for i in np.argsort(-harms, kind="stable").tolist():
+        members = roles[role(sites[i][0])]
+        if len(alone) < _EXCEPTIONS and harms[i] > 3 * np.median(harms[members]):
+            members.remove(i)
+            alone.append([i])
+    return alone + [members for members in roles.values() if members]
+
+
+def climb(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """The cheapest choice for each unit, and steps (unit, choice), the best value for cost first.
+
+    Both arrays are (units, choices), and harms add up. Each unit's steps end at its last choice.
+    """
+    start, steps = [], []
+    for unit, (cost, harm) in enumerate(zip(costs, harms, strict=True)):
+        front: list[int] = []
+        for choice in np.lexsort((harm, cost)).tolist():
+            if not front or harm[choice] < harm[front[-1]]:
+                front.append(choice)
+        front += [len(cost) - 1] * (front[-1] != len(cost) - 1)
+        start.append(front[0])
+        worth = np.inf
+        for i, here in enumerate(front[:-1]):
+            # A poor step may open the way to a good one, so it takes the best slope ahead.
+            ahead = front[i + 1 :]
+            slopes = (harm[here] - harm[ahead]) / np.maximum(cost[ahead] - cost[here], 1e-30)
+            worth = min(worth, slopes.max())
+            steps.append((-worth, len(steps), unit, ahead[0]))
+    return np.array(start), [step[2:] for step in sorted(steps)]
+
+
+def rules_for(wanted: Mapping[Address, T]) -> dict[str, T]:
+    """Few rules that give each site what it wants, the first match winning."""
+    by_role = collections.defaultdict(list)
+    for site in wanted:
+        by_role[role(site[0])].append(site)
+
+    def wrong(rules: list[tuple[str, T]], sites: Sequence[Address]) -> list[Address]:
+        given = (next(v for pattern, v in rules if matches(pattern, *site)) for site in sites)
+        return [site for site, value in zip(sites, given, strict=True) if value != wanted[site]]
+
+    def above(default: T) -> list[tuple[str, T]]:
+        rules = [("*", default)]
+        for pattern, sites in by_role.items():
+            usual = collections.Counter(wanted[site] for site in sites).most_common(1)[0][0]
+            covered = [site for site in wanted if matches(pattern, *site)]
+            if len(wrong([(pattern, usual)], covered)) + 1 < len(wrong(rules, covered)):
+                rules.insert(0, (pattern, usual))
+        # A first site's name is also the path of its repeats, so theirs must come above it.
+        for site in wanted:
+            if wrong(rules, [site]):
+                rules.insert(0, (glob.escape(site[1]), wanted[site]))
+        used = {next(i for i, r in enumerate(rules) if matches(r[0], *site)) for site in wanted}
+        return [rules[i] for i in sorted(used)]
+
+    usual_first = collections.Counter(wanted.values()).most_common()
+    return dict(min((above(default) for default, _ in usual_first), key=len))

@@ -1,0 +1,154 @@
+"""Runs plans on sample batches for the search, and says what each costs and how far it strays."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.analysis import ladder
+from jaxquant.interpreter import Found, interpret
+from jaxquant.plan import Plan
+from jaxquant.precision import ContractionPrecision
+from jaxquant.probes import harm as harms
+from jaxquant.probes.distance import distances, numeric_leaves
+from jaxquant.probes.harm import Call, Sensitivities, Switchboard
+from jaxquant.probes.running import compiled
+from jaxquant.replacer import Replacer
+
+Metric = Callable[[Any, Any], Any]
+# The precision of each site, in program order.
+Mix = tuple[ContractionPrecision, ...]
+
+# Stands for a harm that is not finite, in sums and differences.
+_RUIN = 1e100
+
+
+class Trials:
+    """Runs plans on the batches, and remembers how each did.
+
+    Attributes:
+        sites: Those that some candidate replaces, in any batch.
+        errors: Of each mix that was run. A failed one may not have seen all batches.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        calls: list[Call],
+        base: Plan,
+        candidates: Sequence[ContractionPrecision],
+        metric: Metric | None,
+        tolerance: float,
+    ) -> None:
+        self.fn, self.calls, self.base = fn, calls, base
+        self.metric, self.tolerance = metric, tolerance
+        self.errors: dict[Mix, float] = {}
+        self.advance: Callable[[], object] = lambda: None
+
+        shapes = [str(jax.tree.map(_shape, call)) for call in calls]
+        distinct = dict(zip(shapes, calls, strict=True))
+        surveys = {shape: harms.survey(fn, base, call) for shape, call in distinct.items()}
+        self.surveys = [surveys[shape] for shape in shapes]
+        plans = [base.replace(rules=candidate) for candidate in candidates]
+        sites: dict[str, Found] = {}
+        flops: dict[str, float] = {}
+        for found in (found for survey in self.surveys for found in survey):
+            if any(harms.replaces(plan, found) for plan in plans):
+                sites.setdefault(found.name, found)
+                flops[found.name] = flops.get(found.name, 0) + max(harms.flops_of(found), 1)
+        self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
+        self.native_price = max(4.0, *(2 * ladder.price(c) for c in candidates))
+
+        native = compiled(lambda *args: interpret(fn, args, {}, lambda _: None, base.weights))
+        self.natives = [jax.device_get(native(*call.args)) for call in calls]
+        for number, output in enumerate(self.natives):
+            if any(np.isnan(x).any() for x in numeric_leaves(output)):
+                raise ValueError(
+                    f"The native output for batch {number} holds NaN, so nothing can be compared "
+                    "with it. Mend the data or the model, or leave that batch out."
+                )
+
+    def uniform(self, precision: ContractionPrecision) -> Mix:
+        return (precision,) * len(self.sites)
+
+    def plan(self, mix: Mix) -> Plan:
+        wanted = {(found.path, found.name): p for found, p in zip(self.sites, mix, strict=True)}
+        smoothed = {name for (_, name), precision in wanted.items() if precision.smooth}
+        statics = {name: entry for name, entry in self.base.statics.items() if name in smoothed}
+        return self.base.replace(rules=ladder.rules_for(wanted)).with_statics(statics)
+
+    def costs(self, mix: Mix) -> np.ndarray:
+        """Each site's cost. One that its precision leaves as it is costs what native does."""
+        plan = self.plan(mix)
+        prices = [
+            ladder.price(precision) if harms.replaces(plan, found) else self.native_price
+            for found, precision in zip(self.sites, mix, strict=True)
+        ]
+        return self.flops * prices
+
+    def replaces_any(self, mix: Mix) -> bool:
+        return bool((self.costs(mix) < self.flops * self.native_price).any())
+
+    def score(self, output: Any, native: Any) -> float:
+        if self.metric is None:
+            return max(distances(output, native))
+        value = np.asarray(self.metric(output, native))
+        if value.size != 1 or not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
+            raise TypeError(
+                "metric(output, native_output) must return one real number, but it returned "
+                f"{value.dtype}{list(value.shape)}."
+            )
+        return math.inf if np.isnan(value) else float(value.item())
+
+    def passes(self, mix: Mix) -> bool:
+        if mix not in self.errors:
+            plan, scores = self.plan(mix), []
+            run = compiled(lambda *args: interpret(self.fn, args, {}, Replacer(plan), plan.weights))
+            for call, native in zip(self.calls, self.natives, strict=True):
+                scores.append(self.score(run(*call.args), native))
+                if self.metric is None and scores[-1] > self.tolerance:
+                    break
+            self.errors[mix] = max(scores) if self.metric is None else float(np.mean(scores))
+            self.advance()
+        return self.errors[mix] <= self.tolerance
+
+    def cheapest(self) -> Mix | None:
+        """Of the mixes that passed and are not all native."""
+        passed = (mix for mix, error in self.errors.items() if error <= self.tolerance)
+        return min(
+            filter(self.replaces_any, passed), key=lambda m: self.costs(m).sum(), default=None
+        )
+
+    def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
+        """As (sites, candidates), summed over layers and batches."""
+        plans = [self.base.replace(rules=candidate) for candidate in candidates]
+        board, sensitivities = Switchboard(self.fn, plans), Sensitivities(self.fn, plans)
+        totals = {found.name: np.zeros(len(plans)) for found in self.sites}
+        runs = len(totals) * len(plans) * len(self.calls)
+        cheap = all(harms.is_cheap(sites, runs) for sites in self.surveys)
+        for seed, (sites, call) in enumerate(zip(self.surveys, self.calls, strict=True)):
+            estimates = {} if cheap else sensitivities.estimate(sites, call, seed)
+            native = None
+            for found in sites:
+                spots = harms.spots_of(found) if found.name in totals else []
+                if known := [estimates[spot] for spot in spots if spot in estimates]:
+                    totals[found.name] += np.square(known).sum(0)
+                elif spots:
+                    native = board.run(sites, call, {}) if native is None else native
+                    for i in range(len(plans)):
+                        output = board.run(sites, call, dict.fromkeys(spots, i))
+                        # Beside estimates, only their own measure can be compared.
+                        if self.metric is None or estimates:
+                            harm = math.hypot(*distances(output, native))
+                        else:
+                            harm = self.score(output, native) - self.score(native, native)
+                        totals[found.name][i] += min(abs(harm), _RUIN) ** 2
+            self.advance()
+        return np.array(list(totals.values()))
+
+
+def _shape(leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf

@@ -1,0 +1,150 @@
+"""Rounds one matrix so that its products with known inputs change as little as possible.
+
+With `H = XᵀX` of the inputs and `E` the rounding error, the products' squared error is
+`tr(E H Eᵀ)`. Write `H = U D Uᵀ`, with `U` unit upper triangular. That error is then
+`Σⱼ Dⱼ ‖Eⱼ + Σᵢ₌₀..ⱼ₋₁ Eᵢ Uᵢⱼ‖²`, so column j is rounded after adding the inner sum to it. This is
+GPTQ (Frantar et al., 2022) in a form that inverts nothing.
+
+Scales are fitted before any column is rounded. Columns can therefore go in any order, and the
+result is an ordinary array of its format.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats import Format, Grid, Offset, blocks, codec
+from jaxquant.formats.format import ROW, Block
+
+# Columns whose errors reach the later ones together, in one matrix product.
+_CHUNK = 64
+_SHRINKS = np.linspace(1, 0.55, 16)
+# A power-of-two scale has only its neighbours to try, and the OCP rule already rounds down.
+_POWERS = np.array([1, 2, 0.5])
+
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `gptq`."""
+
+    ordered: bool
+    clip: bool
+    damping: float
+
+
+def _block_sums(x: jax.Array, block: Block) -> jax.Array:
+    sizes = [n if b is None else min(b, n) for n, b in zip(x.shape, block, strict=True)]
+    x = jnp.pad(x, [(0, -n % size) for n, size in zip(x.shape, sizes, strict=True)])
+    return x.reshape(-1, sizes[0], x.shape[1] // sizes[1], sizes[1]).sum((1, 3))
+
+
+def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Grid) -> Grid:
+    """For each block, the scale with the least error, each column weighed by its importance."""
+    grid = codec.fit(w, format, given)
+    if format.scale is None or given.scale is not None:
+        return grid
+    own_offset = format.offset is not None and format.offset.block is None and given.offset is None
+    fixed = Grid(offset=None if own_offset else grid.offset, outer=grid.outer)
+    block, peak = format.scale.block, jnp.maximum(jnp.abs(w).max(), jnp.finfo(w.dtype).tiny)
+
+    def attempt(best: Any, shrink: jax.Array) -> tuple[Any, None]:
+        new = codec.fit(w * shrink, format, fixed)
+        error = (codec.decode(codec.encode(w, format, new), format, new) - w) / peak
+        cost = _block_sums(jnp.square(error) * importance[None], block)
+        trial = (cost, new.scale, new.offset if own_offset else None)
+        return jax.tree.map(functools.partial(jnp.where, cost < best[0]), trial, best), None
+
+    worst = jnp.full(blocks.counts(w.shape, block), jnp.inf, w.dtype)
+    shrinks = jnp.asarray(_POWERS if format.scale.dtype == "e8m0" else _SHRINKS, w.dtype)
+    start = (worst, grid.scale, grid.offset if own_offset else None)
+    (_, scale, offset), _ = lax.scan(attempt, start, shrinks)
+    return Grid(scale, offset if own_offset else grid.offset, grid.outer)
+
+
+def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[Format, Any]:
+    """A format for one column alone, and the function that gives a column's grid in it."""
+    if format.scale is None:
+        return format, lambda column: grid
+    tables = {
+        name: blocks.expand(values, (format.blocks[name][0], None), shape).T
+        for name, values in grid.arrays().items()
+    }
+
+    def grid_of(column: jax.Array) -> Grid:
+        at = {name: column // (format.blocks[name][1] or shape[1]) for name in tables}
+        pick = functools.partial(lax.dynamic_index_in_dim, axis=0, keepdims=False)
+        return Grid(**{name: pick(table, at[name])[:, None] for name, table in tables.items()})
+
+    scale = dataclasses.replace(format.scale, block=ROW)
+    offset = format.offset and Offset(format.offset.dtype)
+    return Format(format.element, scale, offset, format.outer and ROW), grid_of
+
+
+def _factor(hessian: jax.Array, damping: float) -> jax.Array:
+    """The damped matrix's factor `U √D`. Damping grows until there is one."""
+    eye = jnp.eye(len(hessian), dtype=hessian.dtype)
+
+    def attempt(state: Any) -> Any:
+        lower = lax.linalg.cholesky((hessian + state[0] * eye)[::-1, ::-1], symmetrize_input=False)
+        return state[0] * 10, lower[::-1, ::-1]
+
+    def failed(state: Any) -> jax.Array:
+        return ~(jnp.diagonal(state[1]) > 0).all() & jnp.isfinite(state[0])
+
+    first = jnp.asarray(max(damping, float(jnp.finfo(eye.dtype).eps)), eye.dtype)
+    return lax.while_loop(failed, attempt, (first, 0 * eye))[1]
+
+
+def _in_turn(
+    w: jax.Array, feedback: jax.Array, order: jax.Array, format: Format, grid_of: Any
+) -> jax.Array:
+    """The codes of `w[j] + feedback[j] @ errors`, for each j in turn.
+
+    Columns are along the first axis here, in `order`, and fill whole chunks.
+    """
+
+    def chunk(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own, weights, columns = (
+            lax.dynamic_slice_in_dim(x, start, _CHUNK) for x in (w, feedback, order)
+        )
+        targets = own + _matmul(weights, errors)
+        within = lax.dynamic_slice_in_dim(weights, start, _CHUNK, 1)
+
+        def column(recent: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
+            grid = grid_of(columns[j])
+            codes = codec.encode((targets[j] + _matmul(within[j], recent))[:, None], format, grid)
+            rounded = codec.decode(codes, format, grid)[:, 0].astype(w.dtype)
+            return recent.at[j].set(own[j] - rounded), codes[:, 0]
+
+        recent, codes = lax.scan(column, jnp.zeros_like(own), jnp.arange(_CHUNK))
+        return lax.dynamic_update_slice_in_dim(errors, recent, start, 0), codes
+
+    return lax.scan(chunk, jnp.zeros_like(w), jnp.arange(0, len(w), _CHUNK))[1].reshape(w.shape)
+
+
+def compensate(
+    w: jax.Array, hessian: jax.Array, format: Format, given: Grid, options: Options
+) -> tuple[jax.Array, Grid]:
+    """The codes and grid of `w`, of shape (rows, K), for inputs whose `XᵀX` is `hessian`."""
+    level = jnp.diagonal(hessian).mean()
+    hessian = (hessian / jnp.where(level > 0, level, 1)).astype(w.dtype)
+    order = jnp.argsort(-jnp.diagonal(hessian)) if options.ordered else jnp.arange(len(hessian))
+    back, upper = jnp.argsort(order), _factor(hessian[order][:, order], options.damping)
+    roots = jnp.diagonal(upper)
+    # What a column's rounding costs once later columns have made up for it is Dⱼ, not Hⱼⱼ.
+    importance = jnp.square(roots)[back]
+    grid = (
+        _clipped_grid(w, importance, format, given) if options.clip else codec.fit(w, format, given)
+    )
+    extra = (0, -len(order) % _CHUNK)
+    feedback = jnp.pad(jnp.tril(upper.T / roots[:, None], -1), extra)
+    columns = jnp.pad(w.T[order], [extra, (0, 0)])
+    codes = _in_turn(columns, feedback, jnp.pad(order, extra), *_by_columns(format, grid, w.shape))
+    return codes[back].T, grid
