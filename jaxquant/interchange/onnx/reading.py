@@ -20,7 +20,7 @@ from jaxquant.replacer import some
 
 # Protocol buffers end here, and nest at most 100 deep. Larger weights lie in external files.
 MAX_BYTES = 2**31 - 1
-_MAX_CHAIN = 16
+_MAX_CHAIN = 4
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
 # For each integer operator, the input that is its weight.
 _INTEGER_OPS = {

@@ -2,8 +2,9 @@
 
 from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
+from jaxquant.interchange.qnn.matching import Match, match
 from jaxquant.interchange.qnn.params import QuantizeParams
-from jaxquant.interchange.qnn.plans import Match, match, plan
+from jaxquant.interchange.qnn.plans import plan
 from jaxquant.interchange.qnn.reading import read
 from jaxquant.interchange.qnn.writing import write
 from jaxquant.interchange.tensors import codes_of as codes

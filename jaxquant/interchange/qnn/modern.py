@@ -66,7 +66,7 @@ def _levels(entry: Record, field: str) -> tuple[np.ndarray, np.ndarray | None]:
         return entry.numbers(field), None
     nested = entry.record(field)
     inner, size = nested.numbers("x"), _block_size(nested)
-    axis = _axis(nested, inner.ndim)
+    axis = _axis(nested, inner.ndim) if inner.ndim else None
     axes = list(range(inner.ndim)) if axis is None else [axis]
     zero = _against(nested.numbers("x_zero_point", 0), inner.shape, "x_zero_point", axes, size)
     outer = _product(*_levels(nested, "x_scale"))
