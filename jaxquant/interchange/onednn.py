@@ -101,7 +101,8 @@ class Memory:
         try:
             codes, element = self._codes()
             scale = _blocked(self.scales or Parameter(np.ones(1)), codes.shape, "scales")
-            zero = self.zero_points and _blocked(self.zero_points, codes.shape, "zero points")
+            points = self.zero_points
+            zero = _blocked(points, codes.shape, "zero points") if points else None
             if zero and not jnp.issubdtype(zero.values.dtype, jnp.integer):
                 raise ValueError(f"its zero points must be integers, not {zero.values.dtype}.")
             return affine.to_qarray(codes, element, scale, zero, contract, dtype)

@@ -191,7 +191,8 @@ def tensor_of(p: "QuantizeParams", shape: Shape) -> Tensor:
     if p.vector_stride != 1:
         raise ValueError(f"QNN does not say what a vector stride of {p.vector_stride} means.")
     facts: Any = (p.vector_dimension, p.index_bitwidth, (p.rows_per_block, p.columns_per_block))
-    vectors = Vectors(*(*facts, element))
+    assert isinstance(element, Integer)
+    vectors = Vectors(facts[0], facts[1], facts[2], element)
     return dataclasses.replace(
         tensor,
         element=vectors,

@@ -86,7 +86,10 @@ def trace_sites(fn: Callable[..., Any], args: Sequence[Any]) -> list[Site]:
 
         return None if found.obstacle else multiply
 
-    trace_only(fn, lambda *call: interpret(*call, handler, (0,), follow_weights=True), *args)
+    def body(traced: Any, given: Any, keywords: Any) -> Any:
+        return interpret(traced, given, keywords, handler, (0,), follow_weights=True)
+
+    trace_only(fn, body, *args)
     return sites
 
 

@@ -126,9 +126,8 @@ def from_entry(entry: Record) -> QuantizeParams:
     element, offsets = _offsets(element, zero)
     fields: dict[str, Any] = {"scales": scales, "offsets": offsets}
     if scales.size == 1 and not (size and scales.ndim):
-        return QuantizeParams(
-            **fields | {"scales": scales.ravel()}, **element_fields(element, "tensor")
-        )
+        fields["scales"] = scales.ravel()
+        return QuantizeParams(**fields, **element_fields(element, "tensor"))
     if not size:
         if scales.ndim > 1:
             raise ValueError("its scales are nested, but the field 'block_size' is missing.")

@@ -102,12 +102,12 @@ def _side(
     pairs: Mapping[str, str],
 ) -> tuple[Format | None, Grid | None]:
     """An operand's format, and its grids stacked over the layers."""
-    parts = []
+    parts: list[tuple[Format | None, Grid]] = []
     for ours in operand.names:
         p = encodings[pairs[ours]] if ours in pairs else None
         try:
             if p is None or p.encoding is None:
-                parts.append((p and Format(p.element, None), Grid()))
+                parts.append((None if p is None else Format(p.element, None), Grid()))
             else:
                 parts.append(_weight(p, operand) if operand.is_weight else _activation(p))
         except ValueError as error:
