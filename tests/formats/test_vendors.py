@@ -50,7 +50,8 @@ class OneDnn:
     def matmul(self, tensors, parameters):
         """Fills `tensors[DST]`. Each parameter is (array, mask, groups, mode)."""
         attributes = self.create("primitive_attr_create")
-        if tensors[SRC].dtype == np.float32:  # Lets float activations meet integer weights.
+        if tensors[SRC].dtype != tensors[WEIGHTS].dtype and tensors[SRC].dtype == np.float32:
+            # Lets float activations meet integer weights.
             self.call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)
         for arg, (x, mask, groups, mode) in parameters.items():
             shared = (attributes, arg & 255, mask, len(groups), dims(*groups))
@@ -138,8 +139,8 @@ def test_grouped_weights(onednn, data_type):
 @pytest.mark.parametrize("mode", [QuantizationMode.DYNAMIC_MX, QuantizationMode.DYNAMIC_FP])
 def test_dynamic_modes_choose_the_same_scales_and_codes(onednn, mode, data_type):
     # The products are exact, with few enough bits that oneDNN's way through f16 rounds nothing.
-    x = np.diag(np.float32([0, 2**-9, 2**-3, 1, 4, 16, 64, 256])).astype(ml_dtypes.float8_e4m3fn)
-    w = normal(8, 64).astype(ml_dtypes.float8_e4m3fn)
+    x = np.diag(np.float32([0, 2**-9, 2**-3, 1, 4, 16, 64, 256]))
+    w = normal(8, 64).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     format = mode.format(data_type)
     ours = jq.dot_general(x, w, MATMUL, output=format)
     scales = np.zeros_like(np.asarray(ours.scale))
