@@ -51,7 +51,7 @@ class Exact:
 
 
 def sample(rng: np.random.Generator, kind: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Draws "normal" or "uniform" entries, or for a number φ, `(uniform − 1/2) · exp(φ · normal)`."""
+    """Draws "normal" or "uniform" entries, or for a number φ, `(uniform − ½)·exp(φ·normal)`."""
 
     def part() -> np.ndarray:
         if kind == "normal":

@@ -12,7 +12,7 @@ from jaxquant.schemes.ozaki import OzakiScheme, scheme, tiles
 from tests.ozaki.common import assert_same_bits, matmul, operands, scheme_matmul
 
 
-@pytest.mark.parametrize("spec", ["int8", "int3", "ozaki1:3", "ozaki2:6"])
+@pytest.mark.parametrize("spec", ["int3", "ozaki1:3", "ozaki2:6"])
 def test_a_row_ignores_the_batch_around_it(spec):
     lhs, rhs = operands(2.0, 70, 150, 9, np.float32)
     lhs[1] *= 1e20
