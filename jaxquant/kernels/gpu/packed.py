@@ -38,6 +38,23 @@ def _as_int8_times_16(packed: jax.Array) -> list[jax.Array]:
     return [low, (packed & 0xF0).astype(jnp.int8)]
 
 
+def _multiply(launch: Launcher, pairs: list[tuple[jax.Array, Any]], accumulator: Any) -> jax.Array:
+    """Sums the products of weights in registers with activations in shared memory."""
+    if launch.interpret is not None and jax.__version_info__ < (0, 12):
+        # That interpreter's wgmma cannot take registers.
+        low, high = (
+            jnp.inner(x, rows[...], preferred_element_type=accumulator.dtype) for x, rows in pairs
+        )
+        return low + high
+
+    def scoped(total: Any) -> jax.Array:
+        for x, rows in pairs:
+            plgpu.wgmma(total, x, rows.transpose((1, 0)))
+        return total[...]
+
+    return pl.run_scoped(scoped, accumulator)
+
+
 def packed_product(
     launch: Launcher, lhs: jax.Array, packed: jax.Array, scale: jax.Array
 ) -> jax.Array:
@@ -66,17 +83,12 @@ def packed_product(
         def advance(step: Any, total: jax.Array) -> jax.Array:
             weights, rows, scales = ring.acquire(step)
             for i in range(pieces):
-
-                def one_piece(ref: Any, i: int = i) -> jax.Array:
-                    line, start = divmod(i * half, swizzle)
-                    window = weights.at[ring.rows, pl.ds(line * swizzle, swizzle)]
-                    codes = plgpu.load(window, layout=layout)[:, start : start + half]
-                    for j, x in enumerate(unpack(codes)):
-                        terms = pl.ds((2 * i + j) * half, half)
-                        plgpu.wgmma(ref, x, rows.at[:, terms].transpose((1, 0)))
-                    return ref[...]
-
-                sums = pl.run_scoped(one_piece, accumulator).astype(jnp.float32) * (1 / 16)
+                line, start = divmod(i * half, swizzle)
+                window = weights.at[ring.rows, pl.ds(line * swizzle, swizzle)]
+                low, high = unpack(plgpu.load(window, layout=layout)[:, start : start + half])
+                even, odd = (rows.at[:, pl.ds((2 * i + j) * half, half)] for j in (0, 1))
+                sums = _multiply(launch, [(low, even), (high, odd)], accumulator)
+                sums = sums.astype(jnp.float32) * (1 / 16)
                 total += sums * pipeline.per_row(scales.at[i, ring.rows], shape)
             plgpu.commit_smem()  # Our reads must be over before TMA overwrites the stage.
             ring.release(step)

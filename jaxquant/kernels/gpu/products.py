@@ -179,18 +179,22 @@ def block_product(
     def multiply(ring: Ring, store: Any) -> None:
         def advance(step: Any, total: jax.Array) -> jax.Array:
             left, right, left_scale, right_scale = ring.acquire(step)
-            for i in range(pieces):
+
+            def add_piece(i: Any, total: jax.Array) -> jax.Array:
                 terms = pl.ds(i * piece, piece)
 
-                def one_piece(ref: Any, terms: Any = terms) -> jax.Array:
+                def scoped(ref: Any) -> jax.Array:
                     plgpu.wgmma(
                         ref, left.at[ring.rows, terms], right.at[:, terms].transpose((1, 0))
                     )
                     return ref[...]
 
-                sums = pl.run_scoped(one_piece, accumulator).astype(jnp.float32)
+                sums = pl.run_scoped(scoped, accumulator).astype(jnp.float32)
                 scale = pipeline.per_row(left_scale.at[i, ring.rows], shape)
-                total += sums * (scale * pipeline.per_column(right_scale.at[i], shape))
+                return total + sums * (scale * pipeline.per_column(right_scale.at[i], shape))
+
+            # Unrolled, several pieces' scales would be loaded at once, and spill.
+            total = loop(pieces, add_piece, total) if pieces > 1 else add_piece(0, total)
             plgpu.commit_smem()  # The scales must have been read before TMA overwrites them.
             ring.release(step)
             return total
