@@ -35,7 +35,8 @@ Record = dict[str, Any]
 def _prepared_classes(base: type = Prepared) -> dict[str, type]:
     """The kinds of prepared operand that the program has defined, by name."""
     classes: dict[str, type] = {}
-    for cls in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for cls in subclasses:
         classes |= _prepared_classes(cls) | {cls.__name__: cls}
     return classes | {"QArray": QArray, "OzakiOperand": OzakiOperand}
 
@@ -146,7 +147,7 @@ def _array(record: Record, reader: tensorfile.Reader) -> Any:
     if "dtype" in record:
         x = x.reshape(-1).view(jnp.dtype(record["dtype"])).reshape(x.shape[:-1])
     if "key" in record:
-        return jax.random.wrap_key_data(x, impl=record["key"])
+        return jax.random.wrap_key_data(jnp.asarray(x), impl=record["key"])
     # Without 64-bit types JAX would round it, so it stays in NumPy.
     return jnp.asarray(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
 
@@ -231,7 +232,7 @@ def _shaped_like(tree: Any, like: Any) -> Any:
         if needed is not None and shape != needed:
             raise ValueError(f"has {_spell(path)} of shape {shape}, but like has {needed}.")
         leaves.append(_placed(x, model))
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _placed(x: Any, model: Any) -> Any:
@@ -242,9 +243,8 @@ def _placed(x: Any, model: Any) -> Any:
         chosen = isinstance(array, jax.Array) and getattr(example, "committed", True)
         return jax.device_put(array, sharding) if chosen and sharding else array
 
-    return (
-        jax.tree.map(place, x, model) if jax.tree.structure(x) == jax.tree.structure(model) else x
-    )
+    structures = {jax.tree.structure(tree) for tree in (x, model)}
+    return jax.tree.map(place, x, model) if len(structures) == 1 else x
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:

@@ -176,7 +176,8 @@ class QArray(Prepared):
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
         format, layout, *rest = facts
         layout = _following(layout, getattr(arrays[0], "shape", None))
-        return cls(*(*arrays, format, layout, *rest))
+        fields: list[Any] = [*arrays, format, layout, *rest]
+        return cls(*fields)
 
     def __repr__(self) -> str:
         name = f"{self.format}{'+smooth' * (self.balance is not None)}{'+rotate' * self.rotated}"
