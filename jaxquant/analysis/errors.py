@@ -18,7 +18,8 @@ from jaxquant.precision import NATIVE, Kind
 from jaxquant.probes import harm as harms
 from jaxquant.probes.distance import distances, gap, norm
 from jaxquant.probes.harm import Call, Sensitivities, Spot, Switchboard
-from jaxquant.probes.running import Layer, send, unsharded
+from jaxquant.probes.running import Layer, compiled, send, unsharded
+from jaxquant.probes.stepwise import pays, stepwise
 from jaxquant.replacer import Replacer, decide, static_at
 
 # Estimates give way to measurements until this many of the worst are measured, or runs are spent.
@@ -82,7 +83,8 @@ def error_report(
     """Runs `fn`, and lists its sites by the harm that `precision` does there to its output.
 
     Errors are Euclidean, and relative to the native run. If the output has several arrays, their
-    errors add in squares; that of an integer array is the share of its entries that change.
+    errors add in squares; that of an integer array is the share of its entries that change. Where
+    rows sit on an offset far larger than their spread, as logits may, the spread's error adds too.
 
     Whatever the number of sites, at most two programs are compiled. A small function is run once
     for each site. In a large one, a backward pass estimates every harm; the worst, and those that
@@ -121,11 +123,12 @@ def error_report(
         def measure(*chosen: Spot) -> float:
             output = board.run(sites, call, dict.fromkeys(chosen, 0))
             advance()
-            return math.hypot(*distances(output, native))
+            return math.hypot(*distances(output, native, with_spread=True))
 
         total = measure(*spots)
         if len(spots) > _MAX_CONFIRMATIONS and not harms.is_cheap(sites, len(spots)):
-            estimates = Sensitivities(fn, [plan]).estimate(sites, call)
+            stage = stepwise if pays(sites, 1) else compiled
+            estimates = Sensitivities(fn, [plan], True, stage).estimate(sites, call)
             estimated = {spot: float(harm[0]) for spot, harm in estimates.items()}
         for spot in spots:
             if spot not in estimated:

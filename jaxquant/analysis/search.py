@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxquant import progress as bars
 from jaxquant.analysis import ladder
-from jaxquant.analysis.trials import Metric, Trials
+from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
@@ -93,6 +93,22 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
         steps = [step for step in steps[: high - 1] if step[0] != unit]
 
 
+def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | None:
+    """The cheapest mix found that passes as the decorator runs it, if any does but native."""
+    uniform = [trials.uniform(precision) for precision in ranked]
+    costs = np.array([trials.costs(mix) for mix in uniform])
+    if (costs[0] <= costs).all() and trials.passes(uniform[0]) and trials.confirms(uniform[0]):
+        return uniform[0]
+    _descend(trials, ranked)
+    while True:
+        # Rounding is not monotonic, so bisection may have passed over a plan of one rule.
+        for mix, cost in zip(uniform, costs, strict=True):
+            if (best := trials.cheapest()) is None or cost.sum() < trials.costs(best).sum():
+                trials.passes(mix)
+        if (best := trials.cheapest()) is None or trials.confirms(best):
+            return best
+
+
 def search_precision(
     fn: Callable[..., Any],
     params: Any,
@@ -152,15 +168,8 @@ def search_precision(
         trials.base = base.with_statics(balances)
 
     with bars.bar("searching", None, progress) as trials.advance:
-        ranked = _fewest_counts(trials, ranked)
-        costs = np.array([trials.costs(trials.uniform(p)) for p in ranked])
-        if not (trials.passes(trials.uniform(ranked[0])) and (costs[0] <= costs).all()):
-            _descend(trials, ranked)
-        # Rounding is not monotonic, so bisection may have passed over a plan of one rule.
-        for precision, cost in zip(ranked, costs, strict=True):
-            if (best := trials.cheapest()) is None or cost.sum() < trials.costs(best).sum():
-                trials.passes(trials.uniform(precision))
-    if (best := trials.cheapest()) is not None:
+        best = _search(trials, _fewest_counts(trials, ranked))
+    if best is not None:
         return trials.plan(best)
     closest = min(filter(trials.replaces_any, trials.errors), key=trials.errors.__getitem__)
     warn(

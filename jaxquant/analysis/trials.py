@@ -16,6 +16,7 @@ from jaxquant.probes import harm as harms
 from jaxquant.probes.distance import distances, numeric_leaves
 from jaxquant.probes.harm import Call, Sensitivities, Switchboard
 from jaxquant.probes.running import compiled
+from jaxquant.probes.stepwise import pays, signature, stepwise
 from jaxquant.replacer import Replacer
 
 Metric = Callable[[Any, Any], Any]
@@ -46,9 +47,10 @@ class Trials:
         self.fn, self.calls, self.base = fn, calls, base
         self.metric, self.tolerance = metric, tolerance
         self.errors: dict[Mix, float] = {}
+        self._confirmed: set[Mix] = set()
         self.advance: Callable[[], object] = lambda: None
 
-        shapes = [str(jax.tree.map(_shape, call)) for call in calls]
+        shapes = list(map(signature, calls))
         distinct = dict(zip(shapes, calls, strict=True))
         surveys = {shape: harms.survey(fn, base, call) for shape, call in distinct.items()}
         self.surveys = [surveys[shape] for shape in shapes]
@@ -60,6 +62,7 @@ class Trials:
                 sites.setdefault(found.name, found)
                 flops[found.name] = flops.get(found.name, 0) + max(harms.flops_of(found), 1)
         self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
+        self.stage = stepwise if pays(self.sites, len(calls)) else compiled
         self.native_price = max(4.0, *(2 * ladder.price(c) for c in candidates))
 
         native = compiled(lambda *args: interpret(fn, args, {}, lambda _: None, base.weights))
@@ -103,17 +106,27 @@ class Trials:
             )
         return math.inf if np.isnan(value) else float(value.item())
 
+    def _run(self, mix: Mix, stage: Callable[..., Any]) -> None:
+        plan, scores = self.plan(mix), []
+        run = stage(lambda *args: interpret(self.fn, args, {}, Replacer(plan), plan.weights))
+        for call, native in zip(self.calls, self.natives, strict=True):
+            scores.append(self.score(run(*call.args), native))
+            if self.metric is None and scores[-1] > self.tolerance:
+                break
+        self.errors[mix] = max(scores) if self.metric is None else float(np.mean(scores))
+        self._confirmed.update([mix] * (stage is compiled))
+        self.advance()
+
     def passes(self, mix: Mix) -> bool:
         if mix not in self.errors:
-            plan, scores = self.plan(mix), []
-            run = compiled(lambda *args: interpret(self.fn, args, {}, Replacer(plan), plan.weights))
-            for call, native in zip(self.calls, self.natives, strict=True):
-                scores.append(self.score(run(*call.args), native))
-                if self.metric is None and scores[-1] > self.tolerance:
-                    break
-            self.errors[mix] = max(scores) if self.metric is None else float(np.mean(scores))
-            self.advance()
+            self._run(mix, self.stage)
         return self.errors[mix] <= self.tolerance
+
+    def confirms(self, mix: Mix) -> bool:
+        """Whether a mix passes when it is compiled whole, as the decorator compiles it."""
+        if mix not in self._confirmed:
+            self._run(mix, compiled)
+        return self.passes(mix)
 
     def cheapest(self) -> Mix | None:
         """Of the mixes that passed and are not all native."""
@@ -125,7 +138,10 @@ class Trials:
     def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
         """As (sites, candidates), summed over layers and batches."""
         plans = [self.base.replace(rules=candidate) for candidate in candidates]
-        board, sensitivities = Switchboard(self.fn, plans), Sensitivities(self.fn, plans)
+        # A metric has no slope at the native output, so estimates use `error_report`'s measure.
+        spread = self.metric is not None
+        board = Switchboard(self.fn, plans)
+        sensitivities = Sensitivities(self.fn, plans, spread, self.stage)
         totals = {found.name: np.zeros(len(plans)) for found in self.sites}
         runs = len(totals) * len(plans) * len(self.calls)
         cheap = all(harms.is_cheap(sites, runs) for sites in self.surveys)
@@ -142,13 +158,9 @@ class Trials:
                         output = board.run(sites, call, dict.fromkeys(spots, i))
                         # Beside estimates, only their own measure can be compared.
                         if self.metric is None or estimates:
-                            harm = math.hypot(*distances(output, native))
+                            harm = math.hypot(*distances(output, native, spread))
                         else:
                             harm = self.score(output, native) - self.score(native, native)
                         totals[found.name][i] += min(abs(harm), _RUIN) ** 2
             self.advance()
         return np.array(list(totals.values()))
-
-
-def _shape(leaf: Any) -> Any:
-    return (leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf

@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
 from jaxquant.plan import Plan
-from jaxquant.probes.distance import norm, numeric_leaves, wide
+from jaxquant.probes.distance import centred, hidden_spread, norm, numeric_leaves, wide
 from jaxquant.probes.running import Layer, compiled
 from jaxquant.replacer import Replacer, decide
 
@@ -164,26 +164,33 @@ def _row_axes(found: Found, product: Product) -> tuple[int, ...]:
     return tuple(range(start, middle) if on_left else range(middle, len(c.out_shape)))
 
 
-def _direction(key: jax.Array, y: jax.Array) -> jax.Array:
-    """Random signs over the norm of `y`: its product with a change has its relative size."""
-    if jnp.issubdtype(y.dtype, jnp.complexfloating):
-        parts = jax.random.rademacher(key, (2, *y.shape), jnp.real(y).dtype)
-        signs = lax.complex(parts[0], parts[1])
-    else:
-        signs = jax.random.rademacher(key, y.shape, wide(y).dtype)
-    size = norm(y).astype(signs.dtype)
-    return jnp.where(jnp.isfinite(y) & (size != 0), signs / size, 0).astype(y.dtype)
+def _signs(key: jax.Array, y: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(y.dtype, jnp.complexfloating):
+        return jax.random.rademacher(key, y.shape, wide(y).dtype)
+    return lax.complex(*jax.random.rademacher(key, (2, *y.shape), jnp.real(y).dtype))
+
+
+def _direction(key: jax.Array, y: jax.Array, with_spread: bool) -> jax.Array:
+    """A random cotangent. Its product with a change of `y` has the mean square of `distances`."""
+    first, second = (_signs(part, y) for part in jax.random.split(key))
+    size = norm(y).astype(first.dtype)
+    direction = first / size
+    if with_spread and y.ndim:
+        direction += centred(second) * (1 / hidden_spread(y)).astype(first.dtype)
+    return jnp.where(jnp.isfinite(y) & (size != 0), direction, 0).astype(y.dtype)
 
 
 @dataclasses.dataclass
 class Sensitivities:
-    """Estimates the output's relative error when one spot follows one of `plans`."""
+    """Estimates the output's `distances`, added in squares, when one spot follows a plan."""
 
     fn: Callable[..., Any]
     plans: Sequence[Plan]
+    with_spread: bool
+    stage: Callable[..., Any] = compiled
 
     def __post_init__(self) -> None:
-        self._gradient = compiled(self._squares)
+        self._gradient = self.stage(self._squares)
         self._rows: dict[str, int] = {}
 
     def estimate(self, sites: Sequence[Found], call: Call, seed: int = 0) -> dict[Spot, np.ndarray]:
@@ -218,7 +225,8 @@ class Sensitivities:
 
         outputs, pull = jax.vjp(tapped, slots)
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed[0]), seed[1]), len(outputs))
-        return pull([_direction(key, y) for key, y in zip(keys, outputs, strict=True)])[0]
+        pairs = zip(keys, outputs, strict=True)
+        return pull([_direction(key, y, self.with_spread) for key, y in pairs])[0]
 
     def _handle(self, slots: dict[str, jax.Array], found: Found) -> Multiply | None:
         if found.sealed or found.name not in slots:

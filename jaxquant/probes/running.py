@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant import progress
 from jaxquant.interpreter import Found, Multiply, Product, Value, compat, interpret, staged
@@ -55,13 +56,19 @@ def replayable(batches: Iterable[Batch]) -> Iterable[Batch]:
 
 def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> None:
     """Calls `receive(index, *values)` on the host each time this point runs, with NumPy values."""
+    # `jax.enable_x64` does not reach the thread that calls back, so float64 travels as its bits.
+    leaves, tree = jax.tree.flatten(values)
+    double = [x.dtype == np.float64 for x in leaves]
 
-    def arrive(index: Any, values: Any) -> None:
-        values = jax.tree.map(np.asarray, values)
+    def arrive(index: Any, leaves: Any) -> None:
+        pairs = zip(map(np.asarray, leaves), double, strict=True)
+        values = tree.unflatten(x.view(np.float64)[..., 0] if wide else x for x, wide in pairs)
         with _RECEIVING:
             receive(tuple(int(np.asarray(i)) for i in index), *values)
 
-    jax.debug.callback(arrive, tuple(index), values)
+    pairs = zip(leaves, double, strict=True)
+    sent = [lax.bitcast_convert_type(x, np.uint32) if wide else x for x, wide in pairs]
+    jax.debug.callback(arrive, tuple(index), sent)
 
 
 def _gathered(x: jax.Array) -> jax.Array:

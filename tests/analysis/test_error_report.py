@@ -152,6 +152,25 @@ def test_sites_that_no_gradient_reaches_are_measured(large):
             assert sites[f":{name}"].harm == pytest.approx(expected, RTOL)
 
 
+@pytest.mark.parametrize("estimate", [False, True])
+def test_an_offset_common_to_each_row_hides_nothing(estimate, request):
+    def model(p, x):
+        return stack(p, x) + (100 + 10 * (x @ p["shift"]))
+
+    if estimate:
+        request.getfixturevalue("large")
+    params = STACK | {"shift": normal(16, 1) / 10}
+    report = jq.error_report(model, "int8", params, X)
+    # The shift moves the output most, but leaves the differences within a row as they are.
+    exact, y = model(params, X), stack(params, X)
+    moved = relative(y + 100 + 10 * int8(X, params["shift"]), exact)
+    harms = np.array(harms_by_layer(STACK["w"], X))
+    assert moved > harms[0] * np.linalg.norm(y) / np.linalg.norm(exact), "inputs are too easy"
+    assert (report[0].path, report[0].layer) == (":w", (0,))
+    found = {site.layer: site.harm for site in report}
+    np.testing.assert_allclose([found[i,] for i in range(10)], harms[:10], rtol=4 / 128**0.5)
+
+
 def test_integer_outputs_count_changes():
     (site,) = jq.error_report(lambda w, x: (x @ w).argmax(1), "int2", PAIR["loud"], X)
     quantized = jq.with_precision("int2")(jnp.matmul)(X, PAIR["loud"])
@@ -168,7 +187,9 @@ def test_it_serves_ozaki_in_complex128(x64):
 
     (site,) = jq.error_report(product, "ozaki2:4", a, b)
     expected = relative(jq.with_precision("ozaki2:4")(product)(a, b), a @ b.T)
-    assert expected > 1e-7 and site.harm == site.error == pytest.approx(expected, 1e-6)
+    assert expected > 1e-7
+    # The native products differ by 2**-50 at most, in errors of more than 1e-7.
+    assert [site.harm, site.error] == pytest.approx([expected] * 2, rel=2.0**-50 / 1e-7, abs=0)
 
 
 def test_sharded_arguments_and_shard_map(report):

@@ -1,0 +1,87 @@
+"""Runs a function one operation at a time, so that like sites share one compilation.
+
+XLA compiles each site of an unrolled model anew, and does so again for every plan. That takes far
+longer than running a few batches does.
+
+    >>> run = stepwise(lambda x, name: {name: jax.jit(jax.nn.relu)(x) + 1})
+    >>> run(jax.numpy.array([-1.0, 2.0]), "y")["y"].tolist()
+    [1.0, 3.0]
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxquant.interpreter import REPLACEMENT, Found, compat
+from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter.leaves import is_array, split
+
+# Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
+_REPEATS = 4
+_MAX_BATCHES = 8
+
+
+def pays(sites: Sequence[Found], batches: int) -> bool:
+    """Whether `stepwise` is likely to be quicker than compiling, for a program used only once."""
+    kinds = {(found.primitive, found.operands) for found in sites if not found.loops}
+    unrolled = sum(not found.loops for found in sites)
+    return 0 < _REPEATS * len(kinds) <= unrolled and batches <= _MAX_BATCHES
+
+
+def signature(tree: Any) -> Any:
+    """What must be equal for one trace to serve two calls whose leaves are all still alive."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *(jax.typeof(x) if is_array(x) else id(x) for x in leaves)
+
+
+def _inlined(program: Program, args: Sequence[Any]) -> list[Any]:
+    """Evaluates a program, and opens each jit in it that is more than a few plain operations."""
+    env = dict(zip(program.binders, [*program.consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else env[atom] for atom in atoms]
+
+    for eqn in program.jaxpr.eqns:
+        body = Program.of(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else None
+        inner = body.jaxpr.eqns if body else []
+        with eqn.ctx.manager:
+            if body and any(
+                e.primitive.name == REPLACEMENT or any(compat.programs_in(e)) for e in inner
+            ):
+                results = _inlined(body, read(eqn.invars))
+            else:
+                results = compat.bind(eqn, read(eqn.invars))
+        env.update(zip(eqn.outvars, results, strict=True))
+    return read(program.jaxpr.outvars)
+
+
+def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """As `running.compiled`, for positional arguments. Results may differ in their last bits."""
+    traces: dict[Any, Any] = {}
+
+    def trace(arrays: list[Any], skeleton: Any) -> tuple[Program, Any]:
+        shapes = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            outputs, rest = split(fn(*skeleton.fill(arrays)))
+            shapes.append(rest)
+            return outputs
+
+        nested = Program.of(jax.make_jaxpr(flat)(*arrays))
+        program = Program.of(jax.make_jaxpr(lambda *xs: _inlined(nested, xs))(*arrays))
+        used = [True] * len(program.jaxpr.outvars)
+        needed, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
+        return Program(needed, program.consts), shapes[0]
+
+    def run(*args: Any) -> Any:
+        (arrays, skeleton), key = split(args), signature(args)
+        if key not in traces:
+            # The skeleton keeps the static leaves alive, so that their identities stay theirs.
+            traces[key] = (*trace(arrays, skeleton), skeleton)
+        program, result, _ = traces[key]
+        return result.fill(program(*map(jax.numpy.asarray, arrays)))
+
+    return run
