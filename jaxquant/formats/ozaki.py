@@ -59,6 +59,10 @@ class OzakiOperand(Prepared):
 
     def regroup(self, stored: tuple[int, ...]) -> Self:
         rows = self.values.ndim - 1
+        if stored[-2] == self.values.shape[-2]:
+            # Reshapes are free, whereas XLA copies the planes for any transposition.
+            new = jax.tree.map(lambda x: x.reshape(*stored[:-2], *x.shape[rows - 1 :]), self)
+            return new.with_layout(Layout.identity(stored))
         stacked = dataclasses.replace(self, planes=jnp.moveaxis(self.planes, -3, -2))
         new = jax.tree.map(lambda x: x.reshape(*stored[:-1], *x.shape[rows:]), stacked)
         planes = jnp.moveaxis(new.planes, -2, -3)

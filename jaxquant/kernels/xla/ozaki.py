@@ -94,4 +94,4 @@ class OzakiProducts(RowProducts):
 
         # Inside a shard_map, a loop's carry must start out varying as its operands do.
         zero = jnp.add(*(lax.full_like(x, 0, jnp.int32, c.out_shape) for x in (lhs, rhs)))
-        return lax.scan(digit, Tally(zero, zero), np.arange(code.digits, dtype=np.int32))[1]
+        return lax.scan(digit, Tally(zero, zero), lax.iota(jnp.int32, code.digits))[1]

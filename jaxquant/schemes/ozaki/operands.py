@@ -97,7 +97,9 @@ def load(stored: OzakiOperand, c: Contraction, side: int, recipe: Recipe) -> Ope
     if (stored.modular, stored.count, stored.precision, stored.paired) != _signature(recipe):
         return Operand(values, None)
     per_row = [1 if a in contracted else size for a, size in enumerate(shape)]
-    planes = jnp.moveaxis(stored.planes, -3, 0).reshape(-1, stored.count, *shape)
+    # XLA would copy the planes even to move them past a batch axis of size 1.
+    planes = stored.planes if len(stored.planes) == 1 else jnp.moveaxis(stored.planes, -3, 0)
+    planes = planes.reshape(-1, stored.count, *shape)
     rows = Rows(stored.exponent.reshape(per_row), stored.finite.reshape(per_row))
     if stored.bounds is None or stored.magnitudes is None:
         return Operand(values, Split(tuple(planes), rows, None, None))

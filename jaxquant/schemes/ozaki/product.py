@@ -29,9 +29,11 @@ def _arrange(
         return split(values, contracted, recipe, write)
     planes, rows, bounds, magnitudes = operand.split
     per_row = [1 if a in contracted else size for a, size in enumerate(shape)]
+    rows, bounds = jax.tree.map(lambda x: x.reshape(per_row), (rows, bounds))
     return Split(
         tuple(stack.reshape(recipe.code.count, *shape) for stack in planes),
-        *jax.tree.map(lambda x: x.reshape(per_row), (rows, bounds)),
+        rows,
+        bounds,
         None if magnitudes is None else magnitudes.reshape(shape),
     )
 
