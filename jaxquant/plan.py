@@ -132,7 +132,8 @@ class Plan:
 
     def to_dict(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The plan as a record that JSON can hold, and the arrays of its static scales."""
-        sites, arrays = [], {}
+        sites = []
+        arrays: dict[str, np.ndarray] = {}
         for i, (name, entry) in enumerate(sorted(self.statics.items())):
             own = entry.static.to_dict()
             sites.append({"name": name, "layers": list(entry.layers), "arrays": sorted(own)})

@@ -174,8 +174,10 @@ class Replacer:
                 f"Cannot round {where(found)} stochastically: no key can be passed into a function "
                 "with custom rules. Give that site a rule without +stochastic."
             )
-        numbers = (index, *(loop.index for loop in found.loops))
-        return functools.reduce(training.fold, numbers, self._key)
+        key = training.fold(self._key, index)
+        for loop in found.loops:
+            key = training.fold(key, loop.index)
+        return key
 
     def _record(self, found: Found, index: int, call: primitive.Call, operands: list[Any]) -> None:
         target = self.listing

@@ -107,6 +107,7 @@ def contractions(
     )
     target = Target(compat.default_platform(), jax.local_devices()[0].device_kind, partitioned)
     replacer = Replacer(plan, listing=target)
-    trace_only(fn, lambda *call: interpret(*call, replacer, plan.weights), *args, **kwargs)
+    body = functools.partial(interpret, handler=replacer, weights=plan.weights)
+    trace_only(fn, body, *args, **kwargs)
     replacer.warn_of_idle_patterns()
     return Sites(replacer.sites)

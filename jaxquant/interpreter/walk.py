@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from jaxquant.interpreter.custom import CUSTOM_RULES
 from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Loop, Multiply, Product, keep
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
 from jaxquant.interpreter.trail import Value, follow
+
+# A site's source is the innermost line outside JAX and this package.
+source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
 def _dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:

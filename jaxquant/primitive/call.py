@@ -139,8 +139,8 @@ def describe(
     pairs = list(zip(product.arrays, prepared, strict=True))
     lhs, rhs = (x if p is None else p for x, p in pairs)
     operands, tree = jax.tree.flatten(Operands(lhs, rhs, static, **extras))
-    lhs, rhs = (None if p is None else jax.typeof(x) for x, p in pairs)
-    call = Call(recipe, product.contraction, tuple(product.params.items()), tree, (lhs, rhs))
+    stand_ins: Any = tuple(None if p is None else jax.typeof(x) for x, p in pairs)
+    call = Call(recipe, product.contraction, tuple(product.params.items()), tree, stand_ins)
     return call, operands
 
 

@@ -1,6 +1,7 @@
 """Finds how each weight is contracted, and so how it must be stored."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -118,7 +119,7 @@ def find_weights(
 
     def record(found: Found, product: Product, side: int) -> None:
         recipe, _ = decide(plan, found)
-        scheme = recipe and recipe.scheme(platform)
+        scheme = recipe.scheme(platform) if recipe else None
         trail, source = product.matrix_trail(side), (product.lhs, product.rhs)[side].trail
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
@@ -146,9 +147,7 @@ def find_weights(
 
         return multiply
 
-    def body(*call: Any) -> Any:
-        return interpret(*call, handler, plan.weights, follow_weights=True)
-
+    body = functools.partial(interpret, handler=handler, weights=plan.weights, follow_weights=True)
     trace_only(fn, body, params, *args, **kwargs)
     replacer.warn_of_idle_patterns()
     conflicts |= native & weights.keys()

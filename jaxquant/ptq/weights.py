@@ -49,4 +49,4 @@ def quantize_weights(
                 f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
             ) from None
         leaves[position] = weight.assemble(parts)
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)

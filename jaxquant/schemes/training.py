@@ -41,7 +41,7 @@ def round_both(
     operands = scheme.transform(c, lhs, rhs, static)
     for side, (x, format) in enumerate(zip(operands, scheme.formats, strict=True)):
         if format is not None and not isinstance(x, QArray):
-            given, own = static and static.grid(side), fold(key, 3 + side)
+            given, own = static.grid(side) if static else None, fold(key, 3 + side)
             operands[side] = _drawn(c.matrix(x, side), format, given, own, x.dtype)
     return QuantizedScheme(scheme.formats), operands[0], operands[1]
 
