@@ -11,6 +11,7 @@ side is one vector along its contracted axes.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -157,6 +158,9 @@ class Backend(Protocol):
     """
 
     target: Target
+
+    def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, with the hint that all sites of one shape may share its compiled code."""
 
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike

@@ -45,9 +45,9 @@ def _by_size(size: jax.Array, sign: int) -> jax.Array:
     # With H half the largest exponent, sizes land within 2**±(H + 1), and so any two of
     # them, or of these factors, multiply without overflow once a step's divisor is applied.
     half = jnp.finfo(size.dtype).maxexp // 2 - 1
-    one = jnp.ones_like(size)
-    factor = jnp.where(size > 2.0 ** (half // 2), one * 2.0 ** (sign * half), one)
-    return jnp.where(size < 2.0 ** -(half // 2), one * 2.0 ** (-sign * half), factor)
+    large, one, small = (lax.full_like(size, 2.0 ** (n * half)) for n in (sign, 0, -sign))
+    factor = lax.select(size > 2.0 ** (half // 2), large, one)
+    return lax.select(size < 2.0 ** -(half // 2), small, factor)
 
 
 def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> jax.Array:
@@ -64,7 +64,7 @@ def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> j
         dtype: An integer or small float type.
     """
     shrink = _by_size(amax, -1)
-    size = jnp.where(amax == 0, jnp.ones_like(amax), amax * shrink)
+    size = lax.select(amax == 0, lax.full_like(amax, 1), amax * shrink)
     y = x * shrink
     if not jnp.issubdtype(dtype, jnp.integer):
         return jnp.clip(y * limit / size, -limit, limit).astype(dtype)
@@ -79,7 +79,7 @@ def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> j
     code = lax.bitcast_convert_type(below + magic, integer) - magic.view(integer).item()
     # The bits of `excess` have its sign, and an exact tie is +0, which only an odd code leaves.
     up = lax.bitcast_convert_type(excess, integer) + (code & 1) > 0
-    return jnp.where(up, code + 1, code).astype(dtype)
+    return lax.select(up, code + 1, code).astype(dtype)
 
 
 def step_of(amax: jax.Array, limit: float) -> Step:
@@ -87,7 +87,9 @@ def step_of(amax: jax.Array, limit: float) -> Step:
     size = amax * _by_size(amax, -1)
     estimate = _upper_half(size * (1 / limit))
     fine = estimate + (size - estimate * limit) * (1 / limit)
-    return Step(jnp.where(jnp.isfinite(amax), fine, jnp.nan), _by_size(amax, 1))
+    return Step(
+        lax.select(lax.is_finite(amax), fine, lax.full_like(fine, np.nan)), _by_size(amax, 1)
+    )
 
 
 def split_step(scale: jax.Array) -> Step:

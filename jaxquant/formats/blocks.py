@@ -75,8 +75,13 @@ def map_row_tiles(
 
     The arrays and the result have shape (batch, rows, ...), and a row stands for `k` entries.
     """
+    entries = _CPU_TILE if on_cpu else _DEVICE_TILE
+    return map_rows(fn, arrays, max(entries // (len(arrays[0]) * k), 1))
+
+
+def map_rows(fn: Callable[..., jax.Array], arrays: Sequence[jax.Array], most: int) -> jax.Array:
+    """`fn(*arrays)`, at most `most` rows at a time. All have shape (batch, rows, ...)."""
     batch, rows = arrays[0].shape[:2]
-    most = max((_CPU_TILE if on_cpu else _DEVICE_TILE) // (batch * k), 1)
     if rows <= most:
         return fn(*arrays)
     count = -(-rows // most)

@@ -12,7 +12,6 @@ from jax import lax
 from jaxquant.arithmetic.rounding import Step, step_of
 from jaxquant.contraction import Backend, Contraction
 from jaxquant.formats import Format, Grid, QArray, codec, scales, transforms
-from jaxquant.formats.floats import join, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
@@ -223,9 +222,13 @@ class _Side:
         plain = limit and format.row_local and (dtype == jnp.int8) == (carrier == "int8")
         if not limit or not plain or isinstance(self.x, QArray) or self.given.arrays():
             return routes.in_own_axes(self.c, linear(self.rounded(), carrier, None), self.side)
-        codes, peak = backend.quantize_rows(self.c, self.x, self.side, limit, dtype)
-        # The step passes through its stored form, as that of a prepared weight has.
-        return Linear([(1, codes)], split(join(step_of(peak, limit))))
+
+        def rounded(x: jax.Array) -> tuple[jax.Array, Step]:
+            codes, peak = backend.quantize_rows(self.c, x, self.side, limit, dtype)
+            return codes, step_of(peak, limit)
+
+        codes, step = backend.compiled_once(rounded)(self.x)
+        return Linear([(1, codes)], step)
 
     def view(self, backend: Backend) -> Linear | jax.Array:
         """What meets packed weights: the int8 linear form, or the floats, as a view."""

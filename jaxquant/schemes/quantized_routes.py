@@ -73,7 +73,8 @@ def _packed_route(c: Contraction, formats: Sequence[Format | None], side: int) -
     if other is not None:
         if not runs_as_int8(other) or block_length(other, c.k, "int8"):
             return None
-        if not block_length(weight, c.k, "int8") and not has_few_rows(c, 1 - side):
+        # With one scale to a row, the product is an exact integer one, whatever the batch.
+        if not block_length(weight, c.k, "int8"):
             return None
     return Route("packed", "int8", length, side) if (length or c.k) < MAX_EXACT_TERMS else None
 

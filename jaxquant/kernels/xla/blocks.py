@@ -6,15 +6,19 @@ in float32. Against a few rows, packed weights are unpacked one cache-sized tile
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.contraction import Contraction
-from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles
+from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles, map_rows
 from jaxquant.formats.packing import unpack
 from jaxquant.kernels.xla.rows import RowProducts
+
+# 8 MiB of int32 stay in a last-level cache.
+_PRODUCTS_PER_TILE = 2**21
 
 
 class BlockProducts(RowProducts):
@@ -32,7 +36,9 @@ class BlockProducts(RowProducts):
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
         native = lhs.dtype == jnp.int8 or self.target.platform != "cpu"
         if native and length >= LONG_BLOCK and not self.target.partitioned:
-            return self._block_by_block(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
+            tiled = self.target.platform == "cpu" and _is_concrete(c) and not self._has_few_rows(c)
+            product = self._tile_by_tile if tiled else self._block_by_block
+            return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         if self.target.platform != "cpu" or not self._has_few_rows(c):
             return _float_dot(_scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)).astype(c.dtype)
         x = _scaled(lhs, lhs_scale)
@@ -40,9 +46,35 @@ class BlockProducts(RowProducts):
         return total.swapaxes(1, 2).astype(c.dtype)
 
     def _has_few_rows(self, c: Contraction) -> bool:
-        m, n = c.lhs_shape[1], c.rhs_shape[1]
-        concrete = all(isinstance(size, int) for size in (m, n, c.lhs_shape[0]))
-        return concrete and m <= FEW_ROWS and not self.target.partitioned
+        return _is_concrete(c) and c.lhs_shape[1] <= FEW_ROWS and not self.target.partitioned
+
+    def _tile_by_tile(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+        length: int,
+    ) -> jax.Array:
+        """All the blocks of some rows in one batched product, summed while still in the cache."""
+        batch, n, blocks = rhs_scale.shape
+        b = rhs.reshape(batch, n, blocks, length).swapaxes(1, 2)
+        b_scale = rhs_scale.swapaxes(1, 2)
+
+        def rows(a: jax.Array, a_scale: jax.Array) -> jax.Array:
+            a = a.reshape(batch, -1, blocks, length).swapaxes(1, 2)
+            dims = (((3,), (3,)), ((0, 1), (0, 1)))
+            products = self.dot(Contraction(a.shape, b.shape, dims, c.dtype), a, b)
+            # Written out, the sum is one vectorized loop; as a reduction it is many times slower.
+            terms = (
+                products[:, i].astype(jnp.float32) * (a_scale[:, :, i, None] * b_scale[:, i, None])
+                for i in range(blocks)
+            )
+            return functools.reduce(jnp.add, terms)
+
+        height = max(_PRODUCTS_PER_TILE // (batch * blocks * n), 2 * FEW_ROWS)
+        return map_rows(rows, (lhs, lhs_scale), height)
 
     def _block_by_block(
         self,
@@ -109,6 +141,10 @@ class BlockProducts(RowProducts):
         on_cpu = self.target.platform == "cpu"
         total = map_row_tiles(multiply, (packed, scale), c.k, on_cpu)
         return total.swapaxes(1, 2).astype(c.dtype)
+
+
+def _is_concrete(c: Contraction) -> bool:
+    return all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape)
 
 
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:

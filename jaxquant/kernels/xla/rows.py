@@ -1,6 +1,8 @@
 """Products of operands with one scale per row, in the forms that XLA runs fastest."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,16 @@ _CUBLAS_ALIGNMENT = 16
 
 @dataclasses.dataclass(frozen=True)
 class RowProducts:
-    """`quantize_rows`, `dot` and `scaled_dot` of the `Backend` protocol."""
+    """`compiled_once`, `quantize_rows`, `dot` and `scaled_dot` of the `Backend` protocol."""
 
     target: Target
+
+    def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        # XLA's passes over inlined copies would be most of a deep model's compilation.
+        inline = getattr(jax, "Inline", None)  # From jax 0.11.
+        if inline is None or self.target.platform != "cpu" or self.target.partitioned:
+            return fn
+        return jax.jit(fn, inline=inline.XLA_LATE)
 
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
