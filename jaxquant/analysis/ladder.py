@@ -56,7 +56,7 @@ def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
     roles = collections.defaultdict(list)
     for i, (path, _) in enumerate(sites):
         roles[role(path)].append(i)
-    alone = []
+    alone: list[list[int]] = []
     for i in np.argsort(-harms, kind="stable").tolist():
         members = roles[role(sites[i][0])]
         if len(alone) < _EXCEPTIONS and harms[i] > 3 * np.median(harms[members]):
@@ -70,7 +70,8 @@ def climb(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tuple[
 
     Both arrays are (units, choices), and harms add up. Each unit's steps end at its last choice.
     """
-    start, steps = [], []
+    start = []
+    steps: list[tuple[float, int, int, int]] = []
     for unit, (cost, harm) in enumerate(zip(costs, harms, strict=True)):
         front: list[int] = []
         for choice in np.lexsort((harm, cost)).tolist():

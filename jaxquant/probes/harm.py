@@ -49,7 +49,8 @@ def survey(
         if handler:
             handler(found)
 
-    trace_only(fn, lambda *c: interpret(*c, record, plan.weights), *call.args, **call.kwargs)
+    body = functools.partial(interpret, handler=record, weights=plan.weights)
+    trace_only(fn, body, *call.args, **call.kwargs)
     return sites
 
 

@@ -62,9 +62,9 @@ def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> No
 
     def arrive(index: Any, leaves: Any) -> None:
         pairs = zip(map(np.asarray, leaves), double, strict=True)
-        values = tree.unflatten(x.view(np.float64)[..., 0] if wide else x for x, wide in pairs)
+        restored = [x.view(np.float64)[..., 0] if wide else x for x, wide in pairs]
         with _RECEIVING:
-            receive(tuple(int(np.asarray(i)) for i in index), *values)
+            receive(tuple(int(np.asarray(i)) for i in index), *jax.tree.unflatten(tree, restored))
 
     pairs = zip(leaves, double, strict=True)
     sent = [lax.bitcast_convert_type(x, np.uint32) if wide else x for x, wide in pairs]

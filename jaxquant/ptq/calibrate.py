@@ -48,7 +48,7 @@ class _Operand:
         bounds = np.zeros((2, *self.layers, 1, count), np.float32)
         for layer, seen in live.items():
             clipped = np.clip([seen.low, seen.high], *choose(seen, self.format))
-            bounds[(slice(None), *layer, 0)] = clipped
+            bounds[0][layer], bounds[1][layer] = clipped
         idle = ~bounds.any(0)
         bounds[0][idle], bounds[1][idle] = bounds[0].min(), bounds[1].max()
         return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))

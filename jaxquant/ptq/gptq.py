@@ -162,7 +162,7 @@ def _prepare(
         inputs = _Inputs(np.zeros((batch, k, k), np.float32), np.ones((batch, 1, k), np.float32), 1)
     balance = static.balance if scheme.smooth else None
     if scheme.smooth and balance is None:
-        peaks = [inputs.peaks, transforms.column_peaks(matrix)]
+        peaks: list[Any] = [inputs.peaks, transforms.column_peaks(matrix)]
         balance = transforms.balance_for(peaks[1 - weight.side], peaks[weight.side])
     given = checked(static.grid(weight.side) or Grid(), scheme.formats[weight.side], matrix.shape)
     return _compensated(scheme, weight.side, options, matrix, inputs.hessian, given, balance)
@@ -250,7 +250,7 @@ def gptq(
             f"No batch brought anything but zeros to the weights {some(unseen)}, so their errors "
             "are not compensated. Add batches that reach them."
         )
-    scalar = [w for w in weights.values() if _compensable(w)]
-    if vectors := [w.key for w in weights.values() if w.precision.formats[0] and w not in scalar]:
+    quantized = (w for w in weights.values() if isinstance(w.scheme, QuantizedScheme))
+    if vectors := [w.key for w in quantized if not _compensable(w)]:
         warn(f"The weights {some(vectors)} have vector codebooks, so they are rounded to nearest.")
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)

@@ -89,7 +89,7 @@ class Summary:
         bins = (int(np.float32(peak).view(np.uint32)) >> 16) - np.arange(_WINDOW)
         middles = (_edges(bins) + _edges(bins + 1)) / 2
         values = np.clip(np.concatenate([middles, -middles]), low, high)
-        weights = (self.counts[:, np.maximum(bins, 0)] / max(self.counts.sum(), 1)).ravel()
+        weights = (self.counts[:, np.maximum(bins, 0)] / max(int(self.counts.sum()), 1)).ravel()
         plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
 
         def best(lows: np.ndarray, highs: np.ndarray) -> Range:

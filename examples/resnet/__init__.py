@@ -1,0 +1,1 @@
+"""ResNet-18, a convolutional classifier."""

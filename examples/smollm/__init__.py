@@ -1,0 +1,1 @@
+"""SmolLM2, a Llama-style model whose layers are stacked for `scan`."""
