@@ -26,7 +26,7 @@ def environment() -> dict[str, Any]:
         "python": platform.python_version(),
     }
     installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
-    for name in ("jax", "jaxquant", "qwix", "ozaki-jax", "onnxruntime", "torch"):
+    for name in ("jax", "jaxquant", "qwix", "aqtp", "ozaki-jax", "onnxruntime", "torch"):
         if name in installed:
             facts[name] = installed[name].version
     return facts

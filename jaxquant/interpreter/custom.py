@@ -63,7 +63,9 @@ class _Sealed:
 
         def flat(*arrays: Any) -> list[Any]:
             given = dict(zip(traced, arrays, strict=True))
-            result = rule(*tree.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
+            result = rule(
+                *jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
+            )
             outputs.extend(jax.tree.flatten(result, is_leaf=_is_zero))
             return list(filter(_is_array, outputs[0]))
 

@@ -56,8 +56,8 @@ def ragged_dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.A
     groups, rows = sizes.shape[-1], c.matrix(lhs.array, 0)
     if not group:
         member = (owner == jnp.arange(groups, dtype=jnp.int32)[:, None, None])[:, :, None, :]
-        masked = (Value(jnp.where(member, x, 0)) for x in (rows, c.matrix(rhs.array, 1)))
-        return dot(*masked, (((3,), (3,)), ((0, 1), (0, 1)))).reshape(result.shape)
+        lhs, rhs = (Value(jnp.where(member, x, 0)) for x in (rows, c.matrix(rhs.array, 1)))
+        return dot(lhs, rhs, (((3,), (3,)), ((0, 1), (0, 1)))).reshape(result.shape)
     free = tuple(axis for axis in c.free(1) if axis not in group)
     n = math.prod(c.rhs_shape[axis] for axis in free)
     experts = rhs.transpose(c.batch(1) + group + free + c.contracted(1))

@@ -37,7 +37,7 @@ class Trail:
 
     def reshape(self, shape: Sequence[int]) -> "Trail | None":
         layout = self.layout.reshape((*self.layout.stored[: len(self.indices)], *shape))
-        return layout and dataclasses.replace(self, layout=layout)
+        return dataclasses.replace(self, layout=layout) if layout else None
 
     def pick(self, axis: int, index: Any) -> "Trail":
         """Takes one entry of an axis, and drops the axis."""

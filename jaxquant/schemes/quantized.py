@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant.arithmetic.rounding import Step, step_of
 from jaxquant.contraction import Backend, Contraction
 from jaxquant.formats import Format, Grid, QArray, codec, scales, transforms
+from jaxquant.formats.floats import join, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
@@ -225,7 +226,8 @@ class _Side:
 
         def rounded(x: jax.Array) -> tuple[jax.Array, Step]:
             codes, peak = backend.quantize_rows(self.c, x, self.side, limit, dtype)
-            return codes, step_of(peak, limit)
+            # The step passes through its stored form, as that of a prepared weight has.
+            return codes, split(join(step_of(peak, limit)))
 
         codes, step = backend.compiled_once(rounded)(self.x)
         return Linear([(1, codes)], step)

@@ -91,7 +91,9 @@ def test_float16_stays_float16(value):
 )
 def test_scales_neither_overflow_nor_vanish(a, b):
     a, b = np.float32(a), np.float32(b)
-    assert_product(matmul(a, b), int_matmul(a, b, 8))
+    # A step below 2**-126 is stored as a subnormal, to within 2**-150.
+    subnormal = 2.0**-150 / (float(min(a.max(), b.max())) / 127)
+    assert_product(matmul(a, b), int_matmul(a, b, 8), roundings=6 + subnormal * 2**24)
 
 
 @pytest.mark.parametrize("spec", ["int2", "int8", "ozaki", "ozaki1", "ozaki2:8"])

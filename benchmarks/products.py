@@ -1,9 +1,9 @@
-"""int8 with both operands quantized on each call, beside float32, the bare product and peers."""
+"""Products with both operands prepared on each call, beside float32, bare int8 and the peers."""
 
 import argparse
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,12 +34,12 @@ def _bare(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.dot_general(a, b, _DIMS, preferred_element_type=jnp.int32)
 
 
-def measure(size: int = 2048, rounds: int = 9) -> list[Row]:
+def measure(size: int = 2048, rounds: int = 9, specs: Sequence[str] = ("int8",)) -> list[Row]:
     a, b = np.random.default_rng(0).normal(size=(2, size, size)).astype(np.float32)
     exact = a[:64].astype(np.float64) @ b
     functions: dict[str, Callable[..., Any]] = {
         "float32": functools.partial(jnp.matmul, precision="highest"),
-        "jaxquant int8": jq.with_precision("int8")(jnp.matmul),
+        **{spec: jq.with_precision(spec)(jnp.matmul) for spec in specs},
     }
     peers = {"Qwix int8": ("qwix", _qwix), "AQT int8": ("aqt", _aqt)}
     functions |= {
