@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from examples.tokens import load_tokenizer
+
 Params = dict[str, Any]
 # For each layer, the keys and the values so far: each (heads, capacity, HEAD_WIDTH).
 Cache = list[tuple[jax.Array, jax.Array]]
@@ -20,7 +22,6 @@ def load(repository: str = "openai-community/gpt2") -> tuple[Params, Any]:
     """Downloads a GPT-2 from the Hugging Face hub, and returns its weights and its tokenizer."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
-    from tokenizers import Tokenizer
 
     params: Params = {}
     with safe_open(hf_hub_download(repository, "model.safetensors"), "np") as file:
@@ -34,7 +35,7 @@ def load(repository: str = "openai-community/gpt2") -> tuple[Params, Any]:
             node[last] = jnp.asarray(file.get_tensor(name))
     params["h"] = [params["h"][str(i)] for i in range(len(params["h"]))]
     params |= {name: params[name]["weight"] for name in ("wte", "wpe")}
-    return params, Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    return params, load_tokenizer(repository)
 
 
 def _dense(p: Params, x: jax.Array) -> jax.Array:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from examples.tokens import load_tokenizer
+
 Params = dict[str, Any]
 
 HEAD_WIDTH = 64
@@ -22,7 +24,6 @@ def load(repository: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[Param
     """Downloads a SmolLM2 from the Hugging Face hub: its weights in float32, and its tokenizer."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
-    from tokenizers import Tokenizer
 
     config = json.loads(Path(hf_hub_download(repository, "config.json")).read_text())
     with safe_open(hf_hub_download(repository, "model.safetensors"), "np") as file:
@@ -39,9 +40,7 @@ def load(repository: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[Param
         }
         params = {"embed_tokens": read("embed_tokens"), "layers": layers, "norm": read("norm")}
     params["frequencies"] = config["rope_theta"] ** -(np.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH)
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    # From its version 1, the library encodes only with a compiled tokenizer.
-    tokenizer = tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
+    tokenizer = load_tokenizer(repository)
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), params), tokenizer
 
 

@@ -17,6 +17,7 @@ from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
 from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Loop, Multiply, Product, keep
+from jaxquant.interpreter.lookup import look_up
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
 from jaxquant.interpreter.trail import Value, follow
 
@@ -97,6 +98,8 @@ class Walker:
                     return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
             if multiply is not None and found.obstacle is None:
                 return [Value(_replace(eqn, operands, multiply))]
+        if name == "gather" and (rows := look_up(eqn, operands)) is not None:
+            return [Value(rows)]
         results = compat.bind(eqn, [operand.array for operand in operands])
         return list(map(Value, results, follow(eqn, operands)))
 

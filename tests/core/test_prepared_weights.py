@@ -93,6 +93,21 @@ def test_tied_embeddings():
     assert "f32[512,64]" not in decorated.lower(small, tokens).compile().as_text().split("ENTRY")[1]
 
 
+@pytest.mark.parametrize("spec", ["int8+smooth+rotate", "w=uint4/32"])
+def test_a_lookup_decodes_only_its_rows(spec):
+    def f(p, tokens):
+        return jnp.take(p["wte"], tokens, axis=0), jnp.ones(64) @ p["wte"].T
+
+    tokens = np.array([[3, -1], [4096, 0]])
+    small = jq.quantize_weights(f, spec, {"wte": normal(1, 4096, 64)}, tokens)
+    lookup = jax.jit(lambda *args: jq.with_precision(spec)(f)(*args)[0])
+    expected = np.asarray(small["wte"])[tokens % 4096]
+    expected[1, 0] = np.nan
+    # A rotation sums 64 terms, in an order that may depend on the number of rows.
+    np.testing.assert_allclose(lookup(small, tokens), expected, rtol=0, atol=64 * 2.0**-24 * 5)
+    assert lookup.lower(small, tokens).compile().memory_analysis().temp_size_in_bytes < 4096 * 64
+
+
 def test_gradients_flow_beside_frozen_weights():
     def f(frozen, adapter, x):
         return (x @ frozen["w"] + x @ adapter).sum()
