@@ -3,6 +3,7 @@
 The interpreter knows nothing of quantization. Replacing, listing, calibrating and measuring are
 all handlers. This one doubles every product:
 
+    >>> import jax.numpy as jnp
     >>> def doubling(found):
     ...     return lambda product: 2 * product.native()
     >>> f = lambda w, x: jnp.dot(w, x) + 1

@@ -128,6 +128,15 @@ class QuantizedScheme:
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Backend, static: Static | None = None
     ) -> jax.Array:
+        product = functools.partial(self._multiply, c, backend)
+        # A product by rows stays inline, so that its rescaling fuses with what follows.
+        if routes.choose_route(c, self.formats).kind != "rows":
+            return backend.compiled_once(product)(lhs, rhs, static)
+        return product(lhs, rhs, static)
+
+    def _multiply(
+        self, c: Contraction, backend: Backend, lhs: Any, rhs: Any, static: Static | None
+    ) -> jax.Array:
         static, dtype = static or Static(), jnp.promote_types(lhs.dtype, rhs.dtype)
         sides = [
             _Side(c, side, x, self.formats[side], static.grid(side) or Grid())
