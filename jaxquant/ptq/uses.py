@@ -162,5 +162,8 @@ def find_weights(
             "are computed, sliced, or inside shard_map or a function with custom rules."
         )
     if not (weights or conflicts or computed):
-        warn("No weight was prepared: no replaced site contracts a float leaf of the parameters.")
+        warn(
+            "No weight was prepared: no replaced site contracts a float leaf of the parameters. "
+            "If the function is decorated already, pass its `__wrapped__`."
+        )
     return {leaf: weight for leaf, weight in weights.items() if leaf not in conflicts}

@@ -149,10 +149,12 @@ def test_dynamic_modes_choose_the_same_scales_and_codes(onednn, mode, data_type)
     if mode is QuantizationMode.DYNAMIC_FP and not same_bits(ours.scale, scales):
         pytest.xfail("oneDNN 3.13 lacks the floor of 0.125 that 3.14 puts under these scales")
     assert same_bits(ours.scale, scales)
-    codes = theirs.tobytes()[: ours.codes.size]
-    if data_type is not DataType.F4_E2M1 and ours.codes.tobytes() != codes:
-        pytest.xfail("some fp8 codes differ from oneDNN 3.13's, for a cause not yet known")
-    assert ours.codes.tobytes() == codes
+    if data_type is not DataType.F4_E2M1:
+        # oneDNN 3.13 lets fp8 overflow here, where the MX rule saturates.
+        largest, values = float(ml_dtypes.finfo(theirs.dtype).max), theirs.astype(np.float32)
+        theirs = np.where(np.isfinite(values), values, np.copysign(largest, x @ w))
+        theirs = theirs.astype(data_type.dtype)
+    assert ours.codes.tobytes() == theirs.tobytes()[: ours.codes.size]
 
 
 def test_lpbq_matches_aimet():
