@@ -164,7 +164,9 @@ def linear(x: Rounded, carrier: str, length: int | None) -> Linear:
     elif element in scales.FP8:
         planes = [(1, lax.bitcast_convert_type(codes, scales.FP8[element]))]
     else:
-        planes = [(1, element.decode(codes, jnp.float32).astype(fp8_type(format)))]
+        # Fused with the decoding, the unpacking would keep it from being vectorized.
+        values = element.decode(lax.optimization_barrier(codes), jnp.float32)
+        planes = [(1, values.astype(fp8_type(format)))]
 
     if carrier == "int8" and _expands(format):
         step = Step(*(per_block(part, "outer") for part in split(x.grid.outer)))

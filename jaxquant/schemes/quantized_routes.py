@@ -4,6 +4,7 @@ The choice depends on formats and shapes alone, never on whether a weight was pr
 preparing one changes no bit of the result.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -144,6 +145,13 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, backend: Backend) -> jax.A
 
     def row_sums(x: Linear, side: int) -> jax.Array:
         short = jnp.int32 if isinstance(c.k, int) and c.k < 2**24 else dtype
+        if backend.target.platform == "cpu" and narrow and not backend.target.partitioned:
+            # A product with one row of ones is several times faster there than a reduction.
+            free = c.free(1 - side)
+            shape = tuple(1 if a in free else n for a, n in enumerate(c.shape(1 - side)))
+            one = dataclasses.replace(c, **{("rhs_shape", "lhs_shape")[side]: shape})
+            pair = [x.planes[0][1], jnp.ones(shape, jnp.int8)]
+            return x.planes[0][0] * backend.dot(one, pair[side], pair[1 - side])
         sums = [(w, p.sum(c.contracted(side), short, keepdims=True)) for w, p in x.planes]
         return c.spread(jnp.asarray(sum(w * s.astype(dtype) for w, s in sums)), side)
 
@@ -296,17 +304,20 @@ def by_tiles(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> ja
     for name, x in (arrays | weight.grid.arrays()).items():
         x = jnp.broadcast_to(x, (*weight.shape[:-1], x.shape[-1]))
         arrays[name] = x.reshape(batch, rows, -1)
-    vectors = c.matrix(other, 1 - side)
+    vectors, count = c.matrix(other, 1 - side), c.matrix_shape(1 - side)[1]
+    # With one vector, XLA would fuse the decoding into a scalar loop.
+    vectors = jnp.pad(vectors, ((0, 0), (0, int(count == 1)), (0, 0)))
 
     def multiply(codes: jax.Array, *parameters: jax.Array) -> jax.Array:
         if weight.packed is not None:
             signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
-            codes = packing.unpack(codes, format.bits, c.k, signed)
+            # Fused with the decoding, the unpacking would keep it from being vectorized.
+            codes = lax.optimization_barrier(packing.unpack(codes, format.bits, c.k, signed))
         grid = Grid(**dict(zip(list(arrays)[1:], parameters, strict=True)))
         values = codec.decode(codes, format, grid).astype(vectors.dtype)
         if batch == 1:
             return jnp.einsum("nk,mk->nm", values[0], vectors[0])[None]
         return jnp.einsum("bnk,bmk->bnm", values, vectors)
 
-    total = map_row_tiles(multiply, list(arrays.values()), c.k)
+    total = map_row_tiles(multiply, list(arrays.values()), c.k)[..., :count]
     return (total.swapaxes(1, 2) if side else total).astype(c.dtype).reshape(c.out_shape)

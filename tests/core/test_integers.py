@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.arithmetic import rounding
+from jaxquant.kernels.xla.rows import as_float32
 from tests.core.oracle import assert_product, int_dot, int_matmul, normal, round_rows
 
 matmul = jq.with_precision("int8")(jnp.matmul)
@@ -122,3 +123,9 @@ def test_preferred_and_mixed_types():
     assert f(a, a.T).dtype == jnp.float32
     assert_product(f(a, a.T), int_matmul(a, a.T))
     assert_product(f(a, b), int_matmul(a, b))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_every_fp8_code_widens_exactly(dtype):
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    np.testing.assert_array_equal(jax.jit(as_float32)(codes), codes.astype(np.float32))

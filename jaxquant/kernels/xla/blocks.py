@@ -15,7 +15,7 @@ from jax import lax
 from jaxquant.contraction import Contraction
 from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles, map_rows
 from jaxquant.formats.packing import unpack
-from jaxquant.kernels.xla.rows import RowProducts
+from jaxquant.kernels.xla.rows import RowProducts, as_float32, few_rows_dot
 
 # 8 MiB of int32 stay in a last-level cache.
 _PRODUCTS_PER_TILE = 2**21
@@ -41,9 +41,7 @@ class BlockProducts(RowProducts):
             return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         if self.target.platform != "cpu" or not self._has_few_rows(c):
             return _float_dot(_scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)).astype(c.dtype)
-        x = _scaled(lhs, lhs_scale)
-        total = map_row_tiles(lambda *w: _float_dot(_scaled(*w), x), (rhs, rhs_scale), c.k)
-        return total.swapaxes(1, 2).astype(c.dtype)
+        return few_rows_dot(_scaled(lhs, lhs_scale), rhs, _scaled, rhs_scale).astype(c.dtype)
 
     def _has_few_rows(self, c: Contraction) -> bool:
         return _is_concrete(c) and c.lhs_shape[1] <= FEW_ROWS and not self.target.partitioned
@@ -148,7 +146,7 @@ def _is_concrete(c: Contraction) -> bool:
 
 
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
-    blocks = x.astype(jnp.float32).reshape(*scale.shape, x.size // scale.size)
+    blocks = as_float32(x).reshape(*scale.shape, x.size // scale.size)
     return (blocks * scale[..., None]).reshape(x.shape)
 
 

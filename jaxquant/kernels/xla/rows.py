@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
+from jaxquant.formats.blocks import map_row_tiles
 
 # On a CPU, up to this many rows multiply faster as the rhs: only the rhs is repacked.
 _FEW_ROWS = 32
@@ -78,6 +79,19 @@ class RowProducts:
         return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
 
 
+def as_float32(codes: jax.Array) -> jax.Array:
+    """Converts int8 or fp8 codes. fp8 goes by way of float16, which CPUs convert in hardware."""
+    if codes.dtype not in (jnp.float8_e4m3fn, jnp.float8_e5m2):
+        return codes.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16)
+    if codes.dtype == jnp.float8_e5m2:
+        return lax.bitcast_convert_type(bits << 8, jnp.float16).astype(jnp.float32)
+    # Shifting by 7 aligns the significands. It leaves a copy of the sign in the exponent's top
+    # bit, which is cleared, and the biases differ by 8.
+    half = lax.bitcast_convert_type((bits << 7) & ~0x4000, jnp.float16)
+    return jnp.where(bits & 0x7F == 0x7F, jnp.nan, half.astype(jnp.float32) * 256)
+
+
 def _pad(matrix: jax.Array, rows: int, columns: int = 0) -> jax.Array:
     return jnp.pad(matrix, ((0, 0), (0, rows), (0, columns)))
 
@@ -90,10 +104,26 @@ def _matrix_dot(lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
     return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), preferred_element_type=total)
 
 
+def few_rows_dot(
+    x: jax.Array, codes: jax.Array, decode: Callable[..., jax.Array], *parameters: jax.Array
+) -> jax.Array:
+    """float32 (batch, M, K) by 8-bit (batch, N, K), decoded one cache-sized tile at a time."""
+    m = x.shape[1]
+    x = _pad(x, int(m == 1))  # With one row, XLA would fuse the decoding into a scalar loop.
+
+    def tile(bits: jax.Array, *own: jax.Array) -> jax.Array:
+        return _matrix_dot(decode(lax.bitcast_convert_type(bits, codes.dtype), *own), x, x.dtype)
+
+    # XLA would widen fp8 in order to slice it.
+    arrays = (lax.bitcast_convert_type(codes, jnp.int8), *parameters)
+    return map_row_tiles(tile, arrays, x.shape[2])[..., :m].swapaxes(1, 2)
+
+
 def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
     if lhs.dtype != jnp.int8:
-        lhs, rhs = lhs.astype(total), rhs.astype(total)
-        return lax.dot_general(lhs, rhs, c.dimension_numbers)
+        if c.matrix_shape(0)[1] > _FEW_ROWS:
+            return lax.dot_general(as_float32(lhs), as_float32(rhs), c.dimension_numbers)
+        return few_rows_dot(as_float32(c.matrix(lhs, 0)), c.matrix(rhs, 1), as_float32)
     lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
     m, n = lhs.shape[1], rhs.shape[1]
     # A single row would take a scalar loop in place of the vectorized library product.
