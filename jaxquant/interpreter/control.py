@@ -1,4 +1,4 @@
-"""Enters jit, remat, shard_map and control flow.
+"""Enters jit, remat, shard_map, control flow and linear solves.
 
 Their bodies may close over outer tracers (prepared weights, loop counters), which become new
 leading operands. Every other parameter, such as shardings and donation, stays as it was.
@@ -153,6 +153,25 @@ def _scan(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origi
     return list(map(Value, carry + ys))
 
 
+def _linear_solve(
+    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
+    jaxprs, lengths = eqn.params["jaxprs"], eqn.params["const_lengths"]
+    args, parts, counts, start = [], {}, {}, 0
+    for name, param, count in zip(jaxprs._fields, jaxprs, lengths, strict=True):
+        own, start = slice(start, start + count), start + count
+        if param is not None:
+            vectors = len(Program.of(param).in_avals) - count
+            trails = _trails(operands[own]) + [None] * vectors
+            body, _ = _rewrite(walker, param, trails, origins[own] + [ACTIVATION] * vectors)
+            consts, (parts[name],) = _open([body], param)
+            counts[name] = len(consts) + count
+            args += consts
+        args += _arrays(operands[own])
+    changes = {"jaxprs": jaxprs._replace(**parts), "const_lengths": lengths._replace(**counts)}
+    return list(map(Value, compat.bind(eqn, args + _arrays(operands[start:]), **changes)))
+
+
 def _shard_map(
     walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
@@ -182,5 +201,6 @@ CONTROL_RULES: dict[str, Rule] = {
     "cond": _cond,
     "while": _while,
     "scan": _scan,
+    "custom_linear_solve": _linear_solve,
     "shard_map": _shard_map,
 }

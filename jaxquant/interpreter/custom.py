@@ -13,7 +13,7 @@ import jax
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import Rule
-from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, DERIVATIVE, Origin
+from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.trail import Value
 
 if TYPE_CHECKING:
@@ -156,16 +156,6 @@ def _linear_call(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, 
     return {"callee": callee, "transpose_thunk": functools.cache(transpose)}
 
 
-def _linear_solve(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
-    jaxprs, parts, start = eqn.params["jaxprs"], {}, 0
-    for name, jaxpr, count in zip(jaxprs._fields, jaxprs, eqn.params["const_lengths"], strict=True):
-        if jaxpr is not None:
-            vectors = [ACTIVATION] * (len(Program.of(jaxpr).in_avals) - count)
-            parts[name] = sealed.jaxpr(jaxpr, origins[start : start + count] + vectors)
-        start += count
-    return {"jaxprs": jaxprs._replace(**parts)}
-
-
 def _plain(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     return {"jaxpr": sealed.jaxpr(eqn.params["jaxpr"], origins)}
 
@@ -176,7 +166,6 @@ CUSTOM_RULES: dict[str, Rule] = {
     "remat_opt": _rule(_remat_opt),
     "custom_vmap_call": _rule(_custom_vmap),
     "linear_call": _rule(_linear_call),
-    "custom_linear_solve": _rule(_linear_solve),
     "run_state": _rule(_plain),
     "compute_on": _rule(_plain),
 }

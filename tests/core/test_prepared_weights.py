@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 
 import jaxquant as jq
 from jaxquant.formats.layout import Layout
@@ -49,6 +50,7 @@ WAYS = {
     "unrolled": ((16, 2, 16), lambda p, x: x @ p["w"][:, 0] @ p["w"][:, 1]),
     "while": ((2, 16, 16), in_while),
     "cond": ((16, 16), lambda p, x: lax.cond(x[0, 0] > 0, lambda: x @ p["w"], lambda: -x)),
+    "solver": ((16, 16), lambda p, x: cg(lambda v: 9 * v + p["w"] @ v, x[0], maxiter=2)[0]),
     "remat": ((16, 5), jax.checkpoint(lambda p, x: x @ p["w"])),
     "convolution": ((2, 2, 2, 6), conv),
     "experts": ((2, 16, 5), lambda p, x: lax.ragged_dot(x, p["w"], jnp.array([1, 2]))),
@@ -64,7 +66,8 @@ def test_same_output_as_on_the_fly(way, spec):
     small = jq.quantize_weights(f, spec, params, X)
     assert (small["w"].shape, small["w"].dtype) == (shape, jnp.float32)
     assert small["unused"] is params["unused"]
-    assert all(site.note.endswith("prepared weight") for site in jq.contractions(f, spec, small, X))
+    notes = [site.note for site in jq.contractions(f, spec, small, X) if any(site.weights)]
+    assert notes and all(note.endswith("prepared weight") for note in notes)
     decorated = jq.with_precision(spec)(f)
     np.testing.assert_array_equal(decorated(small, X), decorated(params, X))
 
