@@ -149,9 +149,10 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, backend: Backend) -> jax.A
             # A product with one row of ones is several times faster there than a reduction.
             free = c.free(1 - side)
             shape = tuple(1 if a in free else n for a, n in enumerate(c.shape(1 - side)))
-            one = dataclasses.replace(c, **{("rhs_shape", "lhs_shape")[side]: shape})
-            pair = [x.planes[0][1], jnp.ones(shape, jnp.int8)]
-            return x.planes[0][0] * backend.dot(one, pair[side], pair[1 - side])
+            (weight, plane), ones = x.planes[0], jnp.ones(shape, jnp.int8)
+            a, b = (ones, plane) if side else (plane, ones)
+            one = dataclasses.replace(c, lhs_shape=a.shape, rhs_shape=b.shape)
+            return weight * backend.dot(one, a, b)
         sums = [(w, p.sum(c.contracted(side), short, keepdims=True)) for w, p in x.planes]
         return c.spread(jnp.asarray(sum(w * s.astype(dtype) for w, s in sums)), side)
 
