@@ -73,6 +73,11 @@ class Contraction:
         return self.matrix_shape(0)[2]
 
     @property
+    def is_concrete(self) -> bool:
+        """Whether no size is symbolic."""
+        return all(isinstance(size, int) for size in self.lhs_shape + self.rhs_shape)
+
+    @property
     def out_shape(self) -> Shape:
         lhs = tuple(self.lhs_shape[a] for a in self.batch(0) + self.free(0))
         return lhs + tuple(self.rhs_shape[a] for a in self.free(1))

@@ -51,7 +51,7 @@ class Kernels(Xla):
 
     def declines(self, call: str, c: Contraction, *args: Any) -> str | None:
         """Why no kernel can make this call, or None if one can."""
-        if not all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape):
+        if not c.is_concrete:
             return "its shapes are symbolic"
         if call == "quantize_rows":
             x, side, _, dtype = args

@@ -55,7 +55,7 @@ class Route(NamedTuple):
 
 def has_few_rows(c: Contraction, side: int) -> bool:
     """Whether this side is a few vectors, and the other a matrix."""
-    if not all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape):
+    if not c.is_concrete:
         return False
     return c.matrix_shape(side)[1] <= FEW_ROWS < c.matrix_shape(1 - side)[1]
 

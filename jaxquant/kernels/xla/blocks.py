@@ -36,7 +36,7 @@ class BlockProducts(RowProducts):
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
         native = lhs.dtype == jnp.int8 or self.target.platform != "cpu"
         if native and length >= LONG_BLOCK and not self.target.partitioned:
-            tiled = self.target.platform == "cpu" and _is_concrete(c) and not self._has_few_rows(c)
+            tiled = self.target.platform == "cpu" and c.is_concrete and not self._has_few_rows(c)
             product = self._tile_by_tile if tiled else self._block_by_block
             return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         if self.target.platform != "cpu" or not self._has_few_rows(c):
@@ -44,7 +44,7 @@ class BlockProducts(RowProducts):
         return few_rows_dot(_scaled(lhs, lhs_scale), rhs, _scaled, rhs_scale).astype(c.dtype)
 
     def _has_few_rows(self, c: Contraction) -> bool:
-        return _is_concrete(c) and c.lhs_shape[1] <= FEW_ROWS and not self.target.partitioned
+        return c.is_concrete and c.lhs_shape[1] <= FEW_ROWS and not self.target.partitioned
 
     def _tile_by_tile(
         self,
@@ -139,10 +139,6 @@ class BlockProducts(RowProducts):
         on_cpu = self.target.platform == "cpu"
         total = map_row_tiles(multiply, (packed, scale), c.k, on_cpu)
         return total.swapaxes(1, 2).astype(c.dtype)
-
-
-def _is_concrete(c: Contraction) -> bool:
-    return all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape)
 
 
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:

@@ -11,10 +11,8 @@ from jax.typing import DTypeLike
 
 from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
-from jaxquant.formats.blocks import map_row_tiles
+from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles
 
-# On a CPU, up to this many rows multiply faster as the rhs: only the rhs is repacked.
-_FEW_ROWS = 32
 # cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
 _CUBLAS_ALIGNMENT = 16
 
@@ -49,8 +47,7 @@ class RowProducts:
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
-        concrete = all(isinstance(size, int) for size in c.lhs_shape + c.rhs_shape)
-        if self.target.partitioned or self.target.platform == "tpu" or not concrete:
+        if self.target.partitioned or self.target.platform == "tpu" or not c.is_concrete:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
         product = _cpu_dot if self.target.platform == "cpu" else _gpu_dot
         return product(c, lhs, rhs, total).reshape(c.out_shape)
@@ -121,7 +118,7 @@ def few_rows_dot(
 
 def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
     if lhs.dtype != jnp.int8:
-        if c.matrix_shape(0)[1] > _FEW_ROWS:
+        if c.matrix_shape(0)[1] > FEW_ROWS:
             return lax.dot_general(as_float32(lhs), as_float32(rhs), c.dimension_numbers)
         return few_rows_dot(as_float32(c.matrix(lhs, 0)), c.matrix(rhs, 1), as_float32)
     lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
@@ -129,7 +126,8 @@ def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
     # A single row would take a scalar loop in place of the vectorized library product.
     lhs, rhs = _pad(lhs, int(m == 1)), _pad(rhs, int(n == 1))
     lhs_in_order, rhs_in_order = (_in_order(c, side) for side in (0, 1))
-    if m <= _FEW_ROWS and m < n and rhs_in_order:
+    # A few rows multiply faster as the rhs: only the rhs is repacked.
+    if m <= FEW_ROWS and m < n and rhs_in_order:
         return _matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
     if not lhs_in_order:
         # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
