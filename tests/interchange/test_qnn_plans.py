@@ -129,9 +129,51 @@ def test_blocks_find_the_input_channels_of_a_square_weight(tmp_path, layout):
         "in, out": v200(y_scale=scales.T.tolist(), axis=0, **blocks),
     }[layout]
     names = {"fc/kernel": "w", ":fc/kernel": None}
-    plan = qnn.plan(read(tmp_path, document), dense, PARAMS, X, names=names)
+    plan = qnn.plan(read(tmp_path, document), dense, PARAMS, X, names=names, by_input=())
     prepared = jq.quantize_weights(dense, plan, PARAMS, X)["fc"]["kernel"]
     assert_array_equal(prepared, rounded(W, np.repeat(scales, 16, 1).T, -8, 7))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("block", [0, 16])
+def test_scales_by_input_channel_are_not_misread_in_silence(tmp_path, axis, block):
+    scales = 2.0 ** -RNG.integers(1, 4, (64, 4 if block else 1))
+    stated = (scales.T if axis else scales) if block else scales.ravel()
+    fields = {"axis": 1 - axis if block else axis, "block_size": block}
+    found = read(tmp_path, v200(output_dtype="int4", y_scale=stated.tolist(), **fields))
+    names, x = {"fc/kernel": "w", ":fc/kernel": None}, np.eye(64, dtype=np.float32)
+    with pytest.warns(UserWarning, match=r"'w'.*by_input="):
+        qnn.plan(found, dense, PARAMS, x, names=names)
+    plan = qnn.plan(found, dense, PARAMS, x, names=names, by_input=["w"])
+    expected = rounded(W, np.repeat(scales, block or 64, 1), -8, 7)
+    assert_array_equal(jq.with_precision(plan)(dense)(PARAMS, x), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_oblong_weights_show_which_axis_holds_the_output_channels(tmp_path):
+    def plan(square, *oblong, **options):
+        tensors = {"a": (64, square)} | dict(zip("bc", oblong, strict=False))
+        entries = [
+            {"name": name, "output_dtype": "int8", "y_scale": [0.5] * count, "axis": axis}
+            for name, (count, axis) in tensors.items()
+        ]
+        params = {name: W if name == "a" else W[:, :8] for name in tensors}
+        found = read(tmp_path, {"version": "2.0.0", "encodings": entries})
+        names = {f":{name}": None for name in params}
+        qnn.plan(found, lambda p, x: [x @ w for w in p.values()], params, X, names=names, **options)
+
+    plan(0, (8, 0))
+    plan(1, (8, 1))
+    for oblong in ([(8, 1)], [(8, 0), (8, 1)]):
+        with pytest.warns(UserWarning, match="weights 'a' have"):
+            plan(0, *oblong)
+    with pytest.raises(ValueError, match=r"fits its input channels.*by_input=\['b'\]"):
+        plan(1, (64, 0))
+    with pytest.raises(ValueError, match="by_input= names 'typo'"):
+        plan(1, by_input=["typo"])
+    with pytest.raises(TypeError, match="list of"):
+        plan(1, by_input="a")
 
 
 @pytest.mark.parametrize("groups", [1, 2])

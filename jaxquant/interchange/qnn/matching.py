@@ -122,6 +122,11 @@ class Match:
 
 
 def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Names) -> Match:
+    if not isinstance(encodings, Mapping):
+        raise TypeError(
+            f"The first argument maps names to parameters, but got {type(encodings).__name__}. "
+            "Pass what qnn.read(path) returns."
+        )
     rename, roles = Renamer(names), getattr(encodings, "roles", {})
     operands = [operand for site in sites for operand in site.operands]
     weights, inputs = collections.defaultdict(list), collections.defaultdict(list)
@@ -166,5 +171,14 @@ def match(
     *args: Any,
     names: Names = None,
 ) -> Match:
-    """Lists which tensor `plan` gives to each operand, and every name that matches nothing."""
+    """Lists which tensor `plan` gives to each operand, and every name that matches nothing.
+
+    The arguments are those of `plan`. With no encodings, it lists our names for all operands.
+
+    Example:
+        >>> import numpy as np
+        >>> dense = lambda p, x: x @ p["fc"]["kernel"]
+        >>> match({}, dense, {"fc": {"kernel": np.ones((4, 2))}}, np.ones(4)).missing
+        (':fc/kernel', 'fc/kernel')
+    """
     return pair(encodings, trace_sites(fn, (params, *args)), names)

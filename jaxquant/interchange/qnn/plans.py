@@ -2,15 +2,13 @@
 
 import dataclasses
 import glob
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxquant.formats import Format, Grid, Offset, Scale
-from jaxquant.formats.blocks import counts
 from jaxquant.formats.format import ROW
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
@@ -18,69 +16,13 @@ from jaxquant.interchange.qnn.conversion import tensor_of
 from jaxquant.interchange.qnn.matching import Operand, Site, pair, trace_sites
 from jaxquant.interchange.qnn.names import Names
 from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.qnn.weights import WeightReader
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replacer import some
 
 _UNROUNDED = Format.parse("f32")
-
-
-def _views(shape: tuple[int, ...]) -> Iterator[tuple[Layout, int, int]]:
-    """How a vendor may hold a weight: its layout to (channels, K), and its two channel axes."""
-    batch, rows, *contracted = shape
-    channels, k = batch * rows, math.prod(contracted)
-    for *window, inputs in dict.fromkeys([tuple(contracted or [1]), (k,)]):
-        n = len(window)
-        outputs_first = ((channels, inputs, *window), (0, *range(2, n + 2), 1), 0, 1)
-        outputs_last = ((*window, inputs, channels), (n + 1, *range(n + 1)), n + 1, n)
-        for own, order, axis, block_axis in (outputs_first, outputs_last):
-            if layout := Layout.identity(own).transpose(order).reshape((channels, k)):
-                yield layout, axis, block_axis
-
-
-def _readings(p: QuantizeParams, operand: Operand) -> Iterator[tuple[Layout, dict[str, int]]]:
-    """The layouts that parameters may be meant for, with the axes to resolve them by.
-
-    Channels are output channels and blocks run along input channels, wherever the vendor's
-    framework keeps those axes.
-    """
-    sizes = p.block_size
-    for layout, axis, block_axis in _views(operand.shape):
-        axes = {"axis": axis, "block_axis": block_axis}
-        if not isinstance(sizes, tuple):
-            yield layout, axes
-        elif len(sizes) == len(layout.shape) and sizes[axis] in (1, None):
-            yield layout, {} if p.block_scales is None else axes
-    # Only a matrix can be mistaken for its transpose.
-    if isinstance(sizes, tuple) and len(sizes) > 2 and operand.layout:
-        yield operand.layout, {}
-
-
-def _weight(p: QuantizeParams, operand: Operand) -> tuple[Format, Grid]:
-    shape = operand.shape
-    if p.scales.size == 1 and p.block_scales is None and p.block_size is not None:
-        p = dataclasses.replace(p, block_size=None, scales=p.scales.ravel())
-    for layout, axes in _readings(p, operand):
-        try:
-            complete = p.resolve(layout.shape, **axes)
-        except ValueError:
-            continue
-        format, grid = tensor_of(complete, layout.shape).stored(layout)
-        break
-    else:
-        raise ValueError(
-            f"{p} does not fit a weight of {shape[0] * shape[1]} output channels that contracts "
-            f"{shape[2:]}."
-        )
-    batch, rows = shape[:2]
-    arrays = {}
-    for name, values in grid.arrays().items():
-        if len(values) > 1 and batch > 1 and rows % (format.blocks[name][0] or 1):
-            raise ValueError(f"its blocks cross the {batch} groups of the weight.")
-        needed = counts((batch, rows, layout.stored[-1]), format.blocks[name])
-        arrays[name] = values.reshape(needed) if len(values) > 1 else values[None]
-    return format, Grid(**arrays)
 
 
 def _activation(p: QuantizeParams) -> tuple[Format, Grid]:
@@ -100,6 +42,7 @@ def _side(
     operand: Operand,
     encodings: Mapping[str, QuantizeParams],
     pairs: Mapping[str, str],
+    weights: WeightReader,
 ) -> tuple[Format | None, Grid | None]:
     """An operand's format, and its grids stacked over the layers."""
     parts: list[tuple[Format | None, Grid]] = []
@@ -108,8 +51,10 @@ def _side(
         try:
             if p is None or p.encoding is None:
                 parts.append((None if p is None else Format(p.element, None), Grid()))
+            elif operand.is_weight:
+                parts.append(weights.read(pairs[ours], p, operand))
             else:
-                parts.append(_weight(p, operand) if operand.is_weight else _activation(p))
+                parts.append(_activation(p))
         except ValueError as error:
             raise ValueError(
                 f"Cannot use tensor {pairs[ours]!r} for {ours!r}: {error} To pair it with another "
@@ -160,6 +105,7 @@ def plan(
     /,
     *args: Any,
     names: Names = None,
+    by_input: Collection[str] | None = None,
 ) -> Plan:
     """A `Plan` that rounds the operands of each contraction with a file's own parameters.
 
@@ -174,16 +120,32 @@ def plan(
         *args: Example arguments.
         names: A dict or a function from our names, which `match` lists, to the file's, or to None
             for no rounding. A dict needs only the names that do not pair up by themselves.
+        by_input: The file's names of the weights that have scales for each input channel. All
+            others have them for each output channel. Without it, a square weight that the file
+            leaves in doubt is reported in a warning; `()` says that there are none.
 
     Raises:
         ValueError: If nothing matches, or a tensor does not fit its operand.
+
+    Example:
+        >>> import jaxquant as jq
+        >>> from jaxquant.interchange.qnn import TensorType
+        >>> halves = QuantizeParams(
+        ...     jq.QuantizationEncoding.SCALE_OFFSET, TensorType.SFIXED_POINT_8, scales=0.5
+        ... )
+        >>> dense = lambda p, x: x @ p["fc"]["kernel"]
+        >>> params, x = {"fc": {"kernel": np.float32([0.4, 1.1])}}, np.float32([1.2, 1.9])
+        >>> device = plan({"fc.weight": halves, "fc.input.0": halves}, dense, params, x)
+        >>> float(jq.with_precision(device)(dense)(params, x))  # 1 · 0.5 + 2 · 1
+        2.5
     """
     sites = trace_sites(fn, (params, *args))
     matched = pair(encodings, sites, names)
+    reader = WeightReader(by_input)
     rules, statics, halves = {}, {}, []
     # A pattern also matches the sites that repeat its path, so those must come first.
     for site in sorted(sites, key=lambda site: site.name == site.path):
-        sides = [_side(site, x, encodings, matched.pairs) for x in site.operands]
+        sides = [_side(site, x, encodings, matched.pairs, reader) for x in site.operands]
         formats = {x.is_weight: format for x, (format, _) in zip(site.operands, sides, strict=True)}
         given = [format is not None for format, _ in sides]
         rules[glob.escape(site.name)] = NATIVE
@@ -213,4 +175,5 @@ def plan(
         raise ValueError(f"No name in the file matches an operand of the function. {report}")
     if any(problems.values()):
         warn(report)
+    reader.finish()
     return Plan(rules).with_statics(statics)
