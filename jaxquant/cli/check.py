@@ -1,10 +1,6 @@
-"""`python -m jaxquant check`: compares every kernel with XLA on this device, and times both."""
+"""Compares every kernel with XLA on this device, and times both."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +8,11 @@ import numpy as np
 from jaxquant.contraction import Target
 from jaxquant.kernels import Dispatcher
 from jaxquant.kernels.workloads import Workload, workloads
+from jaxquant.timing import race
 
 _SIZE, _INTERPRETED_SIZE = 4096, 128
+# Calls are timed in bursts, so that dispatch overlaps with work.
+_BURST = 10
 
 
 def _size(text: str) -> int:
@@ -91,7 +90,11 @@ def _check(work: Workload, choice: str, target: Target) -> tuple[bool, str]:
     remark = "within rounding" if any(work.tolerance) else "same bits"
     if choice != "pallas":
         return True, remark
-    ours, theirs = (_seconds(f, arrays) for f in (kernel, reference))
+    bursts = {
+        "ours": lambda: [kernel(*arrays) for _ in range(_BURST)],
+        "theirs": lambda: [reference(*arrays) for _ in range(_BURST)],
+    }
+    ours, theirs = (timing.median / _BURST for timing in race(bursts, rounds=5).values())
     if work.products:
         rate = f"{work.products * work.contraction.flops / ours / 1e12:7.1f} TOP/s"
     else:
@@ -103,14 +106,3 @@ def _count_wrong(got: np.ndarray, expected: np.ndarray, of_each: float, of_large
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     allowed = of_each * np.abs(expected) + of_largest * np.abs(expected).max()
     return int(np.count_nonzero(~(np.abs(got - expected) <= allowed)))
-
-
-def _seconds(function: Callable[..., Any], arrays: list[jax.Array], calls: int = 10) -> float:
-    """The median of five samples, each of several calls so that dispatch overlaps with work."""
-
-    def sample() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready([function(*arrays) for _ in range(calls)])
-        return (time.perf_counter() - start) / calls
-
-    return statistics.median(sample() for _ in range(5))
