@@ -1,9 +1,11 @@
-"""Warnings that point at the user's own line."""
+"""Warnings that point at the user's own line, and short names for values in messages."""
 
 import inspect
 import warnings
+from typing import Any
 
 _LIBRARIES = ("jaxquant", "jax", "jaxlib", "contextlib", "functools")
+_LONGEST = 60
 
 
 def warn(message: str) -> None:
@@ -14,3 +16,11 @@ def warn(message: str) -> None:
             break
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def brief(value: Any) -> str:
+    """A value for a message: itself if that is short, and else what kind of thing it is."""
+    if isinstance(getattr(value, "shape", None), tuple) and value.shape:
+        return f"an array of shape {value.shape}"
+    text = repr(value)
+    return text if len(text) <= _LONGEST and "\n" not in text else f"a {type(value).__name__}"

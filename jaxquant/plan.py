@@ -1,11 +1,4 @@
-"""Everything that decides how a function's contractions compute.
-
->>> plan = Plan({"*head*": "native", "*": "int8"}, min_flops=1000)
->>> plan
-Plan({'*head*': 'native', '*': 'int8'}, min_flops=1000)
->>> str(plan.precision_at("block/mlp:w")), str(plan.precision_at("head:wte"))
-('int8', 'native')
-"""
+"""Everything that decides how a function's contractions compute."""
 
 import dataclasses
 import fnmatch
@@ -61,6 +54,13 @@ class Plan:
 
     Attributes:
         statics: Scales given ahead of time, by site name, as `calibrate` makes them.
+
+    Example:
+        >>> plan = Plan({"*head*": "native", "*": "int8"}, min_flops=1000)
+        >>> str(plan.precision_at("block/mlp:w")), str(plan.precision_at("head:wte"))
+        ('int8', 'native')
+        >>> plan.replace(min_flops=0, backward="fp8")
+        Plan({'*head*': 'native', '*': 'int8'}, backward=('fp8', 'fp8'))
     """
 
     rules: tuple[tuple[str, ContractionPrecision], ...]
@@ -101,6 +101,11 @@ class Plan:
 
     def replace(self, **options: Any) -> "Plan":
         """A copy with other `rules` or options."""
+        if unknown := [name for name in options if name not in ("rules", *_DEFAULTS)]:
+            raise TypeError(
+                f"A plan has no option {unknown[0]!r}. The options are {', '.join(_DEFAULTS)}. "
+                "Those of jax.jit go on a jit inside the decorator."
+            )
         current = {name: getattr(self, name) for name in _DEFAULTS}
         current |= {"rules": dict(self.rules), "backward": dict(self.backward)}
         return Plan(**current | options).with_statics(self.statics)
@@ -190,7 +195,8 @@ class Plan:
         for name, default in _DEFAULTS.items():
             if getattr(self, name) != default:
                 parts.append(f"{name}={shown.get(name, getattr(self, name))!r}")
-        scales = f" with static scales for {len(self.statics)} sites" if self.statics else ""
+        count = len(self.statics)
+        scales = f" with static scales for {count} site{'s' * (count > 1)}" if count else ""
         return f"Plan({', '.join(parts)}){scales}"
 
 
@@ -213,7 +219,10 @@ def _unspell(spelled: Sequence[str]) -> ContractionPrecision:
 
 def _read_rules(rules: Any, read: Any, what: str) -> tuple[tuple[str, Any], ...]:
     if not isinstance(rules, Mapping):
-        return (("*", read(rules)),)
+        try:
+            return (("*", read(rules)),)
+        except TypeError as error:
+            raise TypeError(f"{error} Several go in a dict, by globs on paths.") from None
     result = []
     for pattern, value in rules.items():
         if not isinstance(pattern, str):

@@ -15,6 +15,7 @@ from typing import Any
 from jaxquant.arithmetic.ozaki import MAX_MODULI, MAX_SLICES
 from jaxquant.formats import NAMES, Format, stochastic
 from jaxquant.formats.names import GRAMMAR as FORMAT_GRAMMAR
+from jaxquant.notices import brief
 
 _GRAMMAR = f"""\
   native
@@ -64,6 +65,13 @@ class ContractionPrecision:
         smooth: Whether channels are rebalanced between the operands before rounding.
         rotate: Whether both operands get a block Hadamard rotation before rounding.
         stochastic: Whether values are rounded up or down at random, without bias.
+
+    Example:
+        >>> precision = ContractionPrecision.parse("w=int4/128,a=int8+rotate")
+        >>> precision.kind, precision.parameter, precision.activations, precision.rotate
+        (<Kind.QUANTIZE: 1>, 4, Format.parse('int8'), True)
+        >>> ContractionPrecision(Kind.OZAKI, OzakiVariant.SLICING, 6)
+        ContractionPrecision('ozaki1:6')
     """
 
     kind: Kind = Kind.NATIVE
@@ -136,13 +144,14 @@ class ContractionPrecision:
         if not isinstance(spec, str):
             raise TypeError(
                 "A precision is a spec such as 'int8', a Format or a ContractionPrecision, "
-                f"but got {type(spec).__name__}: {spec!r}."
+                f"but got {brief(spec)}."
             )
         text = spec.strip().lower()
         try:
             return _read(text)
         except ValueError as error:
             cause = str(error).partition("\n")[0].partition(" Try ")[0]
+            cause = cause.removeprefix(f"Cannot read the format {text!r}. ")
             raise ValueError(
                 f"{spec!r} is not a precision spec. {cause}\n"
                 f"The nearest valid spec is {_nearest(text)!r}. The grammar is:\n{_GRAMMAR}"
@@ -187,6 +196,8 @@ def _read(text: str) -> ContractionPrecision:
     if text == "native":
         return NATIVE
     if text.startswith("ozaki"):
+        if "+" in text:
+            raise ValueError("Ozaki rounds to no format, so it takes no suffix.")
         match = re.fullmatch(r"ozaki(?:([12])(?::([1-9][0-9]{0,8}))?)?", text)
         if not match:
             raise ValueError(
@@ -219,6 +230,8 @@ def _nearest(text: str) -> str:
         name, most = ("ozaki1", MAX_SLICES) if match[1] == "1" else ("ozaki2", MAX_MODULI)
         count = min(int(match[2] or 0), most)
         return f"{name}:{count}" if count else name
+    if match := re.fullmatch(r"w([2-8])a(16|32|[2-8])", text):  # As papers write it.
+        return f"w=int{match[1]}" + f",a=int{match[2]}" * (len(match[2]) == 1)
     body, *suffixes = "".join(text.split()).replace(";a=", ",a=").split("+")
     sides = {
         part.rpartition("=")[0]: _nearest_format(part.rpartition("=")[2])
@@ -238,7 +251,8 @@ def _nearest_format(text: str) -> str:
     with contextlib.suppress(ValueError):
         if text != _WIDE:
             return str(Format.parse(text))
-    name, _, block = text.partition("/")
+    name, _, block = re.sub(r":(?=[0-9]{2,}$)", "/", text).partition("/")
+    name = {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8"}.get(name, name)
     if match := re.match(r"(u?int)([0-9]{1,9})", name):
         name = f"{match[1]}{min(max(int(match[2]), 2), 8)}"
         return f"{name}/{block}" if re.fullmatch("[1-9][0-9]{0,8}", block) else name

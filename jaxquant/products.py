@@ -16,6 +16,7 @@ from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import interpret
+from jaxquant.notices import warn
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.primitive import Recipe
 
@@ -62,6 +63,11 @@ def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> Recipe:
     """`precision` with the rhs as the weight, or else one that rounds nothing further."""
     if precision is not None:
         forward = ContractionPrecision.parse(precision)
+        if forward.stochastic:
+            warn(
+                f"dot_general takes no random key, so {forward} rounds to nearest. Decorate the "
+                "product with jq.with_precision instead, and pass it rounding_key."
+            )
         backward = forward if forward.kind is Kind.OZAKI else NATIVE
         return Recipe(forward, (backward, backward), (False, True))
     matrices = [
@@ -189,7 +195,13 @@ def dot_general(
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
     given = [x if isinstance(x, Prepared) else jnp.asarray(x) for x in (lhs, rhs)]
-    dims: Any = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    try:
+        dims: Any = tuple(tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
+    except TypeError:
+        raise TypeError(
+            "dimension_numbers is ((lhs contracted, rhs contracted), (lhs batch, rhs batch)), as "
+            f"(((1,), (0,)), ((), ())) is for two matrices, but got {dimension_numbers!r}."
+        ) from None
     shapes = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in given]
     jax.eval_shape(lambda a, b: lax.dot_general(a, b, dims), *shapes)  # Raises JAX's own errors.
     c = Contraction(given[0].shape, given[1].shape, dims, jnp.dtype(jnp.float32))

@@ -1,7 +1,6 @@
 """The listing of a function's contractions."""
 
 import dataclasses
-import os
 from typing import Any
 
 from jaxquant import tables
@@ -63,9 +62,13 @@ def _flops(site: Site) -> str:
 
 
 class Sites(tuple[Site, ...]):
-    """Sites in program order. Prints as a table, and as HTML in a notebook."""
+    """Sites in program order. Prints as a table, and as HTML in a notebook; so does a slice."""
 
     _HEADER = ("path", "precision", "backend", "operands", "flops", "source", "remark")
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Sites(found) if isinstance(index, slice) else found
 
     def _rows(self) -> list[list[Any]]:
         return [
@@ -75,7 +78,7 @@ class Sites(tuple[Site, ...]):
                 site.backend,
                 _operands(site),
                 _flops(site),
-                os.path.basename(site.source.partition(" (")[0]),
+                tables.place(site.source),
                 site.reason or site.note,
             ]
             for site in self
@@ -91,4 +94,4 @@ class Sites(tuple[Site, ...]):
         return f"{tables.as_text(self._HEADER, self._rows())}\n{self._summary()}"
 
     def _repr_html_(self) -> str:
-        return f"{tables.as_html(self._HEADER, self._rows())}<p>{self._summary()}</p>"
+        return tables.as_html(self._HEADER, self._rows(), self._summary())

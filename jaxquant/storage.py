@@ -124,6 +124,13 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         path: The file to write or replace.
         tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
             functions, are left out, and `load` takes them from its `like`.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/plan.safetensors", Plan("int8", min_flops=100))
+        ...     load(f"{folder}/plan.safetensors")
+        Plan('int8', min_flops=100)
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first, then the tree, not a {type(path).__name__}.")
@@ -258,7 +265,17 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Raises:
         ValueError: If the file is truncated, damaged, foreign or newer, or does not match `like`.
+
+    Example:
+        >>> import collections, tempfile
+        >>> Layer = collections.namedtuple("Layer", "bias")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(file := f"{folder}/layer.safetensors", Layer(jnp.ones(1)))
+        ...     load(file), load(file, like=Layer(jnp.zeros(1)))
+        ({'bias': Array([1.], dtype=float32)}, Layer(bias=Array([1.], dtype=float32)))
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
     try:
         with open(os.fspath(path), "rb") as file:
             tree = _read(tensorfile.Reader(file))

@@ -7,8 +7,19 @@ mlp       3400
 """
 
 import html
+import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# In HTML, a column with longer cells than this may wrap, so that the others stay in view.
+_LONGEST_UNWRAPPED = 24
+_NUMERIC = re.compile(r"[-+.,?%×/ e0-9]*")
+
+
+def place(source: str) -> str:
+    """A site's source without its folder and function: `model.py:12:8`."""
+    return os.path.basename(source.partition(" (")[0])
 
 
 def _cell(value: Any) -> str:
@@ -24,12 +35,28 @@ def as_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def as_html(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """A table in which every cell is text."""
+def _style(column: Sequence[str]) -> str:
+    if max(map(len, column), default=0) > _LONGEST_UNWRAPPED:
+        layout = "text-align:left;white-space:pre-wrap;overflow-wrap:anywhere;min-width:17ch"
+    else:
+        numeric = any(column) and all(map(_NUMERIC.fullmatch, column))
+        layout = f"text-align:{'right' if numeric else 'left'};white-space:pre"
+    return f"{layout};padding:0.3em 0.5em"
 
-    def line(tag: str, row: Sequence[Any]) -> str:
-        cells = (f'<{tag} style="text-align:left">{html.escape(_cell(x))}</{tag}>' for x in row)
+
+def as_html(header: Sequence[str], rows: Iterable[Sequence[Any]], summary: str = "") -> str:
+    """A table in which every cell is text, with a line of `summary` below it."""
+    lines = [[_cell(value) for value in row] for row in rows]
+    styles = [_style([line[i] for line in lines]) for i in range(len(header))]
+
+    def tagged(tag: str, line: Sequence[str]) -> str:
+        pairs = zip(styles, map(html.escape, line), strict=True)
+        cells = (f'<{tag} style="{style}">{text}</{tag}>' for style, text in pairs)
         return f"<tr>{''.join(cells)}</tr>"
 
-    body = "".join(line("td", row) for row in rows)
-    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    body = "".join(tagged("td", line) for line in lines)
+    # The classes keep a notebook from typesetting what lies between two dollar signs.
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{tagged("th", header)}</thead>'
+        f"<tbody>{body}</tbody></table>" + f"<p>{html.escape(summary)}</p>" * bool(summary)
+    )

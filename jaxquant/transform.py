@@ -1,21 +1,26 @@
 """The decorator, and the listing of what it does."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 
 from jaxquant.contraction import Target
 from jaxquant.interpreter import compat, interpret, staged, trace_only
+from jaxquant.interpreter.leaves import is_array
+from jaxquant.notices import brief, warn
 from jaxquant.plan import Plan, Precision
 from jaxquant.precision import Kind
 from jaxquant.replacer import Replacer
-from jaxquant.sites import Sites
+from jaxquant.sites import Site, Sites
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEY = "rounding_key"
+# Holds a decorated function's id and its original. `functools.wraps` copies attributes to further
+# wrappers, which the id tells apart.
+_ORIGINAL = "_jaxquant_original"
 
 
 def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
@@ -38,7 +43,7 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
         >>> float(predict(jnp.array([1.0, 0.75]), jnp.array([2.0, 2.0])))  # 0.75 rounds to 1
         4.0
     """
-    if callable(precision):
+    if callable(precision) and not isinstance(precision, type):
         raise TypeError(
             "with_precision takes a precision first, and then the function: write "
             "@jq.with_precision('int8'), or jq.with_precision('int8')(fn)."
@@ -49,6 +54,16 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
     stochastic = any(p.stochastic for p in (*dict(plan.rules).values(), *backward))
 
     def decorator(fn: F) -> F:
+        if not callable(fn):
+            raise TypeError(
+                f"Expected a function to decorate, but got {brief(fn)}. Decorate first, and then "
+                "call: jq.with_precision('int8')(fn)(params, x)."
+            )
+        decorated = decorate(fn)
+        setattr(decorated, _ORIGINAL, (id(decorated), fn))
+        return decorated
+
+    def decorate(fn: F) -> F:
         plain = _replacing(fn, plan, stochastic, keeps_codes=False)
         if not any(p.kind is Kind.QUANTIZE for p in backward):
             return plain
@@ -73,13 +88,56 @@ def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes
                 "function, with a new key on each call."
             )
         key = kwargs.pop(_KEY) if stochastic else None
+        if stochastic and key is None:
+            warn(f"{_KEY} is None, so this call rounds to nearest. Pass a jax.random.key.")
         replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
         result = interpret(traced, args, kwargs, replacer, plan.weights)
         replacer.warn_of_idle_patterns()
         replacer.warn_if_idle(fn)
+        warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)
         return result
 
     return staged(fn, body)
+
+
+def plan_for(fn: Any, precision: Any) -> Plan:
+    """The plan of a call such as `contractions(fn, precision, ...)`, if its order is right."""
+    order = "The function comes first, then the precision, then the function's own arguments"
+    if not callable(fn):
+        raise TypeError(f"Expected a function, but got {brief(fn)}. {order}.")
+    if any(is_array(leaf) for leaf in jax.tree.leaves(precision)):
+        raise TypeError(f"Expected a precision such as 'int8', but got arrays. {order}.")
+    return Plan(precision)
+
+
+def undecorated(fn: F) -> F:
+    """What `with_precision` was applied to, if `fn` is its result, and else `fn`."""
+    owner, original = getattr(fn, _ORIGINAL, (None, None))
+    return cast(F, original) if owner == id(fn) else fn
+
+
+def warn_of_mistaken_weights(
+    plan: Plan, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Warns where `plan.weights` seems to miss the weights, or to name the input."""
+    apart = [site for site in sites if len(set(site.precision.formats)) > 1]
+    passed = {*range(-len(args), len(args)), *kwargs}
+    absent = [name for name in plan.weights if name not in passed]
+    # The default also serves a function with no arguments, or with weights in its closure.
+    by_default = plan.weights == (0,) and not (apart and not any(any(s.weights) for s in sites))
+    if absent and not by_default:
+        warn(
+            f"The plan's weights are in argument {absent[0]!r}, but this call has {len(args)} "
+            f"positional arguments and the keywords {list(kwargs)}, so they count as activations. "
+            "Set weights= to the position or the keyword by which they are passed."
+        )
+    elif apart and plan.weights == (0,) and args and all(all(s.weights) for s in apart):
+        warn(
+            f"Both operands count as weights at every site of {apart[0].precision}, so both get "
+            "the weights' format. If the function holds its weights and takes its input first, as "
+            "an Equinox or NNX model does, decorate `lambda model, x: model(x)` or pass "
+            "weights=None."
+        )
 
 
 def contractions(
@@ -88,7 +146,7 @@ def contractions(
     """Lists what `with_precision(precision)` does to a call of `fn`, by tracing alone.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s. To see the sites in derivative rules, list
-    `jax.grad(fn)`.
+    `jax.grad(fn)`. Options such as `weights` go in a `Plan`: keywords here are passed to `fn`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -100,7 +158,7 @@ def contractions(
         :hidden int8 64 None
         :head native 32 the plan says native
     """
-    plan = Plan(precision)
+    plan = plan_for(fn, precision)
     shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs))]
     partitioned = jax.sharding.get_abstract_mesh().size > 1 or any(
         isinstance(s, jax.sharding.Sharding) and s.num_devices > 1 for s in shardings
@@ -110,4 +168,5 @@ def contractions(
     body = functools.partial(interpret, handler=replacer, weights=plan.weights)
     trace_only(fn, body, *args, **kwargs)
     replacer.warn_of_idle_patterns()
+    warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)
     return Sites(replacer.sites)

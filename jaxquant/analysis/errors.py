@@ -21,6 +21,7 @@ from jaxquant.probes.harm import Call, Sensitivities, Spot, Switchboard
 from jaxquant.probes.running import Layer, compiled, send, unsharded
 from jaxquant.probes.stepwise import pays, stepwise
 from jaxquant.replacer import Replacer, decide, static_at
+from jaxquant.transform import plan_for, undecorated, warn_of_mistaken_weights
 
 # Estimates give way to measurements until this many of the worst are measured, or runs are spent.
 _CONFIRMED = 3
@@ -91,7 +92,7 @@ def error_report(
     no gradient reaches, are then measured.
 
     Args:
-        fn: The undecorated function.
+        fn: The function, decorated or not.
         precision: What it would be decorated with.
         *args: Its arguments, as real arrays.
         **kwargs: The same.
@@ -104,13 +105,15 @@ def error_report(
         >>> [(site.path, site.harm, site.underflow[1]) for site in report]
         [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
     """
-    plan, call = Plan(precision), Call(args, kwargs)
+    plan, fn, call = plan_for(fn, precision), undecorated(fn), Call(args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
         raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
     listing = Replacer(plan)
     sites = harms.survey(fn, plan, call, listing)
     listing.warn_of_idle_patterns()
     listing.warn_if_idle(fn)
+    warn_of_mistaken_weights(plan, listing.sites, args, kwargs)
+    harms.warn_if_stochastic(site.precision for site in listing.sites)
     spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
 
     tallies: dict[Spot, _Tally] = collections.defaultdict(_Tally)

@@ -16,6 +16,7 @@ from jaxquant.plan import Plan, Precision
 from jaxquant.precision import Kind
 from jaxquant.replacer import Replacer, decide, where
 from jaxquant.schemes.ozaki import OzakiScheme
+from jaxquant.transform import plan_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Fallbacks(tuple[Fallback, ...]):
         return [
             [
                 site.name or "(unnamed)",
-                site.source,
+                tables.place(site.source),
                 f"{site.fell_back} of {site.products}",
                 f"{site.native} of {site.entries}",
             ]
@@ -144,7 +145,7 @@ def fallbacks(
         >>> site.native, site.entries
         (1, 2)
     """
-    plan = Plan(precision)
+    plan = plan_for(fn, precision)
     counter = _Counter(plan)
 
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """The result of `error_report`: a table, a plot, or plain records."""
 
 import dataclasses
-import html
 import math
 from collections.abc import Iterable
 from typing import Any, Self
@@ -109,7 +108,7 @@ class ErrorReport(tuple[SiteError, ...]):
         return f"{tables.as_text(_HEADER, map(_row, self))}\n{self._summary()}"
 
     def _repr_html_(self) -> str:
-        return f"{tables.as_html(_HEADER, map(_row, self))}<p>{html.escape(self._summary())}</p>"
+        return tables.as_html(_HEADER, map(_row, self), self._summary())
 
     def plot(self, top: int = 20, ax: Any = None) -> Any:
         """Draws the harm and own error of the `top` worst sites. Returns the Matplotlib axes."""

@@ -18,8 +18,9 @@ from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.probes.balances import find_balances
-from jaxquant.probes.harm import Call
+from jaxquant.probes.harm import Call, warn_if_stochastic
 from jaxquant.probes.running import Batch, each_batch, replayable
+from jaxquant.transform import plan_for, undecorated
 
 # A run is not worth a saving below this share of the cost.
 _NEGLIGIBLE = 0.01
@@ -127,7 +128,7 @@ def search_precision(
     `Plan("native")`. The plan holds calibrated balances for the sites that it smooths.
 
     Args:
-        fn: The undecorated function, called as `fn(params, *batch)`.
+        fn: The function, decorated or not, called as `fn(params, *batch)`.
         params: Its first argument.
         batches: Tuples of its other arguments. They and their native outputs are kept in memory.
         candidates: Specs, in any order, such as `["int8", "int8+smooth+rotate"]`, or
@@ -157,7 +158,9 @@ def search_precision(
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
     ranked = sorted((p for p in parsed if p.kind is not Kind.NATIVE), key=ladder.price)
-    base, kept = Plan(NATIVE, **options), list(each_batch(replayable(batches)))
+    warn_if_stochastic(ranked)
+    base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
+    kept = list(each_batch(replayable(batches)))
     calls = [Call((params, *batch), {}) for batch in kept]
     trials = Trials(fn, calls, base, ranked, metric, float(tolerance)) if ranked else None
     if trials is None or not trials.sites:

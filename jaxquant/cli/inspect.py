@@ -5,7 +5,6 @@ models, and what jq.save writes. The kind of file is told by its content.
 """
 
 import argparse
-import html
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -107,11 +106,13 @@ def _table(args: argparse.Namespace) -> str:
     )
     summary = f"quantized tensors: {count}"
     if args.html:
-        return f"{tables.as_html(_HEADER, rows)}<p>{html.escape(summary)}</p>"
+        return tables.as_html(_HEADER, rows, summary)
     return f"{tables.as_text(_HEADER, rows)}\n{summary}"
 
 
 def run(args: argparse.Namespace) -> int:
     """Raises `ValueError` or `OSError` for a file that cannot be read."""
-    print(_table(args))
+    table = _table(args)
+    # A fragment of HTML names no encoding, so it must be ASCII.
+    print(table.encode("ascii", "xmlcharrefreplace").decode() if args.html else table)
     return 0

@@ -55,7 +55,9 @@ def _compare(dtype: str, size: int, specs: Sequence[str]) -> None:
     print(f"\n{dtype}, {size} × {size} × {size}")
     print(f"{'spec':{width}}  relative error  milliseconds  speed-up")
     for spec in ["native", *specs]:
-        ours = functools.partial(with_precision(spec)(_matmul), *operands)
+        stochastic = ContractionPrecision.parse(spec).stochastic
+        key = {"rounding_key": jax.random.key(0)} if stochastic else {}
+        ours = functools.partial(with_precision(spec)(_matmul), *operands, **key)
         times = race({"native": native, spec: ours}, rounds=3)
         speedup = times[spec].speedup_over(times["native"])
         cells = f"{_error(ours(), exact):14.1e}  {times[spec].median * 1e3:12.2f}  {speedup:7.2f}×"
@@ -71,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
         ContractionPrecision.parse(spec)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}.")
     print("Normal data. Operands are prepared on each call; errors are against exact sums.")
+    print("Each speed-up is over a native product timed in turns with that spec.")
     for dtype, specs in _SPECS.items():
         with jax.enable_x64(dtype == "float64"):
             _compare(dtype, size, args.spec or specs)

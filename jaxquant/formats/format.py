@@ -99,6 +99,7 @@ class Offset:
 
     @property
     def is_zero_point(self) -> bool:
+        """Whether it is subtracted from the codes, and not added after scaling."""
         return self.dtype in ("code", "s32")
 
 
@@ -111,6 +112,11 @@ class Format:
         scale: None for a plain conversion.
         offset: A zero point or float offset, if any.
         outer: The block of a second, float32 scale that multiplies the first, if any.
+
+    Example:
+        >>> format = Format.parse("uint4/64")
+        >>> format.bits, format.scale.block, format.offset.is_zero_point
+        (4, (1, 64), True)
     """
 
     element: Element

@@ -18,7 +18,8 @@ import numpy as np
 
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import POWER_RULES, ROW, TENSOR, Block, Format, Offset, Scale
-from jaxquant.formats.vendors import DataType
+from jaxquant.formats.vendors import DataType, QuantizationEncoding, QuantizationMode
+from jaxquant.notices import brief
 
 GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...
@@ -139,7 +140,10 @@ def parse(text: str | DataType) -> Format:
     if isinstance(text, DataType):
         return text.format()
     if not isinstance(text, str):
-        raise TypeError(f"A format is a name such as 'int8' or a Format, not {text!r}.")
+        remedy = " Call its format()." * isinstance(text, QuantizationMode | QuantizationEncoding)
+        raise TypeError(
+            f"A format is a name such as 'int8' or a Format, not {brief(text)}.{remedy}"
+        )
     try:
         return _parse(text.strip().lower())
     except ValueError as error:

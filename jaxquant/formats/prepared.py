@@ -22,10 +22,12 @@ class Prepared(abc.ABC):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the array it stands for."""
         return self.layout.shape
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @property

@@ -1,17 +1,10 @@
-"""The one quantized array, and `quantize`, which makes it.
-
->>> q = quantize(jnp.array([[1.0, -7.0, 2.4]]), "int4")
->>> q
-QArray(float32[1,3], int4, 6 bytes)
->>> q.dequantize().tolist()
-[[1.0, -7.0, 2.0]]
-"""
+"""The one quantized array, and `quantize`, which makes it."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +17,7 @@ from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid, checked, full_shape
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
+from jaxquant.notices import brief
 
 _ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
 
@@ -59,6 +53,11 @@ class QArray(Prepared):
         balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
         rotated: Whether they were then rotated.
         provisional: Whether the balance was chosen without seeing the other operand.
+
+    Example:
+        >>> q = quantize(jnp.array([[2.0, -14.0, 4.8]]), "int4")
+        >>> q.unpacked().tolist(), q.scale.tolist(), q.nbytes
+        ([[1, -7, 2]], [[2.0]], 6)
     """
 
     codes: Any
@@ -95,7 +94,15 @@ class QArray(Prepared):
             dtype: The type of the dequantized array.
             balance: See the attribute; broadcasts to (..., 1, K).
             rotated: See the attribute.
+
+        Example:
+            >>> QArray.from_codes([[0, 255]], "uint8", Grid(0.5, 128)).dequantize().tolist()
+            [[-64.0, 63.5]]
         """
+        if not isinstance(grid, Grid):
+            raise TypeError(
+                f"grid must be a jaxquant.formats.Grid(scale, offset), but got {brief(grid)}."
+            )
         format = Format.parse(format)
         codes = _checked_codes(codes, format)
         step = format.element.dimension if isinstance(format.element, Vectors) else 1
@@ -113,6 +120,7 @@ class QArray(Prepared):
 
     @property
     def grid(self) -> Grid:
+        """Its parameters together, as `from_codes` takes them."""
         return Grid(self.scale, self.offset, self.outer, self.codebook)
 
     def unpacked(self) -> jax.Array:
@@ -127,6 +135,14 @@ class QArray(Prepared):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            f"{self} is no plain array. Decorate the function that multiplies it with "
+            "jq.with_precision, or use jq.dot_general or .dequantize()."
+        )
+
+    __rmatmul__ = __matmul__
 
     def with_layout(self, layout: Layout) -> Self:
         if layout.stored != self.layout.stored:
@@ -284,7 +300,21 @@ def quantize(
         offset: Static zero points, with ONNX's sign, or float offsets.
         outer: The static outer scale of a format with two levels.
         codebook: The entries of a vector format.
+
+    Example:
+        >>> x = jnp.array([[1.0, -7.0, 2.4]])
+        >>> quantize(x, "int4")
+        QArray(float32[1,3], int4, 6 bytes)
+        >>> quantize(x, "int4").dequantize().tolist()
+        [[1.0, -7.0, 2.0]]
+        >>> quantize(x, "int4", scale=0.5).dequantize().tolist()  # -7 saturates
+        [[1.0, -3.5, 2.5]]
     """
+    if isinstance(x, str | Format | Mapping):
+        raise TypeError(
+            f"quantize takes one array and then its format, but got {brief(x)} first. For a "
+            "model's parameters, use quantize_weights."
+        )
     format = Format.parse(format)
     x = x.dequantize() if isinstance(x, Prepared) else jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):

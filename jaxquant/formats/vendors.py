@@ -1,12 +1,4 @@
-"""oneDNN's and QNN's enums, with their own integer values, and the `Format` of each.
-
->>> DataType.of(jnp.int8), DataType.BF16.dtype.name
-(<DataType.S8: 5>, 'bfloat16')
->>> str(QuantizationMode.DYNAMIC_MX.format(DataType.F8_E4M3))
-'mxfp8'
->>> str(QuantizationEncoding.BLOCKWISE_EXPANSION.format(block=64))
-'s4/64:scale(u4):outer(row)'
-"""
+"""oneDNN's and QNN's enums, with their own integer values, and the `Format` of each."""
 
 import enum
 
@@ -16,10 +8,16 @@ from jax.typing import DTypeLike
 
 from jaxquant.formats.elements import Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import ROW, TENSOR, Block, Format, Offset, Scale
+from jaxquant.notices import brief
 
 
 class DataType(enum.IntEnum):
-    """`dnnl_data_type_t`."""
+    """oneDNN's `dnnl_data_type_t`.
+
+    Example:
+        >>> DataType.of(jnp.int8), DataType.BF16.dtype.name
+        (<DataType.S8: 5>, 'bfloat16')
+    """
 
     UNDEF = 0
     F16 = 1
@@ -52,11 +50,17 @@ class DataType(enum.IntEnum):
         """The value for a JAX dtype, or `ValueError` if oneDNN has none."""
         if isinstance(dtype, DataType):
             return dtype
+        try:
+            dtype = np.dtype(dtype)
+        except TypeError:
+            raise TypeError(
+                f"Expected a DataType such as DataType.S8, or a dtype, but got {brief(dtype)}."
+            ) from None
         for member, known in _DTYPES.items():
-            if np.dtype(known) == np.dtype(dtype):
+            if np.dtype(known) == dtype:
                 return member
         names = ", ".join(np.dtype(known).name for known in _DTYPES.values())
-        raise ValueError(f"oneDNN has no type for {np.dtype(dtype)}. It has {names}.")
+        raise ValueError(f"oneDNN has no type for {dtype}. It has {names}.")
 
     @property
     def element(self) -> Element:
@@ -113,7 +117,12 @@ _SCALE_TYPES = {
 
 
 class QuantizationMode(enum.IntEnum):
-    """`dnnl_quantization_mode_t`."""
+    """oneDNN's `dnnl_quantization_mode_t`.
+
+    Example:
+        >>> QuantizationMode.DYNAMIC_MX.format(DataType.F8_E4M3)
+        Format.parse('mxfp8')
+    """
 
     UNDEF = 0
     STATIC_SAZP = 1
@@ -150,7 +159,12 @@ class QuantizationMode(enum.IntEnum):
 
 
 class QuantizationEncoding(enum.IntEnum):
-    """`Qnn_QuantizationEncoding_t`."""
+    """QNN's `Qnn_QuantizationEncoding_t`.
+
+    Example:
+        >>> QuantizationEncoding.BLOCKWISE_EXPANSION.format(block=64)
+        Format.parse('s4/64:scale(u4):outer(row)')
+    """
 
     SCALE_OFFSET = 0
     AXIS_SCALE_OFFSET = 1
@@ -185,6 +199,8 @@ class QuantizationEncoding(enum.IntEnum):
                 By default true of mapped, expanded and vector encodings.
         """
         name = self.name
+        if isinstance(bits, enum.Enum):  # It would pass for its integer value.
+            raise TypeError(f"{name}.format takes a number of bits, such as 8, not {bits!r}.")
         mapped, expanded = "MAPPED" in name, "EXPANSION" in name
         blocked = "BLOCK" in name or name == "MICROSCALING"
         if (mapping and not mapped) or (block is not None and not blocked):

@@ -7,7 +7,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,9 @@ import numpy as np
 from jax import lax
 
 from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
+from jaxquant.notices import warn
 from jaxquant.plan import Plan
+from jaxquant.precision import ContractionPrecision
 from jaxquant.probes.distance import centred, hidden_spread, norm, numeric_leaves, wide
 from jaxquant.probes.running import Layer, compiled
 from jaxquant.replacer import Replacer, decide
@@ -52,6 +54,11 @@ def survey(
     body = functools.partial(interpret, handler=record, weights=plan.weights)
     trace_only(fn, body, *call.args, **call.kwargs)
     return sites
+
+
+def warn_if_stochastic(precisions: Iterable[ContractionPrecision]) -> None:
+    if drawn := next((p for p in precisions if p.stochastic), None):
+        warn(f"{drawn} is measured with rounding to nearest, whose error is smaller in one run.")
 
 
 def replaces(plan: Plan, found: Found) -> bool:

@@ -165,7 +165,11 @@ def observe(
     step = compiled(run)
     with progress.bar(title, len(batches) if isinstance(batches, Sized) else None, shown) as done:
         for number, batch in enumerate(each_batch(batches)):
-            step(params, *batch)
+            try:
+                step(params, *batch)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"This was in fn(params, *batch), for batch {number}.")
+                raise
             jax.effects_barrier()
             if observer.spoiled:
                 raise ValueError(

@@ -20,6 +20,7 @@ from jaxquant.probes.running import Batch, Layer, observe, replayable, send
 from jaxquant.ptq.ranges import Range, Summary, summarize
 from jaxquant.replacer import some, static_at
 from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.transform import plan_for, undecorated
 
 _METHODS = ("minmax", "percentile", "mse", "dynamic")
 
@@ -102,7 +103,7 @@ def calibrate(
     values beyond a static range saturate. Scales already in `precision` are replaced.
 
     Args:
-        fn: The undecorated function, called as `fn(params, *batch)`.
+        fn: The function, decorated or not, called as `fn(params, *batch)`.
         precision: What it will be decorated with.
         params: Its first argument.
         batches: Tuples of its other arguments, of any shapes. They are streamed, except that
@@ -127,7 +128,9 @@ def calibrate(
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}.")
     if not isinstance(percentile, numbers.Real) or not 0 < float(percentile) <= 100:
         raise ValueError(f"percentile must be above 0 and at most 100, but got {percentile!r}.")
-    plan = Plan(precision).with_statics({})
+    if method == "percentile" and float(percentile) < 1:
+        warn(f"percentile={percentile} clips over 99% of the values. It is in percent, as 99.9 is.")
+    plan, fn = plan_for(fn, precision).with_statics({}), undecorated(fn)
     balanced = smooths(plan) or method == "dynamic"
     if balanced:
         batches = batches if method == "dynamic" else replayable(batches)

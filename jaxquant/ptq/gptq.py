@@ -24,12 +24,13 @@ from jaxquant.formats.static import Static
 from jaxquant.interpreter import Found, Product
 from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.notices import warn
-from jaxquant.plan import Plan, Precision
+from jaxquant.plan import Precision
 from jaxquant.probes.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.compensation import Options, compensate
 from jaxquant.ptq.uses import Index, Weight, find_weights
 from jaxquant.replacer import some
 from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.transform import plan_for, undecorated
 
 # A leaf's position among the parameters, and an entry of its stack.
 Part = tuple[int, Index]
@@ -186,7 +187,7 @@ def gptq(
     calibrated balance if there is one, and else one calibrated on `batches`.
 
     Args:
-        fn: The undecorated function, called as `fn(params, *batch)`.
+        fn: The function, decorated or not, called as `fn(params, *batch)`.
         precision: What it will be decorated with.
         params: A pytree of weights. It is left as it is.
         batches: Tuples of the other arguments, of any shapes. An iterator is kept in memory only
@@ -211,7 +212,8 @@ def gptq(
     for name, value in {"damping": damping, "memory": memory}.items():
         if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
             raise ValueError(f"{name} must be a finite number above 0, but got {value!r}.")
-    plan, options = Plan(precision), Options(bool(ordered), bool(clip), float(damping))
+    plan, fn = plan_for(fn, precision), undecorated(fn)
+    options = Options(bool(ordered), bool(clip), float(damping))
     stream = each_batch(batches)
     first = next(stream)
     weights = find_weights(fn, plan, params, *first)

@@ -164,6 +164,6 @@ def find_weights(
     if not (weights or conflicts or computed):
         warn(
             "No weight was prepared: no replaced site contracts a float leaf of the parameters. "
-            "If the function is decorated already, pass its `__wrapped__`."
+            "Prepared weights, and sites under an inner with_precision, are left as they are."
         )
     return {leaf: weight for leaf, weight in weights.items() if leaf not in conflicts}

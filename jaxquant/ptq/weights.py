@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jaxquant.interpreter.leaves import is_prepared
-from jaxquant.plan import Plan, Precision
+from jaxquant.plan import Precision
 from jaxquant.ptq.uses import find_weights
+from jaxquant.transform import plan_for, undecorated
 
 
 def quantize_weights(
@@ -20,7 +21,7 @@ def quantize_weights(
     rounded values. Leaves are converted one at a time, and `params` is left as it is.
 
     Args:
-        fn: The undecorated function, called as `fn(params, *args, **kwargs)`.
+        fn: The function, decorated or not, called as `fn(params, *args, **kwargs)`.
         precision: What the function will be decorated with.
         params: A pytree of weights.
         *args: Example arguments. Only their shapes and types matter.
@@ -33,9 +34,14 @@ def quantize_weights(
         >>> quantize_weights(layer, "int4", params, jnp.ones(64))["w"]
         QArray(float32[64,8], int4, 288 bytes)
     """
-    plan = Plan(precision)
+    plan, fn = plan_for(fn, precision), undecorated(fn)
     leaves, tree = jax.tree.flatten(params, is_prepared)
     for position, weight in find_weights(fn, plan, params, *args, **kwargs).items():
+        if isinstance(leaves[position], jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"Cannot prepare {weight.key!r}: it is only a shape. Pass real weights, or call "
+                "quantize_weights under jax.eval_shape to get the result's shapes."
+            )
         try:
             parts = [
                 # Waiting keeps the float copies of many parts from being alive at once.

@@ -52,6 +52,10 @@ def test_names_stay_text():
     assert "\x1b" not in str(sites)
 
 
+def test_a_slice_is_a_listing_too():
+    assert "1 of 1 sites replaced" in str(jq.contractions(model, "int8", PARAMS, X)[:1])
+
+
 def weights_of(f, *args, **options):
     return [(s.path, s.weights) for s in jq.contractions(f, jq.Plan("int8", **options), *args)]
 
