@@ -93,5 +93,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
+    except ModuleNotFoundError as problem:
+        sys.exit(f'error: {problem}. This example needs an extra: pip install ".[examples]"')
     except (ValueError, OSError) as problem:
         sys.exit(f"error: {problem}")

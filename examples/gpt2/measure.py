@@ -2,18 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from examples.gpt2 import model
 
 # Far more characters than any token has, so that only the start of a large file is tokenized.
 _CHARACTERS_PER_TOKEN = 64
+
+
+def _with_bar(steps: Iterable[Any], title: str) -> Iterable[Any]:
+    from tqdm import tqdm
+
+    return tqdm(steps, title, leave=False)
 
 
 def read_windows(path: str | Path, tokenizer: Any, length: int, count: int) -> np.ndarray:
@@ -37,9 +42,9 @@ def score(
 ) -> dict[str, tuple[float, float]]:
     """Each candidate's perplexity and tokens per second. They take turns on each window."""
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in losses}
-    for loss in tqdm(losses.values(), "compiling", leave=False):
+    for loss in _with_bar(losses.values(), "compiling"):
         jax.block_until_ready(loss(windows[0]))
-    for window in tqdm(windows, "windows", leave=False):
+    for window in _with_bar(windows, "windows"):
         for name, loss in losses.items():
             start = time.perf_counter()
             runs[name].append((float(loss(window)), time.perf_counter() - start))
@@ -55,7 +60,7 @@ def generate(
     """Greedy continuation with a key-value cache: the tokens, and tokens per second."""
     cache = model.empty_cache(params, len(prompt) + count)
     tokens, seconds, start, feed = [], [], 0, jax.numpy.asarray(prompt)
-    for _ in tqdm(range(count), "generating", leave=False):
+    for _ in _with_bar(range(count), "generating"):
         began = time.perf_counter()
         (feed, cache), start = step(params, feed, cache, start), start + len(feed)
         tokens.append(int(feed[0]))
