@@ -12,6 +12,8 @@ from jaxquant import primitive
 from jaxquant.contraction import Scheme, Target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
+from jaxquant.interpreter.remat import split_by_policy
+from jaxquant.kernels.launch import vary
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
 from jaxquant.precision import NATIVE, Kind
@@ -21,6 +23,8 @@ from jaxquant.sites import Site
 
 _ASKED = "the plan says native"
 _SHOWN = 12
+
+compat.register_remat_rule(primitive.dot_p, split_by_policy)
 
 
 def where(found: Found) -> str:
@@ -70,7 +74,8 @@ def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | 
     part = source.regroup(wanted.stored) if scheme.accepts(source, side) else None
     for index in trail.indices:
         part = part and part.take(index)
-    return part
+    varying = jax.typeof(product.arrays[side]).manual_axis_type.varying
+    return jax.tree.map(lambda x: vary(x, varying), part)
 
 
 def static_at(plan: Plan, found: Found) -> Any:
@@ -223,8 +228,8 @@ def _preparation(product: Product, found: Found, prepared: Sequence[Any]) -> lis
     trails = (product.lhs.trail, product.rhs.trail)
     return [
         "prepared weight" if part is not None else "its prepared weight is rounded again"
-        for trail, part in zip(trails, prepared, strict=True)
-        if trail and isinstance(trail.source, Prepared)
+        for trail, part, derived in zip(trails, prepared, found.prepared, strict=True)
+        if derived or (trail and isinstance(trail.source, Prepared))
     ]
 
 

@@ -1,6 +1,7 @@
 """Everything that depends on JAX's version or on the inner shape of its jaxprs."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir, partial_eval
+from jax.interpreters import ad, mlir, partial_eval
 
 # From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
 _ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
@@ -78,6 +79,10 @@ def bind(eqn: Any, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
 def scopes_of(eqn: Any) -> tuple[str, ...]:
     """An equation's name scopes, without the transforms (jvp, vmap) mixed in with them."""
     stack = eqn.source_info.name_stack.stack
@@ -92,10 +97,21 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
+@functools.cache
+def _blank_jit() -> dict[str, Any]:
+    """The parameters of a jit equation of one operand, with no options."""
+    return jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
+
+
+def is_plain_jit(eqn: Any) -> bool:
+    """Whether a jit equation asks for no sharding or layout."""
+    names = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
+    return all(x is _blank_jit()[name][0] for name in names for x in eqn.params[name])
+
+
 def jit_with_leading_operands(eqn: Any, count: int) -> dict[str, Any]:
     """The parameters of a jit equation that change when `count` operands are put first."""
-    blank = jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
-    per_operand = ("in_shardings", "in_layouts", "donated_invars")
+    blank, per_operand = _blank_jit(), ("in_shardings", "in_layouts", "donated_invars")
     return {name: tuple(blank[name]) * count + tuple(eqn.params[name]) for name in per_operand}
 
 
@@ -113,6 +129,31 @@ def unwrapped(rule: Any) -> Callable[..., Any]:
 def forwarded_residuals(eqn: Any) -> Sequence[int | None]:
     """For each residual of a traced custom_vjp, the operand that it is, if any."""
     return eqn.params["out_trees"]()[2]
+
+
+def with_zero_cotangents(result: Any, avals: Sequence[Any]) -> Any:
+    """What a custom_vjp's backward rule returned, with zeros for operands appended to the call."""
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
+    # From jax 0.12 it is a pair of the cotangents and some logs.
+    if isinstance(result, tuple) and result and isinstance(result[0], list | tuple):
+        return [*result[0], *zeros], *result[1:]
+    return [*result, *zeros]
+
+
+def without_hijax(eqn: Any) -> Program | None:
+    """A part of `lax.custom_root`, which is hijax from jax 0.11, in ordinary primitives."""
+    kind = type(eqn.params.get("_prim")).__name__
+    if kind not in ("CustomRoot", "_RootLinearMap") or (expansion := expand_hijax(eqn)) is None:
+        return None
+    if kind == "_RootLinearMap":  # It only delays a derivative, and has no rule of its own.
+        return expansion
+
+    def original(*args: Any) -> list[Any]:
+        return bind(eqn, args)
+
+    root = jax.custom_jvp(lambda *args: expansion(*args))
+    root.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+    return Program.of(jax.make_jaxpr(root)(*(var.aval for var in eqn.invars)))
 
 
 def expand_hijax(eqn: Any) -> Program | None:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.found import REPLACEMENT, Loop
+from jaxquant.interpreter.found import Loop
 from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
+from jaxquant.interpreter.passing import pack
 from jaxquant.interpreter.trail import Trail, Value
 
 if TYPE_CHECKING:
@@ -72,26 +74,13 @@ def _jit(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
 
 
-class _Policy:
-    """A remat policy that sees a replaced contraction as the `dot_general` it stands for."""
-
-    def __init__(self, policy: Callable[..., Any]) -> None:
-        self.policy = policy
-
-    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
-        if primitive.name == REPLACEMENT:
-            call = params["call"]
-            return self.policy(lax.dot_general_p, *call.avals(avals), **dict(call.params))
-        return self.policy(primitive, *avals, **params)
-
-
 def _remat(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
-    policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
+    prevent_cse = eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(consts) + prevent_cse
-    changes = {"jaxpr": jaxpr, "policy": policy and _Policy(policy), "prevent_cse": prevent_cse}
+    changes = {"jaxpr": jaxpr, "prevent_cse": prevent_cse}
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
 
 
@@ -136,7 +125,9 @@ def _scan(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origi
         inner = walker.but(repeats=walker.repeats * length)
         if not walker.sealed:
             inner = inner.but(loops=(*walker.loops, Loop(length, index, over_weights)))
-        trails = [None] * count + [x.trail and x.trail.pick(0, index) for x in xs]
+        trails = [None] * count + [
+            x.trail.pick(0, index) if x.trail and length else None for x in xs
+        ]
         return _arrays(inner.run(body, consts + list(map(Value, args, trails)), origins))
 
     # Staged first because lax.scan may trace its body twice, and a site is handed over once.
@@ -175,20 +166,33 @@ def _linear_solve(
 def _shard_map(
     walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
-    p, inner = eqn.params, walker.but(manual=True)
+    p, count = eqn.params, len(operands)
+    # A shard of a weight is rounded with scales of its own, which a stored weight does not have.
+    whole = [
+        x.trail.narrowed() if x.trail and _is_replicated(x.trail, spec) else None
+        for x, spec in zip(operands, p["in_specs"], strict=True)
+    ]
+    extras, packed = pack(whole, walker.loops)
 
     def run(*args: Any) -> tuple[Any, ...]:
-        return tuple(_arrays(inner.run(Program.of(p["jaxpr"]), list(map(Value, args)), origins)))
+        trails, loops = packed.unpack(args[count:])
+        inner, values = walker.but(manual=True, loops=loops), list(map(Value, args, trails))
+        return tuple(_arrays(inner.run(Program.of(p["jaxpr"]), values, origins)))
 
     mapped = jax.shard_map(
         run,
         mesh=p["mesh"],
-        in_specs=tuple(p["in_specs"]),
+        in_specs=(*p["in_specs"], *[PartitionSpec()] * len(extras)),
         out_specs=tuple(p["out_specs"]),
         axis_names=p["newly_manual_axes"],
         check_vma=p["check_vma"],
     )
-    return list(map(Value, mapped(*_arrays(operands))))
+    return list(map(Value, mapped(*_arrays(operands), *extras)))
+
+
+def _is_replicated(trail: Trail, spec: PartitionSpec) -> bool:
+    own = [jax.typeof(x).sharding.spec for x in jax.tree.leaves(trail.source)]
+    return all(each == PartitionSpec(*[None] * len(each)) for each in (spec, *own))
 
 
 CONTROL_RULES: dict[str, Rule] = {

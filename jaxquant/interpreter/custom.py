@@ -1,7 +1,8 @@
 """Enters calls that carry rules of their own, and rewrites those rules when JAX traces them.
 
-A rule's signature is fixed, so nothing inside may close over an outer tracer: these calls are
-*sealed*. Trails and loop counters stop at them.
+A rule may be traced after the function around it, so nothing inside may close over an outer
+tracer: these calls are *sealed*. Loop counters stop at them. Trails enter the calls with derivative
+rules as extra operands, and reach all but the backward rule.
 """
 
 import functools
@@ -13,7 +14,9 @@ import jax
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import Rule
+from jaxquant.interpreter.leaves import is_array
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
+from jaxquant.interpreter.passing import Packed, pack
 from jaxquant.interpreter.trail import Value
 
 if TYPE_CHECKING:
@@ -21,36 +24,55 @@ if TYPE_CHECKING:
 
 
 class _Sealed:
-    """Rewrites the parts of one call. Each rule numbers its sites as the call itself does."""
+    """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
-    def __init__(self, walker: "Walker", eqn: Any) -> None:
+    Attributes:
+        extras: The types of the operands that are appended to the call's own, to carry `packed`.
+    """
+
+    def __init__(self, walker: "Walker", eqn: Any, extras: list[Any], packed: Packed) -> None:
         self.walker = walker.but(sealed=True, loops=())
         self.params = eqn.params
+        self.extras, self._packed = extras, packed
         self._seen = walker.seen.copy()
 
     def _for_rule(self) -> "Walker":
         return self.walker.but(seen=self._seen.copy())
 
-    @staticmethod
-    def _rewrite(walker: "Walker", body: Program, origins: Sequence[Origin]) -> Program:
-        """Inputs beyond `origins` are tangents or cotangents."""
-        origins = [*origins, *[DERIVATIVE] * (len(body.in_avals) - len(origins))]
+    def _rewrite(
+        self, walker: "Walker", body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
+    ) -> Program:
+        """`origins` are those of the last operands. Inputs beyond them are tangents or cotangents.
+
+        The new body takes the operands, the extras, those derivatives, and then `unused`.
+        """
+        count, avals = len(origins), body.in_avals
+        origins = [*origins, *[DERIVATIVE] * (len(avals) - count)]
+        end = count + len(self.extras)
 
         def run(*args: Any) -> list[Any]:
-            return [x.array for x in walker.run(body, list(map(Value, args)), origins)]
+            trails = self._packed.unpack(args[count:end])[0] if self.extras else [None] * count
+            values = [*map(Value, args[:count], trails[len(trails) - count :])]
+            values += map(Value, args[end : len(args) - len(unused)])
+            return [x.array for x in walker.run(body, values, origins)]
 
-        return compat.stage(run, body.in_avals, body)
+        return compat.stage(run, [*avals[:count], *self.extras, *avals[count:], *unused], body)
 
     def jaxpr(self, param: Any, origins: Sequence[Origin]) -> Any:
         return self._rewrite(self.walker, Program.of(param), origins).as_param(param)
 
-    def thunk(self, name: str, origins: Sequence[Origin]) -> Any:
-        """A callable that gives (jaxpr, constants, ...) for a rule."""
+    def thunk(self, name: str, origins: Sequence[Origin], tangents: bool = False) -> Any:
+        """A callable that gives (jaxpr, constants, ...) for a rule, from flags for its operands.
+
+        With `tangents`, the rule takes one for each operand that is not flagged as having none.
+        """
 
         @functools.cache
         def rewritten(*flags: Any) -> tuple[Any, ...]:
-            jaxpr, consts, *rest = compat.unwrapped(self.params[name])(*flags)
-            body = self._rewrite(self._for_rule(), Program(jaxpr, consts), origins)
+            jaxpr, consts, *rest = compat.unwrapped(self.params[name])(*flags[: len(origins)])
+            pairs = zip(self.extras, flags[len(origins) :], strict=True) if tangents else ()
+            unused = [aval.to_tangent_aval() for aval, zero in pairs if not zero]
+            body = self._rewrite(self._for_rule(), Program(jaxpr, consts), origins, unused)
             return (body.jaxpr, body.consts, *rest)
 
         return compat.rewrapped(self.params[name], rewritten)
@@ -58,7 +80,7 @@ class _Sealed:
     def call(self, rule: Callable[..., Any], args: Sequence[Any], origins: Sequence[Origin]) -> Any:
         """Calls a Python rule with its contractions replaced. Only arrays are traced."""
         leaves, tree = jax.tree.flatten(tuple(args))
-        traced = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
+        traced = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
         outputs: list[Any] = []
 
         def flat(*arrays: Any) -> list[Any]:
@@ -67,19 +89,13 @@ class _Sealed:
                 *jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
             )
             outputs.extend(jax.tree.flatten(result, is_leaf=_is_zero))
-            return list(filter(_is_array, outputs[0]))
+            return list(filter(is_array, outputs[0]))
 
         arrays = [leaves[i] for i in traced]
         body = Program.of(jax.make_jaxpr(flat)(*arrays))
         chosen = [origins[i] if i < len(origins) else DERIVATIVE for i in traced]
         results = iter(self._for_rule().run(body, list(map(Value, arrays)), chosen))
-        return outputs[1].unflatten(next(results).array if _is_array(x) else x for x in outputs[0])
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (
-        hasattr(leaf, "__array__") and leaf.dtype != jax.dtypes.float0
-    )
+        return outputs[1].unflatten(next(results).array if is_array(x) else x for x in outputs[0])
 
 
 def _is_zero(node: Any) -> bool:
@@ -89,22 +105,24 @@ def _is_zero(node: Any) -> bool:
 Changes = Callable[[_Sealed, Any, list[Origin]], dict[str, Any]]
 
 
-def _rule(changes: Changes) -> Rule:
+def _rule(changes: Changes, takes_trails: bool = False) -> Rule:
     """Makes a rule of a function that gives the equation's new parameters."""
 
     def rule(
         walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
     ) -> list[Value]:
-        new = changes(_Sealed(walker, eqn), eqn, origins)
-        return list(map(Value, compat.bind(eqn, [x.array for x in operands], **new)))
+        extras, packed = pack([x.trail for x in operands] if takes_trails else [])
+        new = changes(_Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
+        return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
 
     return rule
 
 
 def _custom_jvp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+    primals = origins[eqn.params["num_consts"] :]
     return {
         "call_jaxpr": sealed.jaxpr(eqn.params["call_jaxpr"], origins),
-        "jvp_jaxpr_fun": sealed.thunk("jvp_jaxpr_fun", origins[eqn.params["num_consts"] :]),
+        "jvp_jaxpr_fun": sealed.thunk("jvp_jaxpr_fun", primals, tangents=True),
     }
 
 
@@ -115,13 +133,15 @@ def _custom_vjp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, A
 
     def fwd(*flags: Any) -> Any:
         jaxpr, consts = forward(*flags)
-        computed = iter(sealed.walker.origins.outputs(Program(jaxpr, consts), primals))
+        inputs = primals + [CONSTANT] * len(sealed.extras)
+        computed = iter(sealed.walker.origins.outputs(Program(jaxpr, consts), inputs))
         forwarded = compat.forwarded_residuals(eqn)
         residuals[:] = [next(computed) if i is None else origins[i] for i in forwarded]
         return jaxpr, consts
 
     def bwd(*args: Any) -> Any:
-        return sealed.call(compat.unwrapped(eqn.params["bwd"]), args, residuals)
+        result = sealed.call(compat.unwrapped(eqn.params["bwd"]), args, residuals)
+        return compat.with_zero_cotangents(result, sealed.extras) if sealed.extras else result
 
     return {
         "call_jaxpr": sealed.jaxpr(eqn.params["call_jaxpr"], origins),
@@ -161,9 +181,9 @@ def _plain(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
 
 
 CUSTOM_RULES: dict[str, Rule] = {
-    "custom_jvp_call": _rule(_custom_jvp),
-    "custom_vjp_call": _rule(_custom_vjp),
-    "remat_opt": _rule(_remat_opt),
+    "custom_jvp_call": _rule(_custom_jvp, takes_trails=True),
+    "custom_vjp_call": _rule(_custom_vjp, takes_trails=True),
+    "remat_opt": _rule(_remat_opt, takes_trails=True),
     "custom_vmap_call": _rule(_custom_vmap),
     "linear_call": _rule(_linear_call),
     "run_state": _rule(_plain),

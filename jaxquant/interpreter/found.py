@@ -35,9 +35,9 @@ class Found:
         result: The abstract value of the first result, if there is one.
         weights: Whether the lhs and the rhs are weights.
         keys: The key paths of the weights that they derive from; "" where there is none.
+        prepared: Whether those weights are prepared ones.
         flops: Operations in one run of it; None for an opaque call.
-        loops: The scans around it, outermost first. Empty inside a call with custom rules,
-            which can take no new operands.
+        loops: The scans around it, outermost first. Empty inside a call with custom rules.
         repeats: How often it runs: the product of the lengths of all scans around it.
         sealed: Whether it is inside such a call, where a handler must close over no tracer.
         manual: Whether it is inside a shard_map.
@@ -53,6 +53,7 @@ class Found:
     result: Any
     weights: tuple[bool, bool]
     keys: tuple[str, str]
+    prepared: tuple[bool, bool]
     flops: int | None
     loops: tuple[Loop, ...]
     repeats: int

@@ -30,7 +30,7 @@ def _origin(path: Sequence[Any], leaf: Any, weights: Weights, positional: int) -
     if argument in named or is_prepared(leaf):
         size = math.prod(n if isinstance(n, int) else 1 for n in leaf.shape)
         inner = key_path(path[1:] if len(weights) > 1 else path[2:])
-        return Origin(size, inner)
+        return Origin(size, inner, is_prepared(leaf))
     # A Python scalar is a constant, also where a jit has made it a tracer.
     aval = jax.typeof(leaf)
     return CONSTANT if getattr(aval, "weak_type", False) and not aval.shape else ACTIVATION

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter.trail import Value
+from jaxquant.interpreter.trail import Value, clamped
 
 
 def look_up(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
@@ -26,11 +26,12 @@ def look_up(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
     rows = table.regroup((shape[0], 1, shape[1]))
     if rows is None:
         return None
-    wanted = jnp.asarray(operands[1].array, jnp.int32).reshape(-1)
-    taken = jnp.clip(wanted, 0, shape[0] - 1)
+    wanted = jnp.asarray(operands[1].array).reshape(-1)
+    taken = clamped(wanted, shape[0])
     found = jax.vmap(lambda i: rows.take(i).dequantize()[0])(taken)
     for dtype in trail.casts:
         found = found.astype(dtype)
     if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        found = jnp.where((wanted == taken)[:, None], found, p["fill_value"]).astype(result.dtype)
+        inside = wanted == taken.astype(wanted.dtype)
+        found = jnp.where(inside[:, None], found, p["fill_value"]).astype(result.dtype)
     return found.reshape(result.shape)

@@ -15,10 +15,14 @@ from jaxquant.interpreter.compat import Program
 
 
 class Origin(NamedTuple):
-    """`key` is the key path of the largest weight leaf that a value derives from."""
+    """`key` is the key path of the largest weight leaf that a value derives from.
+
+    `prepared` says whether that leaf was prepared ahead of time.
+    """
 
     rank: float
     key: str = ""
+    prepared: bool = False
 
     @property
     def is_weight(self) -> bool:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.layout import Layout
+from jaxquant.formats.prepared import Prepared
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +45,20 @@ class Trail:
         rank = len(self.layout.axes) - len(self.indices)
         moved = self.transpose([axis, *(a for a in range(rank) if a != axis)])
         return dataclasses.replace(moved, indices=(*self.indices, index))
+
+    def narrowed(self) -> "Trail | None":
+        """The trail from only the picked layer of a prepared stack, so that no more is moved."""
+        source, shape, n = self.source, self.layout.shape, len(self.indices)
+        if not n or not isinstance(source, Prepared):
+            return self
+        leading = Layout.identity(shape).axes[:n]
+        if not source.layout.axes[:-2][:n] == self.layout.axes[:n] == leading:
+            return None
+        part = source
+        for index in self.indices:
+            part = part.take(index)
+        part = part.with_layout(Layout(shape[n:], source.layout.axes[n:]))
+        return Trail(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,6 +106,12 @@ def follow(eqn: Any, operands: Sequence[Value]) -> list[Trail | None]:
     return [None]
 
 
+def clamped(index: Any, size: int) -> Any:
+    """The nearest valid index as int32, from one of any integer type."""
+    index = jnp.asarray(index)
+    return jnp.clip(index, 0, min(size - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+
+
 def _sliced(
     trail: Trail, before: Sequence[int], after: Sequence[int], starts: Sequence[Any]
 ) -> Trail | None:
@@ -100,6 +121,6 @@ def _sliced(
         return None
     for dropped, axis in enumerate(cut):
         start = starts[axis]
-        index = start if isinstance(start, int) else jnp.clip(start, 0, before[axis] - 1)
+        index = start if isinstance(start, int) else clamped(start, before[axis])
         trail = trail.pick(axis - dropped, index)
     return trail.reshape(after)

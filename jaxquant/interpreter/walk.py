@@ -86,11 +86,16 @@ class Walker:
 
     def _apply(self, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
         name = eqn.primitive.name
-        followed = any(operand.trail for operand in operands)
-        if self._is_relevant(eqn) or (followed and name == "jit"):
+        followed = name == "jit" and any(operand.trail for operand in operands)
+        if followed and not self._is_relevant(eqn) and compat.is_plain_jit(eqn):
+            # Inlined, so that a trail may leave with an index that was computed inside.
+            return self.run(Program.of(eqn.params["jaxpr"]), operands, origins)
+        if followed or self._is_relevant(eqn):
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
             if rule := CONTROL_RULES.get(name) or CUSTOM_RULES.get(name):
                 return rule(inner, eqn, operands, origins)
+            if program := compat.without_hijax(eqn):
+                return inner.run(program, operands, origins)
             found = inner._describe(eqn, origins)
             multiply = self.handler(found)
             if multiply is keep:
@@ -126,11 +131,13 @@ class Walker:
         name = eqn.primitive.name
         avals = tuple(atom.aval for atom in eqn.invars)
         result = eqn.outvars[0].aval if eqn.outvars else None
-        weights, keys, flops = (False, False), ("", ""), None
+        weights = prepared = (False, False)
+        keys, flops = ("", ""), None
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         if name in _CONTRACTIONS:
             avals, origins = avals[:2], origins[:2]
             weights = (origins[0].is_weight, origins[1].is_weight)
+            prepared = (origins[0].prepared, origins[1].prepared)
             keys = (origins[0].key * weights[0], origins[1].key * weights[1])
             flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
@@ -151,6 +158,7 @@ class Walker:
             result=result,
             weights=weights,
             keys=keys,
+            prepared=prepared,
             flops=flops,
             loops=self.loops,
             repeats=self.repeats,

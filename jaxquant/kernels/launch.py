@@ -36,7 +36,7 @@ class Launcher:
         # Python numbers in a kernel must not become 64-bit merely because the caller allows it.
         wide = 8 in [x.dtype.itemsize for x in inputs] + [x.dtype.itemsize for x in outputs]
         varying = frozenset().union(*map(_varying_axes, inputs))
-        inputs = tuple(_vary(x, varying) for x in inputs)
+        inputs = tuple(vary(x, varying) for x in inputs)
         if self.interpret is not None:
             results = _on_host(lambda: build(outputs, self.interpret), wide, outputs, inputs)
         else:
@@ -44,14 +44,15 @@ class Launcher:
             typed = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=kind) for x in outputs]
             with jax.enable_x64(wide):
                 results = build(typed if varying else outputs, None)(*inputs)
-        return [_vary(x, varying) for x in results]
+        return [vary(x, varying) for x in results]
 
 
 def _varying_axes(x: jax.Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """Inside a `shard_map`, types `x` as varying over these axes too."""
     missing = tuple(axes - _varying_axes(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 

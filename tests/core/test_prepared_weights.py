@@ -49,6 +49,7 @@ WAYS = {
     "nested scans": ((2, 2, 16, 16), nested_layers),
     "unrolled": ((16, 2, 16), lambda p, x: x @ p["w"][:, 0] @ p["w"][:, 1]),
     "while": ((2, 16, 16), in_while),
+    "computed index": ((2, 16, 5), lambda p, x: x @ jax.jit(lambda w, i: w[i - 1])(p["w"], 0)),
     "cond": ((16, 16), lambda p, x: lax.cond(x[0, 0] > 0, lambda: x @ p["w"], lambda: -x)),
     "solver": ((16, 16), lambda p, x: cg(lambda v: 9 * v + p["w"] @ v, x[0], maxiter=2)[0]),
     "remat": ((16, 5), jax.checkpoint(lambda p, x: x @ p["w"])),
