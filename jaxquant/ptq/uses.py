@@ -159,7 +159,7 @@ def find_weights(
     if computed:
         warn(
             f"The weights of {some(computed)} stay as floats and are rounded on each call: they "
-            "are computed, sliced, or inside shard_map or a function with custom rules."
+            "are computed, sliced, split by shard_map, or inside custom_vmap or linear_call."
         )
     if not (weights or conflicts or computed):
         warn(
