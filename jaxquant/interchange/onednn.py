@@ -2,14 +2,6 @@
 
 Bit `d` of a mask is set if the parameter varies along logical dimension `d`. Groups are block
 sizes for the last two dimensions.
-
-    >>> import jaxquant as jq
-    >>> weights = jq.quantize(np.ones((1024, 512), np.float32), "int4/64", axis=0)
-    >>> memory = from_qarray(weights)
-    >>> memory.data_type.name, memory.scales.mask, memory.scales.groups, memory.scales.values.shape
-    ('S4', 3, (64, 1), (16, 512))
-    >>> memory.to_qarray()
-    QArray(float32[1024,512], int4/64, 294912 bytes)
 """
 
 import dataclasses
@@ -48,12 +40,15 @@ class Parameter:
     groups: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
+        if np.ndim(self.groups) != 1:
+            raise TypeError(f"groups holds two sizes, as in (64, 1), but got {self.groups!r}.")
         object.__setattr__(self, "values", np.asarray(self.values))
         object.__setattr__(self, "mask", operator.index(self.mask))
         object.__setattr__(self, "groups", tuple(map(operator.index, self.groups)))
 
     @property
     def data_type(self) -> DataType:
+        """The type of the values."""
         return DataType.of(self.values.dtype)
 
 
@@ -66,6 +61,14 @@ class Memory:
         data_type: The type of the codes.
         scales: None means 1.
         zero_points: None means 0.
+
+    Example:
+        >>> by_column = Parameter([0.5, 2.0], mask=0b10)
+        >>> memory = Memory(np.array([[1, 2], [3, 4]]), DataType.U4, by_column, Parameter(1))
+        >>> memory.to_qarray().dequantize().tolist()
+        [[0.0, 2.0], [1.0, 6.0]]
+        >>> memory.tobytes().hex()
+        '2143'
     """
 
     codes: np.ndarray
@@ -73,10 +76,21 @@ class Memory:
     scales: Parameter | None = None
     zero_points: Parameter | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("scales", "zero_points"):
+            if not isinstance(given := getattr(self, name), Parameter | None):
+                raise TypeError(
+                    f"Memory's {name} must be a Parameter, not {type(given).__name__}. Pass "
+                    "Parameter(values, mask, groups)."
+                )
+
     def _codes(self) -> tuple[np.ndarray, Integer | Float]:
+        if self.data_type not in _TYPES.values():
+            names = ", ".join(_NAMES)
+            raise ValueError(
+                f"data_type must be one of DataType's {names}, not {self.data_type!r}."
+            )
         data_type, codes = DataType(self.data_type), np.asarray(self.codes)
-        if data_type not in _TYPES.values():
-            raise ValueError(f"data_type must be one of {', '.join(_NAMES)}, not {data_type.name}.")
         element: Any = data_type.element
         if affine.ELEMENTS.get(codes.dtype) == element:
             return affine.plain_codes(codes)
@@ -130,7 +144,7 @@ def _blocked(parameter: Parameter, shape: Shape, what: str) -> Blocked:
     if given != wanted and values.shape != (math.prod(needed),):
         raise ValueError(
             f"its {what} have shape {values.shape}, but mask {mask} and groups {groups} on "
-            f"{shape} need {needed}."
+            f"{shape} need {needed}. Set bit d of the mask if they vary along dimension d."
         )
     return Blocked.of(values, tuple(block), shape)
 
@@ -157,6 +171,12 @@ def from_qarray(q: QArray) -> Memory:
 
     Raises:
         ValueError: For float offsets, tables of levels, and smoothed or rotated arrays.
+
+    Example:
+        >>> import jaxquant as jq
+        >>> memory = from_qarray(jq.quantize(np.ones((128, 8), np.float32), "int4/64", axis=0))
+        >>> memory.data_type.name, memory.scales.mask, memory.scales.groups
+        ('S4', 3, (64, 1))
     """
     try:
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=False)

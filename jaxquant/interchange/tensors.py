@@ -104,6 +104,16 @@ def _moved(part: Blocked, layout: Layout, to_stored: bool) -> Blocked:
     return Blocked.of(part.values.ravel()[numbers], tuple(sizes), new)
 
 
+def check_shape(shape: Shape) -> None:
+    if not all(n > 0 for n in shape):
+        raise ValueError(f"a tensor of shape {shape} has no entries to describe.")
+
+
+def _check_qarray(q: Any) -> None:
+    if not isinstance(q, QArray):
+        raise TypeError(f"Expected a QArray, but got {type(q).__name__}. Call jq.quantize.")
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _round(x: jax.Array, format: Format, layout: Layout, given: Grid) -> QArray:
     codes, grid = codec.fit_and_encode(layout.arrange(x), format, given)
@@ -129,14 +139,12 @@ class Tensor:
     contracted: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        if 0 in self.shape:
-            raise ValueError(f"a tensor of shape {self.shape} has no entries to describe.")
+        check_shape(self.shape)
 
     @classmethod
     def of(cls, q: QArray) -> "Tensor":
         """Raises `ValueError` for what no other tool can express."""
-        if not isinstance(q, QArray):
-            raise TypeError(f"Expected a QArray, but got {type(q).__name__}. Call jq.quantize.")
+        _check_qarray(q)
         if q.balance is not None or q.rotated:
             raise ValueError(
                 "it is smoothed or rotated, so its codes are those of another matrix. Quantize it "
@@ -144,8 +152,7 @@ class Tensor:
             )
         if isinstance(q.format.element, Codebook):
             raise ValueError("its levels come from a table. Use an integer or float format.")
-        if 0 in q.shape:
-            raise ValueError(f"a tensor of shape {q.shape} has no entries to describe.")
+        check_shape(q.shape)
         stored = q.layout.stored
         parts = {"scale": Blocked.of(np.float32(1), (None,) * q.ndim, q.shape)}
         for name, block in q.format.blocks.items():
@@ -247,6 +254,11 @@ class Tensor:
         self, codes: np.ndarray, contract: Axes = None, dtype: DTypeLike = jnp.float32
     ) -> QArray:
         """The inverse of `of` and `codes_of`."""
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"dtype is that of the dequantized values, so it must be a float type, not "
+                f"{np.dtype(dtype)}. Leave it out for float32."
+            )
         layout = self.layout(contract)
         format, grid = self.stored(layout)
         codes = layout.arrange(codes)
@@ -264,7 +276,14 @@ class Tensor:
 
 
 def codes_of(q: QArray) -> np.ndarray:
-    """One code to an entry, in the array's own axes. Floats are bit patterns."""
+    """One code to an entry, in the array's own axes. Floats are bit patterns.
+
+    Example:
+        >>> import jaxquant as jq
+        >>> codes_of(jq.quantize(np.float32([[14, -4, 0.9]]), "int4")).tolist()
+        [[7, -2, 0]]
+    """
+    _check_qarray(q)
     codes, element = q.unpacked(), q.format.element
     if isinstance(element, Vectors):
         codes = vectors.look_up(codes, q.codebook, element, q.layout.stored[-1])

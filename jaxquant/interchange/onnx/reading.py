@@ -297,7 +297,15 @@ def read(model: Any, *, contract: Mapping[str, Axes] | None = None) -> dict[str,
 
     Raises:
         ValueError: If the model is malformed. It names the file, tensor and field.
+
+    Example:
+        >>> import jaxquant as jq
+        >>> q = jq.quantize(np.ones((64, 8), np.float32), "int4/32", axis=0)
+        >>> read(jq.interchange.onnx.from_qarray(q, "w").model())
+        {'w': QArray(float32[64,8], int4/32, 320 bytes)}
     """
+    if not isinstance(contract, Mapping | None):
+        raise TypeError(f"contract maps names to axes, as in {{'w': 0}}, but got {contract!r}.")
     is_path = isinstance(model, str | os.PathLike)
     if not is_path and not isinstance(model, import_onnx().ModelProto):
         raise TypeError(f"read takes a path or a ModelProto, but got {type(model).__name__}.")

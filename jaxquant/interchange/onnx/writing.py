@@ -1,10 +1,4 @@
-"""A `QArray` as initializers and the DequantizeLinear node that gives their values.
-
->>> import jaxquant as jq
->>> fragment = from_qarray(jq.quantize(np.ones((64, 8), np.float32), "int4/32", axis=0), "w")
->>> [(t.name, list(t.dims)) for t in fragment.initializers], fragment.opset
-([('w_quantized', [64, 8]), ('w_scale', [2, 8])], 21)
-"""
+"""A `QArray` as initializers and the DequantizeLinear node that gives their values."""
 
 from typing import Any, NamedTuple
 
@@ -52,7 +46,15 @@ def from_qarray(q: QArray, name: str) -> Fragment:
 
     Raises:
         ValueError: For float offsets, tables of levels, and smoothed or rotated arrays.
+
+    Example:
+        >>> import jaxquant as jq
+        >>> fragment = from_qarray(jq.quantize(np.ones((64, 8), "f4"), "int4/32", axis=0), "w")
+        >>> [(t.name, list(t.dims)) for t in fragment.initializers], fragment.opset
+        ([('w_quantized', [64, 8]), ('w_scale', [2, 8])], 21)
     """
+    if not (isinstance(name, str) and name):
+        raise TypeError(f"from_qarray takes a QArray and then the tensor's name, not {name!r}.")
     onnx = import_onnx()
     try:
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=True)

@@ -117,7 +117,6 @@ def _vector(t: Tensor, element: Vectors) -> dict[str, Any]:
 
 def fields_of(t: Tensor, encoding: Encoding | None = None) -> dict[str, Any]:
     """The arguments of the `QuantizeParams` that describes a tensor."""
-    encoding = None if encoding is None else Encoding(encoding)
     wanted = None if encoding is None else family(encoding)
     if isinstance(t.element, Float) and t.element.bits > 8:
         plain = {Float(5, 10): TensorType.FLOAT_16, Float(8, 23): TensorType.FLOAT_32}

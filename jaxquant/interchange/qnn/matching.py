@@ -121,12 +121,17 @@ class Match:
         return tables.as_html(*self._table())
 
 
-def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Names) -> Match:
-    if not isinstance(encodings, Mapping):
+def check_encodings(encodings: Any) -> None:
+    entries = encodings.values() if isinstance(encodings, Mapping) else [encodings]
+    wrong = [x for x in entries if x is encodings or not isinstance(x, QuantizeParams | None)]
+    if wrong:
         raise TypeError(
-            f"The first argument maps names to parameters, but got {type(encodings).__name__}. "
-            "Pass what qnn.read(path) returns."
+            f"The first argument maps names to QuantizeParams, but a {type(wrong[0]).__name__} was "
+            "given. Pass what qnn.read(path) returns, then the function."
         )
+
+
+def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Names) -> Match:
     rename, roles = Renamer(names), getattr(encodings, "roles", {})
     operands = [operand for site in sites for operand in site.operands]
     weights, inputs = collections.defaultdict(list), collections.defaultdict(list)
@@ -181,4 +186,5 @@ def match(
         >>> match({}, dense, {"fc": {"kernel": np.ones((4, 2))}}, np.ones(4)).missing
         (':fc/kernel', 'fc/kernel')
     """
+    check_encodings(encodings)
     return pair(encodings, trace_sites(fn, (params, *args)), names)

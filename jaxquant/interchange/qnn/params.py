@@ -1,17 +1,11 @@
-"""`Qnn_QuantizeParams_t`, with QNN's sign: `x = scale · (code + offset)`.
-
->>> p = QuantizeParams(Encoding.SCALE_OFFSET, TensorType.UFIXED_POINT_8, 0.5, -2)
->>> p.quantize([-5.0, 0.0, 1.3]).dequantize().tolist()
-[-1.0, 0.0, 1.5]
->>> p.payload
-{'scale': 0.5, 'offset': -2}
-"""
+"""`Qnn_QuantizeParams_t`, with QNN's sign: `x = scale · (code + offset)`."""
 
 import contextlib
 import dataclasses
+import enum
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +18,7 @@ from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
 from jaxquant.interchange.qnn.structs import MAX_RANK, family
 from jaxquant.interchange.tensors import Axes, Tensor
 
+E = TypeVar("E", bound=enum.IntEnum)
 _VECTOR = ("rows_per_block", "columns_per_block", "vector_dimension", "index_bitwidth")
 _FAMILY_FIELDS = {
     "tensor": (),
@@ -40,6 +35,14 @@ _BOUNDS = {
     "index_bitwidth": (1, 32),
     **dict.fromkeys((*_VECTOR[:3], "vector_stride"), (1, 2**31)),
 }
+
+
+def _member(name: str, value: Any, kind: type[E]) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        names = ", ".join(kind.__members__)
+        raise ValueError(f"{name} must be a {kind.__name__} ({names}), not {value!r}.") from None
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
@@ -89,6 +92,15 @@ class QuantizeParams:
         scale_data_type: For MICROSCALING. FLOAT_8 means powers of two.
         narrow: Whether rounding avoids the lowest code. No part of the struct.
         name: The tensor's name, for messages. No part of the struct, nor of comparisons.
+
+    Example:
+        >>> p = QuantizeParams(Encoding.SCALE_OFFSET, TensorType.UFIXED_POINT_8, 0.5, -2)
+        >>> p.quantize([-5.0, 0.0, 1.3]).dequantize().tolist()
+        [-1.0, 0.0, 1.5]
+        >>> p.to_qarray([0, 2, 5]).dequantize().tolist()
+        [-1.0, 0.0, 1.5]
+        >>> p.payload
+        {'scale': 0.5, 'offset': -2}
     """
 
     encoding: Encoding | None
@@ -115,13 +127,14 @@ class QuantizeParams:
 
     def __post_init__(self) -> None:
         own = vars(self)
-        own.update(data_type=TensorType(self.data_type), definition=Definition(self.definition))
+        own["data_type"] = _member("data_type", self.data_type, TensorType)
+        own["definition"] = _member("definition", self.definition, Definition)
         if self.encoding is None:
             if self.data_type not in (TensorType.FLOAT_16, TensorType.FLOAT_32):
                 raise ValueError(f"a {self.data_type.name} tensor needs an encoding.")
             own.update(definition=Definition.UNDEFINED, scales=np.zeros(0), offsets=np.zeros(0))
             return
-        encoding = own["encoding"] = Encoding(self.encoding)
+        encoding = own["encoding"] = _member("encoding", self.encoding, Encoding)
         kind = family(encoding)
         fields = {*_FAMILY_FIELDS[kind], *structs.code_fields(encoding)}
         for name in sorted(_OPTIONAL):
@@ -145,11 +158,13 @@ class QuantizeParams:
     def _check_element(self, encoding: Encoding) -> None:
         own = vars(self)
         if encoding is Encoding.MICROSCALING:
-            own["scale_data_type"] = TensorType(own["scale_data_type"])
+            own["scale_data_type"] = _member("scale_data_type", self.scale_data_type, TensorType)
             if not own["scale_data_type"].is_float:
                 raise ValueError("scale_data_type must be FLOAT_8, FLOAT_16 or FLOAT_32.")
             if not isinstance(self.value_encoding, Float):
-                own["value_encoding"] = ValueEncoding(own["value_encoding"])
+                own["value_encoding"] = _member(
+                    "value_encoding", self.value_encoding, ValueEncoding
+                )
             return
         if self.data_type.is_float:
             raise ValueError(
@@ -158,7 +173,7 @@ class QuantizeParams:
         if self.bitwidth is not None:
             own["bitwidth"] = _whole("bitwidth", self.bitwidth, 1, self.data_type.bits)
         if self.mapping is not None:
-            own["mapping"] = Mapping(self.mapping)
+            own["mapping"] = _member("mapping", self.mapping, Mapping)
         if self.mapping is Mapping.ASYMMETRIC_PLUS_ONE and not self.data_type.signed:
             raise ValueError("QNN does not say what ASYMMETRIC_PLUS_ONE means for unsigned codes.")
         if self.narrow and (not self.data_type.signed or self.bitwidth == 1):
@@ -228,7 +243,12 @@ class QuantizeParams:
 
         Raises:
             ValueError: If QNN, or the encoding, cannot express the format.
+
+        Example:
+            >>> QuantizeParams.from_qarray(quantize([-1.0, 126.5], "uint8/tensor"))
+            QuantizeParams(SCALE_OFFSET, UFIXED_POINT_8, scale=0.5, offset=-2)
         """
+        encoding = None if encoding is None else _member("encoding", encoding, Encoding)
         try:
             return cls(**conversion.fields_of(Tensor.of(q), encoding))
         except ValueError as error:
@@ -244,7 +264,14 @@ class QuantizeParams:
             axis: The axis of output channels. It is needed where the file does not say and the
                 shape allows several, and it overrides the file for a transposed tensor.
             block_axis: The axis of input channels, along which blocks run; likewise.
+
+        Example:
+            >>> p = QuantizeParams(Encoding.AXIS_SCALE_OFFSET, TensorType.SFIXED_POINT_8, [1, 2])
+            >>> p.resolve((5, 2)).axis
+            1
         """
+        if np.ndim(shape) != 1 or not all(isinstance(n, numbers.Integral) for n in shape):
+            raise TypeError("resolve takes a tensor's shape, as in resolve(w.shape).")
         with self._naming():
             return dataclasses.replace(
                 self, **shapes.resolved(self, tuple(shape), axis, block_axis)

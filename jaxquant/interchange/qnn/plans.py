@@ -13,7 +13,7 @@ from jaxquant.formats.format import ROW
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
 from jaxquant.interchange.qnn.conversion import tensor_of
-from jaxquant.interchange.qnn.matching import Operand, Site, pair, trace_sites
+from jaxquant.interchange.qnn.matching import Operand, Site, check_encodings, pair, trace_sites
 from jaxquant.interchange.qnn.names import Names
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.weights import WeightReader
@@ -139,7 +139,13 @@ def plan(
         >>> float(jq.with_precision(device)(dense)(params, x))  # 1 · 0.5 + 2 · 1
         2.5
     """
+    check_encodings(encodings)
     sites = trace_sites(fn, (params, *args))
+    if not sites:
+        raise ValueError(
+            "The function has no contraction to replace: jq.contractions lists its sites. If it is "
+            "decorated already, pass its `__wrapped__`."
+        )
     matched = pair(encodings, sites, names)
     reader = WeightReader(by_input)
     rules, statics, halves = {}, {}, []

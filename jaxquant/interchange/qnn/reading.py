@@ -203,7 +203,18 @@ def read(
 
     Raises:
         ValueError: If the file is malformed or ambiguous. It names the file, tensor and field.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> text = '{"encodings": [{"name": "x", "output_dtype": "uint8", "y_scale": 0.5}]}'
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.encodings")
+        ...     _ = path.write_text(text)
+        ...     read(path)["x"]
+        QuantizeParams(SCALE_OFFSET, UFIXED_POINT_8, scale=0.5, offset=0)
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"read takes the path of a file, but got {type(path).__name__}.")
     _check_choice("symmetric_zero", symmetric_zero, "signed", "unsigned")
     _check_choice("positive_offset", positive_offset, "zero_point", "offset")
     _check_choice("duplicates", duplicates, "first", "last")

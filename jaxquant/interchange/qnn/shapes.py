@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxquant.formats.blocks import counts
 from jaxquant.interchange.qnn.structs import family
-from jaxquant.interchange.tensors import Shape
+from jaxquant.interchange.tensors import Shape, check_shape
 
 if TYPE_CHECKING:
     from jaxquant.interchange.qnn.params import QuantizeParams
@@ -104,8 +104,7 @@ def resolved(
     p: "QuantizeParams", shape: Shape, axis: int | None, block_axis: int | None
 ) -> dict[str, Any]:
     """The fields that `QuantizeParams.resolve` replaces."""
-    if not all(isinstance(n, numbers.Integral) and n > 0 for n in shape):
-        raise ValueError(f"a tensor of shape {shape} has no entries to describe.")
+    check_shape(shape)
     if p.encoding is None or (kind := family(p.encoding)) == "tensor":
         return {}
     given, axis = axis, p.axis if axis is None else axis

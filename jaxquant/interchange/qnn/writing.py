@@ -193,7 +193,20 @@ def write(
 
     Raises:
         ValueError: Naming the tensor that the version cannot express.
+
+    Example:
+        >>> import pathlib, tempfile, jaxquant as jq
+        >>> weights = {"w": jq.quantize(np.float32([63.5, -1]), "int8/tensor")}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.encodings")
+        ...     write(path, weights, names={"w": "fc.weight"}, version="2.0.0")
+        ...     json.loads(path.read_text())["encodings"]
+        [{'name': 'fc.weight', 'output_dtype': 'int8', 'y_scale': 0.5}]
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"write takes the path first, then the weights, not {type(path).__name__}.")
+    if isinstance(weights, Plan):
+        raise TypeError("write takes the weights before the plan. For a plan alone, pass {} first.")
     if version not in _WRITERS:
         raise ValueError(f"version must be one of {', '.join(_WRITERS)}, but got {version!r}.")
     if plan is not None and not isinstance(plan, Plan):

@@ -1,0 +1,42 @@
+"""A wrong argument is refused with its remedy."""
+
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.interchange import onednn, onnx, qnn
+
+W = np.ones((4, 2), np.float32)
+Q = jq.quantize(W, "int8", axis=0)
+CODES, S8 = np.ones((4, 2), np.int8), jq.DataType.S8
+SCALE_OFFSET = jq.QuantizationEncoding.SCALE_OFFSET
+FOUND = {"w": qnn.QuantizeParams(SCALE_OFFSET, qnn.TensorType.SFIXED_POINT_8, 0.5)}
+
+
+def dense(params, x):
+    return x @ params["w"]
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda: qnn.read({"encodings": []}), "path of a file"),
+        (lambda: qnn.write({"w": Q}, "out"), "path first"),
+        (lambda: qnn.write("out", jq.Plan("int8")), "weights before the plan"),
+        (lambda: qnn.plan("model.encodings", dense, {"w": W}, W.T), r"qnn\.read"),
+        (lambda: qnn.match({"w": Q}, dense, {"w": W}, W.T), r"qnn\.read"),
+        (lambda: qnn.plan(FOUND, jq.with_precision("int8")(dense), {"w": W}, W.T), "__wrapped__"),
+        (lambda: qnn.codes(W), r"jq\.quantize"),
+        (lambda: qnn.QuantizeParams(SCALE_OFFSET, S8, 0.5), "data_type.*SFIXED_POINT_8"),
+        (lambda: FOUND["w"].resolve(W), r"w\.shape"),
+        (lambda: FOUND["w"].to_qarray(CODES, dtype=np.int8), "float type"),
+        (lambda: onnx.read("model.onnx", contract=0), "maps names to axes"),
+        (lambda: onnx.from_qarray(Q, ""), "name"),
+        (lambda: onednn.Memory(CODES, S8, np.ones(2)), r"Parameter\(values"),
+        (lambda: onednn.Memory(CODES, "s8").to_qarray(), "DataType's S4"),
+        (lambda: onednn.Parameter(np.ones(2), 3, 64), "two sizes"),
+    ],
+)
+def test_the_error_gives_the_remedy(call, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        call()
