@@ -171,6 +171,26 @@ def test_matmul_nbits_with_float_zero_points_and_reordered_inputs():
     assert_array_equal(interchange.read(model)["b"], run(model, x=EYE[:64, :64]))
 
 
+def test_prepacked_codes_are_refused():
+    sizes = {"K": 16, "N": 1, "block_size": 16, "weight_prepacked": 1}
+    node = helper.make_node("MatMulNBits", ["x", "b", "s"], ["y"], domain="com.microsoft", **sizes)
+    model = model_of([node], {"x": EYE[:1, :16]}, b=np.ones((1, 1, 8), "u1"), s=np.ones(1, "f4"))
+    with pytest.raises(ValueError, match=r"'b'.*weight_prepacked"):
+        interchange.read(model)
+
+
+def test_one_name_for_two_tensors_in_two_branches_is_refused():
+    def choice(*scales):
+        parts = [jq.quantize(np.ones(2, "f4"), "int8/tensor", scale=s) for s in scales]
+        first, second = (interchange.from_qarray(q, "w").model().graph for q in parts)
+        node = helper.make_node("If", ["x"], ["y"], then_branch=first, else_branch=second)
+        return model_of([node], {"x": np.array(True)})
+
+    assert_array_equal(interchange.read(choice(0.5, 0.5))["w"], [1, 1])
+    with pytest.raises(ValueError, match="differs between subgraphs"):
+        interchange.read(choice(0.5, 0.25))
+
+
 def test_quantized_scales_and_the_default_axis():
     nodes = [
         helper.make_node("DequantizeLinear", ["m", "channel"], ["s"]),

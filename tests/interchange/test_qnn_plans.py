@@ -242,6 +242,12 @@ def test_a_calibrated_model_comes_back_from_its_file(tmp_path, version, weights)
     assert qnn.read(tmp_path / "again") == found
 
 
+def test_all_layers_of_a_stack_are_declined_by_one_name():
+    params = {"layers": np.stack([W, W]), "head": W}
+    missing = qnn.match({}, stack, params, X, names={":layers": None, "layers[0]": None}).missing
+    assert [name for name in missing if "layers" in name] == ["layers[1]"]
+
+
 def test_names_that_match_nothing_are_reported_on_both_sides(tmp_path):
     found = read(tmp_path, v061(**{"fc.weight": [item()], "<b>bias": [item()]}))
     with pytest.warns(UserWarning, match=r"not rounded: ':fc/kernel'.*'<b>bias'.*'typo'"):

@@ -84,7 +84,7 @@ class _Model:
         self.onnx = import_onnx()
         graphs = list(_graphs(model.graph))
         self.nodes = [node for graph in graphs for node in graph.node if node.output]
-        self.constants = {t.name: t for graph in graphs for t in graph.initializer}
+        named = [(t.name, t) for graph in graphs for t in graph.initializer]
         self.makers = {node.output[0]: node for node in self.nodes}
         self.takers = collections.defaultdict(list)
         self.used: set[str] = set()
@@ -92,7 +92,10 @@ class _Model:
             for index, name in enumerate(node.input):
                 self.takers[name].append((node, index))
             if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
-                self.constants[node.output[0]] = node.attribute[0].t
+                named.append((node.output[0], node.attribute[0].t))
+        self.constants = dict(named)
+        # Sibling subgraphs, such as the branches of an If, may give one name to two tensors.
+        self.twice = {n for n, t in named if t is not self.constants[n] and t != self.constants[n]}
 
     def array(self, name: str, field: str, depth: int = 0) -> np.ndarray:
         """A constant. Scales may be quantized in their turn."""
@@ -104,6 +107,8 @@ class _Model:
                 return self.array(_input(maker, 0), field, depth + 1)
         if name not in self.constants:
             raise ValueError(f"its {field!r} ({name!r}) is not a constant.")
+        if name in self.twice:
+            raise ValueError(f"its {field!r} ({name!r}) differs between subgraphs. Rename one.")
         self.used.add(name)
         if self.onnx.external_data_helper.uses_external_data(self.constants[name]):
             raise ValueError(f"its {field!r} is in an external file. Pass the model's path.")
@@ -205,6 +210,10 @@ class _Model:
         bits = _attribute(node, "bits", 4)
         if bits not in (2, 4, 8) or min(k, n, size) < 1 or size * bits % 8:
             raise ValueError(f"it has K={k}, N={n}, bits={bits} and block_size={size}.")
+        if _attribute(node, "weight_prepacked", 0):
+            raise ValueError(
+                "its codes are in the order of a CUDA kernel. Export without 'weight_prepacked'."
+            )
         blocks = -(-k // size)
         data = self.array(_input(node, 1), "B")
         if data.size != n * blocks * size * bits // 8:

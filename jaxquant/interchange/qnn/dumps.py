@@ -13,10 +13,9 @@ from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn.enums import UNDEFINED, Definition, TensorType, ValueEncoding
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record, column, folded
-from jaxquant.interchange.qnn.structs import code_fields, family
+from jaxquant.interchange.qnn.structs import VECTOR_SIZES, code_fields, family
 
 _PAIR_LISTS = ("scale_offsets", "scale_offset", "float_scale_offset", "bw_scale_offset")
-_VECTOR = ("rows_per_block", "columns_per_block", "vector_dimension", "vector_stride")
 _NARROWED = {
     Encoding.SCALE_OFFSET: Encoding.BW_SCALE_OFFSET,
     Encoding.AXIS_SCALE_OFFSET: Encoding.BW_AXIS_SCALE_OFFSET,
@@ -106,7 +105,7 @@ def from_tensor(tensor: Record) -> tuple[QuantizeParams | None, bool]:
     if (data_type := _data_type(tensor)).is_float:
         return None, False
     if kind == "vector":
-        fields |= {name: body.whole(name) for name in (*_VECTOR, "index_bitwidth")}
+        fields |= {name: body.whole(name) for name in (*VECTOR_SIZES, "index_bitwidth")}
         body = body.record("bw_axis_scale_offset")
     scales, offsets, items = _pairs(body, whole="FLOAT" not in encoding.name)
     _check_count(body, scales.size, "num_scale_offsets", "num_elements")

@@ -159,7 +159,13 @@ def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Name
     found = {name: find(x, layer) for x in operands for layer, name in enumerate(x.names)}
     pairs = {name: theirs for name, theirs in found.items() if theirs is not None}
     taken = set(pairs.values())
-    declined = {name for name in found if rename.covers(name) and rename(name) is None}
+
+    def is_declined(*own: str) -> bool:
+        return any(rename.covers(name) and rename(name) is None for name in own)
+
+    declined = {name for x in operands for name in x.names if is_declined(name)}
+    if not callable(names):  # A dict may decline all layers at once.
+        declined |= {name for x in operands if is_declined(x.whole) for name in x.names}
     return Match(
         pairs,
         missing=tuple(name for name in found if name not in pairs and name not in declined),

@@ -15,17 +15,16 @@ from jaxquant.formats import Float, Format, Integer, Mapping, QArray, quantize
 from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn import conversion, shapes, structs
 from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
-from jaxquant.interchange.qnn.structs import MAX_RANK, family
+from jaxquant.interchange.qnn.structs import MAX_RANK, VECTOR_SIZES, family
 from jaxquant.interchange.tensors import Axes, Tensor
 
 E = TypeVar("E", bound=enum.IntEnum)
-_VECTOR = ("rows_per_block", "columns_per_block", "vector_dimension", "index_bitwidth")
 _FAMILY_FIELDS = {
     "tensor": (),
     "axis": ("axis",),
     "block": ("axis", "block_size"),
     "expansion": ("axis", "block_size", "block_scales", "block_scale_bitwidth"),
-    "vector": ("axis", *_VECTOR, "vector_stride"),
+    "vector": ("axis", *VECTOR_SIZES, "index_bitwidth"),
     "micro": ("axis", "block_size", "value_encoding", "scale_data_type"),
 }
 _OPTIONAL = {name for names in _FAMILY_FIELDS.values() for name in names} | {"bitwidth", "mapping"}
@@ -33,7 +32,7 @@ _BOUNDS = {
     "axis": (-MAX_RANK, MAX_RANK - 1),
     "block_scale_bitwidth": (1, 16),
     "index_bitwidth": (1, 32),
-    **dict.fromkeys((*_VECTOR[:3], "vector_stride"), (1, 2**31)),
+    **dict.fromkeys(VECTOR_SIZES, (1, 2**31)),
 }
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxquant.interchange.qnn.params import QuantizeParams
 
 MAX_RANK = 32
+VECTOR_SIZES = ("rows_per_block", "columns_per_block", "vector_dimension", "vector_stride")
 _FAMILIES = {
     "MICROSCALING": "micro",
     "VECTOR": "vector",

@@ -112,14 +112,14 @@ class WeightReader:
         )
 
     def _note(self, name: str, p: QuantizeParams, operand: Operand, view: _View) -> None:
-        stated = isinstance(p.block_size, tuple)
+        stated = isinstance(p.block_size, tuple) or p.scales.ndim > 1
         axis = view.axis if stated else p.axis
         if self._by_input is not None or axis is None or p.scales.size == 1:
             return
         rank = len(view.layout.shape)
         axis += rank * (axis < 0)
         rivals = (other.layout for _, other in _fits(p, operand, by_input=True))
-        # Sizes stated for every axis have only one meaning in any one layout.
+        # Blocks laid out along every axis have only one meaning in any one layout.
         if any(axis < len(x.shape) and not (stated and x == view.layout) for x in rivals):
             self._square[name] = rank, axis
         else:
