@@ -68,6 +68,21 @@ class Layout:
             axes.append(tuple(digits))
         return Layout(self.shape, tuple(axes))
 
+    def following(self, stored: Any) -> "Layout":
+        """Follows the leading axes that `vmap` or `scan` add to, or take from, a stored array.
+
+        `stored` is that array's shape, or anything else while a pytree holds placeholders.
+        """
+        if not isinstance(stored, tuple) or len(stored) < 2 or len(stored) == len(self.axes):
+            return self
+        extra = len(stored) - len(self.axes)
+        if extra > 0:
+            whole = Layout.identity(stored[:extra] + self.shape)
+            return Layout(whole.shape, whole.axes[:extra] + self.axes)
+        if self.axes[:-extra] == Layout.identity(self.shape).axes[:-extra]:
+            return Layout(self.shape[-extra:], self.axes[-extra:])
+        return self
+
     def _digits(self) -> tuple[list[int], list[int]]:
         """The digits' sizes in stored order, and their positions in the original's order."""
         digits = [digit for axis in self.axes for digit in axis]

@@ -47,6 +47,10 @@ class OzakiOperand(Prepared):
     precision: int = dataclasses.field(metadata=_STATIC)
     paired: bool = dataclasses.field(metadata=_STATIC)
 
+    def __post_init__(self) -> None:
+        layout = self.layout.following(getattr(self.values, "shape", None))
+        object.__setattr__(self, "layout", layout)
+
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.values.dtype

@@ -92,6 +92,8 @@ def follow(eqn: Any, operands: Sequence[Value]) -> list[Trail | None]:
     if name in ("copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"):
         return [trail]
     if name == "convert_element_type" and jnp.issubdtype(result.dtype, jnp.floating):
+        if eqn.invars[0].aval.dtype.kind == "c":  # It drops the imaginary part.
+            return [None]
         return [dataclasses.replace(trail, casts=(*trail.casts, result.dtype))]
     if name == "transpose":
         return [trail.transpose(eqn.params["permutation"])]

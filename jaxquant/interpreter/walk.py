@@ -183,6 +183,8 @@ def _obstacle(eqn: Any, lhs: Any, rhs: Any) -> str | None:
     inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in (lhs, rhs, result)]
     if not (any(inexact[:2]) and inexact[2]):
         return "integer product: it is already exact"
+    if result.dtype.kind != "c" and "c" in (lhs.dtype.kind, rhs.dtype.kind):
+        return "complex product with a real result"
     if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][0][0]:
         return "outer product: nothing is summed"
     if eqn.params.get("group_offset") is not None:

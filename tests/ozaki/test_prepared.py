@@ -52,3 +52,24 @@ def test_gradients_pass_a_prepared_operand():
     prepared = jq.quantize_weights(jnp.matmul, "ozaki2:8", weight, weight[0])
     gradient = jax.jit(jax.grad(lambda x: matmul("ozaki2:8")(prepared, x).sum()))(weight[0])
     assert gradient.tolist() == [1, 3]
+
+
+def test_a_stack_of_prepared_operands_may_be_scanned_from_outside():
+    def layers(layer):
+        return lambda stack, x: lax.scan(lambda _, w: (None, layer(w, x)), None, stack)[1]
+
+    stack, x = np.arange(18, dtype=np.float32).reshape(2, 3, 3), np.float32([1, -2, 3])
+    prepared = jq.quantize_weights(layers(jnp.matmul), "ozaki2:5", stack, x)
+    assert_same_bits(layers(matmul("ozaki2:5"))(prepared, x), stack @ x)
+
+
+@pytest.mark.filterwarnings("ignore:Casting")
+def test_dropping_the_imaginary_part_is_not_overlooked():
+    z = np.complex64([[1 + 2j, 3 - 1j]])
+    prepared = jq.quantize_weights(jnp.matmul, "ozaki2:5", z, z.T)
+    real_part = jq.with_precision("ozaki2:5")(lambda w, x: lax.convert_element_type(w, "f4") @ x)
+    assert_same_bits(real_part(prepared, z.real.T), z.real @ z.real.T)
+    (site,) = jq.contractions(
+        lambda a, b: lax.dot(a, b, preferred_element_type="f4"), "ozaki", z, z.T
+    )
+    assert site.reason == "complex product with a real result"

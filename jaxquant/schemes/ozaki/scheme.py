@@ -126,7 +126,7 @@ class OzakiScheme:
             return mend(c, lhs.values, rhs.values, result) if fall_back else result
 
         tile = c.out_shape
-        if not target.partitioned and all(isinstance(n, int) for n in c.lhs_shape + c.rhs_shape):
+        if not target.partitioned and c.is_concrete:
             planes = recipe.code.digits * (3 if c.dtype.kind == "c" else 1)
             tile = choose_tile(c, planes, _WORKSPACE.get(target.platform, _CPU_WORKSPACE))
         return by_tiles(product, c, operands[0], operands[1], tile)
