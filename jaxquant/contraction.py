@@ -164,6 +164,10 @@ class Backend(Protocol):
 
     target: Target
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why no kernel at all can be used for this target, or None."""
+
     def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, with the hint that all sites of one shape may share its compiled code."""
 

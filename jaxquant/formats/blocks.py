@@ -6,7 +6,7 @@
 [[1, 1, 3, 3, 4]]
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,6 @@ import jax.numpy as jnp
 from jaxquant.formats.format import Block, aligned
 
 Shape = tuple[int, ...]
-
-# With up to this many rows on one side, reading the other side costs more than multiplying.
-FEW_ROWS = 32
-# XLA gives each block an 8-bit product of its own only from this length up.
-LONG_BLOCK = 128
-# The entries that are decoded at a time: for a CPU's cache, and for an accelerator's many cores.
-_CPU_TILE, _DEVICE_TILE = 2**20, 2**24
 
 
 def pad_last(x: jax.Array, multiple: int) -> jax.Array:
@@ -66,34 +59,3 @@ def refine(values: jax.Array, block: Block, finer: Block, shape: Shape) -> jax.A
     pairs = zip(aligned(block, len(shape)), aligned(finer, len(shape)), strict=True)
     ratio = tuple(None if big is None or small is None else big // small for big, small in pairs)
     return expand(values, ratio, counts(shape, finer))
-
-
-def map_row_tiles(
-    fn: Callable[..., jax.Array], arrays: Sequence[jax.Array], k: int, on_cpu: bool = True
-) -> jax.Array:
-    """`fn(*arrays)`, some rows at a time, so that no more than a tile is ever decoded.
-
-    The arrays and the result have shape (batch, rows, ...), and a row stands for `k` entries.
-    """
-    entries = _CPU_TILE if on_cpu else _DEVICE_TILE
-    return map_rows(fn, arrays, max(entries // (len(arrays[0]) * k), 1))
-
-
-def map_rows(fn: Callable[..., jax.Array], arrays: Sequence[jax.Array], most: int) -> jax.Array:
-    """`fn(*arrays)`, at most `most` rows at a time. All have shape (batch, rows, ...)."""
-    batch, rows = arrays[0].shape[:2]
-    if rows <= most:
-        return fn(*arrays)
-    count = -(-rows // most)
-    size = -(-rows // count)
-
-    def tile(start: jax.Array | int) -> jax.Array:
-        return fn(*(jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in arrays))
-
-    def step(index: jax.Array, result: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * size, rows - size)  # The last tile may overlap.
-        return jax.lax.dynamic_update_slice_in_dim(result, tile(start), start, 1)
-
-    one = jax.eval_shape(lambda: tile(0))
-    empty = jnp.zeros((batch, rows, *one.shape[2:]), one.dtype)
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, empty)

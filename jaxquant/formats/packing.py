@@ -12,6 +12,8 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxquant.formats.blocks import pad_last
 from jaxquant.formats.elements import container
@@ -51,6 +53,25 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
     return _restream(codes, bits, 8, packed_length(codes.shape[-1], bits)).astype(jnp.uint8)
 
 
+def phases(packed: jax.Array, bits: int, signed: bool = False) -> list[jax.Array]:
+    """The codes of whole groups of bytes, as int32: the first of each group, the second, ...
+
+    >>> [phase.tolist() for phase in phases(jnp.array([225, 7], jnp.uint8), 4, signed=True)]
+    [[1, 7], [-2, 0]]
+    """
+    if bits in (8, 16, 32):
+        return [packed]
+    width = math.lcm(bits, 8) // 8
+    columns = [packed[..., i::width].astype(jnp.int32) for i in range(width)]
+    result = []
+    for start in range(0, 8 * width, bits):
+        word = columns[start // 8] >> start % 8
+        for i in range(start // 8 + 1, (start + bits - 1) // 8 + 1):
+            word |= columns[i] << (8 * i - start)
+        result.append((word << (32 - bits)) >> (32 - bits) if signed else word & (2**bits - 1))
+    return result
+
+
 def unpack(packed: jax.Array, bits: int, count: int, signed: bool = False) -> jax.Array:
     """The first `count` codes of each row, in the smallest integer type that holds them."""
     if bits in (8, 16, 32):
@@ -59,3 +80,18 @@ def unpack(packed: jax.Array, bits: int, count: int, signed: bool = False) -> ja
     if signed:
         codes = (codes << (32 - bits)) >> (32 - bits)
     return codes.astype(container(bits, signed))
+
+
+def unpack_on_cpu(packed: jax.Array, bits: int, count: int, signed: bool = False) -> jax.Array:
+    """`unpack` as a pass of its own, for one CPU: fused, it keeps a loop from being vectorized."""
+    if bits not in (1, 2, 4):
+        codes = unpack(packed, bits, count, signed)
+        return codes if codes is packed else lax.optimization_barrier(codes)
+    # Bytes, constant masks and a reshape outside the loop are what LLVM turns into shuffles.
+    x = lax.bitcast_convert_type(packed, container(8, signed))[..., None]
+    each = [(x << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
+    codes = each[0]
+    for phase, other in enumerate(each[1:], 1):
+        codes = jnp.where(np.eye(len(each), dtype=bool)[phase], other, codes)
+    codes = lax.optimization_barrier(codes)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(each))[..., :count]

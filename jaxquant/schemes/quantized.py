@@ -10,19 +10,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.arithmetic.rounding import Step, step_of
+from jaxquant.arithmetic.tiles import LONG_BLOCK
 from jaxquant.contraction import Backend, Contraction
-from jaxquant.formats import Format, Grid, QArray, codec, scales, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, packing, scales, transforms
 from jaxquant.formats.floats import join, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.static import Static
 from jaxquant.schemes import quantized_routes as routes
+from jaxquant.schemes import quantized_thin as thin
 from jaxquant.schemes.quantized_operands import (
     Linear,
     Rounded,
-    fits_int8,
+    as_stored,
     from_view,
+    is_plain_int8,
     linear,
     to_view,
 )
@@ -138,24 +141,39 @@ class QuantizedScheme:
         self, c: Contraction, backend: Backend, lhs: Any, rhs: Any, static: Static | None
     ) -> jax.Array:
         static, dtype = static or Static(), jnp.promote_types(lhs.dtype, rhs.dtype)
+        operands = self.transform(c, lhs, rhs, static)
+        for side, x in enumerate(operands):
+            c = as_stored(c, side) if isinstance(x, QArray) else c
         sides = [
-            _Side(c, side, x, self.formats[side], static.grid(side) or Grid())
-            for side, x in enumerate(self.transform(c, lhs, rhs, static))
+            _Side(c, side, x, self.formats[side], static.grid(side) or Grid(), _plain_cpu(backend))
+            for side, x in enumerate(operands)
         ]
         route = routes.choose_route(c, self.formats)
         if route.kind == "rows":
             a, b = (side.by_rows(route.carrier, backend) for side in sides)
             product = routes.by_rows(c, a, b, backend)
-        elif route.kind == "blocks":
+        elif route.kind == "blocks" and not self._decodes_faster(c, route, backend):
             product = routes.by_blocks(c, [side.rounded() for side in sides], route, backend)
         elif route.kind == "packed":
             weight, other = sides[route.weight], sides[1 - route.weight]
             product = routes.by_nibbles(c, weight.rounded(), other.view(backend), route, backend)
         else:
             product = self._dequantized(c, sides, dtype, backend)
-        for side in sides:
-            product = side.with_nans(product)
+        for operand in sides:
+            product = operand.with_nans(product)
         return product
+
+    def _decodes_faster(self, c: Contraction, route: routes.Route, backend: Backend) -> bool:
+        """Whether a few rows meet short blocks of packed codes on a CPU."""
+        short = (route.length or c.k) < LONG_BLOCK
+        return (
+            short
+            and _plain_cpu(backend)
+            and any(
+                format is not None and format.bits < 8 and thin.applies(c, format, side)
+                for side, format in enumerate(self.formats)
+            )
+        )
 
     def _dequantized(
         self, c: Contraction, sides: Sequence["_Side"], dtype: Any, backend: Backend
@@ -164,13 +182,19 @@ class QuantizedScheme:
         # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
         if dtype != jnp.bfloat16 or exact or backend.target.platform == "cpu":
             dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
-        if backend.target.platform == "cpu" and not backend.target.partitioned:
+        if _plain_cpu(backend):
             for weight, other in (sides, sides[::-1]):
-                if routes.can_tile(c, weight.format, weight.side):
+                if thin.applies(c, weight.format, weight.side):
                     vectors = other.values().astype(dtype)
-                    return routes.by_tiles(c, weight.rounded(), weight.side, vectors)
+                    return thin.product(c, weight.rounded(), weight.side, vectors)
         lhs, rhs = (side.values().astype(dtype) for side in sides)
         return routes.in_floats(c, lhs, rhs, exact)
+
+
+def _plain_cpu(backend: Backend) -> bool:
+    """Whether this is one CPU, which is not interpreting another device's kernels."""
+    target = backend.target
+    return target.platform == "cpu" and not target.partitioned and backend.obstacle is not None
 
 
 def _blocked(format: Format) -> bool:
@@ -211,12 +235,18 @@ class _Side:
     x: Operand
     format: Format | None
     given: Grid
+    on_cpu: bool
 
     def rounded(self) -> Rounded:
         c, x, format, given = self.c, self.x, self.format, self.given
         assert format is not None
         if isinstance(x, QArray):
-            return Rounded(format, x.unpacked(), x.grid, x.layout.stored, x.codes)
+            if self.on_cpu and not isinstance(format.element, Vectors):
+                signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
+                codes = packing.unpack_on_cpu(x.codes, format.bits, c.k, signed)
+            else:
+                codes = x.unpacked()
+            return Rounded(format, codes, x.grid, x.layout.stored, x.codes)
         arrays = given.arrays()
         if format.row_local and all(jnp.size(value) == 1 for value in arrays.values()):
             x, given = to_view(c, x, self.side), Grid(**{n: _scalar(v) for n, v in arrays.items()})
@@ -245,8 +275,7 @@ class _Side:
         """What meets packed weights: the int8 linear form, or the floats, as a view."""
         c, side, format = self.c, self.side, self.format
         # For a few rows, folding a zero point in would cost a second pass over the weights.
-        shifted = format and (format.offset or not fits_int8(format))
-        if format is None or (shifted and routes.has_few_rows(c, side)):
+        if format is None or (not is_plain_int8(format) and routes.has_few_rows(c, side)):
             return to_view(c, self.values(), side)
         if format.offset or isinstance(self.x, QArray):
             return linear(self.rounded(), "int8", None)

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant.arithmetic import thin
 from jaxquant.arithmetic.rounding import Step, rescale, split_step
+from jaxquant.arithmetic.tiles import FEW_ROWS, LONG_BLOCK
 from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
-from jaxquant.formats import Format, Grid, Integer, codec, packing
-from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles, pad_last
+from jaxquant.formats import Format, Integer, packing
+from jaxquant.formats.blocks import pad_last
 from jaxquant.formats.floats import invert
 from jaxquant.schemes.quantized_operands import (
     Linear,
@@ -24,12 +26,13 @@ from jaxquant.schemes.quantized_operands import (
     block_length,
     fp8_type,
     from_view,
+    is_plain_int8,
     linear,
     runs_as_int8,
 )
 
 # Below this, scaling each block's product costs more than dequantizing.
-_SHORTEST_BLOCK = 8
+SHORTEST_BLOCK = 8
 # Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
 # still add up to it.
 _MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
@@ -69,7 +72,7 @@ def _packed_route(c: Contraction, formats: Sequence[Format | None], side: int) -
     if weight is None or not isinstance(weight.element, Integer) or weight.bits != 4:
         return None
     length = block_length(weight, c.k, "int4")
-    if length and (length % 2 or length < _SHORTEST_BLOCK):
+    if length and (length % 2 or length < SHORTEST_BLOCK):
         return None
     if other is not None:
         if not runs_as_int8(other) or block_length(other, c.k, "int8"):
@@ -102,7 +105,7 @@ def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
         return Route("rows", carrier)
     if not blockable:
         return Route("dequantized", reason="block products are float32, with a known K")
-    if (length and length < _SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
+    if (length and length < SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
         return Route("dequantized", reason=f"no block product takes blocks of {length or c.k}")
     return Route("blocks", carrier, length)
 
@@ -113,7 +116,11 @@ def note_on(c: Contraction, formats: Sequence[Format | None]) -> str | None:
     if route.kind == "dequantized":
         return f"dequantized: {route.reason}"
     if route.kind == "packed" and has_few_rows(c, 1 - route.weight):
-        return "4-bit weights are dequantized a tile at a time"
+        rows = c.matrix_shape(1 - route.weight)[1]
+        other = formats[1 - route.weight]
+        if other and is_plain_int8(other) and thin.suits_blocks(rows, route.length or c.k):
+            return None
+        return "4-bit weights are dequantized while they are read"
     if None in formats:
         return "dequantized: only one operand is rounded"
     if route.kind != "rows" and (length := route.length or c.k) < LONG_BLOCK:
@@ -289,36 +296,3 @@ def in_floats(c: Contraction, lhs: jax.Array, rhs: jax.Array, exact: bool) -> ja
     total = jnp.promote_types(lhs.dtype, jnp.float32)
     product = lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total)
     return product.astype(c.dtype)
-
-
-def can_tile(c: Contraction, format: Format | None, side: int) -> bool:
-    """Whether `by_tiles` can take this side as its weight, and should."""
-    if format is None or not has_few_rows(c, 1 - side) or "codebook" in format.blocks:
-        return False
-    return all(block[0] in (1, None) for block in format.blocks.values())
-
-
-def by_tiles(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax.Array:
-    """The float product of a few rows with a weight that is dequantized a tile at a time."""
-    format, (batch, rows, _) = weight.format, c.matrix_shape(side)
-    arrays = {"codes": weight.codes if weight.packed is None else weight.packed}
-    for name, x in (arrays | weight.grid.arrays()).items():
-        x = jnp.broadcast_to(x, (*weight.shape[:-1], x.shape[-1]))
-        arrays[name] = x.reshape(batch, rows, -1)
-    vectors, count = c.matrix(other, 1 - side), c.matrix_shape(1 - side)[1]
-    # With one vector, XLA would fuse the decoding into a scalar loop.
-    vectors = jnp.pad(vectors, ((0, 0), (0, int(count == 1)), (0, 0)))
-
-    def multiply(codes: jax.Array, *parameters: jax.Array) -> jax.Array:
-        if weight.packed is not None:
-            signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
-            # Fused with the decoding, the unpacking would keep it from being vectorized.
-            codes = lax.optimization_barrier(packing.unpack(codes, format.bits, c.k, signed))
-        grid = Grid(**dict(zip(list(arrays)[1:], parameters, strict=True)))
-        values = codec.decode(codes, format, grid).astype(vectors.dtype)
-        if batch == 1:
-            return jnp.einsum("nk,mk->nm", values[0], vectors[0])[None]
-        return jnp.einsum("bnk,bmk->bnm", values, vectors)
-
-    total = map_row_tiles(multiply, list(arrays.values()), c.k)[..., :count]
-    return (total.swapaxes(1, 2) if side else total).astype(c.dtype).reshape(c.out_shape)

@@ -154,3 +154,14 @@ def test_usual_names_are_canonical(name):
 def test_a_bad_name_says_why_and_shows_the_grammar(text, message):
     with pytest.raises(ValueError, match=f"(?s){message}.*NAME"):
         Format.parse(text)
+
+
+@pytest.mark.parametrize(
+    "name", ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn", "float8_e5m2"]
+)
+def test_decoding_by_way_of_float16_is_exact(name):
+    dtype = getattr(ml_dtypes, name)
+    element = Float(ml_dtypes.finfo(dtype).nexp, ml_dtypes.finfo(dtype).nmant)
+    codes = np.arange(2**element.bits, dtype=np.uint8)
+    expected = codes.view(dtype).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(element.decode_on_cpu)(codes), expected)

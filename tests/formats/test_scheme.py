@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -96,6 +97,38 @@ def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, act
     assert_is_product(
         result, small.reshape(2, 35, 300), rounded.transpose(0, 3, 1, 2).reshape(2, 300, 34)
     )
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "rows", "k"),
+    [
+        ("int8", "int8", 1, 77),
+        ("uint8", "uint8", 3, 77),
+        ("int2", "int8", 2, 77),
+        ("int4/128", "int8", 7, 300),
+        ("mxint8", "mxint8", 2, 77),
+        ("fp8", "fp8", 1, 704),
+        ("mxfp8_e5m2", "mxfp8_e5m2", 1, 77),
+        ("mxfp6", "mxfp6", 1, 340),
+        ("mxfp4", "mxfp4", 2, 77),
+        ("nvfp4", None, 1, 77),
+        ("uint3/16:offset", None, 1, 77),
+        ("u5/8x8:zp", None, 1, 77),
+        ("s12", None, 1, 77),
+    ],
+)
+def test_a_few_vectors_on_either_side(weights, activations, rows, k):
+    w, x = normal(2, 37, k), normal(2, k, rows, seed=1)
+    spec = f"w={weights}" + (f",a={activations}" if activations else "")
+    small = jq.quantize(w, weights)
+
+    def both(w, x):
+        return jnp.einsum("bnk,bkm->bnm", w, x), lax.dot_general(x, w, (((1,), (2,)), ((0,), (0,))))
+
+    left, right = jq.with_precision(spec)(both)(small, x)
+    rounded = np.asarray(jq.quantize(x, activations, axis=1) if activations else x)
+    assert_is_product(left.swapaxes(1, 2), rounded.swapaxes(1, 2), np.asarray(small).swapaxes(1, 2))
+    assert same_bits(right, left.swapaxes(1, 2))
 
 
 @pytest.mark.parametrize(("name", "rows"), [("int4/128", 1), ("int4/128", 8), ("mxfp4", 2)])

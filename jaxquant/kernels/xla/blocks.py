@@ -2,7 +2,7 @@
 
 XLA cannot scale inside a product. So long blocks get one 8-bit product each, and short ones, for
 which the passes over the result would cost more than that saves, are scaled first and multiplied
-in float32. Against a few rows, packed weights are unpacked one cache-sized tile at a time.
+in float32. Against a few rows, the other side is decoded while it is read.
 """
 
 import dataclasses
@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant.arithmetic import thin
+from jaxquant.arithmetic.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot
 from jaxquant.contraction import Contraction
-from jaxquant.formats.blocks import FEW_ROWS, LONG_BLOCK, map_row_tiles, map_rows
-from jaxquant.formats.packing import unpack
+from jaxquant.formats.packing import unpack, unpack_on_cpu
 from jaxquant.kernels.xla.rows import RowProducts, as_float32, few_rows_dot
 
 # 8 MiB of int32 stay in a last-level cache.
@@ -32,19 +33,35 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        length = c.k // rhs_scale.shape[2]
+        if self._has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
+            swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
+            return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
+        length, on_cpu = c.k // rhs_scale.shape[2], self.target.platform == "cpu"
+        if lhs.dtype == jnp.int8 and on_cpu and self._sums_by_blocks(c, rhs_scale):
+            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2])
+            return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
-        native = lhs.dtype == jnp.int8 or self.target.platform != "cpu"
+        native = lhs.dtype == jnp.int8 or not on_cpu
         if native and length >= LONG_BLOCK and not self.target.partitioned:
-            tiled = self.target.platform == "cpu" and c.is_concrete and not self._has_few_rows(c)
+            tiled = on_cpu and c.is_concrete and not self._has_few_rows(c)
             product = self._tile_by_tile if tiled else self._block_by_block
             return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
-        if self.target.platform != "cpu" or not self._has_few_rows(c):
-            return _float_dot(_scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)).astype(c.dtype)
-        return few_rows_dot(_scaled(lhs, lhs_scale), rhs, _scaled, rhs_scale).astype(c.dtype)
+        x = self._scaled(lhs, lhs_scale)
+        if on_cpu and self._has_few_rows(c):
+            return few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
+        w = self._scaled(rhs, rhs_scale)
+        return matrix_dot(x, w, jnp.float32, lax.Precision.HIGHEST).astype(c.dtype)
 
-    def _has_few_rows(self, c: Contraction) -> bool:
-        return c.is_concrete and c.lhs_shape[1] <= FEW_ROWS and not self.target.partitioned
+    def _has_few_rows(self, c: Contraction, side: int = 0) -> bool:
+        return c.is_concrete and c.shape(side)[1] <= FEW_ROWS and not self.target.partitioned
+
+    def _sums_by_blocks(self, c: Contraction, scale: jax.Array) -> bool:
+        return self._has_few_rows(c) and thin.suits_blocks(c.lhs_shape[1], c.k // scale.shape[2])
+
+    def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        values = as_float32(x) if self.target.platform == "cpu" else x.astype(jnp.float32)
+        blocks = values.reshape(*scale.shape, x.size // scale.size)
+        return (blocks * scale[..., None]).reshape(x.shape)
 
     def _tile_by_tile(
         self,
@@ -104,53 +121,35 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array | None,
         rhs_scale: jax.Array,
     ) -> jax.Array:
+        on_cpu = self.target.platform == "cpu"
+        if lhs_scale is not None and self._sums_by_blocks(c, rhs_scale):
+            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
+            return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         if self._has_few_rows(c):
-            x = lhs.astype(jnp.float32)
-            return self._by_tiles(c, x if lhs_scale is None else x * lhs_scale, rhs, rhs_scale)
-        codes = unpack(rhs, 4, c.k, signed=True)
+            x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
+            tile = thin.CACHED_TILE if on_cpu else thin.LARGE_TILE
+            return thin.float_dot(x, rhs, [rhs_scale], _scaled_nibbles, tile).astype(c.dtype)
+        alone = on_cpu and not self.target.partitioned
+        codes = (unpack_on_cpu if alone else unpack)(rhs, 4, c.k, signed=True)
         if lhs_scale is not None:
             lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
             return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)
         # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
-        half = lhs.dtype == jnp.bfloat16 and self.target.platform != "cpu"
-        x, w = (
-            y.astype(lhs.dtype if half else jnp.float32) for y in (lhs, _scaled(codes, rhs_scale))
-        )
-        return _float_dot(x, w, lax.Precision.DEFAULT).astype(c.dtype)
-
-    def _by_tiles(
-        self, c: Contraction, x: jax.Array, packed: jax.Array, scale: jax.Array
-    ) -> jax.Array:
-        """Low nibbles meet the even columns and high ones the odd, so nothing is interleaved."""
-        even, odd = lax.optimization_barrier((x[..., ::2], x[..., 1::2]))
-        ones = lax.optimization_barrier(jnp.ones((len(x), 1, c.k // 2), jnp.float32))
-
-        def multiply(packed: jax.Array, scale: jax.Array) -> jax.Array:
-            pairs = packed.reshape(*scale.shape, -1).astype(jnp.int32)
-            low, high = (((pairs << s) >> 28).astype(jnp.float32) for s in (28, 24))
-            if x.shape[1] > 1:
-                low, high = (_scaled(half, scale).reshape(packed.shape) for half in (low, high))
-                return _float_dot(low, even) + _float_dot(high, odd)
-            # One row is multiplied while unpacking. A product with ones is the fastest sum.
-            a, b = (half.reshape(len(x), 1, *pairs.shape[2:]) for half in (even, odd))
-            terms = low * scale[..., None] * a + high * scale[..., None] * b
-            return _float_dot(terms.reshape(packed.shape), ones)
-
-        on_cpu = self.target.platform == "cpu"
-        total = map_row_tiles(multiply, (packed, scale), c.k, on_cpu)
-        return total.swapaxes(1, 2).astype(c.dtype)
+        dtype = lhs.dtype if lhs.dtype == jnp.bfloat16 and not on_cpu else jnp.float32
+        x, w = lhs.astype(dtype), self._scaled(codes, rhs_scale).astype(dtype)
+        return matrix_dot(x, w, jnp.float32, lax.Precision.DEFAULT).astype(c.dtype)
 
 
-def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
-    blocks = as_float32(x).reshape(*scale.shape, x.size // scale.size)
-    return (blocks * scale[..., None]).reshape(x.shape)
+def _nibbles(packed: jax.Array) -> list[jax.Array]:
+    """Both phases. Read as signed, a byte gives its high nibble in one shift."""
+    pairs = lax.bitcast_convert_type(packed, jnp.int8).astype(jnp.int32)
+    return [(pairs << 28) >> 28, pairs >> 4]
 
 
-def _float_dot(
-    lhs: jax.Array, rhs: jax.Array, precision: lax.Precision = lax.Precision.HIGHEST
-) -> jax.Array:
-    """(batch, M, K) by (batch, N, K), with no batch axis in the operation if there is one."""
-    if lhs.shape[0] == 1:
-        dims = (((1,), (1,)), ((), ()))
-        return lax.dot_general(lhs[0], rhs[0], dims, precision, jnp.float32)[None]
-    return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, jnp.float32)
+def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
+    return [half.astype(jnp.float32) * scale for half in _nibbles(packed)]
+
+
+def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
+    """From one sum for each block, (batch, M, N, blocks), to the product."""
+    return (sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(3)

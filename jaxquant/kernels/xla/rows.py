@@ -1,6 +1,7 @@
 """Products of operands with one scale per row, in the forms that XLA runs fastest."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.arithmetic import thin
 from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
+from jaxquant.arithmetic.tiles import FEW_ROWS, matrix_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
-from jaxquant.formats.blocks import FEW_ROWS, map_row_tiles
+from jaxquant.formats.scales import FP8
 
 # cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
 _CUBLAS_ALIGNMENT = 16
@@ -76,65 +79,58 @@ class RowProducts:
         return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
 
 
-def as_float32(codes: jax.Array) -> jax.Array:
-    """Converts int8 or fp8 codes. fp8 goes by way of float16, which CPUs convert in hardware."""
-    if codes.dtype not in (jnp.float8_e4m3fn, jnp.float8_e5m2):
-        return codes.astype(jnp.float32)
-    bits = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16)
-    if codes.dtype == jnp.float8_e5m2:
-        return lax.bitcast_convert_type(bits << 8, jnp.float16).astype(jnp.float32)
-    # Shifting by 7 aligns the significands. It leaves a copy of the sign in the exponent's top
-    # bit, which is cleared, and the biases differ by 8.
-    half = lax.bitcast_convert_type((bits << 7) & ~0x4000, jnp.float16)
-    return jnp.where(bits & 0x7F == 0x7F, jnp.nan, half.astype(jnp.float32) * 256)
+def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """Converts int8 or fp8 on a CPU. With `dtype`, `codes` holds the bits of that type."""
+    for element, own in FP8.items():
+        if own == (dtype or codes.dtype):
+            return element.decode_on_cpu(lax.bitcast_convert_type(codes, jnp.int8))
+    return codes.astype(jnp.float32)
+
+
+def few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None) -> jax.Array:
+    """float32 (batch, M, K) by 8-bit (batch, N, K), scaled by blocks, on a CPU."""
+
+    def decode(bits: jax.Array, *scales: jax.Array) -> list[jax.Array]:
+        return [math.prod(scales, start=as_float32(bits, codes.dtype))]
+
+    # XLA would widen fp8 in order to slice it.
+    bits = lax.bitcast_convert_type(codes, jnp.int8)
+    return thin.float_dot(x, bits, [] if scale is None else [scale], decode)
 
 
 def _pad(matrix: jax.Array, rows: int, columns: int = 0) -> jax.Array:
     return jnp.pad(matrix, ((0, 0), (0, rows), (0, columns)))
 
 
-def _matrix_dot(lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
-    """(batch, M, K) by (batch, N, K), with no batch axis in the operation if there is one."""
-    if lhs.shape[0] == 1:
-        dims = (((1,), (1,)), ((), ()))
-        return lax.dot_general(lhs[0], rhs[0], dims, preferred_element_type=total)[None]
-    return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), preferred_element_type=total)
-
-
-def few_rows_dot(
-    x: jax.Array, codes: jax.Array, decode: Callable[..., jax.Array], *parameters: jax.Array
-) -> jax.Array:
-    """float32 (batch, M, K) by 8-bit (batch, N, K), decoded one cache-sized tile at a time."""
-    m = x.shape[1]
-    x = _pad(x, int(m == 1))  # With one row, XLA would fuse the decoding into a scalar loop.
-
-    def tile(bits: jax.Array, *own: jax.Array) -> jax.Array:
-        return _matrix_dot(decode(lax.bitcast_convert_type(bits, codes.dtype), *own), x, x.dtype)
-
-    # XLA would widen fp8 in order to slice it.
-    arrays = (lax.bitcast_convert_type(codes, jnp.int8), *parameters)
-    return map_row_tiles(tile, arrays, x.shape[2])[..., :m].swapaxes(1, 2)
-
-
 def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
+    m, n = (c.matrix_shape(side)[1] for side in (0, 1))
+    few, operands = int(n < m), (lhs, rhs)
+    x, w = (c.matrix(operands[side], side) for side in (few, 1 - few))
     if lhs.dtype != jnp.int8:
-        if c.matrix_shape(0)[1] > FEW_ROWS:
+        if min(m, n) > FEW_ROWS:
             return lax.dot_general(as_float32(lhs), as_float32(rhs), c.dimension_numbers)
-        return few_rows_dot(as_float32(c.matrix(lhs, 0)), c.matrix(rhs, 1), as_float32)
-    lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
+        result = few_rows_dot(as_float32(x), w)
+    elif min(m, n) <= thin.MOST_INTEGER_ROWS and max(m, n) > FEW_ROWS and _in_order(c, 1 - few):
+        result = thin.integer_dot(x, w)[..., 0]
+    else:
+        return _library_dot(c, c.matrix(lhs, 0), c.matrix(rhs, 1), total)
+    return result.swapaxes(1, 2) if few else result
+
+
+def _library_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
     m, n = lhs.shape[1], rhs.shape[1]
     # A single row would take a scalar loop in place of the vectorized library product.
     lhs, rhs = _pad(lhs, int(m == 1)), _pad(rhs, int(n == 1))
     lhs_in_order, rhs_in_order = (_in_order(c, side) for side in (0, 1))
     # A few rows multiply faster as the rhs: only the rhs is repacked.
     if m <= FEW_ROWS and m < n and rhs_in_order:
-        return _matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
+        return matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
     if not lhs_in_order:
         # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
         # slower, and for small shapes fails to compile on jax 0.10. Padding keeps it out; a
         # barrier does not, and a layout constraint cannot be exported.
         lhs = _pad(lhs, 1)
-    return _matrix_dot(lhs, rhs, total)[:, :m, :n]
+    return matrix_dot(lhs, rhs, total)[:, :m, :n]
 
 
 def _in_order(c: Contraction, side: int) -> bool:
@@ -153,4 +149,4 @@ def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
     # precision, a GPU would sum fp8 products with about 14 bits, and long sums would stall.
     lhs, rhs = lax.optimization_barrier((lhs, rhs))
     with jax.default_matmul_precision("default" if lhs.dtype == jnp.int8 else "highest"):
-        return _matrix_dot(lhs, rhs, total)[:, :m, :n]
+        return matrix_dot(lhs, rhs, total)[:, :m, :n]

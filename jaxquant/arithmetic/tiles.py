@@ -1,0 +1,42 @@
+"""Working through a matrix some rows at a time. Arrays have shape (batch, rows, ...)."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+# With up to this many rows on one side, reading the other side costs more than multiplying.
+FEW_ROWS = 32
+# XLA gives each block an 8-bit product of its own only from this length up.
+LONG_BLOCK = 128
+
+
+def map_rows(fn: Callable[..., jax.Array], arrays: Sequence[jax.Array], most: int) -> jax.Array:
+    """`fn(*arrays)`, at most `most` rows at a time, and at least one."""
+    batch, rows = arrays[0].shape[:2]
+    if rows <= most:
+        return fn(*arrays)
+    count = -(-rows // max(most, 1))
+    size = -(-rows // count)
+
+    def tile(start: jax.Array | int) -> jax.Array:
+        return fn(*(lax.dynamic_slice_in_dim(x, start, size, 1) for x in arrays))
+
+    def step(index: jax.Array, result: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * size, rows - size)  # The last tile may overlap.
+        return lax.dynamic_update_slice_in_dim(result, tile(start), start, 1)
+
+    one = jax.eval_shape(lambda: tile(0))
+    empty = jnp.zeros((batch, rows, *one.shape[2:]), one.dtype)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), step, empty)
+
+
+def matrix_dot(
+    lhs: jax.Array, rhs: jax.Array, total: DTypeLike, precision: lax.Precision | None = None
+) -> jax.Array:
+    """(batch, M, K) by (batch, N, K), with no batch axis in the operation if there is one."""
+    if lhs.shape[0] == 1:
+        return lax.dot_general(lhs[0], rhs[0], (((1,), (1,)), ((), ())), precision, total)[None]
+    return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, total)
