@@ -46,7 +46,7 @@ def kept_rounded(
 
     @jax.custom_jvp
     def rounded(x: jax.Array, key: Any) -> QArray:
-        return training.round_rhs(scheme, c.matrix(x, 1), key)
+        return training.round_rhs(scheme, c, x, key)
 
     rounded.defjvp(_no_second_derivative)
 

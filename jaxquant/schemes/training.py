@@ -1,14 +1,18 @@
 """What training adds to a quantized scheme: stochastic rounding, and masks for clipped values."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxquant.arithmetic.rounding import widen
+from jaxquant.arithmetic import peaks
+from jaxquant.arithmetic.rounding import step_of, to_codes, widen
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, QArray, Vectors, codec, stochastic, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, scales, stochastic, transforms
+from jaxquant.formats.floats import join
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.static import Static
@@ -59,13 +63,31 @@ def rounds_alone(scheme: Any, c: Contraction) -> bool:
     )
 
 
-def round_rhs(scheme: Any, matrix: jax.Array, key: jax.Array | None) -> QArray:
+def round_rhs(scheme: Any, c: Contraction, rhs: jax.Array, key: jax.Array | None) -> QArray:
     """Prepares the rhs of a scheme that `rounds_alone`: stochastically, if there is a key."""
+    format, matrix = scheme.formats[1], c.matrix(rhs, 1)
+    limit = scales.plain_limit(format)
+    if key is None and limit and format.blocks["scale"] == (1, None) and not scheme.rotate:
+        return _rounded_in_place(c, rhs, format, limit)
     if key is None:
         return scheme.prepare(matrix, 1)
     x = transforms.transformed(matrix, None, scheme.rotate)
     rounded = _drawn(x, scheme.formats[1], None, key, matrix.dtype)
     return dataclasses.replace(rounded, rotated=scheme.rotate)
+
+
+def _rounded_in_place(c: Contraction, rhs: jax.Array, format: Format, limit: float) -> QArray:
+    """As `prepare`, for one scale to a row. The codes are transposed, and not the floats."""
+    x, dtype = widen(rhs), scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
+
+    def on(peak: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: peak(x, c.contracted(1))
+
+    amax = lax.platform_dependent(x, cpu=on(peaks.peak_on_cpu), default=on(peaks.peak))
+    codes = lax.bitcast_convert_type(to_codes(x, amax, limit, dtype), format.element.dtype)
+    codes = c.matrix(lax.optimization_barrier(codes), 1)
+    grid = Grid(join(step_of(c.matrix(amax, 1), limit)))
+    return assemble(codes, format, grid, Layout.identity(codes.shape), rhs.dtype)
 
 
 def unless_clipped(

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant.arithmetic import thin
+from jaxquant.arithmetic.peaks import peak, peak_on_cpu
 from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
 from jaxquant.arithmetic.tiles import FEW_ROWS, matrix_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
@@ -37,15 +38,8 @@ class RowProducts:
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
         x = widen(x)
-        axes = c.contracted(side)
-        # A float maximum may drop a NaN, within a vectorized loop or between devices.
-        if self.target.platform == "cpu" and x.ndim - 1 in axes:
-            # Only floats are reduced quickly along the innermost axis.
-            amax = jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(axes, keepdims=True)
-        else:  # Magnitudes order as their bits do, with NaN on top.
-            integer = jnp.int64 if x.dtype == jnp.float64 else jnp.int32
-            bits = lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).max
-            amax = lax.bitcast_convert_type(bits.max(axes, keepdims=True), x.dtype)
+        alone = self.target.platform == "cpu" and not self.target.partitioned
+        amax = (peak_on_cpu if alone else peak)(x, c.contracted(side))
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -122,14 +116,14 @@ def _library_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLik
     # A single row would take a scalar loop in place of the vectorized library product.
     lhs, rhs = _pad(lhs, int(m == 1)), _pad(rhs, int(n == 1))
     lhs_in_order, rhs_in_order = (_in_order(c, side) for side in (0, 1))
-    # A few rows multiply faster as the rhs: only the rhs is repacked.
-    if m <= FEW_ROWS and m < n and rhs_in_order:
+    # Only the rhs is repacked: so it may lie in any order, and a few rows belong there.
+    if rhs_in_order and (not lhs_in_order or m <= FEW_ROWS < n):
         return matrix_dot(rhs, lhs, total)[:, :n, :m].swapaxes(1, 2)
     if not lhs_in_order:
         # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
         # slower, and for small shapes fails to compile on jax 0.10. Padding keeps it out; a
         # barrier does not, and a layout constraint cannot be exported.
-        lhs = _pad(lhs, 1)
+        lhs = _pad(lax.optimization_barrier(lhs), 1)
     return matrix_dot(lhs, rhs, total)[:, :m, :n]
 
 

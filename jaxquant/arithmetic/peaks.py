@@ -1,0 +1,49 @@
+"""The largest magnitude along some axes, with NaN on top.
+
+A float maximum may drop a NaN, within a vectorized loop or between devices. So these compare
+bits, which order as magnitudes do.
+
+    >>> peak(jnp.array([[1.0, -3.0], [jnp.nan, 2.0]]), (1,)).tolist()
+    [[3.0], [nan]]
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# XLA fuses a reduction with its operand only if it is short, or has several results.
+_SHORT = 16
+
+
+def _bits(x: jax.Array, kind: str = "int") -> jax.Array:
+    return lax.bitcast_convert_type(x, f"{kind}{8 * x.dtype.itemsize}")
+
+
+def _unsigned(bits: jax.Array) -> jax.Array:
+    return bits & jnp.iinfo(bits.dtype).max
+
+
+def peak(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """For float32 or float64. The axes are kept, with size 1."""
+    return lax.bitcast_convert_type(_unsigned(_bits(x)).max(tuple(axes), keepdims=True), x.dtype)
+
+
+def peak_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`peak` in forms that a CPU runs as one vectorized pass over `x`."""
+    if not axes or not all(isinstance(size, int) for size in x.shape):
+        return peak(x, axes)
+    if math.prod(x.shape[max(axes) + 1 :]) == 1:
+        # As signed integers the largest positive value wins, and as unsigned the most negative.
+        views = _bits(x), _bits(x, "uint")
+        zeros = tuple(view.dtype.type(0) for view in views)
+        high, low = lax.reduce(views, zeros, lambda a, b: tuple(map(lax.max, a, b)), sorted(axes))
+        bits = lax.expand_dims(lax.max(high, _unsigned(_bits(low))), axes)
+        return lax.bitcast_convert_type(bits, x.dtype)
+    axis = max(axes, key=lambda a: math.gcd(x.shape[a], _SHORT))
+    group = math.gcd(x.shape[axis], _SHORT)
+    grouped = x.reshape(*x.shape[:axis], x.shape[axis] // group, group, *x.shape[axis + 1 :])
+    bits = lax.optimization_barrier(_unsigned(_bits(grouped)).max(axis + 1))
+    return lax.bitcast_convert_type(bits.max(tuple(axes), keepdims=True), x.dtype)
