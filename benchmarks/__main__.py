@@ -1,87 +1,142 @@
-"""Runs every speed benchmark on the default device, and draws speed against error.
+"""Runs every benchmark on the default device, and draws speed against error.
 
 Peers (Qwix, AQT, ozaki-jax, ONNX Runtime) join where they are installed. Run nothing else
-meanwhile. Each study writes NAME.json to the output folder.
+meanwhile. Each study writes NAME.json to the output folder, and NAME.png if it has errors to draw.
 """
 
 import argparse
-import importlib.util
-import itertools
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
-from benchmarks import accelerator, overhead, ozaki_speed, prepared, products
-from benchmarks.timing import Row, publish
+from benchmarks import accelerator, overhead, ozaki_accuracy, ozaki_speed, prepared, products
+from benchmarks.plot import draw
+from benchmarks.timing import Row, installed, publish
 
 _SPECS = ("int8", "int4", "uint8", "fp8", "int8/128", "mxfp8", "mxfp4", "nvfp4")
 _SPECS += ("ozaki2:4", "ozaki2:6", "ozaki2", "ozaki1:2", "ozaki1:3")
+_HUB = ("huggingface_hub", "safetensors", "tokenizers", "tqdm")
+
+Options = argparse.Namespace
 
 
-def _ozaki(size: int, rounds: int) -> list[Row]:
-    with jax.enable_x64(True):
-        rows = ozaki_speed.overhead(size, rounds) + ozaki_speed.guard(size, rounds)
-        if importlib.util.find_spec("ozaki_jax"):
-            rows += ozaki_speed.peer(size // 2, rounds)
-        return rows
+class Study(NamedTuple):
+    """A measurement, and the modules and options that it cannot do without."""
+
+    measure: Callable[[Options], Sequence[Row]]
+    modules: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    accelerator: bool = False
+
+    def lacks(self, options: Options) -> str | None:
+        if missing := [f"--{name} FILE" for name in self.files if not getattr(options, name)]:
+            return " and ".join(missing)
+        if not installed(*self.modules):
+            return 'an extra: pip install ".[examples]"'
+        return "a GPU or TPU" if self.accelerator and jax.default_backend() == "cpu" else None
 
 
-def _training(size: int, rounds: int) -> list[Row]:
-    from benchmarks import training  # It needs Optax.
-
-    return training.measure(size // 2, rounds)
-
-
-def _studies(size: int, rounds: int) -> dict[str, Callable[[], Sequence[Row]]]:
-    studies: dict[str, Callable[[], Sequence[Row]]] = {
-        "int8": lambda: products.measure(size, rounds),
-        "specs": lambda: products.measure(size // 2, rounds, _SPECS),
-        "prepared": lambda: [row for s in prepared.SHAPES for row in prepared.measure(s, rounds)],
-        "ozaki": lambda: _ozaki(size, rounds),
-        "overhead": overhead.measure,
-    }
-    if all(map(importlib.util.find_spec, ("optax", "tqdm"))):
-        studies["training"] = lambda: _training(size, rounds)
-    if jax.default_backend() != "cpu":
-        studies["accelerator"] = lambda: list(accelerator.table(1, ""))
-    return studies
+def _prepared(o: Options) -> list[Row]:
+    shapes = [prepared.scaled(shape, o.size) for shape in prepared.SHAPES]
+    return [row for shape in shapes for row in prepared.measure(shape, o.rounds)]
 
 
-def draw(rows: Sequence[Row], path: Path) -> None:
-    """Plots each candidate's speed-up against its error."""
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 4.5), layout="constrained")
-    axes, markers = figure.subplots(), itertools.cycle("osD^vPX")
-    for row in (row for row in rows if "error" in row):
-        axes.loglog(row["error"], row["speed-up"], next(markers), label=row["candidate"])
-    axes.set(xlabel="relative error", ylabel="speed-up over float32")
-    axes.set_title(f"{rows[0]['work']} on {jax.devices()[0].device_kind}")
-    axes.grid(which="both", alpha=0.3)
-    figure.legend(loc="outside right center")
-    figure.savefig(path, dpi=90)
+def _generation(o: Options) -> list[Row]:
+    shape = prepared.scaled(prepared.SHAPES[-1], o.size)
+    return prepared.measure(shape, o.rounds, prepared.FORMATS, peers=False)
 
 
-def main() -> None:
+@jax.enable_x64(True)
+def _ozaki(o: Options) -> list[Row]:
+    rows = ozaki_speed.overhead(o.size, o.rounds) + ozaki_speed.guard(o.size, o.rounds)
+    return rows + (ozaki_speed.peer(o.size // 2, o.rounds) if installed("ozaki_jax") else [])
+
+
+def _training(o: Options) -> list[Row]:
+    from benchmarks import training
+
+    return training.measure(o.size // 2, o.rounds)
+
+
+def _losses(o: Options) -> list[Row]:
+    from examples.training import losses
+
+    return losses.measure(o.calibration.read_bytes(), seeds=range(3))
+
+
+def _gpt2(o: Options) -> list[Row]:
+    from benchmarks import gpt2
+
+    return gpt2.measure(o.test, o.rounds)
+
+
+def _mending(o: Options) -> list[Row]:
+    from benchmarks import accuracy, accuracy_tasks
+
+    task = accuracy_tasks.language("gpt2", o.calibration, o.test, 16, 4)
+    return accuracy.measure(task, [f for f in accuracy.FIGURES if f != "qwix" or installed(f)])
+
+
+STUDIES = {
+    "int8": Study(lambda o: products.measure(o.size, o.rounds)),
+    "specs": Study(lambda o: products.measure(o.size // 2, o.rounds, _SPECS)),
+    "prepared": Study(_prepared),
+    "generation": Study(_generation),
+    "ozaki": Study(_ozaki),
+    "ozaki-error": Study(jax.enable_x64(True)(lambda o: ozaki_accuracy.measure())),
+    "overhead": Study(lambda o: overhead.measure()),
+    "training": Study(_training, ("optax", "tqdm")),
+    "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
+    "losses": Study(_losses, ("optax", "tqdm"), ("calibration",)),
+    "gpt2": Study(_gpt2, _HUB, ("test",)),
+    "mending": Study(_mending, _HUB, ("calibration", "test")),
+}
+
+
+def _options() -> Options:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", metavar="STUDY", help=", ".join(_studies(0, 0)))
+    parser.add_argument("only", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
     parser.add_argument("--out", type=Path, default=Path("results"), help="the output folder")
     parser.add_argument("--size", type=int, default=2048, help="of the largest square matrices")
     parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    studies = _studies(args.size, args.rounds)
-    if unknown := [name for name in args.only if name not in studies]:
-        parser.error(f"there is no study {unknown[0]!r} here; choose from {', '.join(studies)}")
-    if args.size < 64 or args.size % 64 or args.rounds < 1:
+    parser.add_argument("--calibration", type=Path, help="a text file to calibrate and train on")
+    parser.add_argument("--test", type=Path, help="a text file to score GPT-2 on")
+    options = parser.parse_args()
+    for name in options.only:
+        if name not in STUDIES:
+            parser.error(f"there is no study {name!r}; choose from {', '.join(STUDIES)}")
+        if lack := STUDIES[name].lacks(options):
+            parser.error(f"the study {name} needs {lack}")
+    if options.size < 64 or options.size % 64 or options.rounds < 1:
         parser.error("--size must be a positive multiple of 64, and --rounds at least 1")
-    args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.only or studies:
+    for path in filter(None, (options.calibration, options.test)):
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as problem:
+        parser.error(f"--out must be a folder that can be written: {problem}")
+    return options
+
+
+def main() -> None:
+    options = _options()
+    for name in options.only or STUDIES:
         print(f"\n## {name}", flush=True)
-        rows = studies[name]()
-        publish(rows, str(args.out / f"{name}.json"))
-        if name == "specs" and importlib.util.find_spec("matplotlib"):
-            draw(rows, args.out / "speed-against-error.png")
+        if lack := STUDIES[name].lacks(options):
+            print(f"Left out: it needs {lack}.")
+            continue
+        rows = STUDIES[name].measure(options)
+        publish(rows, str(options.out / f"{name}.json"))
+        if not installed("matplotlib"):
+            print('Not drawn: that needs an extra, pip install ".[plot]".', file=sys.stderr)
+            continue
+        draw(rows, options.out / f"{name}.png")
+        if name == "specs":
+            draw(rows, options.out / "speed-against-error.png")
 
 
 if __name__ == "__main__":

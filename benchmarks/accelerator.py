@@ -7,7 +7,6 @@ python -m benchmarks.accelerator --sweep --json tiles.json
 import argparse
 import functools
 import importlib
-import importlib.util
 import itertools
 import os
 import sys
@@ -19,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.timing import Row, publish, race
+from benchmarks.comparison import Candidate
+from benchmarks.timing import Row, installed, publish, race
 from jaxquant.contraction import Target
 from jaxquant.kernels import Dispatcher
 from jaxquant.kernels.workloads import workloads
@@ -52,7 +52,7 @@ def queued(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
 
 def torch_product(spec: str, m: int, k: int, n: int) -> Callable[[], Any] | None:
     """PyTorch's bare product, of operands that are already quantized."""
-    if spec not in ("int8", "fp8") or importlib.util.find_spec("torch") is None:
+    if spec not in ("int8", "fp8") or not installed("torch"):
         return None
     torch = importlib.import_module("torch")
     if not torch.cuda.is_available():
@@ -89,17 +89,18 @@ def compare(
         name = f"jaxquant {backend}" + (f" ({site.backend})" if backend == "auto" else "")
         difference = jnp.linalg.norm(function(weights, x) - exact) / jnp.linalg.norm(exact)
         candidates[name] = queued(function, weights, x)
-        facts[name] = {"target": target, "difference from native": float(difference)}
+        memory = Candidate.compiled(function, weights, x).facts
+        facts[name] = {"target": target, "error": float(difference), **memory}
     if (bare := torch_product(spec, m, k, n)) is not None:
         candidates["PyTorch, bare product"] = bare
     timings = race(candidates)
     return [
         {
             "work": f"{spec}, {dtype}, {m}×{k}×{n}",
-            "by": name,
+            "candidate": name,
             "ms": timing.median / CALLS * 1e3,
             "spread": timing.spread,
-            "speedup": timing.speedup_over(timings["native"]),
+            "speed-up": timing.speedup_over(timings["native"]),
             **facts.get(name, {}),
         }
         for name, timing in timings.items()
@@ -155,7 +156,7 @@ def sweep(target: Target, choice: str, size: int, only: str) -> Iterator[Row]:
                 "work": work.name,
                 "tiles": name,
                 "ms": timing.median / CALLS * 1e3,
-                "speedup": timing.speedup_over(timings["chosen"]),
+                "speed-up": timing.speedup_over(timings["chosen"]),
             }
 
 

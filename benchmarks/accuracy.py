@@ -8,7 +8,7 @@ import argparse
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,16 @@ def search(task: Task) -> Rows:
 FIGURES = {f.__name__: f for f in (report, int8, static, int4, mxfp4, search, qwix)}
 
 
+def measure(task: Task, figures: Sequence[str]) -> list[timing.Row]:
+    natives = [jax.block_until_ready(task.logits(task.params, x)) for x in task.test]
+    rows: list[timing.Row] = [{"recipe": "native", **task.score(natives, natives)}]
+    for figure in figures:
+        for name, fn, params in FIGURES[figure](task):
+            rows.append({"recipe": name, **task.score([fn(params, x) for x in task.test], natives)})
+            print(*rows[-1].values(), sep="  ", file=sys.stderr)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.accuracy",
@@ -133,13 +143,7 @@ def main() -> None:
     else:
         parser.error(f"{args.model} needs --calibration and --test")
 
-    natives = [jax.block_until_ready(task.logits(task.params, x)) for x in task.test]
-    rows = [{"recipe": "native", **task.score(natives, natives)}]
-    for figure in args.figures:
-        for name, fn, params in FIGURES[figure](task):
-            rows.append({"recipe": name, **task.score([fn(params, x) for x in task.test], natives)})
-            print(*rows[-1].values(), sep="  ", file=sys.stderr)
-    timing.publish(rows, args.json)
+    timing.publish(measure(task, args.figures), args.json)
 
 
 if __name__ == "__main__":

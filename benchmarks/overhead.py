@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from benchmarks.timing import Row, publish, race
+from benchmarks.timing import Row, Timing, publish, race
 
 _WIDTH = 256
 
@@ -42,14 +42,15 @@ def warm_calls() -> list[Row]:
         params = [jnp.ones((2, 2)) for _ in range(leaves)]
         times = race({name: functools.partial(f, params, x) for name, f in functions.items()}, 15)
         for name, timing in times.items():
-            row = {"work": f"warm call, {leaves} leaves", "candidate": name}
+            row: dict[str, Any] = {"work": f"warm call, {leaves} leaves", "candidate": name}
             added = timing.median - times["jit"].median
-            rows.append(row | {"µs": timing.median * 1e6, "added µs": added * 1e6})
+            row |= {"µs": timing.median * 1e6, "spread": timing.spread, "added µs": added * 1e6}
+            rows.append(row)
     return rows
 
 
 def compilations(depths: tuple[int, ...] = (12, 24, 48)) -> list[Row]:
-    """Tracing, lowering and compiling from cold caches: the best of two."""
+    """Tracing, lowering and compiling from cold caches."""
 
     def seconds(wrap: Any, *args: Any) -> float:
         jax.clear_caches()
@@ -60,10 +61,11 @@ def compilations(depths: tuple[int, ...] = (12, 24, 48)) -> list[Row]:
     rows, wraps = [], (lambda f: f, jq.with_precision("int8"))
     for depth in depths:
         args = _layers(depth), jnp.ones((64, _WIDTH))
-        turns = [[seconds(wrap, *args) for wrap in wraps] for _ in range(2)]
-        native, ours = map(min, zip(*turns, strict=True))
-        row = {"work": f"compiling {depth} layers", "candidate": "int8"}
-        rows.append(row | {"s": ours, "native s": native, "times native": ours / native})
+        turns = [[seconds(wrap, *args) for wrap in wraps] for _ in range(3)]
+        native, ours = map(Timing, zip(*turns, strict=True))
+        row = {"work": f"compiling {depth} layers", "candidate": "int8", "spread": ours.spread}
+        ratio = native.speedup_over(ours)
+        rows.append(row | {"s": ours.median, "native s": native.median, "times native": ratio})
     return rows
 
 

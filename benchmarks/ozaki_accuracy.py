@@ -7,7 +7,6 @@ Each figure is the largest `|C − exact| / (|A||B|)` of a 16 × 1024 × 16 prod
 
 import argparse
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
-from benchmarks.timing import publish
+from benchmarks.timing import Row, installed, publish
 
 _COUNTS = {
     "float64": {"ozaki1": (4, 6, 7, 8, 9), "ozaki2": (8, 12, 14, 15, 16, 18)},
@@ -49,23 +48,19 @@ def _methods(dtype: str) -> list[tuple[str, int | str, Callable[..., Any]]]:
             products = count * (count + 1) // 2 if variant == "ozaki1" else count
             methods.append((spec, products, jq.with_precision(spec)(jnp.matmul)))
         methods.append((variant, "guarded", jq.with_precision(variant)(jnp.matmul)))
-    if dtype == "float64" and importlib.util.find_spec("ozaki_jax"):
+    if dtype == "float64" and installed("ozaki_jax"):
         import ozaki_jax
 
         methods.append(("ozaki-jax", "", ozaki_jax.matmul))
     return methods
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--dtype", choices=list(_COUNTS), default="float64")
-    parser.add_argument("--json", help="also write the figures to this file")
-    options = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    inputs = _inputs(options.dtype)
+def measure(dtype: str = "float64") -> list[Row]:
+    """Needs 64-bit types enabled."""
+    inputs = _inputs(dtype)
     exact = {name: Exact(*pair) for name, pair in inputs.items()}
-    rows = []
-    for method, products, function in _methods(options.dtype):
+    rows: list[Row] = []
+    for method, products, function in _methods(dtype):
         row = {"method": method, "int8 products": products}
         for name, pair in inputs.items():
             try:
@@ -75,7 +70,16 @@ def main() -> None:
                     raise
                 row[name] = "refuses"
         rows.append(row)
-    publish(rows, options.json)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--dtype", choices=list(_COUNTS), default="float64")
+    parser.add_argument("--json", help="also write the figures to this file")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    publish(measure(options.dtype), options.json)
 
 
 if __name__ == "__main__":

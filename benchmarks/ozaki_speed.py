@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 import jaxquant as jq
-from benchmarks.timing import Row, publish, race
+from benchmarks.comparison import Candidate, compare, relative_error
+from benchmarks.timing import Row, installed, publish
 from jaxquant.arithmetic.ozaki.counts import automatic
 
 _SPEC, _MODULI = "ozaki2:16", 16
@@ -29,26 +30,13 @@ def _ozaki(spec: str) -> Any:
     return jq.with_precision(spec)(jnp.matmul)
 
 
-_native = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+def _error(a: jax.Array, b: jax.Array) -> Callable[[Any], float]:
+    """Against two rows in NumPy's long double, which on x86 has 11 more bits than float64."""
+    return relative_error(np.asarray(a[:2], np.longdouble) @ np.asarray(b, np.longdouble))
 
 
-def _compare(
-    n: int, calls: dict[str, Callable[[], Any]], rounds: int, label: str = "float64"
-) -> list[Row]:
-    """Each call's time, and its ratio to the first call's."""
-    times = race(calls, rounds)
-    first = next(iter(times.values()))
-    return [
-        {
-            "n": n,
-            "dtype": label,
-            "method": name,
-            "seconds": t.median,
-            "ratio": first.speedup_over(t),
-            "spread": f"{t.spread:.0%}",
-        }
-        for name, t in times.items()
-    ]
+def _candidate(spec: str, a: Any, b: jax.Array) -> Candidate:
+    return Candidate.compiled(_ozaki(spec), a, b)
 
 
 def overhead(n: int, rounds: int) -> list[Row]:
@@ -59,16 +47,19 @@ def overhead(n: int, rounds: int) -> list[Row]:
     bare = jax.jit(
         functools.partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=jnp.int32)
     )
-    prepared, ozaki = jq.quantize_weights(jnp.matmul, _SPEC, a, b), _ozaki(_SPEC)
-    calls = {
-        f"{_MODULI} bare int8 products": lambda: [
-            bare(codes, codes).block_until_ready().shape for _ in range(_MODULI)
-        ],
-        _SPEC: lambda: ozaki(a, b),
-        f"{_SPEC}, lhs prepared": lambda: ozaki(prepared, b),
-        "native": lambda: _native(a, b),
+
+    def products() -> None:
+        for _ in range(_MODULI):
+            bare(codes, codes).block_until_ready()
+
+    prepared = jq.quantize_weights(jnp.matmul, _SPEC, a, b)
+    candidates = {
+        "native": Candidate.compiled(functools.partial(jnp.matmul, precision="highest"), a, b),
+        f"{_MODULI} bare int8 products": Candidate(products, comparable=False),
+        _SPEC: _candidate(_SPEC, a, b),
+        f"{_SPEC}, lhs prepared": _candidate(_SPEC, prepared, b),
     }
-    return _compare(n, calls, rounds)
+    return compare(f"{n}³ in float64", candidates, _error(a, b), rounds)
 
 
 def guard(n: int, rounds: int) -> list[Row]:
@@ -76,22 +67,22 @@ def guard(n: int, rounds: int) -> list[Row]:
     rows: list[Row] = []
     for dtype in ("float64", "float32"):
         count = automatic(True, np.finfo(dtype).nmant + 1, n).count
-        operands, specs = _operands(n, dtype), (f"ozaki2:{count}", "ozaki2")
-        calls: dict[str, Any] = {spec: functools.partial(_ozaki(spec), *operands) for spec in specs}
-        rows += _compare(n, calls, rounds, dtype)
+        a, b = _operands(n, dtype)
+        candidates = {spec: _candidate(spec, a, b) for spec in (f"ozaki2:{count}", "ozaki2")}
+        rows += compare(f"the guard, {n}³ in {dtype}", candidates, _error(a, b), rounds)
     return rows
 
 
 def peer(n: int, rounds: int) -> list[Row]:
     """ozaki-jax at its defaults, which reach float64's accuracy."""
-    try:
-        import ozaki_jax
-    except ImportError:
-        raise SystemExit("This comparison needs ozaki-jax: install jaxquant[peers].") from None
-    (a, b), ozaki = _operands(n), _ozaki(_SPEC)
-    on_host = np.asarray(a), np.asarray(b)
-    calls = {_SPEC: lambda: ozaki(a, b), "ozaki-jax": lambda: ozaki_jax.matmul(*on_host)}
-    return _compare(n, calls, rounds)
+    if not installed("ozaki_jax"):
+        raise SystemExit("This comparison needs ozaki-jax: install jaxquant[peers].")
+    import ozaki_jax
+
+    a, b = _operands(n)
+    theirs = functools.partial(ozaki_jax.matmul, np.asarray(a), np.asarray(b))
+    candidates = {"ozaki-jax": Candidate(theirs), _SPEC: _candidate(_SPEC, a, b)}
+    return compare(f"beside ozaki-jax, {n}³ in float64", candidates, _error(a, b), rounds)
 
 
 def scale(n: int, rounds: int) -> list[Row]:

@@ -7,8 +7,7 @@ is left out.
 
 import argparse
 import functools
-import importlib.util
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,33 +15,34 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.timing import publish, race
+from benchmarks.comparison import Candidate, compare, megabytes, product_error
+from benchmarks.timing import Row, installed, publish
 from jaxquant.contraction import Contraction, Target
 from jaxquant.kernels import Dispatcher
 
 SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), (1, 4096, 11008))
 SPECS = ("int8", "w=int4/128,a=int8", "w=int4/128")
+FORMATS = ("int8", "uint8", "fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2")
+FORMATS += ("mxfp4", "mxint8", "nvfp4", "nf4", "w=int4/128", "w=int4/128,a=int8")
 BLOCK = 128
 MATMUL = (((1,), (0,)), ((), ()))
-
-Run = Callable[[], Any]
 
 
 def dense(w: Any, x: jax.Array) -> jax.Array:
     return x @ w
 
 
-def ours(spec: str, small: jq.QArray, x: jax.Array) -> Run:
-    return functools.partial(jax.jit(jq.with_precision(spec)(dense)), small, x)
-
-
-def bare(small: jq.QArray, x: jax.Array) -> Run:
+def bare(small: jq.QArray, x: jax.Array) -> Candidate:
+    """The fastest int8 product that the xla backend has."""
     c = Contraction(x.shape, small.codes.shape, (((1,), (1,)), ((), ())), x.dtype)
-    dot = functools.partial(Dispatcher("xla", Target("cpu")).dot, c)
-    return functools.partial(jax.jit(dot), jq.quantize(x, "int8").codes, small.codes)
+    platform = jax.default_backend()
+    dot = functools.partial(
+        Dispatcher("xla", Target({"gpu": "cuda"}.get(platform, platform))).dot, c
+    )
+    return Candidate.compiled(dot, jq.quantize(x, "int8").codes, small.codes, comparable=False)
 
 
-def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Run:
+def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Candidate:
     import qwix
 
     tiles = {} if spec == "int8" else {0: BLOCK}
@@ -53,10 +53,10 @@ def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Run:
         lhs = qwix.quantize(x, jnp.int8, channelwise_axes=[0]) if "int8" in spec else x
         return qwix.dot_general(lhs, small, MATMUL)
 
-    return functools.partial(jax.jit(product), small, x)
+    return Candidate.compiled(product, small, x)
 
 
-def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Run:
+def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Candidate:
     """DynamicQuantizeMatMul for int8, and MatMulNBits for int4, on our codes and scales."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
@@ -80,32 +80,32 @@ def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Run:
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     feed = {"x": np.asarray(x)}
-    return lambda: session.run(None, feed)[0]
+    memory = {"operands MB": megabytes([feed, constants])}
+    return Candidate(lambda: session.run(None, feed)[0], memory)
 
 
-def measure(shape: tuple[int, int, int], rounds: int) -> list[dict[str, Any]]:
+def measure(
+    shape: Sequence[int], rounds: int, specs: Sequence[str] = SPECS, peers: bool = True
+) -> list[Row]:
     (m, k, n), rng = shape, np.random.default_rng(0)
     x, w = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in ((m, k), (k, n)))
-    runs: dict[str, Run] = {"float32": functools.partial(jax.jit(dense), w, x)}
-    for spec in SPECS:
-        small = jq.quantize(w, "int8" if spec == "int8" else f"int4/{BLOCK}", axis=0)
-        runs[f"{spec} jaxquant"] = ours(spec, small, x)
-        if importlib.util.find_spec("qwix"):
-            runs[f"{spec} Qwix"] = qwix_run(spec, w, x)
-        if importlib.util.find_spec("onnxruntime"):
-            runs[f"{spec} ONNX Runtime"] = onnx_run(spec, small, x)
-        if spec == "int8":
-            runs[f"{spec} bare"] = bare(small, x)
-    timings = race(runs, rounds)
-    native = timings.pop("float32")
-    rows = {
-        spec: {"M×K×N": "×".join(map(str, shape)), "float32 ms": native.median * 1e3, "spec": spec}
-        for spec in SPECS
-    }
-    for name, timing in timings.items():
-        spec, _, who = name.partition(" ")
-        rows[spec][who] = timing.speedup_over(native)
-    return list(rows.values())
+    native = jax.default_matmul_precision("highest")(dense)
+    candidates = {"float32": Candidate.compiled(native, w, x)}
+    for spec in specs:
+        small = jq.quantize_weights(dense, spec, w, x)
+        candidates[spec] = Candidate.compiled(jq.with_precision(spec)(dense), small, x)
+        if peers and installed("qwix"):
+            candidates[f"Qwix {spec}"] = qwix_run(spec, w, x)
+        if peers and installed("onnx", "onnxruntime"):
+            candidates[f"ONNX Runtime {spec}"] = onnx_run(spec, small, x)
+        if peers and spec == "int8":
+            candidates["bare int8 product"] = bare(small, x)
+    return compare("×".join(map(str, shape)), candidates, product_error(x, w), rounds)
+
+
+def scaled(shape: Sequence[int], size: int) -> list[int]:
+    """A shape made for `size` 2048, at another size. A few rows stay, and so do whole blocks."""
+    return [n if n < BLOCK else max(n * size // 2048 // BLOCK, 1) * BLOCK for n in shape]
 
 
 def main() -> None:

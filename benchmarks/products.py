@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ import numpy as np
 from jax import lax
 
 import jaxquant as jq
-from benchmarks.timing import Row, publish, race
+from benchmarks.comparison import Candidate, compare, product_error
+from benchmarks.timing import Row, installed, publish
 
 _DIMS = (((1,), (0,)), ((), ()))
 
@@ -35,36 +35,17 @@ def _bare(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def measure(size: int = 2048, rounds: int = 9, specs: Sequence[str] = ("int8",)) -> list[Row]:
-    a, b = np.random.default_rng(0).normal(size=(2, size, size)).astype(np.float32)
-    exact = a[:64].astype(np.float64) @ b
+    a, b = jnp.asarray(np.random.default_rng(0).normal(size=(2, size, size)), jnp.float32)
     functions: dict[str, Callable[..., Any]] = {
         "float32": functools.partial(jnp.matmul, precision="highest"),
         **{spec: jq.with_precision(spec)(jnp.matmul) for spec in specs},
     }
     peers = {"Qwix int8": ("qwix", _qwix), "AQT int8": ("aqt", _aqt)}
-    functions |= {
-        name: f for name, (module, f) in peers.items() if importlib.util.find_spec(module)
-    }
-    operands = dict.fromkeys(functions, (jnp.asarray(a), jnp.asarray(b)))
-    functions["bare int8 product"] = _bare
-    operands["bare int8 product"] = (jnp.asarray(20 * a, jnp.int8), jnp.asarray(20 * b, jnp.int8))
-
-    compiled = {name: jax.jit(f).lower(*operands[name]).compile() for name, f in functions.items()}
-    runs = {name: functools.partial(f, *operands[name]) for name, f in compiled.items()}
-    times, rows = race(runs, rounds), []
-    for name, run in runs.items():
-        row = {
-            "work": f"{size}³",
-            "candidate": name,
-            "ms": times[name].median * 1e3,
-            "spread": times[name].spread,
-            "speed-up": times[name].speedup_over(times["float32"]),
-            "workspace MB": compiled[name].memory_analysis().temp_size_in_bytes / 1e6,
-        }
-        if functions[name] is not _bare:
-            row["error"] = float(np.linalg.norm(run()[:64] - exact) / np.linalg.norm(exact))
-        rows.append(row)
-    return rows
+    functions |= {name: f for name, (module, f) in peers.items() if installed(module)}
+    candidates = {name: Candidate.compiled(f, a, b) for name, f in functions.items()}
+    codes = [(20 * x).astype(jnp.int8) for x in (a, b)]
+    candidates["bare int8 product"] = Candidate.compiled(_bare, *codes, comparable=False)
+    return compare(f"{size}³", candidates, product_error(a, b), rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What every benchmark shares: racing candidates, and publishing the figures."""
 
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -12,9 +13,13 @@ import jax
 
 from jaxquant.timing import Timing, race
 
-__all__ = ["Row", "Timing", "environment", "publish", "race"]
+__all__ = ["Row", "Timing", "environment", "installed", "publish", "race"]
 
 Row = Mapping[str, Any]
+
+
+def installed(*modules: str) -> bool:
+    return all(map(importlib.util.find_spec, modules))
 
 
 def environment() -> dict[str, Any]:
@@ -25,10 +30,10 @@ def environment() -> dict[str, Any]:
         "cores": os.cpu_count(),
         "python": platform.python_version(),
     }
-    installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
+    packages = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
     for name in ("jax", "jaxquant", "qwix", "aqtp", "ozaki-jax", "onnxruntime", "torch"):
-        if name in installed:
-            facts[name] = installed[name].version
+        if name in packages:
+            facts[name] = packages[name].version
     return facts
 
 
@@ -44,5 +49,5 @@ def publish(rows: Sequence[Row], path: str | None = None) -> None:
             "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |"
         )
     if path:
-        record = {"version": 1, "environment": facts, "rows": [dict(row) for row in rows]}
+        record = {"version": 2, "environment": facts, "rows": [dict(row) for row in rows]}
         Path(path).write_text(json.dumps(record, indent=1) + "\n")

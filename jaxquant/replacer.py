@@ -12,7 +12,6 @@ from jaxquant import primitive
 from jaxquant.contraction import Scheme, Target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
-from jaxquant.interpreter.remat import split_by_policy
 from jaxquant.kernels.launch import vary
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
@@ -23,8 +22,6 @@ from jaxquant.sites import Site
 
 _ASKED = "the plan says native"
 _SHOWN = 12
-
-compat.register_remat_rule(primitive.dot_p, split_by_policy)
 
 
 def where(found: Found) -> str:

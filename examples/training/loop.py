@@ -59,17 +59,18 @@ def make_step(plan: jq.Plan, optimizer: optax.GradientTransformation) -> Any:
 
 
 def train(
-    plan: jq.Plan, text: bytes, setting: Setting, progress: bool = True
+    plan: jq.Plan, text: bytes, setting: Setting, progress: bool = True, float_share: float = 0
 ) -> tuple[model.Params, list[float]]:
-    """The trained float parameters, and the training loss at each step."""
-    optimizer, params, rng = (
-        setting.optimizer(),
-        setting.init(),
-        np.random.default_rng(setting.seed),
-    )
-    step, state, losses = make_step(plan, optimizer), optimizer.init(params), []
+    """The trained float parameters, and the training loss at each step.
+
+    The first `float_share` of the steps are native.
+    """
+    optimizer, params = setting.optimizer(), setting.init()
+    state, rng, losses = optimizer.init(params), np.random.default_rng(setting.seed), []
+    native, rounded = (make_step(own, optimizer) for own in (jq.Plan("native"), plan))
     for number in tqdm(range(setting.steps), "training", leave=False, disable=not progress):
         batch = setting.windows(text, setting.batch, rng)
+        step = native if number < float_share * setting.steps else rounded
         params, state, value = step(params, state, batch, number)
         losses.append(float(value))
     return params, losses

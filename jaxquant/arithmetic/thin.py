@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.arithmetic.tiles import map_rows, matrix_dot
+from jaxquant.arithmetic.tiles import map_rows, matrix_dot, stored
 
 Decode = Callable[..., Sequence[jax.Array]]
 
@@ -41,8 +41,8 @@ def suits_blocks(vectors: int, length: int) -> bool:
 
 
 def _phases(x: jax.Array, count: int, blocks: int) -> list[jax.Array]:
-    """Each as (batch, M, blocks, length). The barrier keeps their making out of the loop."""
-    return lax.optimization_barrier(
+    """Each as (batch, M, blocks, length). They are made once, outside the loop."""
+    return stored(
         [x[..., phase::count].reshape(*x.shape[:2], blocks, -1) for phase in range(count)]
     )
 
@@ -110,7 +110,7 @@ def float_dot(
         own = (jnp.repeat(p, blocks // p.shape[2], 2)[..., None] for p in parameters)
         return product(vectors, decode, codes.reshape(*codes.shape[:2], blocks, -1), *own)
 
-    arrays = [codes, *lax.optimization_barrier(list(parameters))]
+    arrays = [codes, *stored(list(parameters))]
     return map_rows(rows, arrays, (LARGE_TILE if m == 1 else tile) // (batch * k)).swapaxes(1, 2)
 
 
@@ -131,7 +131,7 @@ def _one_row(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -
 
     def total(starts: range) -> jax.Array:
         parts = (term for start in starts for term in terms(start, start + starts.step))
-        lanes = lax.optimization_barrier(functools.reduce(jnp.add, parts))
+        lanes = stored(functools.reduce(jnp.add, parts))
         return lanes.reshape(*lanes.shape[:2], -1).sum(2, keepdims=True)
 
     blocks = arrays[0].shape[2]

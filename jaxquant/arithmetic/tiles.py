@@ -1,11 +1,14 @@
 """Working through a matrix some rows at a time. Arrays have shape (batch, rows, ...)."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
 
 # With up to this many rows on one side, reading the other side costs more than multiplying.
 FEW_ROWS = 32
@@ -40,3 +43,12 @@ def matrix_dot(
     if lhs.shape[0] == 1:
         return lax.dot_general(lhs[0], rhs[0], (((1,), (1,)), ((), ())), precision, total)[None]
     return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, total)
+
+
+def stored(tree: Tree) -> Tree:
+    """The same arrays, written to memory: no loop that makes them is fused with one that reads."""
+    if jax.__version_info__ >= (0, 11):
+        return lax.optimization_barrier(tree)
+    # Older versions drop barriers before fusing, but not a loop that happens never to run.
+    never = lax.optimization_barrier(jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), never, lambda _, t: jax.tree.map(lambda x: x + x, t), tree)

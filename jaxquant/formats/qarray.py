@@ -26,19 +26,6 @@ def _code_count(format: Format, k: int) -> int:
     return -(-k // format.element.dimension) if isinstance(format.element, Vectors) else k
 
 
-def _following(layout: Layout, shape: Any) -> Layout:
-    """Follows the leading axes that `vmap` or `scan` add to, or take from, all arrays alike."""
-    if not isinstance(shape, tuple) or len(shape) < 2 or len(shape) == len(layout.axes):
-        return layout
-    extra = len(shape) - len(layout.axes)
-    if extra > 0:
-        whole = Layout.identity(shape[:extra] + layout.shape)
-        return Layout(whole.shape, whole.axes[:extra] + layout.axes)
-    if layout.axes[:-extra] == Layout.identity(layout.shape).axes[:-extra]:
-        return Layout(layout.shape[-extra:], layout.axes[-extra:])
-    return layout
-
-
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArray(Prepared):
@@ -191,7 +178,7 @@ class QArray(Prepared):
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
         format, layout, *rest = facts
-        layout = _following(layout, getattr(arrays[0], "shape", None))
+        layout = layout.following(getattr(arrays[0], "shape", None))
         fields: list[Any] = [*arrays, format, layout, *rest]
         return cls(*fields)
 

@@ -9,6 +9,8 @@ import functools
 
 from jax.interpreters import ad, batching, mlir
 
+from jaxquant.interpreter import compat
+from jaxquant.interpreter.remat import split_by_policy
 from jaxquant.primitive import derivatives, lowering, mapping
 from jaxquant.primitive.call import Call, Recipe, describe, dot_p, multiply
 from jaxquant.primitive.lowering import rehearse
@@ -18,6 +20,7 @@ __all__ = ["Call", "Recipe", "describe", "dot_p", "multiply", "rehearse"]
 ad.primitive_jvps[dot_p] = derivatives.jvp
 ad.primitive_transposes[dot_p] = derivatives.transpose
 batching.primitive_batchers[dot_p] = mapping.batch
+compat.register_remat_rule(dot_p, split_by_policy)
 dot_p.def_impl(lowering.execute)
 mlir.register_lowering(dot_p, functools.partial(lowering.lower, "other"))
 for _platform in ("cpu", "cuda", "rocm", "tpu"):

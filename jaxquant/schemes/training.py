@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant.arithmetic import peaks
 from jaxquant.arithmetic.rounding import step_of, to_codes, widen
+from jaxquant.arithmetic.tiles import stored
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, scales, stochastic, transforms
 from jaxquant.formats.floats import join
@@ -85,7 +86,7 @@ def _rounded_in_place(c: Contraction, rhs: jax.Array, format: Format, limit: flo
 
     amax = lax.platform_dependent(x, cpu=on(peaks.peak_on_cpu), default=on(peaks.peak))
     codes = lax.bitcast_convert_type(to_codes(x, amax, limit, dtype), format.element.dtype)
-    codes = c.matrix(lax.optimization_barrier(codes), 1)
+    codes = c.matrix(stored(codes), 1)
     grid = Grid(join(step_of(c.matrix(amax, 1), limit)))
     return assemble(codes, format, grid, Layout.identity(codes.shape), rhs.dtype)
 

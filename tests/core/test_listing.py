@@ -107,18 +107,11 @@ def test_a_native_site_has_a_reason_and_warns(f, plan, reason):
     assert caught[0].filename == __file__
 
 
-def test_custom_root_is_replaced_or_listed():
+def test_custom_root_is_replaced():
     def f(w, x):
         return lax.custom_root(lambda y: y - x, x, lambda _, y: y @ w, lambda _, y: y)
 
-    sites = jq.contractions(f, "int4", W, X)
-    with warnings.catch_warnings(action="ignore"):
-        result = jq.with_precision("int4")(f)(W, X)
-    if sites[0].reason is None:  # It is a hijax primitive from jax 0.11 on.
-        assert_product(result, int_matmul(X, W))
-    else:
-        assert "opaque" in sites[0].reason
-        assert_close(result, X @ W)
+    assert_product(jq.with_precision("int4")(f)(W, X), int_matmul(X, W))
 
 
 def test_idle_patterns_warn():

@@ -24,7 +24,9 @@ def blocks(page):
 
 
 # A page that starts by importing JAX is a whole program. The others show fragments.
-@pytest.mark.parametrize("page", [p for p in PAGES if "".join(blocks(p)).startswith("import jax")])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if re.match(r"import jax\b", "".join(blocks(p)))]
+)
 def test_a_page_runs_without_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings():

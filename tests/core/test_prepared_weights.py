@@ -100,7 +100,7 @@ def test_tied_embeddings():
 @pytest.mark.parametrize("spec", ["int8+smooth+rotate", "w=uint4/32"])
 def test_a_lookup_decodes_only_its_rows(spec):
     def f(p, tokens):
-        return jnp.take(p["wte"], tokens, axis=0), jnp.ones(64) @ p["wte"].T
+        return jnp.take(p["wte"], tokens, axis=0), jnp.full(64, 1.0 * tokens[0, 0]) @ p["wte"].T
 
     tokens = np.array([[3, -1], [4096, 0]])
     small = jq.quantize_weights(f, spec, {"wte": normal(1, 4096, 64)}, tokens)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.arithmetic import thin
-from jaxquant.arithmetic.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot
+from jaxquant.arithmetic.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot, stored
 from jaxquant.contraction import Contraction
 from jaxquant.formats.packing import unpack, unpack_on_cpu
 from jaxquant.kernels.xla.rows import RowProducts, as_float32, few_rows_dot
@@ -152,4 +152,4 @@ def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
 
 def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
     """From one sum for each block, (batch, M, N, blocks), to the product."""
-    return (sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(3)
+    return stored(sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(3)

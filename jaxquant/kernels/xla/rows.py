@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxquant.arithmetic import thin
 from jaxquant.arithmetic.peaks import peak, peak_on_cpu
 from jaxquant.arithmetic.rounding import Step, rescale, to_codes, widen
-from jaxquant.arithmetic.tiles import FEW_ROWS, matrix_dot
+from jaxquant.arithmetic.tiles import FEW_ROWS, matrix_dot, stored
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
 from jaxquant.formats.scales import FP8
 
@@ -78,7 +78,7 @@ def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     for element, own in FP8.items():
         if own == (dtype or codes.dtype):
             return element.decode_on_cpu(lax.bitcast_convert_type(codes, jnp.int8))
-    return codes.astype(jnp.float32)
+    return lax.bitcast_convert_type(codes, dtype or codes.dtype).astype(jnp.float32)
 
 
 def few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None) -> jax.Array:
@@ -123,7 +123,7 @@ def _library_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLik
         # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
         # slower, and for small shapes fails to compile on jax 0.10. Padding keeps it out; a
         # barrier does not, and a layout constraint cannot be exported.
-        lhs = _pad(lax.optimization_barrier(lhs), 1)
+        lhs = _pad(stored(lhs), 1)
     return matrix_dot(lhs, rhs, total)[:, :m, :n]
 
 
