@@ -108,6 +108,16 @@ class Contraction:
         shape += [1 if x.shape[2] == 1 else self.shape(side)[a] for a in contracted]
         return x.reshape(shape).transpose(np.argsort(self.order(side)).tolist())
 
+    def grouped(self, side: int) -> "Contraction":
+        """The same product, with one side's axes in the order of `groups`, as if prepared."""
+        order, shapes = self.order(side), [self.lhs_shape, self.rhs_shape]
+        shapes[side] = tuple(self.shape(side)[a] for a in order)
+        contracted, batch = (list(axes) for axes in self.dimension_numbers)
+        for axes in (contracted, batch):
+            axes[side] = tuple(map(order.index, axes[side]))
+        dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
+        return Contraction(shapes[0], shapes[1], dims, self.dtype)
+
     def as_matrices(self) -> "Contraction":
         """The same product of operands merged by `matrix`; its result is (batch, M, N)."""
         dims = (((2,), (2,)), ((0,), (0,)))

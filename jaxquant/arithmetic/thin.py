@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.arithmetic.tiles import map_rows, matrix_dot, stored
+from jaxquant.arithmetic.tiles import apart, map_rows, matrix_dot, stored
 
 Decode = Callable[..., Sequence[jax.Array]]
 
@@ -100,18 +100,18 @@ def float_dot(
         tile: How many entries may be decoded at a time.
     """
     (batch, m, k), blocks = x.shape, parameters[0].shape[2] if parameters else 1
-    count = _count_phases(decode, codes.reshape(batch, -1, blocks, codes.shape[2] // blocks),
-                          *(p[..., None] for p in parameters))  # fmt: skip
-    if m == 1:
-        blocks = k // count // math.gcd(k // count // blocks, _LANES)
-    product, vectors = _one_row if m == 1 else _several_rows, _phases(x, count, blocks)
+    count = _count_phases(lambda *arrays: decode(*_in_blocks(blocks, *arrays)), codes, *parameters)
+    if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
+        blocks, tile = k // count // math.gcd(k // count // blocks, _LANES), tile * _UNROLLED
+    product = _one_row if m == 1 else _several_rows
+    rows = functools.partial(product, _phases(x, count, blocks), decode)
+    return map_rows(rows, [codes, *parameters], tile // (batch * k)).swapaxes(1, 2)
 
-    def rows(codes: jax.Array, *parameters: jax.Array) -> jax.Array:
-        own = (jnp.repeat(p, blocks // p.shape[2], 2)[..., None] for p in parameters)
-        return product(vectors, decode, codes.reshape(*codes.shape[:2], blocks, -1), *own)
 
-    arrays = [codes, *stored(list(parameters))]
-    return map_rows(rows, arrays, (LARGE_TILE if m == 1 else tile) // (batch * k)).swapaxes(1, 2)
+def _in_blocks(blocks: int, codes: jax.Array, *parameters: jax.Array) -> list[jax.Array]:
+    """Cuts K into blocks, which may be shorter than those of the parameters."""
+    own = (jnp.repeat(p, blocks // p.shape[2], 2)[..., None] for p in parameters)
+    return [codes.reshape(*codes.shape[:2], blocks, -1), *own]
 
 
 def _several_rows(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -> jax.Array:
@@ -119,22 +119,25 @@ def _several_rows(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Arr
         w, v = (y.reshape(*y.shape[:2], -1).astype(v.dtype) for y in (w, v))
         return matrix_dot(w, v, v.dtype, lax.Precision.HIGHEST)
 
-    return functools.reduce(jnp.add, map(product, decode(*arrays), vectors))
+    values = decode(*_in_blocks(vectors[0].shape[2], *arrays))
+    return functools.reduce(jnp.add, map(product, values, vectors))
 
 
 def _one_row(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -> jax.Array:
-    def terms(start: int, stop: int) -> list[jax.Array]:
-        values = decode(*(y[:, :, start:stop] for y in arrays))
-        return [
-            w.astype(v.dtype) * v[:, :, start:stop] for w, v in zip(values, vectors, strict=True)
-        ]
+    blocks = vectors[0].shape[2]
+
+    def lanes(starts: range, vectors: Sequence[jax.Array], *arrays: jax.Array) -> jax.Array:
+        terms, blocked = [], _in_blocks(blocks, *arrays)
+        for piece in (slice(start, start + starts.step) for start in starts):
+            values = zip(decode(*(y[:, :, piece] for y in blocked)), vectors, strict=True)
+            terms += [w.astype(v.dtype) * v[:, :, piece] for w, v in values]
+        return functools.reduce(jnp.add, terms)
 
     def total(starts: range) -> jax.Array:
-        parts = (term for start in starts for term in terms(start, start + starts.step))
-        lanes = stored(functools.reduce(jnp.add, parts))
-        return lanes.reshape(*lanes.shape[:2], -1).sum(2, keepdims=True)
+        # Fused with a dynamic slice of its operands, this loop would not be vectorized.
+        sums = apart(functools.partial(lanes, starts), vectors, *arrays)
+        return sums.reshape(*sums.shape[:2], -1).sum(2, keepdims=True)
 
-    blocks = arrays[0].shape[2]
     pieces = min(max(_UNROLLED // len(vectors), 2), blocks)
     whole = blocks - blocks % pieces
     result = total(range(0, whole, whole // pieces))

@@ -1,7 +1,7 @@
-"""Working through a matrix some rows at a time. Arrays have shape (batch, rows, ...)."""
+"""Cutting work into loops that XLA runs well. Arrays have shape (batch, rows, ...)."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ Tree = TypeVar("Tree")
 FEW_ROWS = 32
 # XLA gives each block an 8-bit product of its own only from this length up.
 LONG_BLOCK = 128
+# Older versions drop barriers before fusing, but not control flow that depends on one.
+_BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 
 
 def map_rows(fn: Callable[..., jax.Array], arrays: Sequence[jax.Array], most: int) -> jax.Array:
@@ -47,8 +49,15 @@ def matrix_dot(
 
 def stored(tree: Tree) -> Tree:
     """The same arrays, written to memory: no loop that makes them is fused with one that reads."""
-    if jax.__version_info__ >= (0, 11):
+    if _BARRIERS_HOLD:
         return lax.optimization_barrier(tree)
-    # Older versions drop barriers before fusing, but not a loop that happens never to run.
     never = lax.optimization_barrier(jnp.int32(0))
     return lax.fori_loop(jnp.int32(0), never, lambda _, t: jax.tree.map(lambda x: x + x, t), tree)
+
+
+def apart(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`fn(*args)`, fused with nothing around it. Unlike `stored`, this never copies an argument."""
+    if _BARRIERS_HOLD:
+        return stored(fn(*stored(args)))
+    result, always = jax.eval_shape(fn, *args), lax.optimization_barrier(jnp.bool_(True))
+    return lax.cond(always, fn, lambda *_: jnp.zeros(result.shape, result.dtype), *args)

@@ -23,7 +23,6 @@ from jaxquant.schemes import quantized_thin as thin
 from jaxquant.schemes.quantized_operands import (
     Linear,
     Rounded,
-    as_stored,
     from_view,
     is_plain_int8,
     linear,
@@ -143,15 +142,15 @@ class QuantizedScheme:
         static, dtype = static or Static(), jnp.promote_types(lhs.dtype, rhs.dtype)
         operands = self.transform(c, lhs, rhs, static)
         for side, x in enumerate(operands):
-            c = as_stored(c, side) if isinstance(x, QArray) else c
+            # A backend chooses its product by how each side lies in memory.
+            c = c.grouped(side) if isinstance(x, QArray) else c
         sides = [
             _Side(c, side, x, self.formats[side], static.grid(side) or Grid(), _plain_cpu(backend))
             for side, x in enumerate(operands)
         ]
         route = routes.choose_route(c, self.formats)
         if route.kind == "rows":
-            a, b = (side.by_rows(route.carrier, backend) for side in sides)
-            product = routes.by_rows(c, a, b, backend)
+            product = _by_rows(c, sides, route.carrier, backend)
         elif route.kind == "blocks" and not self._decodes_faster(c, route, backend):
             product = routes.by_blocks(c, [side.rounded() for side in sides], route, backend)
         elif route.kind == "packed":
@@ -195,6 +194,19 @@ def _plain_cpu(backend: Backend) -> bool:
     """Whether this is one CPU, which is not interpreting another device's kernels."""
     target = backend.target
     return target.platform == "cpu" and not target.partitioned and backend.obstacle is not None
+
+
+def _by_rows(c: Contraction, sides: Sequence["_Side"], carrier: str, backend: Backend) -> jax.Array:
+    lhs, rhs = (side.by_rows(carrier, backend) for side in sides)
+    formats = [side.format for side in sides if side.format]
+    for weight in sides:
+        if (
+            weight.on_cpu
+            and isinstance(weight.x, QArray)
+            and thin.sums_packed(c, formats, weight.side)
+        ):
+            return thin.packed_product(c, (lhs, rhs), weight.rounded(), weight.side)
+    return routes.by_rows(c, lhs, rhs, backend)
 
 
 def _blocked(format: Format) -> bool:

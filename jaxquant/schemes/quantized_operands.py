@@ -32,18 +32,6 @@ def from_view(c: Contraction, x: jax.Array, side: int, per_row: bool = False) ->
     return x.reshape(shape).transpose(np.argsort(c.order(side)).tolist())
 
 
-def as_stored(c: Contraction, side: int) -> Contraction:
-    """The same product, with one side's axes in the order in which a prepared operand has them."""
-    order = c.order(side)
-    shapes, (contracted, batch) = [c.lhs_shape, c.rhs_shape], map(list, c.dimension_numbers)
-    shapes[side] = tuple(c.shape(side)[a] for a in order)
-    contracted[side], batch[side] = (
-        tuple(map(order.index, axes[side])) for axes in (contracted, batch)
-    )
-    dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
-    return Contraction(shapes[0], shapes[1], dims, c.dtype)
-
-
 @dataclasses.dataclass(frozen=True)
 class Rounded:
     """The codes of a view or matrix of `shape`: unpacked, and packed too if they came so."""

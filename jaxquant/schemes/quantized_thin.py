@@ -1,14 +1,17 @@
-"""The float product of a few rows with a weight in any format, decoded while it is read."""
+"""Products of a few rows with a weight in any format, decoded while it is read."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxquant.arithmetic.thin import float_dot
-from jaxquant.contraction import Contraction
-from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing
-from jaxquant.schemes.quantized_operands import Rounded, block_length
+from jaxquant.arithmetic.rounding import Step, rescale
+from jaxquant.arithmetic.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
+from jaxquant.schemes.quantized_operands import Linear, Rounded, block_length
 from jaxquant.schemes.quantized_routes import SHORTEST_BLOCK, has_few_rows
 
 
@@ -66,3 +69,26 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax
     vectors = blocks.pad_last(c.matrix(other, 1 - side), length)
     total = float_dot(vectors, packed, parameters, decode)
     return (total if side else total.swapaxes(1, 2)).astype(c.dtype).reshape(c.out_shape)
+
+
+def sums_packed(c: Contraction, formats: Sequence[Format], side: int) -> bool:
+    """Whether `packed_product` can take this side as its weight, and should."""
+    plain = all(format.integer and scales.plain_limit(format) for format in formats)
+    if not (plain and formats[side].bits < 8 and has_few_rows(c, 1 - side)):
+        return False
+    return c.matrix_shape(1 - side)[1] <= MOST_INTEGER_ROWS and c.k <= MAX_EXACT_TERMS
+
+
+def packed_product(
+    c: Contraction, forms: Sequence[Linear], weight: Rounded, side: int
+) -> jax.Array:
+    """The bits of `by_rows`, without unpacking a prepared weight first."""
+    bits, group = weight.format.bits, 8 // math.gcd(weight.format.bits, 8)
+    assert weight.packed is not None
+    x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
+    packed = blocks.pad_last(weight.packed, group * bits // 8)
+    total = integer_dot(x, packed, 1, functools.partial(packing.phases, bits=bits, signed=True))
+    total = (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
+    wider = jnp.promote_types(*(form.step.fine.dtype for form in forms))
+    steps = (Step(*(c.spread(p.astype(wider), i) for p in f.step)) for i, f in enumerate(forms))
+    return rescale(total, *steps).astype(c.dtype)

@@ -104,7 +104,8 @@ def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, act
     [
         ("int8", "int8", 1, 77),
         ("uint8", "uint8", 3, 77),
-        ("int2", "int8", 2, 77),
+        ("int3", "int8", 2, 77),
+        ("s2", "int8", 2, 77),
         ("int4/128", "int8", 7, 300),
         ("mxint8", "mxint8", 2, 77),
         ("fp8", "fp8", 1, 704),

@@ -77,7 +77,7 @@ def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """Converts int8 or fp8 on a CPU. With `dtype`, `codes` holds the bits of that type."""
     for element, own in FP8.items():
         if own == (dtype or codes.dtype):
-            return element.decode_on_cpu(lax.bitcast_convert_type(codes, jnp.int8))
+            return element.decode_on_cpu(lax.bitcast_convert_type(codes, jnp.uint8))
     return lax.bitcast_convert_type(codes, dtype or codes.dtype).astype(jnp.float32)
 
 
@@ -88,7 +88,7 @@ def few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None)
         return [math.prod(scales, start=as_float32(bits, codes.dtype))]
 
     # XLA would widen fp8 in order to slice it.
-    bits = lax.bitcast_convert_type(codes, jnp.int8)
+    bits = codes if codes.dtype == jnp.int8 else lax.bitcast_convert_type(codes, jnp.uint8)
     return thin.float_dot(x, bits, [] if scale is None else [scale], decode)
 
 

@@ -1,6 +1,5 @@
 """Operands on their way to int8 planes, whether split now or ahead of time."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -76,18 +75,6 @@ def store(matrix: jax.Array, recipe: Recipe) -> OzakiOperand:
         Layout.identity(matrix.shape),
         *_signature(recipe),
     )
-
-
-def grouped(c: Contraction, side: int) -> Contraction:
-    """The same product, with one side's axes in the order batch, free, contracted."""
-    shape = tuple(c.shape(side)[a] for a in c.order(side))
-    contracted, batch = (list(axes) for axes in c.dimension_numbers)
-    contracted[side] = tuple(range(len(shape) - len(c.contracted(side)), len(shape)))
-    batch[side] = tuple(range(len(c.batch(side))))
-    dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
-    if side:
-        return dataclasses.replace(c, rhs_shape=shape, dimension_numbers=dims)
-    return dataclasses.replace(c, lhs_shape=shape, dimension_numbers=dims)
 
 
 def load(stored: OzakiOperand, c: Contraction, side: int, recipe: Recipe) -> Operand:

@@ -12,7 +12,7 @@ from jaxquant.arithmetic.ozaki import Code, Scale, guard
 from jaxquant.arithmetic.ozaki.rows import Recipe
 from jaxquant.arithmetic.rounding import Step
 from jaxquant.contraction import Contraction
-from jaxquant.schemes.ozaki.operands import Operand, Split, grouped, split
+from jaxquant.schemes.ozaki.operands import Operand, Split, split
 
 
 def _arrange(
@@ -83,7 +83,7 @@ def emulate(c: Contraction, lhs: Operand, rhs: Operand, recipe: Recipe, backend:
     wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs.values, rhs.values))
     word = np.dtype(np.float64 if wide and not recipe.paired else np.float32)
     words = 2 if recipe.paired and real == np.float64 else 1
-    inner = grouped(grouped(c, 0), 1) if backend.target.partitioned else c.as_matrices()
+    inner = c.grouped(0).grouped(1) if backend.target.partitioned else c.as_matrices()
     inner = dataclasses.replace(inner, dtype=word)
 
     sides = [_arrange(c, inner, x, side, recipe, backend) for side, x in enumerate((lhs, rhs))]

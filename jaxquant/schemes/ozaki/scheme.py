@@ -12,7 +12,7 @@ from jaxquant.arithmetic.ozaki.counts import MAX_TERMS, automatic, fewest_moduli
 from jaxquant.arithmetic.ozaki.rows import PAIR_PRECISION, Recipe
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
-from jaxquant.schemes.ozaki.operands import Operand, grouped, load, store
+from jaxquant.schemes.ozaki.operands import Operand, load, store
 from jaxquant.schemes.ozaki.product import emulate, mend
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
@@ -116,7 +116,7 @@ class OzakiScheme:
         operands = []
         for side, x in enumerate((lhs, rhs)):
             if isinstance(x, OzakiOperand):
-                c = grouped(c, side)
+                c = c.grouped(side)
                 operands.append(load(x, c, side, recipe))
             else:
                 operands.append(Operand(x, None))
