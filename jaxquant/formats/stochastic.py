@@ -3,6 +3,8 @@
 Values beyond a grid's range saturate, as they do when rounding to nearest.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +34,7 @@ def _mixed(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _uniform(key: jax.Array, shape: tuple[int, ...], order: Sequence[int]) -> jax.Array:
     """Numbers in (0, 1), each exactly uniform over 2**23 values if the key is random.
 
     They are hashed from the position, which fuses into the rounding pass. `jax.random.uniform`
@@ -40,17 +42,24 @@ def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     position = jnp.zeros(shape, jnp.uint32)
-    for axis, size in enumerate(shape):
-        position = position * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    for axis in order:
+        position = position * jnp.uint32(shape[axis]) + lax.broadcasted_iota(
+            jnp.uint32, shape, axis
+        )
     bits = _mixed(position * np.uint32(0x9E3779B1) + first) + second
     return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def encode(x: jax.Array, format: Format, grid: Grid, key: jax.Array) -> jax.Array:
-    """As `codec.encode`, but each code is drawn from its value's two neighbours."""
+def encode(
+    x: jax.Array, format: Format, grid: Grid, key: jax.Array, order: Sequence[int] | None = None
+) -> jax.Array:
+    """As `codec.encode`, but each code is drawn from its value's two neighbours.
+
+    With `order`, the draws are those that `x.transpose(order)` would get.
+    """
     check(format)
     y, zero = codec.in_levels(widen(x), format, grid)
-    element, u = format.element, _uniform(key, x.shape).astype(y.dtype)
+    element, u = format.element, _uniform(key, x.shape, order or range(x.ndim)).astype(y.dtype)
     if isinstance(element, Integer):
         return element.encode(y + (u - 0.5) * 2.0**-element.point, zero)
     if isinstance(element, Float):

@@ -31,10 +31,40 @@ def _wrapped(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(key, impl="threefry2x32")
 
 
-def _drawn(matrix: jax.Array, format: Format, given: Grid | None, key: Any, dtype: Any) -> QArray:
-    grid = codec.fit(matrix, format, given)
-    codes = stochastic.encode(matrix, format, grid, _wrapped(key))
-    return assemble(codes, format, grid, Layout.identity(matrix.shape), dtype)
+def _by_peak(format: Format) -> bool:
+    """Whether a format is intN or fp8 with one scale to a row, which a row's peak decides."""
+    return scales.plain_limit(format) is not None and format.blocks["scale"] == (1, None)
+
+
+def _peak(c: Contraction, x: jax.Array, side: int) -> jax.Array:
+    def on(peak: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: peak(x, c.contracted(side))
+
+    return lax.platform_dependent(widen(x), cpu=on(peaks.peak_on_cpu), default=on(peaks.peak))
+
+
+def _assembled(codes: jax.Array, format: Format, grid: Grid, dtype: Any) -> QArray:
+    return assemble(codes, format, grid, Layout.identity(codes.shape), dtype)
+
+
+def _transposed(c: Contraction, codes: jax.Array, side: int) -> jax.Array:
+    """The matrix of codes made in their operand's own axes: floats are far slower to transpose."""
+    return c.matrix(lax.platform_dependent(codes, cpu=stored, default=lambda x: x), side)
+
+
+def _drawn(
+    c: Contraction, x: jax.Array, side: int, format: Format, given: Grid | None, key: Any
+) -> QArray:
+    if _by_peak(format) and not (given and given.arrays()):
+        grid = codec.fit(c.matrix(_peak(c, x, side), side), format)
+        own = Grid(c.from_matrix(grid.scale, side))
+        codes = _transposed(
+            c, stochastic.encode(x, format, own, _wrapped(key), c.order(side)), side
+        )
+    else:
+        grid = codec.fit(c.matrix(x, side), format, given)
+        codes = stochastic.encode(c.matrix(x, side), format, grid, _wrapped(key))
+    return _assembled(codes, format, grid, x.dtype)
 
 
 def round_both(
@@ -47,7 +77,7 @@ def round_both(
     for side, (x, format) in enumerate(zip(operands, scheme.formats, strict=True)):
         if format is not None and not isinstance(x, QArray):
             given, own = static.grid(side) if static else None, fold(key, 3 + side)
-            operands[side] = _drawn(c.matrix(x, side), format, given, own, x.dtype)
+            operands[side] = _drawn(c, x, side, format, given, own)
     return QuantizedScheme(scheme.formats), operands[0], operands[1]
 
 
@@ -66,29 +96,18 @@ def rounds_alone(scheme: Any, c: Contraction) -> bool:
 
 def round_rhs(scheme: Any, c: Contraction, rhs: jax.Array, key: jax.Array | None) -> QArray:
     """Prepares the rhs of a scheme that `rounds_alone`: stochastically, if there is a key."""
-    format, matrix = scheme.formats[1], c.matrix(rhs, 1)
-    limit = scales.plain_limit(format)
-    if key is None and limit and format.blocks["scale"] == (1, None) and not scheme.rotate:
-        return _rounded_in_place(c, rhs, format, limit)
-    if key is None:
-        return scheme.prepare(matrix, 1)
-    x = transforms.transformed(matrix, None, scheme.rotate)
-    rounded = _drawn(x, scheme.formats[1], None, key, matrix.dtype)
-    return dataclasses.replace(rounded, rotated=scheme.rotate)
-
-
-def _rounded_in_place(c: Contraction, rhs: jax.Array, format: Format, limit: float) -> QArray:
-    """As `prepare`, for one scale to a row. The codes are transposed, and not the floats."""
-    x, dtype = widen(rhs), scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
-
-    def on(peak: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
-        return lambda x: peak(x, c.contracted(1))
-
-    amax = lax.platform_dependent(x, cpu=on(peaks.peak_on_cpu), default=on(peaks.peak))
-    codes = lax.bitcast_convert_type(to_codes(x, amax, limit, dtype), format.element.dtype)
-    codes = c.matrix(stored(codes), 1)
+    format = scheme.formats[1]
+    if key is not None:
+        x = c.from_matrix(transforms.rotate(widen(c.matrix(rhs, 1))), 1) if scheme.rotate else rhs
+        rounded = _drawn(c, x, 1, format, None, key)
+        return dataclasses.replace(rounded, dtype=rhs.dtype, rotated=scheme.rotate)
+    if scheme.rotate or not _by_peak(format):
+        return scheme.prepare(c.matrix(rhs, 1), 1)
+    amax, limit = _peak(c, rhs, 1), format.element.range[1]
+    codes = to_codes(widen(rhs), amax, limit, scales.FP8.get(format.element, jnp.int8))
     grid = Grid(join(step_of(c.matrix(amax, 1), limit)))
-    return assemble(codes, format, grid, Layout.identity(codes.shape), rhs.dtype)
+    codes = _transposed(c, lax.bitcast_convert_type(codes, format.element.dtype), 1)
+    return _assembled(codes, format, grid, rhs.dtype)
 
 
 def unless_clipped(

@@ -11,6 +11,7 @@ from jax import lax
 from jaxquant.arithmetic.ozaki import Code, Scale, guard
 from jaxquant.arithmetic.ozaki.rows import Recipe
 from jaxquant.arithmetic.rounding import Step
+from jaxquant.arithmetic.tiles import stored
 from jaxquant.contraction import Contraction
 from jaxquant.schemes.ozaki.operands import Operand, Split, split
 
@@ -26,6 +27,10 @@ def _arrange(
             return backend.ozaki_split(inner, words, side, scale, recipe.code)
 
         values = operand.values.transpose(c.order(side)).reshape(shape)
+        target, moved = backend.target, c.order(side) != tuple(sorted(c.order(side)))
+        if moved and target.platform == "cpu" and not target.partitioned:
+            # Each pass would transpose it again. Flattened, it can lie in only one order.
+            values = stored(values.reshape(-1)).reshape(shape)
         return split(values, contracted, recipe, write)
     planes, rows, bounds, magnitudes = operand.split
     per_row = [1 if a in contracted else size for a, size in enumerate(shape)]
