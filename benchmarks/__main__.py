@@ -5,6 +5,7 @@ meanwhile. Each study writes NAME.json to the output folder, and NAME.png if it 
 """
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from benchmarks.timing import Row, installed, publish
 _SPECS = ("int8", "int4", "uint8", "fp8", "int8/128", "mxfp8", "mxfp4", "nvfp4")
 _SPECS += ("ozaki2:4", "ozaki2:6", "ozaki2", "ozaki1:2", "ozaki1:3")
 _HUB = ("huggingface_hub", "safetensors", "tokenizers", "tqdm")
+_TEXTS, _WINDOWS = ("calibration", "test"), 4
 
 Options = argparse.Namespace
 
@@ -73,10 +75,13 @@ def _gpt2(o: Options) -> list[Row]:
     return gpt2.measure(o.test, o.rounds)
 
 
-def _mending(o: Options) -> list[Row]:
+def _mending(model: str, batches: int, o: Options) -> list[Row]:
     from benchmarks import accuracy, accuracy_tasks
 
-    task = accuracy_tasks.language("gpt2", o.calibration, o.test, 16, 4)
+    if model == "resnet":
+        task = accuracy_tasks.images(None, batches, _WINDOWS)
+    else:
+        task = accuracy_tasks.language(model, o.calibration, o.test, batches, _WINDOWS)
     return accuracy.measure(task, [f for f in accuracy.FIGURES if f != "qwix" or installed(f)])
 
 
@@ -87,12 +92,16 @@ STUDIES = {
     "generation": Study(_generation),
     "ozaki": Study(_ozaki),
     "ozaki-error": Study(jax.enable_x64(True)(lambda o: ozaki_accuracy.measure())),
+    "ozaki-scale": Study(jax.enable_x64(True)(lambda o: ozaki_speed.scale(o.size, o.rounds))),
     "overhead": Study(lambda o: overhead.measure()),
     "training": Study(_training, ("optax", "tqdm")),
     "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
     "losses": Study(_losses, ("optax", "tqdm"), ("calibration",)),
     "gpt2": Study(_gpt2, _HUB, ("test",)),
-    "mending": Study(_mending, _HUB, ("calibration", "test")),
+    "mending-gpt2": Study(functools.partial(_mending, "gpt2", 16), _HUB, _TEXTS),
+    "mending-smollm": Study(functools.partial(_mending, "smollm", 8), _HUB, _TEXTS),
+    # It reads no text. Asking for some keeps downloads out of the plain command.
+    "mending-resnet": Study(functools.partial(_mending, "resnet", 4), (*_HUB, "skimage"), _TEXTS),
 }
 
 

@@ -1,4 +1,7 @@
-"""GPT-2 with one format in its dense layers: perplexity, and speed at reading and writing."""
+"""GPT-2 with one format in its dense layers: its speed at reading and at writing.
+
+The error is that of its perplexity.
+"""
 
 import functools
 import math
@@ -50,8 +53,8 @@ def measure(text: Path, rounds: int) -> list[Row]:
         {
             "work": f"GPT-2, {windows.shape[1]} tokens",
             "candidate": name,
-            "perplexity": f"{perplexity[name]:.2f}",
-            "change": f"{perplexity[name] / perplexity['native'] - 1:+.1%}",
+            "perplexity": perplexity[name],
+            "error": abs(perplexity[name] / perplexity["native"] - 1),
             "weights MB": megabytes(own),
             "ms": reading[name].median * 1e3,
             "spread": reading[name].spread,

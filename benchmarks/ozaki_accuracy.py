@@ -61,10 +61,10 @@ def measure(dtype: str = "float64") -> list[Row]:
     exact = {name: Exact(*pair) for name, pair in inputs.items()}
     rows: list[Row] = []
     for method, products, function in _methods(dtype):
-        row = {"method": method, "int8 products": products}
+        row: dict[str, Any] = {"method": method, "int8 products": products}
         for name, pair in inputs.items():
             try:
-                row[name] = f"{exact[name].error(function(*pair)).max():.0e}"
+                row[name] = float(exact[name].error(function(*pair)).max())
             except ValueError:
                 if method != "ozaki-jax":
                     raise

@@ -46,7 +46,7 @@ def publish(rows: Sequence[Row], path: str | None = None) -> None:
     for row in rows:
         cells = (row.get(column, "") for column in columns)
         print(
-            "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |"
+            "| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |"
         )
     if path:
         record = {"version": 2, "environment": facts, "rows": [dict(row) for row in rows]}

@@ -27,7 +27,8 @@ def main() -> None:
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
     rows = losses.measure(args.text.read_bytes(), [args.seed], args.steps)
-    print(tables.as_text(list(rows[0]), [list(row.values()) for row in rows]))
+    cells = [[r["precision"], f"{r['nats per byte']:.4f}", f"{r['change']:+.2%}"] for r in rows]
+    print(tables.as_text(["precision", "nats per byte", "change"], cells))
 
 
 if __name__ == "__main__":

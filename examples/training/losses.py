@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import jaxquant as jq
 from examples.training.loop import Setting, train, validate
 
@@ -39,13 +37,12 @@ def _losses(text: bytes, setting: Setting) -> list[float]:
 
 
 def measure(text: bytes, seeds: Iterable[int], steps: int = Setting.steps) -> list[dict[str, Any]]:
-    """A row for each run: its mean loss, and for each seed its change from float32."""
-    losses = np.array([_losses(text, Setting(steps=steps, seed=seed)) for seed in seeds]).T
-    return [
-        {
-            "precision": name,
-            "nats per byte": f"{own.mean():.4f}",
-            "change": ", ".join(f"{change:+.2%}" for change in own / losses[0] - 1),
-        }
-        for name, own in zip(RUNS, losses, strict=True)
-    ]
+    """A row for each seed and run, with its relative change from float32."""
+    rows = []
+    for seed in seeds:
+        losses = _losses(text, Setting(steps=steps, seed=seed))
+        rows += [
+            {"precision": name, "seed": seed, "nats per byte": loss, "change": loss / losses[0] - 1}
+            for name, loss in zip(RUNS, losses, strict=True)
+        ]
+    return rows

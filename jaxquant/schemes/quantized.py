@@ -151,8 +151,8 @@ class QuantizedScheme:
         route = routes.choose_route(c, self.formats)
         if route.kind == "rows":
             product = _by_rows(c, sides, route.carrier, backend)
-        elif route.kind == "blocks" and not self._decodes_faster(c, route, backend):
-            product = routes.by_blocks(c, [side.rounded() for side in sides], route, backend)
+        elif route.kind == "blocks":
+            product = _by_blocks(c, [side.rounded() for side in sides], route, backend)
         elif route.kind == "packed":
             weight, other = sides[route.weight], sides[1 - route.weight]
             product = routes.by_nibbles(c, weight.rounded(), other.view(backend), route, backend)
@@ -161,18 +161,6 @@ class QuantizedScheme:
         for operand in sides:
             product = operand.with_nans(product)
         return product
-
-    def _decodes_faster(self, c: Contraction, route: routes.Route, backend: Backend) -> bool:
-        """Whether a few rows meet short blocks of packed codes on a CPU."""
-        short = (route.length or c.k) < LONG_BLOCK
-        return (
-            short
-            and _plain_cpu(backend)
-            and any(
-                format is not None and format.bits < 8 and thin.applies(c, format, side)
-                for side, format in enumerate(self.formats)
-            )
-        )
 
     def _dequantized(
         self, c: Contraction, sides: Sequence["_Side"], dtype: Any, backend: Backend
@@ -207,6 +195,16 @@ def _by_rows(c: Contraction, sides: Sequence["_Side"], carrier: str, backend: Ba
         ):
             return thin.packed_product(c, (lhs, rhs), weight.rounded(), weight.side)
     return routes.by_rows(c, lhs, rhs, backend)
+
+
+def _by_blocks(
+    c: Contraction, operands: Sequence[Rounded], route: routes.Route, backend: Backend
+) -> jax.Array:
+    if _plain_cpu(backend) and (route.length or c.k) < LONG_BLOCK:
+        for side in (0, 1):
+            if thin.takes_blocks(c, [x.format for x in operands], side):
+                return thin.block_product(c, operands, side)
+    return routes.by_blocks(c, operands, route, backend)
 
 
 def _blocked(format: Format) -> bool:

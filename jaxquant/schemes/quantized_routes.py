@@ -115,12 +115,16 @@ def note_on(c: Contraction, formats: Sequence[Format | None]) -> str | None:
     route = choose_route(c, formats)
     if route.kind == "dequantized":
         return f"dequantized: {route.reason}"
-    if route.kind == "packed" and has_few_rows(c, 1 - route.weight):
-        rows = c.matrix_shape(1 - route.weight)[1]
-        other = formats[1 - route.weight]
-        if other and is_plain_int8(other) and thin.suits_blocks(rows, route.length or c.k):
+    if route.kind != "rows" and c.is_concrete:
+        rows = [c.matrix_shape(side)[1] for side in (0, 1)]
+        packed, length = route.kind == "packed", route.length or c.k
+        few = rows[1 - route.weight] if packed else min(rows)
+        unpacked = [formats[1 - route.weight]] if packed else formats
+        plain = all(f and is_plain_int8(f) and (packed or f.bits == 8) for f in unpacked)
+        if plain and thin.suits_blocks(few, length):
             return None
-        return "4-bit weights are dequantized while they are read"
+        if packed and few <= FEW_ROWS:
+            return "4-bit weights are dequantized while they are read"
     if None in formats:
         return "dequantized: only one operand is rounded"
     if route.kind != "rows" and (length := route.length or c.k) < LONG_BLOCK:

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxquant.arithmetic.rounding import Step, rescale
 from jaxquant.arithmetic.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
+from jaxquant.formats.floats import invert
 from jaxquant.schemes.quantized_operands import Linear, Rounded, block_length
 from jaxquant.schemes.quantized_routes import SHORTEST_BLOCK, has_few_rows
 
@@ -31,44 +33,98 @@ def applies(c: Contraction, format: Format | None, side: int) -> bool:
     return _length(format, c.k) is not None
 
 
-def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax.Array:
-    """Multiplies by `other`, which is in its own axes, in its type."""
-    format, element, lead = weight.format, weight.format.element, c.matrix_shape(side)[:2]
-    length = _length(format, c.k)
-    assert length is not None and not isinstance(element, Vectors)
+def _per_block(c: Contraction, x: Rounded, side: int, values: jax.Array, name: str) -> jax.Array:
+    """One of a grid's arrays as (batch, rows, blocks), for the blocks that share all of them."""
+    finer = (1, block_length(x.format, c.k, "floats"))
+    values = blocks.refine(values, x.format.blocks.get(name, (None, None)), finer, x.shape)
+    values = jnp.broadcast_to(values, blocks.counts(x.shape, finer))
+    return values.reshape(*c.matrix_shape(side)[:2], -1)
 
-    def per_block(values: jax.Array, name: str) -> jax.Array:
-        finer = (1, length if length < c.k else None)
-        values = blocks.refine(values, format.blocks[name], finer, weight.shape)
-        return jnp.broadcast_to(values, blocks.counts(weight.shape, finer)).reshape(*lead, -1)
 
-    parameters = []
-    if format.scale:
-        steps = codec.steps(format, weight.grid, weight.shape)
-        parameters = [per_block(part, "scale") for part in steps]
-    if format.offset:
-        parameters.append(per_block(weight.grid.offset, "offset"))
+def _steps(c: Contraction, x: Rounded, side: int) -> list[jax.Array]:
+    parts = codec.steps(x.format, x.grid, x.shape)
+    return [_per_block(c, x, side, part, "scale") for part in parts]
+
+
+def _levels(format: Format, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
+    element = format.element
+    assert not isinstance(element, Vectors)
+    return (
+        element.decode_on_cpu(codes) if isinstance(element, Float) else element.decode(codes, dtype)
+    )
+
+
+def _multiply(
+    c: Contraction,
+    vectors: jax.Array,
+    weight: Rounded,
+    parameters: Sequence[jax.Array],
+    values: Callable[..., jax.Array],
+) -> jax.Array:
+    """(batch, M, K) by the `values` of a weight's codes and parameters, as (batch, M, N)."""
+    format, length = weight.format, _length(weight.format, c.k)
+    assert length is not None
+    signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
 
     def decode(packed: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        signed = jnp.issubdtype(element.dtype, jnp.signedinteger)
         return [values(codes, *own) for codes in packing.phases(packed, format.bits, signed)]
+
+    packed = packing.pack(weight.codes, format.bits) if weight.packed is None else weight.packed
+    packed = packed.reshape(len(vectors), -1, packed.shape[-1])
+    packed = blocks.pad_last(packed, packing.packed_length(length, format.bits))
+    return float_dot(blocks.pad_last(vectors, length), packed, parameters, decode)
+
+
+def _as_result(c: Contraction, total: jax.Array, side: int) -> jax.Array:
+    return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
+
+
+def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax.Array:
+    """Multiplies by `other`, which is in its own axes, in its type."""
+    format = weight.format
+    parameters = _steps(c, weight, side) if format.scale else []
+    if format.offset:
+        parameters.append(_per_block(c, weight, side, weight.grid.offset, "offset"))
 
     def values(codes: jax.Array, *own: jax.Array) -> jax.Array:
         """As `codec.decode`."""
         offsets = [x.astype(other.dtype) for x in own[2:]]
         if format.integer and format.offset and format.offset.is_zero_point:
             x = format.integer.decode(codes, other.dtype, offsets.pop())
-        elif isinstance(element, Float):
-            x = element.decode_on_cpu(codes)
         else:
-            x = element.decode(codes, other.dtype)
+            x = _levels(format, codes, other.dtype)
         return sum(offsets, math.prod(own[:2], start=x))
 
-    packed = packing.pack(weight.codes, format.bits) if weight.packed is None else weight.packed
-    packed = blocks.pad_last(packed.reshape(*lead, -1), packing.packed_length(length, format.bits))
-    vectors = blocks.pad_last(c.matrix(other, 1 - side), length)
-    total = float_dot(vectors, packed, parameters, decode)
-    return (total if side else total.swapaxes(1, 2)).astype(c.dtype).reshape(c.out_shape)
+    total = _multiply(c, c.matrix(other, 1 - side), weight, parameters, values)
+    return _as_result(c, total, side).astype(c.dtype)
+
+
+def takes_blocks(c: Contraction, formats: Sequence[Format], side: int) -> bool:
+    """Whether `block_product` can take this side as its weight, and should."""
+    plain = not any(format.offset or isinstance(format.element, Vectors) for format in formats)
+    return plain and formats[side].bits < 8 and applies(c, formats[side], side)
+
+
+def block_product(c: Contraction, operands: Sequence[Rounded], side: int) -> jax.Array:
+    """As `by_blocks`, without making 8-bit planes of packed codes.
+
+    A power of two for each row is applied last, which keeps products of scales in range.
+    """
+    scale, row = [], []
+    for index, x in enumerate(operands):
+        fine, coarse = _steps(c, x, index)
+        row.append(coarse.max(2, keepdims=True))
+        scale.append((fine * (coarse * invert(row[index]))).astype(jnp.float32))
+    weight, other = operands[side], operands[1 - side]
+    levels = _levels(other.format, other.codes, jnp.float32).reshape(c.matrix_shape(1 - side))
+    block = (1, block_length(other.format, c.k, "floats"))
+    vectors = levels * blocks.expand(scale[1 - side], block, levels.shape)
+
+    def values(codes: jax.Array, scale: jax.Array) -> jax.Array:
+        return _levels(weight.format, codes, jnp.float32) * scale
+
+    total = _multiply(c, vectors, weight, [scale[side]], values)
+    return _as_result(c, total * (row[1 - side] * row[side].swapaxes(1, 2)), side).astype(c.dtype)
 
 
 def sums_packed(c: Contraction, formats: Sequence[Format], side: int) -> bool:
@@ -88,7 +144,6 @@ def packed_product(
     x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
     packed = blocks.pad_last(weight.packed, group * bits // 8)
     total = integer_dot(x, packed, 1, functools.partial(packing.phases, bits=bits, signed=True))
-    total = (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
     wider = jnp.promote_types(*(form.step.fine.dtype for form in forms))
     steps = (Step(*(c.spread(p.astype(wider), i) for p in f.step)) for i, f in enumerate(forms))
-    return rescale(total, *steps).astype(c.dtype)
+    return rescale(_as_result(c, total, side), *steps).astype(c.dtype)

@@ -40,6 +40,9 @@ def _peak(c: Contraction, x: jax.Array, side: int) -> jax.Array:
     def on(peak: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
         return lambda x: peak(x, c.contracted(side))
 
+    # A residual is rounded before it is known whether the compiler will split it over devices.
+    if jax.device_count() > 1:
+        return on(peaks.peak)(widen(x))
     return lax.platform_dependent(widen(x), cpu=on(peaks.peak_on_cpu), default=on(peaks.peak))
 
 

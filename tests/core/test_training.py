@@ -165,3 +165,12 @@ def test_the_mask_applies_where_the_rotated_values_clip():
     # Rotation spreads one value over four, at half its size.
     assert_close(gradient(w, np.float32([200, 0, 0, 0])), w)
     np.testing.assert_array_equal(gradient(w, np.float32([300, 0, 0, 0])), np.zeros(4))
+
+
+def test_data_parallel_gradients_gather_no_floats():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
+    w = jax.ShapeDtypeStruct((32, 8), jnp.float32)
+    x = jax.ShapeDtypeStruct((48, 16, 32), jnp.float32, sharding=sharding)
+    loss = jq.with_precision("int8", backward="int8")(lambda w, x: jnp.sin(x @ w).sum())
+    text = jax.jit(jax.grad(loss)).lower(w, x).compile().as_text()
+    assert "all-reduce" in text and "all-gather" not in text

@@ -158,6 +158,13 @@ def test_the_listing_says_what_is_dequantized(spec):
     assert "dequantized" in jq.contractions(dense, spec, W, X)[0].note
 
 
+@pytest.mark.parametrize("spec", ["mxint8", "w=int4/32,a=int8"])
+@pytest.mark.parametrize("rows", [2, 3])
+def test_the_listing_knows_when_a_few_rows_are_summed_as_integers(spec, rows):
+    in_floats = re.search(r"dot_general.*xf32>", lowered(spec, W, X[:rows]).as_text())
+    assert bool(in_floats) == bool(jq.contractions(dense, spec, W, X[:rows])[0].note) == (rows == 3)
+
+
 def test_a_users_own_format_goes_where_a_name_does():
     ternary = jq.Format(Codebook((-1, 0, 1)), Scale(2))
     assert float(run(ternary, jnp.array([4.0, 1.0, -3.0, 2.0]), jnp.ones(4))) == 4 + 0 - 3 + 3
@@ -194,6 +201,15 @@ def test_no_product_of_scales_overflows_or_vanishes(spec):
     tolerance = 2**-3 if "mx" in spec else 2**-14
     assert [model(tiny, huge), model(huge, tiny)] == pytest.approx([1, 1], rel=tolerance)
     assert same_bits(model(small, huge), model(tiny, huge))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 33])
+def test_tiny_blocks_keep_their_subnormal_values_for_any_number_of_rows(rows):
+    # Each block rounds to one 7e-38 and 31 of 1e-38, which a float32 product would flush.
+    w = np.full((64, 40), 1.4e-38, np.float32)
+    w[::32] = 7e-38
+    result = run("int4/32", w, jnp.full((rows, 64), 1e30))
+    np.testing.assert_allclose(result, 2 * 38e-8, rtol=72 * 2.0**-24)
 
 
 def test_long_sums_with_zero_points_do_not_wrap():

@@ -37,7 +37,7 @@ class BlockProducts(RowProducts):
             swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
             return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
         length, on_cpu = c.k // rhs_scale.shape[2], self.target.platform == "cpu"
-        if lhs.dtype == jnp.int8 and on_cpu and self._sums_by_blocks(c, rhs_scale):
+        if lhs.dtype == jnp.int8 and self._sums_by_blocks(c, rhs_scale):
             sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2])
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
