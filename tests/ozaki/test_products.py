@@ -188,3 +188,10 @@ def test_symbolic_sizes_are_exported():
     assert not np.array_equal(result, jnp.matmul(lhs, rhs))
     with pytest.raises(ValueError, match="k <= 131071"):
         export([])
+
+
+def test_a_large_transposed_operand_is_exact():
+    rng = np.random.default_rng(0)
+    lhs, rhs = rng.integers(-100, 100, (2, 300)), rng.integers(-100, 100, (300, 257))
+    result = matmul("ozaki2:4")(lhs.astype(np.float32), rhs.astype(np.float32))
+    np.testing.assert_array_equal(result, lhs @ rhs)

@@ -15,6 +15,9 @@ from jaxquant.arithmetic.tiles import stored
 from jaxquant.contraction import Contraction
 from jaxquant.schemes.ozaki.operands import Operand, Split, split
 
+# Smaller operands stay in the cache, where transposing them again costs less than another pass.
+_WORTH_STORING = 2**16
+
 
 def _arrange(
     c: Contraction, inner: Contraction, operand: Operand, side: int, recipe: Recipe, backend: Any
@@ -28,7 +31,8 @@ def _arrange(
 
         values = operand.values.transpose(c.order(side)).reshape(shape)
         target, moved = backend.target, c.order(side) != tuple(sorted(c.order(side)))
-        if moved and target.platform == "cpu" and not target.partitioned:
+        large = c.is_concrete and values.size >= _WORTH_STORING
+        if moved and large and target.platform == "cpu" and not target.partitioned:
             # Each pass would transpose it again. Flattened, it can lie in only one order.
             values = stored(values.reshape(-1)).reshape(shape)
         return split(values, contracted, recipe, write)
