@@ -20,9 +20,9 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import Candidate
 from benchmarks.timing import Row, installed, publish, race
+from jaxquant.backends import Dispatcher
+from jaxquant.backends.workloads import workloads
 from jaxquant.contraction import Target
-from jaxquant.kernels import Dispatcher
-from jaxquant.kernels.workloads import workloads
 
 # Calls in one sample. They are queued together, so that waiting for the device is paid once.
 CALLS = 8
@@ -120,11 +120,11 @@ def table(shrink: int, only: str) -> Iterator[Row]:
 
 def tile_choices(platform: str, few_rows: bool) -> list[Any]:
     if platform == "tpu":
-        from jaxquant.kernels.tpu import Tiles as TpuTiles
+        from jaxquant.backends.pallas.tpu import Tiles as TpuTiles
 
         sizes = 512, 1024, 2048
         return [TpuTiles(*t) for t in itertools.product([128] if few_rows else sizes, sizes, sizes)]
-    from jaxquant.kernels.gpu import Tiles
+    from jaxquant.backends.pallas.hopper import Tiles
 
     if few_rows:
         return [Tiles(*t) for t in itertools.product((64, 128, 192, 256), (8, 16), (4, 8, 16))]

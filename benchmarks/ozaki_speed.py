@@ -17,7 +17,7 @@ from jax import lax
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, relative_error
 from benchmarks.timing import Row, installed, publish
-from jaxquant.arithmetic.ozaki.counts import automatic
+from jaxquant.multiword.counts import automatic
 
 _SPEC, _MODULI = "ozaki2:16", 16
 

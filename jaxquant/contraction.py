@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant.arithmetic.rounding import Step
+from jaxquant.formats.rounding import Step
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]

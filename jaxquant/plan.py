@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from jaxquant.backends import BACKENDS
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
-from jaxquant.kernels import BACKENDS
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind, Rescaling
 
 Spec: TypeAlias = str | Format | ContractionPrecision

@@ -12,9 +12,9 @@ import enum
 import re
 from typing import Any
 
-from jaxquant.arithmetic.ozaki import MAX_MODULI, MAX_SLICES
 from jaxquant.formats import NAMES, Format, stochastic
 from jaxquant.formats.names import GRAMMAR as FORMAT_GRAMMAR
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES
 from jaxquant.notices import brief
 
 _GRAMMAR = f"""\

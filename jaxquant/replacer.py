@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant import primitive
+from jaxquant.backends.pallas.launch import vary
 from jaxquant.contraction import Scheme, Target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
-from jaxquant.kernels.launch import vary
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
 from jaxquant.precision import NATIVE, Kind

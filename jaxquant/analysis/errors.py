@@ -10,16 +10,16 @@ from typing import Any
 import jax
 
 from jaxquant import progress
+from jaxquant.analysis import harm as harms
+from jaxquant.analysis.distance import distances, gap, norm
+from jaxquant.analysis.harm import Call, Sensitivities, Spot, Switchboard
 from jaxquant.analysis.operands import statistics
 from jaxquant.analysis.report import ErrorReport, Pair, SiteError
+from jaxquant.analysis.stepwise import pays, stepwise
 from jaxquant.interpreter import Found, Product, compat
 from jaxquant.plan import Plan, Precision
 from jaxquant.precision import NATIVE, Kind
-from jaxquant.probes import harm as harms
-from jaxquant.probes.distance import distances, gap, norm
-from jaxquant.probes.harm import Call, Sensitivities, Spot, Switchboard
-from jaxquant.probes.running import Layer, compiled, send, unsharded
-from jaxquant.probes.stepwise import pays, stepwise
+from jaxquant.ptq.running import Layer, compiled, send, unsharded
 from jaxquant.replacer import Replacer, decide, static_at
 from jaxquant.transform import plan_for, undecorated, warn_of_mistaken_weights
 

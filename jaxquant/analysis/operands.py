@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant.arithmetic.rounding import widen
 from jaxquant.contraction import Scheme
 from jaxquant.formats import Format, Grid, QArray, codec, transforms
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product
 from jaxquant.replacer import prepared_operand

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from jaxquant import tables
 from jaxquant.precision import ContractionPrecision
-from jaxquant.probes.running import label
+from jaxquant.ptq.running import label
 
 Pair = tuple[float | None, float | None]
 

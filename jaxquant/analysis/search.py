@@ -13,13 +13,13 @@ import numpy as np
 
 from jaxquant import progress as bars
 from jaxquant.analysis import ladder
+from jaxquant.analysis.harm import Call, warn_if_stochastic
 from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
-from jaxquant.probes.balances import find_balances
-from jaxquant.probes.harm import Call, warn_if_stochastic
-from jaxquant.probes.running import Batch, each_batch, replayable
+from jaxquant.ptq.balances import find_balances
+from jaxquant.ptq.running import Batch, each_batch, replayable
 from jaxquant.transform import plan_for, undecorated
 
 # A run is not worth a saving below this share of the cost.

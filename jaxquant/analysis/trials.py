@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.analysis import harm as harms
 from jaxquant.analysis import ladder
+from jaxquant.analysis.distance import distances, numeric_leaves
+from jaxquant.analysis.harm import Call, Sensitivities, Switchboard
+from jaxquant.analysis.stepwise import pays, signature, stepwise
 from jaxquant.interpreter import Found, interpret
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.probes import harm as harms
-from jaxquant.probes.distance import distances, numeric_leaves
-from jaxquant.probes.harm import Call, Sensitivities, Switchboard
-from jaxquant.probes.running import compiled
-from jaxquant.probes.stepwise import pays, signature, stepwise
+from jaxquant.ptq.running import compiled
 from jaxquant.replacer import Replacer
 
 Metric = Callable[[Any, Any], Any]

@@ -5,9 +5,9 @@ import argparse
 import jax
 import numpy as np
 
+from jaxquant.backends import Dispatcher
+from jaxquant.backends.workloads import Workload, workloads
 from jaxquant.contraction import Target
-from jaxquant.kernels import Dispatcher
-from jaxquant.kernels.workloads import Workload, workloads
 from jaxquant.timing import race
 
 _SIZE, _INTERPRETED_SIZE = 4096, 128

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.arithmetic.rounding import Step, step_of, to_codes, widen
 from jaxquant.formats import blocks, scales, vectors
 from jaxquant.formats.elements import Mapping, Vectors
 from jaxquant.formats.floats import bits_of, divide, invert, join, split
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
+from jaxquant.formats.rounding import Step, step_of, to_codes, widen
 
 Shape = tuple[int, ...]
 

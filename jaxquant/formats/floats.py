@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.arithmetic.rounding import Step, split_step
+from jaxquant.formats.rounding import Step, split_step
 
 
 def bits_of(x: jax.Array) -> jax.Array:

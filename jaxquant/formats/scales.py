@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.arithmetic.rounding import Step, step_of, widen
 from jaxquant.formats.elements import Float, Integer, container
 from jaxquant.formats.floats import bits_of, divide, exponent_of, invert, join, split
 from jaxquant.formats.format import Format, Scale
+from jaxquant.formats.rounding import Step, step_of, widen
 
 FLOAT_TYPES = {
     "f32": jnp.float32,

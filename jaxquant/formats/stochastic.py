@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.arithmetic.rounding import widen
 from jaxquant.formats import codec
 from jaxquant.formats.elements import Codebook, Float, Integer
 from jaxquant.formats.floats import exponent_of, power_of_two
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid
+from jaxquant.formats.rounding import widen
 
 
 def check(format: Format) -> None:

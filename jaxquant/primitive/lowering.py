@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant.backends import Dispatcher
 from jaxquant.contraction import Target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import compat
-from jaxquant.kernels import Dispatcher
 from jaxquant.primitive.call import Call, dot_p
 from jaxquant.schemes import training
 

@@ -15,9 +15,9 @@ from jaxquant.formats.static import Static, grid_for_range
 from jaxquant.interpreter import Found, Product
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Precision, SiteStatic
-from jaxquant.probes.balances import find_balances, settled, smooths
-from jaxquant.probes.running import Batch, Layer, observe, replayable, send
+from jaxquant.ptq.balances import find_balances, settled, smooths
 from jaxquant.ptq.ranges import Range, Summary, summarize
+from jaxquant.ptq.running import Batch, Layer, observe, replayable, send
 from jaxquant.replacer import some, static_at
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated

@@ -14,19 +14,19 @@ import numpy as np
 from jax import lax
 
 from jaxquant import progress as bars
-from jaxquant.arithmetic.rounding import widen
 from jaxquant.formats import Grid, QArray, Vectors, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Found, Product
 from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.notices import warn
 from jaxquant.plan import Precision
-from jaxquant.probes.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.compensation import Options, compensate
+from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.uses import Index, Weight, find_weights
 from jaxquant.replacer import some
 from jaxquant.schemes.quantized import QuantizedScheme

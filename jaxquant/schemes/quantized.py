@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.arithmetic.rounding import Step, step_of
-from jaxquant.arithmetic.tiles import LONG_BLOCK
+from jaxquant.backends.xla.decoding import unpack_on_cpu
+from jaxquant.backends.xla.tiles import LONG_BLOCK
 from jaxquant.contraction import Backend, Contraction
-from jaxquant.formats import Format, Grid, QArray, Vectors, codec, packing, scales, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, scales, transforms
 from jaxquant.formats.floats import join, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
+from jaxquant.formats.rounding import Step, step_of
 from jaxquant.formats.static import Static
 from jaxquant.schemes import quantized_routes as routes
 from jaxquant.schemes import quantized_thin as thin
@@ -253,7 +254,7 @@ class _Side:
         if isinstance(x, QArray):
             if self.on_cpu and not isinstance(format.element, Vectors):
                 signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
-                codes = packing.unpack_on_cpu(x.codes, format.bits, c.k, signed)
+                codes = unpack_on_cpu(x.codes, format.bits, c.k, signed)
             else:
                 codes = x.unpacked()
             return Rounded(format, codes, x.grid, x.layout.stored, x.codes)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.arithmetic.rounding import Step
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Format, Grid, Vectors, blocks, codec, scales, vectors
 from jaxquant.formats.floats import split
+from jaxquant.formats.rounding import Step
 
 
 def to_view(c: Contraction, x: jax.Array, side: int) -> jax.Array:

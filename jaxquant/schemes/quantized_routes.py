@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.arithmetic import thin
-from jaxquant.arithmetic.rounding import Step, rescale, split_step
-from jaxquant.arithmetic.tiles import FEW_ROWS, LONG_BLOCK
+from jaxquant.backends.xla import thin
+from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK
 from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
 from jaxquant.formats import Format, Integer, packing
 from jaxquant.formats.blocks import pad_last
 from jaxquant.formats.floats import invert
+from jaxquant.formats.rounding import Step, rescale, split_step
 from jaxquant.schemes.quantized_operands import (
     Linear,
     Rounded,

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxquant.arithmetic.rounding import Step, rescale
-from jaxquant.arithmetic.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
+from jaxquant.backends.xla.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
 from jaxquant.formats.floats import invert
+from jaxquant.formats.rounding import Step, rescale
 from jaxquant.schemes.quantized_operands import Linear, Rounded, block_length
 from jaxquant.schemes.quantized_routes import SHORTEST_BLOCK, has_few_rows
 

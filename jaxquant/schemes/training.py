@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.arithmetic import peaks
-from jaxquant.arithmetic.rounding import step_of, to_codes, widen
-from jaxquant.arithmetic.tiles import stored
+from jaxquant.backends.xla import peaks
+from jaxquant.backends.xla.tiles import stored
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, scales, stochastic, transforms
 from jaxquant.formats.floats import join
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
+from jaxquant.formats.rounding import step_of, to_codes, widen
 from jaxquant.formats.static import Static
 from jaxquant.schemes.quantized import QuantizedScheme
 

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.probes import harm
+from jaxquant.analysis import harm
 
 
 def normal(*shape, seed=0):

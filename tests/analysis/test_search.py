@@ -11,8 +11,7 @@ import pytest
 from hypothesis import strategies
 
 import jaxquant as jq
-from jaxquant.analysis import ladder
-from jaxquant.probes import harm
+from jaxquant.analysis import harm, ladder
 
 
 def normal(*shape, seed=0):

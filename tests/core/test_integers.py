@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.arithmetic import rounding
-from jaxquant.kernels.xla.rows import as_float32
+from jaxquant.backends.xla.rows import as_float32
+from jaxquant.formats import rounding
 from tests.core.oracle import assert_product, int_dot, int_matmul, normal, round_rows
 
 matmul = jq.with_precision("int8")(jnp.matmul)

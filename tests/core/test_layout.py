@@ -8,16 +8,18 @@ import jaxquant
 ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
 LAYERS = [
-    ["arithmetic", "notices", "progress", "tables", "timing"],
-    ["contraction", "formats"],
-    ["precision"],
-    ["interpreter", "schemes", "kernels"],
+    ["notices", "progress", "tables", "timing"],
+    ["formats"],
+    ["contraction", "multiword"],
+    ["precision", "backends"],
+    ["interpreter", "schemes"],
     ["plan", "sites"],
     ["primitive"],
     ["replacer"],
     ["transform"],
-    ["probes", "storage", "products"],
-    ["ptq", "analysis", "interchange"],
+    ["storage", "products"],
+    ["ptq"],
+    ["analysis", "interchange"],
     ["cli"],
     ["__main__", "__init__"],
 ]

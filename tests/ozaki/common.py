@@ -9,8 +9,8 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
+from jaxquant.backends import Dispatcher
 from jaxquant.contraction import Contraction, Target
-from jaxquant.kernels import Dispatcher
 
 MATMUL = (((1,), (0,)), ((), ()))
 

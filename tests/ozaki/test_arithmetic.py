@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxquant.arithmetic.ozaki import MAX_MODULI, MAX_SLICES, Moduli, Scale, Slices
-from jaxquant.arithmetic.ozaki.counts import automatic
-from jaxquant.arithmetic.ozaki.limbs import HEADROOM, limb_count
-from jaxquant.arithmetic.ozaki.moduli import reduce_product
-from jaxquant.arithmetic.ozaki.rows import Recipe, measure
-from jaxquant.arithmetic.ozaki.scales import exponent_of, scale_of
-from jaxquant.arithmetic.ozaki.slices import Tally
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Moduli, Scale, Slices
+from jaxquant.multiword.counts import automatic
+from jaxquant.multiword.limbs import HEADROOM, limb_count
+from jaxquant.multiword.moduli import reduce_product
+from jaxquant.multiword.rows import Recipe, measure
+from jaxquant.multiword.scales import exponent_of, scale_of
+from jaxquant.multiword.slices import Tally
 
 pytestmark = pytest.mark.usefixtures("x64")
 SIZE = 512

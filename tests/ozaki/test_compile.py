@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.kernels.offline import compile_for, tpu_devices
+from tests.backends.offline import compile_for, tpu_devices
 from tests.ozaki.common import matmul
 
 pytestmark = pytest.mark.compile

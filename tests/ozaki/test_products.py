@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
-from jaxquant.arithmetic.ozaki import Moduli
+from jaxquant.multiword import Moduli
 from jaxquant.schemes.ozaki import OzakiScheme, slices_like
 from tests.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
 

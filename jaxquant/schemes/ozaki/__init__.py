@@ -1,6 +1,6 @@
 """Ozaki emulation: float products of any precision, from exact int8 products."""
 
-from jaxquant.arithmetic.ozaki.counts import slices_like
+from jaxquant.multiword.counts import slices_like
 from jaxquant.schemes.ozaki.scheme import OzakiScheme
 
 __all__ = ["OzakiScheme", "slices_like"]

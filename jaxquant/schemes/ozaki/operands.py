@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant.arithmetic.ozaki import Moduli, Scale
-from jaxquant.arithmetic.ozaki.guard import Bounds, survey
-from jaxquant.arithmetic.ozaki.limbs import limb_count, to_limbs
-from jaxquant.arithmetic.ozaki.rows import Recipe, Rows, measure, parts_of, summands
 from jaxquant.contraction import Contraction
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
+from jaxquant.multiword import Moduli, Scale
+from jaxquant.multiword.guard import Bounds, survey
+from jaxquant.multiword.limbs import limb_count, to_limbs
+from jaxquant.multiword.rows import Recipe, Rows, measure, parts_of, summands
 
 
 class Split(NamedTuple):

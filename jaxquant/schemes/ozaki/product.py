@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.arithmetic.ozaki import Code, Scale, guard
-from jaxquant.arithmetic.ozaki.rows import Recipe
-from jaxquant.arithmetic.rounding import Step
-from jaxquant.arithmetic.tiles import stored
+from jaxquant.backends.xla.tiles import stored
 from jaxquant.contraction import Contraction
+from jaxquant.formats.rounding import Step
+from jaxquant.multiword import Code, Scale, guard
+from jaxquant.multiword.rows import Recipe
 from jaxquant.schemes.ozaki.operands import Operand, Split, split
 
 # Smaller operands stay in the cache, where transposing them again costs less than another pass.

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxquant.arithmetic.ozaki import MAX_MODULI, MAX_SLICES, Code, Moduli, Slices
-from jaxquant.arithmetic.ozaki.counts import MAX_TERMS, automatic, fewest_moduli
-from jaxquant.arithmetic.ozaki.rows import PAIR_PRECISION, Recipe
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Slices
+from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli
+from jaxquant.multiword.rows import PAIR_PRECISION, Recipe
 from jaxquant.schemes.ozaki.operands import Operand, load, store
 from jaxquant.schemes.ozaki.product import emulate, mend
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile

@@ -1,0 +1,257 @@
+"""What replacing one site alone does to a function's output, without a compilation for each.
+
+`Switchboard` measures it: one program in which every site takes its precision at run time.
+`Sensitivities` estimates it for all sites at once, to first order, from one backward pass.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
+from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
+from jaxquant.notices import warn
+from jaxquant.plan import Plan
+from jaxquant.precision import ContractionPrecision
+from jaxquant.ptq.running import Layer, compiled
+from jaxquant.replacer import Replacer, decide
+
+# A site's name, and an iteration of the scans over layers around it.
+Spot = tuple[str, Layer]
+
+# Up to this many operations, measuring every spot is about as quick as compiling an estimate.
+_CHEAP = 1e11
+# What one run costs besides its products, counted as operations.
+_OVERHEAD = 1e8
+# A sum of n squares of normal terms is off by √(2/n), and its root by half of that: 9% here.
+_TERMS = 64
+_MAX_PROBES = 16
+
+
+class Call(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def survey(
+    fn: Callable[..., Any], plan: Plan, call: Call, handler: Handler | None = None
+) -> list[Found]:
+    """The sites whose sizes are known, by tracing alone. `handler` is shown all of them."""
+    sites = []
+
+    def record(found: Found) -> None:
+        sites.extend([found] if found.flops is not None else [])
+        if handler:
+            handler(found)
+
+    body = functools.partial(interpret, handler=record, weights=plan.weights)
+    trace_only(fn, body, *call.args, **call.kwargs)
+    return sites
+
+
+def warn_if_stochastic(precisions: Iterable[ContractionPrecision]) -> None:
+    if drawn := next((p for p in precisions if p.stochastic), None):
+        warn(f"{drawn} is measured with rounding to nearest, whose error is smaller in one run.")
+
+
+def replaces(plan: Plan, found: Found) -> bool:
+    return decide(plan, found)[1] is None
+
+
+def spots_of(found: Found) -> list[Spot]:
+    return [(found.name, layer) for layer in np.ndindex(*found.layers)]
+
+
+def flops_of(found: Found) -> int:
+    return (found.flops or 0) * found.repeats
+
+
+def is_cheap(sites: Sequence[Found], runs: int) -> bool:
+    """Whether to measure rather than estimate, if that takes `runs` runs."""
+    return (sum(map(flops_of, sites)) + _OVERHEAD) * runs <= _CHEAP
+
+
+def _multiplies(plans: Sequence[Plan], found: Found) -> list[Multiply]:
+    """How each plan computes a site; nothing if all leave it native."""
+    if not any(replaces(plan, found) for plan in plans):
+        return []
+    return [Replacer(plan)(found) or Product.native for plan in plans]
+
+
+# Is given a site, its native operands, and its replaced and native results. It may `send`.
+Inspect = Callable[[Found, Product, jax.Array, jax.Array], None]
+_INSPECT = -1
+
+
+class Switchboard:
+    """`fn`, compiled once for each shape, with every spot native or as one of `plans` says."""
+
+    def __init__(
+        self, fn: Callable[..., Any], plans: Sequence[Plan], inspect: Inspect | None = None
+    ) -> None:
+        self._plans, self._inspect = plans, inspect
+        self._modes: dict[str, np.ndarray] = {}
+
+        def run(modes: dict[str, jax.Array], call: Call) -> Any:
+            handler = functools.partial(self._handle, modes)
+            return interpret(fn, *call, handler, plans[0].weights)
+
+        self._run = compiled(run)
+
+    def run(self, sites: Sequence[Found], call: Call, chosen: Mapping[Spot, int]) -> Any:
+        """The output with some spots as the plan of a given position says, and the rest native."""
+        modes = {found.name: np.zeros(found.layers, np.int32) for found in sites}
+        for (name, layer), position in chosen.items():
+            modes[name][layer] = position + 1
+        return self._finished(modes, call)
+
+    def inspect(self, sites: Sequence[Found], call: Call) -> Any:
+        """The native output. On the way, each site is inspected as the first plan computes it."""
+        return self._finished({f.name: np.full(f.layers, _INSPECT, np.int32) for f in sites}, call)
+
+    def _finished(self, modes: dict[str, np.ndarray], call: Call) -> Any:
+        self._modes = modes
+        output = jax.block_until_ready(self._run(modes, call))
+        jax.effects_barrier()
+        return output
+
+    def _handle(self, modes: dict[str, jax.Array], found: Found) -> Multiply | None:
+        multiplies = _multiplies(self._plans, found) if found.name in modes else []
+
+        def multiply(product: Product) -> jax.Array:
+            if found.sealed:  # No traced value can get in there, so the site asks the host.
+                shape = jax.ShapeDtypeStruct((), np.int32)
+                mode = jax.pure_callback(lambda: self._modes[found.name], shape)
+            else:
+                mode = modes[found.name][found.layer]
+            branches = [functools.partial(f, product) for f in (Product.native, *multiplies)]
+            result = lax.switch(jnp.abs(mode), branches)
+            if (inspect := self._inspect) is None:
+                return result
+
+            def inspected() -> jax.Array:
+                native = product.native()
+                inspect(found, product, result, native)
+                return native
+
+            return lax.cond(mode == _INSPECT, inspected, lambda: result)
+
+        return multiply if multiplies else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tap(
+    axes: tuple[int, ...], y: jax.Array, errors: list[jax.Array], slot: jax.Array
+) -> jax.Array:
+    """`y` itself. The cotangent of `slot` carries out the squared effect of each of `errors`."""
+    return y
+
+
+def _tap_backward(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> Any:
+    # Rows are rounded apart, so their effects add in squares. Summing the squares, and not
+    # squaring the sum, gives the same expectation with a term for each row, and far less noise.
+    effects = [jnp.square(jnp.real(wide(cotangent) * e).sum(axes)).sum() for e in errors]
+    return cotangent, None, jnp.stack(effects)
+
+
+_tap.defvjp(lambda axes, y, errors, slot: (y, errors), _tap_backward)
+
+
+def _row_axes(found: Found, product: Product) -> tuple[int, ...]:
+    """The axes of the result that one row of the activations gives."""
+    c = product.contraction
+    start, middle = len(c.batch(0)), len(c.batch(0) + c.free(0))
+    on_left = found.weights == (True, False)
+    return tuple(range(start, middle) if on_left else range(middle, len(c.out_shape)))
+
+
+def _signs(key: jax.Array, y: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(y.dtype, jnp.complexfloating):
+        return jax.random.rademacher(key, y.shape, wide(y).dtype)
+    return lax.complex(*jax.random.rademacher(key, (2, *y.shape), jnp.real(y).dtype))
+
+
+def _direction(key: jax.Array, y: jax.Array, with_spread: bool) -> jax.Array:
+    """A random cotangent. Its product with a change of `y` has the mean square of `distances`."""
+    first, second = (_signs(part, y) for part in jax.random.split(key))
+    size = norm(y).astype(first.dtype)
+    direction = first / size
+    if with_spread and y.ndim:
+        direction += centred(second) * (1 / hidden_spread(y)).astype(first.dtype)
+    return jnp.where(jnp.isfinite(y) & (size != 0), direction, 0).astype(y.dtype)
+
+
+@dataclasses.dataclass
+class Sensitivities:
+    """Estimates the output's `distances`, added in squares, when one spot follows a plan."""
+
+    fn: Callable[..., Any]
+    plans: Sequence[Plan]
+    with_spread: bool
+    stage: Callable[..., Any] = compiled
+
+    def __post_init__(self) -> None:
+        self._gradient = self.stage(self._squares)
+        self._rows: dict[str, int] = {}
+
+    def estimate(self, sites: Sequence[Found], call: Call, seed: int = 0) -> dict[Spot, np.ndarray]:
+        """One error for each plan. Spots that no gradient reaches are left out."""
+        slots = {
+            found.name: np.zeros(
+                (*found.layers, len(self.plans)),
+                np.float64 if jnp.finfo(found.result.dtype).bits == 64 else np.float32,
+            )
+            for found in sites
+            if not (found.sealed or found.manual) and any(replaces(p, found) for p in self.plans)
+        }
+        try:
+            probes = [self._gradient(slots, np.array([seed, 0]), call)]
+        except (ValueError, TypeError, NotImplementedError):
+            return {}  # Such as a while loop or a callback, which have no reverse derivative.
+        count = min(-(-_TERMS // min(self._rows.values(), default=_TERMS)), _MAX_PROBES)
+        probes += [self._gradient(slots, np.array([seed, i]), call) for i in range(1, count)]
+        harms = {name: np.sqrt(np.mean([p[name] for p in probes], 0, float)) for name in slots}
+        return {
+            (name, layer): harm[layer]
+            for name, harm in harms.items()
+            for layer in np.ndindex(*harm.shape[:-1])
+            if harm[layer].any() and np.isfinite(harm[layer]).all()
+        }
+
+    def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Call) -> Any:
+        def tapped(slots: dict[str, jax.Array]) -> list[jax.Array]:
+            handler = functools.partial(self._handle, slots)
+            leaves = numeric_leaves(interpret(self.fn, *call, handler, self.plans[0].weights))
+            return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+        outputs, pull = jax.vjp(tapped, slots)
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed[0]), seed[1]), len(outputs))
+        pairs = zip(keys, outputs, strict=True)
+        return pull([_direction(key, y, self.with_spread) for key, y in pairs])[0]
+
+    def _handle(self, slots: dict[str, jax.Array], found: Found) -> Multiply | None:
+        if found.sealed or found.name not in slots:
+            return None
+        multiplies = _multiplies(self.plans, found)
+
+        def multiply(product: Product) -> jax.Array:
+            axes, shape = _row_axes(found, product), product.contraction.out_shape
+            rows = math.prod(n for axis, n in enumerate(shape) if axis not in axes)
+            self._rows[found.name] = max(rows, 1)
+
+            # The errors are worked out on the way back, so that they are never all in memory.
+            @jax.checkpoint
+            def tap(y: jax.Array, slot: jax.Array) -> jax.Array:
+                errors = [lax.stop_gradient(wide(f(product)) - wide(y)) for f in multiplies]
+                return _tap(axes, y, errors, slot)
+
+            return tap(product.native(), slots[found.name][found.layer])
+
+        return multiply

@@ -1,1 +1,0 @@
-"""Exact elementwise arithmetic that formats, schemes and kernels share."""

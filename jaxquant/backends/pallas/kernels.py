@@ -1,0 +1,212 @@
+"""The backend calls in terms of one device's kernels, and which calls those support.
+
+A device is a package, `kernels.gpu` or `kernels.tpu`. It works on (batch, rows, K) matrices of
+any size, and provides:
+
+    FLOATS                      the float types that its kernels load and store
+    launcher, Tiles             how its kernels are called, and how a product is cut up
+    can_quantize, quantize      the one-pass quantizer
+    product                     an 8-bit product with any elementwise epilogue
+    block_product               an 8-bit product with scales in blocks
+    packed_product              a product with 4-bit weights
+    elementwise, slice_product  Ozaki's passes
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.xla import Xla
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats.rounding import Step, rescale
+from jaxquant.multiword import Code, Scale, Slices
+from jaxquant.multiword.moduli import reduce_product
+
+PRODUCTS = "dot", "scaled_dot", "block_scaled_dot", "packed_dot", "ozaki_multiply"
+CALLS = *PRODUCTS, "quantize_rows", "ozaki_split", "ozaki_join"
+
+# Above this many rows, a product with 4-bit weights is no longer bound by reading them.
+FEW_ROWS = 64
+# No uint8: wgmma would silently take it as signed.
+_CODES = jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2
+_Vectors = Sequence[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels(Xla):
+    """Makes any call of `CALLS` that it does not decline.
+
+    It extends the reference for sums too long for int32 and results that a kernel cannot store.
+    There the reference does the rest, around this class's `dot`.
+    """
+
+    device: Any
+    launch: Launcher
+
+    def declines(self, call: str, c: Contraction, *args: Any) -> str | None:
+        """Why no kernel can make this call, or None if one can."""
+        if not c.is_concrete:
+            return "its shapes are symbolic"
+        if call == "quantize_rows":
+            x, side, _, dtype = args
+            if x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32) or dtype not in _CODES:
+                return f"no kernel rounds {x.dtype} to {jnp.dtype(dtype)}"
+            fits = self.device.can_quantize(
+                c.k, self._storable(x.dtype).itemsize, _by_columns(c, side)
+            )
+            return None if fits else "its rows cannot be read in one pass"
+        if call in ("dot", "scaled_dot", "block_scaled_dot"):
+            types = args[0].dtype, args[1].dtype
+            if not all(t in _CODES for t in types) or types.count(jnp.int8) == 1:
+                return f"no kernel multiplies {types[0]} by {types[1]}"
+        if call in ("block_scaled_dot", "packed_dot") and jnp.float64 in (c.dtype, args[0].dtype):
+            return "its blocks are summed in float64"
+        if call in ("ozaki_split", "ozaki_join") and args[2].fine.dtype not in self.device.FLOATS:
+            return f"kernels on this device have no {args[2].fine.dtype}"
+        return None
+
+    def _storable(self, dtype: DTypeLike) -> Any:
+        return jnp.dtype(dtype if dtype in self.device.FLOATS else jnp.float32)
+
+    def quantize_rows(
+        self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
+    ) -> tuple[jax.Array, jax.Array]:
+        rows = c.matrix(x, side).astype(self._storable(x.dtype))
+        codes, amax = self.device.quantize(self.launch, rows, limit, dtype, _by_columns(c, side))
+        return c.from_matrix(codes, side), c.from_matrix(amax, side)
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        dtype = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
+        return self._product(c, lhs, rhs, lambda total, *_: total, ((), ()), dtype)
+
+    def scaled_dot(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
+    ) -> jax.Array:
+        too_long = lhs.dtype == jnp.int8 and c.k > MAX_EXACT_TERMS
+        if too_long or jnp.float64 in (c.dtype, lhs_step.fine.dtype, rhs_step.fine.dtype):
+            return super().scaled_dot(c, lhs, rhs, lhs_step, rhs_step)
+
+        def finish(total: jax.Array, left: _Vectors, right: _Vectors) -> jax.Array:
+            return rescale(total, Step(*left), Step(*right))
+
+        steps = _per_row(c, lhs_step, 0), _per_row(c, rhs_step, 1)
+        return self._product(c, lhs, rhs, finish, steps, self._storable(c.dtype)).astype(c.dtype)
+
+    def _product(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *epilogue: Any) -> jax.Array:
+        matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
+        result = self.device.product(self.launch, *matrices, *epilogue, _by_columns(c, 1))
+        return result.reshape(c.out_shape)
+
+    def block_scaled_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        arrays = lhs, rhs, lhs_scale, rhs_scale
+        return self.device.block_product(self.launch, *arrays, self._storable(c.dtype)).astype(
+            c.dtype
+        )
+
+    def packed_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array | None,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        batch, m, _ = lhs.shape
+        if lhs_scale is None:
+            terms = _bfloat16_terms(lhs)
+            result = self.device.packed_product(
+                self.launch, jnp.concatenate(terms, 1), rhs, rhs_scale
+            )
+            return result.reshape(batch, len(terms), m, -1).sum(1).astype(c.dtype)
+        if m <= FEW_ROWS:
+            result = self.device.packed_product(self.launch, lhs, rhs, rhs_scale)
+            return (result * lhs_scale).astype(c.dtype)
+        # Unpacking once is cheaper than unpacking for every tile of rows.
+        nibbles = jnp.stack([rhs << 4, rhs], -1).astype(jnp.int8) >> 4
+        lhs_scale = jnp.broadcast_to(lhs_scale, (batch, m, rhs_scale.shape[2]))
+        return self.block_scaled_dot(c, lhs, nibbles.reshape(c.rhs_shape), lhs_scale, rhs_scale)
+
+    def ozaki_split(
+        self, c: Contraction, words: Sequence[jax.Array], side: int, scale: Scale, code: Code
+    ) -> jax.Array:
+        def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
+            return code.split(words, Scale(*rows))
+
+        stacks, vectors = [word[None] for word in words], (_per_row(c, scale, side), ())
+        return self.device.elementwise(
+            self.launch, ozaki_split, stacks, vectors, code.count, jnp.int8
+        )
+
+    def ozaki_multiply(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Code
+    ) -> jax.Array:
+        if c.k > MAX_EXACT_TERMS:
+            return super().ozaki_multiply(c, lhs, rhs, code)
+        if isinstance(code, Slices):
+            return self.device.slice_product(self.launch, lhs, rhs, code)
+        # Planes join the batch, and each row is told its modulus.
+        count, batch, m, _ = lhs.shape
+        constants = [
+            jnp.broadcast_to(jnp.array(x, jnp.int32)[:, None], (count, batch * m)).reshape(-1, m)
+            for x in (code.moduli, code.radices)
+        ]
+
+        def finish(total: jax.Array, rows: _Vectors, _: _Vectors) -> jax.Array:
+            return reduce_product(total, *rows)
+
+        planes = (x.reshape(count * batch, -1, c.k) for x in (lhs, rhs))
+        digits = self.device.product(self.launch, *planes, finish, (constants, []), jnp.int8)
+        return digits.reshape(count, *c.out_shape)
+
+    def ozaki_join(
+        self,
+        c: Contraction,
+        digits: jax.Array,
+        lhs_scale: Scale,
+        rhs_scale: Scale,
+        code: Code,
+        words: int,
+    ) -> tuple[jax.Array, ...]:
+        def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
+            return code.join(digits, Scale(*rows).times(Scale(*columns)), words)
+
+        scales, dtype = (_per_row(c, lhs_scale, 0), _per_row(c, rhs_scale, 1)), lhs_scale.fine.dtype
+        return tuple(
+            self.device.elementwise(self.launch, ozaki_join, [digits], scales, words, dtype)
+        )
+
+
+def _by_columns(c: Contraction, side: int) -> bool:
+    """Whether an operand's innermost axis is a free one, so that its rows are strided."""
+    axes = [axis for axis, size in enumerate(c.shape(side)) if size > 1]
+    return c.k > 1 and axes[-1] in c.free(side)
+
+
+def _per_row(c: Contraction, factors: _Vectors, side: int) -> list[jax.Array]:
+    """Takes values from the axes of an operand to (batch, rows)."""
+    shape = [1 if axis in c.contracted(side) else n for axis, n in enumerate(c.shape(side))]
+    return [c.matrix(jnp.broadcast_to(x, shape), side)[:, :, 0] for x in factors]
+
+
+def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:
+    """Arrays of bfloat16 that add up to `x` exactly, eight significant bits to each."""
+    rest, terms = x.astype(jnp.float32), []
+    for _ in range(jnp.finfo(x.dtype).nmant // 8):
+        # Masking, unlike a cast, cannot round up to infinity or be optimized away.
+        bits = lax.bitcast_convert_type(rest, jnp.int32) & -0x10000
+        terms.append(lax.bitcast_convert_type(bits, jnp.float32))
+        rest -= terms[-1]
+    return [term.astype(jnp.bfloat16) for term in (*terms, rest)]

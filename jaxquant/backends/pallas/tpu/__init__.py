@@ -1,0 +1,30 @@
+"""Pallas kernels for TPU v5e and later. `kernels.pallas` lists what such a package provides."""
+
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.pallas.tpu.grid import Tiles
+from jaxquant.backends.pallas.tpu.ozaki import elementwise, slice_product
+from jaxquant.backends.pallas.tpu.packed import packed_product
+from jaxquant.backends.pallas.tpu.products import block_product, product
+from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
+
+__all__ = [
+    "FLOATS",
+    "Tiles",
+    "block_product",
+    "can_quantize",
+    "elementwise",
+    "launcher",
+    "packed_product",
+    "product",
+    "quantize",
+    "slice_product",
+]
+
+FLOATS = jnp.bfloat16, jnp.float32
+
+
+def launcher(device_kind: str, interpret: bool) -> Launcher:
+    return Launcher(pltpu.InterpretParams(detect_races=True) if interpret else None)

@@ -1,0 +1,132 @@
+"""TPU products of 8-bit matrices: lhs (batch, M, K) by rhs (batch, N, K)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+
+from jaxquant.backends.pallas.launch import Launcher, ceil_div, even_pieces, pad_to
+from jaxquant.backends.pallas.tpu import grid
+from jaxquant.backends.pallas.tpu.grid import LANES, Tiles
+
+# A tile does 2 / (1/rows + 1/columns) operations for each byte read: 1365, where v5e needs
+# about 480 to keep its matrix units busy and v6e about 1120.
+_TILES = Tiles(1024, 2048, 1024)
+_BLOCK_TILES = Tiles(512, 1024, 1024)
+_MOST_PIECES = 8  # Each piece of a step is unrolled.
+
+
+def product(
+    launch: Launcher,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    finish: Callable[..., jax.Array],
+    vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]],
+    dtype: DTypeLike,
+    by_columns: bool = False,
+) -> jax.Array:
+    """Returns `finish(lhs · rhs, lhs's vectors, rhs's vectors)`, as (batch, M, N) of `dtype`.
+
+    Each vector has one value for each row of its operand. If `by_columns`, the rhs was
+    transposed from (batch, K, N), and is read that way so that XLA drops the transposition.
+    """
+    (batch, m, k), n = lhs.shape, rhs.shape[1]
+    t = (launch.tiles or _TILES).fit(m, n, k)
+    steps = ceil_div(k, t.terms)
+    lhs, rhs = pad_to(lhs, steps * t.terms), pad_to(rhs, steps * t.terms)
+
+    def body(left: Any, right: Any, *refs: Any) -> None:
+        *extras, result, total = refs
+
+        def store(sums: jax.Array) -> None:
+            values, count = [ref[...] for ref in extras], len(vectors[0])
+            result[...] = finish(sums, values[:count], values[count:]).astype(dtype)
+
+        grid.accumulate(grid.dot(left[...], right[...], 0 if by_columns else 1), total, store)
+
+    if by_columns:
+        right = (
+            rhs.swapaxes(1, 2),
+            pl.BlockSpec((None, t.terms, t.columns), lambda b, i, j, s: (b, s, j)),
+        )
+    else:
+        right = _operand(rhs, 1, t)
+    inputs = [_operand(lhs, 0, t), right, *grid.vector_inputs(vectors, t.rows, t.columns)]
+    exact = lhs.dtype == jnp.int8
+    name = "int8_product" if exact else "fp8_product"
+    return run_product(launch, name, body, t, (batch, m, n, steps), inputs, dtype, exact)
+
+
+def block_product(
+    launch: Launcher,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale: jax.Array,
+    rhs_scale: jax.Array,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Sums the product of each block times its two scales, which are (batch, rows, blocks)."""
+    lhs, lhs_scale, piece = even_pieces(lhs, lhs_scale, 32, 512)
+    rhs, rhs_scale, _ = even_pieces(rhs, rhs_scale, 32, 512)
+    (batch, m, k), n = lhs.shape, rhs.shape[1]
+    t = launch.tiles or _BLOCK_TILES
+    t = Tiles(t.rows, t.columns, min(t.terms, _MOST_PIECES * piece)).fit(m, n, k, max(piece, LANES))
+    steps, pieces = ceil_div(k, t.terms), t.terms // piece
+
+    def body(
+        left: Any, right: Any, left_scale: Any, right_scale: Any, result: Any, total: Any
+    ) -> None:
+        def term(i: int) -> jax.Array:
+            terms = slice(i * piece, (i + 1) * piece)
+            sums = grid.dot(left[:, terms], right[:, terms]).astype(jnp.float32)
+            return sums * (left_scale[:, i : i + 1] * right_scale[i : i + 1])
+
+        def store(sums: jax.Array) -> None:
+            result[...] = sums.astype(dtype)
+
+        grid.accumulate(sum(map(term, range(1, pieces)), term(0)), total, store)
+
+    lhs_scale = pad_to(lhs_scale, steps * pieces).reshape(batch, m, steps, pieces).swapaxes(1, 2)
+    inputs = [
+        _operand(pad_to(lhs, steps * t.terms), 0, t),
+        _operand(pad_to(rhs, steps * t.terms), 1, t),
+        (lhs_scale, pl.BlockSpec((None, None, t.rows, pieces), lambda b, i, j, s: (b, s, i, 0))),
+        column_scales(rhs_scale, t, steps, pieces),
+    ]
+    return run_product(launch, "block_product", body, t, (batch, m, n, steps), inputs, dtype)
+
+
+def _operand(x: jax.Array, side: int, t: Tiles) -> tuple[jax.Array, pl.BlockSpec]:
+    shape = None, t.columns if side else t.rows, t.terms
+    return x, pl.BlockSpec(shape, lambda b, i, j, s: (b, j if side else i, s))
+
+
+def column_scales(
+    scale: jax.Array, t: Tiles, steps: int, pieces: int
+) -> tuple[jax.Array, pl.BlockSpec]:
+    """The rhs's scales, (batch, N, all pieces), as an input with one row for each piece."""
+    scale = pad_to(scale, steps * pieces).swapaxes(1, 2).reshape(len(scale), steps, pieces, -1)
+    return scale, pl.BlockSpec((None, None, pieces, t.columns), lambda b, i, j, s: (b, s, 0, j))
+
+
+def run_product(
+    launch: Launcher,
+    name: str,
+    body: Callable[..., None],
+    t: Tiles,
+    sizes: tuple[int, int, int, int],
+    inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
+    dtype: DTypeLike,
+    exact: bool = False,
+) -> jax.Array:
+    """Runs `body(*inputs, result, total)`, given `sizes` of (batch, M, N, steps)."""
+    batch, m, n, steps = sizes
+    block = pl.BlockSpec((None, t.rows, t.columns), lambda b, i, j, s: (b, i, j))
+    output = jax.ShapeDtypeStruct((batch, m, n), dtype), block
+    total = pltpu.VMEM((t.rows, t.columns), jnp.int32 if exact else jnp.float32)
+    blocks = batch, ceil_div(m, t.rows), ceil_div(n, t.columns), steps
+    return grid.run(launch, name, body, blocks, inputs, [output], [total])[0]

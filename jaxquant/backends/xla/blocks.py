@@ -1,0 +1,156 @@
+"""Products of block-scaled and packed operands.
+
+XLA cannot scale inside a product. So long blocks get one 8-bit product each, and short ones, for
+which the passes over the result would cost more than that saves, are scaled first and multiplied
+in float32. Against a few rows, the other side is decoded while it is read.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.backends.xla import thin
+from jaxquant.backends.xla.decoding import unpack_on_cpu
+from jaxquant.backends.xla.rows import RowProducts, as_float32, few_rows_dot
+from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot, stored
+from jaxquant.contraction import Contraction
+from jaxquant.formats.packing import unpack
+
+# 8 MiB of int32 stay in a last-level cache.
+_PRODUCTS_PER_TILE = 2**21
+
+
+class BlockProducts(RowProducts):
+    """`block_scaled_dot` and `packed_dot` of the `Backend` protocol."""
+
+    def block_scaled_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        if self._has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
+            swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
+            return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
+        length, on_cpu = c.k // rhs_scale.shape[2], self.target.platform == "cpu"
+        if lhs.dtype == jnp.int8 and self._sums_by_blocks(c, rhs_scale):
+            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2])
+            return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
+        # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
+        native = lhs.dtype == jnp.int8 or not on_cpu
+        if native and length >= LONG_BLOCK and not self.target.partitioned:
+            tiled = on_cpu and c.is_concrete and not self._has_few_rows(c)
+            product = self._tile_by_tile if tiled else self._block_by_block
+            return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
+        x = self._scaled(lhs, lhs_scale)
+        if on_cpu and self._has_few_rows(c):
+            return few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
+        w = self._scaled(rhs, rhs_scale)
+        return matrix_dot(x, w, jnp.float32, lax.Precision.HIGHEST).astype(c.dtype)
+
+    def _has_few_rows(self, c: Contraction, side: int = 0) -> bool:
+        return c.is_concrete and c.shape(side)[1] <= FEW_ROWS and not self.target.partitioned
+
+    def _sums_by_blocks(self, c: Contraction, scale: jax.Array) -> bool:
+        return self._has_few_rows(c) and thin.suits_blocks(c.lhs_shape[1], c.k // scale.shape[2])
+
+    def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        values = as_float32(x) if self.target.platform == "cpu" else x.astype(jnp.float32)
+        blocks = values.reshape(*scale.shape, x.size // scale.size)
+        return (blocks * scale[..., None]).reshape(x.shape)
+
+    def _tile_by_tile(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+        length: int,
+    ) -> jax.Array:
+        """All the blocks of some rows in one batched product, summed while still in the cache."""
+        batch, n, blocks = rhs_scale.shape
+        b = rhs.reshape(batch, n, blocks, length).swapaxes(1, 2)
+        b_scale = rhs_scale.swapaxes(1, 2)
+
+        def rows(a: jax.Array, a_scale: jax.Array) -> jax.Array:
+            a = a.reshape(batch, -1, blocks, length).swapaxes(1, 2)
+            dims = (((3,), (3,)), ((0, 1), (0, 1)))
+            products = self.dot(Contraction(a.shape, b.shape, dims, c.dtype), a, b)
+            # Written out, the sum is one vectorized loop; as a reduction it is many times slower.
+            terms = (
+                products[:, i].astype(jnp.float32) * (a_scale[:, :, i, None] * b_scale[:, i, None])
+                for i in range(blocks)
+            )
+            return functools.reduce(jnp.add, terms)
+
+        height = max(_PRODUCTS_PER_TILE // (batch * blocks * n), 2 * FEW_ROWS)
+        return map_rows(rows, (lhs, lhs_scale), height)
+
+    def _block_by_block(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array,
+        rhs_scale: jax.Array,
+        length: int,
+    ) -> jax.Array:
+        one = dataclasses.replace(
+            c, lhs_shape=(*c.lhs_shape[:2], length), rhs_shape=(*c.rhs_shape[:2], length)
+        )
+
+        def add(total: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, None]:
+            a, b, a_scale, b_scale = block
+            product = self.dot(one, a, b).astype(jnp.float32)
+            return total + product * (a_scale[:, :, None] * b_scale[:, None, :]), None
+
+        operands = [x.reshape(*x.shape[:2], -1, length) for x in (lhs, rhs)]
+        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, lhs_scale, rhs_scale)]
+        return lax.scan(add, jnp.zeros(c.out_shape, jnp.float32), blocks)[0]
+
+    def packed_dot(
+        self,
+        c: Contraction,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        lhs_scale: jax.Array | None,
+        rhs_scale: jax.Array,
+    ) -> jax.Array:
+        on_cpu = self.target.platform == "cpu"
+        if lhs_scale is not None and self._sums_by_blocks(c, rhs_scale):
+            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
+            return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
+        if self._has_few_rows(c):
+            x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
+            tile = thin.CACHED_TILE if on_cpu else thin.LARGE_TILE
+            return thin.float_dot(x, rhs, [rhs_scale], _scaled_nibbles, tile).astype(c.dtype)
+        alone = on_cpu and not self.target.partitioned
+        codes = (unpack_on_cpu if alone else unpack)(rhs, 4, c.k, signed=True)
+        if lhs_scale is not None:
+            lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
+            return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)
+        # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
+        dtype = lhs.dtype if lhs.dtype == jnp.bfloat16 and not on_cpu else jnp.float32
+        x, w = lhs.astype(dtype), self._scaled(codes, rhs_scale).astype(dtype)
+        return matrix_dot(x, w, jnp.float32, lax.Precision.DEFAULT).astype(c.dtype)
+
+
+def _nibbles(packed: jax.Array) -> list[jax.Array]:
+    """Both phases. Read as signed, a byte gives its high nibble in one shift."""
+    pairs = lax.bitcast_convert_type(packed, jnp.int8).astype(jnp.int32)
+    return [(pairs << 28) >> 28, pairs >> 4]
+
+
+def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
+    return [half.astype(jnp.float32) * scale for half in _nibbles(packed)]
+
+
+def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
+    """From one sum for each block, (batch, M, N, blocks), to the product."""
+    return stored(sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(3)

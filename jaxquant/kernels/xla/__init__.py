@@ -1,8 +1,0 @@
-"""The reference backend: every call, on every platform, in plain XLA operations."""
-
-from jaxquant.kernels.xla.blocks import BlockProducts
-from jaxquant.kernels.xla.ozaki import OzakiProducts
-
-
-class Xla(BlockProducts, OzakiProducts):
-    """All of the backend calls."""

@@ -1,0 +1,16 @@
+"""The mathematics of Ozaki emulation, as elementwise functions that kernel bodies can call.
+
+Each row is scaled by a power of two and rounded to wide integers. A *code* writes an integer
+as int8 *planes*: `Slices` as its bytes, `Moduli` as its residues. Products of planes give the
+int8 *digits* of the integer product, which are joined and rounded once.
+
+Every step is exact or a lone IEEE addition, in int32 and the operand's own float type, so no
+fusion, reciprocal or flushed subnormal changes a bit.
+"""
+
+from jaxquant.multiword.backend import Code, OzakiBackend
+from jaxquant.multiword.moduli import MAX_MODULI, Moduli
+from jaxquant.multiword.scales import Scale
+from jaxquant.multiword.slices import MAX_SLICES, Slices
+
+__all__ = ["MAX_MODULI", "MAX_SLICES", "Code", "Moduli", "OzakiBackend", "Scale", "Slices"]

@@ -1,0 +1,149 @@
+"""Proves, entry by entry, that an emulated product is within `T · |A||B|` of the exact one.
+
+`T` is at most `max(4, √K) · eps`. Rows are measured in units of `2**exponent`. Rounding the rows
+to integers, and leaving out products of low slices, changes entry (i, j) by at most
+
+    loss[i] * mass[j] + mass[i] * loss[j] + dropped[i] * dropped[j].
+
+The entry is accepted if that is at most `3T/4` of a lower bound on `|A||B|`, which costs one more
+product. Rounding the result takes under `T/7`, and underflow under `T/14`.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxquant.multiword.limbs import HEADROOM, nearest
+from jaxquant.multiword.rows import Parts, Recipe, Rows
+from jaxquant.multiword.scales import Scale, bits_of, flush, scale_of
+from jaxquant.multiword.slices import Slices
+
+# Up to this K, magnitudes are float32. In a short sum every term may be small by chance, which
+# seven bits cannot resolve, and the product costs little beside the other passes.
+_SHORT_TERMS = 128
+# Longer rows count magnitudes in steps of 1/16 of their mean, rounded down and clipped to int8.
+_STEPS_PER_MEAN = 16
+# A float32 product may round both factors to bfloat16, each by up to 2**-7.
+_PRODUCT_SLACK = 0.98
+
+
+class Bounds(NamedTuple):
+    """What the guard knows of each row of one operand, as float32.
+
+    Attributes:
+        loss: The most that rounding moves an entry: 0 if it moves none.
+        mass: At least the 1-norm, before or after rounding. 0 only for a row of zeros.
+        dropped: This side's factor of the bound on the products of slices left out.
+        tolerance: `T` for this row. An entry takes the smaller of its two.
+        step: The value of one unit of the row's magnitudes.
+    """
+
+    loss: jax.Array
+    mass: jax.Array
+    dropped: jax.Array
+    tolerance: jax.Array
+    step: jax.Array
+
+
+def _tolerance(precision: int, count: jax.Array) -> jax.Array:
+    """`T` for rows with `count` entries that are not zero: native adds no error for the others."""
+    eps = 2.0 ** (1 - precision)
+    tolerance = jnp.minimum(jnp.maximum(jnp.sqrt(count), 4) * eps, 1 / 8)
+    # Native rounds a lone term correctly, so that `A @ I` is `A`. Match that, or fall back.
+    return jnp.where(count > 1, tolerance, jnp.zeros_like(tolerance))
+
+
+def _dropped(recipe: Recipe, count: jax.Array, complex_: bool) -> jax.Array:
+    """`Bounds.dropped` of rows with `count` entries that are not zero."""
+    code = recipe.code
+    if not isinstance(code, Slices):
+        return jnp.zeros_like(count)
+    # The top level left out has count - 1 products of at most 2**14, and the levels below add
+    # under 1%. Karatsuba's real and imaginary parts take 2 and 3 such errors: √13 < 1.9².
+    per_term = 1.01 * (code.count - 1) * 2.0**14 * 256.0 ** (code.count - 2) * 4.0**-code.bits
+    return jnp.sqrt(count) * (math.sqrt(per_term) * (1.9 if complex_ else 1))
+
+
+def survey(
+    parts: Parts, rows: Rows, axes: tuple[int, ...], recipe: Recipe
+) -> tuple[Bounds, jax.Array]:
+    """Returns the bounds of each row along `axes`, and lower bounds on its entries in steps."""
+    first, bits = parts[0][0], recipe.code.bits
+    scale = scale_of(-rows.exponent, first.dtype, recipe.direct)
+
+    def present(word: jax.Array) -> jax.Array:
+        if recipe.direct:
+            return word != 0
+        # Where a comparison takes subnormals for zero, only their bits give them away. A test
+        # of all the bits would be compiled back into that comparison.
+        return (word != 0) | ((bits_of(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
+
+    def rounded(word: jax.Array) -> jax.Array:
+        y = scale.apply(flush(word)) * 2.0**bits
+        return present(word) & ((y == 0) | (y != nearest(y)))
+
+    occupied = lossy = jnp.zeros(first.shape, bool)
+    sizes = []
+    for words in parts:
+        sizes.append(jnp.abs(scale.apply(words[0])).astype(jnp.float32))
+        occupied |= present(words[0])
+        for word in words:
+            lossy |= rounded(word)
+    size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
+
+    count = occupied.sum(axes, dtype=jnp.int32, keepdims=True).astype(jnp.float32)
+    total = size.sum(axes, keepdims=True)
+    loss = len(parts[0]) * math.sqrt(len(parts)) * 2.0 ** -(bits + 1)
+    # A float32 sum falls short by at most one rounding for each term. Squares that underflow
+    # hide at most 2**-62.
+    mass = total * math.exp(recipe.terms * 2.0**-23) + count * (loss + 2.0**-62)
+    dropped = _dropped(recipe, count, len(parts) == 2)
+    losses = lossy.any(axes, keepdims=True).astype(jnp.float32) * loss
+    # Subnormal entries are read as 0, which is only their rounding if the unit is larger still.
+    normal = rows.exponent - bits > jnp.finfo(first.dtype).minexp
+    losses = jnp.where(normal, losses, np.float32(np.nan))
+    figures = losses, mass, dropped, _tolerance(recipe.precision, count)
+    if recipe.terms <= _SHORT_TERMS:
+        return Bounds(*figures, jnp.ones_like(total)), size
+    step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
+    magnitudes = jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
+    return Bounds(*figures, step), magnitudes
+
+
+def accepted(
+    lhs: Bounds,
+    rhs: Bounds,
+    magnitude: jax.Array,
+    exponent: jax.Array,
+    scale: Scale,
+    recipe: Recipe,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Which entries provably meet the bound. All arrays broadcast against the result.
+
+    Args:
+        lhs: The bounds of the lhs's rows.
+        rhs: The bounds of the rhs's rows.
+        magnitude: The product of the two sides' magnitudes and steps.
+        exponent: The sum of the two rows' exponents.
+        scale: The scale that `code.join` was given.
+        recipe: How both sides were split.
+        dtype: The type that the result must fit: float32 for a pair of them.
+    """
+    allowed = magnitude * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
+    error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
+    info = jnp.finfo(dtype)
+    # Native sums, which are in float32 at least, might overflow on the way: leave that to them.
+    widest = max(info.maxexp, jnp.finfo(jnp.float32).maxexp)
+    in_range = exponent < widest - 1 - recipe.terms.bit_length()
+    # Underflow costs at most `tiny`, or in float16 half a subnormal. It is harmless if that is
+    # 1/16 of what is allowed, and impossible if the smallest nonzero result is normal.
+    underflow = float(info.tiny) * (float(info.eps) / 2 if info.dtype == jnp.float16 else 1)
+    spare = scale.apply(allowed.astype(scale.fine.dtype) * 2.0 ** (2 * HEADROOM - 4))
+    all_normal = exponent - 2 * recipe.code.bits >= info.minexp
+    zero = (lhs.mass == 0) | (rhs.mass == 0)
+    return zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))

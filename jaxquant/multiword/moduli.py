@@ -1,0 +1,147 @@
+"""Ozaki II: integers as residues, joined by the Chinese remainder theorem.
+
+>>> reduce(jnp.array([1000, -1000]), 255).tolist()
+[-20, 20]
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.multiword.limbs import (
+    HEADROOM,
+    LIMB_BITS,
+    carry,
+    limb_count,
+    nearest,
+    to_limbs,
+    to_words,
+)
+from jaxquant.multiword.scales import Scale
+
+MODULI = (
+    256, 255, 253, 251, 247, 241, 239, 233, 229, 227,
+    223, 217, 211, 199, 197, 193, 191, 181, 179, 173,
+)  # fmt: skip
+MAX_MODULI = len(MODULI)
+
+# `join` estimates a quotient in fixed point. Twenty residues of at most 2**7, with weights off
+# by at most 2**-20, put it within 0.003, so it is right for products up to 0.49 of the range.
+_FRACTION_BITS = 19
+_USABLE = 0.49
+
+
+def _signed(value: int, modulus: int) -> int:
+    return (value + modulus // 2) % modulus - modulus // 2
+
+
+def _constant_limbs(value: int, count: int) -> list[int]:
+    limbs = []
+    for _ in range(count - 1):
+        limbs.append(_signed(value, 1 << LIMB_BITS))
+        value = (value - limbs[-1]) >> LIMB_BITS
+    return [*limbs, value]
+
+
+def _combination(values: Sequence[jax.Array], weights: Sequence[Any]) -> jax.Array:
+    terms = [value * weight for value, weight in zip(values, weights, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def reduce(x: jax.Array, modulus: Any) -> jax.Array:
+    """The residue in `[-(modulus // 2), (modulus - 1) // 2]` of an int32 below 2**27.
+
+    `modulus` is a Python integer or an int32 array.
+    """
+    size = np.float32(modulus) if isinstance(modulus, int) else modulus.astype(np.float32)
+    # The estimate is off by less than 1/4, so the quotient is the nearest or one too small.
+    quotient = nearest(x.astype(jnp.float32) * (np.float32(1) / size) - 0.25).astype(jnp.int32)
+    rest = x - quotient * modulus
+    return jnp.where(rest > (modulus - 1) >> 1, rest - modulus, rest)
+
+
+def reduce_product(x: jax.Array, modulus: Any, radix: Any) -> jax.Array:
+    """`reduce` for any int32, given the modulus's entry of `Moduli.radices`."""
+    return reduce((x >> LIMB_BITS) * radix + (x & 0xFFFF), modulus)
+
+
+def residue(limbs: Sequence[jax.Array], modulus: Any, weights: Sequence[Any]) -> jax.Array:
+    """One plane, given the modulus's entry of `Moduli.weights`."""
+    return reduce(_combination(limbs, weights), modulus)
+
+
+@dataclasses.dataclass(frozen=True)
+class Moduli:
+    """Plane `i` holds residues by modulus `i`, and so does digit `i` of a product."""
+
+    count: int
+
+    @property
+    def moduli(self) -> tuple[int, ...]:
+        return MODULI[: self.count]
+
+    @property
+    def digits(self) -> int:
+        return self.count
+
+    @property
+    def products(self) -> int:
+        return self.count
+
+    @property
+    def radius(self) -> float:
+        """Rows with a 2-norm up to this have products that `join` recovers (Cauchy–Schwarz)."""
+        return math.sqrt(_USABLE * math.prod(self.moduli))
+
+    @property
+    def bits(self) -> int:
+        """Integers are below `2**bits` in magnitude."""
+        return math.frexp(self.radius)[1]
+
+    @property
+    def radices(self) -> tuple[int, ...]:
+        """2**16 by each modulus."""
+        return tuple(_signed(1 << LIMB_BITS, m) for m in self.moduli)
+
+    @property
+    def weights(self) -> tuple[tuple[int, ...], ...]:
+        """For each modulus, the residue of each limb's place value."""
+        places = [1 << (LIMB_BITS * i) for i in range(limb_count(self.bits))]
+        return tuple(tuple(_signed(place, m) for place in places) for m in self.moduli)
+
+    def split(self, words: Sequence[jax.Array], scale: Scale) -> list[jax.Array]:
+        """The planes of up to four words' sum, as int32 values that fit int8."""
+        limbs = to_limbs(words, scale, limb_count(self.bits))
+        return [residue(limbs, m, w) for m, w in zip(self.moduli, self.weights, strict=True)]
+
+    def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
+        """`split`, from limbs to one int8 array, by a program that does not grow with the count."""
+        shape = (self.count,) + (1,) * limbs[0].ndim
+        weights = [column.reshape(shape) for column in np.array(self.weights, np.int32).T]
+        moduli = np.array(self.moduli, np.int32).reshape(shape)
+        return residue([limb[None] for limb in limbs], moduli, weights).astype(jnp.int8)
+
+    def normalize(self, digits: jax.Array) -> jax.Array:
+        """Takes an int32 sum or difference of stacked digits back to int8."""
+        moduli = np.array(self.moduli, np.int32).reshape((self.count,) + (1,) * (digits.ndim - 1))
+        return reduce(digits, moduli).astype(jnp.int8)
+
+    def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+        """The product that `digits` stand for, times `scale`, as one or two words."""
+        digits = [digit.astype(jnp.int32) for digit in digits]
+        span = math.prod(self.moduli)
+        basis = [_signed(span // m * pow(span // m, -1, m), span) for m in self.moduli]
+        fractions = [round(b * 2**_FRACTION_BITS / span) for b in basis]
+        _, quotient = carry(_combination(digits, fractions), _FRACTION_BITS)
+        count = limb_count(span.bit_length())
+        columns = zip(*(_constant_limbs(b, count) for b in (*basis, -span)), strict=True)
+        limbs = [_combination([*digits, quotient], column) for column in columns]
+        for i in range(count - 1):
+            limbs[i], rest = carry(limbs[i], LIMB_BITS)
+            limbs[i + 1] += rest
+        return to_words(limbs, 2 * (HEADROOM - self.bits), scale, words)

@@ -1,0 +1,198 @@
+"""Every kernel is really compiled for an H100 and for TPUs v5e and v6e, with no device."""
+
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxquant as jq
+from jaxquant.backends import Dispatcher
+from jaxquant.backends.workloads import workloads
+from jaxquant.contraction import Target
+from tests.backends import offline
+
+pytestmark = pytest.mark.compile
+
+SIZE = 8192
+SHARED_MEMORY = 232448
+VMEM = 64 * 2**20  # The least since v5e.
+
+# Shapes that take the narrowest tiles, ragged edges, batches, split sums and both orientations.
+AWKWARD = [
+    ("int8", "float16", "mk,kn->mn", (1, 1), (1, 1)),
+    ("int8", "float32", "bmk,bkn->bmn", (3, 77, 13), (3, 13, 20)),
+    ("int8", "bfloat16", "mk,kn->mn", (9, 28672), (28672, 8200)),
+    ("int8", "float32", "mk,nk->mn", (40, 200_000), (50, 200_000)),
+    ("fp8_e5m2", "float16", "mk,nk->mn", (1000, 700), (50257, 700)),
+    ("int8/64", "bfloat16", "mk,kn->mn", (3, 4096), (4096, 1000)),
+    ("mxfp8", "float32", "mk,kn->mn", (300, 72), (72, 40)),
+    ("w=int4/32", "float32", "mk,kn->mn", (5, 96), (96, 170)),
+    ("w=int4/64", "float16", "mk,kn->mn", (70, 4096), (4096, 4096)),
+    ("w=int4/128,a=int8", "bfloat16", "mk,kn->mn", (64, 4096), (4096, 11008)),
+    ("w=int4/128,a=int8", "bfloat16", "mk,kn->mn", (512, 768), (768, 3072)),
+    ("w=int4/128", "bfloat16", "mk,kn->mn", (16, 8192), (8192, 28672)),
+    ("ozaki2:4", "float32", "mk,k->m", (2003, 2003), (2003,)),
+    ("ozaki1:3", "float32", "bmk,bkn->bmn", (2, 5, 300), (2, 300, 7)),
+    ("ozaki", "float64", "mk,kn->mn", (30, 300), (300, 70)),
+]
+awkward = pytest.mark.parametrize("case", AWKWARD, ids=lambda case: f"{case[0]} {case[3]}")
+
+
+def each_workload(size, float64):
+    found = list(workloads(size, size, size, float64))
+    return pytest.mark.parametrize("work", found, ids=[work.name for work in found])
+
+
+def compile_workload(device, platform, work):
+    backend = Dispatcher("pallas", Target(platform, device.device_kind))
+    with jax.enable_x64(True):
+        return offline.compile_for(device, work.on(backend), *work.inputs)
+
+
+def compile_decorated(device, case):
+    spec, dtype, subscripts, *shapes = case
+    model = jq.with_precision(spec, backend="pallas")(lambda w, x: jnp.einsum(subscripts, x, w))
+    with jax.enable_x64(dtype == "float64"):
+        arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in reversed(shapes)]
+        return offline.compile_for(device, model, *arguments)
+
+
+def compile_on_mesh(devices, wrap):
+    """An int8 product whose rows are split over devices."""
+    mesh = Mesh(devices, ("rows",))
+    specs = P("rows"), P()
+    arguments = [
+        jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=NamedSharding(mesh, spec))
+        for spec in specs
+    ]
+    function = jnp.matmul
+    if wrap:
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(jq.with_precision("int8")(function)).lower(*arguments).compile().as_text()
+
+
+def operand_kind(work):
+    return {"int8": "s8", "bfloat16": "bf16"}.get(jnp.dtype(work.inputs[0].dtype).name, "e4m3")
+
+
+class TestHopper:
+    @pytest.fixture
+    def device(self):
+        return offline.h100_devices()[0]
+
+    @pytest.fixture
+    def assembly(self, tmp_path, monkeypatch):
+        """Returns the PTX of what was compiled, having checked the assembler's reports."""
+        monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+        jax.clear_caches()
+
+        def read():
+            reports = {path: path.read_text() for path in tmp_path.glob("*.ptxas")}
+            assert reports
+            for path, report in reports.items():
+                assert " 0 bytes spill stores, 0 bytes spill loads" in report
+                # The assembler says so if it serializes wgmma or ignores a register budget.
+                assert "Performance Loss" not in report
+                # Warpgroups that trade registers hang unless the block starts with all of them.
+                assert (
+                    "setmaxnreg" not in path.with_suffix(".ptx").read_text()
+                    or "Used 168 " in report
+                )
+            return "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+
+        return read
+
+    @each_workload(SIZE, float64=True)
+    def test_kernel(self, device, assembly, work):
+        compile_workload(device, "cuda", work)
+        ptx = assembly()
+        assert ".target sm_90a" in ptx
+        types = set(re.findall(r"wgmma\.mma_async\S*\.(\w+\.\w+)\s", ptx))
+        kind = operand_kind(work)
+        assert types == ({f"{kind}.{kind}"} if work.products else set())
+
+    def test_the_compiler_enforces_shared_memory(self, device, monkeypatch):
+        """So the kernels that compile do fit."""
+        monkeypatch.setattr(
+            "jaxquant.backends.pallas.hopper.pipeline._SHARED_BYTES", 2 * SHARED_MEMORY
+        )
+        work = next(w for w in workloads(SIZE, SIZE, SIZE, False) if w.call == "dot")
+        with pytest.raises(ValueError, match=f"shared memory.*{SHARED_MEMORY}"):
+            compile_workload(device, "cuda", work)
+
+    @awkward
+    def test_decorated(self, device, assembly, case):
+        compile_decorated(device, case)
+        assert "wgmma.mma_async" in assembly()
+
+    @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
+    def test_auto_on_a_mesh(self, wrap):
+        program = compile_on_mesh(offline.h100_devices(), wrap)
+        assert ("mosaic_gpu" in program) == wrap
+        assert "all-gather" not in program
+
+    @pytest.mark.parametrize("spec", ["int8", "fp8"])
+    def test_xla_reaches_cublas_with_k_innermost(self, device, spec):
+        model = jq.with_precision(spec, backend="xla")(jnp.matmul)
+        arguments = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(250, 1001), (1001, 510)]]
+        # With no device there is no autotuning, which would choose between Triton and cuBLAS.
+        compiled = offline.compile_for(device, model, *arguments, xla_gpu_enable_triton_gemm=False)
+        [call] = [line for line in compiled.as_text().splitlines() if '"__cublas' in line]
+        dtype = {"int8": "s8", "fp8": "f8e4m3fn"}[spec]
+        assert '"lhs_contracting_dimensions":["1"],"rhs_contracting_dimensions":["1"]' in call
+        # At a lower precision cuBLAS would sum fp8 products with about 14 bits throughout.
+        assert spec == "int8" or '"operand_precision":["HIGHEST","HIGHEST"]' in call
+        for name, rows in zip(re.findall(r"%[\w.-]+", call)[1:3], (256, 512), strict=True):
+            assert f"{name} = {dtype}[{rows},1008]{{1,0}}" in compiled.as_text()
+
+
+@pytest.mark.parametrize("generation", ["v5e", "v6e"])
+class TestTpu:
+    @pytest.fixture
+    def device(self, generation):
+        return offline.tpu_devices(generation)[0]
+
+    @each_workload(SIZE, float64=False)
+    def test_kernel_fits(self, device, work):
+        program = compile_workload(device, "tpu", work).as_text()
+        [kernel] = [line for line in program.splitlines() if '"tpu_custom_call"' in line]
+        [used] = re.findall(r'"used_scoped_memory_configs":\[\{[^}]*"size":"(\d+)"', kernel)
+        assert int(used) <= VMEM
+
+    @pytest.mark.parametrize(
+        "work", [w for w in workloads(256, 256, 256, False) if w.products], ids=lambda w: w.name
+    )
+    def test_instructions(self, device, work):
+        """Small, and in a run of their own, since libtpu then writes out every pass of all code."""
+        folder = re.search(r"--xla_jf_dump_to=(\S+)", os.environ.get("LIBTPU_INIT_ARGS", ""))
+        if folder is None:
+            pytest.skip("needs libtpu to dump its code")
+        earlier = set(Path(folder[1]).iterdir())
+        compile_workload(device, "tpu", work)
+        written = set(Path(folder[1]).glob("*product*final_bundles.txt")) - earlier
+        code = "".join(path.read_text() for path in written)
+        instructions = re.findall(r"vmatmul\S*", code)
+        assert instructions and all(operand_kind(work) in name for name in instructions)
+
+    @awkward
+    def test_decorated(self, device, case):
+        assert "tpu_custom_call" in compile_decorated(device, case).as_text()
+
+    @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
+    def test_auto_on_a_mesh(self, generation, wrap):
+        program = compile_on_mesh(offline.tpu_devices(generation), wrap)
+        assert ("tpu_custom_call" in program) == wrap
+        assert "all-gather" not in program
+
+
+def test_auto_leaves_tpu_v4_to_xla():
+    shape = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
+    model = jq.with_precision("int8")(jnp.matmul)
+    program = offline.compile_for(offline.tpu_devices("v4")[0], model, shape, shape).as_text()
+    assert "s8[512,512]" in program and "tpu_custom_call" not in program

@@ -1,0 +1,157 @@
+"""Which backend computes a product, seen through the decorator."""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxquant as jq
+from jaxquant.backends import Dispatcher
+from jaxquant.backends.workloads import workloads
+from jaxquant.cli import check
+from jaxquant.contraction import Target
+
+needs_gpu_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def traced(choice, target, name="int8 product", size=128):
+    [work] = [w for w in workloads(size, size, 128, False) if w.name == name]
+    backend = Dispatcher(choice, target)
+    jax.eval_shape(work.on(backend), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in work.inputs))
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("choice", "target", "name"),
+    [
+        pytest.param("auto", Target("cuda", H100), "gpu", marks=needs_gpu_kernels),
+        pytest.param("auto", Target("cuda", "NVIDIA GH200 480GB"), "gpu", marks=needs_gpu_kernels),
+        pytest.param("pallas", Target("cuda"), "gpu", marks=needs_gpu_kernels),
+        ("auto", Target("tpu", "TPU v5 lite"), "tpu"),
+        ("auto", Target("tpu", "TPU7x"), "tpu"),
+        ("pallas", Target("tpu"), "tpu"),
+    ],
+)
+def test_a_kernel_is_chosen(choice, target, name):
+    assert traced(choice, target).name == name
+
+
+@pytest.mark.parametrize(
+    ("choice", "target", "reason"),
+    [
+        ("xla", Target("cuda", H100), "XLA was chosen"),
+        ("auto", Target("cpu", "cpu"), "no kernels for cpu"),
+        ("pallas", Target("rocm", "AMD Instinct MI300X"), "no kernels for rocm"),
+        ("auto", Target("cuda", "NVIDIA A100-SXM4-80GB"), "need a Hopper GPU"),
+        ("pallas", Target("cuda", "NVIDIA GB200"), "need a Hopper GPU"),
+        ("auto", Target("tpu", "TPU v4"), "v5e or later"),
+        ("auto", Target("tpu"), "generation is unknown"),
+        ("pallas", Target("tpu", "TPU v6 lite", partitioned=True), "shard_map"),
+    ],
+)
+def test_xla_is_chosen_with_a_reason(choice, target, reason):
+    backend = traced(choice, target)
+    assert backend.name == "xla" and reason in backend.reason
+
+
+def test_only_auto_leaves_tiny_products_to_xla():
+    target = Target("tpu", "TPU v5 lite")
+    assert [traced(choice, target, size=8).name for choice in ("auto", "pallas")] == ["xla", "tpu"]
+
+
+def test_a_quantizer_alone_does_not_name_the_backend():
+    backend = traced("pallas", Target("tpu"), "quantize to int8")
+    assert backend.used == {"quantize_rows"} and backend.name == "xla"
+
+
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(ValueError, match=r"no backend 'triton'.*pallas"):
+        Dispatcher("triton", Target("cuda"))
+
+
+def test_pallas_raises_where_no_kernel_applies():
+    x = jnp.ones((4, 4))
+    with pytest.raises(ValueError, match="no kernels for cpu"):
+        jq.with_precision("int8", backend="pallas")(jnp.matmul)(x, x)
+    with pytest.raises(ValueError, match="no 8-bit or packed 4-bit product"):
+        jq.with_precision("w=nf4", backend="interpret:tpu")(jnp.matmul)(x, x)
+
+
+@pytest.mark.parametrize(
+    ("platform", "call"),
+    [pytest.param("cuda", "mosaic_gpu", marks=needs_gpu_kernels), ("tpu", "tpu_custom_call")],
+)
+def test_pallas_lowers_for_an_absent_device(platform, call):
+    x = jax.ShapeDtypeStruct((64, 128), jnp.float32)
+
+    def lowered(backend):
+        model = jax.jit(jq.with_precision("int8", backend=backend)(jnp.inner))
+        return model.trace(x, x).lower(lowering_platforms=(platform,)).as_text()
+
+    assert call in lowered("pallas") and call not in lowered("auto")
+
+
+@pytest.fixture
+def kernels(choice):
+    if choice == "xla":
+        pytest.skip("XLA is what the others are compared with")
+    return choice
+
+
+@pytest.mark.parametrize("spec", ["int8", "ozaki2:5", "ozaki1:2"])
+def test_the_decorator_gives_xlas_bits(kernels, spec):
+    rng = np.random.default_rng(0)
+    w, x = (rng.normal(size=shape).astype(np.float32) for shape in [(40, 6), (5, 40)])
+
+    def model(w, x):
+        return x @ w
+
+    got, expected = (jq.with_precision(spec, backend=b)(model)(w, x) for b in (kernels, "xla"))
+    np.testing.assert_array_equal(got, expected)
+    assert not np.array_equal(got, model(w, x))
+    [site] = jq.contractions(model, jq.Plan(spec, backend=kernels), w, x)
+    assert site.backend == kernels[-3:]
+
+
+def test_kernels_run_inside_shard_map(kernels):
+    x = np.random.default_rng(1).normal(size=(4, 8)).astype(np.float32)
+    mesh = Mesh(jax.devices()[:2], ("k",))
+    specs = {"in_specs": (P(None, "k"), P()), "out_specs": P()}
+    model = jax.shard_map(lambda a, b: jax.lax.psum(a @ b, "k"), mesh=mesh, **specs)
+    got, expected = (
+        jax.jit(jq.with_precision("int8", backend=b)(model))(x, x[:, :4]) for b in (kernels, "xla")
+    )
+    np.testing.assert_array_equal(got, expected)
+
+
+def run_check(*words):
+    parser = argparse.ArgumentParser()
+    check.add_arguments(parser)
+    return check.run(parser.parse_args(words))
+
+
+def test_check_says_when_there_is_no_accelerator(capsys):
+    assert run_check() == 2
+    assert "No kernel was checked" in capsys.readouterr().out
+
+
+def test_check_passes_a_sound_kernel_and_fails_a_broken_one(capsys, monkeypatch):
+    assert run_check("--interpret", "tpu", "--only", "int8 product") == 0
+    assert "same bits" in capsys.readouterr().out
+    monkeypatch.setattr(
+        "jaxquant.backends.pallas.tpu.grid.accumulate", lambda x, _, store: store(x | 1)
+    )
+    assert run_check("--interpret", "tpu", "--only", "int8 product") == 1
+    assert "entries differ" in capsys.readouterr().out
+
+
+def test_check_refuses_bad_arguments(capsys):
+    with pytest.raises(SystemExit):
+        run_check("--size", "100")
+    assert run_check("--interpret", "tpu", "--only", "int3") == 2
+    assert "int8 product" in capsys.readouterr().out
