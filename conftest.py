@@ -6,6 +6,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests.partners import partners_of
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -18,6 +20,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if isinstance(item, pytest.DoctestItem):
+        partners_of("".join(example.source for example in item.dtest.examples))
 
 
 @pytest.fixture

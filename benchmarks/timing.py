@@ -1,10 +1,12 @@
 """What every benchmark shares: racing candidates, and publishing the figures."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,21 @@ __all__ = ["Row", "Timing", "environment", "installed", "publish", "race"]
 Row = Mapping[str, Any]
 
 
+@functools.cache
+def _imports(module: str) -> bool:
+    if not importlib.util.find_spec(module):
+        return False
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # A peer that lags behind jax may raise anything.
+        print(f"Left out: {module} does not import here: {error!r}", file=sys.stderr)
+        return False
+    return True
+
+
 def installed(*modules: str) -> bool:
-    return all(map(importlib.util.find_spec, modules))
+    """Whether all these import. One that is installed but does not import is reported once."""
+    return all(map(_imports, modules))
 
 
 def environment() -> dict[str, Any]:

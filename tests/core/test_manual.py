@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxquant as jq
+from tests.partners import partners_of
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,7 @@ def blocks(page):
     "page", [p for p in PAGES if re.match(r"import jax\b", "".join(blocks(p)))]
 )
 def test_a_page_runs_without_warnings(page, tmp_path, monkeypatch):
+    partners_of("".join(blocks(page)))
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

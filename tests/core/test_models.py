@@ -1,13 +1,12 @@
 """Models from other libraries run unedited."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
 
 import jaxquant as jq
 from tests.core.oracle import assert_close, int_conv2d, int_matmul, normal
+from tests.partners import partner
 
 X = normal(0, 5, 6)
 
@@ -26,6 +25,8 @@ def check(apply, params, plan, paths, expected):
 
 
 def test_linen():
+    linen = partner("flax.linen")
+
     class Net(linen.Module):
         @linen.compact
         def __call__(self, x):
@@ -38,6 +39,7 @@ def test_linen():
 
 
 def test_linen_convolution_and_attention():
+    linen = partner("flax.linen")
     image, conv = normal(0, 1, 5, 5, 2), linen.Conv(3, (2, 2), padding="VALID")
     params = conv.init(jax.random.key(0), image)
     result = jq.with_precision("int4")(conv.apply)(params, image)
@@ -50,6 +52,7 @@ def test_linen_convolution_and_attention():
 
 
 def test_equinox():
+    eqx = partner("equinox")
     net = eqx.nn.MLP(6, 3, 8, 1, key=jax.random.key(0))
     layers = [x for layer in net.layers for x in (layer.weight.T, layer.bias)]
     paths = [f"eqx.nn.MLP/eqx.nn.Linear:layers/{i}/weight" for i in (0, 1)]
@@ -61,15 +64,16 @@ def test_equinox():
     np.testing.assert_array_equal(gradient.layers[1].bias, [5, 5, 5])
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        self.hidden, self.head = nnx.Linear(6, 8, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head(nnx.relu(self.hidden(x)))
-
-
 def test_nnx():
+    nnx = partner("flax.nnx")
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.hidden, self.head = nnx.Linear(6, 8, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)
+
+        def __call__(self, x):
+            return self.head(nnx.relu(self.hidden(x)))
+
     net = Nnx(nnx.Rngs(0))
     layers = [x[...] for layer in (net.hidden, net.head) for x in (layer.kernel, layer.bias)]
     paths = [":hidden/kernel/value", ":head/kernel/value"]
@@ -77,6 +81,7 @@ def test_nnx():
 
 
 def test_nnx_updates_its_state():
+    nnx = partner("flax.nnx")
     rngs = nnx.Rngs(0)
     net = nnx.Sequential(
         nnx.Linear(6, 4, rngs=rngs),

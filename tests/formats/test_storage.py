@@ -2,11 +2,9 @@
 
 import os
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 import safetensors
 import safetensors.numpy
@@ -19,6 +17,7 @@ from jaxquant.formats import Grid
 from jaxquant.formats.static import Static
 from jaxquant.plan import SiteStatic
 from tests.formats.common import normal, same_bits
+from tests.partners import partner
 
 X = normal(12, 64)
 
@@ -88,6 +87,7 @@ def test_files_are_small_and_safetensors_reads_them(path, name, limit):
 
 
 def test_like_restores_classes_and_functions(path):
+    eqx = partner("equinox")
     model, x = eqx.nn.MLP(8, 2, 8, 1, key=jax.random.key(0)), jnp.ones(8)
     small = jq.quantize_weights(lambda model, x: model(x), "int8", model, x)
     jq.save(path, small)
@@ -159,6 +159,7 @@ def test_what_cannot_be_saved_is_refused(path):
 
 
 def test_qarrays_survive_orbax(tmp_path):
+    ocp = partner("orbax.checkpoint")
     tree = {name: jq.quantize(X, name) for name in ("mxfp4", "nvfp4", "uint8", "vq")}
     tree["smooth"] = prepared("int8+smooth+rotate")
     with ocp.StandardCheckpointer() as checkpointer:
