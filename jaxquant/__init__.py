@@ -20,6 +20,7 @@ from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
+from jaxquant.trees import dequantize, sizes
 
 __all__ = [
     "ContractionPrecision",
@@ -34,6 +35,7 @@ __all__ = [
     "Rescaling",
     "calibrate",
     "contractions",
+    "dequantize",
     "dot_general",
     "error_report",
     "fallbacks",
@@ -44,5 +46,6 @@ __all__ = [
     "quantize_weights",
     "save",
     "search_precision",
+    "sizes",
     "with_precision",
 ]

@@ -22,6 +22,8 @@ _GRAMMAR = f"""\
   int2 … int8
   ozaki | ozaki1[:slices] | ozaki2[:moduli]    (1 to {MAX_SLICES} slices, 1 to {MAX_MODULI} moduli)
   FORMAT | w=FORMAT[,a=FORMAT]                 (then any of +smooth, +rotate, +stochastic)
+  w=stored[,a=FORMAT]                          (each QArray in the format that it has)
+  w4a16 | w4a8 | w8a16 | w8a8
 {FORMAT_GRAMMAR}"""
 
 
@@ -65,6 +67,7 @@ class ContractionPrecision:
         smooth: Whether channels are rebalanced between the operands before rounding.
         rotate: Whether both operands get a block Hadamard rotation before rounding.
         stochastic: Whether values are rounded up or down at random, without bias.
+        stored: Whether each `QArray` keeps its own format, and float weights stay native.
 
     Example:
         >>> precision = ContractionPrecision.parse("w=int4/128,a=int8+rotate")
@@ -83,6 +86,7 @@ class ContractionPrecision:
     smooth: bool = False
     rotate: bool = False
     stochastic: bool = False
+    stored: bool = False
 
     def __post_init__(self) -> None:
         """Checks the fields, and brings them to the one form that `parse` gives."""
@@ -97,6 +101,8 @@ class ContractionPrecision:
             fields |= self._quantized_fields()
         elif self.weights or self.activations or any(getattr(self, s) for s in _SUFFIXES):
             raise ValueError("Formats, smooth, rotate and stochastic apply only to Kind.QUANTIZE.")
+        elif self.stored:
+            raise ValueError("stored applies only to Kind.QUANTIZE.")
         elif self.kind is Kind.OZAKI:
             fields["variant"] = self.variant or OzakiVariant.MODULAR
             unit, most = _COUNTS[fields["variant"]]
@@ -112,6 +118,10 @@ class ContractionPrecision:
     def _quantized_fields(self) -> dict[str, Any]:
         for format in filter(None, (self.weights, self.activations) * self.stochastic):
             stochastic.check(format)
+        if self.stored:
+            if self.weights or any(getattr(self, s) for s in _SUFFIXES):
+                raise ValueError("A stored weight brings its own format and suffixes.")
+            return {"parameter": 0}
         if self.weights is not None:
             plain = self.weights == self.activations and re.fullmatch("int[2-8]", str(self.weights))
             formats = {"weights": None, "activations": None} if plain else {}
@@ -125,7 +135,7 @@ class ContractionPrecision:
     @property
     def formats(self) -> tuple[Format | None, Format | None]:
         """The formats of weights and of activations; None where they are not rounded."""
-        if self.kind is Kind.QUANTIZE and self.weights is None:
+        if self.kind is Kind.QUANTIZE and self.weights is None and not self.stored:
             both = Format.parse(f"int{self.parameter}")
             return both, both
         return self.weights, self.activations
@@ -164,9 +174,9 @@ class ContractionPrecision:
             name = "ozaki1" if self.variant is OzakiVariant.SLICING else "ozaki2"
             return f"{name}:{self.parameter}" if self.parameter else name
         weights, activations = self.formats
-        text = str(weights)
-        if weights != activations or text == _WIDE:
-            text = f"w={weights}" + (f",a={activations}" if activations else "")
+        text = _STORED if self.stored else str(weights)
+        if weights != activations or text in (_WIDE, _STORED):
+            text = f"w={text}" + (f",a={activations}" if activations else "")
         return text + "".join(f"+{suffix}" for suffix in _SUFFIXES if getattr(self, suffix))
 
     def __repr__(self) -> str:
@@ -176,6 +186,9 @@ class ContractionPrecision:
 
 # A format, but not one of the single integer products that a bare intN promises.
 _WIDE = "int16"
+_STORED = "stored"
+# As papers and checkpoints write them. An a16 activation is left in the type that it has.
+_SPELLINGS = {"w4a16": "w=int4/128", "w4a8": "w=int4/128,a=int8", "w8a16": "w=int8", "w8a8": "int8"}
 _SUFFIXES = ("smooth", "rotate", "stochastic")
 _COUNTS = {
     OzakiVariant.SLICING: ("slices", MAX_SLICES),
@@ -208,19 +221,23 @@ def _read(text: str) -> ContractionPrecision:
     body, *suffixes = text.split("+")
     if len(set(suffixes)) < len(suffixes) or set(suffixes) - set(_SUFFIXES):
         raise ValueError("The suffixes are +smooth, +rotate and +stochastic, once each.")
+    body = _SPELLINGS.get(body, body)
     match = re.fullmatch(r"w=([^,=\s]+)(?:,a=([^,=\s]+))?|([^,=\s]+)", body)
     if not match:
         raise ValueError("It is neither FORMAT nor w=FORMAT[,a=FORMAT].")
+    if match[3] == _STORED:
+        raise ValueError("Only weights are stored: write w=stored.")
     if match[3] == _WIDE:
         raise ValueError(f"intN has 2 to 8 bits. For 16-bit grids, write w={_WIDE},a={_WIDE}.")
     weights, activations = match[1] or match[3], match[2] or match[3]
     return ContractionPrecision(
         Kind.QUANTIZE,
-        weights=Format.parse(weights),
+        weights=None if weights == _STORED else Format.parse(weights),
         activations=Format.parse(activations) if activations else None,
         smooth="smooth" in suffixes,
         rotate="rotate" in suffixes,
         stochastic="stochastic" in suffixes,
+        stored=weights == _STORED,
     )
 
 
@@ -230,6 +247,8 @@ def _nearest(text: str) -> str:
         name, most = ("ozaki1", MAX_SLICES) if match[1] == "1" else ("ozaki2", MAX_MODULI)
         count = min(int(match[2] or 0), most)
         return f"{name}:{count}" if count else name
+    if re.match(r"(w=)?stor", text):
+        return f"w={_STORED}"
     if match := re.fullmatch(r"w([2-8])a(16|32|[2-8])", text):  # As papers write it.
         return f"w=int{match[1]}" + f",a=int{match[2]}" * (len(match[2]) == 1)
     body, *suffixes = "".join(text.split()).replace(";a=", ",a=").split("+")

@@ -15,7 +15,7 @@ from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
-from jaxquant.precision import NATIVE, Kind
+from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.primitive import Recipe
 from jaxquant.schemes import training
 from jaxquant.sites import Site
@@ -38,6 +38,11 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
         return None, "no pattern matches its path"
     if isinstance(found.flops, int) and found.flops < plan.min_flops:
         return None, f"under min_flops: {found.flops} < {plan.min_flops}"
+    weights = found.weights
+    if precision.stored:
+        if not any(found.stored) and (any(weights) or not precision.activations):
+            return None, "w=stored, and no operand is a stored QArray"
+        precision, weights = _as_stored(precision, found)
     backward = plan.backward_at(found.path, found.name, precision)
     kinds = {p.kind for p in (precision, *backward)}
     dtypes = [aval.dtype for aval in (*found.operands, found.result)]
@@ -48,7 +53,7 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
     ):
         return None, "8-bit float product: Ozaki has nothing to emulate"
     site = "" if plan.backend in ("auto", "xla") else where(found)
-    recipe = Recipe(precision, backward, found.weights, plan.backend, plan.rescaling, site)
+    recipe = Recipe(precision, backward, weights, plan.backend, plan.rescaling, site)
     if recipe.scheme("cpu") is not None:
         return recipe, None
     reason = (
@@ -57,6 +62,25 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
         else f"no weight, and {precision} rounds only weights"
     )
     return (None if backward == (NATIVE, NATIVE) else recipe), reason
+
+
+def _as_stored(
+    precision: ContractionPrecision, found: Found
+) -> tuple[ContractionPrecision, tuple[bool, bool]]:
+    """What `w=stored` means at one site, and which side then counts as the weight."""
+    side = 1 if found.stored[1] else 0
+    weight, other = found.stored[side], found.stored[1 - side]
+    if weight is None:
+        return precision, found.weights
+    own = dataclasses.replace(
+        precision,
+        stored=False,
+        weights=weight.format,
+        activations=other.format if other else precision.activations,
+        smooth=weight.balance is not None,
+        rotate=weight.rotated,
+    )
+    return own, (side == 0, side == 1)
 
 
 def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | None:
@@ -150,6 +174,11 @@ class Replacer:
         if scheme is None:
             return primitive.multiply(product, recipe, key=key)
         prepared = [prepared_operand(product, side, scheme) for side in (0, 1)]
+        lost = [q is not None and p is None for q, p in zip(found.stored, prepared, strict=True)]
+        if any(lost) and getattr(self.plan.precision_at(found.path, found.name), "stored", False):
+            reason = "its QArray has no scales along the contracted axis, so it is dequantized"
+            self.sites[index] = self._site(found, None, reason)
+            return product.native()
         try:
             static = static_at(self.plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)

@@ -68,6 +68,25 @@ class Layout:
             axes.append(tuple(digits))
         return Layout(self.shape, tuple(axes))
 
+    def then(self, other: "Layout") -> "Layout | None":
+        """This rearrangement, and then `other` of its result."""
+        sizes, order = other._digits()
+        moved = self.reshape([sizes[i] for i in order])
+        inverse = [order.index(i) for i in range(len(order))]
+        return moved and moved.transpose(inverse).reshape(other.stored)
+
+    def of_transposed(self, order: Sequence[int]) -> "Layout | None":
+        """The layout that takes the transposed original to the same stored array."""
+        transposed = Layout.identity([self.shape[a] for a in order])
+        return transposed.transpose([order.index(a) for a in range(len(order))]).then(self)
+
+    def undone(self) -> "Layout":
+        """Takes the stored array to a flat one in the original's order."""
+        sizes, order = self._digits()
+        flat = Layout.identity(sizes).transpose(order).reshape([math.prod(sizes)])
+        assert flat is not None
+        return Layout(self.stored, flat.axes)
+
     def following(self, stored: Any) -> "Layout":
         """Follows the leading axes that `vmap` or `scan` add to, or take from, a stored array.
 

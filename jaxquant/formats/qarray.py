@@ -110,6 +110,22 @@ class QArray(Prepared):
         """Its parameters together, as `from_codes` takes them."""
         return Grid(self.scale, self.offset, self.outer, self.codebook)
 
+    @property
+    def spec(self) -> str:
+        """Its format's name, with the suffixes of the transforms that it was rounded under."""
+        return f"{self.format}{'+smooth' * (self.balance is not None)}{'+rotate' * self.rotated}"
+
+    @property
+    def T(self) -> Self:
+        """The array with its axes reversed. It holds the same codes and scales, with no copy."""
+        layout = self.layout.of_transposed(tuple(reversed(range(self.ndim))))
+        if layout is None:
+            raise ValueError(
+                f"{self} is stored as {self.layout.stored}, which cuts across its axes, so it has "
+                "no transposed view. Transpose it inside the decorated function."
+            )
+        return dataclasses.replace(self, layout=layout)
+
     def unpacked(self) -> jax.Array:
         """One code to an entry, as (..., rows, K): what `from_codes` takes."""
         element = self.format.element
@@ -183,9 +199,8 @@ class QArray(Prepared):
         return cls(*fields)
 
     def __repr__(self) -> str:
-        name = f"{self.format}{'+smooth' * (self.balance is not None)}{'+rotate' * self.rotated}"
         size = f", {self.nbytes} bytes" if hasattr(self.codes, "dtype") else ""
-        return f"QArray({self.dtype}[{','.join(map(str, self.shape))}], {name}{size})"
+        return f"QArray({self.dtype}[{','.join(map(str, self.shape))}], {self.spec}{size})"
 
 
 def _without_axis(format: Format, rank: int) -> Format:

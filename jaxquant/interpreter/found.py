@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from jaxquant.contraction import Contraction
+from jaxquant.formats import QArray
 from jaxquant.interpreter.trail import Trail, Value
 
 # The primitive that stands for a contraction once it has been replaced.
@@ -36,6 +37,7 @@ class Found:
         weights: Whether the lhs and the rhs are weights.
         keys: The key paths of the weights that they derive from; "" where there is none.
         prepared: Whether those weights are prepared ones.
+        stored: For each side, the `QArray` whose entries it holds, if any.
         flops: Operations in one run of it; None for an opaque call.
         loops: The scans around it, outermost first. Empty inside a call with custom rules.
         repeats: How often it runs: the product of the lengths of all scans around it.
@@ -54,6 +56,7 @@ class Found:
     weights: tuple[bool, bool]
     keys: tuple[str, str]
     prepared: tuple[bool, bool]
+    stored: tuple[QArray | None, QArray | None]
     flops: int | None
     loops: tuple[Loop, ...]
     repeats: int

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 
@@ -67,6 +68,12 @@ class Value:
 
     array: Any
     trail: Trail | None = None
+
+    @property
+    def stored(self) -> QArray | None:
+        """The `QArray` whose entries it holds, if any."""
+        source = self.trail and self.trail.source
+        return source if isinstance(source, QArray) else None
 
     def transpose(self, order: Sequence[int]) -> "Value":
         return Value(self.array.transpose(order), self.trail and self.trail.transpose(order))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxquant.contraction import Contraction
+from jaxquant.formats import QArray
 from jaxquant.interpreter import compat, convolution, ragged
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import CONTROL_RULES
@@ -96,7 +97,7 @@ class Walker:
                 return rule(inner, eqn, operands, origins)
             if program := compat.without_hijax(eqn):
                 return inner.run(program, operands, origins)
-            found = inner._describe(eqn, origins)
+            found = inner._describe(eqn, operands, origins)
             multiply = self.handler(found)
             if multiply is keep:
                 with jax.named_scope(_KEPT):
@@ -127,17 +128,19 @@ class Walker:
             self.relevant[key] = any(self._is_relevant(eqn, rules) for eqn in program.jaxpr.eqns)
         return self.relevant[key]
 
-    def _describe(self, eqn: Any, origins: Sequence[Origin]) -> Found:
+    def _describe(self, eqn: Any, operands: Sequence[Value], origins: Sequence[Origin]) -> Found:
         name = eqn.primitive.name
         avals = tuple(atom.aval for atom in eqn.invars)
         result = eqn.outvars[0].aval if eqn.outvars else None
         weights = prepared = (False, False)
         keys, flops = ("", ""), None
+        stored: tuple[QArray | None, QArray | None] = (None, None)
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         if name in _CONTRACTIONS:
             avals, origins = avals[:2], origins[:2]
             weights = (origins[0].is_weight, origins[1].is_weight)
             prepared = (origins[0].prepared, origins[1].prepared)
+            stored = (operands[0].stored, operands[1].stored)
             keys = (origins[0].key * weights[0], origins[1].key * weights[1])
             flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
@@ -159,6 +162,7 @@ class Walker:
             weights=weights,
             keys=keys,
             prepared=prepared,
+            stored=stored,
             flops=flops,
             loops=self.loops,
             repeats=self.repeats,

@@ -17,7 +17,7 @@ LAYERS = [
     ["primitive"],
     ["replacer"],
     ["transform"],
-    ["storage", "products"],
+    ["storage", "products", "trees"],
     ["ptq"],
     ["analysis", "interchange"],
     ["cli"],
