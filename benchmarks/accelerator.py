@@ -20,9 +20,8 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import Candidate
 from benchmarks.timing import Row, installed, publish, race
-from jaxquant.backends import Dispatcher
+from jaxquant.backends import Dispatcher, Target
 from jaxquant.backends.workloads import workloads
-from jaxquant.contraction import Target
 
 # Calls in one sample. They are queued together, so that waiting for the device is paid once.
 CALLS = 8

@@ -17,8 +17,8 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, megabytes, product_error
 from benchmarks.timing import Row, installed, publish
-from jaxquant.backends import Dispatcher
-from jaxquant.contraction import Contraction, Target
+from jaxquant.backends import Dispatcher, Target
+from jaxquant.contraction import Contraction
 
 SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), (1, 4096, 11008))
 SPECS = ("int8", "w=int4/128,a=int8", "w=int4/128")

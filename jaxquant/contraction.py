@@ -1,4 +1,4 @@
-"""One contraction, and the two protocols that compute it.
+"""One contraction, as schemes and backends see it.
 
 Convolutions and ragged products are rearranged into a `dot_general` before they get here, so
 schemes and backends see nothing else. Side 0 is the lhs and side 1 the rhs. A *row* of either
@@ -11,15 +11,11 @@ side is one vector along its contracted axes.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
-
-from jaxquant.formats.rounding import Step
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -35,12 +31,17 @@ class Contraction:
     """The shapes of a `dot_general`, and the dtype of its result.
 
     Under `jax.export`, sizes may be symbolic: test `isinstance(size, int)` before comparing.
+
+    Attributes:
+        operand_dtype: The type that the operands had in common before a scheme rounded or
+            transformed them, if that is known.
     """
 
     lhs_shape: Shape
     rhs_shape: Shape
     dimension_numbers: DimensionNumbers
     dtype: np.dtype
+    operand_dtype: np.dtype | None = None
 
     def shape(self, side: int) -> Shape:
         return (self.lhs_shape, self.rhs_shape)[side]
@@ -102,11 +103,16 @@ class Contraction:
         return x.transpose(self.order(side)).reshape(shape)
 
     def from_matrix(self, x: jax.Array, side: int) -> jax.Array:
-        """The inverse of `matrix`."""
+        """The inverse of `matrix` and of `view`."""
         batch, free, contracted = self.groups(side)
         shape = [self.shape(side)[a] for a in batch + free]
-        shape += [1 if x.shape[2] == 1 else self.shape(side)[a] for a in contracted]
+        shape += [1 if x.shape[-1] == 1 else self.shape(side)[a] for a in contracted]
         return x.reshape(shape).transpose(np.argsort(self.order(side)).tolist())
+
+    def view(self, x: jax.Array, side: int) -> jax.Array:
+        """An operand as (batch..., free..., K). Only contracted axes merge, so shardings last."""
+        lead = [self.shape(side)[a] for a in self.batch(side) + self.free(side)]
+        return x.transpose(self.order(side)).reshape(*(lead or [1]), self.k)
 
     def grouped(self, side: int) -> "Contraction":
         """The same product, with one side's axes in the order of `groups`, as if prepared."""
@@ -116,7 +122,7 @@ class Contraction:
         for axes in (contracted, batch):
             axes[side] = tuple(map(order.index, axes[side]))
         dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
-        return Contraction(shapes[0], shapes[1], dims, self.dtype)
+        return Contraction(shapes[0], shapes[1], dims, self.dtype, self.operand_dtype)
 
     def as_matrices(self) -> "Contraction":
         """The same product of operands merged by `matrix`; its result is (batch, M, N)."""
@@ -148,87 +154,6 @@ class Contraction:
             dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
             result = Contraction(operands[0].shape, operands[1].shape, dims, self.dtype)
         return result, operands[0], operands[1]
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What a program is being lowered for.
-
-    Attributes:
-        platform: "cpu", "cuda", "rocm" or "tpu".
-        device_kind: As `jax.Device.device_kind`, or "" where it cannot be known.
-        partitioned: Whether the compiler may split arrays over devices. If so, avoid merging,
-            slicing or looping over axes, any of which may be sharded.
-    """
-
-    platform: str
-    device_kind: str = ""
-    partitioned: bool = False
-
-
-class Backend(Protocol):
-    """Multiplies plain arrays. `kernels.xla` is the reference and supports every call.
-
-    Ozaki's further calls are in `arithmetic.ozaki`. No call sees an empty array.
-    """
-
-    target: Target
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why no kernel at all can be used for this target, or None."""
-
-    def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, with the hint that all sites of one shape may share its compiled code."""
-
-    def quantize_rows(
-        self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns `to_codes` of each row, and its largest magnitude, finite if the row is.
-
-        Both keep the axes of `x`. The magnitudes are float32, or float64 if `x` is.
-        """
-
-    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        """The exact int32 product of int8 operands, for `c.k <= MAX_EXACT_TERMS`."""
-
-    def scaled_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
-    ) -> jax.Array:
-        """`rescale` of the product of two int8 or two fp8 operands, for any K, as `c.dtype`.
-
-        Steps hold one value per row, in the axes of their operand.
-        """
-
-    def block_scaled_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        """Sums each block's product times its two scales, as (batch, M, N) of `c.dtype`.
-
-        `c` is `as_matrices()`. Both operands are int8 or both fp8, with K a whole number of
-        blocks. Scales are float32 of shape (batch, rows, blocks).
-        """
-
-    def packed_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array | None,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        """The product with signed 4-bit weights, as (batch, M, N) of `c.dtype`.
-
-        `c` is `as_matrices()`. `rhs` is uint8 of shape (batch, N, K / 2): two's complement,
-        the even code in the low nibble. `rhs_scale` is float32 of shape (batch, N, blocks), with
-        K a whole number of blocks of even length. `lhs` is float with no scale, or int8 with a
-        float32 scale of shape (batch, M, 1).
-        """
 
 
 class Scheme(Protocol):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxquant.backends import BACKENDS
+from jaxquant.backends import choices
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind, Rescaling
@@ -88,8 +88,8 @@ class Plan:
             "rescaling": _read_rescaling(rescaling),
             "min_flops": min_flops,
         }
-        if backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but got {backend!r}.")
+        if backend not in choices():
+            raise ValueError(f"backend must be one of {', '.join(choices())}, but got {backend!r}.")
         if not isinstance(min_flops, (int, float, np.integer)) or not min_flops >= 0:
             raise ValueError(f"min_flops must be a number, 0 or more, but got {min_flops!r}.")
         if isinstance(rules, Plan):

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant import primitive
+from jaxquant.backends import Target
 from jaxquant.backends.pallas.launch import vary
-from jaxquant.contraction import Scheme, Target
+from jaxquant.contraction import Scheme
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
 from jaxquant.notices import warn
@@ -190,7 +191,8 @@ class Replacer:
                 f"Cannot compute {where(found)} in {recipe.forward}: {error}"
             ) from None
         if self.listing:
-            notes = [scheme.note(call.contraction), *_preparation(product, found, prepared)]
+            notes = [scheme.note(call.contraction), self.sites[index].note]
+            notes += _preparation(product, found, prepared)
             notes += ["static scales"] if static is not None else []
             note = "; ".join(filter(None, notes)) or None
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
@@ -217,7 +219,8 @@ class Replacer:
             call = dataclasses.replace(call, recipe=dataclasses.replace(call.recipe, backend="xla"))
         target = dataclasses.replace(target, partitioned=target.partitioned and not found.manual)
         backend = primitive.rehearse(call, operands, target)
-        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend)
+        note = "; ".join(backend.remarks) if self.listing else None
+        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend.name, note=note)
 
     def warn_of_idle_patterns(self) -> None:
         """Warns of each pattern, and of static scales, that had no effect."""

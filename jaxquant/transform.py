@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxquant.contraction import Target
+from jaxquant.backends import Target
 from jaxquant.interpreter import compat, interpret, staged, trace_only
 from jaxquant.interpreter.leaves import is_array
 from jaxquant.notices import brief, warn

@@ -1,5 +1,7 @@
 """The backends, and the choice between them."""
 
-from jaxquant.backends.dispatch import BACKENDS, Dispatcher
+from jaxquant.backends.base import Target
+from jaxquant.backends.dispatch import Dispatcher
+from jaxquant.backends.select import Selector, choices
 
-__all__ = ["BACKENDS", "Dispatcher"]
+__all__ = ["Dispatcher", "Selector", "Target", "choices"]

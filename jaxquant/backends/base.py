@@ -7,13 +7,38 @@ operand or result is empty.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
+from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid
 
 _STATIC = {"static": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is being lowered for.
+
+    Attributes:
+        platform: "cpu", "cuda", "rocm" or "tpu".
+        device_kind: As `jax.Device.device_kind`, or "" where it cannot be known.
+        partitioned: Whether the compiler may split arrays over devices. If so, avoid merging,
+            slicing or looping over axes, any of which may be sharded.
+        portable: Whether the program may run in another process or on another platform, as one
+            made by `jax.export` may.
+    """
+
+    platform: str
+    device_kind: str = ""
+    partitioned: bool = False
+    portable: bool = False
+
+    @property
+    def one_cpu(self) -> bool:
+        """Whether this is a CPU that holds every array whole."""
+        return self.platform == "cpu" and not self.partitioned
 
 
 @jax.tree_util.register_dataclass
@@ -70,3 +95,30 @@ class Declined:
     """Why a backend cannot do a job."""
 
     reason: str
+
+
+class Backend(Protocol):
+    """A family of kernels. To be used, it is listed in `select.BACKENDS`.
+
+    Kernels are traced with 64-bit types enabled, so they must name every dtype. They are never
+    differentiated or batched.
+    """
+
+    @property
+    def name(self) -> str:
+        """What the listing calls it. "cpu", "gpu" and "tpu" are asked only on such a device."""
+
+    def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel | Declined:
+        """`run(x)` rounds one side of `c`, and returns it as `Quantized`."""
+
+    def matmul(
+        self, c: Contraction, lhs: Operand, rhs: Operand, target: Target
+    ) -> Kernel | Declined:
+        """`run(lhs, rhs)` returns the product, of shape `c.out_shape` and type `c.dtype`.
+
+        Whether a side comes as `Floats`, or as the `Quantized` that rounding them gives, must
+        change no bit of it.
+        """
+
+    def ozaki(self, c: Contraction, recipe: Any, target: Target) -> Any:
+        """The `Passes` of an emulated product, or `Declined`."""

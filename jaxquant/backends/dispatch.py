@@ -14,9 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant.backends.base import Target
 from jaxquant.backends.pallas.kernels import CALLS, FEW_ROWS, PRODUCTS, Kernels
-from jaxquant.backends.xla import Xla
-from jaxquant.contraction import Contraction, Target
+from jaxquant.backends.xla.blocks import Products
+from jaxquant.backends.xla.ozaki import OzakiProducts
+from jaxquant.contraction import Contraction
 
 BACKENDS = ("auto", "xla", "pallas", "interpret:gpu", "interpret:tpu")
 
@@ -26,6 +28,10 @@ _OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _TINY = 32
 # The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
 _LINE, _SHORTEST_ROW = 128, 512
+
+
+class Xla(Products, OzakiProducts):
+    pass
 
 
 class Dispatcher:
@@ -56,6 +62,7 @@ class Dispatcher:
         self.target = target
         self.name = "xla"
         self.reason = self.obstacle or "its format has no 8-bit or packed 4-bit product"
+        self.remarks: list[str] = []
         self.used: set[str] = set()
 
     def __getattr__(self, call: str) -> Callable[..., Any]:

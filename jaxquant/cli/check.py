@@ -5,9 +5,8 @@ import argparse
 import jax
 import numpy as np
 
-from jaxquant.backends import Dispatcher
+from jaxquant.backends import Dispatcher, Target
 from jaxquant.backends.workloads import Workload, workloads
-from jaxquant.contraction import Target
 from jaxquant.timing import race
 
 _SIZE, _INTERPRETED_SIZE = 4096, 128

@@ -25,7 +25,7 @@ class Recipe:
         forward: The precision of the product itself.
         backward: The precisions of the gradients of an input and of a weight.
         weights: Whether the lhs and the rhs are weights.
-        backend: One of `kernels.BACKENDS`.
+        backend: One of `backends.choices()`.
         rescaling: Overrides the target's choice.
         site: Names the site in errors. Left empty where lowering cannot fail, so that like
             sites share one lowering.

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends import Dispatcher
-from jaxquant.contraction import Target
+from jaxquant.backends import Dispatcher, Selector, Target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import compat
 from jaxquant.primitive.call import Call, dot_p
 from jaxquant.schemes import training
 
 
-def expand(call: Call, backend: Dispatcher, *operands: Any) -> jax.Array:
+def expand(call: Call, backend: Any, *operands: Any) -> jax.Array:
     """What the primitive computes on `backend`. Trace it with 64-bit types enabled."""
     c, recipe = call.contraction, call.recipe
     lhs, rhs, static, key, rounded, _ = call.tree.unflatten(operands)
@@ -56,18 +55,25 @@ def _scheme_settings() -> Iterator[None]:
         yield
 
 
-def rehearse(call: Call, operands: Sequence[Any], target: Target) -> str:
-    """Traces the expansion, to raise its errors early and to name its backend."""
-    backend = Dispatcher(call.recipe.backend, target)
+def _selector(call: Call, target: Target) -> Any:
+    select = Dispatcher if call.recipe.forward.variant else Selector
+    return select(call.recipe.backend, target)
+
+
+def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
+    """Traces the expansion, to raise its errors early and to learn its backend."""
+    backend = _selector(call, target)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
     with _scheme_settings():
         jax.eval_shape(functools.partial(expand, call, backend), *shapes)
-    return backend.name
+    return backend
 
 
 def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    target = Target(platform, *compat.lowering_devices(ctx, platform))
-    backend = Dispatcher(call.recipe.backend, target)
+    module = ctx.module_context
+    portable = module.lowering_parameters.for_export or len(module.platforms) > 1
+    target = Target(platform, *compat.lowering_devices(ctx, platform), portable)
+    backend = _selector(call, target)
     with _scheme_settings():
         return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
 

@@ -1,8 +1,7 @@
 import jax
 import pytest
 
-from jaxquant.backends import Dispatcher
-from jaxquant.contraction import Target
+from jaxquant.backends import Dispatcher, Target
 
 
 @pytest.fixture(params=["xla", "interpret:gpu", "interpret:tpu"])

@@ -11,9 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends import Dispatcher
+from jaxquant.backends import Dispatcher, Target
 from jaxquant.backends.workloads import workloads
-from jaxquant.contraction import Target
 from tests.backends import offline
 
 pytestmark = pytest.mark.compile

@@ -10,10 +10,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends import Dispatcher
+from jaxquant.backends import Dispatcher, Target
 from jaxquant.backends.workloads import workloads
 from jaxquant.cli import check
-from jaxquant.contraction import Target
 
 needs_gpu_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 H100 = "NVIDIA H100 80GB HBM3"

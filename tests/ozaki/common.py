@@ -9,8 +9,8 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
-from jaxquant.backends import Dispatcher
-from jaxquant.contraction import Contraction, Target
+from jaxquant.backends import Dispatcher, Target
+from jaxquant.contraction import Contraction
 
 MATMUL = (((1,), (0,)), ((), ()))
 

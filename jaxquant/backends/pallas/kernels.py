@@ -22,7 +22,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant.backends.pallas.launch import Launcher
-from jaxquant.backends.xla import Xla
+from jaxquant.backends.xla.blocks import Products
+from jaxquant.backends.xla.ozaki import OzakiProducts
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale
 from jaxquant.multiword import Code, Scale, Slices
@@ -35,11 +36,13 @@ CALLS = *PRODUCTS, "quantize_rows", "ozaki_split", "ozaki_join"
 FEW_ROWS = 64
 # No uint8: wgmma would silently take it as signed.
 _CODES = jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2
+# The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
+_LINE, _SHORTEST_ROW = 128, 512
 _Vectors = Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels(Xla):
+class Kernels(Products, OzakiProducts):
     """Makes any call of `CALLS` that it does not decline.
 
     It extends the reference for sums too long for int32 and results that a kernel cannot store.
@@ -48,19 +51,14 @@ class Kernels(Xla):
 
     device: Any
     launch: Launcher
+    insist: bool = True
 
     def declines(self, call: str, c: Contraction, *args: Any) -> str | None:
         """Why no kernel can make this call, or None if one can."""
         if not c.is_concrete:
             return "its shapes are symbolic"
         if call == "quantize_rows":
-            x, side, _, dtype = args
-            if x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32) or dtype not in _CODES:
-                return f"no kernel rounds {x.dtype} to {jnp.dtype(dtype)}"
-            fits = self.device.can_quantize(
-                c.k, self._storable(x.dtype).itemsize, _by_columns(c, side)
-            )
-            return None if fits else "its rows cannot be read in one pass"
+            return self.cannot_quantize(c, *args[:2])
         if call in ("dot", "scaled_dot", "block_scaled_dot"):
             types = args[0].dtype, args[1].dtype
             if not all(t in _CODES for t in types) or types.count(jnp.int8) == 1:
@@ -71,12 +69,28 @@ class Kernels(Xla):
             return f"kernels on this device have no {args[2].fine.dtype}"
         return None
 
+    def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
+        """Why no kernel can round this side, if so."""
+        if not c.is_concrete:
+            return "its shapes are symbolic"
+        if x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            return f"no kernel rounds {x.dtype}"
+        fits = self.device.can_quantize(c.k, self._storable(x.dtype).itemsize, _by_columns(c, side))
+        return None if fits else "its rows cannot be read in one pass"
+
+    def slow_to_quantize(self, c: Contraction) -> str | None:
+        """Why XLA should round a side faster, if so."""
+        awkward = c.k % _LINE or c.k < _SHORTEST_ROW
+        return "its rows are short, or would have to be padded" if awkward else None
+
     def _storable(self, dtype: DTypeLike) -> Any:
         return jnp.dtype(dtype if dtype in self.device.FLOATS else jnp.float32)
 
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
+        if self.cannot_quantize(c, x, side) or (self.slow_to_quantize(c) and not self.insist):
+            return super().quantize_rows(c, x, side, limit, dtype)
         rows = c.matrix(x, side).astype(self._storable(x.dtype))
         codes, amax = self.device.quantize(self.launch, rows, limit, dtype, _by_columns(c, side))
         return c.from_matrix(codes, side), c.from_matrix(amax, side)

@@ -1,8 +1,25 @@
 """The reference backend: every call, on every platform, in plain XLA operations."""
 
-from jaxquant.backends.xla.blocks import BlockProducts
-from jaxquant.backends.xla.ozaki import OzakiProducts
+import functools
+
+from jaxquant.backends.base import Floats, Kernel, Operand, Target
+from jaxquant.backends.xla.blocks import Products
+from jaxquant.backends.xla.matmul import multiply, note_on
+from jaxquant.backends.xla.operands import Side
+from jaxquant.backends.xla.routes import choose_route
+from jaxquant.contraction import Contraction
 
 
-class Xla(BlockProducts, OzakiProducts):
-    """All of the backend calls."""
+class Xla:
+    """A `Backend` that declines nothing."""
+
+    name = "xla"
+
+    def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel:
+        return Kernel(lambda x: Side(c, side, x, Products(target)).quantized())
+
+    def matmul(self, c: Contraction, lhs: Operand, rhs: Operand, target: Target) -> Kernel:
+        products, formats = Products(target), (lhs.format, rhs.format)
+        route = choose_route(c, formats)
+        run = functools.partial(multiply, products, c, route)
+        return Kernel(run, note_on(products, c, route, formats))

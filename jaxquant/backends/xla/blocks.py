@@ -23,8 +23,8 @@ from jaxquant.formats.packing import unpack
 _PRODUCTS_PER_TILE = 2**21
 
 
-class BlockProducts(RowProducts):
-    """`block_scaled_dot` and `packed_dot` of the `Backend` protocol."""
+class Products(RowProducts):
+    """Adds products of (batch, rows, K) matrices, with scales of shape (batch, rows, blocks)."""
 
     def block_scaled_dot(
         self,
@@ -34,30 +34,35 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        if self._has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
+        """Sums each block's product times its two float32 scales, as (batch, M, N) of `c.dtype`.
+
+        Both operands are int8 or both fp8, with K a whole number of blocks.
+        """
+        if self.has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
             swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
             return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
         length, on_cpu = c.k // rhs_scale.shape[2], self.target.platform == "cpu"
-        if lhs.dtype == jnp.int8 and self._sums_by_blocks(c, rhs_scale):
+        if lhs.dtype == jnp.int8 and self.sums_by_blocks(c, 0, length):
             sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2])
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
         native = lhs.dtype == jnp.int8 or not on_cpu
         if native and length >= LONG_BLOCK and not self.target.partitioned:
-            tiled = on_cpu and c.is_concrete and not self._has_few_rows(c)
+            tiled = on_cpu and c.is_concrete and not self.has_few_rows(c)
             product = self._tile_by_tile if tiled else self._block_by_block
             return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         x = self._scaled(lhs, lhs_scale)
-        if on_cpu and self._has_few_rows(c):
+        if on_cpu and self.has_few_rows(c):
             return few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
         w = self._scaled(rhs, rhs_scale)
         return matrix_dot(x, w, jnp.float32, lax.Precision.HIGHEST).astype(c.dtype)
 
-    def _has_few_rows(self, c: Contraction, side: int = 0) -> bool:
-        return c.is_concrete and c.shape(side)[1] <= FEW_ROWS and not self.target.partitioned
+    def has_few_rows(self, c: Contraction, side: int = 0) -> bool:
+        return c.is_concrete and c.matrix_shape(side)[1] <= FEW_ROWS and not self.target.partitioned
 
-    def _sums_by_blocks(self, c: Contraction, scale: jax.Array) -> bool:
-        return self._has_few_rows(c) and thin.suits_blocks(c.lhs_shape[1], c.k // scale.shape[2])
+    def sums_by_blocks(self, c: Contraction, side: int, length: int) -> bool:
+        """Whether this side's int8 rows are so few that each block gets an integer sum."""
+        return self.has_few_rows(c, side) and thin.suits_blocks(c.matrix_shape(side)[1], length)
 
     def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         values = as_float32(x) if self.target.platform == "cpu" else x.astype(jnp.float32)
@@ -122,16 +127,20 @@ class BlockProducts(RowProducts):
         lhs_scale: jax.Array | None,
         rhs_scale: jax.Array,
     ) -> jax.Array:
+        """The product with signed 4-bit weights, as (batch, M, N) of `c.dtype`.
+
+        `rhs` is uint8 of shape (batch, N, K / 2), with K a whole number of blocks of even length.
+        `lhs` is float with no scale, or int8 with a float32 scale of shape (batch, M, 1).
+        """
         on_cpu = self.target.platform == "cpu"
-        if lhs_scale is not None and self._sums_by_blocks(c, rhs_scale):
+        if lhs_scale is not None and self.sums_by_blocks(c, 0, c.k // rhs_scale.shape[2]):
             sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
-        if self._has_few_rows(c):
+        if self.has_few_rows(c):
             x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
             tile = thin.CACHED_TILE if on_cpu else thin.LARGE_TILE
             return thin.float_dot(x, rhs, [rhs_scale], _scaled_nibbles, tile).astype(c.dtype)
-        alone = on_cpu and not self.target.partitioned
-        codes = (unpack_on_cpu if alone else unpack)(rhs, 4, c.k, signed=True)
+        codes = (unpack_on_cpu if self.target.one_cpu else unpack)(rhs, 4, c.k, signed=True)
         if lhs_scale is not None:
             lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
             return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.backends.base import Target
 from jaxquant.backends.xla import thin
 from jaxquant.backends.xla.peaks import peak, peak_on_cpu
 from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot, stored
-from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Target
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale, to_codes, widen
 from jaxquant.formats.scales import FP8
 
@@ -23,26 +24,31 @@ _CUBLAS_ALIGNMENT = 16
 
 @dataclasses.dataclass(frozen=True)
 class RowProducts:
-    """`compiled_once`, `quantize_rows`, `dot` and `scaled_dot` of the `Backend` protocol."""
+    """Products of plain arrays. A device's kernels override those that they can make."""
 
     target: Target
 
     def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, with the hint that all sites of one shape may share its compiled code."""
         # XLA's passes over inlined copies would be most of a deep model's compilation.
         inline = getattr(jax, "Inline", None)  # From jax 0.11.
-        if inline is None or self.target.platform != "cpu" or self.target.partitioned:
+        if inline is None or not self.target.one_cpu:
             return fn
         return jax.jit(fn, inline=inline.XLA_LATE)
 
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
+        """Returns `to_codes` of each row, and its largest magnitude, finite if the row is.
+
+        Both keep the axes of `x`. The magnitudes are float32, or float64 if `x` is.
+        """
         x = widen(x)
-        alone = self.target.platform == "cpu" and not self.target.partitioned
-        amax = (peak_on_cpu if alone else peak)(x, c.contracted(side))
+        amax = (peak_on_cpu if self.target.one_cpu else peak)(x, c.contracted(side))
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """Of int8, the exact int32 product, for `c.k <= MAX_EXACT_TERMS`. Of fp8, float32."""
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
         if self.target.partitioned or self.target.platform == "tpu" or not c.is_concrete:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
@@ -52,15 +58,12 @@ class RowProducts:
     def scaled_dot(
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
     ) -> jax.Array:
+        """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
         if lhs.dtype != jnp.int8 or c.k <= MAX_EXACT_TERMS:
             total = self.dot(c, lhs, rhs)
         else:
             total = self._long_dot(c, lhs, rhs, lhs_step.fine.dtype)
-        steps = [
-            Step(*(c.spread(factor, side) for factor in step))
-            for side, step in enumerate((lhs_step, rhs_step))
-        ]
-        return rescale(total, *steps).astype(c.dtype)
+        return rescaled(c, total, lhs_step, rhs_step)
 
     def _long_dot(
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike
@@ -71,6 +74,12 @@ class RowProducts:
         low = (pieces & 0xFFFF).sum(0, dtype=jnp.int32)
         high = (pieces >> 16).sum(0, dtype=jnp.int32) + (low >> 16)
         return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
+
+
+def rescaled(c: Contraction, total: jax.Array, *steps: Step) -> jax.Array:
+    """`rescale` to `c.dtype`. Each side's step has one value per row, in that side's axes."""
+    spread = (Step(*(c.spread(part, side) for part in step)) for side, step in enumerate(steps))
+    return rescale(total, *spread).astype(c.dtype)
 
 
 def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -13,23 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends.xla import thin
-from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK
-from jaxquant.contraction import MAX_EXACT_TERMS, Backend, Contraction
-from jaxquant.formats import Format, Integer, packing
-from jaxquant.formats.blocks import pad_last
-from jaxquant.formats.floats import invert
-from jaxquant.formats.rounding import Step, rescale, split_step
-from jaxquant.schemes.quantized_operands import (
+from jaxquant.backends.int8_form import (
     Linear,
     Rounded,
     block_length,
     fp8_type,
-    from_view,
-    is_plain_int8,
     linear,
     runs_as_int8,
 )
+from jaxquant.backends.xla.blocks import Products
+from jaxquant.backends.xla.rows import rescaled
+from jaxquant.backends.xla.tiles import FEW_ROWS
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats import Format, Integer, packing
+from jaxquant.formats.blocks import pad_last
+from jaxquant.formats.floats import invert
+from jaxquant.formats.rounding import Step, split_step
 
 # Below this, scaling each block's product costs more than dequantizing.
 SHORTEST_BLOCK = 8
@@ -110,60 +109,35 @@ def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
     return Route("blocks", carrier, length)
 
 
-def note_on(c: Contraction, formats: Sequence[Format | None]) -> str | None:
-    """Says where a contraction is not computed by 8-bit products."""
-    route = choose_route(c, formats)
-    if route.kind == "dequantized":
-        return f"dequantized: {route.reason}"
-    if route.kind != "rows" and c.is_concrete:
-        rows = [c.matrix_shape(side)[1] for side in (0, 1)]
-        packed, length = route.kind == "packed", route.length or c.k
-        few = rows[1 - route.weight] if packed else min(rows)
-        unpacked = [formats[1 - route.weight]] if packed else formats
-        plain = all(f and is_plain_int8(f) and (packed or f.bits == 8) for f in unpacked)
-        if plain and thin.suits_blocks(few, length):
-            return None
-        if packed and few <= FEW_ROWS:
-            return "4-bit weights are dequantized while they are read"
-    if None in formats:
-        return "dequantized: only one operand is rounded"
-    if route.kind != "rows" and (length := route.length or c.k) < LONG_BLOCK:
-        return f"dequantized on the xla backend: blocks of {length} are short"
-    return None
+def common_steps(*forms: Linear) -> list[Step]:
+    """The steps of both sides, in the wider of their types."""
+    wider = jnp.result_type(*(x.step.fine.dtype for x in forms))
+    return [Step(*(part.astype(wider) for part in x.step)) for x in forms]
 
 
-def in_own_axes(c: Contraction, x: Linear, side: int) -> Linear:
-    """A linear form with one block to a row, moved from its view to the operand's axes."""
-    planes = [(weight, from_view(c, plane, side)) for weight, plane in x.planes]
-    step = Step(*(from_view(c, part, side, per_row=True) for part in x.step))
-    zero = None if x.zero is None else from_view(c, x.zero, side, per_row=True)
-    return Linear(planes, step, zero, None, x.small)
-
-
-def by_rows(c: Contraction, lhs: Linear, rhs: Linear, backend: Backend) -> jax.Array:
+def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax.Array:
     """One exact integer sum for each result, then rescaled. Operands are in their own axes."""
-    wider = jnp.promote_types(lhs.step.fine.dtype, rhs.step.fine.dtype)
-    steps = [Step(*(part.astype(wider) for part in x.step)) for x in (lhs, rhs)]
+    steps = common_steps(lhs, rhs)
     if lhs.zero is None and rhs.zero is None:
-        return backend.scaled_dot(c, lhs.planes[0][1], rhs.planes[0][1], *steps)
+        return products.scaled_dot(c, lhs.planes[0][1], rhs.planes[0][1], *steps)
     narrow = lhs.small and rhs.small and isinstance(c.k, int) and c.k <= _MAX_SHIFTED_TERMS
     dtype = jnp.int32 if narrow else jnp.int64
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         if not isinstance(c.k, int) or c.k <= MAX_EXACT_TERMS:
-            return backend.dot(c, a, b).astype(dtype)
-        return backend.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
+            return products.dot(c, a, b).astype(dtype)
+        return products.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
 
     def row_sums(x: Linear, side: int) -> jax.Array:
         short = jnp.int32 if isinstance(c.k, int) and c.k < 2**24 else dtype
-        if backend.target.platform == "cpu" and narrow and not backend.target.partitioned:
+        if products.target.one_cpu and narrow:
             # A product with one row of ones is several times faster there than a reduction.
             free = c.free(1 - side)
             shape = tuple(1 if a in free else n for a, n in enumerate(c.shape(1 - side)))
             (weight, plane), ones = x.planes[0], jnp.ones(shape, jnp.int8)
             a, b = (ones, plane) if side else (plane, ones)
             one = dataclasses.replace(c, lhs_shape=a.shape, rhs_shape=b.shape)
-            return weight * backend.dot(one, a, b)
+            return weight * products.dot(one, a, b)
         sums = [(w, p.sum(c.contracted(side), short, keepdims=True)) for w, p in x.planes]
         return c.spread(jnp.asarray(sum(w * s.astype(dtype) for w, s in sums)), side)
 
@@ -174,8 +148,7 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, backend: Backend) -> jax.A
         total -= z * row_sums(lhs, 0)
     if lhs.zero is not None:
         total -= c.spread(lhs.zero.astype(dtype), 0) * (row_sums(rhs, 1) - c.k * z)
-    spread = [Step(*(c.spread(part, side) for part in steps[side])) for side in (0, 1)]
-    return rescale(total, *spread).astype(c.dtype)
+    return rescaled(c, total, *steps)
 
 
 class _Blocked(NamedTuple):
@@ -243,7 +216,7 @@ def _padded(lhs: jax.Array, rhs: jax.Array) -> Contraction:
 
 
 def by_blocks(
-    c: Contraction, operands: Sequence[Rounded], route: Route, backend: Backend
+    c: Contraction, operands: Sequence[Rounded], route: Route, products: Products
 ) -> jax.Array:
     """One 8-bit product for each block, scaled and summed in float32."""
     length = route.length or c.k
@@ -253,7 +226,7 @@ def by_blocks(
     )
     assert lhs.scale is not None and rhs.scale is not None
     total = sum(
-        backend.block_scaled_dot(_padded(a, b), a, b, v * lhs.scale, w * rhs.scale)
+        products.block_scaled_dot(_padded(a, b), a, b, v * lhs.scale, w * rhs.scale)
         for v, a in lhs.planes
         for w, b in rhs.planes
     )
@@ -261,7 +234,7 @@ def by_blocks(
 
 
 def by_nibbles(
-    c: Contraction, weight: Rounded, other: Linear | jax.Array, route: Route, backend: Backend
+    c: Contraction, weight: Rounded, other: Linear | jax.Array, route: Route, products: Products
 ) -> jax.Array:
     """The product with 4-bit integers that stay packed. `other` is a view, or its linear form."""
     side, length = route.weight, route.length or c.k + c.k % 2
@@ -279,7 +252,7 @@ def by_nibbles(
     assert scale is not None
     total = jnp.asarray(
         sum(
-            backend.packed_dot(
+            products.packed_dot(
                 _padded(a, plane),
                 a,
                 packed,
@@ -292,11 +265,3 @@ def by_nibbles(
     if side == 0:
         return _finish(c, total.swapaxes(1, 2), w, x, length)
     return _finish(c, total, x, w, length)
-
-
-def in_floats(c: Contraction, lhs: jax.Array, rhs: jax.Array, exact: bool) -> jax.Array:
-    """The float product of operands in their own axes."""
-    precision = lax.Precision.HIGHEST if exact else None
-    total = jnp.promote_types(lhs.dtype, jnp.float32)
-    product = lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total)
-    return product.astype(c.dtype)

@@ -5,31 +5,17 @@ The planes are signed int8 or fp8: one, or two for 16-bit codes. The rest hold o
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Format, Grid, Vectors, blocks, codec, scales, vectors
 from jaxquant.formats.floats import split
 from jaxquant.formats.rounding import Step
-
-
-def to_view(c: Contraction, x: jax.Array, side: int) -> jax.Array:
-    """An operand as (batch..., free..., K): only contracted axes merge, so shardings survive."""
-    lead = [c.shape(side)[a] for a in c.batch(side) + c.free(side)]
-    return x.transpose(c.order(side)).reshape(*(lead or [1]), c.k)
-
-
-def from_view(c: Contraction, x: jax.Array, side: int, per_row: bool = False) -> jax.Array:
-    """A view or a matrix, or one value for each of its rows, back in the operand's own axes."""
-    shape = [c.shape(side)[a] for a in c.batch(side) + c.free(side)]
-    shape += [1 if per_row else c.shape(side)[a] for a in c.contracted(side)]
-    return x.reshape(shape).transpose(np.argsort(c.order(side)).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +27,12 @@ class Rounded:
     grid: Grid
     shape: tuple[int, ...]
     packed: jax.Array | None = None
+
+    def per_block(self, values: jax.Array, name: str, length: int | None) -> jax.Array:
+        """The parameter of this name, with one value for every `length` entries of a row."""
+        block, finer = self.format.blocks.get(name, (None, None)), (1, length)
+        values = blocks.refine(values, block, finer, self.shape)
+        return jnp.broadcast_to(values, blocks.counts(self.shape, finer))
 
 
 def _doubling(format: Format) -> int:
@@ -152,12 +144,8 @@ def linear(x: Rounded, carrier: str, length: int | None) -> Linear:
 
     The carrier is "int8", "fp8", or "int4" for codes that are only made signed.
     """
-    format, element, finer = x.format, x.format.element, (1, length)
-
-    def per_block(values: jax.Array, name: str) -> jax.Array:
-        values = blocks.refine(values, format.blocks.get(name, (None, None)), finer, x.shape)
-        return jnp.broadcast_to(values, blocks.counts(x.shape, finer))
-
+    format, element = x.format, x.format.element
+    per_block = functools.partial(x.per_block, length=length)
     excess, unit, codes = None, 1.0, x.codes
     if isinstance(element, Vectors):
         codes = vectors.look_up(codes, x.grid.codebook, element, x.shape[-1])

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxquant.backends.int8_form import Linear, Rounded, block_length
+from jaxquant.backends.xla.routes import SHORTEST_BLOCK, common_steps, has_few_rows
+from jaxquant.backends.xla.rows import rescaled
 from jaxquant.backends.xla.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
 from jaxquant.formats.floats import invert
-from jaxquant.formats.rounding import Step, rescale
-from jaxquant.schemes.quantized_operands import Linear, Rounded, block_length
-from jaxquant.schemes.quantized_routes import SHORTEST_BLOCK, has_few_rows
 
 
 def _length(format: Format, k: int) -> int | None:
@@ -35,9 +35,7 @@ def applies(c: Contraction, format: Format | None, side: int) -> bool:
 
 def _per_block(c: Contraction, x: Rounded, side: int, values: jax.Array, name: str) -> jax.Array:
     """One of a grid's arrays as (batch, rows, blocks), for the blocks that share all of them."""
-    finer = (1, block_length(x.format, c.k, "floats"))
-    values = blocks.refine(values, x.format.blocks.get(name, (None, None)), finer, x.shape)
-    values = jnp.broadcast_to(values, blocks.counts(x.shape, finer))
+    values = x.per_block(values, name, block_length(x.format, c.k, "floats"))
     return values.reshape(*c.matrix_shape(side)[:2], -1)
 
 
@@ -144,6 +142,4 @@ def packed_product(
     x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
     packed = blocks.pad_last(weight.packed, group * bits // 8)
     total = integer_dot(x, packed, 1, functools.partial(packing.phases, bits=bits, signed=True))
-    wider = jnp.promote_types(*(form.step.fine.dtype for form in forms))
-    steps = (Step(*(c.spread(p.astype(wider), i) for p in f.step)) for i, f in enumerate(forms))
-    return rescale(_as_result(c, total, side), *steps).astype(c.dtype)
+    return rescaled(c, _as_result(c, total, side), *common_steps(*forms))
