@@ -12,7 +12,7 @@ import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from jaxquant.multiword import Moduli
 from jaxquant.schemes.ozaki import OzakiScheme, slices_like
-from tests.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
+from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
 
 
 @pytest.mark.parametrize("spec", ["ozaki1:4", "ozaki2"])

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 from tests.core.oracle import assert_close, assert_product, int_matmul, normal, round_rows
-from tests.core.test_nesting import PLACES, product
+from tests.interpreter.test_nesting import PLACES, product
 
 W, X, G = normal(0, 8, 8), normal(1, 8, 8), normal(2, 8, 8)
 int4 = jq.with_precision("int4")

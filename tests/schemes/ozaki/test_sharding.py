@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 from jaxquant.schemes.ozaki import scheme, tiles
-from tests.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
+from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
 
 FIXED = ["int8", "ozaki1:3", "ozaki2:6"]
 M, K, N = 16, 160, 24

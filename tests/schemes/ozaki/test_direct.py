@@ -10,7 +10,13 @@ import pytest
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact
 from jaxquant.schemes.ozaki import OzakiScheme
-from tests.ozaki.common import assert_bounded, assert_same_bits, matmul, operands, scheme_matmul
+from tests.schemes.ozaki.common import (
+    assert_bounded,
+    assert_same_bits,
+    matmul,
+    operands,
+    scheme_matmul,
+)
 
 DIRECT = jq.Rescaling.DIRECT
 # Float64, floor, and every way to make a power of two or to take a float apart.

@@ -12,7 +12,7 @@ from jax import lax
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from jaxquant.schemes.ozaki import OzakiScheme
-from tests.ozaki.common import (
+from tests.schemes.ozaki.common import (
     assert_bounded,
     assert_bounded_or_native,
     bound,

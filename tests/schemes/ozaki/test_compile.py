@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.backends.offline import compile_for, tpu_devices
-from tests.ozaki.common import matmul
+from tests.schemes.ozaki.common import matmul
 
 pytestmark = pytest.mark.compile
 

@@ -9,7 +9,7 @@ from jax import lax
 import jaxquant as jq
 from jaxquant.contraction import Contraction
 from jaxquant.schemes.ozaki import OzakiScheme, scheme, tiles
-from tests.ozaki.common import assert_same_bits, matmul, operands, scheme_matmul
+from tests.schemes.ozaki.common import assert_same_bits, matmul, operands, scheme_matmul
 
 
 @pytest.mark.parametrize("spec", ["int3", "ozaki1:3", "ozaki2:6"])

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.formats.ozaki import OzakiOperand
-from tests.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
+from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
 
 
 @pytest.mark.parametrize(("spec", "dtype"), [("ozaki", "float32"), ("ozaki1:3", "complex64")])
