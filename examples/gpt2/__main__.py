@@ -6,7 +6,6 @@ python -m examples.gpt2 book.txt --plan '{"*:h/*": "w=int4/128"}' --prepare --ge
 
 import argparse
 import functools
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,12 @@ import jax
 
 import jaxquant as jq
 from examples.gpt2 import measure, model
+from examples.plans import read_plan
 from jaxquant import tables
 
 _DEFAULT = '{"*head*": "native", "*": "int8"}'
 _CONTEXT = 1024
 _PROMPT = 32
-
-
-def read_plan(text: str) -> jq.Plan:
-    """A spec, a JSON object from patterns to specs, or the path of a saved plan."""
-    if text.endswith(".safetensors"):
-        return jq.Plan(jq.load(text))
-    if not text.lstrip().startswith("{"):
-        return jq.Plan(text)
-    try:
-        return jq.Plan(json.loads(text))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"--plan is not JSON ({error}). Write it as {_DEFAULT!r}.") from None
 
 
 def _arguments() -> argparse.Namespace:
@@ -41,7 +29,11 @@ def _arguments() -> argparse.Namespace:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("text", type=Path, help="a text file")
-    parser.add_argument("--plan", action="append", help=f"{read_plan.__doc__} May be repeated.")
+    parser.add_argument(
+        "--plan",
+        action="append",
+        help="a spec, a JSON object from patterns to specs, or a saved plan; may be repeated",
+    )
     parser.add_argument("--prepare", action="store_true", help="quantize weights ahead of time")
     parser.add_argument("--generate", type=int, default=0, metavar="N", help="also write N tokens")
     parser.add_argument("--windows", type=int, default=4, help="how many windows to score")

@@ -1,1 +1,1 @@
-"""SmolLM2, a Llama-style model whose layers are stacked for `scan`."""
+"""SmolLM2, a Llama-style model: with stacked layers for `scan`, and with a key-value cache."""

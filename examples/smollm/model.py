@@ -16,11 +16,12 @@ from examples.tokens import load_tokenizer
 
 Params = dict[str, Any]
 
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_WIDTH = 64
 _EPSILON = 1e-5
 
 
-def load(repository: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[Params, Any]:
+def load(repository: str = REPOSITORY) -> tuple[Params, Any]:
     """Downloads a SmolLM2 from the Hugging Face hub: its weights in float32, and its tokenizer."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
@@ -44,7 +45,7 @@ def load(repository: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[Param
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), params), tokenizer
 
 
-def _norm(weight: jax.Array, x: jax.Array) -> jax.Array:
+def norm(weight: jax.Array, x: jax.Array) -> jax.Array:
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + _EPSILON) * weight
 
 
@@ -75,12 +76,12 @@ def logits(params: Params, tokens: jax.Array) -> jax.Array:
 
     def layer(x: jax.Array, p: Params) -> tuple[jax.Array, None]:
         with jax.named_scope("attn"):
-            x = x + _attention(p, _norm(p["input_layernorm"], x), angles)
+            x = x + _attention(p, norm(p["input_layernorm"], x), angles)
         with jax.named_scope("mlp"):
-            y = _norm(p["post_attention_layernorm"], x)
+            y = norm(p["post_attention_layernorm"], x)
             y = jax.nn.silu(y @ p["gate_proj"].T) * (y @ p["up_proj"].T)
             return x + y @ p["down_proj"].T, None
 
     x, _ = lax.scan(layer, params["embed_tokens"][tokens], params["layers"])
     with jax.named_scope("head"):
-        return _norm(params["norm"], x) @ params["embed_tokens"].T
+        return norm(params["norm"], x) @ params["embed_tokens"].T
