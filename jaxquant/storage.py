@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant import files
 from jaxquant.formats import Format, tensorfile
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
@@ -24,7 +25,8 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 
-_VERSION = 1
+# The newest that is read. A file has the oldest version that can describe it.
+_VERSION = 2
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "jaxquant.crc32"
 _SHOWN = 5
 
@@ -62,7 +64,13 @@ def _spell(path: tuple[Key, ...]) -> str:
 
 def _checksum(x: np.ndarray) -> int:
     kind = f"{tensorfile.CODES[x.dtype]}{list(x.shape)}"
-    return zlib.crc32(tensorfile.as_bytes(x).data, zlib.crc32(kind.encode()))
+    return zlib.crc32(files.as_bytes(x).data, zlib.crc32(kind.encode()))
+
+
+def _version_of(format: Format | None) -> int:
+    if format is None or format.scale is None:
+        return 1
+    return 2 if format.scale.signed or format.superblocks or format.permuted else 1
 
 
 class _Writer:
@@ -70,6 +78,10 @@ class _Writer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        self.version = 1
+
+    def note(self, *formats: Format | None) -> None:
+        self.version = max([self.version, *map(_version_of, formats)])
 
     def array(self, x: Any, path: tuple[Key, ...]) -> Record:
         name, record = _spell(path), dict[str, Any](kind="array")
@@ -83,7 +95,7 @@ class _Writer:
             if not jnp.issubdtype(x.dtype, jnp.number) or x.dtype.kind in "mM":
                 raise TypeError(f"Cannot save {name}: it holds {x.dtype}, not numbers.")
             record["dtype"] = x.dtype.name
-            x = tensorfile.as_bytes(x).reshape(*x.shape, x.itemsize)
+            x = files.as_bytes(x).reshape(*x.shape, x.itemsize)
         while name in self.tensors or name == tensorfile.METADATA:
             name += "'"
         self.tensors[name] = x
@@ -96,17 +108,25 @@ class _Writer:
             return {"kind": "value", "value": x}
         if isinstance(x, Prepared):
             names = [field.name for field in dataclasses.fields(x)]  # type: ignore[arg-type]
+            if isinstance(x, QArray):  # Version 1 knows only the fields that every format has.
+                unused = {"outer_offset", "order"} - x.format.blocks.keys()
+                names = [name for name in names if name not in unused]
             fields = {name: self.record(getattr(x, name), (*path, name)) for name in names}
             return {"kind": "prepared", "class": type(x).__name__, "fields": fields}
         if isinstance(x, Plan):
             plan, arrays = x.to_dict()
+            backward = (p for _, pair in x.backward for p in pair)
+            for precision in (*(p for _, p in x.rules), *backward):
+                self.note(*precision.formats)
             tensors = {name: self.array(array, (*path, name)) for name, array in arrays.items()}
             return {"kind": "plan", "plan": plan, "arrays": tensors}
         if isinstance(x, Layout):
             return {"kind": "layout", "shape": x.shape, "axes": x.axes}
         if isinstance(x, ContractionPrecision):
+            self.note(*x.formats)
             return {"kind": "precision", "plan": Plan(x).to_dict()[0]}
         if isinstance(x, Format | np.dtype):
+            self.note(x if isinstance(x, Format) else None)
             return {"kind": "format" if isinstance(x, Format) else "dtype", "name": str(x)}
         if (children := _children(x)) is None:
             return {"kind": "omitted", "type": type(x).__name__}
@@ -139,7 +159,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     if record["kind"] == "omitted":
         raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
     text = json.dumps(record, separators=(",", ":"))
-    metadata = {_VERSION_KEY: _VERSION, _TREE_KEY: text, _CHECKSUM_KEY: zlib.crc32(text.encode())}
+    checksum = zlib.crc32(text.encode())
+    metadata = {_VERSION_KEY: writer.version, _TREE_KEY: text, _CHECKSUM_KEY: checksum}
     tensorfile.write(Path(path), writer.tensors, {k: str(v) for k, v in metadata.items()})
 
 
@@ -277,8 +298,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
     try:
-        with open(os.fspath(path), "rb") as file:
-            tree = _read(tensorfile.Reader(file))
+        tree = _read(tensorfile.Reader(path))
         if like is not None:
             return _shaped_like(tree, like)
         if omitted := [where for where, x in _leaves(tree) if type(x) is _Omitted]:

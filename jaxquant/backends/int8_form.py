@@ -34,6 +34,11 @@ class Rounded:
         values = blocks.refine(values, block, finer, self.shape)
         return jnp.broadcast_to(values, blocks.counts(self.shape, finer))
 
+    def offsets(self, length: int | None) -> jax.Array:
+        """The zero point or float offset of each block of `length`."""
+        name = "scale" if self.format.shares_byte else "offset"
+        return self.per_block(codec.offsets(self.format, self.grid, self.shape), name, length)
+
 
 def _doubling(format: Format) -> int:
     """2 if levels are odd halves, which run as odd integers at half the step."""
@@ -169,7 +174,7 @@ def linear(x: Rounded, carrier: str, length: int | None) -> Linear:
 
     zero, bias, offset = None, None, format.offset
     if offset and not offset.is_zero_point:
-        bias = per_block(x.grid.offset, "offset").astype(step.fine.dtype)
+        bias = x.offsets(length).astype(step.fine.dtype)
     wide = offset is not None and offset.dtype == "s32"
     if excess is not None and offset and offset.is_zero_point:
         zero = per_block(x.grid.offset, "offset").astype(jnp.int64 if wide else jnp.int32)

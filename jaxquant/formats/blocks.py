@@ -54,8 +54,12 @@ def expand(values: jax.Array, block: Block, shape: Shape) -> jax.Array:
     return values
 
 
+def ratio(block: Block, finer: Block, rank: int) -> Block:
+    """`block`, counted in the `finer` blocks that it is made of."""
+    pairs = zip(aligned(block, rank), aligned(finer, rank), strict=True)
+    return tuple(None if big is None or small is None else big // small for big, small in pairs)
+
+
 def refine(values: jax.Array, block: Block, finer: Block, shape: Shape) -> jax.Array:
     """As `expand`, to one value for each of the `finer` blocks that `block` is made of."""
-    pairs = zip(aligned(block, len(shape)), aligned(finer, len(shape)), strict=True)
-    ratio = tuple(None if big is None or small is None else big // small for big, small in pairs)
-    return expand(values, ratio, counts(shape, finer))
+    return expand(values, ratio(block, finer, len(shape)), counts(shape, finer))

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.formats import blocks, scales, vectors
+from jaxquant.formats import blocks, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
-from jaxquant.formats.floats import bits_of, divide, invert, join, split
+from jaxquant.formats.floats import bits_of, divide, invert, join, split, split_signed
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.rounding import Step, step_of, to_codes, widen
@@ -52,11 +52,40 @@ def _widened(format: Format, low: jax.Array, high: jax.Array) -> tuple[jax.Array
     return jnp.minimum(low, 0), jnp.maximum(high, 0)
 
 
-def _step(scale: jax.Array, outer: jax.Array | None) -> Step:
+def block_step(format: Format, scale: jax.Array, outer: jax.Array | None = None) -> Step:
+    """The product of both stored scales, elementwise. `fine` has its sign."""
+    value = scales.read(scale & 15 if format.shares_byte else scale)
+    if format.superblocks or (outer is None and scale.dtype == jnp.float16):
+        # float16's range needs no second factor.
+        fine = value if outer is None else value * widen(outer)
+        return Step(fine, lax.full_like(fine, 1))
     if outer is None:
-        return split(scales.read(scale))
+        return split_signed(value) if format.scale and format.scale.signed else split(value)
     above = split(outer)
-    return Step(scales.read(scale).astype(outer.dtype) * above.fine, above.coarse)
+    return Step(value.astype(outer.dtype) * above.fine, above.coarse)
+
+
+def block_offset(format: Format, grid: Grid) -> jax.Array:
+    """The zero point or float offset, elementwise from stored parameters."""
+    if not format.superblocks:
+        return grid.offset
+    multiple = grid.scale >> 4 if format.shares_byte else grid.offset
+    return -(widen(multiple) * widen(grid.outer_offset))
+
+
+def entry_value(
+    format: Format, codes: jax.Array, step: Step, offset: jax.Array | None = None
+) -> jax.Array:
+    """The formula itself, elementwise from scalar codes, a `block_step` and a `block_offset`."""
+    dtype, element = step.fine.dtype, format.element
+    zero = offset if format.offset and format.offset.is_zero_point else None
+    if format.integer:
+        levels = format.integer.decode(codes, dtype, zero)
+    else:
+        assert not isinstance(element, Vectors)
+        levels = element.decode(codes, dtype)
+    x = (levels * step.fine) * step.coarse
+    return x if offset is None or zero is not None else x + offset.astype(dtype)
 
 
 def steps(format: Format, grid: Grid, shape: Shape) -> Step:
@@ -65,8 +94,20 @@ def steps(format: Format, grid: Grid, shape: Shape) -> Step:
         one = jnp.ones((1,) * len(shape), jnp.float32)
         return Step(one, one)
     outer = format.outer and blocks.refine(grid.outer, format.outer, format.scale.block, shape)
-    step = _step(grid.scale, outer)  # type: ignore[arg-type]
+    step = block_step(format, grid.scale, outer)  # type: ignore[arg-type]
     return Step(*jnp.broadcast_arrays(*step))
+
+
+def offsets(format: Format, grid: Grid, shape: Shape) -> jax.Array:
+    """The zero point or float offset of each `offset_block` of an array of `shape`."""
+    if format.superblocks:
+        above = blocks.refine(grid.outer_offset, *_nested(format), shape)
+        grid = dataclasses.replace(grid, outer_offset=above)
+    return block_offset(format, grid)
+
+
+def _nested(format: Format) -> tuple[Block, Block]:
+    return format.blocks["outer"], format.blocks["scale"]
 
 
 def _quotient(x: jax.Array, step: Step) -> jax.Array:
@@ -89,6 +130,8 @@ def _offset(format: Format, low: jax.Array, step: Step) -> jax.Array:
 
 def _outer(format: Format, low: jax.Array, high: jax.Array) -> jax.Array:
     assert format.scale is not None
+    if format.superblocks:
+        return superblocks.outer_for_range(format, low, high)
     return join(scales.ideal(format, low, high, scales.largest(format.scale)))
 
 
@@ -110,7 +153,7 @@ def grid_for_range(format: Format | str, low: ArrayLike, high: ArrayLike) -> Gri
     if format.outer:
         return Grid(outer=_outer(format, low, high))
     scale = scales.choose(format, low, high)
-    return Grid(scale, format.offset and _offset(format, low, _step(scale, None)))
+    return Grid(scale, format.offset and _offset(format, low, block_step(format, scale)))
 
 
 def _centred(x: jax.Array, format: Format, offset: jax.Array) -> tuple[jax.Array, Format]:
@@ -144,39 +187,53 @@ def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
     low, high = _range(x, format, block)
     scale = scales.choose(format, low, high, above)
     if format.offset:
-        offset = _offset(format, low, _step(scale, above))
+        offset = _offset(format, low, block_step(format, scale, above))
     return Grid(scale, offset, outer, given.codebook)
+
+
+def permute(x: jax.Array, order: jax.Array) -> jax.Array:
+    """Column `order[j]` of each matrix as its column j. `order` broadcasts to (..., 1, K)."""
+    if order.size == order.shape[-1]:
+        return x.at[..., order.reshape(-1)].get(mode="clip")
+    return jnp.take_along_axis(x, order, -1, mode="clip")
 
 
 def fit(x: jax.Array, format: Format, given: Grid | None = None) -> Grid:
     """Fits to `x` the parameters that `given` lacks."""
     x, grid = widen(x), checked(given or Grid(), format, x.shape)
+    if format.permuted:
+        order = grid.order
+        if order is None:
+            order = lax.broadcasted_iota(jnp.int32, (*[1] * (x.ndim - 1), x.shape[-1]), x.ndim - 1)
+        plain = dataclasses.replace(format, permuted=False)
+        grid = fit(permute(x, order), plain, dataclasses.replace(grid, order=None))
+        return dataclasses.replace(grid, order=order)
     if format.scale and grid.scale is None:
-        grid = _fit_scales(x, format, grid)
+        grid = (superblocks.fit if format.superblocks else _fit_scales)(x, format, grid)
     if isinstance(format.element, Vectors) and grid.codebook is None:
         codebook = vectors.fit(_scalar_codes(x, format, grid), format.element)
         grid = dataclasses.replace(grid, codebook=codebook)
     return grid
 
 
-def _per_entry(
-    format: Format, grid: Grid, shape: Shape
-) -> tuple[Step, jax.Array | None, jax.Array | None]:
-    """The step, zero point and float offset of each entry."""
+def _per_entry(format: Format, grid: Grid, shape: Shape) -> tuple[Step, jax.Array | None]:
+    """The step of each entry, and its zero point or float offset."""
     block = format.blocks["scale"]
     step = Step(*(blocks.expand(part, block, shape) for part in steps(format, grid, shape)))
-    if format.offset is None:
-        return step, None, None
-    offset = blocks.expand(grid.offset, format.blocks["offset"], shape)
-    return (step, offset, None) if format.offset.is_zero_point else (step, None, offset)
+    if format.offset_block is None:
+        return step, None
+    return step, blocks.expand(offsets(format, grid, shape), format.offset_block, shape)
 
 
 def in_levels(x: jax.Array, format: Format, grid: Grid) -> tuple[jax.Array, jax.Array | None]:
     """`x` in the element's units, not yet rounded, and the zero point of each entry."""
     if not format.scale:
         return x, None
-    step, zero, offset = _per_entry(format, grid, x.shape)
-    return _quotient(x if offset is None else x - offset.astype(x.dtype), step), zero
+    x = permute(x, grid.order) if format.permuted else x
+    step, offset = _per_entry(format, grid, x.shape)
+    if offset is None or (format.offset and format.offset.is_zero_point):
+        return _quotient(x, step), offset
+    return _quotient(x - offset.astype(x.dtype), step), None
 
 
 def _scalar_codes(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
@@ -208,12 +265,8 @@ def decode(codes: jax.Array, format: Format, grid: Grid, k: int | None = None) -
         codes, element = vectors.look_up(codes, grid.codebook, element, k), element.entry
     if format.scale is None:
         return element.decode(codes, jnp.float32)
-    step, zero, offset = _per_entry(format, grid, codes.shape)
-    dtype = step.fine.dtype
-    levels = (format.integer.decode(codes, dtype, zero) if format.integer
-              else element.decode(codes, dtype))  # fmt: skip
-    x = (levels * step.fine) * step.coarse
-    return x if offset is None else x + offset.astype(dtype)
+    x = entry_value(format, codes, *_per_entry(format, grid, codes.shape))
+    return permute(x, jnp.argsort(grid.order)) if format.permuted else x
 
 
 def fit_and_encode(

@@ -59,6 +59,13 @@ def split(scale: jax.Array) -> Step:
     return Step(jnp.where(subnormal, tiny, step.fine), step.coarse)
 
 
+def split_signed(scale: jax.Array) -> Step:
+    """As `split`, for a scale that may be negative. Its sign goes to `fine`."""
+    bits = bits_of(scale)
+    step = split(lax.bitcast_convert_type(bits & jnp.iinfo(bits.dtype).max, scale.dtype))
+    return Step(jnp.where(bits < 0, -step.fine, step.fine), step.coarse)
+
+
 def join(step: Step) -> jax.Array:
     """`fine * coarse`, rounded to a subnormal where need be. The inverse of `split`."""
     dtype = step.fine.dtype

@@ -26,6 +26,19 @@ POWER_RULES = ("floor", "ceil", "rceil", "even")
 OFFSET_TYPES = ("code", "s32", "f32", "f16", "bf16")
 
 
+def whole_range(dtype: str) -> tuple[int, int] | None:
+    """The least and the largest value of a type of whole multipliers, or None for another type.
+
+    >>> whole_range("u4"), whole_range("n4"), whole_range("s4"), whole_range("f16")
+    ((1, 16), (0, 15), (-8, 7), None)
+    """
+    if not re.fullmatch(r"u([1-9]|1[0-6])|[ns][2-8]", str(dtype)):
+        return None
+    count = 2 ** int(dtype[1:])
+    low = {"u": 1, "n": 0, "s": -count // 2}[dtype[0]]
+    return low, low + count - 1
+
+
 def _block(sizes: Sequence[int | None] | int) -> Block:
     """Normalizes a block to two or more sizes, with no needless leading 1."""
     block = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
@@ -46,10 +59,12 @@ class Scale:
 
     Attributes:
         block: The entries that share a scale.
-        dtype: "f32" (float64 for float64 data), "f16", "bf16", "e4m3", "e5m2", "e8m0", or "uK"
-            for whole multipliers from 1 to 2**K under an outer scale.
-        rule: "nearest" rounds the ideal scale to `dtype`. The others choose a power of two for
-            "e8m0": "floor" (the OCP rule, and the default), "ceil", "rceil" or "even".
+        dtype: "f32" (float64 for float64 data), "f16", "bf16", "e4m3", "e5m2", "e8m0", or whole
+            multipliers of an outer scale: "uK" from 1 to 2**K, "nK" from 0, or signed "sK".
+        rule: "nearest" rounds the ideal scale to `dtype`. "signed" lets it be negative, so that a
+            block's largest value takes the longer end of lopsided levels. The others choose a
+            power of two for "e8m0": "floor" (the OCP rule, and the default), "ceil", "rceil" or
+            "even".
         minimum: A floor under fitted scales.
     """
 
@@ -61,11 +76,13 @@ class Scale:
     def __post_init__(self) -> None:
         object.__setattr__(self, "block", _block(self.block))
         object.__setattr__(self, "minimum", float(self.minimum))
-        if self.dtype not in FLOAT_SCALES and not re.fullmatch(r"u([1-9]|1[0-6])", str(self.dtype)):
+        if self.dtype not in FLOAT_SCALES and not whole_range(self.dtype):
             raise ValueError(
-                f"A scale's type must be one of {FLOAT_SCALES} or u1 to u16, not {self.dtype!r}."
+                f"A scale's type must be one of {FLOAT_SCALES}, u1 to u16, n2 to n8 or s2 to s8, "
+                f"not {self.dtype!r}."
             )
-        rules = POWER_RULES if self.dtype == "e8m0" else ("nearest",)
+        rules: tuple[str, ...] = ("nearest",) if whole_range(self.dtype) else ("nearest", "signed")
+        rules = POWER_RULES if self.dtype == "e8m0" else rules
         object.__setattr__(self, "rule", self.rule or rules[0])
         if self.rule not in rules:
             raise ValueError(f"{self.dtype} scales round by one of {rules}, not {self.rule!r}.")
@@ -74,8 +91,13 @@ class Scale:
 
     @property
     def multiplier_bits(self) -> int:
-        """K of a "uK" scale, and 0 for a float one."""
-        return 0 if self.dtype in FLOAT_SCALES else int(self.dtype[1:])
+        """K of a "uK" scale, and 0 for any other."""
+        return int(self.dtype[1:]) if self.dtype[0] == "u" else 0
+
+    @property
+    def signed(self) -> bool:
+        """Whether it may be negative."""
+        return self.rule == "signed" or self.dtype[0] == "s"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +105,9 @@ class Offset:
     """A zero point, subtracted from the codes, or a float offset, added after scaling.
 
     Attributes:
-        dtype: "code" for a zero point within the codes' range, "s32" for any zero point, or
-            "f32", "f16" or "bf16" for a float offset.
+        dtype: "code" for a zero point within the codes' range, "s32" for any zero point,
+            "f32", "f16" or "bf16" for a float offset, or "nK" for a float offset with two levels:
+            a whole multiple, from 0 to 2**K − 1, of minus the outer offset.
         block: The entries that share one, if not those that share a scale.
     """
 
@@ -94,8 +117,10 @@ class Offset:
     def __post_init__(self) -> None:
         if self.block is not None:
             object.__setattr__(self, "block", _block(self.block))
-        if self.dtype not in OFFSET_TYPES:
-            raise ValueError(f"An offset's type must be one of {OFFSET_TYPES}: {self.dtype!r}.")
+        if self.dtype not in OFFSET_TYPES and not re.fullmatch("n[2-8]", str(self.dtype)):
+            raise ValueError(
+                f"An offset's type must be one of {OFFSET_TYPES} or n2 to n8: {self.dtype!r}."
+            )
 
     @property
     def is_zero_point(self) -> bool:
@@ -111,7 +136,10 @@ class Format:
         element: What a code stands for.
         scale: None for a plain conversion.
         offset: A zero point or float offset, if any.
-        outer: The block of a second, float32 scale that multiplies the first, if any.
+        outer: The block of a second scale that multiplies the first, if any. It is float32, or
+            float16 in `superblocks`.
+        permuted: Whether each matrix keeps its columns in an order of its own, in which they are
+            cut into blocks. This is GPTQ's activation order.
 
     Example:
         >>> format = Format.parse("uint4/64")
@@ -123,6 +151,7 @@ class Format:
     scale: Scale | None = Scale()
     offset: Offset | None = None
     outer: Block | None = None
+    permuted: bool = False
 
     def __post_init__(self) -> None:
         kinds = {"element": Element, "scale": Scale | None, "offset": Offset | None}
@@ -132,6 +161,8 @@ class Format:
                     f"{getattr(self, name)!r} is no {name} of jaxquant.formats. To build a format "
                     "from its name, call Format.parse."
                 )
+        if self.permuted and (self.scale is None or isinstance(self.element, Vectors)):
+            raise ValueError("Only scalar codes with scales can be permuted.")
         if self.scale is None:
             if self.offset or self.outer or isinstance(self.element, Vectors):
                 raise ValueError("An offset, an outer scale and vectors each need a scale.")
@@ -142,8 +173,17 @@ class Format:
             object.__setattr__(self, "offset", Offset(self.offset.dtype))
         if self.offset and self.offset.is_zero_point and self.integer is None:
             raise ValueError("Only integers take a zero point. Use a float offset.")
+        if self.offset and (self.superblocks or self.offset.dtype[0] == "n"):
+            kinds_of = self.scale.dtype[0] + self.offset.dtype[0]
+            if kinds_of != "nn" or self.offset.block:
+                raise ValueError(
+                    "An nK offset goes with an nK scale of the same block, and nK and sK scales "
+                    "take no other offset."
+                )
+        if self.superblocks and (isinstance(self.element, Vectors) or self.scale.minimum):
+            raise ValueError(f"{self.scale.dtype} scales take neither vectors nor a minimum.")
         if self.outer is None:
-            if self.scale.multiplier_bits:
+            if whole_range(self.scale.dtype):
                 raise ValueError("Whole multipliers need an outer scale, such as :outer(row).")
             return
         object.__setattr__(self, "outer", _block(self.outer))
@@ -187,14 +227,33 @@ class Format:
         return element if isinstance(element, Integer) else None
 
     @property
+    def superblocks(self) -> bool:
+        """Whether scales are "nK" or "sK" under a float16 outer scale, as in GGUF's K-quants."""
+        return self.scale is not None and self.scale.dtype[0] in "ns"
+
+    @property
+    def offset_block(self) -> Block | None:
+        """The entries that share a zero point or offset, if there is one."""
+        return (self.offset.block or self.scale.block) if self.offset and self.scale else None
+
+    @property
+    def shares_byte(self) -> bool:
+        """Whether offsets have no array, but lie in the high four bits of their scales' bytes."""
+        if not (self.superblocks and self.scale and self.offset):
+            return False
+        return max(int(self.scale.dtype[1:]), int(self.offset.dtype[1:])) <= 4
+
+    @property
     def blocks(self) -> dict[str, Block]:
-        """The block of each parameter that this format has, by its name in a `Grid`."""
+        """The block of each array of parameters that this format has, by its name in a `Grid`."""
         if self.scale is None:
             return {}
         blocks = {
             "scale": self.scale.block,
-            "offset": self.offset and (self.offset.block or self.scale.block),
+            "offset": None if self.shares_byte else self.offset_block,
             "outer": self.outer,
+            "outer_offset": self.outer if self.superblocks and self.offset else None,
+            "order": (None, 1) if self.permuted else None,
             "codebook": self.element.tile if isinstance(self.element, Vectors) else None,
         }
         return {name: block for name, block in blocks.items() if block}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant.formats import blocks, scales
 from jaxquant.formats.elements import Vectors
-from jaxquant.formats.format import Format, Scale
+from jaxquant.formats.format import Format, Scale, whole_range
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +24,16 @@ class Grid:
         offset: A zero point with ONNX's sign, or a float offset in real units.
         outer: The scale of the scales.
         codebook: For vectors, of shape (..., tile rows, tile columns, entries, dimension).
+        outer_offset: What "nK" offsets are multiples of, with the opposite sign.
+        order: For a permuted format, of shape (..., 1, K): which column each stored one is.
     """
 
     scale: Any = None
     offset: Any = None
     outer: Any = None
     codebook: Any = None
+    outer_offset: Any = None
+    order: Any = None
 
     def arrays(self) -> dict[str, Any]:
         """The parameters that are present, by name."""
@@ -47,8 +51,13 @@ def full_shape(name: str, format: Format, shape: tuple[int, ...]) -> tuple[int, 
 def _whole_range(name: str, format: Format) -> tuple[int, int, np.dtype] | None:
     """The bounds and type of a parameter that is an integer."""
     integer, offset = format.integer, format.offset
-    if name == "scale" and format.scale and (bits := format.scale.multiplier_bits):
-        return 1, 2**bits, np.min_scalar_type(2**bits)
+    if name == "order":
+        return 0, 2**31 - 1, np.dtype("int32")
+    if name == "scale" and format.shares_byte:
+        return 0, 255, np.dtype("uint8")
+    part = {"scale": format.scale, "offset": offset}.get(name)
+    if part and (whole := whole_range(part.dtype)):
+        return *whole, np.min_scalar_type(whole[0] if whole[0] < 0 else whole[1])
     if name == "offset" and offset and offset.dtype == "s32":
         return -(2**31), 2**31 - 1, np.dtype("int32")
     if integer and (name == "codebook" or (name == "offset" and offset and offset.is_zero_point)):
@@ -61,13 +70,22 @@ def _check_values(name: str, value: np.ndarray, format: Format) -> None:
     with np.errstate(invalid="ignore"):
         value = value.astype(np.float64)
     good, needed = np.isfinite(value), "finite"
-    if bounds := _whole_range(name, format):
+    if name == "order":
+        value = np.atleast_1d(value)
+        good, needed = np.sort(value) == np.arange(value.shape[-1]), "a permutation of the columns"
+        value = np.sort(value)
+    elif bounds := _whole_range(name, format):
         good &= (value == np.rint(value)) & (bounds[0] <= value) & (value <= bounds[1])
         needed = f"whole numbers from {bounds[0]} to {bounds[1]}"
-        if name == "offset" and bounds[2] != np.int32:
+        if name == "offset" and bounds[2] != np.int32 and not format.superblocks:
             needed += " (the option :zp(s32) allows any, and :offset fractions)"
+    elif format.superblocks:
+        good, needed = np.abs(value) <= np.finfo(np.float16).max, "within the range of f16"
     elif name != "offset":
-        good, needed = good & (value >= 0), "finite and not negative"
+        if name == "scale" and format.scale and format.scale.signed:
+            value = np.abs(value)
+        else:
+            good, needed = good & (value >= 0), "finite and not negative"
         if name == "scale" and format.scale and format.scale.dtype == "e8m0":
             good &= (np.frexp(value)[0] == 0.5) & (value >= 2.0**-127) & (value <= 2.0**127)
             needed = "powers of two from 2**-127 to 2**127"
@@ -86,6 +104,8 @@ def _check_values(name: str, value: np.ndarray, format: Format) -> None:
 def _stored(name: str, value: jax.Array, format: Format) -> jax.Array:
     if bounds := _whole_range(name, format):
         return value.astype(bounds[2])
+    if format.superblocks:
+        return value.astype(jnp.float16)
     if name == "offset" and format.offset and format.offset.dtype != "f32":
         return value.astype(scales.FLOAT_TYPES[format.offset.dtype])
     scale = format.scale if name == "scale" and format.scale else Scale()
@@ -111,12 +131,13 @@ def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
     """
     given = grid.arrays()
     if "scale" in given:
-        neutral = {"offset": np.float32(0), "outer": np.float32(1)}
+        neutral = {"offset": np.float32(0), "outer": np.float32(1), "outer_offset": np.float32(1)}
         given = {name: neutral[name] for name in neutral if name in format.blocks} | given
     lost = None
     for name, value in given.items():
         if name not in format.blocks:
-            remedy = " Add the option :zp or :offset to the format." * (name == "offset")
+            lacking = name == "offset" and not format.offset
+            remedy = " Add the option :zp or :offset to the format." * lacking
             raise ValueError(f"A value was given as {name}, but {format} has none.{remedy}")
         if not isinstance(value, jax.core.Tracer):
             _check_values(name, np.asarray(value), format)
@@ -129,7 +150,7 @@ def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
         fits = len(sizes) == len(full) and all(
             n in (1, m) for n, m in zip(sizes, full, strict=True)
         )
-        if not fits or (name == "codebook" and sizes[-2:] != full[-2:]):
+        if not fits or (name in ("codebook", "order") and sizes[-2:] != full[-2:]):
             raise ValueError(
                 f"The {name} has shape {value.shape}, but an array of (..., rows, K) = {shape} in "
                 f"{format} needs one that broadcasts to {full}. If it was calibrated, calibrate "

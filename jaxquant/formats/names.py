@@ -17,17 +17,27 @@ from typing import Any
 import numpy as np
 
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
-from jaxquant.formats.format import POWER_RULES, ROW, TENSOR, Block, Format, Offset, Scale
+from jaxquant.formats.format import (
+    FLOAT_SCALES,
+    POWER_RULES,
+    ROW,
+    TENSOR,
+    Block,
+    Format,
+    Offset,
+    Scale,
+)
 from jaxquant.formats.vendors import DataType, QuantizationEncoding, QuantizationMode
 from jaxquant.notices import brief
 
 GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...
   NAME    int2..int8, int16, uint2..uint8, uint16, fp8, fp8_e5m2, mxfp8, mxfp8_e5m2, mxfp6,
-          mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, f16, bf16, f32, sN, uN, eXmY, lut(a;b;...), vq
+          mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, f16, bf16, f32, sN, uN, eXmY, lut(a;b;...), vq,
+          q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0
   BLOCK   128, 128x128, 32xall, row, tensor
   OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
-          narrow, plus1, half, point(N)"""
+          signed, permuted, narrow, plus1, half, point(N)"""
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) chose.
 _NF4 = Codebook((
@@ -38,6 +48,22 @@ _NF4 = Codebook((
 ))  # fmt: skip
 _MX = Scale((1, 32), "e8m0")
 _WIDTHS = (*range(2, 9), 16)
+# The levels of GGUF's IQ4 types.
+_IQ4 = Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_HALF, _SUPERBLOCK = Scale((1, 32), "f16", "signed"), (1, 256)
+_GGUF = {
+    **{f"q{n}_0": Format(Integer(n), _HALF) for n in (4, 5)},
+    **{f"q{n}_1": Format(Integer(n, signed=False), _HALF, Offset("f16")) for n in (4, 5)},
+    "q8_0": Format(Integer(8, narrow=True), _HALF),
+    "q2_k": Format(Integer(2, signed=False), Scale((1, 16), "n4"), Offset("n4"), _SUPERBLOCK),
+    "q3_k": Format(Integer(3), Scale((1, 16), "s6"), outer=_SUPERBLOCK),
+    "q4_k": Format(Integer(4, signed=False), Scale((1, 32), "n6"), Offset("n6"), _SUPERBLOCK),
+    "q5_k": Format(Integer(5, signed=False), Scale((1, 32), "n6"), Offset("n6"), _SUPERBLOCK),
+    "q6_k": Format(Integer(6), Scale((1, 16), "s8"), outer=_SUPERBLOCK),
+    "iq4_nl": Format(_IQ4, _HALF),
+    "iq4_xs": Format(_IQ4, Scale((1, 32), "s6"), outer=_SUPERBLOCK),
+    "tq2_0": Format(Integer(2, narrow=True), Scale(_SUPERBLOCK, "f16", "signed")),
+}
 _NAMED = {
     **{f"int{n}": Format(Integer(n, narrow=True)) for n in _WIDTHS},
     **{f"uint{n}": Format(Integer(n, signed=False), offset=Offset()) for n in _WIDTHS},
@@ -55,6 +81,7 @@ _NAMED = {
     "bf16": Format(Float(8, 7), None),
     "f32": Format(Float(8, 23), None),
     "vq": Format(Vectors(), Scale((32, None))),
+    **_GGUF,
 }
 NAMES = tuple(_NAMED)
 _ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
@@ -107,7 +134,7 @@ def _parse(text: str) -> Format:
     for option in options:
         match = re.fullmatch(r"([a-z0-9]+)(?:\(([^()]+)\))?", option)
         word, value = match.groups() if match else (None, None)
-        if option in POWER_RULES:
+        if option in (*POWER_RULES, "signed"):
             scale["rule"] = option
         elif option in _MAPPINGS:
             element = _with_integer(element, option, mapping=_MAPPINGS[option])
@@ -116,7 +143,8 @@ def _parse(text: str) -> Format:
         elif word == "point" and value:
             element = _with_integer(element, option, point=_count(value))
         elif word == "scale" and value:
-            scale = {"rule": ""} | scale | {"dtype": value}
+            signed = base.scale and base.scale.rule == "signed" and value in FLOAT_SCALES[:-1]
+            scale = {"rule": "signed" if signed else ""} | scale | {"dtype": value}
         elif word == "min" and value:
             scale["minimum"] = float(value)
         elif word == "outer" and value:
@@ -126,13 +154,15 @@ def _parse(text: str) -> Format:
             offset = Offset(dtype, _parse_block(sizes) if sizes else None)
             if offset.is_zero_point != (word == "zp"):
                 raise ValueError("zp takes the type code or s32, and offset a float type.")
-        elif option != "unscaled":
+        elif option not in ("unscaled", "permuted"):
             raise ValueError(f"There is no option {option!r}.")
+    permuted = "permuted" in options
     if "unscaled" in options or not (base.scale or scale):
         if scale:
             raise ValueError("An unscaled format has no block and no options for its scale.")
-        return Format(element, None, offset, outer)
-    return Format(element, dataclasses.replace(base.scale or Scale(), **scale), offset, outer)
+        return Format(element, None, offset, outer, permuted)
+    scaled = dataclasses.replace(base.scale or Scale(), **scale)
+    return Format(element, scaled, offset, outer, permuted)
 
 
 def parse(text: str | DataType) -> Format:
@@ -183,7 +213,7 @@ def _spell_from(name: str, format: Format) -> str:
         if scale.block != old.block or not base.scale:
             name += "/" + _spell_block(scale.block)
         options += [f"scale({scale.dtype})"] * (scale.dtype != old.dtype)
-        options += [scale.rule] * (scale.rule in POWER_RULES[1:])
+        options += [scale.rule] * (scale.rule in (*POWER_RULES[1:], "signed"))
         options += [f"min({scale.minimum})"] * (scale.minimum != old.minimum)
     elif base.scale:
         options.append("unscaled")
@@ -193,14 +223,18 @@ def _spell_from(name: str, format: Format) -> str:
         value = offset.dtype + (f";{_spell_block(offset.block)}" if offset.block else "")
         word = "zp" if offset.is_zero_point else "offset"
         options.append(word if value in ("code", "f32") else f"{word}({value})")
+    options += ["permuted"] * format.permuted
     return ":".join([name, *options]).replace("+", "")
 
 
 @functools.lru_cache(maxsize=256)
 def spell(format: Format) -> str:
     """The spelling with the fewest options that parses back, by a name if there is one."""
+    if exact := [name for name, named in _GGUF.items() if named == format]:
+        return exact[0]
     spellings = []
-    for name in (*NAMES, _spell_element(format.element)):
+    # GGUF's names stand for types of its files, so variations are not spelled from them.
+    for name in (*(name for name in NAMES if name not in _GGUF), _spell_element(format.element)):
         text = _spell_from(name, format)
         try:
             if _parse(text) == format:

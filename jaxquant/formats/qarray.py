@@ -22,6 +22,11 @@ from jaxquant.notices import brief
 _ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
 
 
+def array_names(format: Format) -> tuple[str, ...]:
+    """The children of a `QArray`. Orbax's files list them, so the last two come only if needed."""
+    return (*_ARRAYS, *(name for name in ("outer_offset", "order") if name in format.blocks))
+
+
 def _code_count(format: Format, k: int) -> int:
     return -(-k // format.element.dimension) if isinstance(format.element, Vectors) else k
 
@@ -36,7 +41,7 @@ class QArray(Prepared):
 
     Attributes:
         codes: Packed along K; see `unpacked`.
-        scale: As in `Grid`, like `offset`, `outer` and `codebook`.
+        scale: As in `Grid`, like `offset`, `outer`, `codebook`, `outer_offset` and `order`.
         balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
         rotated: Whether they were then rotated.
         provisional: Whether the balance was chosen without seeing the other operand.
@@ -58,6 +63,8 @@ class QArray(Prepared):
     dtype: np.dtype
     rotated: bool = False
     provisional: bool = False
+    outer_offset: Any = None
+    order: Any = None
 
     @classmethod
     def from_codes(
@@ -108,7 +115,7 @@ class QArray(Prepared):
     @property
     def grid(self) -> Grid:
         """Its parameters together, as `from_codes` takes them."""
-        return Grid(self.scale, self.offset, self.outer, self.codebook)
+        return Grid(**{name: getattr(self, name) for name in self.format.blocks})
 
     @property
     def spec(self) -> str:
@@ -177,7 +184,7 @@ class QArray(Prepared):
 
     def take(self, index: int | jax.Array) -> Self:
         rank, arrays = len(self.layout.stored), {}
-        for name in _ARRAYS:
+        for name in array_names(self.format):
             if (x := getattr(self, name)) is not None:
                 block = self.format.blocks.get(name, ())
                 size = block[0] if len(block) == rank else 1
@@ -188,15 +195,17 @@ class QArray(Prepared):
         return dataclasses.replace(self, format=format, layout=layout, **arrays)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _ARRAYS]
+        names = array_names(self.format)
+        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return arrays, (self.format, self.layout, self.dtype, self.rotated, self.provisional)
 
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
         format, layout, *rest = facts
         layout = layout.following(getattr(arrays[0], "shape", None))
-        fields: list[Any] = [*arrays, format, layout, *rest]
-        return cls(*fields)
+        fields: list[Any] = [*arrays[: len(_ARRAYS)], format, layout, *rest]
+        later = list(zip(array_names(format), arrays, strict=True))[len(_ARRAYS) :]
+        return cls(*fields, **dict(later))
 
     def __repr__(self) -> str:
         size = f", {self.nbytes} bytes" if hasattr(self.codes, "dtype") else ""
@@ -210,7 +219,8 @@ def _without_axis(format: Format, rank: int) -> Format:
     scale, offset = format.scale, format.offset
     scale = scale and dataclasses.replace(scale, block=scale.block[1 - rank :])
     offset = offset and dataclasses.replace(offset, block=offset.block and offset.block[1 - rank :])
-    return Format(format.element, scale, offset, format.outer and format.outer[1 - rank :])
+    outer = format.outer and format.outer[1 - rank :]
+    return dataclasses.replace(format, scale=scale, offset=offset, outer=outer)
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxquant.formats.elements import Float, Integer, container
 from jaxquant.formats.floats import bits_of, divide, exponent_of, invert, join, split
-from jaxquant.formats.format import Format, Scale
+from jaxquant.formats.format import Format, Scale, whole_range
 from jaxquant.formats.rounding import Step, step_of, widen
 
 FLOAT_TYPES = {
@@ -31,7 +31,7 @@ FP8 = {Float(4, 3): jnp.float8_e4m3fn, Float(5, 2): jnp.float8_e5m2}
 def plain_limit(format: Format) -> float | None:
     """The largest code of a format that `arithmetic.rounding` serves: intN or fp8, any block."""
     scale, element = format.scale, format.element
-    if scale is None or scale != Scale(scale.block) or format.offset or format.outer:
+    if scale is None or scale != Scale(scale.block) or len(format.blocks) > 1:
         return None
     small = isinstance(element, Integer) and element.narrow and element.bits <= 8
     if element in FP8 or (small and element == Integer(element.bits, narrow=True)):
@@ -41,8 +41,19 @@ def plain_limit(format: Format) -> float | None:
 
 def largest(scale: Scale) -> float:
     """The largest value of a scale's type."""
-    bits = scale.multiplier_bits
-    return 2.0**bits if bits else float(jnp.finfo(FLOAT_TYPES[scale.dtype]).max)
+    whole = whole_range(scale.dtype)
+    return float(whole[1] if whole else jnp.finfo(FLOAT_TYPES[scale.dtype]).max)
+
+
+def is_lopsided(format: Format) -> bool:
+    """Whether the sign of a fitted scale depends on the data."""
+    bottom, top = format.element.range
+    return bool(format.scale and format.scale.signed and not format.offset and bottom != -top)
+
+
+def far_level(format: Format) -> float:
+    """The level of the largest magnitude."""
+    return max(reversed(format.element.range), key=abs)
 
 
 def read(stored: jax.Array) -> jax.Array:
@@ -75,6 +86,7 @@ def store(value: jax.Array, scale: Scale) -> jax.Array:
     if scale.dtype == "e8m0":
         return _e8m0(exponent_of(jnp.abs(value)), jnp.isfinite(value))
     value = jnp.where(jnp.isfinite(value), jnp.minimum(value, largest(scale)), jnp.nan)
+    value = jnp.maximum(value, -largest(scale)) if scale.signed else value
     if bits := scale.multiplier_bits:
         return jnp.rint(jnp.where(value > 1, value, 1)).astype(container(bits + 1))
     dtype = FLOAT_TYPES[scale.dtype]
@@ -83,7 +95,10 @@ def store(value: jax.Array, scale: Scale) -> jax.Array:
 
 
 def ideal(format: Format, low: jax.Array, high: jax.Array, headroom: float = 1) -> Step:
-    """The smallest scale at which nothing from `low` to `high` clips, over `headroom`."""
+    """The smallest scale at which nothing from `low` to `high` clips, over `headroom`.
+
+    For a signed scale it is the magnitude that takes the largest value to the `far_level`.
+    """
     size = jnp.maximum(jnp.abs(low), jnp.abs(high))
     if limit := plain_limit(format):
         return step_of(size, limit)
@@ -92,6 +107,8 @@ def ideal(format: Format, low: jax.Array, high: jax.Array, headroom: float = 1) 
     bottom, top = (bound * headroom for bound in format.element.range)
     if format.offset:
         fine = divide(high - low, top - bottom)
+    elif is_lopsided(format):
+        fine = divide(size * invert(coarse), max(-bottom, top))
     else:
         fine = jnp.zeros_like(size)
         for value, bound, useful in ((high, top, top > 0), (low, bottom, bottom < 0)):
@@ -137,4 +154,7 @@ def choose(
         above = split(outer.astype(low.dtype))
         value = divide(step.fine, jnp.where(above.fine == 0, 1, above.fine))
         value *= step.coarse * invert(above.coarse)
-    return store(jnp.maximum(value, scale.minimum) if scale.minimum else value, scale)
+    value = jnp.maximum(value, scale.minimum) if scale.minimum else value
+    if is_lopsided(format):
+        value = jnp.where((high > -low) == (far_level(format) < 0), -value, value)
+    return store(value, scale)

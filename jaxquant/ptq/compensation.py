@@ -51,7 +51,7 @@ def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Gr
     if format.scale is None or given.scale is not None:
         return grid
     own_offset = format.offset is not None and format.offset.block is None and given.offset is None
-    fixed = Grid(offset=None if own_offset else grid.offset, outer=grid.outer)
+    fixed = dataclasses.replace(grid, scale=None, offset=None if own_offset else grid.offset)
     block, peak = format.scale.block, jnp.maximum(jnp.abs(w).max(), jnp.finfo(w.dtype).tiny)
 
     def attempt(best: Any, shrink: jax.Array) -> tuple[Any, None]:
@@ -65,7 +65,7 @@ def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Gr
     shrinks = jnp.asarray(_POWERS if format.scale.dtype == "e8m0" else _SHRINKS, w.dtype)
     start = (worst, grid.scale, grid.offset if own_offset else None)
     (_, scale, offset), _ = lax.scan(attempt, start, shrinks)
-    return Grid(scale, offset if own_offset else grid.offset, grid.outer)
+    return dataclasses.replace(grid, scale=scale, offset=offset if own_offset else grid.offset)
 
 
 def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[Format, Any]:
@@ -133,6 +133,12 @@ def compensate(
     w: jax.Array, hessian: jax.Array, format: Format, given: Grid, options: Options
 ) -> tuple[jax.Array, Grid]:
     """The codes and grid of `w`, of shape (rows, K), for inputs whose `XᵀX` is `hessian`."""
+    if format.permuted:
+        order = jnp.argsort(-jnp.diagonal(hessian)) if given.order is None else given.order[0]
+        order, plain = order.astype(jnp.int32), dataclasses.replace(format, permuted=False)
+        given = dataclasses.replace(given, order=None)
+        codes, grid = compensate(w[:, order], hessian[order][:, order], plain, given, options)
+        return codes, dataclasses.replace(grid, order=order[None])
     level = jnp.diagonal(hessian).mean()
     hessian = (hessian / jnp.where(level > 0, level, 1)).astype(w.dtype)
     order = jnp.argsort(-jnp.diagonal(hessian)) if options.ordered else jnp.arange(len(hessian))

@@ -17,6 +17,7 @@ from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.static import Static
+from jaxquant.schemes.permuted import unpermuted
 
 Operand = jax.Array | QArray
 
@@ -133,12 +134,13 @@ class QuantizedScheme:
     ) -> list[Quantized | Floats]:
         """Both operands, transformed, as a backend takes them."""
         static = static or Static()
-        return [
+        operands: list[Quantized | Floats] = [
             Quantized(x.format, x.codes, x.grid, packed=True)
             if isinstance(x, QArray)
             else Floats(self.formats[side], x, static.grid(side) or Grid())
             for side, x in enumerate(self.transform(c, lhs, rhs, static))
         ]
+        return unpermuted(c, operands)
 
 
 def _hides_nans(x: Floats) -> bool:

@@ -8,7 +8,7 @@ import jaxquant
 ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
 LAYERS = [
-    ["notices", "progress", "tables", "timing"],
+    ["files", "notices", "progress", "tables", "timing"],
     ["formats"],
     ["contraction", "multiword"],
     ["precision", "backends"],

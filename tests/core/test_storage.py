@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant import storage
+from jaxquant import files
 from jaxquant.formats import Grid
 from jaxquant.formats.static import Static
 from jaxquant.plan import SiteStatic
@@ -134,17 +134,49 @@ def test_no_truncation_or_changed_byte_goes_unnoticed(path):
             jq.load(path)
 
 
-def test_foreign_and_newer_files_say_what_they_are(path, monkeypatch):
+def test_trailing_bytes_and_a_huge_header_are_refused(path):
+    jq.save(path, X)
+    whole = path.read_bytes()
+    path.write_bytes(whole + b"\0")
+    with pytest.raises(ValueError, match=r"model\.safetensors.*after its last tensor"):
+        jq.load(path)
+    path.write_bytes((2**60).to_bytes(8, "little") + whole[8:])
+    with pytest.raises(ValueError, match=r"model\.safetensors is not a safetensors file"):
+        jq.load(path)
+
+
+def test_a_save_clears_what_a_killed_one_left_but_not_what_another_is_writing(path):
+    litter = path.with_name(".jaxquant-draft-old")
+    (litter / "draft").mkdir(parents=True)
+    with files.replacing(other := path.with_name("other")) as draft:
+        draft.write_text("whole")
+        jq.save(path, X)
+    assert sorted(path.parent.iterdir()) == [path, other] and other.read_text() == "whole"
+    assert path.stat().st_mode == other.stat().st_mode
+
+
+def test_only_files_that_need_it_have_version_2(path):
+    for tree, version in [
+        ([jq.quantize(X, "int4"), jq.Plan("w=int4")], "1"),
+        (jq.quantize(X, "q4_k"), "2"),
+        (jq.Plan("w=q4_0"), "2"),
+    ]:
+        jq.save(path, tree)
+        metadata = safetensors.safe_open(path, "numpy").metadata()
+        assert metadata["jaxquant.version"] == version
+        assert ("outer_offset" in metadata["jaxquant.tree"]) == isinstance(tree, jq.QArray)
+        assert jax.tree.structure(jq.load(path)) == jax.tree.structure(tree)
+
+
+def test_foreign_and_newer_files_say_what_they_are(path):
     safetensors.numpy.save_file({"w": X}, path)
     with pytest.raises(ValueError, match="jaxquant did not write"):
         jq.load(path)
     path.write_bytes(b"PK\x03\x04" + bytes(100))
     with pytest.raises(ValueError, match="not a safetensors file"):
         jq.load(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "_VERSION", 2)
-        jq.save(path, X)
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    safetensors.numpy.save_file({"w": X}, path, {"jaxquant.version": "99"})
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         jq.load(path)
 
 

@@ -273,7 +273,7 @@ def test_malformed_entries_name_the_file_tensor_and_field(tmp_path, document, fi
         ('{"a":\n 1,,}', "line 2, column 4"),
         (b'{"\xe9": 1}', "UTF-8"),
         ('{"version": "3.0.0", "encodings": []}', "newest"),
-        ('{"a":' + "[" * 10**6, "100 levels"),
+        ('{"a":' + "[" * 10**6, "nests too deeply"),
     ],
     ids=lambda x: str(x)[:16],
 )

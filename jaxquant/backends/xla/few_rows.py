@@ -82,7 +82,8 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax
     format = weight.format
     parameters = _steps(c, weight, side) if format.scale else []
     if format.offset:
-        parameters.append(_per_block(c, weight, side, weight.grid.offset, "offset"))
+        offsets = weight.offsets(block_length(format, c.k, "floats"))
+        parameters.append(offsets.reshape(parameters[0].shape))
 
     def values(codes: jax.Array, *own: jax.Array) -> jax.Array:
         """As `codec.decode`."""

@@ -24,12 +24,10 @@ import numpy as np
 from jaxquant.interchange.qnn.structs import MAX_RANK
 
 MAX_BYTES = 4 * 2**30
-MAX_DEPTH = 100
 
 E = TypeVar("E", bound=enum.IntEnum)
 _CHUNK = 2**20
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -39,32 +37,20 @@ def is_json_object(head: bytes) -> bool:
     return decoder.decode(head).lstrip("\ufeff \t\r\n")[:1] in ("{", "")
 
 
-def _check_depth(data: bytes) -> None:
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    depth = quotes = 0
-    for start in range(0, len(marks), _CHUNK):
-        chunk = np.frombuffer(marks[start : start + _CHUNK], np.uint8)
-        seen = quotes + np.cumsum(chunk == ord('"'))
-        steps = np.isin(chunk, list(b"[{")).astype(np.int8) - np.isin(chunk, list(b"]}"))
-        depths = depth + np.cumsum(np.where(seen % 2, 0, steps))
-        if depths.max() > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels.")
-        depth, quotes = depths[-1], seen[-1]
-
-
 def parse(data: bytes) -> Any:
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not {encoding} text. Save it as UTF-8.") from None
-    _check_depth(data if encoding.startswith("utf-8") else text.encode())
     del data
     try:
         return json.loads(text, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise ValueError(f"it is not valid JSON at {where}: {error.msg}.") from None
+    except RecursionError:
+        raise ValueError("it nests too deeply for a file of encodings.") from None
 
 
 def _bytes_of(path: str | os.PathLike[str]) -> bytes:
