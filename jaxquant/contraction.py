@@ -11,7 +11,6 @@ side is one vector along its contracted axes.
 
 import dataclasses
 import math
-from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -154,36 +153,3 @@ class Contraction:
             dims = ((contracted[0], contracted[1]), (batch[0], batch[1]))
             result = Contraction(operands[0].shape, operands[1].shape, dims, self.dtype)
         return result, operands[0], operands[1]
-
-
-class Scheme(Protocol):
-    """Turns one contraction into backend calls. Frozen and hashable.
-
-    `multiply` is traced inside a lowering rule with 64-bit types enabled, so it must name every
-    dtype. It is never differentiated or batched, and never sees an empty operand or result.
-    """
-
-    @property
-    def row_local(self) -> bool:
-        """Whether rounding a row ignores all other rows, so `vmap` may simply add rows."""
-
-    def check(self, c: Contraction) -> None:
-        """Raises `ValueError`, with the cause and the remedy, if this cannot compute `c`."""
-
-    def note(self, c: Contraction) -> str | None:
-        """What a user should know of how `c` is computed, such as that it is dequantized."""
-
-    def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> Any:
-        """Returns a weight of shape (..., rows, K) as a `formats.prepared.Prepared`."""
-
-    def accepts(self, prepared: Any, side: int) -> bool:
-        """Whether `multiply` can take `prepared` as it is."""
-
-    def multiply(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Any, static: Any = None
-    ) -> jax.Array:
-        """Returns the product, of shape `c.out_shape` and type `c.dtype`.
-
-        Each operand is an array of shape `c.shape(side)`, or a `Prepared` of shape
-        `c.matrix_shape(side)`. `static` is the site's `formats.static.Static`, if it has one.
-        """

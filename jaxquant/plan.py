@@ -12,7 +12,8 @@ import numpy as np
 from jaxquant.backends import choices
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
-from jaxquant.precision import NATIVE, ContractionPrecision, Kind, Rescaling
+from jaxquant.precision import NATIVE, ContractionPrecision, Rescaling
+from jaxquant.schemes import family
 
 Spec: TypeAlias = str | Format | ContractionPrecision
 Backward: TypeAlias = Spec | Sequence[Spec]
@@ -132,7 +133,7 @@ class Plan:
 
     def backward_at(self, path: str, name: str, forward: ContractionPrecision) -> Pair:
         """The precisions of a site's input gradient and weight gradient."""
-        default = forward if forward.kind is Kind.OZAKI else NATIVE
+        default = forward if family(forward).emulates else NATIVE
         return _first(self.backward, path, name) or (default, default)
 
     def to_dict(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -19,6 +19,7 @@ from jaxquant.interpreter import interpret
 from jaxquant.notices import warn
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.primitive import Recipe
+from jaxquant.schemes import family
 
 _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
@@ -68,7 +69,7 @@ def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> Recipe:
                 f"dot_general takes no random key, so {forward} rounds to nearest. Decorate the "
                 "product with jq.with_precision instead, and pass it rounding_key."
             )
-        backward = forward if forward.kind is Kind.OZAKI else NATIVE
+        backward = forward if family(forward).emulates else NATIVE
         return Recipe(forward, (backward, backward), (False, True))
     matrices = [
         jax.eval_shape(functools.partial(_as_matrix, c, side=s), operands[s]) for s in (0, 1)
@@ -211,7 +212,7 @@ def dot_general(
     dtype = _accumulator(accumulator, recipe.forward)
     asks_s32 = accumulator is not None and DataType.of(accumulator) is DataType.S32
 
-    if recipe.forward.kind is Kind.QUANTIZE and any(x.dtype.kind == "c" for x in operands):
+    if family(recipe.forward).rounds and any(x.dtype.kind == "c" for x in operands):
         raise TypeError("Complex operands cannot be quantized. Only Ozaki serves them.")
 
     integers = all(_is_narrow(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in given)

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from jaxquant import primitive
 from jaxquant.backends import Target
 from jaxquant.backends.pallas.launch import vary
-from jaxquant.contraction import Scheme
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, matches
-from jaxquant.precision import NATIVE, ContractionPrecision, Kind
+from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.primitive import Recipe
-from jaxquant.schemes import training
+from jaxquant.schemes import Scheme, family, keys
 from jaxquant.sites import Site
 
 _ASKED = "the plan says native"
@@ -45,22 +44,16 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
             return None, "w=stored, and no operand is a stored QArray"
         precision, weights = _as_stored(precision, found)
     backward = plan.backward_at(found.path, found.name, precision)
-    kinds = {p.kind for p in (precision, *backward)}
     dtypes = [aval.dtype for aval in (*found.operands, found.result)]
-    if Kind.QUANTIZE in kinds and any(jnp.issubdtype(t, jnp.complexfloating) for t in dtypes):
-        return None, "complex product: only Ozaki serves complex types"
-    if Kind.OZAKI in kinds and any(
-        t.itemsize == 1 and jnp.issubdtype(t, jnp.floating) for t in dtypes
-    ):
-        return None, "8-bit float product: Ozaki has nothing to emulate"
+    for p in (precision, *backward):
+        if reason := family(p).declines(dtypes):
+            return None, reason
     site = "" if plan.backend in ("auto", "xla") else where(found)
     recipe = Recipe(precision, backward, weights, plan.backend, plan.rescaling, site)
-    if recipe.scheme("cpu") is not None:
+    if recipe.nominal is not None:
         return recipe, None
     reason = (
-        _ASKED
-        if precision.kind is Kind.NATIVE
-        else f"no weight, and {precision} rounds only weights"
+        f"no weight, and {precision} rounds only weights" if family(precision).rounds else _ASKED
     )
     return (None if backward == (NATIVE, NATIVE) else recipe), reason
 
@@ -151,7 +144,7 @@ class Replacer:
             call = found.params["call"]
             avals, flops = (*call.avals(found.operands), found.result), call.contraction.flops
             recipe, note = call.recipe, "replaced by an inner decorator"
-            reason = None if call.recipe.scheme("cpu") else "an inner decorator keeps it native"
+            reason = None if call.recipe.nominal else "an inner decorator keeps it native"
         shapes: Any = [None] * 3 if flops is None else [aval.shape for aval in avals]
         dtypes: Any = [None] * 3 if flops is None else [aval.dtype for aval in avals]
         return Site(
@@ -181,7 +174,7 @@ class Replacer:
             self.sites[index] = self._site(found, None, reason)
             return product.native()
         try:
-            static = static_at(self.plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
+            static = static_at(self.plan, found) if scheme.rounds else None
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)
             scheme.check(call.contraction)
             if self.listing or static is not None:
@@ -207,9 +200,9 @@ class Replacer:
                 f"Cannot round {where(found)} stochastically: no key can be passed into a function "
                 "with custom rules. Give that site a rule without +stochastic."
             )
-        key = training.fold(self._key, index)
+        key = keys.fold(self._key, index)
         for loop in found.loops:
-            key = training.fold(key, loop.index)
+            key = keys.fold(key, loop.index)
         return key
 
     def _record(self, found: Found, index: int, call: primitive.Call, operands: list[Any]) -> None:

@@ -6,13 +6,13 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxquant.backends import Target
+from jaxquant.backends.devices import default_target
 from jaxquant.interpreter import compat, interpret, staged, trace_only
 from jaxquant.interpreter.leaves import is_array
 from jaxquant.notices import brief, warn
 from jaxquant.plan import Plan, Precision
-from jaxquant.precision import Kind
 from jaxquant.replacer import Replacer
+from jaxquant.schemes import family
 from jaxquant.sites import Site, Sites
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +65,7 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
 
     def decorate(fn: F) -> F:
         plain = _replacing(fn, plan, stochastic, keeps_codes=False)
-        if not any(p.kind is Kind.QUANTIZE for p in backward):
+        if not any(family(p).rounds for p in backward):
             return plain
         lean = _replacing(fn, plan, stochastic, keeps_codes=True)
 
@@ -163,7 +163,7 @@ def contractions(
     partitioned = jax.sharding.get_abstract_mesh().size > 1 or any(
         isinstance(s, jax.sharding.Sharding) and s.num_devices > 1 for s in shardings
     )
-    target = Target(compat.default_platform(), jax.local_devices()[0].device_kind, partitioned)
+    target = default_target(partitioned)
     replacer = Replacer(plan, listing=target)
     body = functools.partial(interpret, handler=replacer, weights=plan.weights)
     trace_only(fn, body, *args, **kwargs)

@@ -18,9 +18,10 @@ from jaxquant.analysis.report import ErrorReport, Pair, SiteError
 from jaxquant.analysis.stepwise import pays, stepwise
 from jaxquant.interpreter import Found, Product, compat
 from jaxquant.plan import Plan, Precision
-from jaxquant.precision import NATIVE, Kind
+from jaxquant.precision import NATIVE
 from jaxquant.ptq.running import Layer, compiled, send, unsharded
 from jaxquant.replacer import Replacer, decide, static_at
+from jaxquant.schemes import family
 from jaxquant.transform import plan_for, undecorated, warn_of_mistaken_weights
 
 # Estimates give way to measurements until this many of the worst are measured, or runs are spent.
@@ -69,7 +70,7 @@ def _inspect(
         tallies[found.name, layer].add(*values)
 
     recipe: Any = decide(plan, found)[0]
-    static = static_at(plan, found) if recipe.forward.kind is Kind.QUANTIZE else None
+    static = static_at(plan, found) if family(recipe.forward).rounds else None
     sides = statistics(unsharded(product), recipe.scheme(compat.default_platform()), static)
     send(receive, found.layer, gap(result, native), norm(native), sides)
 

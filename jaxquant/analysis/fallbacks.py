@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant import primitive, tables
-from jaxquant.contraction import Contraction, Scheme
+from jaxquant.contraction import Contraction
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, interpret, staged
 from jaxquant.plan import Plan, Precision
-from jaxquant.precision import Kind
 from jaxquant.replacer import Replacer, decide, where
+from jaxquant.schemes import Scheme
 from jaxquant.schemes.ozaki import OzakiScheme
 from jaxquant.transform import plan_for
 
@@ -85,7 +85,7 @@ class _AttemptRecipe(primitive.Recipe):
 
 
 def _is_guarded(recipe: primitive.Recipe) -> bool:
-    return recipe.forward.kind is Kind.OZAKI and not recipe.forward.parameter
+    return isinstance(recipe.nominal, OzakiScheme) and not recipe.forward.parameter
 
 
 class _Counter:

@@ -16,7 +16,8 @@ from typing import TypeVar
 import numpy as np
 
 from jaxquant.plan import matches
-from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant
+from jaxquant.precision import ContractionPrecision
+from jaxquant.schemes import family
 
 T = TypeVar("T", bound=Hashable)
 # A site's path and name.
@@ -25,20 +26,11 @@ Address = tuple[str, str]
 # Up to this many sites are each decided alone. More are decided by role, but for a few exceptions.
 _FEW = 12
 _EXCEPTIONS = 6
-# Counts with which guarded Ozaki serves float64; it pays for its guard on top.
-_GUARDED = {OzakiVariant.MODULAR: 16.5, OzakiVariant.SLICING: 9.5}
 
 
 def price(precision: ContractionPrecision) -> float:
     """The nominal cost of an operation, in units of an int8 one. Native float32 would be 4."""
-    if precision.kind is Kind.OZAKI:
-        count = precision.parameter or _GUARDED[precision.variant or OzakiVariant.MODULAR]
-        return count if precision.variant is OzakiVariant.MODULAR else count * (count + 1) / 2
-    bits = 0.0
-    for format in precision.formats:
-        block = format and format.scale and format.scale.block[-1]
-        bits += 32 if format is None else format.bits + (16 / block if block else 0)
-    return bits / 16 * (1 + 0.03 * precision.smooth + 0.2 * precision.rotate)
+    return family(precision).price(precision)
 
 
 def role(path: str) -> str:

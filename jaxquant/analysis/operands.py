@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant.contraction import Scheme
 from jaxquant.formats import Format, Grid, QArray, codec, transforms
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product
 from jaxquant.replacer import prepared_operand
+from jaxquant.schemes import Scheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
 

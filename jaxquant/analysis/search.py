@@ -17,9 +17,10 @@ from jaxquant.analysis.harm import Call, warn_if_stochastic
 from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
-from jaxquant.precision import NATIVE, ContractionPrecision, Kind
+from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.ptq.balances import find_balances
 from jaxquant.ptq.running import Batch, each_batch, replayable
+from jaxquant.schemes import family
 from jaxquant.transform import plan_for, undecorated
 
 # A run is not worth a saving below this share of the cost.
@@ -34,21 +35,21 @@ def _fewest_counts(
 
     Of each variant, it keeps the least count that serves all sites, and the lower ones tried.
     """
-    kept = [c for c in candidates if not (c.kind is Kind.OZAKI and c.parameter)]
+    kept = [c for c in candidates if not (family(c).emulates and c.parameter)]
     for variant in dict.fromkeys(c.variant for c in candidates if c not in kept):
-        family = [c for c in candidates if c.variant is variant and c.parameter]
-        low, high = -1, len(family)
+        counts = [c for c in candidates if c.variant is variant and c.parameter]
+        low, high = -1, len(counts)
         while high - low > 1:
             middle = (low + high) // 2
             try:
-                passed = trials.passes(trials.uniform(family[middle]))
+                passed = trials.passes(trials.uniform(counts[middle]))
             except ValueError:
-                if middle == len(family) - 1:
+                if middle == len(counts) - 1:
                     raise
                 low = middle  # Too few moduli for so long a sum.
                 continue
             low, high = (low, middle) if passed else (middle, high)
-        kept += [c for c in family[: high + 1] if trials.uniform(c) in trials.errors]
+        kept += [c for c in counts[: high + 1] if trials.uniform(c) in trials.errors]
     return sorted(kept, key=candidates.index)
 
 
@@ -61,7 +62,7 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
     cost, harm = (np.array([x[unit].sum(0) for unit in units]) for x in (cost, harm))
     # Emulation is asked for where native is unwanted, so native is no way to save on it.
     for i, candidate in enumerate(candidates):
-        if candidate.kind is Kind.OZAKI and trials.passes(trials.uniform(candidate)):
+        if family(candidate).emulates and trials.passes(trials.uniform(candidate)):
             cost, harm = cost[:, : i + 1], harm[:, : i + 1]
             break
     floor, steps = ladder.climb(cost, harm)
@@ -157,7 +158,7 @@ def search_precision(
     parsed = dict.fromkeys(map(ContractionPrecision.parse, specs))
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
-    ranked = sorted((p for p in parsed if p.kind is not Kind.NATIVE), key=ladder.price)
+    ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=ladder.price)
     warn_if_stochastic(ranked)
     base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
     kept = list(each_batch(replayable(batches)))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxquant.backends.base import Backend, Declined, Floats, Operand, Quantized, Target
+from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.xla import Xla
 from jaxquant.contraction import Contraction
@@ -21,7 +22,6 @@ BACKENDS: tuple[Any, ...] = (
     Xla(),
 )
 
-_FAMILIES = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
 _PALLAS = {"gpu": Hopper, "tpu": Tpu}
 
 
@@ -35,9 +35,9 @@ def candidates(choice: str, target: Target) -> list[Backend]:
     """The backends that a choice tries before XLA, in order."""
     if choice not in choices():
         raise ValueError(f"There is no backend {choice!r}. Choose one of {choices()}.")
-    family = _FAMILIES.get(target.platform, "")
+    family = FAMILIES.get(target.platform, "")
     if choice == "auto":
-        others = set(_FAMILIES.values()) - {family}
+        others = set(FAMILIES.values()) - {family}
         return [backend for backend in BACKENDS[:-1] if backend.name not in others]
     if choice == "pallas" or choice.startswith("interpret:"):
         simulated = choice.partition(":")[2]
@@ -81,6 +81,10 @@ class Selector:
         """Rounds one side of `c`."""
         _, kernel, _ = self._first(lambda backend: backend.quantizer(c, side, x, self.target))
         return kernel.run(x)
+
+    def draw(self, c: Contraction, side: int, x: Floats, key: jax.Array) -> Quantized:
+        """Rounds one side stochastically, which is always left to XLA."""
+        return Xla().draw(c, side, x, key, self.target)
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""

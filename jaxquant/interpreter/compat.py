@@ -12,6 +12,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir, partial_eval
 
+from jaxquant.backends.devices import default_platform as default_platform
+
 # From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
 _ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
 _CLOSED: Any = core.Jaxpr if _ONE_JAXPR_CLASS else vars(core)["ClosedJaxpr"]
@@ -185,24 +187,6 @@ def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
     return nested, options | {"compiler_options": dict(info.compiler_options_kvs)}
 
 
-def lowering_devices(ctx: Any, platform: str) -> tuple[str, bool]:
-    """The kind of device that a lowering is for ("" if unknown), and whether it is partitioned."""
-    axes = ctx.module_context.axis_context
-    if hasattr(axes, "manual_axes"):
-        mesh, devices = axes.mesh, ()
-        partitioned = any(n > 1 for name, n in mesh.shape.items() if name not in axes.manual_axes)
-    else:
-        mesh, devices = getattr(axes, "abstract_mesh", None), getattr(axes, "device_assignment", ())
-        partitioned = getattr(axes, "num_devices", 1) > 1
-    meshes = (getattr(mesh, "abstract_mesh", mesh), jax.sharding.get_abstract_mesh())
-    described = [getattr(m, "abstract_device", None) for m in meshes]
-    family = "gpu" if platform in ("cuda", "rocm") else platform
-    for device in (*described, *(devices or ()), *jax.local_devices()[:1]):
-        if device is not None and getattr(device, "platform", platform) in (platform, family):
-            return device.device_kind, partitioned
-    return "", partitioned
-
-
 def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
     """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
 
@@ -229,14 +213,6 @@ def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -
         )
     avals = [aval.update(weak_type=False) for aval in ctx.avals_in]
     return mlir.lower_fun(plain, multiple_results=False)(ctx.replace(avals_in=avals), *operands)
-
-
-def default_platform() -> str:
-    """The name under which the default device's programs are lowered."""
-    device = jax.local_devices()[0]
-    if device.platform != "gpu":
-        return device.platform
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
 def derivatives_being_taken() -> int:

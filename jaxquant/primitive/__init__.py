@@ -9,9 +9,10 @@ import functools
 
 from jax.interpreters import ad, batching, mlir
 
+from jaxquant.backends.devices import FAMILIES
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.remat import split_by_policy
-from jaxquant.primitive import derivatives, lowering, mapping
+from jaxquant.primitive import derivatives, lowering, mapping, residuals
 from jaxquant.primitive.call import Call, Recipe, describe, dot_p, multiply
 from jaxquant.primitive.lowering import rehearse
 
@@ -22,6 +23,7 @@ ad.primitive_transposes[dot_p] = derivatives.transpose
 batching.primitive_batchers[dot_p] = mapping.batch
 compat.register_remat_rule(dot_p, split_by_policy)
 dot_p.def_impl(lowering.execute)
-mlir.register_lowering(dot_p, functools.partial(lowering.lower, "other"))
-for _platform in ("cpu", "cuda", "rocm", "tpu"):
-    mlir.register_lowering(dot_p, functools.partial(lowering.lower, _platform), platform=_platform)
+for _primitive, _rule in (dot_p, lowering.lower), (residuals.round_p, residuals.lower):
+    mlir.register_lowering(_primitive, functools.partial(_rule, "other"))
+    for _platform in FAMILIES:
+        mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)

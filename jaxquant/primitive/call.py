@@ -8,11 +8,11 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxquant.contraction import Contraction, Scheme
+from jaxquant.contraction import Contraction
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Product, interpret
 from jaxquant.precision import NATIVE, ContractionPrecision, Rescaling
-from jaxquant.schemes import for_target, scheme_for
+from jaxquant.schemes import Scheme, family
 
 dot_p = core.Primitive(REPLACEMENT)
 
@@ -42,10 +42,15 @@ class Recipe:
     keeps_codes: bool = False
 
     def precision(self, platform: str) -> ContractionPrecision:
-        return for_target(self.forward, platform, self.rescaling)
+        return family(self.forward).for_target(self.forward, platform, self.rescaling)
 
     def scheme(self, platform: str) -> Scheme | None:
-        return scheme_for(self.precision(platform), self.weights)
+        return family(self.forward).of(self.precision(platform), self.weights)
+
+    @property
+    def nominal(self) -> Scheme | None:
+        """The scheme before the platform is known, for what does not depend on that."""
+        return self.scheme("")
 
     def derivative(self, side: int) -> "Recipe":
         """For the product that is linear in one side's tangent, and for its transpose."""
@@ -146,7 +151,7 @@ def describe(
 
 def multiply(product: Product, recipe: Recipe, *args: Any, **kwargs: Any) -> jax.Array:
     """Computes `product` as `recipe` says. The arguments are those of `describe`."""
-    if recipe.scheme("cpu") is None and recipe.backward == (NATIVE, NATIVE):
+    if recipe.nominal is None and recipe.backward == (NATIVE, NATIVE):
         return product.native()
     call, operands = describe(product, recipe, *args, **kwargs)
     return dot_p.bind(*operands, call=call)

@@ -17,7 +17,7 @@ from jaxquant.contraction import Contraction
 from jaxquant.interpreter import Product, Value
 from jaxquant.primitive import residuals
 from jaxquant.primitive.call import Call, Recipe, dot_p, multiply, replacing
-from jaxquant.schemes import training
+from jaxquant.schemes import keys
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
@@ -35,12 +35,9 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
 def _term(call: Call, primals: Sequence[Any], side: int, tangent: jax.Array) -> jax.Array:
     """The product of one side's tangent with the other side."""
     given, c, recipe = call.tree.unflatten(primals), call.contraction, call.recipe.derivative(side)
-    if given.static is not None:
-        scheme = call.recipe.scheme("cpu")
-        tangent = training.unless_clipped(
-            scheme, c, given.lhs, given.rhs, given.static, side, tangent
-        )
-    key = training.fold(given.key, side + 1)
+    if given.static is not None and (scheme := call.recipe.nominal):
+        tangent = scheme.mask(c, given.lhs, given.rhs, given.static, side, tangent)
+    key = keys.fold(given.key, side + 1)
 
     def term(tangent: jax.Array, other: jax.Array, key: Any, residual: Any = None) -> jax.Array:
         pair = (Value(tangent), Value(other))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends import Dispatcher, Selector, Target
+from jaxquant.backends.devices import lowering_target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import compat
 from jaxquant.primitive.call import Call, dot_p
-from jaxquant.schemes import training
 
 
 def expand(call: Call, backend: Any, *operands: Any) -> jax.Array:
@@ -32,8 +32,7 @@ def expand(call: Call, backend: Any, *operands: Any) -> jax.Array:
         for side, x in enumerate((lhs, rhs))
     )
     rhs = rhs if rounded is None else rounded
-    if recipe.forward.stochastic:
-        scheme, lhs, rhs = training.round_both(scheme, c, lhs, rhs, static, key)
+    scheme = scheme.keyed(key) if recipe.forward.stochastic else scheme
     result = scheme.multiply(c, lhs, rhs, backend, static)
     if recipe.backend not in ("auto", "xla") and backend.name == "xla":
         raise ValueError(
@@ -44,7 +43,7 @@ def expand(call: Call, backend: Any, *operands: Any) -> jax.Array:
 
 
 @contextlib.contextmanager
-def _scheme_settings() -> Iterator[None]:
+def scheme_settings() -> Iterator[None]:
     """Safe only around a whole expansion, which no transformation can follow."""
     with (
         jax.enable_x64(True),
@@ -64,17 +63,15 @@ def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
     """Traces the expansion, to raise its errors early and to learn its backend."""
     backend = _selector(call, target)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
-    with _scheme_settings():
+    with scheme_settings():
         jax.eval_shape(functools.partial(expand, call, backend), *shapes)
     return backend
 
 
 def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    module = ctx.module_context
-    portable = module.lowering_parameters.for_export or len(module.platforms) > 1
-    target = Target(platform, *compat.lowering_devices(ctx, platform), portable)
+    target = lowering_target(ctx, platform)
     backend = _selector(call, target)
-    with _scheme_settings():
+    with scheme_settings():
         return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
 
 

@@ -18,7 +18,7 @@ def batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     batched = [side for side in (0, 1) if sides[side] is not None]
     # `rounded` and `residual` only save work, so they may be dropped.
     needed = len(jax.tree.leaves(given._replace(rounded=None, residual=None)))
-    scheme = call.recipe.scheme("cpu")
+    scheme = call.recipe.nominal
     # The new axis adds rows, unless rows share scales, or come with their own ahead of time.
     adds_rows = (
         len(batched) == sum(axis is not None for axis in axes[:needed]) > 0

@@ -1,23 +1,80 @@
 """Keeps an activation for the backward pass as codes, where the backward product rounds it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
+from jaxquant.backends import Selector, Target
+from jaxquant.backends.devices import lowering_target
 from jaxquant.contraction import Contraction
-from jaxquant.formats import QArray
 from jaxquant.primitive.call import Recipe
-from jaxquant.schemes import training
+from jaxquant.primitive.lowering import scheme_settings
+from jaxquant.schemes import keys
+
+# Rounds the rhs of a backward product. Like `dot_p`, it is expanded once its target is known.
+round_p = core.Primitive("jaxquant_round")
+round_p.multiple_results = True
+_ANYWHERE = Target("", partitioned=True, portable=True)
 
 
-def _no_second_derivative(primals: Any, tangents: Any) -> Any:
+def _rounded(target: Target, x: jax.Array, *key: jax.Array, c: Contraction, recipe: Recipe) -> Any:
+    scheme: Any = recipe.scheme(target.platform)
+    scheme = scheme.keyed(*key or [None]) if recipe.forward.stochastic else scheme
+    return scheme.residual(c, x, Selector(recipe.backend if target.platform else "xla", target))
+
+
+def _leaves(target: Target, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return jax.tree.leaves(_rounded(target, *operands, **params))
+
+
+@functools.lru_cache(256)
+def _result(c: Contraction, recipe: Recipe, dtype: Any) -> Any:
+    x = jax.ShapeDtypeStruct(c.rhs_shape, dtype)
+    return jax.eval_shape(functools.partial(_rounded, _ANYWHERE, c=c, recipe=recipe), x)
+
+
+@round_p.def_abstract_eval
+def _abstract_eval(x: Any, *key: Any, c: Contraction, recipe: Recipe) -> list[Any]:
+    leaves = jax.tree.leaves(_result(c, recipe, x.dtype))
+    return [jax.core.ShapedArray(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+    expand = functools.partial(_leaves, lowering_target(ctx, platform), **params)
+    with scheme_settings():
+        return mlir.lower_fun(expand)(ctx, *operands)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+    results = jax.vmap(functools.partial(_leaves, _ANYWHERE, **params), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnames=("c", "recipe"))
+def _compiled(*operands: Any, c: Contraction, recipe: Recipe) -> Any:
+    return round_p.bind(*operands, c=c, recipe=recipe)
+
+
+def _execute(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(*operands, **params)
+
+
+def _no_second_derivative(primals: Any, tangents: Any, **params: Any) -> Any:
     raise NotImplementedError(
         "This gradient was traced with its activations kept as codes, so it cannot be "
         "differentiated again. Take both derivatives with no jit, scan or other staging between "
         "them and the decorated function, or use backward='native'."
     )
+
+
+round_p.def_impl(_execute)
+batching.primitive_batchers[round_p] = _batch
+ad.primitive_jvps[round_p] = _no_second_derivative
 
 
 def kept_rounded(
@@ -38,22 +95,18 @@ def kept_rounded(
         c: The backward product, of which `x` is the rhs.
         recipe: The backward product's.
     """
-    scheme, mesh = recipe.scheme("cpu"), jax.typeof(x).sharding.mesh
+    scheme, mesh = recipe.nominal, jax.typeof(x).sharding.mesh
     # Merging axes into a matrix has no rule under explicit or manual sharding.
     plain = not (mesh.explicit_axes or mesh.manual_axes)
-    if not (recipe.keeps_codes and plain and training.rounds_alone(scheme, c)):
+    if not (recipe.keeps_codes and plain and scheme and scheme.has_residual(c)):
         return term(tangent, x, key)
-
-    @jax.custom_jvp
-    def rounded(x: jax.Array, key: Any) -> QArray:
-        return training.round_rhs(scheme, c, x, key)
-
-    rounded.defjvp(_no_second_derivative)
 
     # Under a checkpoint, the arguments are all that is saved.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def from_codes(tangent: jax.Array, codes: QArray, key: Any) -> jax.Array:
+    def from_codes(tangent: jax.Array, codes: Any, key: Any) -> jax.Array:
         return term(tangent, c.from_matrix(codes.dequantize(), 1), key, codes)
 
-    own_key = training.fold(key, 0) if recipe.forward.stochastic else None
-    return from_codes(tangent, rounded(x, own_key), key)
+    own_key = [keys.fold(key, 0)] if recipe.forward.stochastic and key is not None else []
+    leaves = round_p.bind(x, *own_key, c=c, recipe=recipe)
+    codes = jax.tree.unflatten(jax.tree.structure(_result(c, recipe, x.dtype)), leaves)
+    return from_codes(tangent, codes, key)

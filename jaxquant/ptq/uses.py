@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.contraction import Scheme
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
@@ -19,6 +18,7 @@ from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 from jaxquant.replacer import Replacer, decide, some
+from jaxquant.schemes import Scheme
 
 Index = tuple[int, ...]
 
@@ -123,7 +123,7 @@ def find_weights(
         trail, source = product.matrix_trail(side), (product.lhs, product.rhs)[side].trail
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
-        if recipe is None or scheme is None:
+        if recipe is None or scheme is None or not scheme.prepares:
             native.update([source.leaf] if source else [])
         elif trail is None:
             computed.extend([found.name] if found.keys[side] else [])

@@ -1,33 +1,25 @@
 """The schemes, and which one computes a precision."""
 
-import dataclasses
-
-from jaxquant.contraction import Scheme
-from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
-from jaxquant.schemes.ozaki import OzakiScheme, slices_like
+from jaxquant.schemes.base import Fields, Native, Scheme
+from jaxquant.schemes.ozaki import OzakiScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
+__all__ = ["SCHEMES", "Scheme", "family"]
 
-def for_target(
-    precision: ContractionPrecision, platform: str, override: Rescaling | None
-) -> ContractionPrecision:
-    """`precision` with the rescaling that it takes on a platform, and what follows from that."""
-    if precision.kind is Kind.NATIVE:
-        return precision
-    lacks_float64 = platform == "tpu" and precision.kind is Kind.OZAKI
-    rescaling = override or (Rescaling.DIRECT if lacks_float64 else precision.rescaling)
-    if rescaling is Rescaling.DIRECT and precision.variant is OzakiVariant.MODULAR:
-        slices = precision.parameter and slices_like(precision.parameter)
-        precision = dataclasses.replace(precision, variant=OzakiVariant.SLICING, parameter=slices)
-    return dataclasses.replace(precision, rescaling=rescaling)
+# A spec belongs to the first that reads it. The last reads whatever is left.
+SCHEMES: tuple[type[Scheme], ...] = (
+    Native,
+    OzakiScheme,
+    QuantizedScheme,
+)
 
 
-def scheme_for(precision: ContractionPrecision, weights: tuple[bool, bool]) -> Scheme | None:
-    """The scheme for operands that are or are not weights; None if it would change nothing."""
-    if precision.kind is Kind.OZAKI:
-        modular = precision.variant is OzakiVariant.MODULAR
-        return OzakiScheme(modular, precision.parameter, precision.rescaling is Rescaling.DIRECT)
-    lhs, rhs = (precision.formats[0 if is_weight else 1] for is_weight in weights)
-    if lhs is None and rhs is None:
-        return None
-    return QuantizedScheme((lhs, rhs), precision.smooth, precision.rotate)
+def family(precision: Fields) -> type[Scheme]:
+    """The class of the schemes that compute a precision."""
+    for scheme in SCHEMES:
+        if scheme.kind == precision.kind:
+            return scheme
+    raise TypeError(
+        f"ContractionPrecision's kind must be of type Kind, but got {precision.kind!r}. To read a "
+        "spec, use ContractionPrecision.parse."
+    )

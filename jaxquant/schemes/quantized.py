@@ -12,18 +12,22 @@ from jax import lax
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Quantized
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, QArray, codec, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, transforms
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
+from jaxquant.schemes import keys
+from jaxquant.schemes.base import Fields
 from jaxquant.schemes.permuted import unpermuted
+from jaxquant.schemes.quantized_spec import QuantizedSpec
 
 Operand = jax.Array | QArray
 
 
 @dataclasses.dataclass(frozen=True)
-class QuantizedScheme:
+class QuantizedScheme(QuantizedSpec):
     """A `Scheme` that rounds each side to its format.
 
     Attributes:
@@ -31,11 +35,22 @@ class QuantizedScheme:
         smooth: Whether to even out the columns of the two sides first. The balance is a prepared
             weight's own, else the site's static one, else it is fitted to both operands.
         rotate: Whether to rotate both sides first.
+        key: The data of a random key, if rounding is stochastic and about to be traced.
     """
 
     formats: tuple[Format | None, Format | None]
     smooth: bool = False
     rotate: bool = False
+    key: Any = None
+
+    @classmethod
+    def of(cls, p: Fields, weights: tuple[bool, bool]) -> "QuantizedScheme | None":
+        lhs, rhs = (p.formats[0 if is_weight else 1] for is_weight in weights)
+        return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate)
+
+    def keyed(self, key: jax.Array | None) -> "QuantizedScheme":
+        # Only a measurement of errors comes here with no key: the decorator insists on one.
+        return dataclasses.replace(self, key=jnp.zeros(2, jnp.uint32) if key is None else key)
 
     @property
     def row_local(self) -> bool:
@@ -53,9 +68,6 @@ class QuantizedScheme:
                     f"{format}{'+rotate' * self.rotate} needs the contracted length, but it is "
                     f"symbolic ({c.k}). Fix that size, or use int8 or fp8."
                 )
-
-    def note(self, c: Contraction) -> str | None:
-        return None
 
     def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> QArray:
         """With `smooth` but no static balance, the other side is taken to have even columns."""
@@ -122,7 +134,11 @@ class QuantizedScheme:
     ) -> jax.Array:
         c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
         operands = self.operands(c, lhs, rhs, static)
-        product = backend.matmul(c, *operands)
+        drawn = [
+            self._drawn(c, side, x, backend, keys.fold(self.key, 3 + side))
+            for side, x in enumerate(operands)
+        ]
+        product = backend.matmul(c, *drawn)
         for side, x in enumerate(operands):
             if isinstance(x, Floats) and _hides_nans(x):
                 bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
@@ -141,6 +157,61 @@ class QuantizedScheme:
             for side, x in enumerate(self.transform(c, lhs, rhs, static))
         ]
         return unpermuted(c, operands)
+
+    def _drawn(self, c: Contraction, side: int, x: Any, backend: Selector, key: Any) -> Any:
+        """An operand rounded stochastically, if there is a key and it is still to be rounded."""
+        if key is None or isinstance(x, Quantized) or x.format is None:
+            return x
+        return backend.draw(c, side, x, keys.wrapped(key))
+
+    def has_residual(self, c: Contraction) -> bool:
+        format, sized = self.formats[1], all(isinstance(n, int) and n for n in c.rhs_shape)
+        small = format is not None and format.bits <= 8 and not isinstance(format.element, Vectors)
+        return sized and small and not self.smooth
+
+    def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> QArray:
+        turned = transforms.transformed(c.matrix(rhs, 1), None, True) if self.rotate else None
+        x = Floats(self.formats[1], rhs if turned is None else c.from_matrix(turned, 1))
+        q = (
+            backend.quantize(c, 1, x)
+            if self.key is None
+            else self._drawn(c, 1, x, backend, self.key)
+        )
+        result = assemble(
+            q.codes, q.format, q.params, Layout.identity(c.matrix_shape(1)), rhs.dtype
+        )
+        codes = q.codes if q.packed else result.codes
+        return dataclasses.replace(result, codes=codes, rotated=self.rotate)
+
+    def mask(
+        self, c: Contraction, lhs: Any, rhs: Any, static: Static, side: int, tangent: jax.Array
+    ) -> jax.Array:
+        """A value is masked if it lies over half a step beyond the last level.
+
+        So a range that was fitted to the data masks none of them.
+        """
+        format, given = self.formats[side], static.grid(side)
+        if format is None or given is None or isinstance(format.element, Vectors):
+            return tangent
+        lhs, rhs = jax.tree.map(lax.stop_gradient, (lhs, rhs))
+        operands: Any = self.transform(c, lhs, rhs, static)
+        x = widen(c.matrix(operands[side], side))
+        y, zero = codec.in_levels(x, format, codec.fit(x, format, given))
+        low, high = format.element.range
+        slack = 0.5 * 2.0**-format.integer.point if format.integer else high * 2.0**-10
+        if zero is not None and format.integer:
+            y = y + zero.astype(y.dtype) * 2.0**-format.integer.point
+        inside = (low - slack <= y) & (y <= high + slack)
+        if not self.rotate:
+            return jnp.where(c.from_matrix(inside, side), tangent, 0)
+        # Clipping happens among the smoothed and rotated values, so the mask applies there too.
+        factor = jnp.ones((), x.dtype)
+        if self.smooth and static.balance is not None:
+            factor = transforms.factor_of(static.balance, side).astype(x.dtype)
+        turned = jnp.where(inside, transforms.rotate(c.matrix(tangent, side) * factor), 0)
+        return c.from_matrix(transforms.rotate(turned, inverse=True) / factor, side).astype(
+            tangent.dtype
+        )
 
 
 def _hides_nans(x: Floats) -> bool:

@@ -1,8 +1,9 @@
 """The reference backend: every call, on every platform, in plain XLA operations."""
 
 import functools
+from typing import Any
 
-from jaxquant.backends.base import Floats, Kernel, Operand, Target
+from jaxquant.backends.base import Floats, Kernel, Operand, Quantized, Target
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.backends.xla.matmul import multiply, note_on
 from jaxquant.backends.xla.operands import Side
@@ -17,6 +18,10 @@ class Xla:
 
     def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel:
         return Kernel(lambda x: Side(c, side, x, Products(target)).quantized())
+
+    def draw(self, c: Contraction, side: int, x: Floats, key: Any, target: Target) -> Quantized:
+        """As a quantizer's `run`, but stochastically."""
+        return Side(c, side, x, Products(target)).drawn(key)
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand, target: Target) -> Kernel:
         products, formats = Products(target), (lhs.format, rhs.format)

@@ -13,7 +13,7 @@ from jaxquant.backends.xla.decoding import unpack_on_cpu
 from jaxquant.backends.xla.routes import has_few_rows
 from jaxquant.backends.xla.tiles import stored
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales
+from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales, stochastic
 from jaxquant.formats.floats import join, split
 from jaxquant.formats.rounding import Step, step_of
 
@@ -50,6 +50,19 @@ class Side:
             grid = Grid(join(step_of(c.matrix(peak, side), plain[0])))
             return Quantized(format, self.matrix(codes.view(format.element.dtype)), grid, False)
         codes, grid = codec.fit_and_encode(c.matrix(x.values, side), format, x.given)
+        return Quantized(format, codes, grid, False)
+
+    def drawn(self, key: jax.Array) -> Quantized:
+        """As `quantized`, but stochastically."""
+        c, side, x, format = self.c, self.side, self.x, self.format
+        assert isinstance(x, Floats)
+        if by_peak(x, c.k):
+            grid = codec.fit(c.matrix(self.products.peak(c, x.values, side), side), format)
+            own = Grid(c.from_matrix(grid.scale, side))
+            codes = self.matrix(stochastic.encode(x.values, format, own, key, c.order(side)))
+        else:
+            grid = codec.fit(c.matrix(x.values, side), format, x.given)
+            codes = stochastic.encode(c.matrix(x.values, side), format, grid, key)
         return Quantized(format, codes, grid, False)
 
     def matrix(self, codes: jax.Array) -> jax.Array:

@@ -36,15 +36,16 @@ class RowProducts:
             return fn
         return jax.jit(fn, inline=inline.XLA_LATE)
 
+    def peak(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
+        """Each row's largest magnitude, in the axes of `x`, as float32 or wider."""
+        return (peak_on_cpu if self.target.one_cpu else peak)(widen(x), c.contracted(side))
+
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns `to_codes` of each row, and its largest magnitude, finite if the row is.
-
-        Both keep the axes of `x`. The magnitudes are float32, or float64 if `x` is.
-        """
+        """Returns `to_codes` of each row, in the axes of `x`, and its `peak`."""
         x = widen(x)
-        amax = (peak_on_cpu if self.target.one_cpu else peak)(x, c.contracted(side))
+        amax = self.peak(c, x, side)
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

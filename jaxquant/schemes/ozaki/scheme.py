@@ -12,8 +12,10 @@ from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Slices
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli
 from jaxquant.multiword.rows import PAIR_PRECISION, Recipe
+from jaxquant.schemes.base import Fields, OzakiVariant, Rescaling
 from jaxquant.schemes.ozaki.operands import Operand, load, store
 from jaxquant.schemes.ozaki.product import emulate, mend
+from jaxquant.schemes.ozaki.spec import OzakiSpec
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 # The bytes of planes and digits that one tile may hold.
@@ -36,7 +38,7 @@ def _terms(k: Any) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class OzakiScheme:
+class OzakiScheme(OzakiSpec):
     """Emulates a float or complex product with exact int8 products.
 
     Attributes:
@@ -50,9 +52,9 @@ class OzakiScheme:
     count: int
     direct: bool
 
-    @property
-    def row_local(self) -> bool:
-        return True
+    @classmethod
+    def of(cls, p: Fields, weights: tuple[bool, bool]) -> "OzakiScheme":
+        return cls(p.variant is OzakiVariant.MODULAR, p.parameter, p.rescaling is Rescaling.DIRECT)
 
     def check(self, c: Contraction) -> None:
         self._check_terms(_terms(c.k))

@@ -1,0 +1,42 @@
+"""The `Target` of a lowering, and of the default device."""
+
+from typing import Any
+
+import jax
+
+from jaxquant.backends.base import Target
+
+# The platforms that JAX lowers for, and what `jax.Device.platform` calls each.
+FAMILIES = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
+
+
+def default_platform() -> str:
+    """The name under which the default device's programs are lowered."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def default_target(partitioned: bool = False) -> Target:
+    """For a program that runs on the default device."""
+    return Target(default_platform(), jax.local_devices()[0].device_kind, partitioned)
+
+
+def lowering_target(ctx: Any, platform: str) -> Target:
+    """From the context of a lowering rule that was registered for `platform`."""
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    portable = module.lowering_parameters.for_export or len(module.platforms) > 1
+    if hasattr(axes, "manual_axes"):
+        mesh, devices = axes.mesh, ()
+        partitioned = any(n > 1 for name, n in mesh.shape.items() if name not in axes.manual_axes)
+    else:
+        mesh, devices = getattr(axes, "abstract_mesh", None), getattr(axes, "device_assignment", ())
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    meshes = (getattr(mesh, "abstract_mesh", mesh), jax.sharding.get_abstract_mesh())
+    described = [getattr(m, "abstract_device", None) for m in meshes]
+    names = platform, FAMILIES.get(platform)
+    for device in (*described, *(devices or ()), *jax.local_devices()[:1]):
+        if device is not None and getattr(device, "platform", platform) in names:
+            return Target(platform, device.device_kind, partitioned, portable)
+    return Target(platform, "", partitioned, portable)
