@@ -13,6 +13,7 @@ import jax
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid
+from jaxquant.multiword import Recipe
 
 _STATIC = {"static": True}
 
@@ -120,5 +121,5 @@ class Backend(Protocol):
         change no bit of it.
         """
 
-    def ozaki(self, c: Contraction, recipe: Any, target: Target) -> Any:
-        """The `Passes` of an emulated product, or `Declined`."""
+    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Any:
+        """An `xla.ozaki.Passes` for an emulated product, or `Declined`."""

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 
 from jaxquant.backends.base import Target
 from jaxquant.backends.pallas.kernels import CALLS, FEW_ROWS, PRODUCTS, Kernels
+from jaxquant.backends.pallas.ozaki import KernelPasses
 from jaxquant.backends.xla.blocks import Products
-from jaxquant.backends.xla.ozaki import OzakiProducts
+from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import Contraction
 
 BACKENDS = ("auto", "xla", "pallas", "interpret:gpu", "interpret:tpu")
@@ -28,10 +29,6 @@ _OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _TINY = 32
 # The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
 _LINE, _SHORTEST_ROW = 128, 512
-
-
-class Xla(Products, OzakiProducts):
-    pass
 
 
 class Dispatcher:
@@ -58,7 +55,7 @@ class Dispatcher:
         self._choice, self._tiles = choice, tiles
         self._device = choice.partition(":")[2] or _DEVICES.get(target.platform, "xla")
         self.obstacle = _obstacle(choice, self._device, target)
-        self._xla = Xla(target)
+        self._xla = Products(target)
         self.target = target
         self.name = "xla"
         self.reason = self.obstacle or "its format has no 8-bit or packed 4-bit product"
@@ -69,6 +66,12 @@ class Dispatcher:
         if call in CALLS and self.obstacle is None:
             return functools.partial(self._route, call)
         return getattr(self._xla, call)
+
+    def ozaki(self, c: Contraction, recipe: Any) -> Passes:
+        if self.obstacle is not None:
+            return Passes(c, recipe, self.target)
+        self.used |= {"planes", "multiply", "words"}
+        return KernelPasses(c, recipe, self.target, self._kernels.device, self._kernels.launch)
 
     @functools.cached_property
     def _kernels(self) -> Kernels:

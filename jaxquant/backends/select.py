@@ -13,7 +13,9 @@ from jaxquant.backends.base import Backend, Declined, Floats, Operand, Quantized
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.xla import Xla
+from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import Contraction
+from jaxquant.multiword import Recipe
 
 # The first that accepts a job gets it. The last accepts everything.
 BACKENDS: tuple[Any, ...] = (
@@ -90,7 +92,7 @@ class Selector:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
         return self._choose(lambda backend: backend.matmul(c, lhs, rhs, self.target)).run(lhs, rhs)
 
-    def ozaki(self, c: Contraction, recipe: Any) -> Any:
+    def ozaki(self, c: Contraction, recipe: Recipe) -> Passes:
         """The passes of an emulated product."""
         return self._choose(lambda backend: backend.ozaki(c, recipe, self.target))
 

@@ -1,6 +1,7 @@
 """One call of every kernel on random data, for checking, timing and compiling it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats.rounding import Step
-from jaxquant.multiword import Code, Moduli, Scale, Slices
+from jaxquant.multiword import Code, Moduli, Recipe, Scale, Slices
 from jaxquant.multiword.limbs import LIMB_BITS
 
 _FP8 = jnp.float8_e4m3fn
@@ -50,6 +51,7 @@ class Workload:
         products: How many products of that shape it makes.
         tolerance: How far backends may differ, relative to each entry of the result and to the
             largest. Both are 0 where they must give the same bits.
+        recipe: If given, `call` is a method of the backend's Ozaki passes.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Workload:
     arguments: tuple[Any, ...]
     products: int = 0
     tolerance: tuple[float, float] = (0, 0)
+    recipe: Recipe | None = None
 
     @property
     def inputs(self) -> list[Random]:
@@ -71,6 +74,8 @@ class Workload:
             filled = jax.tree.map(
                 lambda x: next(rest) if isinstance(x, Random) else x, self.arguments
             )
+            if self.recipe:
+                return getattr(backend.ozaki(self.contraction, self.recipe), self.call)(*filled)
             return getattr(backend, self.call)(self.contraction, *filled)
 
         return run
@@ -141,10 +146,10 @@ def _ozaki(c: Contraction, *codes: Code) -> Iterator[Workload]:
         # Entries are below 7, so this takes them to just under the top limb's bound.
         size = 2.0 ** ((code.bits - 1) % LIMB_BITS - 2)
         words = [Random(c.lhs_shape, c.dtype)]
-        yield Workload(f"{name} split", "ozaki_split", c, (words, 0, scale(0, size), code))
-        planes = *_operands(c, jnp.int8, code.count), code
-        yield Workload(f"{name} multiply", "ozaki_multiply", c, planes, code.products)
+        recipe = Recipe(code, c.k, 0, False, False, c.dtype == np.float64)
+        work = functools.partial(Workload, contraction=c, recipe=recipe)
+        yield work(f"{name} split", "planes", arguments=(words, scale(0, size), 0))
+        planes = tuple(_operands(c, jnp.int8, code.count))
+        yield work(f"{name} multiply", "multiply", arguments=planes, products=code.products)
         digits = Random((code.digits, *c.out_shape), jnp.int8)
-        yield Workload(
-            f"{name} join", "ozaki_join", c, (digits, scale(0, 0.5), scale(1, 0.25), code, 1)
-        )
+        yield work(f"{name} join", "words", arguments=(digits, scale(0, 0.5), scale(1, 0.25)))

@@ -8,8 +8,8 @@
 
 import math
 
-from jaxquant.multiword.backend import Code
 from jaxquant.multiword.moduli import MAX_MODULI, Moduli
+from jaxquant.multiword.recipe import Code
 from jaxquant.multiword.slices import Slices
 
 # Row norms and tallies are summed in int32.

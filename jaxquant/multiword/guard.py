@@ -7,9 +7,15 @@ to integers, and leaving out products of low slices, changes entry (i, j) by at 
 
 The entry is accepted if that is at most `3T/4` of a lower bound on `|A||B|`, which costs one more
 product. Rounding the result takes under `T/7`, and underflow under `T/14`.
+
+A backend does the reductions: `surveyed` takes a row's sums of `survey_terms`, and `accepted`
+takes the product of both sides' `magnitudes`.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,8 +24,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant.multiword.limbs import HEADROOM, nearest
-from jaxquant.multiword.rows import Parts, Recipe, Rows
-from jaxquant.multiword.scales import Scale, bits_of, flush, scale_of
+from jaxquant.multiword.recipe import Parts, Recipe
+from jaxquant.multiword.rows import Rows
+from jaxquant.multiword.scales import Scale, bits_of, flush
 from jaxquant.multiword.slices import Slices
 
 # Up to this K, magnitudes are float32. In a short sum every term may be small by chance, which
@@ -68,12 +75,14 @@ def _dropped(recipe: Recipe, count: jax.Array, complex_: bool) -> jax.Array:
     return jnp.sqrt(count) * (math.sqrt(per_term) * (1.9 if complex_ else 1))
 
 
-def survey(
-    parts: Parts, rows: Rows, axes: tuple[int, ...], recipe: Recipe
-) -> tuple[Bounds, jax.Array]:
-    """Returns the bounds of each row along `axes`, and lower bounds on its entries in steps."""
-    first, bits = parts[0][0], recipe.code.bits
-    scale = scale_of(-rows.exponent, first.dtype, recipe.direct)
+def size_of(parts: Parts, unit: Scale) -> jax.Array:
+    """An entry's modulus in its row's units, as float32."""
+    sizes = [jnp.abs(unit.apply(words[0])).astype(jnp.float32) for words in parts]
+    return sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
+
+
+def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:
+    """An entry's `size_of`, and as int32 whether it is not zero and whether rounding moves it."""
 
     def present(word: jax.Array) -> jax.Array:
         if recipe.direct:
@@ -83,60 +92,66 @@ def survey(
         return (word != 0) | ((bits_of(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
 
     def rounded(word: jax.Array) -> jax.Array:
-        y = scale.apply(flush(word)) * 2.0**bits
+        y = unit.apply(flush(word)) * 2.0**recipe.code.bits
         return present(word) & ((y == 0) | (y != nearest(y)))
 
-    occupied = lossy = jnp.zeros(first.shape, bool)
-    sizes = []
-    for words in parts:
-        sizes.append(jnp.abs(scale.apply(words[0])).astype(jnp.float32))
-        occupied |= present(words[0])
-        for word in words:
-            lossy |= rounded(word)
-    size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
+    occupied = functools.reduce(operator.or_, (present(words[0]) for words in parts))
+    lossy = functools.reduce(operator.or_, (rounded(word) for words in parts for word in words))
+    return size_of(parts, unit), occupied.astype(jnp.int32), lossy.astype(jnp.int32)
 
-    count = occupied.sum(axes, dtype=jnp.int32, keepdims=True).astype(jnp.float32)
-    total = size.sum(axes, keepdims=True)
-    loss = len(parts[0]) * math.sqrt(len(parts)) * 2.0 ** -(bits + 1)
+
+def surveyed(
+    sums: Sequence[jax.Array], rows: Rows, recipe: Recipe, parts: int, words: int, dtype: DTypeLike
+) -> Bounds:
+    """The bounds of a row whose entries have so many parts, of so many words of `dtype`."""
+    total, count, lossy = sums[0], sums[1].astype(jnp.float32), sums[2] > 0
+    bits = recipe.code.bits
+    loss = words * math.sqrt(parts) * 2.0 ** -(bits + 1)
     # A float32 sum falls short by at most one rounding for each term. Squares that underflow
     # hide at most 2**-62.
     mass = total * math.exp(recipe.terms * 2.0**-23) + count * (loss + 2.0**-62)
-    dropped = _dropped(recipe, count, len(parts) == 2)
-    losses = lossy.any(axes, keepdims=True).astype(jnp.float32) * loss
     # Subnormal entries are read as 0, which is only their rounding if the unit is larger still.
-    normal = rows.exponent - bits > jnp.finfo(first.dtype).minexp
-    losses = jnp.where(normal, losses, np.float32(np.nan))
-    figures = losses, mass, dropped, _tolerance(recipe.precision, count)
+    normal = rows.exponent - bits > jnp.finfo(dtype).minexp
+    losses = jnp.where(normal, lossy.astype(jnp.float32) * loss, np.float32(np.nan))
+    step = jnp.ones_like(total)
+    if recipe.terms > _SHORT_TERMS:
+        step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
+    dropped = _dropped(recipe, count, parts == 2)
+    return Bounds(losses, mass, dropped, _tolerance(recipe.precision, count), step)
+
+
+def magnitudes(size: jax.Array, step: jax.Array, recipe: Recipe) -> jax.Array:
+    """A lower bound on an entry's `size_of`, in its row's steps: int8, or float32 in short rows."""
     if recipe.terms <= _SHORT_TERMS:
-        return Bounds(*figures, jnp.ones_like(total)), size
-    step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
-    magnitudes = jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
-    return Bounds(*figures, step), magnitudes
+        return size
+    return jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
 
 
 def accepted(
+    result: Sequence[jax.Array],
     lhs: Bounds,
     rhs: Bounds,
     magnitude: jax.Array,
     exponent: jax.Array,
     scale: Scale,
     recipe: Recipe,
-    dtype: DTypeLike,
 ) -> jax.Array:
     """Which entries provably meet the bound. All arrays broadcast against the result.
 
     Args:
+        result: The real part, and the imaginary part if there is one, in the result's type.
         lhs: The bounds of the lhs's rows.
         rhs: The bounds of the rhs's rows.
-        magnitude: The product of the two sides' magnitudes and steps.
+        magnitude: The product of the two sides' `magnitudes`, as float32.
         exponent: The sum of the two rows' exponents.
         scale: The scale that `code.join` was given.
         recipe: How both sides were split.
-        dtype: The type that the result must fit: float32 for a pair of them.
     """
-    allowed = magnitude * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
+    lower = magnitude * (lhs.step * rhs.step)
+    allowed = lower * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
     error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
-    info = jnp.finfo(dtype)
+    dtype = result[0].dtype
+    info = jnp.finfo(recipe.word if recipe.words(dtype) == 2 else dtype)
     # Native sums, which are in float32 at least, might overflow on the way: leave that to them.
     widest = max(info.maxexp, jnp.finfo(jnp.float32).maxexp)
     in_range = exponent < widest - 1 - recipe.terms.bit_length()
@@ -146,4 +161,8 @@ def accepted(
     spare = scale.apply(allowed.astype(scale.fine.dtype) * 2.0 ** (2 * HEADROOM - 4))
     all_normal = exponent - 2 * recipe.code.bits >= info.minexp
     zero = (lhs.mass == 0) | (rhs.mass == 0)
-    return zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))
+    verdict = zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))
+    for part in result:
+        # Close to the largest float, only native knows whether it overflows.
+        verdict &= jnp.abs(part) < float(info.max) / 2
+    return verdict

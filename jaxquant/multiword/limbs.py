@@ -1,6 +1,6 @@
 """Wide integers as lists of int32 *limbs* in base 2**16, least significant first.
 
-A value may be given as several float *words* that add up to it: a TPU's float64 is two.
+A value may be given as several float *words* that add up to it, as where float64 is a pair.
 
     >>> one = jnp.float32(1)
     >>> limbs = to_limbs([jnp.float32(2.5)], Scale(one, one), count=2)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends import Dispatcher, Selector, Target
+from jaxquant.backends import Selector, Target
 from jaxquant.backends.devices import lowering_target
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import compat
 from jaxquant.primitive.call import Call, dot_p
 
 
-def expand(call: Call, backend: Any, *operands: Any) -> jax.Array:
+def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
     """What the primitive computes on `backend`. Trace it with 64-bit types enabled."""
     c, recipe = call.contraction, call.recipe
     lhs, rhs, static, key, rounded, _ = call.tree.unflatten(operands)
@@ -54,14 +54,9 @@ def scheme_settings() -> Iterator[None]:
         yield
 
 
-def _selector(call: Call, target: Target) -> Any:
-    select = Dispatcher if call.recipe.forward.variant else Selector
-    return select(call.recipe.backend, target)
-
-
 def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
     """Traces the expansion, to raise its errors early and to learn its backend."""
-    backend = _selector(call, target)
+    backend = Selector(call.recipe.backend, target)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
     with scheme_settings():
         jax.eval_shape(functools.partial(expand, call, backend), *shapes)
@@ -70,7 +65,7 @@ def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
 
 def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     target = lowering_target(ctx, platform)
-    backend = _selector(call, target)
+    backend = Selector(call.recipe.backend, target)
     with scheme_settings():
         return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
 

@@ -2,12 +2,35 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 
-from jaxquant.multiword import Moduli, Scale, Slices
+from jaxquant.backends import Target
+from jaxquant.backends.pallas import Hopper, Tpu
+from jaxquant.backends.xla import Xla
+from jaxquant.multiword import Moduli, Recipe, Scale, Slices
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
 from tests.backends.test_backends import codes, matrices, product, small_tiles
+
+
+@pytest.fixture
+def call(choice, capfd):
+    """Makes one step of the passes as a lowering rule would, and insists on a kernel."""
+
+    def make(name, c, code, *args, kernel=True, tiles=None):
+        kind = {"interpret:gpu": Hopper, "interpret:tpu": Tpu}.get(choice)
+        backend = kind(interpret=True, tiles=tiles) if kind else Xla()
+        recipe = Recipe(code, c.k, 0, False, False, c.dtype == np.float64)
+        with jax.enable_x64(True):
+            step = getattr(backend.ozaki(c, recipe, Target("cpu")), name)
+            traced = jax.jit(lambda: step(*args)).trace()
+            result = jax.device_get(traced.lower().compile()())
+        assert ("callback" in str(traced.jaxpr)) == (kernel and choice != "xla")
+        assert "RACE DETECTED" not in "".join(capfd.readouterr())
+        return result
+
+    return make
 
 
 def signed(x, modulus):
@@ -39,7 +62,7 @@ def test_split(call, choice, code, dtype):
     shift = rng.integers(-20, 20, (2, 3, 1))
     scale = power_of_two(shift - LIMB_BITS * (limb_count(code.bits) - 1), dtype)
     kernel = dtype == np.float32 or choice != "interpret:tpu"
-    got = call("ozaki_split", c, [(x * 2.0**-shift).astype(dtype)], 0, scale, code, kernel=kernel)
+    got = call("planes", c, code, [(x * 2.0**-shift).astype(dtype)], scale, 0, kernel=kernel)
     np.testing.assert_array_equal(got, planes_of(x.astype(object), code, code.count))
 
 
@@ -49,7 +72,7 @@ def test_multiply_residues(call, m):
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))
     exact = product(lhs, rhs).astype(np.int64)
     expected = [signed(x, modulus) for x, modulus in zip(exact, code.moduli, strict=True)]
-    np.testing.assert_array_equal(call("ozaki_multiply", c, lhs, rhs, code), expected)
+    np.testing.assert_array_equal(call("multiply", c, code, lhs, rhs), expected)
 
 
 def digits_of_slices(lhs, rhs, code):
@@ -64,7 +87,7 @@ def digits_of_slices(lhs, rhs, code):
 def test_multiply_slices(call, choice):
     c, code, rng = matrices(2, 70, 130, 200), Slices(3, 200), np.random.default_rng(2)
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))
-    got = call("ozaki_multiply", c, lhs, rhs, code, tiles=small_tiles(choice))
+    got = call("multiply", c, code, lhs, rhs, tiles=small_tiles(choice))
     np.testing.assert_array_equal(got, digits_of_slices(lhs, rhs, code))
 
 
@@ -75,7 +98,7 @@ def test_a_level_too_long_for_one_accumulator(call, choice, monkeypatch):
     monkeypatch.setattr("jaxquant.backends.pallas.hopper.ozaki.MAX_EXACT_TERMS", 200)
     c, code, rng = matrices(1, 4, 4, 100), Slices(3, 100), np.random.default_rng(3)
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))
-    got = call("ozaki_multiply", c, lhs, rhs, code)
+    got = call("multiply", c, code, lhs, rhs)
     np.testing.assert_array_equal(got, digits_of_slices(lhs, rhs, code))
 
 
@@ -89,7 +112,7 @@ def test_join(call, choice, code, dtype):
     digits = planes_of(x.astype(object), code, code.digits)
     kernel = dtype == np.float32 or choice != "interpret:tpu"
 
-    [got] = call("ozaki_join", c, digits, *scales, code, 1, kernel=kernel)
+    [got] = call("words", c, code, digits, *scales, kernel=kernel)
 
     dropped = 8 * (code.count - 1) if isinstance(code, Slices) else 0
     unit = math.ldexp(1, dropped + 2 * (HEADROOM - code.bits))

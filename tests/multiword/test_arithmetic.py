@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Moduli, Scale, Slices
+from jaxquant.backends import Target
+from jaxquant.backends.xla.ozaki import Passes
+from jaxquant.contraction import Contraction
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Moduli, Recipe, Scale, Slices
 from jaxquant.multiword.counts import automatic
 from jaxquant.multiword.limbs import HEADROOM, limb_count
 from jaxquant.multiword.moduli import reduce_product
-from jaxquant.multiword.rows import Recipe, measure
 from jaxquant.multiword.scales import exponent_of, scale_of
 from jaxquant.multiword.slices import Tally
 
@@ -109,7 +111,9 @@ def test_every_exponent_is_found_and_applied(dtype, direct):
 def test_rows_fill_the_range_of_the_moduli_to_within_a_bit(k):
     code = Moduli(14)
     x = np.random.default_rng(4).normal(size=(32, k)) * np.linspace(1, 2, 32)[:, None]
-    rows = jax.jit(lambda x: measure([(x,)], (1,), Recipe(code, k, 0, False, False)))(x)
+    c = Contraction(x.shape, x.shape, (((1,), (1,)), ((), ())), x.dtype)
+    passes = Passes(c, Recipe(code, k, 0, False, False), Target("cpu", partitioned=True))
+    rows = jax.jit(lambda x: passes.split(x, 0).rows)(x)
     norms = np.linalg.norm(np.ldexp(x, code.bits - np.asarray(rows.exponent)), axis=1)
     assert np.all(norms <= code.radius) and np.all(norms > 0.499 * code.radius)
 

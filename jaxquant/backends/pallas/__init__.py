@@ -15,10 +15,12 @@ import jax.numpy as jnp
 
 from jaxquant.backends.base import Declined, Floats, Kernel, Operand, Target
 from jaxquant.backends.pallas.kernels import FEW_ROWS, Kernels
+from jaxquant.backends.pallas.ozaki import KernelPasses
 from jaxquant.backends.xla.matmul import multiply
 from jaxquant.backends.xla.operands import Side, by_peak
 from jaxquant.backends.xla.routes import choose_route
 from jaxquant.contraction import Contraction
+from jaxquant.multiword import Recipe
 
 # With fewer terms than this, or fewer rows on both sides, a tile would be nearly all padding.
 _TINY = 32
@@ -104,6 +106,17 @@ class Pallas:
             if c.matrix_shape(1 - route.weight)[1] > FEW_ROWS:
                 slower = slower or "with this many rows, 4-bit weights are better unpacked once"
         return Kernel(functools.partial(multiply, kernels, c, route), note, slower)
+
+    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> KernelPasses | Declined:
+        kernels = self.kernels(target)
+        if isinstance(kernels, Declined):
+            return kernels
+        if not c.is_concrete:
+            return Declined("its shapes are symbolic")
+        slower = self.slower(c, target)
+        return KernelPasses(
+            c, recipe, kernels.target, kernels.device, kernels.launch, slower=slower
+        )
 
 
 class Hopper(Pallas):

@@ -23,14 +23,11 @@ from jax.typing import DTypeLike
 
 from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.xla.blocks import Products
-from jaxquant.backends.xla.ozaki import OzakiProducts
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale
-from jaxquant.multiword import Code, Scale, Slices
-from jaxquant.multiword.moduli import reduce_product
 
-PRODUCTS = "dot", "scaled_dot", "block_scaled_dot", "packed_dot", "ozaki_multiply"
-CALLS = *PRODUCTS, "quantize_rows", "ozaki_split", "ozaki_join"
+PRODUCTS = "dot", "scaled_dot", "block_scaled_dot", "packed_dot"
+CALLS = *PRODUCTS, "quantize_rows"
 
 # Above this many rows, a product with 4-bit weights is no longer bound by reading them.
 FEW_ROWS = 64
@@ -42,7 +39,7 @@ _Vectors = Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels(Products, OzakiProducts):
+class Kernels(Products):
     """Makes any call of `CALLS` that it does not decline.
 
     It extends the reference for sums too long for int32 and results that a kernel cannot store.
@@ -65,8 +62,6 @@ class Kernels(Products, OzakiProducts):
                 return f"no kernel multiplies {types[0]} by {types[1]}"
         if call in ("block_scaled_dot", "packed_dot") and jnp.float64 in (c.dtype, args[0].dtype):
             return "its blocks are summed in float64"
-        if call in ("ozaki_split", "ozaki_join") and args[2].fine.dtype not in self.device.FLOATS:
-            return f"kernels on this device have no {args[2].fine.dtype}"
         return None
 
     def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
@@ -152,55 +147,6 @@ class Kernels(Products, OzakiProducts):
         nibbles = jnp.stack([rhs << 4, rhs], -1).astype(jnp.int8) >> 4
         lhs_scale = jnp.broadcast_to(lhs_scale, (batch, m, rhs_scale.shape[2]))
         return self.block_scaled_dot(c, lhs, nibbles.reshape(c.rhs_shape), lhs_scale, rhs_scale)
-
-    def ozaki_split(
-        self, c: Contraction, words: Sequence[jax.Array], side: int, scale: Scale, code: Code
-    ) -> jax.Array:
-        def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
-            return code.split(words, Scale(*rows))
-
-        stacks, vectors = [word[None] for word in words], (_per_row(c, scale, side), ())
-        return self.device.elementwise(
-            self.launch, ozaki_split, stacks, vectors, code.count, jnp.int8
-        )
-
-    def ozaki_multiply(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Code
-    ) -> jax.Array:
-        if c.k > MAX_EXACT_TERMS:
-            return super().ozaki_multiply(c, lhs, rhs, code)
-        if isinstance(code, Slices):
-            return self.device.slice_product(self.launch, lhs, rhs, code)
-        # Planes join the batch, and each row is told its modulus.
-        count, batch, m, _ = lhs.shape
-        constants = [
-            jnp.broadcast_to(jnp.array(x, jnp.int32)[:, None], (count, batch * m)).reshape(-1, m)
-            for x in (code.moduli, code.radices)
-        ]
-
-        def finish(total: jax.Array, rows: _Vectors, _: _Vectors) -> jax.Array:
-            return reduce_product(total, *rows)
-
-        planes = (x.reshape(count * batch, -1, c.k) for x in (lhs, rhs))
-        digits = self.device.product(self.launch, *planes, finish, (constants, []), jnp.int8)
-        return digits.reshape(count, *c.out_shape)
-
-    def ozaki_join(
-        self,
-        c: Contraction,
-        digits: jax.Array,
-        lhs_scale: Scale,
-        rhs_scale: Scale,
-        code: Code,
-        words: int,
-    ) -> tuple[jax.Array, ...]:
-        def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
-            return code.join(digits, Scale(*rows).times(Scale(*columns)), words)
-
-        scales, dtype = (_per_row(c, lhs_scale, 0), _per_row(c, rhs_scale, 1)), lhs_scale.fine.dtype
-        return tuple(
-            self.device.elementwise(self.launch, ozaki_join, [digits], scales, words, dtype)
-        )
 
 
 def _by_columns(c: Contraction, side: int) -> bool:

@@ -7,8 +7,10 @@ from jaxquant.backends.base import Floats, Kernel, Operand, Quantized, Target
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.backends.xla.matmul import multiply, note_on
 from jaxquant.backends.xla.operands import Side
+from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.backends.xla.routes import choose_route
 from jaxquant.contraction import Contraction
+from jaxquant.multiword import Recipe
 
 
 class Xla:
@@ -28,3 +30,6 @@ class Xla:
         route = choose_route(c, formats)
         run = functools.partial(multiply, products, c, route)
         return Kernel(run, note_on(products, c, route, formats))
+
+    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Passes:
+        return Passes(c, recipe, target)

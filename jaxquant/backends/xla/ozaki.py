@@ -1,72 +1,185 @@
-"""The passes of Ozaki emulation, in plain XLA operations.
+"""The three passes of Ozaki emulation, in plain XLA operations.
 
 Planes are multiplied in a loop, so only one int32 product exists at a time and the program does
-not grow with the count.
+not grow with the count. Other backends subclass `Passes`, and all give the same bits.
 """
 
+import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.backends.base import Target
 from jaxquant.backends.xla.rows import RowProducts
+from jaxquant.backends.xla.tiles import stored
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.multiword import Code, Moduli, Scale, Slices
+from jaxquant.multiword import Moduli, Recipe, Scale, Slices, guard, rows
 from jaxquant.multiword.limbs import limb_count, to_limbs
 from jaxquant.multiword.moduli import reduce, reduce_product
+from jaxquant.multiword.recipe import Parts, parts_of, summands
 from jaxquant.multiword.slices import Tally
 
-# Below this many entries, the time to compile a pass outweighs the time to run it.
+# Below this many entries, an operand stays in the cache, and the time to compile a further pass
+# outweighs the time that it saves.
 _LARGE = 2**16
 
 
-class OzakiProducts(RowProducts):
-    """The calls of the `OzakiBackend` protocol."""
+class Split(NamedTuple):
+    """An operand's planes, and what is known of its rows. All end with the operand's axes.
 
-    def ozaki_split(
-        self, c: Contraction, words: Sequence[jax.Array], side: int, scale: Scale, code: Code
-    ) -> jax.Array:
-        limbs, size = to_limbs(words, scale, limb_count(code.bits)), words[0].size
-        if self.target.platform == "cpu" and isinstance(size, int) and size >= _LARGE:
-            # Reading limbs back for each plane is quicker there than working them out again.
-            limbs = lax.optimization_barrier(limbs)
-        return code.stack(limbs)
+    Attributes:
+        planes: One int8 stack, or three for a complex operand: real, imaginary and their sum.
+            Those of a row that is not finite may hold anything.
+        rows: The scaling of each row.
+        bounds: The guard's figures for each row, if guarded.
+        magnitudes: The guard's lower bounds on the entries, if guarded.
+    """
 
-    def ozaki_multiply(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Code
-    ) -> jax.Array:
+    planes: tuple[jax.Array, ...]
+    rows: rows.Rows
+    bounds: guard.Bounds | None = None
+    magnitudes: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """`split`, `multiply` and `join` for one product. Between them, arrays are as in `inner`.
+
+    Attributes:
+        c: The product, with its operands in their own axes.
+        note: As for a `Kernel`.
+        slower: As for a `Kernel`.
+    """
+
+    c: Contraction
+    recipe: Recipe
+    target: Target
+    note: str | None = dataclasses.field(default=None, kw_only=True)
+    slower: str | None = dataclasses.field(default=None, kw_only=True)
+
+    @functools.cached_property
+    def inner(self) -> Contraction:
+        """(batch, M, K) by (batch, N, K). Where axes may be sharded, they are only reordered."""
+        return self.c.grouped(0).grouped(1) if self.target.partitioned else self.c.as_matrices()
+
+    def split(self, values: jax.Array, side: int) -> Split:
+        """Measures one side's rows, writes their planes, and surveys them for the guard."""
+        recipe, parts = self.recipe, parts_of(self.arranged(values, side), self.recipe.paired)
+        measured, dtype = self.measure(parts, side), parts[0][0].dtype
+        inward = measured.inward(recipe, dtype)
+        planes = tuple(self.planes(words, inward, side) for words in summands(parts))
+        if not recipe.precision:
+            return Split(planes, measured)
+        terms = guard.survey_terms(parts, measured.unit(recipe, dtype), recipe)
+        sums = self._sums(terms, side)
+        bounds = guard.surveyed(sums, measured, recipe, len(parts), len(parts[0]), dtype)
+        return Split(planes, measured, bounds, guard.magnitudes(terms[0], bounds.step, recipe))
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """The int8 digits, (code.digits, *inner.out_shape), of two stacks of planes, for any K.
+
+        For `Moduli`, digit `i` is `reduce_product` of the product of the two planes `i`.
+        """
+        code = self.recipe.code
         if isinstance(code, Slices):
-            return self._multiply_slices(c, lhs, rhs, code)
-        return self._multiply_residues(c, lhs, rhs, code)
+            return self._multiply_slices(lhs, rhs, code)
+        return self._multiply_residues(lhs, rhs, code)
 
-    def ozaki_join(
-        self,
-        c: Contraction,
-        digits: jax.Array,
-        lhs_scale: Scale,
-        rhs_scale: Scale,
-        code: Code,
-        words: int,
-    ) -> tuple[jax.Array, ...]:
-        lhs, rhs = (
-            Scale(*(c.spread(factor, side) for factor in scale))
-            for side, scale in enumerate((lhs_scale, rhs_scale))
-        )
-        return code.join(jnp.unstack(digits), lhs.times(rhs), words)
+    def join(self, digits: Sequence[jax.Array], lhs: Split, rhs: Split) -> jax.Array:
+        """The result of `c`, with NaN where a row is not finite or the guard refuses.
 
-    def _pieces(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, range]:
+        `digits` are those of the real part, and then of the imaginary part if there is one.
+        """
+        c, recipe, real = self.c, self.recipe, jnp.finfo(self.c.dtype).dtype
+        scales = lhs.rows.outward(recipe), rhs.rows.outward(recipe)
+        parts = []
+        for stack in digits:
+            high, *low = self.words(stack, *scales)
+            parts.append(sum((x.astype(real) for x in low), high.astype(real)))
+        if recipe.precision:
+            left, right = (
+                self._spread((x.bounds, x.rows.exponent, scales[side]), side)
+                for side, x in enumerate((lhs, rhs))
+            )
+            magnitude = self.magnitude(lhs.magnitudes, rhs.magnitudes)
+            exponent, scale = left[1] + right[1], left[2].times(right[2])
+            accepted = guard.accepted(parts, left[0], right[0], magnitude, exponent, scale, recipe)
+            parts = [jnp.where(accepted, part, jnp.full_like(part, np.nan)) for part in parts]
+        result = lax.complex(*parts) if len(parts) == 2 else parts[0].astype(c.dtype)
+        return result.reshape(c.out_shape)
+
+    def arranged(self, values: jax.Array, side: int) -> jax.Array:
+        """An operand in the axes of `inner`."""
+        order, shape = self.c.order(side), self.inner.shape(side)
+        values = values.transpose(order).reshape(shape)
+        if order != tuple(sorted(order)) and self._stores(values):
+            # Each pass would transpose it again. Flattened, it can lie in only one order.
+            return stored(values.reshape(-1)).reshape(shape)
+        return values
+
+    def measure(self, parts: Parts, side: int) -> rows.Rows:
+        """The scaling of each row."""
+        peak = rows.peak_term(parts).max(self.inner.contracted(side), keepdims=True)
+        terms = rows.square_terms(parts, rows.peak_scale(peak, self.recipe), self.recipe)
+        found = rows.measured(peak, self._sums(terms, side), self.recipe, len(parts), len(parts[0]))
+        return found._replace(exponent=lax.optimization_barrier(found.exponent))
+
+    def planes(self, words: Sequence[jax.Array], scale: Scale, side: int) -> jax.Array:
+        """`code.split` of one, two or four words, stacked as int8."""
+        limbs = to_limbs(words, scale, limb_count(self.recipe.code.bits))
+        # Reading limbs back for each plane is quicker than working them out again.
+        limbs = lax.optimization_barrier(limbs) if self._stores(words[0]) else limbs
+        return self.recipe.code.stack(limbs)
+
+    def words(self, digits: jax.Array, lhs: Scale, rhs: Scale) -> tuple[jax.Array, ...]:
+        """`code.join` of one stack of digits, given the scales of both sides' rows."""
+        scale = self._spread(lhs, 0).times(self._spread(rhs, 1))
+        return self.recipe.code.join(jnp.unstack(digits), scale, self.recipe.words(self.c.dtype))
+
+    def magnitude(self, lhs: Any, rhs: Any) -> jax.Array:
+        """The product of two sides' magnitudes, as float32."""
+        if lhs.dtype != jnp.int8:
+            return lax.dot_general(lhs, rhs, self.inner.dimension_numbers, lax.Precision.DEFAULT)
+        if self.c.k <= MAX_EXACT_TERMS:
+            return self.dot(self.inner, lhs, rhs).astype(jnp.float32)
+        total = self._add(Tally(jnp.int32(0), jnp.int32(0)), lhs, rhs)
+        return total.high.astype(jnp.float32) * 65536 + total.low.astype(jnp.float32)
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """The int32 product of two int8 arrays, for K up to `MAX_EXACT_TERMS`."""
+        return RowProducts(self.target).dot(c, lhs, rhs)
+
+    def _stores(self, x: jax.Array) -> bool:
+        return self.target.one_cpu and isinstance(x.size, int) and x.size >= _LARGE
+
+    def _sums(self, terms: Sequence[jax.Array], side: int) -> list[jax.Array]:
+        return [x.sum(self.inner.contracted(side), x.dtype, keepdims=True) for x in terms]
+
+    def _spread(self, per_row: Any, side: int) -> Any:
+        return jax.tree.map(lambda x: self.inner.spread(x, side), per_row)
+
+    def _pieces(self, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, range]:
         """An int8 product of any length, and its leading axes that are still to be summed."""
+        c = self.inner
         pieces = self.dot(c, lhs, rhs) if c.k <= MAX_EXACT_TERMS else self.dot(*c.chunks(lhs, rhs))
         return pieces, range(pieces.ndim - len(c.out_shape))
 
-    def _multiply_residues(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Moduli
-    ) -> jax.Array:
+    def _add(self, tally: Tally, lhs: jax.Array, rhs: jax.Array) -> Tally:
+        pieces, axes = self._pieces(lhs, rhs)
+        if not axes:
+            return tally.add(pieces)
+        high, low = (x.sum(axes, dtype=jnp.int32) for x in (pieces >> 16, pieces & 0xFFFF))
+        return Tally(tally.high + high, tally.low).add(low)
+
+    def _multiply_residues(self, lhs: jax.Array, rhs: jax.Array, code: Moduli) -> jax.Array:
         def digit(arguments: tuple[jax.Array, ...]) -> jax.Array:
             lhs_plane, rhs_plane, modulus, radix = arguments
-            pieces, axes = self._pieces(c, lhs_plane, rhs_plane)
+            pieces, axes = self._pieces(lhs_plane, rhs_plane)
             total = reduce_product(pieces, modulus, radix)
             if axes:
                 total = reduce(total.sum(axes, dtype=jnp.int32), modulus)
@@ -75,23 +188,17 @@ class OzakiProducts(RowProducts):
         constants = np.array([code.moduli, code.radices], np.int32)
         return lax.map(digit, (lhs, rhs, *constants))
 
-    def _multiply_slices(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, code: Slices
-    ) -> jax.Array:
+    def _multiply_slices(self, lhs: jax.Array, rhs: jax.Array, code: Slices) -> jax.Array:
         def digit(tally: Tally, level: jax.Array) -> tuple[Tally, jax.Array]:
             def add(i: jax.Array, tally: Tally) -> Tally:
                 lhs_plane = lax.dynamic_index_in_dim(lhs, i, keepdims=False)
                 rhs_plane = lax.dynamic_index_in_dim(rhs, code.count - 1 + level - i, 0, False)
-                pieces, axes = self._pieces(c, lhs_plane, rhs_plane)
-                if not axes:
-                    return tally.add(pieces)
-                high, low = (x.sum(axes, dtype=jnp.int32) for x in (pieces >> 16, pieces & 0xFFFF))
-                return Tally(tally.high + high, tally.low).add(low)
+                return self._add(tally, lhs_plane, rhs_plane)
 
             # Levels from `count` up have no products: they only empty the tally.
             byte, tally = lax.fori_loop(level, np.int32(code.count), add, tally).pop()
             return tally, byte.astype(jnp.int8)
 
         # Inside a shard_map, a loop's carry must start out varying as its operands do.
-        zero = jnp.add(*(lax.full_like(x, 0, jnp.int32, c.out_shape) for x in (lhs, rhs)))
+        zero = jnp.add(*(lax.full_like(x, 0, jnp.int32, self.inner.out_shape) for x in (lhs, rhs)))
         return lax.scan(digit, Tally(zero, zero), lax.iota(jnp.int32, code.digits))[1]

@@ -7,22 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxquant.backends import Selector
+from jaxquant.backends.devices import default_platform
+from jaxquant.backends.traits import traits
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
-from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Slices
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Recipe, Slices
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli
-from jaxquant.multiword.rows import PAIR_PRECISION, Recipe
+from jaxquant.multiword.recipe import PAIR_PRECISION
 from jaxquant.schemes.base import Fields, OzakiVariant, Rescaling
 from jaxquant.schemes.ozaki.operands import Operand, load, store
 from jaxquant.schemes.ozaki.product import emulate, mend
 from jaxquant.schemes.ozaki.spec import OzakiSpec
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
-# The bytes of planes and digits that one tile may hold.
-_CPU_WORKSPACE = 2**28
-_WORKSPACE = {"cuda": 2**32, "rocm": 2**32, "tpu": 2**30}
-
-_store = jax.jit(store, static_argnums=1)
+_store = jax.jit(store, static_argnums=(1, 2))
 
 
 def _terms(k: Any) -> int:
@@ -66,18 +65,19 @@ class OzakiScheme(OzakiSpec):
         return f"{code.count} {'moduli' if self.modular else 'slices'}, guarded"
 
     def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> OzakiOperand:
-        paired = jax.default_backend() == "tpu"
-        return _store(matrix, self._recipe(matrix.shape[-1], matrix.dtype, paired))
+        platform = default_platform()
+        recipe = self._recipe(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
+        return _store(matrix, recipe, platform)
 
     def accepts(self, prepared: Any, side: int) -> bool:
         return isinstance(prepared, OzakiOperand)
 
     def multiply(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Any, static: Any = None
+        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
     ) -> jax.Array:
         return self._run(c, lhs, rhs, backend, fall_back=not self.count)
 
-    def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Any) -> jax.Array:
+    def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
         """As `multiply`, but with NaN in the entries for which it would fall back to native."""
         return self._run(c, lhs, rhs, backend, fall_back=False)
 
@@ -112,23 +112,26 @@ class OzakiScheme(OzakiSpec):
         code = automatic(self.modular, precision, terms)
         return Recipe(code, terms, precision, self.direct, paired)
 
-    def _run(self, c: Contraction, lhs: Any, rhs: Any, backend: Any, fall_back: bool) -> jax.Array:
-        target = backend.target
-        recipe = self._recipe(c.k, c.dtype, paired=target.platform == "tpu")
+    def _run(
+        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, fall_back: bool
+    ) -> jax.Array:
+        target, device = backend.target, traits(backend.target.platform)
+        wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
+        recipe = dataclasses.replace(self._recipe(c.k, c.dtype, device.pairs_float64), wide=wide)
         operands = []
         for side, x in enumerate((lhs, rhs)):
             if isinstance(x, OzakiOperand):
                 c = c.grouped(side)
                 operands.append(load(x, c, side, recipe))
             else:
-                operands.append(Operand(x, None))
+                operands.append(Operand(x))
 
         def product(c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
-            result = emulate(c, lhs, rhs, recipe, backend)
+            result = emulate(backend.ozaki(c, recipe), lhs, rhs)
             return mend(c, lhs.values, rhs.values, result) if fall_back else result
 
         tile = c.out_shape
         if not target.partitioned and c.is_concrete:
             planes = recipe.code.digits * (3 if c.dtype.kind == "c" else 1)
-            tile = choose_tile(c, planes, _WORKSPACE.get(target.platform, _CPU_WORKSPACE))
+            tile = choose_tile(c, planes, device.workspace)
         return by_tiles(product, c, operands[0], operands[1], tile)

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.backends.traits import traits
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES
 from jaxquant.multiword.counts import slices_like
 from jaxquant.schemes.base import Fields, Kind, OzakiVariant, P, Rescaling, Scheme
@@ -82,7 +83,9 @@ class OzakiSpec(Scheme):
 
     @classmethod
     def for_target(cls, p: P, platform: str, rescaling: Rescaling | None) -> P:
-        rescaling = rescaling or (Rescaling.DIRECT if platform == "tpu" else p.rescaling)
+        rescaling = rescaling or (
+            Rescaling.DIRECT if traits(platform).pairs_float64 else p.rescaling
+        )
         if rescaling is Rescaling.DIRECT and p.variant is OzakiVariant.MODULAR:
             slices = p.parameter and slices_like(p.parameter)
             p = dataclasses.replace(p, variant=OzakiVariant.SLICING, parameter=slices)

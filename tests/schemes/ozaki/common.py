@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
-from jaxquant.backends import Dispatcher, Target
+from jaxquant.backends import Selector, Target
 from jaxquant.contraction import Contraction
 
 MATMUL = (((1,), (0,)), ((), ()))
@@ -27,7 +27,7 @@ def scheme_matmul(scheme, method, platform="cpu"):
     @jax.jit
     def run(lhs, rhs):
         c = Contraction(lhs.shape, rhs.shape, MATMUL, np.dtype(jnp.result_type(lhs, rhs)))
-        return getattr(scheme, method)(c, lhs, rhs, Dispatcher("xla", Target(platform)))
+        return getattr(scheme, method)(c, lhs, rhs, Selector("xla", Target(platform)))
 
     return run
 

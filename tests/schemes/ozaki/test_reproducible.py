@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from jaxquant.backends.traits import TRAITS
 from jaxquant.contraction import Contraction
-from jaxquant.schemes.ozaki import OzakiScheme, scheme, tiles
+from jaxquant.schemes.ozaki import OzakiScheme, tiles
 from tests.schemes.ozaki.common import assert_same_bits, matmul, operands, scheme_matmul
 
 
@@ -55,7 +56,7 @@ def test_tiles_change_no_bit(monkeypatch, spec):
         return lax.dot_general(lhs, rhs, (((2,), (0,)), ((1,), (2,))))
 
     whole = jq.with_precision(spec)(product)(rhs, lhs)
-    monkeypatch.setattr(scheme, "_CPU_WORKSPACE", 1)
+    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(workspace=1))
     monkeypatch.setattr(tiles, "_FEWEST_ROWS", 6)
     # Another backend name keeps the untiled lowering from being reused.
     tiled = jq.with_precision(spec, backend="xla")(product)

@@ -16,7 +16,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.schemes.ozaki import scheme, tiles
+from jaxquant.backends.traits import TRAITS
+from jaxquant.schemes.ozaki import tiles
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
 
 FIXED = ["int8", "ozaki1:3", "ozaki2:6"]
@@ -103,7 +104,7 @@ def test_inside_shard_map(spec):
 
 
 def test_tiles_of_complex_slices_inside_shard_map(monkeypatch):
-    monkeypatch.setattr(scheme, "_CPU_WORKSPACE", 1)
+    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(workspace=1))
     monkeypatch.setattr(tiles, "_FEWEST_ROWS", 4)
     lhs, rhs = operands("normal", M, 7, N, np.complex64)
     blocks = jax.shard_map(

@@ -1,0 +1,74 @@
+"""Ozaki's passes, with one device's kernels for the planes, their products and the digits."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.xla.ozaki import Passes
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.multiword import Scale, Slices
+from jaxquant.multiword.moduli import reduce_product
+
+_Vectors = Sequence[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelPasses(Passes):
+    """XLA still does the reductions over rows, and steps in a float type that kernels lack."""
+
+    device: Any
+    launch: Launcher
+
+    def planes(self, words: _Vectors, scale: Scale, side: int) -> jax.Array:
+        code = self.recipe.code
+        if words[0].dtype not in self.device.FLOATS:
+            return super().planes(words, scale, side)
+
+        def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
+            return code.split(words, Scale(*rows))
+
+        stacks, vectors = [word[None] for word in words], ([x[..., 0] for x in scale], ())
+        return self.device.elementwise(
+            self.launch, ozaki_split, stacks, vectors, code.count, jnp.int8
+        )
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        code, (count, batch, m, k) = self.recipe.code, lhs.shape
+        if k > MAX_EXACT_TERMS:
+            return super().multiply(lhs, rhs)
+        if isinstance(code, Slices):
+            return self.device.slice_product(self.launch, lhs, rhs, code)
+        # Planes join the batch, and each row is told its modulus.
+        constants = [
+            jnp.broadcast_to(jnp.array(x, jnp.int32)[:, None], (count, batch * m)).reshape(-1, m)
+            for x in (code.moduli, code.radices)
+        ]
+
+        def finish(total: jax.Array, rows: _Vectors, _: _Vectors) -> jax.Array:
+            return reduce_product(total, *rows)
+
+        planes = (x.reshape(count * batch, -1, k) for x in (lhs, rhs))
+        digits = self.device.product(self.launch, *planes, finish, (constants, []), jnp.int8)
+        return digits.reshape(count, *self.inner.out_shape)
+
+    def words(self, digits: jax.Array, lhs: Scale, rhs: Scale) -> tuple[jax.Array, ...]:
+        code, word, count = self.recipe.code, self.recipe.word, self.recipe.words(self.c.dtype)
+        if word not in self.device.FLOATS:
+            return super().words(digits, lhs, rhs)
+
+        def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
+            return code.join(digits, Scale(*rows).times(Scale(*columns)), count)
+
+        scales = tuple([x[..., 0] for x in scale] for scale in (lhs, rhs))
+        return tuple(
+            self.device.elementwise(self.launch, ozaki_join, [digits], scales, count, word)
+        )
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
+        total = self.device.product(self.launch, *matrices, lambda x, *_: x, ((), ()), jnp.int32)
+        return total.reshape(c.out_shape)
