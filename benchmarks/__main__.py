@@ -1,7 +1,7 @@
 """Runs every benchmark on the default device, and draws speed against error.
 
-Peers (Qwix, AQT, ozaki-jax, ONNX Runtime) join where they are installed. Run nothing else
-meanwhile. Each study writes NAME.json to the output folder, and NAME.png if it has errors to draw.
+Peers (Qwix, AQT, ozaki-jax, ONNX Runtime, llama.cpp) join where they are installed. Run nothing
+else meanwhile. Each study writes NAME.json to the output folder, and NAME.png if it has errors.
 """
 
 import argparse
@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import accelerator, overhead, ozaki_accuracy, ozaki_speed, prepared, products
+from benchmarks import (
+    accelerator,
+    compiling,
+    overhead,
+    ozaki_accuracy,
+    ozaki_speed,
+    prepared,
+    products,
+)
 from benchmarks.plot import draw
 from benchmarks.timing import Row, installed, publish
 
@@ -32,10 +40,13 @@ class Study(NamedTuple):
     modules: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     accelerator: bool = False
+    downloads: bool = False
 
     def lacks(self, options: Options) -> str | None:
         if missing := [f"--{name} FILE" for name in self.files if not getattr(options, name)]:
             return " and ".join(missing)
+        if self.downloads and not options.only:
+            return "to be named, since it downloads a model"
         if not installed(*self.modules):
             return 'an extra: pip install ".[examples]"'
         return "a GPU or TPU" if self.accelerator and jax.default_backend() == "cpu" else None
@@ -43,12 +54,24 @@ class Study(NamedTuple):
 
 def _prepared(o: Options) -> list[Row]:
     shapes = [prepared.scaled(shape, o.size) for shape in prepared.SHAPES]
-    return [row for shape in shapes for row in prepared.measure(shape, o.rounds)]
+    return [row for shape in shapes for row in prepared.measure(shape, o.rounds, o.qwix)]
 
 
-def _generation(o: Options) -> list[Row]:
-    shape = prepared.scaled(prepared.SHAPES[-1], o.size)
-    return prepared.measure(shape, o.rounds, prepared.FORMATS, peers=False)
+def _smollm(o: Options) -> list[Row]:
+    from benchmarks import smollm
+
+    return smollm.measure(o.rounds)
+
+
+def _resnet(o: Options) -> list[Row]:
+    from benchmarks import resnet
+
+    return resnet.measure(o.rounds)
+
+
+@jax.enable_x64(True)
+def _guarded(o: Options) -> list[Row]:
+    return [row for n in (o.size // 4, o.size) for row in ozaki_speed.guarded(n, o.rounds)]
 
 
 @jax.enable_x64(True)
@@ -89,7 +112,14 @@ STUDIES = {
     "int8": Study(lambda o: products.measure(o.size, o.rounds)),
     "specs": Study(lambda o: products.measure(o.size // 2, o.rounds, _SPECS)),
     "prepared": Study(_prepared),
-    "generation": Study(_generation),
+    "generation": Study(
+        lambda o: prepared.formats(prepared.scaled(prepared.ONE_ROW, o.size), o.rounds)
+    ),
+    "formats": Study(lambda o: prepared.formats([o.size // 2] * 3, o.rounds)),
+    "smollm": Study(_smollm, _HUB, downloads=True),
+    "resnet": Study(_resnet, (*_HUB, "skimage"), downloads=True),
+    "compiling": Study(lambda o: compiling.measure(min(o.rounds, 3), -(-12 * o.size // 2048))),
+    "ozaki-guarded": Study(_guarded),
     "ozaki": Study(_ozaki),
     "ozaki-error": Study(jax.enable_x64(True)(lambda o: ozaki_accuracy.measure())),
     "ozaki-scale": Study(jax.enable_x64(True)(lambda o: ozaki_speed.scale(o.size, o.rounds))),
@@ -111,6 +141,7 @@ def _options() -> Options:
     parser.add_argument("--out", type=Path, default=Path("results"), help="the output folder")
     parser.add_argument("--size", type=int, default=2048, help="of the largest square matrices")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--qwix", action="store_true", help="add its slow rows to prepared")
     parser.add_argument("--calibration", type=Path, help="a text file to calibrate and train on")
     parser.add_argument("--test", type=Path, help="a text file to score GPT-2 on")
     options = parser.parse_args()

@@ -8,7 +8,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from benchmarks.timing import Row, race
+import jaxquant as jq
+from benchmarks.timing import Row, cores, race
 
 # The rows of a result that are compared with the reference.
 CHECKED_ROWS = 64
@@ -36,6 +37,33 @@ class Candidate:
             facts["workspace MB"] = memory.temp_size_in_bytes / 1e6
         return cls(functools.partial(executable, *args), facts, comparable)
 
+    @classmethod
+    def prepared(
+        cls, function: Callable[..., Any], spec: str, params: Any, x: Any, backend: str = "auto"
+    ) -> Self:
+        """`function(params, x)` under `spec`, with its weights prepared ahead of time."""
+        plan = jq.Plan(spec, backend=backend)
+        small = jq.quantize_weights(function, plan, params, x)
+        own = cls.compiled(jq.with_precision(plan)(function), small, x)
+        return cls(own.run, {"backend": backends(function, plan, small, x), **own.facts})
+
+
+def backends(function: Callable[..., Any], plan: Any, *args: Any) -> str:
+    """Those that the listing gives for the replaced sites."""
+    sites = jq.contractions(function, plan, *args)
+    return ", ".join(sorted({site.backend for site in sites if site.reason is None}))
+
+
+def session(model: bytes) -> Any:
+    """ONNX Runtime's session for a serialized model."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = cores()
+    # Spinning threads would take the cores from the next candidate.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, settings)
+
 
 def megabytes(tree: Any) -> float:
     """Of all arrays in a pytree, with 4-bit types counted as packed."""
@@ -56,11 +84,24 @@ def product_error(lhs: Any, rhs: Any) -> Callable[[Any], float]:
 
 
 def compare(
-    work: str, candidates: Mapping[str, Candidate], error: Callable[[Any], float], rounds: int
+    work: str,
+    candidates: Mapping[str, Candidate],
+    error: Callable[[Any], float],
+    rounds: int,
+    rivals: Mapping[str, str] | None = None,
+    column: str = "over its rival",
 ) -> list[Row]:
-    """A row for each candidate. They take turns, and speed-ups are over the first."""
+    """A row for each candidate. They take turns, and speed-ups are over the first.
+
+    `rivals` names another candidate for some, and `column` then has the speed-up over that one.
+    """
     times = race({name: candidate.run for name, candidate in candidates.items()}, rounds, 0.1)
     first = next(iter(times.values()))
+    second = {
+        name: {column: times[name].speedup_over(times[rival])}
+        for name, rival in (rivals or {}).items()
+        if rival in times
+    }
     return [
         {
             "work": work,
@@ -68,6 +109,7 @@ def compare(
             "ms": times[name].median * 1e3,
             "spread": times[name].spread,
             "speed-up": times[name].speedup_over(first),
+            **second.get(name, {}),
             **({"error": error(candidate.run())} if candidate.comparable else {}),
             **candidate.facts,
         }

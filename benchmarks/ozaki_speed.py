@@ -1,6 +1,6 @@
 """Ozaki's time and workspace, beside its bare int8 products, native and ozaki-jax.
 
-python -m benchmarks.ozaki_speed overhead|guard|peer|scale [--n N] [--json FILE]
+python -m benchmarks.ozaki_speed overhead|guard|guarded|peer|scale [--n N] [--json FILE]
 """
 
 import argparse
@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 import jaxquant as jq
-from benchmarks.comparison import Candidate, compare, relative_error
+from benchmarks.comparison import Candidate, backends, compare, relative_error
 from benchmarks.timing import Row, installed, publish
 from jaxquant.multiword.counts import automatic
 
@@ -73,6 +73,50 @@ def guard(n: int, rounds: int) -> list[Row]:
     return rows
 
 
+def guarded(n: int, rounds: int) -> list[Row]:
+    """Plain `ozaki`, guard included, beside one int8 product for each of its moduli.
+
+    The products are timed in XLA and as our own product of two `QArray`s, and the faster counts.
+    """
+    (a, b), count = _operands(n), automatic(True, 53, n).count
+    codes = (
+        jq.quantize(a.astype("float32"), "int8"),
+        jq.quantize(b.astype("float32"), "int8", axis=0),
+    )
+    dims = (((1,), (1,)), ((), ()))
+    plain = functools.partial(lax.dot_general, dimension_numbers=dims, preferred_element_type="i4")
+    once = {
+        "in XLA": Candidate.compiled(plain, *(q.codes for q in codes)),
+        "of QArrays": Candidate.compiled(_ozaki("int8"), *codes),
+    }
+
+    def repeated(run: Callable[[], Any]) -> Any:
+        for _ in range(count - 1):
+            run()
+        return run()
+
+    bare = {
+        f"{count} int8 products {how}": Candidate(
+            functools.partial(repeated, c.run), comparable=False
+        )
+        for how, c in once.items()
+    }
+    ours = _candidate("ozaki", a, b)
+    candidates = {
+        "native": Candidate.compiled(functools.partial(jnp.matmul, precision="highest"), a, b),
+        **bare,
+        "ozaki": Candidate(
+            ours.run, {"backend": backends(jnp.matmul, "ozaki", a, b), **ours.facts}
+        ),
+        "ozaki on xla": Candidate.compiled(
+            jq.with_precision("ozaki", backend="xla")(jnp.matmul), a, b
+        ),
+    }
+    rows = compare(f"{n}³ in float64", candidates, _error(a, b), rounds)
+    least = min(row["ms"] for row in rows if row["candidate"] in bare)
+    return [{**row, "time over the products'": row["ms"] / least} for row in rows]
+
+
 def peer(n: int, rounds: int) -> list[Row]:
     """ozaki-jax at its defaults, which reach float64's accuracy."""
     if not installed("ozaki_jax"):
@@ -107,7 +151,7 @@ def scale(n: int, rounds: int) -> list[Row]:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (overhead, guard, peer, scale)}
+    studies = {study.__name__: study for study in (overhead, guard, guarded, peer, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=list(studies))
     parser.add_argument("--n", type=int, help="the matrices' size: 2048, or 1024 for peer")

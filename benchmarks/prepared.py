@@ -1,12 +1,10 @@
-"""Products with prepared weights, as speed-ups over float32, beside Qwix and ONNX Runtime.
+"""Products with prepared weights, as speed-ups over float32, beside ONNX Runtime and Qwix.
 
-Run `python -m benchmarks.prepared`. Every figure includes rounding the activations, but for "bare":
-the int8 product alone, which bounds what an int8 format can reach. A peer that is not installed
-is left out.
+Run `python -m benchmarks.prepared`. Every figure includes rounding the activations. A peer that is
+not installed is left out.
 """
 
 import argparse
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,31 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.comparison import Candidate, compare, megabytes, product_error
+from benchmarks.comparison import Candidate, compare, megabytes, product_error, session
 from benchmarks.timing import Row, installed, publish
-from jaxquant.backends import Dispatcher, Target
-from jaxquant.contraction import Contraction
 
-SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), (1, 4096, 11008))
+ONE_ROW = (1, 4096, 11008)
+SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), ONE_ROW)
+# No tile, vector or block divides these.
+SHAPES += ((333, 1100, 1777), (3, 2900, 5003))
 SPECS = ("int8", "w=int4/128,a=int8", "w=int4/128")
 FORMATS = ("int8", "uint8", "fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2")
 FORMATS += ("mxfp4", "mxint8", "nvfp4", "nf4", "w=int4/128", "w=int4/128,a=int8")
+FORMATS += ("int3", "w=int3/128,a=int8")
 BLOCK = 128
 MATMUL = (((1,), (0,)), ((), ()))
 
 
 def dense(w: Any, x: jax.Array) -> jax.Array:
     return x @ w
-
-
-def bare(small: jq.QArray, x: jax.Array) -> Candidate:
-    """The fastest int8 product that the xla backend has."""
-    c = Contraction(x.shape, small.codes.shape, (((1,), (1,)), ((), ())), x.dtype)
-    platform = jax.default_backend()
-    dot = functools.partial(
-        Dispatcher("xla", Target({"gpu": "cuda"}.get(platform, platform))).dot, c
-    )
-    return Candidate.compiled(dot, jq.quantize(x, "int8").codes, small.codes, comparable=False)
 
 
 def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Candidate:
@@ -58,14 +48,14 @@ def qwix_run(spec: str, w: jax.Array, x: jax.Array) -> Candidate:
 
 def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Candidate:
     """DynamicQuantizeMatMul for int8, and MatMulNBits for int4, on our codes and scales."""
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     (k, n), codes = small.shape, np.asarray(small.codes)
     if spec == "int8":
         operation, codes, options = "DynamicQuantizeMatMul", codes.T, {}
     else:
-        operation, codes = "MatMulNBits", (codes ^ 0x88).reshape(n, -1, BLOCK // 2)
+        whole = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (BLOCK // 2))))
+        operation, codes = "MatMulNBits", (whole ^ 0x88).reshape(n, -1, BLOCK // 2)
         level = 4 if "int8" in spec else 1
         options = {"K": k, "N": n, "bits": 4, "block_size": BLOCK, "accuracy_level": level}
     node = helper.make_node(operation, ["x", "w", "s"], ["y"], domain="com.microsoft", **options)
@@ -75,47 +65,61 @@ def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Candidate:
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([node], "dense", *ends, tensors)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    settings = onnxruntime.SessionOptions()
-    # Spinning threads would take the cores from the next candidate.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    peer = session(model.SerializeToString())
     feed = {"x": np.asarray(x)}
     memory = {"operands MB": megabytes([feed, constants])}
-    return Candidate(lambda: session.run(None, feed)[0], memory)
+    return Candidate(lambda: peer.run(None, feed)[0], memory)
 
 
-def measure(
-    shape: Sequence[int], rounds: int, specs: Sequence[str] = SPECS, peers: bool = True
-) -> list[Row]:
+def _operands(shape: Sequence[int]) -> tuple[jax.Array, jax.Array, dict[str, Candidate]]:
+    """Normal x and w, and their float32 product as the first candidate."""
     (m, k, n), rng = shape, np.random.default_rng(0)
     x, w = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in ((m, k), (k, n)))
     native = jax.default_matmul_precision("highest")(dense)
-    candidates = {"float32": Candidate.compiled(native, w, x)}
-    for spec in specs:
-        small = jq.quantize_weights(dense, spec, w, x)
-        candidates[spec] = Candidate.compiled(jq.with_precision(spec)(dense), small, x)
-        if peers and installed("qwix"):
+    return x, w, {"float32": Candidate.compiled(native, w, x)}
+
+
+def measure(shape: Sequence[int], rounds: int, qwix: bool = False) -> list[Row]:
+    """Each of `SPECS` on the backend that "auto" picks, on XLA, and in the peers."""
+    x, w, candidates = _operands(shape)
+    rivals = {}
+    for spec in SPECS:
+        peer = f"ONNX Runtime {spec}"
+        for name, backend in ((spec, "auto"), (f"{spec} on xla", "xla")):
+            candidates[name], rivals[name] = Candidate.prepared(dense, spec, w, x, backend), peer
+        if installed("onnx", "onnxruntime"):
+            candidates[peer] = onnx_run(spec, jq.quantize_weights(dense, spec, w, x), x)
+        if qwix and (spec == "int8" or len(w) % BLOCK == 0) and installed("qwix"):
             candidates[f"Qwix {spec}"] = qwix_run(spec, w, x)
-        if peers and installed("onnx", "onnxruntime"):
-            candidates[f"ONNX Runtime {spec}"] = onnx_run(spec, small, x)
-        if peers and spec == "int8":
-            candidates["bare int8 product"] = bare(small, x)
-    return compare("×".join(map(str, shape)), candidates, product_error(x, w), rounds)
+    work = "×".join(map(str, shape))
+    return compare(work, candidates, product_error(x, w), rounds, rivals, "over ONNX Runtime")
+
+
+def formats(shape: Sequence[int], rounds: int) -> list[Row]:
+    """Each of `FORMATS`, beside float32 and beside our int8."""
+    x, w, candidates = _operands(shape)
+    candidates |= {spec: Candidate.prepared(dense, spec, w, x) for spec in FORMATS}
+    work, rivals = "×".join(map(str, shape)), dict.fromkeys(FORMATS, "int8")
+    return compare(work, candidates, product_error(x, w), rounds, rivals, "over int8")
 
 
 def scaled(shape: Sequence[int], size: int) -> list[int]:
-    """A shape made for `size` 2048, at another size. A few rows stay, and so do whole blocks."""
-    return [n if n < BLOCK else max(n * size // 2048 // BLOCK, 1) * BLOCK for n in shape]
+    """A shape made for `size` 2048, at another size. A few rows stay, and so does a part block."""
+    return [
+        n if n < BLOCK else max(n * size // 2048 // BLOCK, 1) * BLOCK + n % BLOCK for n in shape
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--rows", type=int, nargs="*", help="only the shapes with these M")
+    parser.add_argument("--qwix", action="store_true", help="add Qwix, which takes minutes")
     parser.add_argument("--json", help="also write the rows to this file")
     options = parser.parse_args()
     shapes = [shape for shape in SHAPES if not options.rows or shape[0] in options.rows]
-    publish([row for shape in shapes for row in measure(shape, options.rounds)], options.json)
+    rows = [row for shape in shapes for row in measure(shape, options.rounds, options.qwix)]
+    publish(rows, options.json)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import jax
 
 from jaxquant.timing import Timing, race
 
-__all__ = ["Row", "Timing", "environment", "installed", "publish", "race"]
+__all__ = ["Row", "Timing", "cores", "environment", "installed", "publish", "race"]
 
 Row = Mapping[str, Any]
 
@@ -37,16 +37,22 @@ def installed(*modules: str) -> bool:
     return all(map(_imports, modules))
 
 
+def cores() -> int:
+    """How many this process may use. XLA takes a thread for each, and so does every peer."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def environment() -> dict[str, Any]:
     """The device and the versions that a figure was measured with."""
     facts = {
         "device": jax.devices()[0].device_kind,
         "machine": platform.machine(),
-        "cores": os.cpu_count(),
+        "cores": cores(),
         "python": platform.python_version(),
     }
     packages = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
-    for name in ("jax", "jaxquant", "qwix", "aqtp", "ozaki-jax", "onnxruntime", "torch"):
+    peers = ("qwix", "aqtp", "ozaki-jax", "onnxruntime", "llama-cpp-python")
+    for name in ("jax", "jaxquant", "llvmlite", *peers):
         if name in packages:
             facts[name] = packages[name].version
     return facts

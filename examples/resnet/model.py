@@ -12,6 +12,7 @@ from jax import lax
 
 Params = dict[str, Any]
 
+EPSILON = 1e-5
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -32,12 +33,20 @@ def load(repository: str = "timm/resnet18.a1_in1k") -> Params:
     return params
 
 
-def _convolve(p: Params, norm: Params, x: jax.Array, stride: int = 1) -> jax.Array:
-    padding = [(size // 2, size // 2) for size in p["weight"].shape[2:]]
-    x = lax.conv_general_dilated(
-        x, p["weight"], (stride, stride), padding, dimension_numbers=("NHWC", "OIHW", "NHWC")
+def normalize(images: Any) -> Any:
+    return (images.astype(np.float32) / 255 - _MEAN) / _DEVIATION
+
+
+def convolution(weight: jax.Array, x: jax.Array, stride: int) -> jax.Array:
+    padding = [(size // 2, size // 2) for size in weight.shape[2:]]
+    return lax.conv_general_dilated(
+        x, weight, (stride, stride), padding, dimension_numbers=("NHWC", "OIHW", "NHWC")
     )
-    gain = norm["weight"] * lax.rsqrt(norm["running_var"] + 1e-5)
+
+
+def _convolve(p: Params, norm: Params, x: jax.Array, stride: int = 1) -> jax.Array:
+    x = convolution(p["weight"], x, stride)
+    gain = norm["weight"] * lax.rsqrt(norm["running_var"] + EPSILON)
     return (x - norm["running_mean"]) * gain + norm["bias"]
 
 
@@ -52,8 +61,7 @@ def _block(p: Params, x: jax.Array) -> jax.Array:
 @jax.jit
 def logits(params: Params, images: jax.Array) -> jax.Array:
     """The ImageNet logits of RGB images of shape (batch, height, width, 3), from 0 to 255."""
-    x = (images.astype(jnp.float32) / 255 - _MEAN) / _DEVIATION
-    x = jax.nn.relu(_convolve(params["conv1"], params["bn1"], x, 2))
+    x = jax.nn.relu(_convolve(params["conv1"], params["bn1"], normalize(images), 2))
     edges = ((0, 0), (1, 1), (1, 1), (0, 0))
     x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), edges)
     for stage in (params[f"layer{i}"] for i in (1, 2, 3, 4)):

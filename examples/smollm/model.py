@@ -18,7 +18,7 @@ Params = dict[str, Any]
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_WIDTH = 64
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 def load(repository: str = REPOSITORY) -> tuple[Params, Any]:
@@ -46,7 +46,7 @@ def load(repository: str = REPOSITORY) -> tuple[Params, Any]:
 
 
 def norm(weight: jax.Array, x: jax.Array) -> jax.Array:
-    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + _EPSILON) * weight
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + EPSILON) * weight
 
 
 def _turn(x: jax.Array, angles: jax.Array) -> jax.Array:

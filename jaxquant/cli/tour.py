@@ -1,9 +1,10 @@
-"""Prints each spec's error and speed beside native, on this machine."""
+"""Prints each spec's error, speed and backend beside native, on this machine."""
 
 import argparse
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 
 from jaxquant.interpreter import compat
 from jaxquant.precision import ContractionPrecision
+from jaxquant.ptq.weights import quantize_weights
 from jaxquant.timing import race
-from jaxquant.transform import with_precision
+from jaxquant.transform import contractions, with_precision
 
 _SPECS = {
     "float32": [
@@ -21,6 +23,9 @@ _SPECS = {
     ],
     "float64": ["ozaki1", "ozaki2", "ozaki2:16"],
 }
+_PREPARED = ["int8", "w=int4/128,a=int8", "w=int4/128", "fp8", "mxfp4", "nf4"]
+# One row is bound by memory, so its weight should not fit in a processor's cache.
+_WIDEST = 4096
 # Errors are measured on a corner of the result, where exact arithmetic is affordable.
 _CORNER = 8
 
@@ -47,21 +52,33 @@ def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def _compare(dtype: str, size: int, specs: Sequence[str]) -> None:
-    a, b = np.random.default_rng(0).normal(size=(2, size, size)).astype(dtype)
-    exact, operands = _exact(a, b), (jnp.asarray(a), jnp.asarray(b))
-    native = functools.partial(jax.jit(_matmul), *operands)
-    width = max(map(len, ["native", *specs]))
-    print(f"\n{dtype}, {size} × {size} × {size}")
-    print(f"{'spec':{width}}  relative error  milliseconds  speed-up")
-    for spec in ["native", *specs]:
-        stochastic = ContractionPrecision.parse(spec).stochastic
-        key = {"rounding_key": jax.random.key(0)} if stochastic else {}
-        ours = functools.partial(with_precision(spec)(_matmul), *operands, **key)
-        times = race({"native": native, spec: ours}, rounds=3)
-        speedup = times[spec].speedup_over(times["native"])
-        cells = f"{_error(ours(), exact):14.1e}  {times[spec].median * 1e3:12.2f}  {speedup:7.2f}×"
-        print(f"{spec:{width}}  {cells}", flush=True)
+def _dense(w: jax.Array, x: jax.Array) -> jax.Array:
+    return _matmul(x, w)
+
+
+def _row(spec: str, params: Any, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
+    """The figures of `x @ params` under `spec`, in turns with the native `x @ w`."""
+    stochastic = ContractionPrecision.parse(spec).stochastic
+    key = {"rounding_key": jax.random.key(0)} if stochastic else {}
+    ours = functools.partial(with_precision(spec)(_dense), params, x, **key)
+    times = race({"native": functools.partial(jax.jit(_dense), w, x), "ours": ours}, rounds=3)
+    speedup = times["ours"].speedup_over(times["native"])
+    (site,) = contractions(_dense, spec, params, x)
+    cells = f"{_error(ours(), exact):14.1e}  {times['ours'].median * 1e3:12.2f}  {speedup:7.2f}×"
+    return f"{cells}  {site.backend}"
+
+
+def _compare(dtype: str, shape: tuple[int, int, int], specs: Sequence[str], prepare: bool) -> None:
+    (m, k, n), rng = shape, np.random.default_rng(0)
+    a, b = (rng.normal(size=size).astype(dtype) for size in ((m, k), (k, n)))
+    exact, x, w = _exact(a, b), jnp.asarray(a), jnp.asarray(b)
+    width = max(map(len, ["spec", *specs]))
+    how = "weights prepared ahead of time" if prepare else "operands prepared on each call"
+    print(f"\n{dtype}, {m} × {k} × {n}, {how}")
+    print(f"{'spec':{width}}  relative error  milliseconds  speed-up  backend")
+    for spec in specs:
+        params = quantize_weights(_dense, spec, w, x) if prepare else w
+        print(f"{spec:{width}}  {_row(spec, params, w, x, exact)}", flush=True)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -69,12 +86,16 @@ def run(args: argparse.Namespace) -> int:
     size = (1024 if platform == "cpu" else 4096) if args.size is None else args.size
     if size < 1:
         raise ValueError(f"--size must be at least 1, but is {size}.")
-    for spec in args.spec or ():
-        ContractionPrecision.parse(spec)
+    parsed = {spec: ContractionPrecision.parse(spec) for spec in args.spec or _PREPARED}
+    native = ContractionPrecision.parse("native")
+    ahead = [spec for spec, p in parsed.items() if p != native and not p.stochastic]
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}.")
-    print("Normal data. Operands are prepared on each call; errors are against exact sums.")
+    print("Normal data. Errors are against exact sums.")
     print("Each speed-up is over a native product timed in turns with that spec.")
     for dtype, specs in _SPECS.items():
         with jax.enable_x64(dtype == "float64"):
-            _compare(dtype, size, args.spec or specs)
+            _compare(dtype, (size, size, size), ["native", *(args.spec or specs)], prepare=False)
+    wide = max(size, min(4 * size, _WIDEST))
+    for shape in ((1, wide, wide), (size, size, size)) if ahead else ():
+        _compare("float32", shape, ahead, prepare=True)
     return 0

@@ -11,6 +11,9 @@ def test_the_main_job_prints_errors_and_speeds(capsys):
     # Rounding up or down at random has twice the variance of rounding to nearest.
     assert 1.1 < float(next(r[1] for r in rows if r[:1] == ["int4+stochastic"])) / int4 < 1.8
     assert 0 < native64 < 32 * 2.0**-53 < native < 32 * 2.0**-24
+    # On the fly in two dtypes, and prepared at one row and at many. The last has the first's data.
+    errors = [row[1] for row in rows if row[:1] == ["int4"] and row[4] in ("cpu", "xla")]
+    assert len(errors) == 4 and errors[3] == errors[0]
 
 
 def test_a_bad_spec_is_one_clear_error(capsys):
