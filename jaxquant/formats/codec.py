@@ -19,7 +19,14 @@ from jax.typing import ArrayLike
 
 from jaxquant.formats import blocks, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
-from jaxquant.formats.floats import bits_of, divide, invert, join, split, split_signed
+from jaxquant.formats.floats import (
+    divide,
+    invert,
+    join,
+    magnitude_bits,
+    split,
+    split_signed,
+)
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.rounding import Step, step_of, to_codes, widen
@@ -28,10 +35,8 @@ Shape = tuple[int, ...]
 
 
 def _peak(x: jax.Array, block: Block) -> jax.Array:
-    """The largest magnitude of each block. Magnitudes order as their bits do, NaN on top."""
-    bits = bits_of(x)
-    largest = blocks.reduce(jnp.max, bits & jnp.iinfo(bits.dtype).max, block)
-    return lax.bitcast_convert_type(largest, x.dtype)
+    """The largest magnitude of each block, or NaN."""
+    return lax.bitcast_convert_type(blocks.reduce(jnp.max, magnitude_bits(x), block), x.dtype)
 
 
 def _range(x: jax.Array, format: Format, block: Block) -> tuple[jax.Array, jax.Array]:

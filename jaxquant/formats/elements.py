@@ -199,24 +199,6 @@ class Float:
             y = jnp.where(size == self._top + 1, jnp.inf, y)
         return jnp.where(codes >= sign, -y, y)
 
-    def decode_on_cpu(self, codes: jax.Array) -> jax.Array:
-        """`decode` to float32 by way of float16, which a CPU converts in hardware."""
-        spare = 5 - self.exponent
-        if (
-            self.wide
-            or self.bits > 8
-            or self.specials not in (("finite", "fn") if spare else ("ieee",))
-        ):
-            return self.decode(codes, jnp.float32)
-        # The shift that aligns the significands leaves copies of the sign, which are cleared.
-        top = codes.astype(jnp.int16) << (16 - self.bits)
-        half = (top >> spare) & (-0x8000 | 0x7FFF >> spare)
-        y = lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32)
-        y = y * 2.0 ** (self.min_exponent + 14) if spare else y
-        if self.specials == "fn":
-            return jnp.where(jnp.abs(y) > self.range[1], jnp.nan, y)
-        return y
-
 
 @dataclasses.dataclass(frozen=True)
 class Codebook:

@@ -22,6 +22,12 @@ def bits_of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int64 if x.dtype == jnp.float64 else jnp.int32)
 
 
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    """The bits of `abs(x)`. They order as magnitudes do, with NaN on top."""
+    bits = bits_of(x)
+    return bits & jnp.iinfo(bits.dtype).max
+
+
 def exponent_of(x: jax.Array) -> jax.Array:
     """floor(log2 x) for normal `x > 0`, and one less than the least such for 0."""
     info = jnp.finfo(x.dtype)

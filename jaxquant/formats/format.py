@@ -13,8 +13,8 @@ further left have size 1. So `(1, None)` is one scale per row and `(None, None)`
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from jaxquant.formats.elements import Element, Float, Integer, Vectors, check_count
 
@@ -153,6 +153,10 @@ class Format:
     outer: Block | None = None
     permuted: bool = False
 
+    # The grammar is built of formats, so `names` supplies these.
+    _read: ClassVar[Callable[[Any], "Format"]]
+    _spell: ClassVar[Callable[["Format"], str]]
+
     def __post_init__(self) -> None:
         kinds = {"element": Element, "scale": Scale | None, "offset": Offset | None}
         for name, kind in kinds.items():
@@ -203,14 +207,10 @@ class Format:
         Raises:
             ValueError: With the grammar and the nearest name.
         """
-        from jaxquant.formats.names import parse  # It builds formats, so it imports this module.
-
-        return text if isinstance(text, Format) else parse(text)
+        return text if isinstance(text, Format) else cls._read(text)
 
     def __str__(self) -> str:
-        from jaxquant.formats.names import spell
-
-        return spell(self)
+        return type(self)._spell(self)
 
     def __repr__(self) -> str:
         return f"Format.parse({str(self)!r})"

@@ -242,3 +242,6 @@ def spell(format: Format) -> str:
         except ValueError:
             continue
     return min(spellings, key=lambda text: (text.count(":"), "/" in text))
+
+
+Format._read, Format._spell = parse, spell

@@ -51,25 +51,6 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
     return _restream(codes, bits, 8, packed_length(codes.shape[-1], bits)).astype(jnp.uint8)
 
 
-def phases(packed: jax.Array, bits: int, signed: bool = False) -> list[jax.Array]:
-    """The codes of whole groups of bytes, as int32: the first of each group, the second, ...
-
-    >>> [phase.tolist() for phase in phases(jnp.array([225, 7], jnp.uint8), 4, signed=True)]
-    [[1, 7], [-2, 0]]
-    """
-    if bits in (8, 16, 32):
-        return [packed]
-    width = math.lcm(bits, 8) // 8
-    columns = [packed[..., i::width].astype(jnp.int32) for i in range(width)]
-    result = []
-    for start in range(0, 8 * width, bits):
-        word = columns[start // 8] >> start % 8
-        for i in range(start // 8 + 1, (start + bits - 1) // 8 + 1):
-            word |= columns[i] << (8 * i - start)
-        result.append((word << (32 - bits)) >> (32 - bits) if signed else word & (2**bits - 1))
-    return result
-
-
 def unpack(packed: jax.Array, bits: int, count: int, signed: bool = False) -> jax.Array:
     """The first `count` codes of each row, in the smallest integer type that holds them."""
     if bits in (8, 16, 32):

@@ -4,8 +4,9 @@ Their bodies may close over outer tracers (prepared weights, loop counters), whi
 leading operands. Every other parameter, such as shardings and donation, stays as it was.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,29 @@ from jax.sharding import PartitionSpec
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Loop
-from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
+from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin, Origins
 from jaxquant.interpreter.passing import pack
 from jaxquant.interpreter.trail import Trail, Value
 
-if TYPE_CHECKING:
-    from jaxquant.interpreter.walk import Walker
 
-Rule = Callable[["Walker", Any, list[Value], list[Origin]], list[Value]]
+@dataclasses.dataclass(frozen=True, match_args=False)
+class Walker(Protocol):
+    """What a rule needs of `walk.Walker`, which calls it."""
+
+    origins: Origins
+    seen: Any
+    loops: tuple[Loop, ...]
+    repeats: int
+    sealed: bool
+
+    def but(self, **changes: Any) -> Self: ...
+
+    def run(
+        self, program: Program, args: Sequence[Value], origins: Sequence[Origin]
+    ) -> list[Value]: ...
+
+
+Rule = Callable[[Walker, Any, list[Value], list[Origin]], list[Value]]
 
 
 def _arrays(values: Sequence[Value]) -> list[Any]:
@@ -34,7 +50,7 @@ def _trails(values: Sequence[Value]) -> list[Trail | None]:
 
 
 def _rewrite(
-    walker: "Walker", param: Any, trails: Sequence[Trail | None], origins: Sequence[Origin]
+    walker: Walker, param: Any, trails: Sequence[Trail | None], origins: Sequence[Origin]
 ) -> tuple[Program, list[Trail | None]]:
     """The rewritten body, and those trails of its results that are still valid outside."""
     body, leaving = Program.of(param), []
@@ -66,7 +82,7 @@ def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
     return consts, opened
 
 
-def _jit(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _jit(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
@@ -74,7 +90,7 @@ def _jit(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
 
 
-def _remat(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _remat(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     prevent_cse = eqn.params["prevent_cse"]
@@ -84,14 +100,12 @@ def _remat(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Orig
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
 
 
-def _inline(
-    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
-) -> list[Value]:
+def _inline(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     """A composite's name would let a compiler put the native product back, so it is dropped."""
     return walker.run(next(compat.programs_in(eqn)), operands, origins)
 
 
-def _cond(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _cond(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     branches = eqn.params["branches"]
     bodies = [_rewrite(walker, b, _trails(operands[1:]), origins[1:])[0] for b in branches]
     consts, opened = _open(bodies, branches[0])
@@ -99,7 +113,7 @@ def _cond(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origi
     return list(map(Value, compat.bind(eqn, [index, *consts, *args], branches=tuple(opened))))
 
 
-def _while(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _while(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     origins = walker.origins.while_inputs(eqn, origins)
     carried = len(operands) - len(eqn.outvars)
     split = eqn.params["cond_nconsts"]
@@ -114,7 +128,7 @@ def _while(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Orig
     return list(map(Value, compat.bind(eqn, args + _arrays(operands[carried:]), **changes)))
 
 
-def _scan(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     start, count = compat.scan_counts(eqn)
     consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
     body, length = Program.of(eqn.params["jaxpr"]), eqn.params["length"]
@@ -145,7 +159,7 @@ def _scan(walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origi
 
 
 def _linear_solve(
-    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
+    walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
     jaxprs, lengths = eqn.params["jaxprs"], eqn.params["const_lengths"]
     args, parts, counts, start = [], {}, {}, 0
@@ -164,7 +178,7 @@ def _linear_solve(
 
 
 def _shard_map(
-    walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
+    walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
     p, count = eqn.params, len(operands)
     # A shard of a weight is rounded with scales of its own, which a stored weight does not have.

@@ -7,20 +7,17 @@ rules as extra operands, and reach all but the backward rule.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.control import Rule
+from jaxquant.interpreter.control import Rule, Walker
 from jaxquant.interpreter.leaves import is_array
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.passing import Packed, pack
 from jaxquant.interpreter.trail import Value
-
-if TYPE_CHECKING:
-    from jaxquant.interpreter.walk import Walker
 
 
 class _Sealed:
@@ -30,17 +27,17 @@ class _Sealed:
         extras: The types of the operands that are appended to the call's own, to carry `packed`.
     """
 
-    def __init__(self, walker: "Walker", eqn: Any, extras: list[Any], packed: Packed) -> None:
+    def __init__(self, walker: Walker, eqn: Any, extras: list[Any], packed: Packed) -> None:
         self.walker = walker.but(sealed=True, loops=())
         self.params = eqn.params
         self.extras, self._packed = extras, packed
         self._seen = walker.seen.copy()
 
-    def _for_rule(self) -> "Walker":
+    def _for_rule(self) -> Walker:
         return self.walker.but(seen=self._seen.copy())
 
     def _rewrite(
-        self, walker: "Walker", body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
+        self, walker: Walker, body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
     ) -> Program:
         """`origins` are those of the last operands. Inputs beyond them are tangents or cotangents.
 
@@ -108,9 +105,7 @@ Changes = Callable[[_Sealed, Any, list[Origin]], dict[str, Any]]
 def _rule(changes: Changes, takes_trails: bool = False) -> Rule:
     """Makes a rule of a function that gives the equation's new parameters."""
 
-    def rule(
-        walker: "Walker", eqn: Any, operands: list[Value], origins: list[Origin]
-    ) -> list[Value]:
+    def rule(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
         extras, packed = pack([x.trail for x in operands] if takes_trails else [])
         new = changes(_Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))

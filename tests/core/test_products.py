@@ -35,7 +35,7 @@ def test_a_sum_that_could_wrap_is_refused_or_widened():
 @pytest.mark.parametrize("name", ["F16", "BF16", "S8", "U4", "F8_E4M3", "F8_E5M2", "F4_E2M1"])
 def test_weights_of_any_type_meet_float_activations(name):
     w = np.clip(np.abs(W), 0, 6).astype(DataType[name].dtype)
-    assert_is_product(jq.dot_general(X, w, MATMUL), X, w.astype(np.float32))
+    assert_is_product(jq.dot_general(X, w, MATMUL), X, w.astype(np.float32), "uint" in w.dtype.name)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxquant import QArray
+
 MATMUL = (((1,), (0,)), ((), ()))
 
 
@@ -18,18 +20,30 @@ def repeated(values, block, shape):
     return np.kron(values, np.ones(block))[tuple(map(slice, shape))]
 
 
-def assert_is_product(result, a, b, per_tensor=False):
-    """`result` is `a @ b` but for float32's rounding. `per_tensor` says that `b` has one range."""
+def _magnitudes(x, axis, offsets):
+    """The size of each entry as it is summed. A folded offset adds up to a row's whole range."""
+    format, size = getattr(x, "format", None), np.abs(np.asarray(x, np.float64))
+    if offsets or (
+        isinstance(x, QArray) and (format.offset or (format.integer and format.integer.shift))
+    ):
+        shared = isinstance(x, QArray) and not format.row_local
+        return size + size.max(None if shared else axis, keepdims=True)
+    return size
+
+
+def assert_is_product(result, a, b, offsets=False):
+    """`result` is `a @ b` but for float32's rounding.
+
+    `offsets` says that an operand had a zero point or an offset, which a `QArray` shows by itself.
+    """
+    size = _magnitudes(a, -1, offsets) @ _magnitudes(b, -2, offsets)
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-    # A sum of K terms errs by at most K units of 2**-24 of the sum of their magnitudes, and the
-    # scalings by a few more. Folded offsets make a term as large as its rows' whole ranges.
-    k = a.shape[-1]
-    largest = np.abs(a).max(-1, keepdims=True) * np.abs(b).max(
-        None if per_tensor else -2, keepdims=True
-    )
+    # Each of K additions errs by at most 2**-24 of the sum of magnitudes, and the scalings by a few
+    # more. The additions' errors have either sign, so they grow no faster than the root of K.
+    bound = (np.sqrt(a.shape[-1]) + 8) * 2.0**-24 * size
+    assert result.shape == size.shape
     error = np.abs(np.asarray(result, np.float64) - a @ b)
-    assert result.shape == (a @ b).shape
-    assert (error <= (k + 8) * 2.0**-24 * k * largest).all(), error.max()
+    assert (error <= bound).all(), np.nanmax(error / bound)
 
 
 def same_bits(a, b):

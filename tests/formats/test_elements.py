@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxquant.backends.xla.decoding import decode_on_cpu
 from jaxquant.formats import (
     NAMES,
     Codebook,
@@ -164,4 +165,6 @@ def test_decoding_by_way_of_float16_is_exact(name):
     element = Float(ml_dtypes.finfo(dtype).nexp, ml_dtypes.finfo(dtype).nmant)
     codes = np.arange(2**element.bits, dtype=np.uint8)
     expected = codes.view(dtype).astype(np.float32)
-    np.testing.assert_array_equal(jax.jit(element.decode_on_cpu)(codes), expected)
+    np.testing.assert_array_equal(
+        jax.jit(decode_on_cpu, static_argnums=0)(element, codes), expected
+    )

@@ -101,7 +101,12 @@ def check_product(name, rows, activations):
     q = permuted(w) if name == PERMUTED else jq.quantize(w, name)
     spec = f"w={name}" + f",a={activations}" * bool(activations)
     result = jq.with_precision(spec, backend="xla")(lambda w, x: x @ w.T)(q, x)
-    assert_is_product(result, jq.quantize(x, activations) if activations else x, np.asarray(q).T)
+    assert_is_product(
+        result,
+        jq.quantize(x, activations) if activations else x,
+        np.asarray(q).T,
+        bool(q.format.offset),
+    )
 
 
 @pytest.mark.parametrize(

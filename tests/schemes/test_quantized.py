@@ -81,7 +81,7 @@ def test_the_product_is_that_of_the_rounded_operands_prepared_or_not(weights, ac
 def test_every_qnn_encoding_runs(encoding):
     format = encoding.format()
     small = jq.quantize(W, format, axis=0)
-    assert_is_product(run(f"w={format}", small, X), X, small, small.scale.size == 1)
+    assert_is_product(run(f"w={format}", small, X), X, small)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,10 @@ def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, act
     rounded = np.asarray(jq.quantize(x, activations, axis=(3, 1)) if activations else x)
     small = np.asarray(jq.quantize(w, weights, axis=(2, 3)))
     assert_is_product(
-        result, small.reshape(2, 35, 300), rounded.transpose(0, 3, 1, 2).reshape(2, 300, 34)
+        result,
+        small.reshape(2, 35, 300),
+        rounded.transpose(0, 3, 1, 2).reshape(2, 300, 34),
+        "uint" in spec,
     )
 
 
@@ -128,7 +131,12 @@ def test_a_few_vectors_on_either_side(weights, activations, rows, k):
 
     left, right = jq.with_precision(spec)(both)(small, x)
     rounded = np.asarray(jq.quantize(x, activations, axis=1) if activations else x)
-    assert_is_product(left.swapaxes(1, 2), rounded.swapaxes(1, 2), np.asarray(small).swapaxes(1, 2))
+    assert_is_product(
+        left.swapaxes(1, 2),
+        rounded.swapaxes(1, 2),
+        np.asarray(small).swapaxes(1, 2),
+        bool(small.format.offset),
+    )
     assert same_bits(right, left.swapaxes(1, 2))
 
 
@@ -253,7 +261,7 @@ def test_a_devices_scales_are_used_on_both_sides():
     plan = static_plan("w=s4/24,a=uint16/tensor", Static(Grid(2.0**-12, 9000), Grid(scale)))
     result = run(plan, W, X)
     rounded = (np.clip(np.rint(X * 2**12) + 9000, 0, 65535) - 9000) / 2**12
-    assert_is_product(result, rounded, jq.quantize(W, "s4/24", 0, scale=scale))
+    assert_is_product(result, rounded, jq.quantize(W, "s4/24", 0, scale=scale), offsets=True)
     assert same_bits(run(plan, jq.quantize_weights(dense, plan, W, X), X), result)
 
 

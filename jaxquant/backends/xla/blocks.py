@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends.xla import thin
-from jaxquant.backends.xla.decoding import unpack_on_cpu
+from jaxquant.backends.xla.decoding import phases, unpack_on_cpu
 from jaxquant.backends.xla.rows import RowProducts, as_float32, few_rows_dot
 from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot, stored
 from jaxquant.contraction import Contraction
@@ -21,6 +21,7 @@ from jaxquant.formats.packing import unpack
 
 # 8 MiB of int32 stay in a last-level cache.
 _PRODUCTS_PER_TILE = 2**21
+_nibbles = functools.partial(phases, bits=4, signed=True)
 
 
 class Products(RowProducts):
@@ -148,12 +149,6 @@ class Products(RowProducts):
         dtype = lhs.dtype if lhs.dtype == jnp.bfloat16 and not on_cpu else jnp.float32
         x, w = lhs.astype(dtype), self._scaled(codes, rhs_scale).astype(dtype)
         return matrix_dot(x, w, jnp.float32, lax.Precision.DEFAULT).astype(c.dtype)
-
-
-def _nibbles(packed: jax.Array) -> list[jax.Array]:
-    """Both phases. Read as signed, a byte gives its high nibble in one shift."""
-    pairs = lax.bitcast_convert_type(packed, jnp.int8).astype(jnp.int32)
-    return [(pairs << 28) >> 28, pairs >> 4]
 
 
 def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:

@@ -1,4 +1,6 @@
-"""Codes unpacked in the forms that XLA vectorizes on a CPU."""
+"""Codes unpacked and decoded in the forms that XLA vectorizes on a CPU."""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.backends.xla.tiles import stored
-from jaxquant.formats.elements import container
+from jaxquant.formats.elements import Float, container
 from jaxquant.formats.packing import unpack
 
 
@@ -23,3 +25,44 @@ def unpack_on_cpu(packed: jax.Array, bits: int, count: int, signed: bool = False
         codes = jnp.where(np.eye(len(each), dtype=bool)[phase], other, codes)
     codes = stored(codes)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(each))[..., :count]
+
+
+def phases(packed: jax.Array, bits: int, signed: bool = False) -> list[jax.Array]:
+    """The codes of whole groups of bytes, as int32: the first of each group, the second, ...
+
+    >>> [phase.tolist() for phase in phases(jnp.array([225, 7], jnp.uint8), 4, signed=True)]
+    [[1, 7], [-2, 0]]
+    """
+    if bits in (8, 16, 32):
+        return [packed]
+    if bits == 4 and signed:  # Read as signed, a byte gives its high nibble in one shift.
+        pairs = lax.bitcast_convert_type(packed, jnp.int8).astype(jnp.int32)
+        return [(pairs << 28) >> 28, pairs >> 4]
+    width = math.lcm(bits, 8) // 8
+    columns = [packed[..., i::width].astype(jnp.int32) for i in range(width)]
+    result = []
+    for start in range(0, 8 * width, bits):
+        word = columns[start // 8] >> start % 8
+        for i in range(start // 8 + 1, (start + bits - 1) // 8 + 1):
+            word |= columns[i] << (8 * i - start)
+        result.append((word << (32 - bits)) >> (32 - bits) if signed else word & (2**bits - 1))
+    return result
+
+
+def decode_on_cpu(element: Float, codes: jax.Array) -> jax.Array:
+    """`Float.decode` to float32 by way of float16, which a CPU converts in hardware."""
+    spare = 5 - element.exponent
+    if (
+        element.wide
+        or element.bits > 8
+        or element.specials not in (("finite", "fn") if spare else ("ieee",))
+    ):
+        return element.decode(codes, jnp.float32)
+    # The shift that aligns the significands leaves copies of the sign, which are cleared.
+    top = codes.astype(jnp.int16) << (16 - element.bits)
+    half = (top >> spare) & (-0x8000 | 0x7FFF >> spare)
+    y = lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32)
+    y = y * 2.0 ** (element.min_exponent + 14) if spare else y
+    if element.specials == "fn":
+        return jnp.where(jnp.abs(y) > element.range[1], jnp.nan, y)
+    return y

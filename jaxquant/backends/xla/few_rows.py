@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxquant.backends.int8_form import Linear, Rounded, block_length
+from jaxquant.backends.xla.decoding import decode_on_cpu, phases
 from jaxquant.backends.xla.routes import SHORTEST_BLOCK, common_steps, has_few_rows
 from jaxquant.backends.xla.rows import rescaled
 from jaxquant.backends.xla.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
@@ -48,7 +49,9 @@ def _levels(format: Format, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
     element = format.element
     assert not isinstance(element, Vectors)
     return (
-        element.decode_on_cpu(codes) if isinstance(element, Float) else element.decode(codes, dtype)
+        decode_on_cpu(element, codes)
+        if isinstance(element, Float)
+        else element.decode(codes, dtype)
     )
 
 
@@ -65,7 +68,7 @@ def _multiply(
     signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
 
     def decode(packed: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        return [values(codes, *own) for codes in packing.phases(packed, format.bits, signed)]
+        return [values(codes, *own) for codes in phases(packed, format.bits, signed)]
 
     packed = packing.pack(weight.codes, format.bits) if weight.packed is None else weight.packed
     packed = packed.reshape(len(vectors), -1, packed.shape[-1])
@@ -142,5 +145,5 @@ def packed_product(
     assert weight.packed is not None
     x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
     packed = blocks.pad_last(weight.packed, group * bits // 8)
-    total = integer_dot(x, packed, 1, functools.partial(packing.phases, bits=bits, signed=True))
+    total = integer_dot(x, packed, 1, functools.partial(phases, bits=bits, signed=True))
     return rescaled(c, _as_result(c, total, side), *common_steps(*forms))

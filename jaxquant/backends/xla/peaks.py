@@ -3,7 +3,7 @@
 A float maximum may drop a NaN, within a vectorized loop or between devices. So these compare
 bits, which order as magnitudes do.
 
-    >>> peak(jnp.array([[1.0, -3.0], [jnp.nan, 2.0]]), (1,)).tolist()
+    >>> peak(jax.numpy.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
     [[3.0], [nan]]
 """
 
@@ -11,24 +11,17 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+
+from jaxquant.formats.floats import bits_of, magnitude_bits
 
 # XLA fuses a reduction with its operand only if it is short, or has several results.
 _SHORT = 16
 
 
-def _bits(x: jax.Array, kind: str = "int") -> jax.Array:
-    return lax.bitcast_convert_type(x, f"{kind}{8 * x.dtype.itemsize}")
-
-
-def _unsigned(bits: jax.Array) -> jax.Array:
-    return bits & jnp.iinfo(bits.dtype).max
-
-
 def peak(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """For float32 or float64. The axes are kept, with size 1."""
-    return lax.bitcast_convert_type(_unsigned(_bits(x)).max(tuple(axes), keepdims=True), x.dtype)
+    return lax.bitcast_convert_type(magnitude_bits(x).max(tuple(axes), keepdims=True), x.dtype)
 
 
 def peak_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -37,13 +30,13 @@ def peak_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
         return peak(x, axes)
     if math.prod(x.shape[max(axes) + 1 :]) == 1:
         # As signed integers the largest positive value wins, and as unsigned the most negative.
-        views = _bits(x), _bits(x, "uint")
+        views = bits_of(x), x.view(f"uint{8 * x.itemsize}")
         zeros = tuple(view.dtype.type(0) for view in views)
         high, low = lax.reduce(views, zeros, lambda a, b: tuple(map(lax.max, a, b)), sorted(axes))
-        bits = lax.expand_dims(lax.max(high, _unsigned(_bits(low))), axes)
+        bits = lax.expand_dims(lax.max(high, magnitude_bits(low.view(x.dtype))), axes)
         return lax.bitcast_convert_type(bits, x.dtype)
     axis = max(axes, key=lambda a: math.gcd(x.shape[a], _SHORT))
     group = math.gcd(x.shape[axis], _SHORT)
     grouped = x.reshape(*x.shape[:axis], x.shape[axis] // group, group, *x.shape[axis + 1 :])
-    bits = lax.optimization_barrier(_unsigned(_bits(grouped)).max(axis + 1))
+    bits = lax.optimization_barrier(magnitude_bits(grouped).max(axis + 1))
     return lax.bitcast_convert_type(bits.max(tuple(axes), keepdims=True), x.dtype)

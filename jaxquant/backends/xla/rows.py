@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxquant.backends.base import Target
 from jaxquant.backends.xla import thin
+from jaxquant.backends.xla.decoding import decode_on_cpu
 from jaxquant.backends.xla.peaks import peak, peak_on_cpu
 from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot, stored
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
@@ -87,7 +88,7 @@ def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """Converts int8 or fp8 on a CPU. With `dtype`, `codes` holds the bits of that type."""
     for element, own in FP8.items():
         if own == (dtype or codes.dtype):
-            return element.decode_on_cpu(lax.bitcast_convert_type(codes, jnp.uint8))
+            return decode_on_cpu(element, lax.bitcast_convert_type(codes, jnp.uint8))
     return lax.bitcast_convert_type(codes, dtype or codes.dtype).astype(jnp.float32)
 
 

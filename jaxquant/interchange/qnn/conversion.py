@@ -1,18 +1,15 @@
 """Between QNN's fields and a `Tensor`. QNN's offset is minus the zero point."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxquant.formats import Float, Integer, Mapping, Vectors
 from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn.enums import TensorType, ValueEncoding
-from jaxquant.interchange.qnn.structs import code_fields, family
+from jaxquant.interchange.qnn.structs import Struct, code_fields, family
 from jaxquant.interchange.tensors import Blocked, Shape, Tensor, common_block
-
-if TYPE_CHECKING:
-    from jaxquant.interchange.qnn.params import QuantizeParams
 
 _SCALE_TYPES = {"e8m0": TensorType.FLOAT_8, "f16": TensorType.FLOAT_16}
 # For each way to share scales: the encoding for a whole type, for any width, for any mapping.
@@ -165,7 +162,7 @@ def _banded(part: Blocked, axis: int, rows: int, shape: Shape) -> Blocked:
     return bands if np.array_equal(bands.refined(part.block, shape), part.values) else part
 
 
-def tensor_of(p: "QuantizeParams", shape: Shape) -> Tensor:
+def tensor_of(p: Struct, shape: Shape) -> Tensor:
     """The tensor of `shape` that resolved parameters describe."""
     assert p.encoding is not None
     kind, element = family(p.encoding), p.element

@@ -15,7 +15,7 @@ from jaxquant.formats import Float, Format, Integer, Mapping, QArray, quantize
 from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn import conversion, shapes, structs
 from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
-from jaxquant.interchange.qnn.structs import MAX_RANK, VECTOR_SIZES, family
+from jaxquant.interchange.qnn.structs import MAX_RANK, VECTOR_SIZES, Struct, family
 from jaxquant.interchange.tensors import Axes, Tensor
 
 E = TypeVar("E", bound=enum.IntEnum)
@@ -66,7 +66,7 @@ def _array(name: str, values: Any, dtype: Any, low: float, high: float) -> np.nd
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QuantizeParams:
+class QuantizeParams(Struct):
     """One tensor's quantization, as `Qnn_QuantizeParams_t` and the tensor's data type hold it.
 
     Fields that an encoding lacks are None. Files often leave out axes, which `resolve` finds
@@ -101,28 +101,6 @@ class QuantizeParams:
         >>> p.payload
         {'scale': 0.5, 'offset': -2}
     """
-
-    encoding: Encoding | None
-    data_type: TensorType
-    scales: Any = ()
-    offsets: Any = 0
-    _: dataclasses.KW_ONLY
-    definition: Definition = Definition.DEFINED
-    bitwidth: int | None = None
-    mapping: Mapping | None = None
-    axis: int | None = None
-    block_size: tuple[int | None, ...] | int | None = None
-    block_scales: Any = None
-    block_scale_bitwidth: int | None = None
-    rows_per_block: int | None = None
-    columns_per_block: int | None = None
-    vector_dimension: int | None = None
-    vector_stride: int | None = None
-    index_bitwidth: int | None = None
-    value_encoding: ValueEncoding | Float | None = None
-    scale_data_type: TensorType | None = None
-    narrow: bool = False
-    name: str = ""
 
     def __post_init__(self) -> None:
         own = vars(self)
@@ -213,18 +191,6 @@ class QuantizeParams:
         except ValueError as error:
             who = f"tensor {self.name!r}" if self.name else "these parameters"
             raise ValueError(f"Cannot apply {who}: {error}") from None
-
-    @property
-    def element(self) -> Integer | Float:
-        """What a code stands for."""
-        if self.encoding is None:
-            return Float(5, 10) if self.data_type is TensorType.FLOAT_16 else Float(8, 23)
-        if self.value_encoding is not None:
-            value = self.value_encoding
-            return value if isinstance(value, Float) else value.element
-        mapping = self.mapping or Mapping.STANDARD_SYMMETRIC
-        bits = self.bitwidth or self.data_type.bits
-        return Integer(bits, self.data_type.signed, self.narrow, mapping)
 
     @property
     def payload(self) -> dict[str, Any]:

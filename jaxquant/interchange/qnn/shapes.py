@@ -3,14 +3,11 @@
 import itertools
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxquant.formats.blocks import counts
-from jaxquant.interchange.qnn.structs import family
+from jaxquant.interchange.qnn.structs import Struct, family
 from jaxquant.interchange.tensors import Shape, check_shape
-
-if TYPE_CHECKING:
-    from jaxquant.interchange.qnn.params import QuantizeParams
 
 
 def _allowed(name: str, axis: int | None, shape: Shape) -> list[int]:
@@ -43,7 +40,7 @@ def _channels(count: int, shape: Shape, axis: int | None) -> int:
 
 
 def _channel_blocks(
-    p: "QuantizeParams", shape: Shape, axis: int | None, block_axis: int | None
+    p: Struct, shape: Shape, axis: int | None, block_axis: int | None
 ) -> tuple[int, int, tuple[int, ...]]:
     """The channel axis, the blocked axis and the block, for scales ordered (channel, block)."""
     size, expanded = p.block_size, p.block_scales is not None
@@ -74,7 +71,7 @@ def _channel_blocks(
     return c, b, tuple(1 if a == c else size if a == b else n for a, n in enumerate(shape))
 
 
-def _stated_blocks(p: "QuantizeParams", shape: Shape, block_axis: int | None) -> dict[str, Any]:
+def _stated_blocks(p: Struct, shape: Shape, block_axis: int | None) -> dict[str, Any]:
     """For scales that are in the tensor's own order."""
     sizes, scales, offsets = p.block_size, p.scales, p.offsets
     if isinstance(sizes, int):
@@ -100,9 +97,7 @@ def _stated_blocks(p: "QuantizeParams", shape: Shape, block_axis: int | None) ->
     return {"block_size": sizes, "scales": scales.reshape(needed), "offsets": offsets}
 
 
-def resolved(
-    p: "QuantizeParams", shape: Shape, axis: int | None, block_axis: int | None
-) -> dict[str, Any]:
+def resolved(p: Struct, shape: Shape, axis: int | None, block_axis: int | None) -> dict[str, Any]:
     """The fields that `QuantizeParams.resolve` replaces."""
     check_shape(shape)
     if p.encoding is None or (kind := family(p.encoding)) == "tensor":

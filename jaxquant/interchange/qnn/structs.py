@@ -1,14 +1,13 @@
 """The thirteen payloads of `Qnn_QuantizeParams_t`, as the C headers lay them out."""
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import Any
 
 import numpy as np
 
+from jaxquant.formats import Float, Integer, Mapping
 from jaxquant.formats import QuantizationEncoding as Encoding
-from jaxquant.interchange.qnn.enums import TensorType, ValueEncoding
-
-if TYPE_CHECKING:
-    from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
 
 MAX_RANK = 32
 VECTOR_SIZES = ("rows_per_block", "columns_per_block", "vector_dimension", "vector_stride")
@@ -32,7 +31,46 @@ def code_fields(encoding: Encoding) -> tuple[str, ...]:
     return ("bitwidth",) * sized + ("mapping",) * ("MAPPED" in encoding.name)
 
 
-def payload(p: "QuantizeParams") -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Struct:
+    """The data of a `QuantizeParams`, which describes them."""
+
+    encoding: Encoding | None
+    data_type: TensorType
+    scales: Any = ()
+    offsets: Any = 0
+    _: dataclasses.KW_ONLY
+    definition: Definition = Definition.DEFINED
+    bitwidth: int | None = None
+    mapping: Mapping | None = None
+    axis: int | None = None
+    block_size: tuple[int | None, ...] | int | None = None
+    block_scales: Any = None
+    block_scale_bitwidth: int | None = None
+    rows_per_block: int | None = None
+    columns_per_block: int | None = None
+    vector_dimension: int | None = None
+    vector_stride: int | None = None
+    index_bitwidth: int | None = None
+    value_encoding: ValueEncoding | Float | None = None
+    scale_data_type: TensorType | None = None
+    narrow: bool = False
+    name: str = ""
+
+    @property
+    def element(self) -> Integer | Float:
+        """What a code stands for."""
+        if self.encoding is None:
+            return Float(5, 10) if self.data_type is TensorType.FLOAT_16 else Float(8, 23)
+        if self.value_encoding is not None:
+            value = self.value_encoding
+            return value if isinstance(value, Float) else value.element
+        mapping = self.mapping or Mapping.STANDARD_SYMMETRIC
+        bits = self.bitwidth or self.data_type.bits
+        return Integer(bits, self.data_type.signed, self.narrow, mapping)
+
+
+def payload(p: Struct) -> dict[str, Any]:
     """See `QuantizeParams.payload`."""
     if p.encoding is None:
         return {}
