@@ -29,6 +29,8 @@ DTYPES: dict[Integer | Float, Any] = {
     Float(5, 2, "fnuz"): jnp.float8_e5m2fnuz,
 }
 ELEMENTS = {np.dtype(dtype): element for element, dtype in DTYPES.items()}
+# Few tools take these, so they are read but never written.
+ELEMENTS |= {np.dtype("float6_e2m3fn"): Float(2, 3), np.dtype("float6_e3m2fn"): Float(3, 2)}
 
 
 def _integers(

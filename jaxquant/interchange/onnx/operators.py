@@ -1,0 +1,246 @@
+"""What each quantized operator means, as a `QArray` of its weight."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats import Integer, QArray
+from jaxquant.formats.blocks import counts
+from jaxquant.interchange import affine
+from jaxquant.interchange.onnx.graph import Graph, attribute, dtype_of, input_of
+from jaxquant.interchange.tensors import Axes, Blocked, Shape
+from jaxquant.notices import warn
+
+# For each integer operator, the inputs that are its weight, the scale and the zero point.
+INTEGER_OPS = {
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 4, 5)),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, None, 3)),
+    "DynamicQuantizeMatMul": (1, 2, 3),
+    "MatMulIntegerToFloat": (1, 3, 5),
+}
+_MAX_FACTORS = 4
+
+
+def _spread(values: np.ndarray, shape: Shape, axis: int, size: int, field: str) -> Blocked:
+    """A scale or zero point under DequantizeLinear's rules."""
+    if values.size == 1:
+        return Blocked.of(values, (None,) * len(shape), shape)
+    if not -len(shape) <= axis < len(shape) or size < 0:
+        raise ValueError(f"its 'axis' is {axis} and 'block_size' {size}, but its shape is {shape}.")
+    axis %= len(shape)
+    block = tuple((size or 1) if a == axis else 1 if size else None for a in range(len(shape)))
+    needed = counts(shape, block) if size else (shape[axis],)
+    if values.shape != needed:
+        raise ValueError(f"its {field!r} has shape {values.shape}, but must have {needed}.")
+    return Blocked.of(values, block, shape)
+
+
+def _by_channel(values: np.ndarray, shape: Shape, axis: int, field: str) -> Blocked:
+    """As integer operators take them: also one for each column of each matrix of a stack."""
+    if axis == 0 or values.size == (1, *values.shape)[-1]:
+        return _spread(values.ravel(), shape, axis, 0, field)
+    own = ((1,) * len(shape) + values.shape)[-len(shape) :]
+    fits = all(n in (1, m) for n, m in zip(own, shape, strict=False)) and own[-2:-1] == (1,)
+    if not (fits and axis and np.prod(own) == values.size):
+        raise ValueError(f"its {field!r} has shape {values.shape}, but it has {shape}.")
+    return Blocked.of(values, tuple(1 if n > 1 else None for n in own), shape)
+
+
+def _unpacked(data: np.ndarray, rows: int, count: int, bits: int, field: str) -> np.ndarray:
+    """The first `count` codes of each row of bytes."""
+    if data.dtype != np.uint8 or data.size % rows or data.size // rows * 8 < count * bits:
+        raise ValueError(
+            f"its {field!r} is {data.dtype}{data.shape}, not {rows} rows of {count} codes."
+        )
+    codes = data.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (codes & np.uint8(2**bits - 1)).reshape(rows, -1)[:, :count]
+
+
+def _dtype(node: Any, name: str, default: Any) -> np.dtype:
+    code = attribute(node, name, 0)
+    if (dtype := dtype_of(code) if code else np.dtype(default)) is None:
+        raise ValueError(f"its {name!r} has the unknown value {code}.")
+    return dtype
+
+
+def _numbers(graph: Graph, name: str, field: str, kinds: Any = (jnp.floating,)) -> np.ndarray:
+    values = graph.array(name, field)
+    if not any(jnp.issubdtype(values.dtype, kind) for kind in kinds):
+        raise ValueError(f"its {field!r} is of type {values.dtype}, and not a float.")
+    return values
+
+
+def _zero_points(graph: Graph, name: str) -> np.ndarray:
+    points = _numbers(graph, name, "zero_point", (jnp.floating, jnp.integer))
+    return points.astype(np.int64 if jnp.issubdtype(points.dtype, jnp.integer) else np.float32)
+
+
+def _linear(
+    graph: Graph, node: Any, scales: np.ndarray, shape: Shape
+) -> tuple[Blocked, Blocked | None]:
+    """The scales and zero points of QuantizeLinear or DequantizeLinear."""
+    sharing, zero = (attribute(node, "axis", 1), attribute(node, "block_size", 0)), None
+    if name := input_of(node, 2):
+        zero = _spread(_zero_points(graph, name), shape, *sharing, "zero_point")
+    return _spread(scales, shape, *sharing, "scale"), zero
+
+
+def _contracted(node: Any, index: int, rank: int) -> Axes:
+    """The axes of an input that a node contracts, in the order in which JAX's sites do."""
+    op = str(node.op_type)  # Damaged text comes as bytes.
+    if "Conv" in op and op != "ConvTranspose" and index and rank > 2:
+        return (*range(2, rank), 1)
+    if "Gemm" in op and rank == 2:
+        flipped = attribute(node, "transB" if index else "transA", 0)
+        return int(bool(flipped) == bool(index))
+    return (-2 if index and rank > 1 else -1) if "MatMul" in op and rank else None
+
+
+def quantize_linear(graph: Graph, node: Any) -> np.ndarray:
+    """The codes of a constant, in their own type.
+
+    Without `precision`, the specification divides in the scale's type, and ONNX's reference in the
+    wider of both types. They differ only for an `x` wider than its scale. We follow the reference.
+    """
+    real = (jnp.floating, jnp.integer)
+    x, scales = (_numbers(graph, input_of(node, i), f, real) for i, f in enumerate(("x", "scale")))
+    dtype = _dtype(node, "output_dtype", np.uint8)
+    if input_of(node, 2):
+        dtype = graph.array(input_of(node, 2), "zero_point").dtype
+    element = affine.plain_codes(np.zeros((), dtype))[1]
+    scale, zero = _linear(graph, node, scales, x.shape)
+    each = (1,) * x.ndim
+    steps, points = scale.refined(each, x.shape), zero.refined(each, x.shape) if zero else 0
+    with np.errstate(all="ignore"):
+        if attribute(node, "precision", 0):
+            if not jnp.issubdtype(precision := _dtype(node, "precision", None), jnp.floating):
+                raise ValueError(f"its 'precision' is {precision}, and not a float type.")
+            x, steps = x.astype(precision), steps.astype(precision)
+        y = np.asarray(x / steps, np.float64)
+        if isinstance(element, Integer):
+            y = np.clip(np.rint(np.nan_to_num(y)) + points, *element.code_range)
+            return np.asarray(y, np.int64).astype(dtype)
+        if np.any(points):
+            raise ValueError("its codes are floats, whose zero point must be 0.")
+        saturate = attribute(node, "saturate", 1)
+        return np.asarray(np.clip(y, *element.range) if saturate else y).astype(dtype)
+
+
+def dequantize_linear(graph: Graph, node: Any, contract: Axes = None, cast: bool = True) -> QArray:
+    """With `cast`, a Cast to 16 bits that alone takes the result counts as part of it."""
+    codes, element = affine.plain_codes(graph.array(input_of(node, 0), "x"))
+    scales = _numbers(graph, input_of(node, 1), "scale")
+    result = _dtype(node, "output_dtype", scales.dtype if scales.itemsize == 2 else np.float32)
+    if not jnp.issubdtype(result, jnp.floating) or result.itemsize < 2:
+        raise ValueError(f"its 'output_dtype' is {result}, and not a float of 16 bits or more.")
+    takers = graph.takers[node.output[0]]
+    if cast and [taker.op_type for taker, _ in takers] == ["Cast"] and result == np.float32:
+        narrow = _dtype(takers[0][0], "to", result)
+        if narrow in (jnp.float16, jnp.bfloat16):
+            result, takers = narrow, graph.takers[takers[0][0].output[0]]
+    if contract is None:
+        known = (_contracted(taker, index, codes.ndim) for taker, index in takers)
+        contract = next((axes for axes in known if axes is not None), None)
+    parameters = _linear(graph, node, scales, codes.shape)
+    return affine.to_qarray(codes, element, *parameters, contract, result)
+
+
+def _factors(graph: Graph, node: Any) -> Iterator[list[str]]:
+    """What multiplies a node's result, one Mul after another. A product counts as its factors."""
+    for _ in range(_MAX_FACTORS):
+        takers = graph.takers[node.output[0]]
+        if [taker.op_type for taker, _ in takers] not in (["Cast"], ["Mul"]):
+            return
+        ((node, index),) = takers
+        if node.op_type == "Mul":
+            maker = graph.makers.get(other := input_of(node, 1 - index))
+            yield list(maker.input) if maker and maker.op_type == "Mul" else [other]
+
+
+def _later_scale(graph: Graph, node: Any, name: str) -> np.ndarray:
+    """MatMulInteger and ConvInteger take no scale: a Mul applies it, with the activation's."""
+    if f"{name}_scale" in graph.stored:
+        return _numbers(graph, f"{name}_scale", "scale")
+    maker, theirs = graph.makers.get(input_of(node, 0)), ""
+    if maker and maker.op_type == "QuantizeLinear" and input_of(maker, 1) in graph.fixed:
+        theirs = input_of(maker, 1)
+    stages = list(_factors(graph, node))
+    own = ([x for x in stage if x in graph.fixed and x != theirs] for stage in stages)
+    if not (found := next(filter(None, own), [])):
+        warn(f"No constant scales the result of {node.op_type}, so {name!r} has the scale 1.")
+        return np.ones((), np.float32)
+    scales = [_numbers(graph, x, "scale") for x in found]
+    # An activation has one scale, so one for each channel is the weight's.
+    scales = [x for x in scales if x.size > 1] or scales
+    if len(scales) > 1:
+        raise ValueError(f"its scale may be any of {found}. Name it {name + '_scale'!r}.")
+    if theirs and not any(theirs in stage for stage in stages):  # The exporter multiplied them.
+        return scales[0] / _numbers(graph, theirs, "activation's scale")
+    return scales[0]
+
+
+def integer_op(graph: Graph, node: Any, contract: Axes, name: str) -> QArray:
+    weight, scale, zero = INTEGER_OPS[node.op_type]
+    codes, element = affine.plain_codes(graph.array(input_of(node, weight), "weight"))
+    axis = 0 if "Conv" in node.op_type or attribute(node, "transB", 0) else -1
+    scales = (
+        _numbers(graph, input_of(node, scale), "scale")
+        if scale
+        else _later_scale(graph, node, name)
+    )
+    points = None
+    if given := input_of(node, zero):
+        points = _by_channel(_zero_points(graph, given), codes.shape, axis, "zero_point")
+    contract = _contracted(node, weight, codes.ndim) if contract is None else contract
+    steps = _by_channel(scales, codes.shape, axis, "scale")
+    return affine.to_qarray(codes, element, steps, points, contract)
+
+
+def matmul_nbits(graph: Graph, node: Any, contract: Axes) -> QArray:
+    """Stored as N rows of packed blocks, and returned as the [K, N] that it multiplies by."""
+    k, n, size = (attribute(node, name) for name in ("K", "N", "block_size"))
+    bits = attribute(node, "bits", 4)
+    if bits not in (2, 4, 8) or min(k, n, size) < 1 or size * bits % 8:
+        raise ValueError(f"it has K={k}, N={n}, bits={bits} and block_size={size}.")
+    if attribute(node, "weight_prepacked", 0):
+        raise ValueError(
+            "its codes are in the order of a CUDA kernel. Export without 'weight_prepacked'."
+        )
+    blocks = -(-k // size)
+    data = graph.array(input_of(node, 1), "B")
+    if data.size != n * blocks * size * bits // 8:
+        raise ValueError(f"its 'B' has shape {data.shape}, which is not N={n} rows of K={k}.")
+    codes = _unpacked(data, n, k, bits, "B").T
+    scales = _numbers(graph, input_of(node, 2), "scales")
+    zero = graph.array(input_of(node, 3), "zero_points") if input_of(node, 3) else None
+    if zero is None:
+        zero = np.full(n * blocks, 2 ** (bits - 1))
+    elif zero.dtype == np.uint8:
+        zero = _unpacked(zero, n, blocks, bits, "zero_points")
+    else:
+        zero = zero.astype(np.float32)
+    for field, values in (("scales", scales), ("zero_points", zero)):
+        if values.size != n * blocks:
+            raise ValueError(f"its {field!r} has {values.size} entries, not {n * blocks}.")
+    group, block = np.arange(blocks), (size, 1)
+    if input_of(node, 4):
+        # Reordered inputs scatter each block over K, so each entry takes its own parameters.
+        index = graph.array(input_of(node, 4), "g_idx").ravel()[:k]
+        if (
+            index.dtype.kind != "i"
+            or index.size != k
+            or not 0 <= index.min() <= index.max() < blocks
+        ):
+            raise ValueError(f"its 'g_idx' must name one of {blocks} blocks for each of K={k}.")
+        if (index != np.arange(k) // size).any():
+            group, block = index, (1, 1)
+    scale, points = (
+        Blocked.of(x.reshape(n, blocks).T[group], block, (k, n)) for x in (scales, zero)
+    )
+    dtype = scales.dtype if scales.dtype in (jnp.float16, jnp.bfloat16) else jnp.float32
+    element = Integer(bits, signed=False)
+    return affine.to_qarray(
+        codes, element, scale, points, 0 if contract is None else contract, dtype
+    )
