@@ -14,7 +14,7 @@ from jaxquant.backends.pallas.launch import vary
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
 from jaxquant.notices import warn
-from jaxquant.plan import Plan, matches
+from jaxquant.plan import Plan, SiteStatic, matches
 from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.primitive import Recipe
 from jaxquant.schemes import Scheme, family, keys
@@ -93,9 +93,25 @@ def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | 
     return jax.tree.map(lambda x: vary(x, varying), part)
 
 
+def _globs(plan: Plan) -> list[str]:
+    """The names of static scales that are globs, as a checkpoint's are, which knows no scopes."""
+    return [name for name in plan.statics if name.startswith("*")]
+
+
+def _static_by_glob(plan: Plan, found: Found) -> SiteStatic | None:
+    """Such scales are written for `x @ w`, and change sides for `w @ x`."""
+    name = next((name for name in _globs(plan) if matches(name, found.path, found.name)), None)
+    if name is None:
+        return None
+    static, layers = plan.statics[name]
+    if found.weights == (True, False):
+        static = dataclasses.replace(static, lhs=static.rhs, rhs=static.lhs)
+    return SiteStatic(static, layers)
+
+
 def static_at(plan: Plan, found: Found) -> Any:
     """A site's static scales for the current layer, or None."""
-    entry = plan.statics.get(found.name)
+    entry = plan.statics.get(found.name) or _static_by_glob(plan, found)
     if entry is None:
         return None
     if entry.layers and entry.layers != found.layers:
@@ -228,7 +244,9 @@ class Replacer:
                         why = "has no effect: earlier patterns take all of its sites. Move it up"
                     warn(f"The pattern {pattern!r} {why}.")
                 open_sites = rest
-        if unused := [name for name in self.plan.statics if name not in names]:
+        used = (g for g in _globs(self.plan) if any(matches(g, s.path, s.name) for s in self.sites))
+        known = {*names, *used}
+        if unused := [name for name in self.plan.statics if name not in known]:
             warn(
                 f"The static scales for {some(unused)} match no site, so they are not used. The "
                 f"paths are: {some(names)}. Calibrate again with this function."

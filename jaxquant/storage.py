@@ -70,7 +70,7 @@ def _checksum(x: np.ndarray) -> int:
 def _version_of(format: Format | None) -> int:
     if format is None or format.scale is None:
         return 1
-    return 2 if format.scale.signed or format.superblocks or format.permuted else 1
+    return 1 + (format.scale.signed or format.superblocks or format.permuted or format.divided)
 
 
 class _Writer:

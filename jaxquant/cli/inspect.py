@@ -1,21 +1,25 @@
 """Prints a table of the quantized tensors in a file.
 
-It opens AIMET's and QAIRT's encodings, QNN's *_net.json and dumps of context binaries, ONNX
-models, and what jq.save writes. The kind of file is told by its content.
+It opens GGUF files, Hugging Face folders, AIMET's and QAIRT's encodings, QNN's *_net.json and dumps
+of context binaries, ONNX models, and what jq.save writes. The kind of file is told by its content.
 """
 
 import argparse
+import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxquant import storage, tables
-from jaxquant.formats import QArray
+from jaxquant.formats import QArray, tensorfile
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interchange import onnx, qnn
+from jaxquant.interchange import gguf, hf, onnx, qnn
+from jaxquant.interchange.checkpoint import Checkpoint
+from jaxquant.interchange.hf import shards
 from jaxquant.interchange.qnn.encodings import span
 from jaxquant.interchange.qnn.records import is_json_object
 from jaxquant.interpreter.leaves import key_path
@@ -37,7 +41,7 @@ _READINGS: dict[str, dict[str, Any]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="encodings, a QNN dump, an ONNX model or a saved tree")
+    parser.add_argument("file", help="a checkpoint, encodings, an ONNX model or a saved tree")
     parser.add_argument("--html", action="store_true", help="print the table as HTML")
     group = parser.add_argument_group("for ambiguous encodings")
     for name, options in _READINGS.items():
@@ -81,11 +85,52 @@ def _as_flag(match: re.Match[str]) -> str:
     return f"--{match[1].replace('_', '-')} {match[2]}"
 
 
+def _shown(header: tuple[str, ...], rows: list[Any], summary: str, html: bool) -> str:
+    if html:
+        return tables.as_html(header, rows, summary)
+    return f"{tables.as_text(header, rows)}\n{summary}"
+
+
+def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
+    """It reads no weights, so it has no columns for their scales."""
+
+    def bits(entries: list[Any]) -> str:
+        count = sum(math.prod(entry.shape) for entry in entries)
+        return f"{8 * sum(entry.nbytes for entry in entries) / max(count, 1):.2f}"
+
+    rows, entries = [], list(checkpoint.entries.values())
+    for name, x in checkpoint.entries.items():
+        shape = "x".join(map(str, x.shape)) or "scalar"
+        rows.append([name, shape, x.dtype, x.format or "", x.nbytes, bits([x])])
+    summary = f"quantized tensors: {sum(x.format is not None for x in entries)}; "
+    summary += f"{sum(x.nbytes for x in entries)} bytes, {bits(entries)} bits a weight"
+    if (plan := getattr(checkpoint, "plan", None)) and any(p.activations for _, p in plan.rules):
+        specs = ", ".join(dict.fromkeys(str(precision) for _, precision in plan.rules))
+        summary += f"; plan: {specs}, with {len(plan.statics)} static scales"
+    return _shown((*_HEADER[:5], "bits"), rows, summary, html)
+
+
+def _is_hugging_face(path: Path) -> bool:
+    """Whether a safetensors file is another tool's, and is named as a folder's weights are."""
+    try:
+        ours = any(key.startswith("jaxquant.") for key in tensorfile.Reader(path).metadata)
+    except ValueError:
+        return False
+    return not ours and (path.name == shards.SINGLE or bool(shards.PART.fullmatch(path.name)))
+
+
 def _table(args: argparse.Namespace) -> str:
+    path = Path(args.file)
+    if path.is_dir():
+        return _checkpoint_table(hf.read(path), args.html)
     with open(args.file, "rb") as file:
         head = file.read(4096)
+    if head.startswith(b"GGUF"):
+        return _checkpoint_table(gguf.read(path), args.html)
     # Safetensors start with the length of a JSON header, and ONNX models with their IR version.
     if head[5:9] == b"\0\0\0{" and head[3:5] == b"\0\0":
+        if _is_hugging_face(path):
+            return _checkpoint_table(hf.read(path.parent), args.html)
         tree = storage.load(args.file)
     elif is_json_object(head):
         try:
@@ -98,16 +143,14 @@ def _table(args: argparse.Namespace) -> str:
         tree = onnx.read(args.file)
     else:
         raise ValueError(
-            f"Cannot read {args.file}: it is not a JSON object, an ONNX model or a file of jq.save."
+            f"Cannot read {args.file}: it is not a JSON object, a GGUF file, an ONNX model or a "
+            "file of jq.save."
         )
     rows = list(_rows(tree))
     count = sum(
         isinstance(x, QArray) for x in jax.tree.leaves(tree, lambda x: isinstance(x, QArray))
     )
-    summary = f"quantized tensors: {count}"
-    if args.html:
-        return tables.as_html(_HEADER, rows, summary)
-    return f"{tables.as_text(_HEADER, rows)}\n{summary}"
+    return _shown(_HEADER, rows, f"quantized tensors: {count}", args.html)
 
 
 def run(args: argparse.Namespace) -> int:

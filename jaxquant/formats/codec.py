@@ -67,6 +67,8 @@ def block_step(format: Format, scale: jax.Array, outer: jax.Array | None = None)
     if outer is None:
         return split_signed(value) if format.scale and format.scale.signed else split(value)
     above = split(outer)
+    if format.divided:
+        return Step(divide(value.astype(outer.dtype), above.fine), invert(above.coarse))
     return Step(value.astype(outer.dtype) * above.fine, above.coarse)
 
 
@@ -137,7 +139,8 @@ def _outer(format: Format, low: jax.Array, high: jax.Array) -> jax.Array:
     assert format.scale is not None
     if format.superblocks:
         return superblocks.outer_for_range(format, low, high)
-    return join(scales.ideal(format, low, high, scales.largest(format.scale)))
+    outer = join(scales.ideal(format, low, high, scales.largest(format.scale)))
+    return 1 / jnp.maximum(outer, 2.0**-126) if format.divided else outer
 
 
 def grid_for_range(format: Format | str, low: ArrayLike, high: ArrayLike) -> Grid:
@@ -190,7 +193,8 @@ def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
         outer = _outer(format, *_range(sane, format, format.outer))
     above = blocks.refine(outer, format.outer, block, x.shape) if format.outer else None
     low, high = _range(x, format, block)
-    scale = scales.choose(format, low, high, above)
+    factor = 1 / above if format.divided and above is not None else above
+    scale = scales.choose(format, low, high, factor)
     if format.offset:
         offset = _offset(format, low, block_step(format, scale, above))
     return Grid(scale, offset, outer, given.codebook)

@@ -140,6 +140,7 @@ class Format:
             float16 in `superblocks`.
         permuted: Whether each matrix keeps its columns in an order of its own, in which they are
             cut into blocks. This is GPTQ's activation order.
+        divided: Whether scales are divided by the outer scale, and not multiplied by it.
 
     Example:
         >>> format = Format.parse("uint4/64")
@@ -152,6 +153,7 @@ class Format:
     offset: Offset | None = None
     outer: Block | None = None
     permuted: bool = False
+    divided: bool = False
 
     # The grammar is built of formats, so `names` supplies these.
     _read: ClassVar[Callable[[Any], "Format"]]
@@ -167,6 +169,8 @@ class Format:
                 )
         if self.permuted and (self.scale is None or isinstance(self.element, Vectors)):
             raise ValueError("Only scalar codes with scales can be permuted.")
+        if self.divided and not (self.outer and self.scale and self.scale.dtype in FLOAT_SCALES):
+            raise ValueError("Only float scales under an outer scale can be divided by it.")
         if self.scale is None:
             if self.offset or self.outer or isinstance(self.element, Vectors):
                 raise ValueError("An offset, an outer scale and vectors each need a scale.")

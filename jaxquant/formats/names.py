@@ -37,7 +37,7 @@ A format is NAME[/BLOCK][:OPTION]...
           q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0
   BLOCK   128, 128x128, 32xall, row, tensor
   OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
-          signed, permuted, narrow, plus1, half, point(N)"""
+          signed, permuted, divided, narrow, plus1, half, point(N)"""
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) chose.
 _NF4 = Codebook((
@@ -85,6 +85,7 @@ _NAMED = {
 }
 NAMES = tuple(_NAMED)
 _ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
+_FLAGS = ("divided", "permuted")
 _BLOCKS = {"row": ROW, "tensor": TENSOR}
 _MAPPINGS = {"plus1": Mapping.ASYMMETRIC_PLUS_ONE, "half": Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO}
 
@@ -154,15 +155,15 @@ def _parse(text: str) -> Format:
             offset = Offset(dtype, _parse_block(sizes) if sizes else None)
             if offset.is_zero_point != (word == "zp"):
                 raise ValueError("zp takes the type code or s32, and offset a float type.")
-        elif option not in ("unscaled", "permuted"):
+        elif option not in ("unscaled", *_FLAGS):
             raise ValueError(f"There is no option {option!r}.")
-    permuted = "permuted" in options
+    flags = {flag: flag in options for flag in _FLAGS}
     if "unscaled" in options or not (base.scale or scale):
         if scale:
             raise ValueError("An unscaled format has no block and no options for its scale.")
-        return Format(element, None, offset, outer, permuted)
+        return Format(element, None, offset, outer, **flags)
     scaled = dataclasses.replace(base.scale or Scale(), **scale)
-    return Format(element, scaled, offset, outer, permuted)
+    return Format(element, scaled, offset, outer, **flags)
 
 
 def parse(text: str | DataType) -> Format:
@@ -223,7 +224,7 @@ def _spell_from(name: str, format: Format) -> str:
         value = offset.dtype + (f";{_spell_block(offset.block)}" if offset.block else "")
         word = "zp" if offset.is_zero_point else "offset"
         options.append(word if value in ("code", "f32") else f"{word}({value})")
-    options += ["permuted"] * format.permuted
+    options += [flag for flag in _FLAGS if getattr(format, flag)]
     return ":".join([name, *options]).replace("+", "")
 
 

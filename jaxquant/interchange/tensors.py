@@ -150,10 +150,11 @@ class Tensor:
                 "it is smoothed or rotated, so its codes are those of another matrix. Quantize it "
                 "without +smooth and +rotate."
             )
-        if q.format.permuted or q.format.superblocks or (q.format.scale and q.format.scale.signed):
+        signed = q.format.scale and q.format.scale.signed
+        if signed or q.format.superblocks or q.format.permuted or q.format.divided:
             raise ValueError(
-                f"{q.format} has signed scales, superblocks or permuted columns. Quantize it to a "
-                "format such as int4/32."
+                f"{q.format} has signed or divided scales, superblocks or permuted columns. "
+                "Quantize it to a format such as int4/32."
             )
         if isinstance(q.format.element, Codebook):
             raise ValueError("its levels come from a table. Use an integer or float format.")

@@ -84,7 +84,8 @@ def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[For
 
     scale = dataclasses.replace(format.scale, block=ROW)
     offset = format.offset and Offset(format.offset.dtype)
-    return Format(format.element, scale, offset, format.outer and ROW), grid_of
+    outer = format.outer and ROW
+    return dataclasses.replace(format, scale=scale, offset=offset, outer=outer), grid_of
 
 
 def _factor(hessian: jax.Array, damping: float) -> jax.Array:

@@ -1,0 +1,66 @@
+"""`formats.packing` in NumPy, so that reading a file compiles nothing and touches no device.
+
+>>> pack(np.uint8([[1, 14, 7]]), 4).tolist(), unpack(np.uint8([[225, 7]]), 4, 3).tolist()
+([[225, 7]], [[1, 14, 7]])
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxquant.formats.packing import packed_length
+
+# Entries that are unpacked at a time.
+_CHUNK = 2**20
+
+
+def _mask(bits: int, lane: int) -> np.uint64:
+    """The low `bits` bits of every `2 * lane` bits."""
+    return np.uint64(sum((2**bits - 1) << start for start in range(0, 64, 2 * lane)))
+
+
+def _groups(x: np.ndarray, size: int) -> np.ndarray:
+    extra = -x.shape[-1] % size
+    x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else np.ascontiguousarray(x)
+    return x.view(np.uint8).reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The low `bits` bits of each byte, as a little-endian stream along the last axis."""
+    words = _groups(codes, 8).view("<u8")
+    # Neighbours close ranks: first within pairs of bytes, then within fours, then eights.
+    for count in (1, 2, 4):
+        mask = _mask(count * bits, 8 * count)
+        words = (words & mask) | ((words >> 8 * count) & mask) << count * bits
+    stream = words.view(np.uint8)[..., :bits].reshape(*codes.shape[:-1], words.shape[-2] * bits)
+    return stream[..., : packed_length(codes.shape[-1], bits)]
+
+
+def unpack(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """The first `count` codes of a stream of bytes, unsigned."""
+    groups = _groups(stream, bits)
+    words = np.zeros((*groups.shape[:-1], 1), "<u8")
+    words.view(np.uint8)[..., :bits] = groups
+    for held in (4, 2, 1):
+        mask = _mask(held * bits, 8 * held)
+        words = (words & mask) | ((words >> held * bits) & mask) << 8 * held
+    return words.view(np.uint8).reshape(*stream.shape[:-1], 8 * words.shape[-2])[..., :count]
+
+
+def toggle_sign(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """Turns `count` packed codes in excess 2**(bits − 1) into two's complement, or back."""
+    signs = pack(np.full(count, 1 << (bits - 1), np.uint8), bits)
+    return stream[..., : len(signs)] ^ signs
+
+
+def by_rows(
+    convert: Callable[[slice], dict[str, np.ndarray]], rows: int, k: int
+) -> dict[str, np.ndarray]:
+    """Joins what `convert` makes of slices of rows, so that its temporaries stay small."""
+    step, result = max(8, _CHUNK // max(k, 1) // 8 * 8), {}
+    for start in range(0, max(rows, 1), step):
+        for name, part in convert(slice(start, min(start + step, rows))).items():
+            if name not in result:
+                result[name] = np.empty((rows, *part.shape[1:]), part.dtype)
+            result[name][start : start + step] = part
+    return result

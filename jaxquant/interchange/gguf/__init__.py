@@ -1,0 +1,6 @@
+"""llama.cpp's files. They need the `gguf` package, which parses and writes the container."""
+
+from jaxquant.interchange.gguf.reading import read
+from jaxquant.interchange.gguf.writing import write
+
+__all__ = ["read", "write"]

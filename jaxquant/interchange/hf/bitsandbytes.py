@@ -1,0 +1,93 @@
+"""bitsandbytes' NF4, FP4 and int8."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxquant.formats import Codebook, Format, Scale
+from jaxquant.formats.layout import Layout
+from jaxquant.interchange import bits
+from jaxquant.interchange.checkpoint import Entry
+from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, setting
+
+_STATE = ".quant_state.bitsandbytes__"
+
+
+def weight_name(name: str) -> str | None:
+    """The weight that a tensor of this name shows to be quantized."""
+    if name.endswith(".SCB"):
+        return name.removesuffix("SCB") + "weight"
+    return name.partition(_STATE)[0] if _STATE in name else None
+
+
+def _int8(weight: Weight, config: Mapping[str, Any]) -> Entry:
+    codes = weight.take_matrix(".weight", ("int8",))
+    peaks = weight.take(".SCB", FLOATS, codes.shape[:1])
+    if weight.has(".weight_format") and weight.take(".weight_format", ("uint8",)).read().any():
+        raise ValueError("its codes are tiled for a GPU. Save it again with a newer bitsandbytes")
+    # With a threshold, outliers are multiplied as floats, so rounding every input would be worse.
+    if not setting(config, "llm_int8_threshold", 6.0, float, int):
+        weight.activations = Format.parse("int8")
+
+    def arrays() -> Arrays:
+        return {"codes": codes.read(), "scale": peaks.read().astype(np.float32) / np.float32(127)}
+
+    return weight.entry(Format.parse("int8"), Layout.identity(codes.shape), np.float32, arrays)
+
+
+def _positive(state: Mapping[str, Any], key: str) -> int:
+    if (value := setting(state, key, None, int)) <= 0:
+        raise ValueError(f"its {key} is {value}")
+    return value
+
+
+def _four_bits(weight: Weight, config: Mapping[str, Any]) -> Entry:
+    own = weight.name.removeprefix(weight.module)
+    kind = "fp4" if weight.has(f"{own}{_STATE}fp4") else "nf4"
+    setting(config, "bnb_4bit_quant_type", kind, kind)
+    state = json.loads(weight.take(f"{own}{_STATE}{kind}", ("uint8",)).read().tobytes())
+    shape = tuple(setting(state, "shape", None, list))
+    if len(shape) < 2 or not all(isinstance(n, int) and n > 0 for n in shape):
+        raise ValueError(f"its shape, {shape}, is no matrix's")
+    size, total, k = _positive(state, "blocksize"), math.prod(shape), shape[-1]
+    codes, count = weight.take(own, ()), -(-total // size)
+    if math.prod(codes.shape) != -(-total // (2 * codes.dtype.itemsize)):
+        raise ValueError(f"its codes, {codes.dtype}{list(codes.shape)}, do not fill {shape}")
+    nested = "nested_blocksize" in state
+    peaks = weight.take(f"{own}.absmax", ("uint8",) if nested else ("float32",), (count,))
+    if nested:
+        span = _positive(state, "nested_blocksize")
+        offset = np.float32(setting(state, "nested_offset", None, float, int))
+        outer = weight.take(f"{own}.nested_absmax", ("float32",), (-(-count // span),))
+        table = weight.take(f"{own}.nested_quant_map", ("float32",), (256,))
+    # FP4's levels are not in order and have two zeros, so its codes are renumbered.
+    listed = weight.take(f"{own}.quant_map", ("float32",), (16,)).read()
+    levels, renumbered = np.unique(listed + np.float32(0), return_inverse=True)
+    # The first of a byte's two codes is in its high half.
+    swapped = (renumbered[:, None] | renumbered << 4).astype(np.uint8).ravel()
+    # Blocks run on from one row into the next, so they are cut where rows may end.
+    block = math.gcd(size, k)
+
+    def arrays() -> Arrays:
+        scale, stream = peaks.read(), codes.read().reshape(-1).view(np.uint8)[: -(-total // 2)]
+        if nested:
+            scale = table.read()[scale] * np.repeat(outer.read(), span)[:count] + offset
+        for start in range(0, len(stream), 2**20):
+            stream[start : start + 2**20] = swapped[stream[start : start + 2**20]]
+        if k % 2:
+            stream = bits.pack(bits.unpack(stream, 4, total).reshape(shape), 4)
+        return {"codes": stream, "scale": np.repeat(scale, size // block)[: total // block]}
+
+    format = Format(Codebook(tuple(levels)), Scale((1, block)))
+    return weight.entry(
+        format, Layout.identity(shape), setting(state, "dtype", None, *FLOATS), arrays
+    )
+
+
+def describe(weight: Weight, config: Mapping[str, Any]) -> Entry:
+    eight = weight.has(".SCB")
+    setting(config, "load_in_4bit" if eight else "load_in_8bit", False, False)
+    return (_int8 if eight else _four_bits)(weight, config)
