@@ -2,7 +2,8 @@
 
 from jaxquant import interchange
 from jaxquant.analysis.errors import error_report
-from jaxquant.analysis.fallbacks import fallbacks
+from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
+from jaxquant.analysis.report import ErrorReport, SiteError
 from jaxquant.analysis.search import search_precision
 from jaxquant.formats import (
     DataType,
@@ -12,27 +13,40 @@ from jaxquant.formats import (
     QuantizationMode,
     quantize,
 )
+from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
 from jaxquant.products import dot_general
 from jaxquant.ptq.calibrate import calibrate
 from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
+from jaxquant.sites import Site, Sites
 from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
-from jaxquant.trees import dequantize, sizes
+from jaxquant.trees import Size, Sizes, dequantize, sizes
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ContractionPrecision",
     "DataType",
+    "ErrorReport",
+    "Fallback",
+    "Fallbacks",
     "Format",
     "Kind",
+    "OzakiOperand",
     "OzakiVariant",
     "Plan",
     "QArray",
     "QuantizationEncoding",
     "QuantizationMode",
     "Rescaling",
+    "Site",
+    "SiteError",
+    "Sites",
+    "Size",
+    "Sizes",
     "calibrate",
     "contractions",
     "dequantize",
