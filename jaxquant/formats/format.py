@@ -22,6 +22,7 @@ Block = tuple[int | None, ...]
 ROW: Block = (1, None)
 TENSOR: Block = (None, None)
 FLOAT_SCALES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e8m0")
+_FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
 POWER_RULES = ("floor", "ceil", "rceil", "even")
 OFFSET_TYPES = ("code", "s32", "f32", "f16", "bf16")
 
@@ -86,8 +87,10 @@ class Scale:
         object.__setattr__(self, "rule", self.rule or rules[0])
         if self.rule not in rules:
             raise ValueError(f"{self.dtype} scales round by one of {rules}, not {self.rule!r}.")
-        if not 0 <= self.minimum < math.inf:
-            raise ValueError(f"A scale's minimum must be finite and at least 0: {self.minimum}.")
+        if not 0 <= self.minimum <= _FLOAT32_MAX:
+            raise ValueError(
+                f"A scale's minimum must be at least 0, and finite in float32: {self.minimum}."
+            )
 
     @property
     def multiplier_bits(self) -> int:

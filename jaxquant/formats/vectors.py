@@ -5,6 +5,8 @@ points as far apart as possible, so it needs no seed, and a tile that has no mor
 than entries is kept exactly.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +15,8 @@ from jaxquant.formats import blocks
 from jaxquant.formats.elements import Vectors
 
 _ITERATIONS = 20
+# Tiles or codebooks with more entries than this, and far more than the data, are a mistake.
+_MANY = 2**26
 
 
 def _tiles(y: jax.Array, element: Vectors) -> jax.Array:
@@ -62,6 +66,12 @@ def fit(codes: jax.Array, element: Vectors) -> jax.Array:
     shape = (*blocks.counts(codes.shape, element.tile), 2**element.index_bits, element.dimension)
     if codes.size == 0:
         return jnp.zeros(shape, element.entry.dtype)
+    entries = math.prod(shape[:-2]) * max(math.prod(shape[-2:]), math.prod(element.tile))
+    if entries > max(_MANY, 4 * codes.size):
+        raise ValueError(
+            f"Tiles of {element.tile} with codebooks of {shape[-2]} tuples take {entries} entries, "
+            f"for data of {codes.size}. Use tiles that fit the matrix, and fewer index bits."
+        )
     tiles = _tiles(codes.astype(jnp.float32), element)
     centres = lax.map(lambda points: _k_means(points, shape[-2]), tiles)
     return jnp.rint(centres).astype(element.entry.dtype).reshape(shape)

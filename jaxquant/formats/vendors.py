@@ -145,6 +145,12 @@ class QuantizationMode(enum.IntEnum):
         if self is QuantizationMode.UNDEF:
             raise ValueError("QuantizationMode.UNDEF has no scales. Use DataType.format().")
         element = DataType.of(data_type).element
+        if isinstance(element, Float) and element.exponent == 8:
+            name = DataType.of(data_type).name
+            raise ValueError(
+                f"{name} is a plain float type to oneDNN, and {self.name} is for integers and "
+                f"small floats. To round to it, use DataType.{name}.format()."
+            )
         default, dtype = ((TENSOR, "f32"), ((1, 32), "e8m0"), ((1, 16), "e4m3"))[self - 1]
         if scale_type is not None:
             dtype = _SCALE_TYPES.get(DataType.of(scale_type), DataType.of(scale_type).name)

@@ -23,6 +23,7 @@ __all__ = ["Memory", "Parameter", "from_qarray"]
 
 _NAMES = ("S4", "U4", "S8", "U8", "S32", "F4_E2M1", "F4_E3M0", "F8_E4M3", "F8_E5M2")
 _TYPES: dict[Any, DataType] = {DataType[name].element: DataType[name] for name in _NAMES}
+_PLAIN = {t.element: t for t in (DataType.F16, DataType.BF16, DataType.F32)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +86,11 @@ class Memory:
                 )
 
     def _codes(self) -> tuple[np.ndarray, Integer | Float]:
+        if self.data_type in _PLAIN.values():
+            raise ValueError(
+                f"{DataType(self.data_type).name} is a plain float type to oneDNN, and no "
+                "quantized one. Use its values as an array."
+            )
         if self.data_type not in _TYPES.values():
             names = ", ".join(_NAMES)
             raise ValueError(
@@ -179,6 +185,11 @@ def from_qarray(q: QArray) -> Memory:
         ('S4', 3, (64, 1))
     """
     try:
+        if isinstance(q, QArray) and q.format.element in _PLAIN:
+            raise ValueError(
+                f"{_PLAIN[q.format.element].name} is a plain float type to it, and no "
+                "quantized one. Hand it the array from dequantize()."
+            )
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=False)
     except ValueError as error:
         raise ValueError(f"oneDNN cannot express {q}: {error}") from None

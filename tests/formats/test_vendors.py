@@ -157,6 +157,22 @@ def test_dynamic_modes_choose_the_same_scales_and_codes(onednn, mode, data_type)
     assert ours.codes.tobytes() == theirs.tobytes()[: ours.codes.size]
 
 
+@pytest.mark.parametrize("data_type", [DataType.F8_E4M3, DataType.F8_E5M2])
+def test_fp8_codes_differ_only_as_onednn_rounds_twice_and_overflows(onednn, data_type):
+    x, w, mode = np.eye(8, dtype=np.float32), normal(8, 4096), QuantizationMode.DYNAMIC_MX
+    ours = jq.dot_general(x, w, MATMUL, output=mode.format(data_type))
+    scales, dtype = np.zeros_like(np.asarray(ours.scale)), data_type.dtype
+    tensors = {SRC: x, WEIGHTS: w, DST: np.zeros(w.shape, dtype)}
+    theirs = onednn.matmul(tensors, {SCALES | DST: (scales, 3, (1, 32), mode)})
+    assert same_bits(ours.scale, scales)
+    y, largest = w / scales.astype(np.float32).repeat(32, 1), float(ml_dtypes.finfo(dtype).max)
+    once = np.clip(y, -largest, largest).astype(dtype)
+    assert ours.codes.tobytes() == once.tobytes()
+    inside = np.abs(y) <= largest
+    assert same_bits(theirs[inside], y[inside].astype(np.float16).astype(dtype))
+    assert not same_bits(theirs[inside], once[inside])
+
+
 def test_lpbq_matches_aimet():
     quantsim = pytest.importorskip("aimet_onnx.quantsim")
     from onnx import TensorProto, helper, numpy_helper

@@ -79,3 +79,14 @@ def test_four_bit_codes_are_packed_low_nibble_first():
 def test_attributes_that_onednn_would_refuse_are_refused(scales, message):
     with pytest.raises(ValueError, match=message):
         Memory(np.ones((4, 6), np.int8), jq.DataType.S8, scales).to_qarray()
+
+
+@pytest.mark.parametrize("data_type", [jq.DataType.BF16, jq.DataType.F32])
+def test_plain_floats_are_refused_as_such(data_type):
+    for call in (
+        lambda: jq.QuantizationMode.STATIC_SAZP.format(data_type),
+        lambda: Memory(W.astype(data_type.dtype), data_type).to_qarray(),
+        lambda: from_qarray(jq.quantize(W, data_type.format())),
+    ):
+        with pytest.raises(ValueError, match=f"{data_type.name} is a plain float type"):
+            call()

@@ -31,7 +31,7 @@ _OPTIONAL = {name for names in _FAMILY_FIELDS.values() for name in names} | {"bi
 _BOUNDS = {
     "axis": (-MAX_RANK, MAX_RANK - 1),
     "block_scale_bitwidth": (1, 16),
-    "index_bitwidth": (1, 32),
+    "index_bitwidth": (1, 16),
     **dict.fromkeys(VECTOR_SIZES, (1, 2**31)),
 }
 
