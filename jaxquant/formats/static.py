@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant.formats.codec import grid_for_range
 from jaxquant.formats.grid import Grid
@@ -18,6 +19,7 @@ from jaxquant.formats.transforms import balance_for
 __all__ = ["Grid", "Static", "balance_for", "grid_for_range"]
 
 _SIDES = ("lhs", "rhs")
+_PLAIN = ("balance", "ceilings")
 _PARAMETERS = tuple(field.name for field in dataclasses.fields(Grid))
 
 
@@ -31,18 +33,24 @@ class Static:
         rhs: The same for the rhs.
         balance: For `+smooth`, of shape (K,) or (batch, 1, K): the lhs is divided by it and the
             rhs multiplied by it.
+        ceilings: For the lhs and the rhs, a value at which it saturates before it is rounded, or
+            infinity. With one, unsigned codes stand for those of a narrower format.
     """
 
     lhs: Grid | None = None
     rhs: Grid | None = None
     balance: Any = None
+    ceilings: Any = None
 
     def grid(self, side: int) -> Grid | None:
         return (self.lhs, self.rhs)[side]
 
+    def saturated(self, x: jax.Array, side: int) -> jax.Array:
+        return x if self.ceilings is None else jnp.minimum(x, self.ceilings[side])
+
     def to_dict(self) -> dict[str, Any]:
         """The arrays, under names such as "lhs.scale" and "balance"."""
-        arrays = {} if self.balance is None else {"balance": self.balance}
+        arrays = {name: x for name in _PLAIN if (x := getattr(self, name)) is not None}
         for side, grid in zip(_SIDES, (self.lhs, self.rhs), strict=True):
             arrays |= {f"{side}.{name}": x for name, x in (grid or Grid()).arrays().items()}
         return arrays
@@ -50,9 +58,9 @@ class Static:
     @classmethod
     def from_dict(cls, arrays: Mapping[str, Any]) -> "Static":
         """The inverse of `to_dict`."""
-        known = ["balance", *(f"{side}.{name}" for side in _SIDES for name in _PARAMETERS)]
+        known = [*_PLAIN, *(f"{side}.{name}" for side in _SIDES for name in _PARAMETERS)]
         if unknown := [key for key in arrays if key not in known]:
             raise ValueError(f"Static parameters are named {known}, not {unknown}.")
         grids = [Grid(*(arrays.get(f"{side}.{name}") for name in _PARAMETERS)) for side in _SIDES]
         lhs, rhs = (grid if grid.arrays() else None for grid in grids)
-        return cls(lhs, rhs, arrays.get("balance"))
+        return cls(lhs, rhs, *map(arrays.get, _PLAIN))

@@ -153,7 +153,7 @@ class QuantizedScheme(QuantizedSpec):
         operands: list[Quantized | Floats] = [
             Quantized(x.format, x.codes, x.grid, packed=True)
             if isinstance(x, QArray)
-            else Floats(self.formats[side], x, static.grid(side) or Grid())
+            else Floats(self.formats[side], static.saturated(x, side), static.grid(side) or Grid())
             for side, x in enumerate(self.transform(c, lhs, rhs, static))
         ]
         return unpermuted(c, operands)
@@ -202,6 +202,8 @@ class QuantizedScheme(QuantizedSpec):
         if zero is not None and format.integer:
             y = y + zero.astype(y.dtype) * 2.0**-format.integer.point
         inside = (low - slack <= y) & (y <= high + slack)
+        if static.ceilings is not None:
+            inside &= x <= static.ceilings[side] + slack * given.scale
         if not self.rotate:
             return jnp.where(c.from_matrix(inside, side), tangent, 0)
         # Clipping happens among the smoothed and rotated values, so the mask applies there too.

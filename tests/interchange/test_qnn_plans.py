@@ -192,7 +192,7 @@ def test_a_convolution_takes_blocks_of_its_input_channels(tmp_path, groups):
     assert_array_equal(jq.with_precision(plan)(conv)({"w": w}, x), conv({"w": expected}, x))
 
 
-def test_two_activations_may_differ_in_sign_but_not_in_width(tmp_path):
+def test_two_activations_may_differ_in_sign_and_in_width(tmp_path):
     def scores(_, a, b):
         with jax.named_scope("qk"):
             return a @ b.T
@@ -201,8 +201,83 @@ def test_two_activations_may_differ_in_sign_but_not_in_width(tmp_path):
     plan = qnn.plan(read(tmp_path, tensors), scores, {}, X, X)
     expected = rounded(X, 0.25, -3, 12) @ rounded(X, 0.5, -8, 7).T
     assert_array_equal(jq.with_precision(plan)(scores)({}, X, X), expected)
-    with pytest.raises(ValueError, match=r"site 'qk'.*one format"):
-        qnn.plan(read(tmp_path, tensors | {"qk.lhs": [item()]}), scores, {}, X, X)
+
+    plan = qnn.plan(read(tmp_path, tensors | {"qk.lhs": [item(2**-6, -300, 16)]}), scores, {}, X, X)
+    lhs, rhs = rounded(X, 2**-6, -300, 65235), rounded(X, 0.5, -8, 7)
+    decorated = jq.with_precision(plan)(scores)
+    assert_array_equal(decorated({}, X, X), lhs @ rhs.T)
+    gradient = jax.grad(lambda b: decorated({}, X, b).sum())(X)
+    assert_array_equal(gradient == 0, abs(X - rhs) > 0.25)
+    assert (X > 3.75).any(), "nothing reaches the narrower range's end"
+
+    with pytest.raises(ValueError, match=r"site 'qk'.*'qk.lhs' is f16.*one format"):
+        half = {"qk.lhs": [{"bitwidth": 16, "dtype": "float"}]}
+        qnn.plan(read(tmp_path, tensors | half), scores, {}, X, X)
+
+
+def test_the_layers_of_a_scan_may_have_activations_of_several_widths(tmp_path):
+    def layers(params, x):
+        return jax.lax.scan(lambda _, w: (None, x @ w), None, params["w"])[1]
+
+    params = {"w": np.stack([np.eye(64, dtype="f4")] * 3)}
+    tensors = {":w[0]": [item(2**-6, -128, 8, True)], ":w[1]": [item(2**-13, -9000, 16)]}
+    found = read(tmp_path, tensors | {":w[2]": [item(0.25, -3, 4)]})
+    expected = [rounded(X, 2**-6, -128, 127), rounded(X, 2**-13, -9000, 56535)]
+    expected += [rounded(X, 0.25, -3, 12)]
+    jq.save(tmp_path / "plan", qnn.plan(found, layers, params, X, names={"w": None}))
+    plan = jq.load(tmp_path / "plan")
+    assert_array_equal(jq.with_precision(plan)(layers)(params, X), expected)
+
+    qnn.write(tmp_path / "out", {}, plan)
+    written = json.loads((tmp_path / "out").read_text())["activation_encodings"]
+    assert [(x["bw"], *x["offset"]) for x in written] == [(8, -128), (16, -9000), (4, -3)]
+
+
+MAPPED = [encoding for encoding in jq.QuantizationEncoding if "MAPPED" in encoding.name]
+
+
+@pytest.mark.parametrize("mapping", list(jq.formats.Mapping))
+@pytest.mark.parametrize("encoding", MAPPED, ids=lambda encoding: encoding.name)
+def test_mapped_encodings_come_back_as_they_were(tmp_path, encoding, mapping):
+    sizes = {"axis": 0} if "AXIS" in encoding.name else {"block_size": (1, 32)}
+    scales = np.float32([0.5, 0.25, 0.125, 1]).reshape(2, 2)
+    if "EXPANSION" in encoding.name:
+        sizes |= {"axis": 0, "block_scales": [[1, 2], [3, 16]], "block_scale_bitwidth": 4}
+    scales = scales[0] if "axis" in sizes else scales
+    signed = qnn.TensorType.SFIXED_POINT_8
+    p = qnn.QuantizeParams(encoding, signed, scales, bitwidth=4, mapping=mapping, **sizes)
+    written = 0
+    for version in VERSIONS:
+        try:
+            qnn.write(tmp_path / "out", {"w": p}, version=version)
+        except ValueError as error:
+            assert "cannot express" in str(error)
+            continue
+        back, written = qnn.read(tmp_path / "out")["w"], written + 1
+        assert back.resolve((2, 64), axis=0) == p.resolve((2, 64), axis=0)
+    assert written or (mapping and "EXPANSION" in encoding.name)
+
+
+def test_a_label_never_changes_an_edited_entrys_levels(tmp_path):
+    qnn.write(tmp_path / "out", {"w": jq.quantize(X, "s4/tensor:half")})
+    document = json.loads((tmp_path / "out").read_text())
+    assert document["jaxquant"]["mapped"]["w"]["encoding"] == "BW_BLOCK_MAPPED"
+    document["param_encodings"] = v100(scale=[0.5], offset=[-3], is_sym=False)["param_encodings"]
+    assert_array_equal(read(tmp_path, document)["w"].quantize(X), rounded(X, 0.5, -3, 252))
+
+
+def test_a_write_that_fails_halfway_leaves_the_old_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    weights, path = {"w": jq.quantize(W, "int8")}, tmp_path / "out"
+    path.write_text("old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        with pytest.raises(OSError):
+            qnn.write(path, weights)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("version", VERSIONS[1:])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant.formats import Float, Integer, Mapping
+from jaxquant.interchange.qnn import labels
 from jaxquant.interchange.qnn.legacy import VECTOR_FIELDS
 from jaxquant.interchange.qnn.modern import TYPES
 from jaxquant.interchange.qnn.params import QuantizeParams
@@ -40,7 +41,7 @@ def _unsigned_grid(p: QuantizeParams) -> tuple[Integer, np.ndarray, bool, float]
     element = p.element
     if isinstance(element, Float):
         raise ValueError(f"its codes are {element.bits}-bit floats. Write version 2.0.0.")
-    lowest = dataclasses.replace(element, narrow=False).code_range[0] + element.shift
+    lowest = labels.lowest(element)
     offsets = p.offsets + int(np.floor(lowest))
     symmetric = bool((offsets == -(2 ** (element.bits - 1))).all())
     return element, offsets, symmetric and (element.signed or bool(element.mapping)), lowest % 1

@@ -2,13 +2,14 @@
 
 import dataclasses
 import glob
+import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxquant.formats import Format, Grid, Offset, Scale
+from jaxquant.formats import Format, Grid, Integer, Offset, Scale
 from jaxquant.formats.format import ROW
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
@@ -25,6 +26,15 @@ from jaxquant.replacer import some
 _UNROUNDED = Format.parse("f32")
 
 
+class Part(NamedTuple):
+    """An operand in one layer. `ceiling` is as in `Static`."""
+
+    name: str
+    format: Format | None
+    grid: Grid
+    ceiling: float = math.inf
+
+
 def _activation(p: QuantizeParams) -> tuple[Format, Grid]:
     if p.scales.size != 1 or p.block_scales is not None:
         raise ValueError(f"it has {p.scales.size} scales, but a static activation takes one.")
@@ -37,65 +47,75 @@ def _activation(p: QuantizeParams) -> tuple[Format, Grid]:
     return format, jax.tree.map(lambda x: x.reshape(()), grid)
 
 
-def _side(
-    site: Site,
+def _layers(
     operand: Operand,
     encodings: Mapping[str, QuantizeParams],
     pairs: Mapping[str, str],
     weights: WeightReader,
-) -> tuple[Format | None, Grid | None]:
-    """An operand's format, and its grids stacked over the layers."""
-    parts: list[tuple[Format | None, Grid]] = []
+) -> list[Part]:
+    """An operand's parameters in each layer."""
+    parts = []
     for ours in operand.names:
         p = encodings[pairs[ours]] if ours in pairs else None
         try:
             if p is None or p.encoding is None:
-                parts.append((None if p is None else Format(p.element, None), Grid()))
+                parts.append(Part(ours, None if p is None else Format(p.element, None), Grid()))
             elif operand.is_weight:
-                parts.append(weights.read(pairs[ours], p, operand))
+                parts.append(Part(ours, *weights.read(pairs[ours], p, operand)))
             else:
-                parts.append(_activation(p))
+                parts.append(Part(ours, *_activation(p)))
         except ValueError as error:
             raise ValueError(
                 f"Cannot use tensor {pairs[ours]!r} for {ours!r}: {error} To pair it with another "
                 "tensor, or with None, pass names=."
             ) from None
-    formats = dict(zip((format for format, _ in parts), operand.names, strict=True))
-    if len(formats) > 1:
-        listed = ", ".join(
-            f"{name!r} is {format or 'not matched'}" for format, name in formats.items()
-        )
-        raise ValueError(
-            f"The layers of site {site.name!r} run in one scan, so they need one format, but "
-            f"{listed}. Pair each layer in names=, or unroll the scan."
-        )
-    format, grids = parts[0][0], [grid for _, grid in parts]
-    if not grids[0].arrays():
-        return format, None
-    return format, jax.tree.map(lambda *x: np.stack(x).reshape(site.layers + x[0].shape), *grids)
+    return parts
 
 
-def _on_one_format(site: Site, sides: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Two activations, or two weights, share a format. Unsigned codes can stand for signed."""
-    formats = [format for format, _ in sides]
-    if formats[0] == formats[1]:
-        return sides
+def _on_one_format(site: Site, parts: list[Part], widen: bool) -> list[Part]:
+    """The same levels in one format, which a scan's layers, or two of a kind, must share.
+
+    Unsigned codes can stand for signed ones. With `widen`, wider codes stand for narrower ones,
+    under a ceiling where those end.
+    """
+    formats = {part.format: part.name for part in parts}
+    if len(formats) == 1:
+        return parts
+    widest = max(format.bits for format in formats if format)
     result = []
-    for format, grid in sides:
+    for name, format, grid, ceiling in parts:
         integer = format and format.integer
-        if integer and not (integer.mapping or integer.narrow or format.outer):
+        if format and integer and not (integer.mapping or integer.narrow or format.outer):
             zero = np.zeros(grid.scale.shape, np.int64) if grid.offset is None else grid.offset
-            zero = zero - integer.code_range[0]
-            format = Format(dataclasses.replace(integer, signed=False), format.scale, Offset())
-            grid = Grid(grid.scale, zero)
-        result.append((format, grid))
-    if result[0][0] != result[1][0]:
+            grid = Grid(grid.scale, zero - integer.code_range[0])
+            if widen and integer.bits < widest:
+                ceiling = float(grid.scale) * (2**integer.bits - 1 - int(grid.offset))
+            element = Integer(widest if widen else integer.bits, signed=False)
+            offset = Offset(format.offset.dtype if format.offset else "code")
+            format = Format(element, format.scale, offset)
+        result.append(Part(name, format, grid, ceiling))
+    if len({part.format for part in result}) > 1:
+        listed = ", ".join(f"{name!r} is {f or 'not matched'}" for f, name in formats.items())
         raise ValueError(
-            f"The operands of site {site.name!r} are {formats[0]} and {formats[1]}, but a plan "
-            "gives two activations, or two weights, one format. Pair both with None in names= to "
-            "keep the site native."
+            f"At site {site.name!r}, {listed}. But the layers of a scan need one format, and so do "
+            "two activations or two weights, unless they are activations that differ only in width "
+            "and sign. Pair each in names=, with None to leave it unrounded, or unroll the scan."
         )
     return result
+
+
+def _static(site: Site, sides: list[list[Part]]) -> Static:
+    def stacked(*arrays: Any) -> np.ndarray:
+        return np.stack(arrays).reshape(site.layers + np.shape(arrays[0]))
+
+    lhs, rhs = (
+        jax.tree.map(stacked, *(part.grid for part in parts)) if parts[0].grid.arrays() else None
+        for parts in sides
+    )
+    ceilings = stacked(
+        *(np.array([a.ceiling, b.ceiling], "f4") for a, b in zip(*sides, strict=True))
+    )
+    return Static(lhs, rhs, ceilings=ceilings if np.isfinite(ceilings).any() else None)
 
 
 def plan(
@@ -151,23 +171,29 @@ def plan(
     rules, statics, halves = {}, {}, []
     # A pattern also matches the sites that repeat its path, so those must come first.
     for site in sorted(sites, key=lambda site: site.name == site.path):
-        sides = [_side(site, x, encodings, matched.pairs, reader) for x in site.operands]
-        formats = {x.is_weight: format for x, (format, _) in zip(site.operands, sides, strict=True)}
-        given = [format is not None for format, _ in sides]
+        sides = [_layers(x, encodings, matched.pairs, reader) for x in site.operands]
+        given = [any(part.format for part in parts) for parts in sides]
+        kinds = [x.is_weight for x in site.operands]
         rules[glob.escape(site.name)] = NATIVE
-        if len(formats) == 1 and any(given) and not all(given):
+        if kinds[0] == kinds[1] and given[0] != given[1]:
             halves.append(site.name)
         elif any(given):
-            if len(formats) == 1:
-                sides = _on_one_format(site, sides)
-                formats = dict.fromkeys((False, True), sides[0][0])
+            if kinds[0] == kinds[1]:
+                both = _on_one_format(site, sides[0] + sides[1], not kinds[0])
+                sides = [both[: len(sides[0])], both[len(sides[0]) :]]
+            sides = [
+                _on_one_format(site, x, not kind) for x, kind in zip(sides, kinds, strict=True)
+            ]
+            formats = dict.fromkeys((False, True), sides[0][0].format) | {
+                kinds[1]: sides[1][0].format
+            }
             weights, activations = formats[True] or _UNROUNDED, formats[False]
             precision = ContractionPrecision(
                 Kind.QUANTIZE, weights=weights, activations=activations
             )
             rules[glob.escape(site.name)] = precision
-            if any(grid for _, grid in sides):
-                statics[site.name] = SiteStatic(Static(*(grid for _, grid in sides)), site.layers)
+            if (static := _static(site, sides)).to_dict():
+                statics[site.name] = SiteStatic(static, site.layers)
 
     problems = {
         "These operands match nothing in the file, and are not rounded": matched.missing,

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxquant.interchange.qnn import dumps, legacy, modern
+from jaxquant.interchange.qnn import dumps, labels, legacy, modern
 from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record, folded, load, pairs, shown
@@ -42,8 +42,10 @@ class _Reader:
         sections = [key for key in _SECTIONS if key in root]
         if sections or isinstance(root.get("encodings"), list):
             self.layout = "encodings"
+            notes = labels.of_file(root)
             for key in (*sections, "encodings"):
-                yield from self._section(root.get(key, []), key, _SECTIONS.get(key, ""))
+                for entry in self._section(root.get(key, []), key, _SECTIONS.get(key, "")):
+                    yield _with_label(entry, notes[entry.name]) if entry.name in notes else entry
         elif isinstance(root.get("graph"), tuple) and "tensors" in root.record("graph"):
             self.layout = "net"
             for name, tensor in pairs(root.record("graph").get("tensors"), "'tensors'"):
@@ -116,6 +118,10 @@ class _Reader:
                 except ValueError as error:
                     raise ValueError(f"in entry {index} of {key!r}, {error}") from None
                 yield _Entry(name, "", functools.partial(self._tensor, name, tensor), graph_name)
+
+
+def _with_label(entry: _Entry, label: Any) -> _Entry:
+    return entry._replace(parse=lambda: (p := entry.parse()) and labels.labelled(p, label))
 
 
 def _inner(value: Any, what: str) -> Record:

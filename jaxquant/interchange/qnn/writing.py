@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.formats import Format, Grid, QArray, Vectors
+from jaxquant.files import replacing
+from jaxquant.formats import Format, Grid, Integer, QArray, Vectors
+from jaxquant.formats.static import Static
 from jaxquant.interchange.affine import onnx_sharing
-from jaxquant.interchange.qnn import entries
+from jaxquant.interchange.qnn import entries, labels
 from jaxquant.interchange.qnn.conversion import fields_of
 from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed
@@ -113,7 +116,8 @@ def _weights(tree: Any, plan: Plan | None, rename: Renamer, version: str) -> Ite
             raise ValueError(f"Cannot write {key!r}: it is prepared for Ozaki, and not quantized.")
 
 
-def _static(format: Format, grid: Grid, transformed: bool) -> QuantizeParams:
+def _static(format: Format, static: Static, side: int, transformed: bool) -> QuantizeParams:
+    grid, element = static.grid(side) or Grid(), format.element
     if transformed:
         raise ValueError("its scale is for smoothed or rotated values. Drop +smooth and +rotate.")
     if grid.scale is None or any(np.size(x) != 1 for x in grid.arrays().values()):
@@ -124,7 +128,10 @@ def _static(format: Format, grid: Grid, transformed: bool) -> QuantizeParams:
     if format.offset and "offset" in parts:
         values = parts["offset"].values
         parts["offset"] = Blocked(values.astype(int if format.offset.is_zero_point else float), ())
-    return QuantizeParams(**fields_of(Tensor((), format.element, **parts)))
+    if static.ceilings is not None and np.isfinite(ceiling := float(static.ceilings[side])):
+        levels = ceiling / parts["scale"].values.item() + parts["offset"].values.item() + 1
+        element = Integer(round(math.log2(levels)), signed=False)
+    return QuantizeParams(**fields_of(Tensor((), element, **parts)))
 
 
 def _activation_sides(site: str, entry: SiteStatic) -> dict[int, str]:
@@ -154,8 +161,8 @@ def _activations(plan: Plan) -> Iterator[Source]:
         transformed = precision.smooth or precision.rotate
         for side, name in _activation_sides(site, entry).items():
             for index in itertools.product(*map(range, entry.layers)):
-                grid = jax.tree.map(lambda x, i=index: x[i], entry.static.grid(side))
-                describe = functools.partial(_static, format, grid, transformed)
+                static = jax.tree.map(lambda x, i=index: x[i], entry.static)
+                describe = functools.partial(_static, format, static, side, transformed)
                 yield indexed(name, index), "activation", describe
 
 
@@ -182,7 +189,7 @@ def write(
     """Writes the parameters of prepared weights, and the static scales of a calibrated plan.
 
     Args:
-        path: The file. It is not touched if anything is refused.
+        path: The file. It is replaced at once when all is written, and otherwise not touched.
         weights: A pytree with `QArray` leaves, as `quantize_weights` returns, or with
             `QuantizeParams`, as `read` does. Other leaves are passed over.
         plan: What `calibrate` returned, for the activations.
@@ -212,6 +219,7 @@ def write(
     if plan is not None and not isinstance(plan, Plan):
         raise TypeError(f"plan must be what jq.calibrate returns, but got {type(plan).__name__}.")
     rename, tensors, kept = Renamer(names), {}, []  # type: ignore[var-annotated]
+    described: dict[str, QuantizeParams] = {}
     sources = [*_weights(weights, plan, rename, version), *(_activations(plan) if plan else ())]
     for ours, role, describe in sources:
         if (theirs := rename(ours)) is None:
@@ -220,9 +228,10 @@ def write(
         try:
             if not theirs:
                 raise ValueError("it has no name. Put it in a dict, or pass names=.")
-            entry = _WRITERS[version](describe())
+            entry = _WRITERS[version](p := describe())
         except ValueError as error:
             raise ValueError(f"Version {version} cannot express {ours!r}: {error}") from None
+        described.setdefault(theirs, p)
         earlier, _, other = tensors.setdefault(theirs, (ours, role, entry))
         if other != entry:
             raise ValueError(
@@ -231,9 +240,10 @@ def write(
             )
     if not tensors:
         raise ValueError("There is nothing to write. Pass what jq.quantize_weights returns.")
-    text = json.dumps(_document(version, tensors), indent=1, allow_nan=False)
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text + "\n")
+    document = _document(version, tensors) | labels.note(described)
+    text = json.dumps(document, indent=1, allow_nan=False)
+    with replacing(os.fsdecode(path)) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
     problems = {
         "These keys of names= match no tensor": rename.unused(),
         "These tensors are not in names=, and keep our names": kept if names else [],
