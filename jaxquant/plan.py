@@ -21,8 +21,11 @@ Precision: TypeAlias = "Spec | Mapping[str, Spec] | Plan"
 Pair: TypeAlias = tuple[ContractionPrecision, ContractionPrecision]
 T = TypeVar("T")
 
-_VERSION = 1
+_VERSION = 2
 _DEFAULTS = {"backward": (), "weights": (0,), "backend": "auto", "rescaling": None, "min_flops": 0}
+_DEFAULTS |= {"keep_quantized": None, "lookups": None}
+# Static scales under a name that begins so are those of a `QArray` argument, and not of a site.
+CACHE = "cache "
 
 
 class SiteStatic(NamedTuple):
@@ -30,6 +33,10 @@ class SiteStatic(NamedTuple):
 
     static: Static
     layers: tuple[int, ...] = ()
+
+
+def is_cache(name: str) -> bool:
+    return name.startswith(CACHE)
 
 
 def matches(pattern: str, path: str, name: str) -> bool:
@@ -52,6 +59,10 @@ class Plan:
         backend: "auto", "xla", or "pallas", which raises where no kernel applies.
         rescaling: Overrides the `Rescaling` that the target would choose.
         min_flops: Sites with fewer operations stay native.
+        keep_quantized: Whether a `QArray` that goes into the function comes out as one, also
+            after a part of it is overwritten. If False it comes out as floats; if None, as floats
+            and with a warning.
+        lookups: The format that `quantize_weights` gives to tables that are only looked up.
 
     Attributes:
         statics: Scales given ahead of time, by site name, as `calibrate` makes them.
@@ -70,6 +81,8 @@ class Plan:
     backend: str
     rescaling: Rescaling | None
     min_flops: float
+    keep_quantized: bool | None
+    lookups: Format | None
     statics: Mapping[str, SiteStatic]
 
     def __init__(
@@ -81,6 +94,8 @@ class Plan:
         backend: str = "auto",
         rescaling: Rescaling | str | None = None,
         min_flops: float = 0,
+        keep_quantized: bool | None = None,
+        lookups: Format | str | None = None,
     ) -> None:
         fields: dict[str, Any] = {
             "backward": () if backward is None else _read_rules(backward, _pair, "backward"),
@@ -88,7 +103,11 @@ class Plan:
             "backend": backend,
             "rescaling": _read_rescaling(rescaling),
             "min_flops": min_flops,
+            "keep_quantized": keep_quantized,
+            "lookups": None if lookups is None else Format.parse(lookups),
         }
+        if not isinstance(keep_quantized, bool | None):
+            raise TypeError(f"keep_quantized must be True or False, but got {keep_quantized!r}.")
         if backend not in choices():
             raise ValueError(f"backend must be one of {', '.join(choices())}, but got {backend!r}.")
         if not isinstance(min_flops, (int, float, np.integer)) or not min_flops >= 0:
@@ -145,7 +164,7 @@ class Plan:
             sites.append({"name": name, "layers": list(entry.layers), "arrays": sorted(own)})
             arrays |= {f"{i}/{key}": np.asarray(value) for key, value in own.items()}
         record = {
-            "version": _VERSION,
+            "version": 1,
             "rules": [[pattern, *_spell(p)] for pattern, p in self.rules],
             "backward": [[pattern, *map(_spell, pair)] for pattern, pair in self.backward],
             "weights": list(self.weights),
@@ -154,6 +173,9 @@ class Plan:
             "min_flops": np.asarray(self.min_flops).item(),
             "statics": sites,
         }
+        if self.keep_quantized is not None or self.lookups:  # Version 1 has neither.
+            lookups = self.lookups and str(self.lookups)
+            record |= {"version": 2, "keep_quantized": self.keep_quantized, "lookups": lookups}
         return record, arrays
 
     @classmethod
@@ -168,6 +190,8 @@ class Plan:
             {pattern: _unspell(spelled) for pattern, *spelled in record["rules"]},
             backward={pattern: list(map(_unspell, pair)) for pattern, *pair in record["backward"]},
             **{name: record[name] for name in ("weights", "backend", "rescaling", "min_flops")},
+            keep_quantized=record.get("keep_quantized"),
+            lookups=record.get("lookups"),
         )
         statics = {}
         for i, site in enumerate(record["statics"]):
@@ -191,6 +215,7 @@ class Plan:
         shown = {
             "backward": _unless_single({g: tuple(map(str, pair)) for g, pair in self.backward}),
             "rescaling": self.rescaling and self.rescaling.name,
+            "lookups": str(self.lookups),
         }
         parts = [repr(_unless_single({pattern: str(p) for pattern, p in self.rules}))]
         for name, default in _DEFAULTS.items():

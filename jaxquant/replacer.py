@@ -10,17 +10,23 @@ import jax.numpy as jnp
 
 from jaxquant import primitive
 from jaxquant.backends import Target
-from jaxquant.backends.pallas.launch import vary
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
 from jaxquant.notices import warn
-from jaxquant.plan import Plan, SiteStatic, matches
+from jaxquant.plan import Plan, SiteStatic, is_cache, matches
 from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.primitive import Recipe
 from jaxquant.schemes import Scheme, family, keys
+from jaxquant.schemes.causal import FoldedScheme, remarks
 from jaxquant.sites import Site
+from jaxquant.stored import read, stored_part
 
 _ASKED = "the plan says native"
+_ADAPTER = "a low-rank adapter, which stays in floats"
+# The reasons for staying native that need no warning.
+MEANT = (_ASKED, _ADAPTER)
+_UNREAD = "its QArray is dequantized: no axis of the product is the quantized one"
+_STORED = ContractionPrecision.parse("w=stored")
 _SHOWN = 12
 
 
@@ -33,16 +39,20 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
     """A site's recipe (None if nothing about it changes), and why its product stays native."""
     if found.obstacle:
         return None, found.obstacle
-    precision = plan.precision_at(found.path, found.name)
+    precision, unasked = plan.precision_at(found.path, found.name), None
     if precision is None:
-        return None, "no pattern matches its path"
-    if isinstance(found.flops, int) and found.flops < plan.min_flops:
-        return None, f"under min_flops: {found.flops} < {plan.min_flops}"
+        precision, unasked = NATIVE, "no pattern matches its path"
+    elif isinstance(found.flops, int) and found.flops < plan.min_flops:
+        precision, unasked = NATIVE, f"under min_flops: {found.flops} < {plan.min_flops}"
+    elif found.adapter and family(precision).rounds:
+        precision, unasked = NATIVE, _ADAPTER
     weights = found.weights
-    if precision.stored:
-        if not any(found.stored) and (any(weights) or not precision.activations):
-            return None, "w=stored, and no operand is a stored QArray"
-        precision, weights = _as_stored(precision, found)
+    if any(own := _as_stored(plan, found)):
+        precision, weights = _in_own_formats(precision, found, own)
+    elif unasked:
+        return None, unasked
+    elif precision.stored and (any(weights) or not precision.activations):
+        return None, "w=stored, and no operand is a stored QArray"
     backward = plan.backward_at(found.path, found.name, precision)
     dtypes = [aval.dtype for aval in (*found.operands, found.result)]
     for p in (precision, *backward):
@@ -50,6 +60,11 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
             return None, reason
     site = "" if plan.backend in ("auto", "xla") else where(found)
     recipe = Recipe(precision, backward, weights, plan.backend, plan.rescaling, site)
+    if (side := _attended(found)) is not None and (
+        fold := FoldedScheme.instead_of(recipe.nominal, side)
+    ):
+        forward = dataclasses.replace(precision, smooth=False, rotate=False)
+        recipe = dataclasses.replace(recipe, forward=forward, adapted=fold)
     if recipe.nominal is not None:
         return recipe, None
     reason = (
@@ -58,39 +73,54 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
     return (None if backward == (NATIVE, NATIVE) else recipe), reason
 
 
-def _as_stored(
-    precision: ContractionPrecision, found: Found
+def _attended(found: Found) -> int | None:
+    """The side that softmax weights meet, unless it is a float weight of the model."""
+    if sum(found.softmax) != 1:
+        return None
+    side = found.softmax.index(False)
+    q = found.stored[side]
+    if q is not None:
+        return None if q.rotated or q.balance is not None else side
+    return None if found.named[side] and not found.weights[1 - side] else side
+
+
+def _as_stored(plan: Plan, found: Found) -> tuple[bool, bool]:
+    """The sides that keep their own format: a cache, and under `w=stored` any `QArray`."""
+    precision = plan.precision_at(found.path, found.name) or NATIVE
+    if precision != NATIVE and not family(precision).rounds:
+        return False, False
+    small = isinstance(found.flops, int) and found.flops < plan.min_flops
+    every = precision.stored and not small and not found.adapter
+    lhs, rhs = (
+        q is not None and (every or c) for q, c in zip(found.stored, found.cached, strict=True)
+    )
+    return lhs, rhs
+
+
+def _in_own_formats(
+    precision: ContractionPrecision, found: Found, own: tuple[bool, bool]
 ) -> tuple[ContractionPrecision, tuple[bool, bool]]:
-    """What `w=stored` means at one site, and which side then counts as the weight."""
-    side = 1 if found.stored[1] else 0
-    weight, other = found.stored[side], found.stored[1 - side]
-    if weight is None:
-        return precision, found.weights
-    own = dataclasses.replace(
-        precision,
+    """The precision of a site with stored sides, and which side then counts as the weight."""
+    side = 1 if own[1] else 0
+    weight: Any = found.stored[side]
+    other: Any = found.stored[1 - side]
+    rounds_weight = found.weights[1 - side] and not precision.stored
+    result = dataclasses.replace(
+        _STORED,
         stored=False,
         weights=weight.format,
-        activations=other.format if other else precision.activations,
+        activations=other.format if own[1 - side] else precision.formats[not rounds_weight],
         smooth=weight.balance is not None,
         rotate=weight.rotated,
     )
-    return own, (side == 0, side == 1)
+    return result, (side == 0, side == 1)
 
 
 def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | None:
     """The part of a prepared argument that one operand is, if the scheme can use it as it is."""
-    trail = product.matrix_trail(side)
-    if trail is None or not isinstance(trail.source, Prepared):
-        return None
-    source, wanted = trail.source, trail.layout
-    same_order = source.layout.reshape(wanted.stored) == wanted
-    if not same_order or source.layout.stored[-1:] != wanted.stored[-1:]:
-        return None
-    part = source.regroup(wanted.stored) if scheme.accepts(source, side) else None
-    for index in trail.indices:
-        part = part and part.take(index)
-    varying = jax.typeof(product.arrays[side]).manual_axis_type.varying
-    return jax.tree.map(lambda x: vary(x, varying), part)
+    trail = (product.lhs, product.rhs)[side].trail
+    part = stored_part(product, side) if trail and scheme.accepts(trail.source, side) else None
+    return part if part and scheme.accepts(part, side) else None
 
 
 def _globs(plan: Plan) -> list[str]:
@@ -114,6 +144,10 @@ def static_at(plan: Plan, found: Found) -> Any:
     entry = plan.statics.get(found.name) or _static_by_glob(plan, found)
     if entry is None:
         return None
+    # These sites drop the plan's transforms, under which the scales may have been measured.
+    precision = plan.precision_at(found.path, found.name) or NATIVE
+    if (precision.smooth or precision.rotate) and (any(found.cached) or _is_folded(plan, found)):
+        return None
     if entry.layers and entry.layers != found.layers:
         raise ValueError(
             f"its static scales are for scans over {entry.layers} layers, but it is inside scans "
@@ -121,6 +155,11 @@ def static_at(plan: Plan, found: Found) -> Any:
         )
     index = found.layer if entry.layers else ()
     return jax.tree.map(lambda x: jnp.asarray(x)[index], entry.static)
+
+
+def _is_folded(plan: Plan, found: Found) -> bool:
+    recipe, _ = decide(plan, found)
+    return recipe is not None and recipe.adapted is not None
 
 
 class Replacer:
@@ -144,12 +183,13 @@ class Replacer:
         self.platform = compat.default_platform()
         self.sites: list[Site] = []
         self._replaced = False
+        self._again: list[str] = []
 
     def __call__(self, found: Found) -> Multiply | None:
         recipe, reason = decide(self.plan, found)
         self.sites.append(self._site(found, recipe, reason))
         if recipe is None:
-            return keep if reason == _ASKED else None
+            return keep if reason in MEANT else None
         self._replaced = True
         recipe = dataclasses.replace(recipe, keeps_codes=self.keeps_codes)
         return functools.partial(self._multiply, found, recipe, len(self.sites) - 1)
@@ -183,12 +223,23 @@ class Replacer:
         scheme, key = recipe.scheme(self.platform), self._key_at(found, recipe, index)
         if scheme is None:
             return primitive.multiply(product, recipe, key=key)
-        prepared = [prepared_operand(product, side, scheme) for side in (0, 1)]
-        lost = [q is not None and p is None for q, p in zip(found.stored, prepared, strict=True)]
-        if any(lost) and getattr(self.plan.precision_at(found.path, found.name), "stored", False):
-            reason = "its QArray has no scales along the contracted axis, so it is dequantized"
-            self.sites[index] = self._site(found, None, reason)
+        for side, x in enumerate((product.lhs, product.rhs)):
+            if x.terms and x.base.stored and scheme.rounds:
+                pairs = ((product.lhs, t) if side else (t, product.rhs) for t in x.terms)
+                base, update = (Product(*pair, product.params) for pair in pairs)
+                return self._multiply(found, recipe, index, base) + update.native()
+        own = _as_stored(self.plan, found)
+        adapted, prepared = read(product, scheme, own)
+        if adapted is None:
+            self.sites[index] = self._site(found, None, _UNREAD)
             return product.native()
+        if adapted != scheme:
+            scheme, recipe = adapted, dataclasses.replace(recipe, adapted=adapted)
+        again = [
+            derived and not own[side] and not prepared[side] and scheme.rounds
+            for side, derived in enumerate(found.prepared)
+        ]
+        self._again += [found.name] * (any(again) and found.repeats != 0)
         try:
             static = static_at(self.plan, found) if scheme.rounds else None
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)
@@ -201,7 +252,8 @@ class Replacer:
             ) from None
         if self.listing:
             notes = [scheme.note(call.contraction), self.sites[index].note]
-            notes += _preparation(product, found, prepared)
+            notes += remarks(scheme, prepared, found.weights, static)
+            notes += _preparation(product, found, prepared, own)
             notes += ["static scales"] if static is not None else []
             note = "; ".join(filter(None, notes)) or None
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
@@ -245,11 +297,20 @@ class Replacer:
                     warn(f"The pattern {pattern!r} {why}.")
                 open_sites = rest
         used = (g for g in _globs(self.plan) if any(matches(g, s.path, s.name) for s in self.sites))
-        known = {*names, *used}
+        known = {*names, *used, *filter(is_cache, self.plan.statics)}
         if unused := [name for name in self.plan.statics if name not in known]:
             warn(
                 f"The static scales for {some(unused)} match no site, so they are not used. The "
                 f"paths are: {some(names)}. Calibrate again with this function."
+            )
+
+    def warn_of_rounding_again(self) -> None:
+        """Warns of prepared weights that were decoded, and rounded once more."""
+        if self._again:
+            warn(
+                f"The prepared weights of {some(self._again)} are rounded again, which adds error "
+                "and time: the plan names another format, or the function computes with them or "
+                "contracts another axis. With w=stored, each keeps the format that it has."
             )
 
     def warn_if_idle(self, fn: Any) -> None:
@@ -263,14 +324,23 @@ class Replacer:
             warn(f"Nothing was replaced in {name}: {why}. jq.contractions lists every site.")
 
 
-def _preparation(product: Product, found: Found, prepared: Sequence[Any]) -> list[str]:
+def _preparation(
+    product: Product, found: Found, prepared: Sequence[Any], as_stored: Sequence[bool]
+) -> list[str]:
     """Says, for each prepared argument that reaches a site, whether it is used as stored."""
-    trails = (product.lhs.trail, product.rhs.trail)
-    return [
-        "prepared weight" if part is not None else "its prepared weight is rounded again"
-        for trail, part, derived in zip(trails, prepared, found.prepared, strict=True)
-        if derived or (trail and isinstance(trail.source, Prepared))
-    ]
+    notes = []
+    for side, x in enumerate((product.lhs, product.rhs)):
+        name = "quantized cache" if found.cached[side] else "prepared weight"
+        if prepared[side] is not None:
+            dtype = x.trail.source.dtype  # type: ignore[union-attr]
+            casts = [t for t in x.trail.casts if jnp.promote_types(t, dtype) != t]  # type: ignore[union-attr]
+            notes += [f"the cast to {t} is not applied to the stored codes" for t in casts[:1]]
+            notes.append(name)
+        elif as_stored[side]:
+            notes.append(f"its {name} is dequantized")
+        elif found.prepared[side] or (x.trail and isinstance(x.trail.source, Prepared)):
+            notes.append("its prepared weight is rounded again")
+    return notes
 
 
 def some(names: Sequence[str]) -> str:

@@ -110,6 +110,8 @@ class _Writer:
             names = [field.name for field in dataclasses.fields(x)]  # type: ignore[arg-type]
             if isinstance(x, QArray):  # Version 1 knows only the fields that every format has.
                 unused = {"outer_offset", "order"} - x.format.blocks.keys()
+                unused |= set() if x.given else {"given"}
+                self.version = max(self.version, 2 if x.given else 1)
                 names = [name for name in names if name not in unused]
             fields = {name: self.record(getattr(x, name), (*path, name)) for name in names}
             return {"kind": "prepared", "class": type(x).__name__, "fields": fields}

@@ -79,6 +79,10 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
     return decorator
 
 
+def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) -> Any:
+    return interpret(fn, args, kwargs, replacer, plan.weights, keep_quantized=plan.keep_quantized)
+
+
 def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
@@ -91,7 +95,8 @@ def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes
         if stochastic and key is None:
             warn(f"{_KEY} is None, so this call rounds to nearest. Pass a jax.random.key.")
         replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
-        result = interpret(traced, args, kwargs, replacer, plan.weights)
+        result = _interpret(plan, replacer, traced, args, kwargs)
+        replacer.warn_of_rounding_again()
         replacer.warn_of_idle_patterns()
         replacer.warn_if_idle(fn)
         warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)
@@ -165,7 +170,7 @@ def contractions(
     )
     target = default_target(partitioned)
     replacer = Replacer(plan, listing=target)
-    body = functools.partial(interpret, handler=replacer, weights=plan.weights)
+    body = functools.partial(_interpret, plan, replacer)
     trace_only(fn, body, *args, **kwargs)
     replacer.warn_of_idle_patterns()
     warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)

@@ -45,6 +45,7 @@ class QArray(Prepared):
         balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
         rotated: Whether they were then rotated.
         provisional: Whether the balance was chosen without seeing the other operand.
+        given: The parameters that `quantize` was given and did not fit. An update keeps them.
 
     Example:
         >>> q = quantize(jnp.array([[2.0, -14.0, 4.8]]), "int4")
@@ -65,6 +66,7 @@ class QArray(Prepared):
     provisional: bool = False
     outer_offset: Any = None
     order: Any = None
+    given: tuple[str, ...] = ()
 
     @classmethod
     def from_codes(
@@ -197,15 +199,16 @@ class QArray(Prepared):
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         names = array_names(self.format)
         arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return arrays, (self.format, self.layout, self.dtype, self.rotated, self.provisional)
+        facts = (self.format, self.layout, self.dtype, self.rotated, self.provisional, self.given)
+        return arrays, facts
 
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
-        format, layout, *rest = facts
+        format, layout, *rest, given = facts
         layout = layout.following(getattr(arrays[0], "shape", None))
         fields: list[Any] = [*arrays[: len(_ARRAYS)], format, layout, *rest]
         later = list(zip(array_names(format), arrays, strict=True))[len(_ARRAYS) :]
-        return cls(*fields, **dict(later))
+        return cls(*fields, **dict([*later, ("given", given)]))
 
     def __repr__(self) -> str:
         size = f", {self.nbytes} bytes" if hasattr(self.codes, "dtype") else ""
@@ -286,7 +289,8 @@ def layout_for(shape: tuple[int, ...], format: Format, axis: int | Sequence[int]
 def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid) -> QArray:
     matrix = layout.arrange(x) if x.size != 0 else jnp.zeros(layout.stored, x.dtype)
     codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
-    return assemble(codes, format, grid, layout, x.dtype)
+    q = assemble(codes, format, grid, layout, x.dtype)
+    return dataclasses.replace(q, given=tuple(given.arrays()))
 
 
 def quantize(

@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend import core, linear_util
+from jax.extend import core, linear_util, source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir, partial_eval
 
 from jaxquant.backends.devices import default_platform as default_platform
+
+T = TypeVar("T")
 
 # From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
 _ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
@@ -43,6 +45,23 @@ class Program:
         values = [*self.consts, *args]
         n = len(self.jaxpr.constvars)
         return jax.core.eval_jaxpr(self.jaxpr, values[:n], *values[n:])
+
+    def evaluate(
+        self, args: Sequence[T], apply: Callable[[Any, list[T]], list[T]], wrap: Callable[[Any], T]
+    ) -> list[T]:
+        """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
+        env = dict(zip(self.binders, [*map(wrap, self.consts), *args], strict=True))
+
+        def values(atoms: Sequence[Any]) -> list[T]:
+            return [wrap(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+        for eqn in self.jaxpr.eqns:
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            where = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+            with where, eqn.ctx.manager:
+                results = apply(eqn, values(eqn.invars))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return values(self.jaxpr.outvars)
 
     def as_param(self, like: Any) -> Any:
         """The inverse of `of`: closed if `like` is."""

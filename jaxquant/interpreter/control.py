@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Loop
-from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin, Origins
+from jaxquant.interpreter.origins import ACTIVATION, Origin, Origins
 from jaxquant.interpreter.passing import pack
 from jaxquant.interpreter.trail import Trail, Value
 
@@ -54,12 +54,12 @@ def _rewrite(
 ) -> tuple[Program, list[Trail | None]]:
     """The rewritten body, and those trails of its results that are still valid outside."""
     body, leaving = Program.of(param), []
-    outer = {id(index) for trail in trails if trail for index in trail.indices}
+    outer = set(map(id, jax.tree.leaves(trails)))
 
     def run(*args: Any) -> list[Any]:
         results = walker.run(body, list(map(Value, args, trails)), origins)
         for trail in _trails(results):
-            valid = trail and all(isinstance(i, int) or id(i) in outer for i in trail.indices)
+            valid = all(isinstance(x, int) or id(x) in outer for x in jax.tree.leaves(trail))
             leaving.append(trail if valid else None)
         return _arrays(results)
 
@@ -133,7 +133,7 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
     consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
     body, length = Program.of(eqn.params["jaxpr"]), eqn.params["length"]
     origins = walker.origins.scan_inputs(eqn, origins)
-    over_weights = any(CONSTANT < origin < ACTIVATION for origin in origins[start + count :])
+    over_weights = any(origin.is_leaf_weight for origin in origins[start + count :])
 
     def run(index: jax.Array, *args: Any) -> list[Any]:
         inner = walker.but(repeats=walker.repeats * length)

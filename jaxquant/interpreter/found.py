@@ -1,7 +1,7 @@
 """What the interpreter tells a handler, and what a handler answers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,9 +35,13 @@ class Found:
         operands: The abstract values of the two operands; of all operands, for an opaque call.
         result: The abstract value of the first result, if there is one.
         weights: Whether the lhs and the rhs are weights.
+        named: Whether they derive from an argument, and not from constants alone.
         keys: The key paths of the weights that they derive from; "" where there is none.
         prepared: Whether those weights are prepared ones.
         stored: For each side, the `QArray` whose entries it holds, if any.
+        cached: Whether that `QArray` is one that the function writes to, such as a cache of keys.
+        softmax: Whether each side comes from `exp`, through scaling, masks, casts and reshapes.
+        adapter: Whether an operand is a low-rank adapter.
         flops: Operations in one run of it; None for an opaque call.
         loops: The scans around it, outermost first. Empty inside a call with custom rules.
         repeats: How often it runs: the product of the lengths of all scans around it.
@@ -54,9 +58,13 @@ class Found:
     operands: tuple[Any, ...]
     result: Any
     weights: tuple[bool, bool]
+    named: tuple[bool, bool]
     keys: tuple[str, str]
     prepared: tuple[bool, bool]
     stored: tuple[QArray | None, QArray | None]
+    cached: tuple[bool, bool]
+    softmax: tuple[bool, bool]
+    adapter: bool
     flops: int | None
     loops: tuple[Loop, ...]
     repeats: int
@@ -99,10 +107,20 @@ class Product:
     def native(self) -> jax.Array:
         return lax.dot_general_p.bind(*self.arrays, **self.params)
 
-    def matrix_trail(self, side: int) -> Trail | None:
+    def part_trail(self, side: int) -> Trail | None:
         """The trail of one operand once it is merged into (batch, rows, K)."""
         trail, c = (self.lhs, self.rhs)[side].trail, self.contraction
         return trail and trail.transpose(c.order(side)).reshape(c.matrix_shape(side))
+
+    def matrix_trail(self, side: int) -> Trail | None:
+        """The same, unless the operand is only some rows or some experts of its source."""
+        trail = self.part_trail(side)
+        return None if trail and trail.cut else trail
+
+    def weight_trail(self, side: int) -> Trail | None:
+        """The trail of the whole matrices that an operand is cut from, less a low-rank update."""
+        trail = Product(self.lhs.base, self.rhs.base, self.params).part_trail(side)
+        return trail and trail.rooted()
 
 
 Multiply = Callable[[Product], jax.Array]
@@ -117,3 +135,6 @@ def keep(product: Product) -> jax.Array:
 # otherwise the answer is called once, and its result stands for the product. Sites in derivative
 # rules are handed over later, when JAX traces the rule.
 Handler = Callable[[Found], Multiply | None]
+
+# Is shown each equation that is no product, with the trails of its operands and of its results.
+Watcher = Callable[[Any, Sequence[Trail | None], Sequence[Trail | None]], None]

@@ -1,5 +1,6 @@
 """Traces one call of a Python function, and evaluates it with a handler."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,13 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
+from jaxquant.interpreter import adapters, compat
 from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.found import Handler
+from jaxquant.interpreter.found import Handler, Watcher
+from jaxquant.interpreter.keeping import Keeper, line_of
 from jaxquant.interpreter.leaves import is_array, is_prepared, key_path, split
+from jaxquant.interpreter.lineage import Lineage, Mark, is_kept
 from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
 from jaxquant.interpreter.trail import Trail, Value
+from jaxquant.interpreter.updates import Watched
 from jaxquant.interpreter.walk import Walker
+from jaxquant.notices import warn
 
 # Positions or keyword names of the arguments that hold weights.
 Weights = tuple[int | str, ...]
@@ -24,13 +31,43 @@ def _is_traced(leaf: Any) -> bool:
     return is_prepared(leaf) or (is_array(leaf) and not isinstance(leaf, np.generic))
 
 
-def _origin(path: Sequence[Any], leaf: Any, weights: Weights, positional: int) -> Origin:
-    argument = key_path(path[1:2])
-    named = {str(w % max(positional, 1) if isinstance(w, int) and w < 0 else w) for w in weights}
-    if argument in named or is_prepared(leaf):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Argument:
+    """A leaf of a call's arguments that is traced.
+
+    Attributes:
+        position: Among all the leaves, where a `Prepared` is one.
+        path: Its key path within (args, kwargs).
+        named: Whether it is in an argument that holds weights.
+    """
+
+    position: int
+    path: tuple[Any, ...]
+    leaf: Any
+    named: bool
+
+    @property
+    def key(self) -> str:
+        """The argument's position or keyword, and then the key path within it."""
+        return key_path(self.path[1:])
+
+    def __str__(self) -> str:
+        within = f"{key_path(self.path[2:])!r} of " * (len(self.path) > 2)
+        return f"{within}argument {key_path(self.path[1:2])}"
+
+
+# Is given a `QArray` argument that the function writes to, and returns what is to take its place.
+Entering = Callable[[Argument], QArray]
+# Is given such an argument, and the floats that the function returns for it.
+Leaving = Callable[[Argument, jax.Array], None]
+
+
+def _origin(argument: Argument, weights: Weights, adapter: bool) -> Origin:
+    leaf, path = argument.leaf, argument.path
+    if argument.named or is_prepared(leaf):
         size = math.prod(n if isinstance(n, int) else 1 for n in leaf.shape)
         inner = key_path(path[1:] if len(weights) > 1 else path[2:])
-        return Origin(size, inner, is_prepared(leaf))
+        return Origin(size, inner, is_prepared(leaf), adapter)
     # A Python scalar is a constant, also where a jit has made it a tracer.
     aval = jax.typeof(leaf)
     return CONSTANT if getattr(aval, "weak_type", False) and not aval.shape else ACTIVATION
@@ -43,6 +80,11 @@ def interpret(
     handler: Handler,
     weights: Weights = (0,),
     follow_weights: bool = False,
+    *,
+    keep_quantized: bool | None = False,
+    watcher: Watcher | None = None,
+    entering: Entering = lambda argument: argument.leaf,
+    leaving: Leaving | None = None,
 ) -> Any:
     """Returns `fn(*args, **kwargs)`, with its contractions computed as `handler` says.
 
@@ -56,19 +98,27 @@ def interpret(
         handler: See `Handler`.
         weights: The arguments that hold weights.
         follow_weights: Whether every weight gets a trail. A `Prepared` always does.
+        keep_quantized: As in `Plan`.
+        watcher: See `Watcher`.
+        entering: See `Entering`; called under `keep_quantized`.
+        leaving: See `Leaving`; called without `keep_quantized`.
     """
     call = (tuple(args), dict(kwargs))
-    leaves, skeleton = split(call, _is_traced, is_prepared)
-    paths = [path for path, _ in jax.tree.flatten_with_path(call, is_prepared)[0]]
-    positions = [i for i in range(len(paths)) if i not in skeleton.rest]
+    _, skeleton = split(call, _is_traced, is_prepared)
+    named = {str(w % max(len(args), 1) if isinstance(w, int) and w < 0 else w) for w in weights}
+    arguments = [
+        Argument(i, path, leaf, key_path(path[1:2]) in named)
+        for i, (path, leaf) in enumerate(jax.tree.flatten_with_path(call, is_prepared)[0])
+        if i not in skeleton.rest
+    ]
+    declared = adapters.declared(call)
+    origins = [_origin(a, weights, declared[a.position]) for a in arguments]
 
-    inputs, origins = [], []
-    for position, leaf in zip(positions, leaves, strict=True):
-        origin = _origin(paths[position], leaf, weights, len(args))
-        followed = is_prepared(leaf) or (follow_weights and CONSTANT < origin < ACTIVATION)
-        trail = Trail(position, leaf, Layout.identity(leaf.shape)) if followed else None
-        inputs.append(Value(leaf.dequantize() if is_prepared(leaf) else leaf, trail))
-        origins.append(origin)
+    def value(argument: Argument, origin: Origin) -> Value:
+        leaf = argument.leaf
+        followed = is_prepared(leaf) or (follow_weights and origin.is_leaf_weight)
+        trail = Trail(argument.position, leaf, Layout.identity(leaf.shape)) if followed else None
+        return Value(leaf.dequantize() if is_prepared(leaf) else leaf, trail)
 
     results = []
 
@@ -78,5 +128,100 @@ def interpret(
         results.append(rest)
         return outputs
 
-    program = Program.of(jax.make_jaxpr(flat)(*(value.array for value in inputs)))
-    return results[0].fill([x.array for x in Walker(handler).run(program, inputs, origins)])
+    inputs = list(map(value, arguments, origins))
+    program = Program.of(jax.make_jaxpr(flat)(*(x.array for x in inputs)))
+    walker = Walker(handler, follows=follow_weights, watcher=watcher)
+    # The outputs' numbers stand in for them, to find those that are written back.
+    numbered = results[0].fill(range(len(program.jaxpr.outvars)))
+    changes = numbered.changes if isinstance(numbered, Watched) else None
+    if not changes and not any(is_prepared(a.leaf) for a in arguments):
+        return results[0].fill([x.array for x in walker.run(program, inputs, origins)])
+
+    by_leaf = {a.position: a for a in arguments}
+    shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
+    lineage = Lineage(shapes, {a.position for a in arguments if not a.named})
+    marks = [Mark(a.position, True) if isinstance(a.leaf, QArray) else None for a in arguments]
+    flow = lineage.of(program, marks)
+    fates = flow.read(program.jaxpr.outvars)
+    keeper = Keeper(lineage, {a.position: str(a) for a in arguments})
+    if keep_quantized and (flow.written or any(is_kept(m) and not m.same for m in fates if m)):
+        for i, a in enumerate(arguments):
+            if a.position in flow.written:
+                origins[i] = ACTIVATION
+                inputs[i] = value(dataclasses.replace(a, leaf=entering(a)), ACTIVATION)
+        outputs = _kept(walker.but(state=flow.written), keeper, program, inputs, origins, marks)
+    else:
+        outputs = [x.array for x in walker.run(program, inputs, origins)]
+
+    everything = [Mark(a.position, True) for a in arguments]
+    sames = [
+        by_leaf[m.leaf] if m and m.same else None for m in lineage.outputs(program, everything)
+    ]
+    unchanged = {
+        name: i
+        for name, i in (changes.leaves if changes else {}).items()
+        if type(i) is int and (was := sames[i]) and jax.tree_util.keystr(was.path) == name
+    }
+    told: dict[str, list[str]] = {}
+    for i, (mark, same) in enumerate(zip(fates, sames, strict=True)):
+        if keep_quantized and same and is_prepared(same.leaf):
+            outputs[i] = same.leaf
+        if mark is None or i in unchanged.values() or is_prepared(outputs[i]):
+            continue
+        a, written = by_leaf[mark.leaf], mark.leaf in flow.written
+        whole = outputs[i].shape == a.leaf.shape
+        if leaving and written and whole:
+            leaving(a, outputs[i])
+        if keep_quantized is None and is_kept(mark) and (whole or written):
+            told.setdefault(_UNSAID, []).append(str(a))
+        elif keep_quantized and is_kept(mark):
+            why = keeper.losses.get(mark.leaf, "its format cannot be rearranged in that way")
+            told.setdefault(f"in spite of keep_quantized, because {why}.", []).append(str(a))
+        elif keep_quantized and whole and (written or not a.named):
+            told.setdefault(_COMPUTED.format(line_of(mark.lost)), []).append(str(a))
+    for why, names in told.items():
+        more = f", and {len(set(names)) - 1} more," * (len(set(names)) > 1)
+        warn(f"The QArray {names[0]}{more} comes out as floats {why}")
+    result = results[0].fill(outputs)
+    return result.without(unchanged) if unchanged else result
+
+
+_UNSAID = (
+    "and takes their room. Pass keep_quantized=True to with_precision to keep it quantized, or "
+    "keep_quantized=False to silence this."
+)
+_COMPUTED = (
+    "in spite of keep_quantized, because {} computes new values from it. Write entries with "
+    "dynamic_update_slice or .at[].set."
+)
+
+
+def _kept(
+    walker: Walker,
+    keeper: Keeper,
+    program: Program,
+    inputs: Sequence[Value],
+    origins: Sequence[Origin],
+    marks: Sequence[Mark | None],
+) -> list[Any]:
+    """Walks a program that has been rewritten to take and give the codes of its `QArray`s."""
+    stored = [x.stored for x in inputs]
+    arrays, tree = jax.tree.flatten(stored)
+    structures = []
+
+    def rewritten(*flat: Any) -> list[Any]:
+        values = [
+            Value(floats, x.trail and q and dataclasses.replace(x.trail, source=q))
+            for x, floats, q in zip(
+                inputs, flat, jax.tree.unflatten(tree, flat[len(inputs) :]), strict=False
+            )
+        ]
+        fates = keeper.lineage.outputs(program, marks)
+        leaves, structure = jax.tree.flatten(keeper.pack(keeper.run(program, values, marks), fates))
+        structures.append(structure)
+        return leaves
+
+    new = compat.stage(rewritten, [*program.in_avals, *map(jax.typeof, arrays)], program)
+    own = [origin for origin, q in zip(origins, stored, strict=True) for _ in jax.tree.leaves(q)]
+    results = walker.run(new, [*inputs, *map(Value, arrays)], [*origins, *own])
+    return jax.tree.unflatten(structures[0], [x.array for x in results])

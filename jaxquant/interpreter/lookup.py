@@ -1,5 +1,7 @@
 """Looks rows up in a prepared table, such as a tied embedding, decoding only those rows."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +11,28 @@ from jax import lax
 
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter.trail import Value, clamped
+from jaxquant.interpreter.codes import held
+from jaxquant.interpreter.following import clamped
+from jaxquant.interpreter.trail import Trail, Value
 
 
-def look_up(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
+def look_up(eqn: Any, operands: Sequence[Value], trails: Sequence[Trail | None]) -> Any:
+    """The result of a gather or a slice from a prepared array, if only its rows need decoding."""
+    name = eqn.primitive.name
+    if name not in ("gather", "dynamic_slice") or eqn.outvars[0].aval.sharding.mesh.explicit_axes:
+        return None
+    if name == "gather" and (rows := _by_index(eqn, operands)) is not None:
+        return rows
+    trail = trails[0]
+    if trail is None or trail.cut is None or not (q := held(dataclasses.replace(trail, casts=()))):
+        return None
+    return functools.reduce(lax.convert_element_type, trail.casts, q.dequantize())
+
+
+def _by_index(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
     """The result of a `gather` that takes whole rows of a prepared matrix; else None."""
     trail, result, p = operands[0].trail, eqn.outvars[0].aval, eqn.params
-    if trail is None or not isinstance(trail.source, Prepared) or result.sharding.mesh.axis_names:
+    if trail is None or trail.cut or not isinstance(trail.source, Prepared):
         return None
     table, shape = trail.source, eqn.invars[0].aval.shape
     if len(shape) != 2 or not table.layout == trail.layout == Layout.identity(shape):

@@ -17,16 +17,24 @@ from jaxquant.interpreter.compat import Program
 class Origin(NamedTuple):
     """`key` is the key path of the largest weight leaf that a value derives from.
 
-    `prepared` says whether that leaf was prepared ahead of time.
+    `prepared` says whether that leaf was prepared ahead of time, and `adapter` whether it is a
+    low-rank adapter. `softmax` is about the value itself: see `Found`.
     """
 
     rank: float
     key: str = ""
     prepared: bool = False
+    adapter: bool = False
+    softmax: bool = False
 
     @property
     def is_weight(self) -> bool:
         return self < ACTIVATION
+
+    @property
+    def is_leaf_weight(self) -> bool:
+        """Whether it is a weight that derives from an argument, and not from constants alone."""
+        return CONSTANT.rank < self.rank < ACTIVATION.rank
 
 
 CONSTANT = Origin(-1)
@@ -38,6 +46,13 @@ CALLS = frozenset(
     {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "shard_map", "composite"}
     | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "linear_call", "remat_opt"}
     | {"compute_on", "run_state"}
+)
+
+_KEEPING_SOFTMAX = frozenset(
+    {"mul", "div", "select_n", "convert_element_type", "reduce_precision", "stop_gradient"}
+    | {"reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "split"}
+    | {"concatenate", "stack", "unstack", "pad", "copy", "name", "sharding_constraint", "reshard"}
+    | {"pvary"}
 )
 
 
@@ -102,7 +117,31 @@ class Origins:
             return operands
         # An effect may bring in anything: a reference's contents, a callback's answer.
         floor = ACTIVATION if name in ("get", "swap", "freeze", "io_callback") else CONSTANT
-        return [max([floor, *operands])] * len(eqn.outvars)
+        origin = operands[0] if _picks_matrices(eqn, operands) else max([floor, *operands])
+        softmax = origin != DERIVATIVE and _is_softmax(eqn, operands)
+        origin = origin if origin.softmax == softmax else origin._replace(softmax=softmax)
+        return [origin] * len(eqn.outvars)
+
+
+def _picks_matrices(eqn: Any, operands: Sequence[Origin]) -> bool:
+    """Whether it takes experts from a stack. They are weights, whatever chooses them."""
+    if eqn.primitive.name not in ("gather", "dynamic_slice") or not operands[0].is_leaf_weight:
+        return False
+    pairs = zip(eqn.params["slice_sizes"], eqn.invars[0].aval.shape, strict=True)
+    return sum(size == whole != 1 for size, whole in pairs) >= 2
+
+
+def _is_softmax(eqn: Any, operands: Sequence[Origin]) -> bool:
+    name = eqn.primitive.name
+    if name in ("exp", "exp2"):
+        return True
+    if name not in _KEEPING_SOFTMAX:
+        return False
+    pairs = list(zip(operands, eqn.invars, strict=True))[: 1 if name == "div" else None]
+    sizes = [math.prod(atom.aval.shape) for origin, atom in pairs if origin.softmax]
+    # What is broadcast is a factor, such as a learned temperature, and not the weights themselves.
+    whole = math.prod(eqn.outvars[0].aval.shape)
+    return whole in sizes if name in ("mul", "div", "broadcast_in_dim") else bool(sizes)
 
 
 def read(table: dict[Any, Origin], atoms: Sequence[Any]) -> list[Origin]:

@@ -20,25 +20,17 @@ class Packed:
             loop's counter is so again, by identity, once unpacked.
     """
 
-    trails: list[Trail | None]
     skeleton: Skeleton
     slots: list[int]
 
     def unpack(self, arrays: Sequence[Any]) -> tuple[list[Trail | None], tuple[Loop, ...]]:
-        contents, loops = self.skeleton.fill([arrays[slot] for slot in self.slots])
-        trails = [
-            trail and dataclasses.replace(trail, **fields)
-            for trail, fields in zip(self.trails, contents, strict=True)
-        ]
-        return trails, loops
+        return self.skeleton.fill([arrays[slot] for slot in self.slots])
 
 
 def pack(trails: Sequence[Trail | None], loops: tuple[Loop, ...] = ()) -> tuple[list[Any], Packed]:
     """The extra operands, through which no derivative passes, and how to unpack them."""
-    contents = [trail and {"source": trail.source, "indices": trail.indices} for trail in trails]
-    arrays, skeleton = split((contents, loops))
+    arrays, skeleton = split((list(trails), loops))
     distinct = {id(x): x for x in arrays}
     slots = {key: slot for slot, key in enumerate(distinct)}
-    bare = [trail and dataclasses.replace(trail, source=None, indices=()) for trail in trails]
-    packed = Packed(bare, skeleton, [slots[id(x)] for x in arrays])
+    packed = Packed(skeleton, [slots[id(x)] for x in arrays])
     return [lax.stop_gradient(x) for x in distinct.values()], packed

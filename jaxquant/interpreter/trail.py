@@ -1,24 +1,80 @@
-"""Follows an argument through the operations that only move or cast its elements.
+"""Says how a value is made from an argument by steps that only move, select or cast its elements.
 
 This is how a weight prepared ahead of time is recognized at its contraction, however the model
-reshapes it, transposes it or picks a layer out of it on the way.
+reshapes it, transposes it, or picks a layer, some experts or some outputs out of it on the way.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats import QArray
-from jaxquant.formats.layout import Layout
+from jaxquant.formats.layout import Digits, Layout
 from jaxquant.formats.prepared import Prepared
 
+_STATIC = {"static": True}
 
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cut:
+    """`size` entries of one axis of the value that `parent` describes.
+
+    Attributes:
+        kind: A "slice" from the index `at`, a "take" of the indices `at`, or a "repeat" of the
+            axis's only entry.
+        missing: For a take, true where the index was out of range, so that the entry is NaN.
+    """
+
+    parent: "Trail"
+    axis: int = dataclasses.field(metadata=_STATIC)
+    size: int = dataclasses.field(metadata=_STATIC)
+    kind: Literal["slice", "take", "repeat"] = dataclasses.field(metadata=_STATIC)
+    at: Any = None
+    missing: Any = None
+
+    @property
+    def stride(self) -> int:
+        return math.prod(self.parent.shape[self.axis + 1 :])
+
+    def owns(self, digit: tuple[int, int]) -> bool:
+        """Whether a digit of the result's index lies within the axis."""
+        return self.stride <= digit[1] and digit[0] * digit[1] <= self.stride * self.size
+
+    def separated(self, digits: Digits) -> Digits | None:
+        """The same digits, split where the axis begins and ends. None if that is uneven."""
+        result = []
+        for size, stride in digits:
+            for edge in (self.stride * self.size, self.stride):
+                if stride < edge < size * stride:
+                    if edge % stride or size * stride % edge:
+                        return None
+                    result.append((size * stride // edge, edge))
+                    size = edge // stride
+            result.append((size, stride))
+        return tuple(result)
+
+    def per_entry(self, values: jax.Array, digits: Digits) -> jax.Array:
+        """Spreads one value for each entry of the cut over an axis with these separated digits."""
+        own = [
+            (size, stride // self.stride) for size, stride in digits if self.owns((size, stride))
+        ]
+        values = Layout((self.size,), tuple((digit,) for digit in own)).arrange(values)
+        values = values.reshape([digit[0] if self.owns(digit) else 1 for digit in digits])
+        return jnp.broadcast_to(values, [size for size, _ in digits]).reshape(-1)
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trail:
-    """Says that a value equals `layout.arrange(source)[indices]`, cast to each of `casts`.
+    """Says that a value equals `layout.arrange(start)[indices]`, cast to each of `casts`.
+
+    `start` is the result of `cut` if there is one, and else the source.
 
     Attributes:
         leaf: The position of the argument among the flattened arguments.
@@ -26,11 +82,17 @@ class Trail:
         indices: Integers or traced scalars, one for each leading axis of `layout`.
     """
 
-    leaf: int
+    leaf: int = dataclasses.field(metadata=_STATIC)
     source: Any
-    layout: Layout
+    layout: Layout = dataclasses.field(metadata=_STATIC)
     indices: tuple[Any, ...] = ()
-    casts: tuple[np.dtype, ...] = ()
+    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    cut: Cut | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the value."""
+        return self.layout.stored[len(self.indices) :]
 
     def transpose(self, order: Sequence[int]) -> "Trail":
         n = len(self.indices)
@@ -43,14 +105,21 @@ class Trail:
 
     def pick(self, axis: int, index: Any) -> "Trail":
         """Takes one entry of an axis, and drops the axis."""
-        rank = len(self.layout.axes) - len(self.indices)
-        moved = self.transpose([axis, *(a for a in range(rank) if a != axis)])
+        moved = self.transpose([axis, *(a for a in range(len(self.shape)) if a != axis)])
         return dataclasses.replace(moved, indices=(*self.indices, index))
+
+    def select(self, axis: int, size: int, *how: Any) -> "Trail | None":
+        """Takes some entries of an axis. The arguments are those of `Cut`."""
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        if not all(isinstance(n, int) and n for n in (*shape, self.shape[axis])):
+            return None
+        cut = Cut(self, axis, size, *how)
+        return Trail(self.leaf, self.source, Layout.identity(shape), (), self.casts, cut)
 
     def narrowed(self) -> "Trail | None":
         """The trail from only the picked layer of a prepared stack, so that no more is moved."""
         source, shape, n = self.source, self.layout.shape, len(self.indices)
-        if not n or not isinstance(source, Prepared):
+        if not n or not isinstance(source, Prepared) or self.cut:
             return self
         leading = Layout.identity(shape).axes[:n]
         if not source.layout.axes[:-2][:n] == self.layout.axes[:n] == leading:
@@ -61,13 +130,82 @@ class Trail:
         part = part.with_layout(Layout(shape[n:], source.layout.axes[n:]))
         return Trail(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
 
+    def uncut(self) -> "Trail | None":
+        """Undoes the last cut of a value of shape (..., rows, K). None if it cut through K.
+
+        Entries that were taken for the axis before the rows give a vector among the indices, with
+        one index for each entry of that axis. Other entries that were cut off are rows again.
+        """
+        cut, n = self.cut, len(self.indices)
+        assert cut is not None
+        parent, indices = cut.parent, list(self.indices)
+        length, axes = parent.shape[cut.axis], []
+        for digits in self.layout.axes:
+            if (separated := cut.separated(digits)) is None:
+                return None
+            axes.append(separated)
+        holders = [a for a, digits in enumerate(axes) if any(map(cut.owns, digits))]
+        if cut.size == 1 and cut.kind == "take":  # Its one entry has no digit.
+            holders = [len(axes) - 3]
+        home = len(axes) - 2
+        if holders and holders[0] < n:
+            if [axes[a] for a in holders] != [((cut.size, cut.stride),)]:
+                return None
+            home, picked = holders[0], indices[holders[0]]
+            if cut.kind == "take":
+                indices[home] = cut.at[picked]
+            else:
+                indices[home] = cut.at + picked if cut.kind == "slice" else 0
+        elif len(axes) - 1 in holders:
+            return None
+        elif cut.kind == "take" and holders == [len(axes) - 3]:
+            indices.append(cut.per_entry(cut.at, axes[-3]))
+            axes.insert(n, ())
+            home = n
+
+        def lifted(digits: Digits, is_home: bool) -> Digits:
+            result: list[tuple[int, int]] = []
+            whole = [(length, cut.stride)] * (is_home and length > 1)
+            for size, stride in digits:
+                if cut.owns((size, stride)):
+                    result, whole = result + whole, []
+                else:
+                    above = stride >= cut.stride * cut.size
+                    result.append((size, stride // cut.size * length if above else stride))
+            return (*whole, *result)
+
+        stack = Layout.identity(parent.layout.stored).axes[: len(parent.indices)]
+        own = (lifted(digits, a == home) for a, digits in enumerate(axes))
+        layout = parent.layout.then(Layout(parent.layout.stored, (*stack, *own)))
+        joined = (*parent.indices, *indices)
+        if layout is None:
+            return None
+        return Trail(self.leaf, self.source, layout, joined, self.casts, parent.cut)
+
+    def rooted(self) -> "Trail | None":
+        """With every cut undone: how the source must be stored to serve this value."""
+        trail: Trail | None = self
+        while trail and trail.cut:
+            trail = trail.uncut()
+        return trail
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array, with its trail if it has one."""
+    """An array, with its trail if it has one.
+
+    Attributes:
+        terms: If it is a weight plus a low-rank update, `W + A @ B`, those two.
+    """
 
     array: Any
     trail: Trail | None = None
+    terms: "tuple[Value, Value] | None" = None
+
+    @property
+    def base(self) -> "Value":
+        """Itself without a low-rank update."""
+        return self.terms[0] if self.terms else self
 
     @property
     def stored(self) -> QArray | None:
@@ -80,56 +218,3 @@ class Value:
 
     def reshape(self, shape: Sequence[int]) -> "Value":
         return Value(self.array.reshape(shape), self.trail and self.trail.reshape(shape))
-
-
-def follow(eqn: Any, operands: Sequence[Value]) -> list[Trail | None]:
-    """The trails of an equation's results."""
-    name = eqn.primitive.name
-    if name in ("optimization_barrier", "device_put"):
-        return [operand.trail for operand in operands]
-    trail = operands[0].trail if operands else None
-    if trail is None:
-        return [None] * len(eqn.outvars)
-    before = eqn.invars[0].aval.shape
-    if name == "unstack":
-        return [trail.pick(eqn.params["axis"], i) for i in range(len(eqn.outvars))]
-    if len(eqn.outvars) != 1:
-        return [None] * len(eqn.outvars)
-    result = eqn.outvars[0].aval
-    if name in ("copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"):
-        return [trail]
-    if name == "convert_element_type" and jnp.issubdtype(result.dtype, jnp.floating):
-        if eqn.invars[0].aval.dtype.kind == "c":  # It drops the imaginary part.
-            return [None]
-        return [dataclasses.replace(trail, casts=(*trail.casts, result.dtype))]
-    if name == "transpose":
-        return [trail.transpose(eqn.params["permutation"])]
-    if name in ("reshape", "squeeze", "broadcast_in_dim"):
-        if name == "reshape" and eqn.params["dimensions"] is not None:
-            trail = trail.transpose(eqn.params["dimensions"])
-        return [trail.reshape(result.shape)]
-    if name == "slice" and set(eqn.params["strides"] or ()) <= {1}:
-        return [_sliced(trail, before, result.shape, eqn.params["start_indices"])]
-    if name == "dynamic_slice":
-        return [_sliced(trail, before, result.shape, [start.array for start in operands[1:]])]
-    return [None]
-
-
-def clamped(index: Any, size: int) -> Any:
-    """The nearest valid index as int32, from one of any integer type."""
-    index = jnp.asarray(index)
-    return jnp.clip(index, 0, min(size - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
-
-
-def _sliced(
-    trail: Trail, before: Sequence[int], after: Sequence[int], starts: Sequence[Any]
-) -> Trail | None:
-    """A slice has a trail if it keeps each axis whole or takes one entry of it."""
-    cut = [axis for axis in range(len(before)) if before[axis] != after[axis]]
-    if any(after[axis] != 1 for axis in cut):
-        return None
-    for dropped, axis in enumerate(cut):
-        start = starts[axis]
-        index = start if isinstance(start, int) else clamped(start, before[axis])
-        trail = trail.pick(axis - dropped, index)
-    return trail.reshape(after)

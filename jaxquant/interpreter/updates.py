@@ -4,7 +4,7 @@ A traced function works on copies of its arguments. Without this, a model that u
 (batch statistics, a random stream, an optimizer step in Flax NNX) would lose that in silence.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -28,10 +28,23 @@ class Changes(NamedTuple):
     replaced: frozenset[str]
 
 
-def watching(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Changes | None]]:
+class Watched(NamedTuple):
+    """A function's result, and what it did to its arguments."""
+
+    result: Any
+    changes: Changes | None
+
+    def without(self, paths: Collection[str]) -> "Watched":
+        """Less some leaves, which turned out to be what they were."""
+        assert self.changes is not None
+        leaves = {path: x for path, x in self.changes.leaves.items() if path not in paths}
+        return Watched(self.result, self.changes._replace(leaves=leaves) if leaves else None)
+
+
+def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
     """Makes `fn` also return what it replaced within its arguments, if anything."""
 
-    def watched(*args: Any, **kwargs: Any) -> tuple[Any, Changes | None]:
+    def watched(*args: Any, **kwargs: Any) -> Watched:
         arguments = (args, kwargs)
         before, containers = dict(jax.tree.flatten_with_path(arguments)[0]), dict(_nodes(arguments))
         result = fn(*args, **kwargs)
@@ -44,9 +57,9 @@ def watching(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Changes | None]
             )
         leaves = {keystr(p): after[p] for p, x in before.items() if after.get(p, x) is not x}
         if not leaves:
-            return result, None
+            return Watched(result, None)
         replaced = (keystr(p) for p, node in _nodes(arguments) if containers.get(p) is not node)
-        return result, Changes(leaves, frozenset(replaced))
+        return Watched(result, Changes(leaves, frozenset(replaced)))
 
     return watched
 

@@ -9,29 +9,36 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
-from jaxquant.interpreter import compat, convolution, ragged
+from jaxquant.formats.layout import Layout
+from jaxquant.interpreter import adapters, batches, compat, convolution, ragged
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
-from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Loop, Multiply, Product, keep
+from jaxquant.interpreter.following import follow
+from jaxquant.interpreter.found import (
+    REPLACEMENT,
+    Found,
+    Handler,
+    Loop,
+    Multiply,
+    Watcher,
+    keep,
+)
+from jaxquant.interpreter.keeping import decode_p
 from jaxquant.interpreter.lookup import look_up
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
-from jaxquant.interpreter.trail import Value, follow
+from jaxquant.interpreter.trail import Trail, Value
 
 # A site's source is the innermost line outside JAX and this package.
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
-def _dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
-    return multiply(Product(operands[0], operands[1], eqn.params))
-
-
 _CONTRACTIONS: dict[str, Callable[[Any, Sequence[Value], Multiply], jax.Array]] = {
-    "dot_general": _dot,
+    "dot_general": batches.dot,
     "conv_general_dilated": convolution.convolve,
     "ragged_dot_general": ragged.ragged_dot,
 }
@@ -53,9 +60,17 @@ _OPAQUE = frozenset(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Walker:
-    """The handler, and where in the function the evaluation stands. See `Found`."""
+    """The handler, and where in the function the evaluation stands. See `Found`.
+
+    Attributes:
+        follows: Whether float weights have trails too.
+        state: The leaves that are `QArray`s which the function writes to.
+    """
 
     handler: Handler
+    follows: bool = False
+    watcher: Watcher | None = None
+    state: frozenset[int] = frozenset()
     origins: Origins = dataclasses.field(default_factory=Origins)
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
@@ -72,21 +87,28 @@ class Walker:
         self, program: Program, args: Sequence[Value], origins: Sequence[Origin]
     ) -> list[Value]:
         table = self.origins.of(program, origins)
-        env = dict(zip(program.binders, [*map(Value, program.consts), *args], strict=True))
+        sums, products = adapters.low_rank_sums(program, table, self.follows)
 
-        def values(atoms: Sequence[Any]) -> list[Value]:
-            return [Value(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+        def apply(eqn: Any, operands: list[Value]) -> list[Value]:
+            var, origins = next(iter(eqn.outvars), None), read(table, eqn.invars)
+            if var in products:
+                origins = [origin._replace(adapter=True) for origin in origins]
+            results = self._apply(eqn, operands, origins)
+            if var in sums and operands[sums[var]].trail:
+                terms = (operands[sums[var]], operands[1 - sums[var]])
+                return [Value(results[0].array, terms=terms)]
+            if eqn.primitive.name in adapters.RESHAPING and operands[0].terms:
+                base, update = (self._apply(eqn, [x], origins)[0] for x in operands[0].terms)
+                return [Value(results[0].array, terms=(base, update))]
+            return results
 
-        for eqn in program.jaxpr.eqns:
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            where = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
-            with where, eqn.ctx.manager:
-                results = self._apply(eqn, values(eqn.invars), read(table, eqn.invars))
-            env.update(zip(eqn.outvars, results, strict=True))
-        return values(program.jaxpr.outvars)
+        return program.evaluate(args, apply, Value)
 
     def _apply(self, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
         name = eqn.primitive.name
+        if eqn.primitive is decode_p:
+            q = eqn.params["tree"].unflatten(x.array for x in operands)
+            return [Value(q.dequantize(), Trail(eqn.params["leaf"], q, Layout.identity(q.shape)))]
         followed = name == "jit" and any(operand.trail for operand in operands)
         if followed and not self._is_relevant(eqn) and compat.is_plain_jit(eqn):
             # Inlined, so that a trail may leave with an index that was computed inside.
@@ -97,6 +119,8 @@ class Walker:
                 return rule(inner, eqn, operands, origins)
             if program := compat.without_hijax(eqn):
                 return inner.run(program, operands, origins)
+            if name in _CONTRACTIONS:
+                operands = list(map(self._operand, operands, origins))
             found = inner._describe(eqn, operands, origins)
             multiply = self.handler(found)
             if multiply is keep:
@@ -104,15 +128,25 @@ class Walker:
                     return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
             if multiply is not None and found.obstacle is None:
                 return [Value(_replace(eqn, operands, multiply))]
-        if name == "gather" and (rows := look_up(eqn, operands)) is not None:
-            return [Value(rows)]
-        results = compat.bind(eqn, [operand.array for operand in operands])
-        return list(map(Value, results, follow(eqn, operands)))
+        trails = follow(eqn, operands)
+        if self.watcher and name not in _CONTRACTIONS:
+            self.watcher(eqn, [x.trail for x in operands], trails)
+        if (rows := look_up(eqn, operands, trails)) is not None:
+            return [Value(rows, trails[0])]
+        return list(map(Value, compat.bind(eqn, [x.array for x in operands]), trails))
+
+    def _operand(self, x: Value, origin: Origin) -> Value:
+        """Rows that were looked up in a table are activations, and lose their trail here."""
+        looked_up = x.trail and x.trail.cut and x.trail.leaf not in self.state
+        return Value(x.array) if looked_up and not origin.is_weight else x
+
+    def _is_state(self, x: Value) -> bool:
+        return x.trail is not None and x.trail.leaf in self.state
 
     def _is_relevant(self, eqn: Any, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
         name = eqn.primitive.name
-        if name in _CONTRACTIONS or name in _OPAQUE or name == REPLACEMENT:
+        if name in _CONTRACTIONS or name in _OPAQUE or name in (REPLACEMENT, decode_p.name):
             return True
         if name in CUSTOM_RULES and rules:
             return True
@@ -132,15 +166,21 @@ class Walker:
         name = eqn.primitive.name
         avals = tuple(atom.aval for atom in eqn.invars)
         result = eqn.outvars[0].aval if eqn.outvars else None
-        weights = prepared = (False, False)
+        weights = named = prepared = cached = softmax = (False, False)
+        adapter = False
         keys, flops = ("", ""), None
         stored: tuple[QArray | None, QArray | None] = (None, None)
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         if name in _CONTRACTIONS:
             avals, origins = avals[:2], origins[:2]
             weights = (origins[0].is_weight, origins[1].is_weight)
+            named = (origins[0].is_leaf_weight, origins[1].is_leaf_weight)
             prepared = (origins[0].prepared, origins[1].prepared)
-            stored = (operands[0].stored, operands[1].stored)
+            lhs, rhs = operands[:2]
+            stored = (lhs.base.stored, rhs.base.stored)
+            cached = (self._is_state(lhs), self._is_state(rhs))
+            softmax = (origins[0].softmax, origins[1].softmax)
+            adapter = origins[0].adapter or origins[1].adapter
             keys = (origins[0].key * weights[0], origins[1].key * weights[1])
             flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
@@ -160,9 +200,13 @@ class Walker:
             operands=avals,
             result=result,
             weights=weights,
+            named=named,
             keys=keys,
             prepared=prepared,
             stored=stored,
+            cached=cached,
+            softmax=softmax,
+            adapter=adapter,
             flops=flops,
             loops=self.loops,
             repeats=self.repeats,
@@ -204,10 +248,10 @@ def _replace(eqn: Any, operands: list[Value], multiply: Multiply) -> jax.Array:
     operands = [
         Value(jnp.asarray(x.array, result.dtype))
         if side < 2 and not jnp.issubdtype(jax.typeof(x.array).dtype, jnp.inexact)
-        else Value(jnp.asarray(x.array), x.trail)
+        else dataclasses.replace(x, array=jnp.asarray(x.array))
         for side, x in enumerate(operands)
     ]
-    if compute is _dot:
+    if compute is batches.dot:
         return compute(eqn, operands, multiply)
     if any(math.prod(aval.shape) == 0 for aval in (result, *(x.array for x in operands))):
         return compat.bind(eqn, [x.array for x in operands])[0]

@@ -31,6 +31,7 @@ class Recipe:
             sites share one lowering.
         keeps_codes: Whether activations may be saved for the backward pass as codes, through
             which no second derivative can pass.
+        adapted: The scheme of this site, where it is not simply that of `forward`.
     """
 
     forward: ContractionPrecision
@@ -40,12 +41,13 @@ class Recipe:
     rescaling: Rescaling | None = None
     site: str = ""
     keeps_codes: bool = False
+    adapted: Scheme | None = None
 
     def precision(self, platform: str) -> ContractionPrecision:
         return family(self.forward).for_target(self.forward, platform, self.rescaling)
 
     def scheme(self, platform: str) -> Scheme | None:
-        return family(self.forward).of(self.precision(platform), self.weights)
+        return self.adapted or family(self.forward).of(self.precision(platform), self.weights)
 
     @property
     def nominal(self) -> Scheme | None:
@@ -57,7 +59,7 @@ class Recipe:
         precision = self.backward[self.weights[side]]
         weights = (self.weights[0] and side == 1, self.weights[1] and side == 0)
         return dataclasses.replace(
-            self, forward=precision, backward=(precision,) * 2, weights=weights
+            self, forward=precision, backward=(precision,) * 2, weights=weights, adapted=None
         )
 
 

@@ -57,35 +57,55 @@ def find_balances(
     shown: bool,
     warn: bool = False,
 ) -> dict[str, SiteStatic]:
-    """The balance of each smoothed site that has one weight. Other sites stay dynamic.
+    """The balance of each smoothed site, but for products of two weights.
 
-    Sites that share a weight share a balance, since it is folded into that weight.
+    Sites that share a weight share a balance, since it is folded into that weight. Attention's
+    scores, the product before one of softmax weights, get one for all heads. Any other product of
+    two activations gets ones: its K may vary, and a dynamic balance would couple its rows.
     """
     by_weight: dict[Any, _Columns] = {}
     by_site: dict[str, _Columns] = {}
+    unweighted: list[str] = []
+    scores: set[str] = set()
 
     def look(found: Found, product: Product, scheme: QuantizedScheme) -> bool:
+        c = product.contraction
+        if unweighted and sum(found.softmax) == 1:
+            scores.add(unweighted[-1])
+        if scheme.smooth and not any(found.weights):
+            unweighted.append(found.name)
+            both = (transforms.column_peaks(x, c.free(i)) for i, x in enumerate(product.arrays))
+            columns = by_site.setdefault(found.name, _Columns(found.layers))
+            send(
+                columns.add, found.layer, *(c.matrix(x, i).max((0, 1)) for i, x in enumerate(both))
+            )
+            return True
         if not scheme.smooth or sum(found.weights) != 1:
             return False
-        c, side = product.contraction, found.weights.index(True)
+        side = found.weights.index(True)
         if settled(product, side, scheme) is not None:
             return False
         key: Any = found.name
         peaks = [
             c.matrix(transforms.column_peaks(x, c.free(i)), i) for i, x in enumerate(product.arrays)
         ]
-        if trail := product.matrix_trail(side):
+        if trail := product.weight_trail(side):
             picks = tuple(i if isinstance(i, int) else None for i in trail.indices)
             key = (trail.leaf, trail.layout, picks, side, found.layers)
-        if not trail or len(peaks[0]) == 1:  # A computed weight's batch axes may follow the data.
+        # The batch axes of a computed weight, or of gathered experts, may follow the data.
+        if not trail or len(peaks[0]) == 1 or product.matrix_trail(side) is None:
             peaks = [x.max((0, 1)) for x in peaks]
         columns = by_site[found.name] = by_weight.setdefault(key, _Columns(found.layers))
         send(columns.add, found.layer, *peaks)
         return True
 
     observe(fn, plan, params, batches, look, "balancing", shown, warn)
+    balances = {name: columns.balance() for name, columns in by_site.items()}
+    for name in unweighted:
+        if name not in scores or balances[name] is None:
+            balances[name] = np.ones((*by_site[name].layers, 1), np.float32)
     return {
-        name: SiteStatic(Static(balance=balance), columns.layers)
-        for name, columns in by_site.items()
-        if (balance := columns.balance()) is not None
+        name: SiteStatic(Static(balance=balance), by_site[name].layers)
+        for name, balance in balances.items()
+        if balance is not None
     }

@@ -28,6 +28,7 @@ from jaxquant.plan import Precision
 from jaxquant.ptq.compensation import Options, compensate
 from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.uses import Index, Weight, find_weights
+from jaxquant.ptq.weights import completed
 from jaxquant.replacer import some
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated
@@ -70,19 +71,26 @@ class _Gatherer:
     def __call__(self, found: Found, product: Product, scheme: QuantizedScheme) -> bool:
         looked = False
         for side in (0, 1):
-            trail = product.matrix_trail(side)
+            trail = product.weight_trail(side)
             if trail is None or trail.leaf not in self.wanted:
                 continue
             if trail.layout != self.weights[trail.leaf].layout:
                 continue
             x = product.contraction.matrix(product.arrays[1 - side], 1 - side)
-            report = functools.partial(self._report, trail.leaf, trail.indices, x)
-            if self.wanted[trail.leaf].all():
-                report()
-            else:
-                lax.cond(jnp.asarray(self.wanted[trail.leaf])[trail.indices], report, lambda: None)
+            if not any(map(jnp.ndim, trail.indices)):
+                self._report_if_wanted(trail.leaf, (trail.indices, x))
+            elif trail.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
+                each = tuple(jnp.broadcast_to(i, len(x)) for i in trail.indices)
+                lax.map(functools.partial(self._report_if_wanted, trail.leaf), (each, x[:, None]))
             looked = True
         return looked
+
+    def _report_if_wanted(self, leaf: int, seen: tuple[tuple[Any, ...], jax.Array]) -> None:
+        report = functools.partial(self._report, leaf, *seen)
+        if self.wanted[leaf].all():
+            report()
+        else:
+            lax.cond(jnp.asarray(self.wanted[leaf])[seen[0]], report, lambda: None)
 
     def _report(self, leaf: int, indices: Sequence[Any], x: jax.Array) -> None:
         peaks = transforms.column_peaks(x)
@@ -255,4 +263,4 @@ def gptq(
     quantized = (w for w in weights.values() if isinstance(w.scheme, QuantizedScheme))
     if vectors := [w.key for w in quantized if not _compensable(w)]:
         warn(f"The weights {some(vectors)} have vector codebooks, so they are rounded to nearest.")
-    return jax.tree.unflatten(tree, leaves)
+    return jax.tree.unflatten(tree, completed(leaves, weights, plan))

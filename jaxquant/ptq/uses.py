@@ -13,11 +13,12 @@ import numpy as np
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
-from jaxquant.interpreter.leaves import is_prepared, key_path
+from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
 from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.replacer import Replacer, decide, some
+from jaxquant.ptq.leftovers import Leftovers, by_reason, is_large
+from jaxquant.replacer import MEANT, Replacer, decide, some
 from jaxquant.schemes import Scheme
 
 Index = tuple[int, ...]
@@ -59,6 +60,11 @@ class Weight:
     side: int
     uses: list[Use]
 
+    @property
+    def how(self) -> tuple[Any, ...]:
+        """What two uses must agree on to share one stored form."""
+        return self.layout, self.casts, self.precision
+
     def parts(self, leaf: Any) -> Iterator[tuple[Index, jax.Array]]:
         """Each part of the leaf, as (batch, rows, K), with the values that its product sees."""
         stack = self.layout.arrange(leaf)
@@ -98,35 +104,46 @@ class Weight:
         return dataclasses.replace(jax.tree.map(stacked, *chosen), layout=layout)
 
 
+class Weights(dict[int, Weight]):
+    """The leaves to prepare for their products, by position (a `Prepared` is one leaf).
+
+    Attributes:
+        tables: The leaves that are only looked up, and that take the plan's format for those.
+        ties: For a leaf that is the same array as one of these, the position of that one.
+    """
+
+    tables: list[int]
+    ties: dict[int, int]
+
+
 def find_weights(
     fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
-) -> dict[int, Weight]:
-    """The leaves of `params` to prepare, by position among its leaves (a `Prepared` is one).
-
-    Warns of weights that the plan rounds but that must stay as they are.
-    """
+) -> Weights:
+    """Warns of weights that the plan rounds, and of large ones, that must stay as they are."""
     if 0 not in plan.weights:
         raise ValueError(
             f"The weights to prepare are the function's first argument, but the plan says "
             f"weights={plan.weights}. Wrap the function so that it takes its weights first."
         )
-    keys = [key_path(path) for path, _ in jax.tree.flatten_with_path(params, is_prepared)[0]]
-    replacer, platform = Replacer(plan), compat.default_platform()
+    paths = jax.tree.flatten_with_path(params, is_prepared)[0]
+    keys, leaves = [key_path(path) for path, _ in paths], [leaf for _, leaf in paths]
+    replacer, platform, leftovers = Replacer(plan), compat.default_platform(), Leftovers()
     weights: dict[int, Weight] = {}
-    native: set[int] = set()
+    native: dict[int, str | None] = {}
     conflicts: set[int] = set()
-    computed: list[str] = []
+    computed: dict[str, str] = {}
 
     def record(found: Found, product: Product, side: int) -> None:
-        recipe, _ = decide(plan, found)
+        recipe, reason = decide(plan, found)
         scheme = recipe.scheme(platform) if recipe else None
-        trail, source = product.matrix_trail(side), (product.lhs, product.rhs)[side].trail
+        value = (product.lhs, product.rhs)[side]
+        trail, source = product.weight_trail(side), value.base.trail
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
         if recipe is None or scheme is None or not scheme.prepares:
-            native.update([source.leaf] if source else [])
-        elif trail is None:
-            computed.extend([found.name] if found.keys[side] else [])
+            native.update({source.leaf: reason} if source else {})
+        elif trail is None or recipe.adapted or (value.terms and not scheme.rounds):
+            computed.update({found.name: found.keys[side]} if found.keys[side] else {})
         elif 0 not in trail.layout.stored:
             walked = [[i for i, x in enumerate(trail.indices) if x is at] for at in found.layer]
             picks = tuple(i if isinstance(i, int) else None for i in trail.indices)
@@ -134,7 +151,7 @@ def find_weights(
             how = (trail.layout, trail.casts, recipe.precision(platform))
             first = weights.setdefault(trail.leaf, Weight(keys[trail.leaf], *how, scheme, side, []))
             first.uses.append(use)
-            if (first.layout, first.casts, first.precision) != how:
+            if first.how != how:
                 conflicts.add(trail.leaf)
 
     def handler(found: Found) -> Multiply:
@@ -147,10 +164,25 @@ def find_weights(
 
         return multiply
 
-    body = functools.partial(interpret, handler=handler, weights=plan.weights, follow_weights=True)
-    trace_only(fn, body, params, *args, **kwargs)
+    options: dict[str, Any] = {
+        "weights": plan.weights,
+        "follow_weights": True,
+        "watcher": leftovers,
+    }
+    trace_only(
+        fn, functools.partial(interpret, handler=handler, **options), params, *args, **kwargs
+    )
     replacer.warn_of_idle_patterns()
-    conflicts |= native & weights.keys()
+    conflicts |= native.keys() & weights.keys()
+    result = Weights((leaf, weight) for leaf, weight in weights.items() if leaf not in conflicts)
+    rest = [
+        i
+        for i, leaf in enumerate(leaves)
+        if i not in weights and i not in native and is_array(leaf)
+        if jnp.issubdtype(leaf.dtype, jnp.floating)
+    ]
+    _tie(result, plan, leaves, [i for i in rest if i not in leftovers.others], leftovers)
+
     if conflicts:
         warn(
             f"The weights {some([keys[i] for i in sorted(conflicts)])} are contracted in several "
@@ -158,12 +190,51 @@ def find_weights(
         )
     if computed:
         warn(
-            f"The weights of {some(computed)} stay as floats and are rounded on each call: they "
-            "are computed, sliced, split by shard_map, or inside custom_vmap or linear_call."
+            f"The weights of {some(list(computed))} stay as floats and are rounded on each call: "
+            "they are computed, sliced along the contracted axis, split by shard_map, or inside "
+            "custom_vmap or linear_call."
         )
-    if not (weights or conflicts or computed):
+    if not (weights or conflicts or computed or result.tables):
         warn(
             "No weight was prepared: no replaced site contracts a float leaf of the parameters. "
             "Prepared weights, and sites under an inner with_precision, are left as they are."
         )
-    return {leaf: weight for leaf, weight in weights.items() if leaf not in conflicts}
+        return result
+    reasons = {i: leftovers.reason(i) for i in rest if i not in (*result.tables, *result.ties)}
+    reasons |= {
+        i: why for i, why in native.items() if why and why not in MEANT and i not in weights
+    }
+    large = {keys[i]: why for i, why in reasons.items() if is_large(leaves[i])}
+    groups = by_reason({key: why for key, why in large.items() if key not in computed.values()})
+    if groups:
+        listed = "; ".join(f"{some(names)} ({why})" for why, names in groups.items())
+        warn(f"These large weights stay as floats: {listed}.")
+    return result
+
+
+def _tie(
+    weights: Weights, plan: Plan, leaves: Sequence[Any], idle: Sequence[int], leftovers: Leftovers
+) -> None:
+    """Finds the tables, and has one array that is under several keys prepared once.
+
+    `idle` are the float leaves that are at most looked up.
+    """
+    weights.tables, weights.ties = [], {}
+    owners: dict[int, int] = {}
+    for i, weight in list(weights.items()):
+        first = owners.setdefault(id(leaves[i]), i)
+        calibrated = any(use.name in plan.statics for use in weight.uses)
+        if (
+            first != i
+            and weights[first].how == weight.how
+            and not (calibrated and weight.precision.smooth)
+        ):
+            weights.ties[i] = first
+            del weights[i]
+    for i in idle:
+        if plan.lookups and leftovers.is_table(i) and owners.setdefault(id(leaves[i]), i) == i:
+            weights.tables.append(i)
+    for i in idle:
+        # One shape may describe many arrays.
+        if owners.get(id(leaves[i]), i) != i and not isinstance(leaves[i], jax.ShapeDtypeStruct):
+            weights.ties[i] = owners[id(leaves[i])]

@@ -1,13 +1,14 @@
 """Prepares a function's weights ahead of time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxquant.formats import quantize
 from jaxquant.interpreter.leaves import is_prepared
-from jaxquant.plan import Precision
-from jaxquant.ptq.uses import find_weights
+from jaxquant.plan import Plan, Precision
+from jaxquant.ptq.uses import Weights, find_weights
 from jaxquant.transform import plan_for, undecorated
 
 
@@ -36,7 +37,8 @@ def quantize_weights(
     """
     plan, fn = plan_for(fn, precision), undecorated(fn)
     leaves, tree = jax.tree.flatten(params, is_prepared)
-    for position, weight in find_weights(fn, plan, params, *args, **kwargs).items():
+    weights = find_weights(fn, plan, params, *args, **kwargs)
+    for position, weight in weights.items():
         if isinstance(leaves[position], jax.ShapeDtypeStruct):
             raise TypeError(
                 f"Cannot prepare {weight.key!r}: it is only a shape. Pass real weights, or call "
@@ -55,4 +57,14 @@ def quantize_weights(
                 f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
             ) from None
         leaves[position] = weight.assemble(parts)
-    return jax.tree.unflatten(tree, leaves)
+    return jax.tree.unflatten(tree, completed(leaves, weights, plan))
+
+
+def completed(leaves: Sequence[Any], weights: Weights, plan: Plan) -> list[Any]:
+    """The leaves, of which the contracted ones are prepared, with their tables and ties too."""
+    result = list(leaves)
+    for position in weights.tables if plan.lookups else ():
+        result[position] = jax.block_until_ready(quantize(leaves[position], plan.lookups))  # type: ignore[arg-type]
+    for position, owner in weights.ties.items():
+        result[position] = result[owner]
+    return result

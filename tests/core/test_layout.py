@@ -15,7 +15,7 @@ LAYERS = [
     ["interpreter", "schemes"],
     ["precision"],
     ["plan", "sites"],
-    ["primitive"],
+    ["primitive", "stored"],
     ["replacer"],
     ["transform"],
     ["storage", "products", "trees"],

@@ -56,7 +56,7 @@ def _site(found: Found, product: Product) -> Site:
 
     def weight_names(side: int) -> list[str]:
         trail = (product.lhs, product.rhs)[side].trail
-        picks = found.layer if trail is None else trail.indices
+        picks = found.layer if trail is None or trail.cut else trail.indices
         loops = {id(counter): loop for loop, counter in enumerate(found.layer)}
         known = [i for i in picks if isinstance(i, int) or id(i) in loops]
         indices = ([i if isinstance(i, int) else at[loops[id(i)]] for i in known] for at in layers)
