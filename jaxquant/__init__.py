@@ -5,6 +5,7 @@ from jaxquant.analysis.errors import error_report
 from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
 from jaxquant.analysis.report import ErrorReport, SiteError
 from jaxquant.analysis.search import search_precision
+from jaxquant.exact import exact_matmul
 from jaxquant.formats import (
     DataType,
     Format,
@@ -52,6 +53,7 @@ __all__ = [
     "dequantize",
     "dot_general",
     "error_report",
+    "exact_matmul",
     "fallbacks",
     "gptq",
     "interchange",

@@ -30,6 +30,7 @@ class ContractionPrecision(Fields):
         rotate: Whether both operands get a block Hadamard rotation before rounding.
         stochastic: Whether values are rounded up or down at random, without bias.
         stored: Whether each `QArray` keeps its own format, and float weights stay native.
+        guard: Whether Ozaki with a count guards every entry, as it always does with none.
 
     Example:
         >>> precision = ContractionPrecision.parse("w=int4/128,a=int8+rotate")

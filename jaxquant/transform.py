@@ -9,6 +9,7 @@ import jax
 from jaxquant.backends.devices import default_target
 from jaxquant.interpreter import compat, interpret, staged, trace_only
 from jaxquant.interpreter.leaves import is_array
+from jaxquant.narrowing import Watched
 from jaxquant.notices import brief, warn
 from jaxquant.plan import Plan, Precision
 from jaxquant.replacer import Replacer
@@ -60,6 +61,8 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
                 "call: jq.with_precision('int8')(fn)(params, x)."
             )
         decorated = decorate(fn)
+        if any(family(p).emulates for _, p in plan.rules):
+            decorated = cast(F, Watched(decorated))
         setattr(decorated, _ORIGINAL, (id(decorated), fn))
         return decorated
 

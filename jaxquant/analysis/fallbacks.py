@@ -1,22 +1,20 @@
-"""Counts the entries for which Ozaki's guard takes the native result."""
+"""Counts the entries that each stage of Ozaki's guard settles."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxquant import primitive, tables
-from jaxquant.contraction import Contraction
-from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, interpret, staged
+from jaxquant.interpreter import REPLACEMENT, Found, Product, interpret, staged
 from jaxquant.plan import Plan, Precision
-from jaxquant.replacer import Replacer, decide, where
+from jaxquant.replacer import Replacer, where
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.ozaki import OzakiScheme
-from jaxquant.transform import plan_for
+from jaxquant.schemes.ozaki.stages import Stage
+from jaxquant.transform import plan_for, undecorated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +28,8 @@ class Fallback:
         fell_back: How many of those runs needed a native product as well.
         entries: The entries of all of its results.
         native: How many of them are the native result.
+        widened: How many were refused at first, and accepted with more moduli or slices.
+        balanced: How many were accepted so in a tile that was also balanced along K.
     """
 
     name: str
@@ -38,12 +38,14 @@ class Fallback:
     fell_back: int
     entries: int
     native: int
+    widened: int = 0
+    balanced: int = 0
 
 
 class Fallbacks(tuple[Fallback, ...]):
     """Guarded sites in program order. Prints as a table, and as HTML in a notebook."""
 
-    _HEADER = ("path", "source", "products that fell back", "native entries")
+    _HEADER = ("path", "source", "products that fell back", "widened", "balanced", "native entries")
 
     @property
     def native(self) -> int:
@@ -56,6 +58,8 @@ class Fallbacks(tuple[Fallback, ...]):
                 site.name or "(unnamed)",
                 tables.place(site.source),
                 f"{site.fell_back} of {site.products}",
+                str(site.widened),
+                str(site.balanced),
                 f"{site.native} of {site.entries}",
             ]
             for site in self
@@ -68,57 +72,44 @@ class Fallbacks(tuple[Fallback, ...]):
         return tables.as_html(self._HEADER, self._rows())
 
 
-class _Attempt(OzakiScheme):
-    """Leaves NaN wherever the guard refuses."""
+class _Marking(primitive.Recipe):
+    """Gives each entry's `Stage` in place of its value."""
 
-    def multiply(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Any, static: Any = None
-    ) -> jax.Array:
-        return self.attempt(c, lhs, rhs, backend)
-
-
-class _AttemptRecipe(primitive.Recipe):
     def scheme(self, platform: str) -> Scheme | None:
         scheme = super().scheme(platform)
         assert isinstance(scheme, OzakiScheme)
-        return _Attempt(scheme.modular, scheme.count, scheme.direct)
+        return dataclasses.replace(scheme, marks=True)
 
 
 def _is_guarded(recipe: primitive.Recipe) -> bool:
-    return isinstance(recipe.nominal, OzakiScheme) and not recipe.forward.parameter
+    return isinstance(recipe.nominal, OzakiScheme) and recipe.nominal.guarded
 
 
-class _Counter:
-    """A `Handler` that replaces as the plan says, and sends each refusal count to the host."""
+class _Counter(Replacer):
+    """Replaces as the plan says, and sends the count of each stage's entries to the host."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.replacer = plan, Replacer(plan)
-        # Each site, with the native entries and all entries of each of its runs.
-        self.runs: list[tuple[Found, list[tuple[int, int]]]] = []
+        super().__init__(plan)
+        # Each site, with the counts of each of its runs.
+        self.runs: dict[Found, list[list[int]]] = {}
 
-    def __call__(self, found: Found) -> Multiply | None:
+    def __call__(self, found: Found) -> Any:
         if found.primitive == REPLACEMENT and _is_guarded(found.params["call"].recipe):
             raise ValueError(
-                f"fallbacks cannot look into {where(found)}, which a decorator has already "
-                "replaced. Pass the function without with_precision."
+                f"fallbacks cannot look into {where(found)}, which an inner decorator has already "
+                "replaced. Call that function without with_precision."
             )
-        replace = self.replacer(found)
-        recipe, _ = decide(self.plan, found)
-        if recipe is None or not _is_guarded(recipe):
-            return replace
-        self.runs.append((found, []))
-        attempt = _AttemptRecipe(**vars(recipe))
-        return functools.partial(self._multiply, attempt, self.runs[-1][1])
+        return super().__call__(found)
 
     def _multiply(
-        self, attempt: primitive.Recipe, runs: list[tuple[int, int]], product: Product
+        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
     ) -> jax.Array:
-        emulated = primitive.multiply(product, attempt)
-        refused = jnp.isnan(emulated)
-        entries = refused.size
-        jax.debug.callback(lambda count: runs.append((int(count), entries)), refused.sum())
-        params = {**product.params, "precision": (lax.Precision.HIGHEST,) * 2}
-        return jnp.where(refused, dataclasses.replace(product, params=params).native(), emulated)
+        if _is_guarded(recipe):
+            runs = self.runs.setdefault(found, [])
+            marks = primitive.multiply(product, _Marking(**vars(recipe)))
+            counts = jnp.stack([(marks == stage).sum() for stage in Stage])
+            jax.debug.callback(lambda counts: runs.append(counts.tolist()), counts)
+        return super()._multiply(found, recipe, index, product)
 
 
 def fallbacks(
@@ -130,31 +121,31 @@ def fallbacks(
     backward products too, pass `jax.grad(fn)`.
 
     Args:
-        fn: The undecorated function.
-        precision: What it is decorated with. Only Ozaki with no count has a guard.
+        fn: The function, with or without its decorator.
+        precision: What it is decorated with. Ozaki has a guard with no count, or with +guard.
         *args: Its arguments, as real arrays.
         **kwargs: The same.
 
     Raises:
-        ValueError: If no site is guarded, or `fn` is already decorated.
+        ValueError: If no site is guarded, or `fn` calls a decorated function.
 
     Example:
-        >>> lhs = jnp.array([[2.0**90, 3.0, 0.0], [1.0, 2.0, 3.0]])
-        >>> rhs = jnp.array([0.0, 5.0, 2.0**90])
+        >>> lhs = jnp.array([[2.0**120, 3.0, 0.0], [1.0, 2.0, 3.0]])
+        >>> rhs = jnp.array([0.0, 5.0, 2.0**120])
         >>> (site,) = fallbacks(jnp.matmul, "ozaki", lhs, rhs)
         >>> site.native, site.entries
         (1, 2)
     """
-    plan = plan_for(fn, precision)
+    plan, fn = plan_for(fn, precision), undecorated(fn)
     counter = _Counter(plan)
 
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = interpret(traced, args, kwargs, counter, plan.weights)
-        counter.replacer.warn_of_idle_patterns()
+        counter.warn_of_idle_patterns()
         if not counter.runs:
             raise ValueError(
                 "No site is guarded, so none can fall back. The guard belongs to 'ozaki', 'ozaki1' "
-                "and 'ozaki2' with no count. jq.contractions lists every site."
+                "and 'ozaki2' with no count, and to +guard. jq.contractions lists every site."
             )
         return result
 
@@ -165,9 +156,11 @@ def fallbacks(
             name=found.name,
             source=found.source,
             products=len(runs),
-            fell_back=sum(native > 0 for native, _ in runs),
-            entries=sum(entries for _, entries in runs),
-            native=sum(native for native, _ in runs),
+            fell_back=sum(run[Stage.NATIVE] > 0 for run in runs),
+            entries=sum(map(sum, runs)),
+            native=sum(run[Stage.NATIVE] for run in runs),
+            widened=sum(run[Stage.WIDENED] for run in runs),
+            balanced=sum(run[Stage.BALANCED] for run in runs),
         )
-        for found, runs in counter.runs
+        for found, runs in counter.runs.items()
     )

@@ -8,7 +8,7 @@
 
 import math
 
-from jaxquant.multiword.moduli import MAX_MODULI, Moduli
+from jaxquant.multiword.moduli import MODULI, Moduli
 from jaxquant.multiword.recipe import Code
 from jaxquant.multiword.slices import Slices
 
@@ -21,10 +21,13 @@ _SLICE_MARGIN = 12
 # Among many short rows, some pair has a tiny |a|·|b| by chance. Up to each K, moduli take this
 # many bits beyond the result's, with which the guard accepts all of a million ordinary entries.
 _SHORT_MARGINS = ((1, 5), (2, 15), (3, 11), (7, 9), (63, 7))
+# The guard's second attempt takes this many. Rows may then span 2**38, beyond their significands.
+_SECOND_MARGIN = 38
 
 
-def _moduli_for(radius: float) -> Moduli:
-    codes = (Moduli(count) for count in range(1, MAX_MODULI + 1))
+def moduli_for(radius: float) -> Moduli:
+    """The fewest moduli that multiply rows of integers with this 2-norm."""
+    codes = (Moduli(count) for count in range(1, len(MODULI) + 1))
     return next(code for code in codes if code.radius >= radius)
 
 
@@ -34,7 +37,7 @@ def _slices_for(bits: float) -> int:
 
 def fewest_moduli(terms: int) -> int:
     """The fewest moduli that leave a bit to each of `terms` equal entries."""
-    return _moduli_for(2 * math.sqrt(terms)).count
+    return moduli_for(2 * math.sqrt(terms)).count
 
 
 def slices_like(moduli: int) -> int:
@@ -51,4 +54,11 @@ def automatic(modular: bool, precision: int, terms: int) -> Code:
     # Native half types are summed in float32 and rounded once, which is harder to match.
     long = math.log2(terms) / 2 + (2 if precision < 24 else -1.5)
     short = next((bits for most, bits in _SHORT_MARGINS if terms <= most), 5)
-    return _moduli_for(2 ** (precision + max(long, short)))
+    return moduli_for(2 ** (precision + max(long, short)))
+
+
+def widened(first: Code, precision: int, terms: int, direct: bool) -> Code:
+    """The code of the guard's second attempt: moduli, which cost less, wherever they can run."""
+    if direct and isinstance(first, Slices):
+        return Slices(max(first.count, _slices_for(precision + _SECOND_MARGIN + 2)), terms)
+    return moduli_for(max(2.0 ** (precision + _SECOND_MARGIN), 2.0 ** min(first.bits - 1, 91)))

@@ -36,6 +36,8 @@ _SHORT_TERMS = 128
 _STEPS_PER_MEAN = 16
 # A float32 product may round both factors to bfloat16, each by up to 2**-7.
 _PRODUCT_SLACK = 0.98
+# Sharp sizes are 0 or at least this, so that their product is 0 only if every term is.
+_FLOOR = 2.0**-60
 
 
 class Bounds(NamedTuple):
@@ -81,23 +83,28 @@ def size_of(parts: Parts, unit: Scale) -> jax.Array:
     return sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
 
 
+def present(word: jax.Array, direct: bool) -> jax.Array:
+    """Whether a float is not zero."""
+    if direct:
+        return word != 0
+    # Where a comparison takes subnormals for zero, only their bits give them away. A test
+    # of all the bits would be compiled back into that comparison.
+    return (word != 0) | ((bits_of(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
+
+
 def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:
     """An entry's `size_of`, and as int32 whether it is not zero and whether rounding moves it."""
 
-    def present(word: jax.Array) -> jax.Array:
-        if recipe.direct:
-            return word != 0
-        # Where a comparison takes subnormals for zero, only their bits give them away. A test
-        # of all the bits would be compiled back into that comparison.
-        return (word != 0) | ((bits_of(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
-
     def rounded(word: jax.Array) -> jax.Array:
         y = unit.apply(flush(word)) * 2.0**recipe.code.bits
-        return present(word) & ((y == 0) | (y != nearest(y)))
+        return present(word, recipe.direct) & ((y == 0) | (y != nearest(y)))
 
-    occupied = functools.reduce(operator.or_, (present(words[0]) for words in parts))
+    occupied = functools.reduce(operator.or_, (present(words[0], recipe.direct) for words in parts))
     lossy = functools.reduce(operator.or_, (rounded(word) for words in parts for word in words))
-    return size_of(parts, unit), occupied.astype(jnp.int32), lossy.astype(jnp.int32)
+    size = size_of(parts, unit)
+    if recipe.sharp:
+        size = jnp.maximum(size, occupied.astype(jnp.float32) * _FLOOR)
+    return size, occupied.astype(jnp.int32), lossy.astype(jnp.int32)
 
 
 def surveyed(
@@ -114,7 +121,7 @@ def surveyed(
     normal = rows.exponent - bits > jnp.finfo(dtype).minexp
     losses = jnp.where(normal, lossy.astype(jnp.float32) * loss, np.float32(np.nan))
     step = jnp.ones_like(total)
-    if recipe.terms > _SHORT_TERMS:
+    if recipe.terms > _SHORT_TERMS and not recipe.sharp:
         step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
     dropped = _dropped(recipe, count, parts == 2)
     return Bounds(losses, mass, dropped, _tolerance(recipe.precision, count), step)
@@ -122,7 +129,7 @@ def surveyed(
 
 def magnitudes(size: jax.Array, step: jax.Array, recipe: Recipe) -> jax.Array:
     """A lower bound on an entry's `size_of`, in its row's steps: int8, or float32 in short rows."""
-    if recipe.terms <= _SHORT_TERMS:
+    if recipe.terms <= _SHORT_TERMS or recipe.sharp:
         return size
     return jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
 
@@ -148,6 +155,11 @@ def accepted(
         recipe: How both sides were split.
     """
     lower = magnitude * (lhs.step * rhs.step)
+    zero = (lhs.mass == 0) | (rhs.mass == 0)
+    if recipe.sharp:
+        # Take off what rounding the sum, and raising sizes to the floor, may have added.
+        lower = lower * math.exp(-recipe.terms * 2.0**-23) - 2 * _FLOOR * (lhs.mass + rhs.mass)
+        lower, zero = jnp.maximum(lower, 0), magnitude == 0
     allowed = lower * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
     error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
     dtype = result[0].dtype
@@ -160,7 +172,6 @@ def accepted(
     underflow = float(info.tiny) * (float(info.eps) / 2 if info.dtype == jnp.float16 else 1)
     spare = scale.apply(allowed.astype(scale.fine.dtype) * 2.0 ** (2 * HEADROOM - 4))
     all_normal = exponent - 2 * recipe.code.bits >= info.minexp
-    zero = (lhs.mass == 0) | (rhs.mass == 0)
     verdict = zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))
     for part in result:
         # Close to the largest float, only native knows whether it overflows.

@@ -27,11 +27,13 @@ from jaxquant.multiword.scales import Scale
 MODULI = (
     256, 255, 253, 251, 247, 241, 239, 233, 229, 227,
     223, 217, 211, 199, 197, 193, 191, 181, 179, 173,
+    167, 163, 157, 151, 149, 139, 137, 131, 127, 113,
 )  # fmt: skip
-MAX_MODULI = len(MODULI)
+# The most that a spec may ask for. The rest serve the guard's second attempt, and `exact`.
+MAX_MODULI = 20
 
-# `join` estimates a quotient in fixed point. Twenty residues of at most 2**7, with weights off
-# by at most 2**-20, put it within 0.003, so it is right for products up to 0.49 of the range.
+# `join` estimates a quotient in fixed point. Thirty residues of at most 2**7, with weights off
+# by at most 2**-20, put it within 0.004, so it is right for products up to 0.49 of the range.
 _FRACTION_BITS = 19
 _USABLE = 0.49
 
@@ -40,11 +42,11 @@ def _signed(value: int, modulus: int) -> int:
     return (value + modulus // 2) % modulus - modulus // 2
 
 
-def _constant_limbs(value: int, count: int) -> list[int]:
+def _constant_limbs(value: int, count: int, bits: int = LIMB_BITS) -> list[int]:
     limbs = []
     for _ in range(count - 1):
-        limbs.append(_signed(value, 1 << LIMB_BITS))
-        value = (value - limbs[-1]) >> LIMB_BITS
+        limbs.append(_signed(value, 1 << bits))
+        value = (value - limbs[-1]) >> bits
     return [*limbs, value]
 
 
@@ -124,6 +126,7 @@ class Moduli:
         shape = (self.count,) + (1,) * limbs[0].ndim
         weights = [column.reshape(shape) for column in np.array(self.weights, np.int32).T]
         moduli = np.array(self.moduli, np.int32).reshape(shape)
+        weights = weights[: len(limbs)]
         return residue([limb[None] for limb in limbs], moduli, weights).astype(jnp.int8)
 
     def normalize(self, digits: jax.Array) -> jax.Array:
@@ -131,16 +134,32 @@ class Moduli:
         moduli = np.array(self.moduli, np.int32).reshape((self.count,) + (1,) * (digits.ndim - 1))
         return reduce(digits, moduli).astype(jnp.int8)
 
-    def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
-        """The product that `digits` stand for, times `scale`, as one or two words."""
+    def _terms(self, digits: Sequence[jax.Array]) -> tuple[list[jax.Array], list[int]]:
+        """Small int32 values and wide constants, whose products add up to the integer."""
         digits = [digit.astype(jnp.int32) for digit in digits]
         span = math.prod(self.moduli)
         basis = [_signed(span // m * pow(span // m, -1, m), span) for m in self.moduli]
         fractions = [round(b * 2**_FRACTION_BITS / span) for b in basis]
         _, quotient = carry(_combination(digits, fractions), _FRACTION_BITS)
-        count = limb_count(span.bit_length())
-        columns = zip(*(_constant_limbs(b, count) for b in (*basis, -span)), strict=True)
-        limbs = [_combination([*digits, quotient], column) for column in columns]
+        return [*digits, quotient], [*basis, -span]
+
+    def wide_digits(self, bits: int) -> int:
+        """How many digits of so many bits `widened` gives."""
+        return math.prod(self.moduli).bit_length() // bits + 1
+
+    def widened(self, digits: jax.Array, bits: int) -> jax.Array:
+        """The integer of stacked `digits`, in base `2**bits`, as int64 below `2**(bits + 12)`."""
+        values, constants = self._terms(jnp.unstack(digits))
+        count, shape = self.wide_digits(bits), (-1,) + (1,) * (digits.ndim - 1)
+        weights = [np.reshape(_constant_limbs(x, count, bits), shape) for x in constants]
+        return _combination([x.astype(jnp.int64)[None] for x in values], weights)
+
+    def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+        """The product that `digits` stand for, times `scale`, as one or two words."""
+        values, constants = self._terms(digits)
+        count = limb_count(constants[-1].bit_length())
+        columns = zip(*(_constant_limbs(x, count) for x in constants), strict=True)
+        limbs = [_combination(values, column) for column in columns]
         for i in range(count - 1):
             limbs[i], rest = carry(limbs[i], LIMB_BITS)
             limbs[i + 1] += rest

@@ -30,6 +30,7 @@ class Recipe:
         direct: Whether to avoid building floats from bits.
         paired: Whether the device holds float64 as a pair of float32.
         wide: Whether an operand or the result has 64-bit parts.
+        sharp: Whether the guard's magnitudes are float32 at any K, and show which sums are empty.
     """
 
     code: Code
@@ -38,6 +39,7 @@ class Recipe:
     direct: bool
     paired: bool
     wide: bool = False
+    sharp: bool = False
 
     @property
     def word(self) -> np.dtype:

@@ -1,7 +1,7 @@
 """The schemes, and which one computes a precision."""
 
 from jaxquant.schemes.base import Fields, Native, Scheme
-from jaxquant.schemes.ozaki import OzakiScheme
+from jaxquant.schemes.ozaki import ExactScheme, OzakiScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
 __all__ = ["SCHEMES", "Scheme", "family"]
@@ -10,6 +10,7 @@ __all__ = ["SCHEMES", "Scheme", "family"]
 SCHEMES: tuple[type[Scheme], ...] = (
     Native,
     OzakiScheme,
+    ExactScheme,
     QuantizedScheme,
 )
 

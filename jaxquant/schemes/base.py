@@ -59,6 +59,7 @@ class Fields:
     rotate: bool = False
     stochastic: bool = False
     stored: bool = False
+    guard: bool = False
 
     @property
     def formats(self) -> tuple[Format | None, Format | None]:
@@ -153,6 +154,10 @@ class Scheme:
     def note(self, c: Contraction) -> str | None:
         """What the listing should say of how `c` is computed, beside what the backend says."""
         return None
+
+    def products(self, c: Contraction) -> int:
+        """How many int8 products emulate a real one of this size, on ordinary data."""
+        return 1
 
     def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> Any:
         """A weight of shape (..., rows, K) as a `Prepared`."""

@@ -9,7 +9,7 @@ ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
 LAYERS = [
     ["files", "notices", "progress", "tables", "timing"],
-    ["formats"],
+    ["formats", "narrowing"],
     ["contraction", "multiword"],
     ["backends"],
     ["interpreter", "schemes"],
@@ -18,7 +18,7 @@ LAYERS = [
     ["primitive", "stored"],
     ["replacer"],
     ["transform"],
-    ["storage", "products", "trees"],
+    ["exact", "storage", "products", "trees"],
     ["ptq"],
     ["analysis", "interchange"],
     ["cli"],

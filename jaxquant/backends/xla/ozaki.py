@@ -131,9 +131,12 @@ class Passes:
 
     def planes(self, words: Sequence[jax.Array], scale: Scale, side: int) -> jax.Array:
         """`code.split` of one, two or four words, stacked as int8."""
-        limbs = to_limbs(words, scale, limb_count(self.recipe.code.bits))
+        return self.stack(to_limbs(words, scale, limb_count(self.recipe.code.bits)))
+
+    def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
+        """The planes of integers that are given as limbs."""
         # Reading limbs back for each plane is quicker than working them out again.
-        limbs = lax.optimization_barrier(limbs) if self._stores(words[0]) else limbs
+        limbs = lax.optimization_barrier(limbs) if self._stores(limbs[0]) else limbs
         return self.recipe.code.stack(limbs)
 
     def words(self, digits: jax.Array, lhs: Scale, rhs: Scale) -> tuple[jax.Array, ...]:

@@ -1,6 +1,7 @@
 """Ozaki emulation: float products of any precision, from exact int8 products."""
 
 from jaxquant.multiword.counts import slices_like
+from jaxquant.schemes.ozaki.exact import ExactScheme
 from jaxquant.schemes.ozaki.scheme import OzakiScheme
 
-__all__ = ["OzakiScheme", "slices_like"]
+__all__ = ["ExactScheme", "OzakiScheme", "slices_like"]

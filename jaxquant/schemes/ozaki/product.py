@@ -1,15 +1,16 @@
-"""One emulated product: split, multiply, join, and with a guard, verify or fall back."""
+"""One emulated product: split, multiply and join."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from jaxquant.backends.xla.ozaki import Passes
-from jaxquant.contraction import Contraction
 from jaxquant.schemes.ozaki.operands import Operand, reshaped
+
+
+def real_parts(x: jax.Array) -> list[jax.Array]:
+    return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
 def digits_of(
@@ -32,22 +33,3 @@ def emulate(passes: Passes, *operands: Operand) -> jax.Array:
         for side, x in enumerate(operands)
     )
     return passes.join(digits_of(passes, lhs.planes, rhs.planes), lhs, rhs)
-
-
-def mend(c: Contraction, lhs: jax.Array, rhs: jax.Array, emulated: jax.Array) -> jax.Array:
-    """Replaces each NaN by the native result, which is computed only if there is one."""
-
-    def fall_back(emulated: jax.Array) -> jax.Array:
-        common = np.dtype(jnp.promote_types(lhs.dtype, rhs.dtype))
-        native = lax.dot_general(
-            lhs.astype(common),
-            rhs.astype(common),
-            c.dimension_numbers,
-            precision=lax.Precision.HIGHEST,
-            preferred_element_type=c.dtype if c.dtype.itemsize > common.itemsize else None,
-        )
-        return jnp.where(jnp.isnan(emulated), native.astype(c.dtype), emulated)
-
-    # Without the barrier, XLA joins the digits twice: for the test and for the result.
-    emulated = lax.optimization_barrier(emulated)
-    return lax.cond(jnp.isnan(emulated).any(), fall_back, lambda emulated: emulated, emulated)

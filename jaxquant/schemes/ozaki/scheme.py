@@ -1,5 +1,6 @@
 """The `Scheme` of the specs `ozaki1[:s]` and `ozaki2[:L]`."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -13,21 +14,27 @@ from jaxquant.backends.traits import traits
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Recipe, Slices
-from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli
+from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli, widened
 from jaxquant.multiword.recipe import PAIR_PRECISION
 from jaxquant.schemes.base import Fields, OzakiVariant, Rescaling
 from jaxquant.schemes.ozaki.operands import Operand, load, store
-from jaxquant.schemes.ozaki.product import emulate, mend
+from jaxquant.schemes.ozaki.product import emulate
 from jaxquant.schemes.ozaki.spec import OzakiSpec
+from jaxquant.schemes.ozaki.stages import LaterStages
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 _store = jax.jit(store, static_argnums=(1, 2))
 
 
-def _terms(k: Any) -> int:
+def terms_of(k: Any) -> int:
     """K, or a bound on it if it is symbolic."""
+    if isinstance(k, int) and k > MAX_TERMS:
+        raise ValueError(
+            f"Ozaki sums at most {MAX_TERMS} terms exactly, but K = {k}. Cut the "
+            "contracted axis into pieces and add their products, or leave this site native."
+        )
     if isinstance(k, int):
-        return k
+        return max(k, 1)
     if jax.core.max_dim(k, MAX_EXACT_TERMS) != MAX_EXACT_TERMS:
         raise ValueError(
             f"Ozaki needs a bound on the symbolic number of terms, {k}. Add the constraint "
@@ -45,24 +52,36 @@ class OzakiScheme(OzakiSpec):
         count: The number of moduli or slices. 0 takes what the result's type needs, and guards
             every entry.
         direct: Whether to scale without building floats from bits (`Rescaling.DIRECT`).
+        guard: Whether to guard every entry although there is a count.
+        marks: Whether a guarded product gives each entry's `Stage` in place of its value.
     """
 
     modular: bool
     count: int
     direct: bool
+    guard: bool = False
+    marks: bool = False
 
     @classmethod
     def of(cls, p: Fields, weights: tuple[bool, bool]) -> "OzakiScheme":
-        return cls(p.variant is OzakiVariant.MODULAR, p.parameter, p.rescaling is Rescaling.DIRECT)
+        direct = p.rescaling is Rescaling.DIRECT
+        return cls(p.variant is OzakiVariant.MODULAR, p.parameter, direct, p.guard)
+
+    @property
+    def guarded(self) -> bool:
+        return self.guard or not self.count
 
     def check(self, c: Contraction) -> None:
-        self._check_terms(_terms(c.k))
+        self._check_terms(terms_of(c.k))
 
     def note(self, c: Contraction) -> str | None:
         code = self._recipe(c.k, c.dtype, paired=False).code
-        if self.count:
+        if not self.guarded:
             return None
         return f"{code.count} {'moduli' if self.modular else 'slices'}, guarded"
+
+    def products(self, c: Contraction) -> int:
+        return self._recipe(c.k, c.dtype, paired=False).code.products + self.guarded
 
     def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> OzakiOperand:
         platform = default_platform()
@@ -75,11 +94,28 @@ class OzakiScheme(OzakiSpec):
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
     ) -> jax.Array:
-        return self._run(c, lhs, rhs, backend, fall_back=not self.count)
+        if not self.guarded:
+            return self.attempt(c, lhs, rhs, backend)
+        first = self._recipe_on(backend, c, lhs, rhs)
+        code = widened(first.code, first.precision, first.terms, first.direct)
+        second = dataclasses.replace(first, code=code, sharp=True)
+        # The listing names the backend of the first attempt, so the second asks a copy.
+        later = LaterStages(second, copy.copy(backend), self.marks)
+        result = self.attempt(c, lhs, rhs, backend)
+        c, operands = _operands(c, lhs, rhs, first)
+        return later.mend(c, operands[0].values, operands[1].values, result)
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
-        """As `multiply`, but with NaN in the entries for which it would fall back to native."""
-        return self._run(c, lhs, rhs, backend, fall_back=False)
+        """The three passes, with NaN in the entries that the guard refuses at first."""
+        recipe, target = self._recipe_on(backend, c, lhs, rhs), backend.target
+        c, operands = _operands(c, lhs, rhs, recipe)
+
+        def product(c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
+            return emulate(backend.ozaki(c, recipe), lhs, rhs)
+
+        planes = recipe.code.digits * (3 if c.dtype.kind == "c" else 1)
+        tile = choose_tile(c, target, planes, traits(target.platform).workspace)
+        return by_tiles(product, c, operands[0], operands[1], tile)
 
     def _check_terms(self, terms: int) -> None:
         spec, unit = ("ozaki2", "moduli") if self.modular else ("ozaki1", "slices")
@@ -89,11 +125,6 @@ class OzakiScheme(OzakiSpec):
                 f"{spec}:{self.count} asks for {self.count} {unit}, but it takes 1 to {most}. "
                 f"Use at most {spec}:{most}, or {spec} to have the count chosen."
             )
-        if terms > MAX_TERMS:
-            raise ValueError(
-                f"Ozaki sums at most {MAX_TERMS} terms exactly, but K = {terms}. Cut the "
-                "contracted axis into pieces and add their products, or leave this site native."
-            )
         if self.modular and 0 < self.count < (fewest := fewest_moduli(terms)):
             raise ValueError(
                 f"ozaki2:{self.count} has too few moduli for K = {terms}: their product leaves "
@@ -102,36 +133,27 @@ class OzakiScheme(OzakiSpec):
             )
 
     def _recipe(self, k: Any, dtype: DTypeLike, paired: bool) -> Recipe:
-        terms = max(_terms(k), 1)
+        terms = terms_of(k)
         self._check_terms(terms)
-        if self.count:
-            code: Code = Moduli(self.count) if self.modular else Slices(self.count, terms)
-            return Recipe(code, terms, 0, self.direct, paired)
         precision = jnp.finfo(dtype).nmant + 1
         precision = min(precision, PAIR_PRECISION) if paired else precision
-        code = automatic(self.modular, precision, terms)
-        return Recipe(code, terms, precision, self.direct, paired)
+        code: Code = Moduli(self.count) if self.modular else Slices(self.count, terms)
+        code = code if self.count else automatic(self.modular, precision, terms)
+        return Recipe(code, terms, precision * self.guarded, self.direct, paired)
 
-    def _run(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, fall_back: bool
-    ) -> jax.Array:
-        target, device = backend.target, traits(backend.target.platform)
+    def _recipe_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> Recipe:
+        recipe = self._recipe(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
         wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
-        recipe = dataclasses.replace(self._recipe(c.k, c.dtype, device.pairs_float64), wide=wide)
-        operands = []
-        for side, x in enumerate((lhs, rhs)):
-            if isinstance(x, OzakiOperand):
-                c = c.grouped(side)
-                operands.append(load(x, c, side, recipe))
-            else:
-                operands.append(Operand(x))
+        return dataclasses.replace(recipe, wide=wide)
 
-        def product(c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
-            result = emulate(backend.ozaki(c, recipe), lhs, rhs)
-            return mend(c, lhs.values, rhs.values, result) if fall_back else result
 
-        tile = c.out_shape
-        if not target.partitioned and c.is_concrete:
-            planes = recipe.code.digits * (3 if c.dtype.kind == "c" else 1)
-            tile = choose_tile(c, planes, device.workspace)
-        return by_tiles(product, c, operands[0], operands[1], tile)
+def _operands(
+    c: Contraction, lhs: Any, rhs: Any, recipe: Recipe
+) -> tuple[Contraction, list[Operand]]:
+    """Both sides, and the product with the axes that they then have."""
+    operands = []
+    for side, x in enumerate((lhs, rhs)):
+        if isinstance(x, OzakiOperand):
+            c = c.grouped(side)
+        operands.append(load(x, c, side, recipe) if isinstance(x, OzakiOperand) else Operand(x))
+    return c, operands

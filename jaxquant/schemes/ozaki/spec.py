@@ -25,27 +25,28 @@ class OzakiSpec(Scheme):
     """The class methods of `OzakiScheme`."""
 
     kind = Kind.OZAKI
-    options = ("variant", "parameter")
+    options = ("variant", "parameter", "guard")
     emulates = prepares = True
 
     @classmethod
     def grammar(cls) -> str:
         counts = f"(1 to {MAX_SLICES} slices, 1 to {MAX_MODULI} moduli)"
-        return f"  ozaki | ozaki1[:slices] | ozaki2[:moduli]    {counts}"
+        return f"  ozaki | ozaki1[:slices] | ozaki2[:moduli]    {counts}, then +guard"
 
     @classmethod
     def read(cls, text: str) -> dict[str, Any] | None:
         if not text.startswith("ozaki"):
             return None
+        text, guard = text.removesuffix("+guard"), text.endswith("+guard")
         if "+" in text:
-            raise ValueError("Ozaki rounds to no format, so it takes no suffix.")
+            raise ValueError("Ozaki rounds to no format, so it takes no suffix but +guard.")
         match = re.fullmatch(r"ozaki(?:([12])(?::([1-9][0-9]{0,8}))?)?", text)
         if not match:
             raise ValueError(
                 "A count is positive and follows ozaki1 or ozaki2, with nothing after."
             )
         variant = OzakiVariant.SLICING if match[1] == "1" else OzakiVariant.MODULAR
-        return {"variant": variant, "parameter": int(match[2] or 0)}
+        return {"variant": variant, "parameter": int(match[2] or 0), "guard": guard}
 
     @classmethod
     def nearest(cls, text: str) -> str | None:
@@ -54,7 +55,7 @@ class OzakiSpec(Scheme):
             return None
         name, most = ("ozaki1", MAX_SLICES) if match[1] == "1" else ("ozaki2", MAX_MODULI)
         count = min(int(match[2] or 0), most)
-        return f"{name}:{count}" if count else name
+        return f"{name}:{count}" + "+guard" * ("+g" in text) if count else name
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:
@@ -64,16 +65,16 @@ class OzakiSpec(Scheme):
             raise ValueError(
                 f"Ozaki takes 1 to {most} {unit}, or 0 to choose, but got {p.parameter}."
             )
-        return {"variant": variant}
+        return {"variant": variant, "guard": p.guard and p.parameter > 0}
 
     @classmethod
     def spell(cls, p: Fields) -> str:
         name = "ozaki1" if p.variant is OzakiVariant.SLICING else "ozaki2"
-        return f"{name}:{p.parameter}" if p.parameter else name
+        return f"{name}:{p.parameter}" + "+guard" * p.guard if p.parameter else name
 
     @classmethod
     def price(cls, p: Fields) -> float:
-        count = p.parameter or _GUARDED[p.variant or OzakiVariant.MODULAR]
+        count = p.parameter + p.guard / 2 or _GUARDED[p.variant or OzakiVariant.MODULAR]
         return count if p.variant is OzakiVariant.MODULAR else count * (count + 1) / 2
 
     @classmethod

@@ -5,8 +5,9 @@ emulated entry.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.backends import Target
+from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction, Shape
 
 # Each tile splits its rows again. With fewer rows than this, that would outweigh the products.
 _FEWEST_ROWS = 256
+# The entries of the tiles in which the guard tries again.
+_SMALL_TILE = 512**2
 
 
 def _result_axes(c: Contraction, side: int) -> dict[int, int]:
@@ -35,13 +40,26 @@ def _narrowed(c: Contraction, tile: Shape | list[int]) -> Contraction:
     return dataclasses.replace(c, lhs_shape=lhs, rhs_shape=rhs)
 
 
-def choose_tile(c: Contraction, planes: int, budget: int) -> Shape:
+def choose_tile(c: Contraction, target: Target, planes: int, budget: int) -> Shape:
     """A tile of the result whose operands and result fit `budget` at `planes` bytes an entry."""
+    return _halved(c, target, lambda m, n, k: planes * (m * k + n * k + m * n) / budget)
+
+
+def small_tile(c: Contraction, target: Target) -> Shape:
+    """A tile that wastes little on the entries beside a refused one, and fits any workspace."""
+    entries = traits(target.platform).workspace // (96 if c.dtype.kind == "c" else 32)
+    return _halved(c, target, lambda m, n, k: max(m * n / _SMALL_TILE, (m + n) * k / entries))
+
+
+def _halved(c: Contraction, target: Target, share: Callable[[int, int, int], float]) -> Shape:
+    """Halves the result until the `share`s of its matrices, by M, N and K, add up to 1 or less."""
+    if target.partitioned or not c.is_concrete:
+        return c.out_shape
     tile = list(c.out_shape)
     while True:
         part = _narrowed(c, tile)
         (batch, m, k), n = part.matrix_shape(0), part.matrix_shape(1)[1]
-        if planes * batch * (m * k + n * k + m * n) <= budget:
+        if batch * share(m, n, k) <= 1:
             return tuple(tile)
         if batch > 1:
             axes = list(range(len(c.batch(0))))
@@ -53,16 +71,33 @@ def choose_tile(c: Contraction, planes: int, budget: int) -> Shape:
         tile[axis] = -(-tile[axis] // 2)
 
 
+def zeros_like_all(arrays: Sequence[jax.Array], dtype: Any, shape: Shape) -> jax.Array:
+    """Zeros to start a loop's carry: inside a shard_map, they vary as all of `arrays` do."""
+    return functools.reduce(jnp.add, (lax.full_like(x, 0, dtype, shape) for x in arrays))
+
+
 def by_tiles(
-    product: Callable[[Contraction, Any, Any], jax.Array],
+    product: Callable[..., jax.Array],
     c: Contraction,
     lhs: Any,
     rhs: Any,
     tile: Shape,
+    given: Sequence[jax.Array] = (),
+    needed: Callable[[jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
-    """Runs `product` on each tile. Operands are pytrees whose arrays end with the side's axes."""
+    """Runs `product(c, lhs, rhs, *given)` on each tile.
+
+    Args:
+        product: Gives one tile of the result.
+        c: The whole product.
+        lhs: A pytree whose arrays end with that side's axes.
+        rhs: The same.
+        tile: A tile's shape.
+        given: Arrays of the result's shape, which are cut as it is.
+        needed: If this is false of a tile of the first given array, that tile is the result.
+    """
     if tile == c.out_shape:
-        return product(c, lhs, rhs)
+        return product(c, lhs, rhs, *given)
     grid = [-(-size // step) for size, step in zip(c.out_shape, tile, strict=True)]
     # The last tile along an axis overlaps its neighbour rather than the edge.
     corners = np.minimum(
@@ -80,9 +115,13 @@ def by_tiles(
         return jax.tree.map(piece, operand)
 
     def fill(result: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
-        part = product(_narrowed(c, tile), cut(lhs, 0, corner), cut(rhs, 1, corner))
+        parts = [lax.dynamic_slice(x, tuple(corner), tile) for x in given]
+
+        def compute() -> jax.Array:
+            return product(_narrowed(c, tile), cut(lhs, 0, corner), cut(rhs, 1, corner), *parts)
+
+        part = lax.cond(needed(parts[0]), compute, lambda: parts[0]) if needed else compute()
         return lax.dynamic_update_slice(result, part, tuple(corner)), None
 
-    # Inside a shard_map, a loop's carry must start out varying as its operands do.
-    zeros = (lax.full_like(jax.tree.leaves(x)[0], 0, c.dtype, c.out_shape) for x in (lhs, rhs))
-    return lax.scan(fill, jnp.add(*zeros), corners)[0]
+    arrays = [jax.tree.leaves(x)[0] for x in (lhs, rhs, *given)]
+    return lax.scan(fill, zeros_like_all(arrays, c.dtype, c.out_shape), corners)[0]

@@ -11,7 +11,9 @@ from jax import lax
 
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
-from jaxquant.schemes.ozaki import OzakiScheme
+from benchmarks.ozaki_structured import from_files, structured
+from jaxquant.schemes.ozaki import OzakiScheme, tiles
+from jaxquant.schemes.ozaki.stages import Stage
 from tests.schemes.ozaki.common import (
     assert_bounded,
     assert_bounded_or_native,
@@ -167,7 +169,7 @@ def test_the_guard_works_under_vmap_and_grad():
 def test_the_native_product_is_behind_a_branch_on_the_device():
     x = jax.ShapeDtypeStruct((4, 8, LONG), np.float64)
     text = jax.jit(jax.vmap(lambda x: matmul("ozaki")(x, x.T))).lower(x).as_text()
-    before, branches = text.split("stablehlo.case")
+    before, branches = text.split("stablehlo.case", 1)
     assert "f64" not in "".join(line for line in before.splitlines() if "dot_general" in line)
     assert "callback" not in text and "dot_general" in branches
 
@@ -180,6 +182,83 @@ def test_extreme_exponents_are_bounded_or_native():
     assert_bounded_or_native(np.asarray(matmul("ozaki")(lhs, rhs)), lhs, rhs)
 
 
+def stages(lhs, rhs, modular=True, count=0, direct=False):
+    """The product, and the stage that gave each entry."""
+    schemes = (OzakiScheme(modular, count, direct, True, marks) for marks in (False, True))
+    return [np.asarray(scheme_matmul(scheme, "multiply")(lhs, rhs)) for scheme in schemes]
+
+
+def test_structured_matrices_are_emulated_within_the_bound():
+    for name, lhs, rhs in structured(256):
+        result, stage = stages(lhs, rhs)
+        assert (stage != Stage.FIRST).any(), f"{name} is too easy"
+        assert (stage == Stage.BALANCED).all() == ("D⁻¹" in name)
+        assert (stage != Stage.NATIVE).all(), name
+        assert_bounded(result[::51, ::51], lhs[::51], rhs[:, ::51])
+        if name == "dense × diagonal":
+            np.testing.assert_array_equal(result, lhs * np.diag(rhs))
+
+
+@pytest.mark.slow
+def test_bcsstk13_squared_is_emulated(shared):
+    (x,) = (x for name, x, _ in from_files(shared / "data/matrices") if "bcsstk13" in name)
+    (site,) = jq.fallbacks(matmul("ozaki"), "ozaki", x[::4], x[:, ::4])
+    assert site.native < site.entries / 100 < site.widened + site.balanced
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "direct"),
+    [
+        ("float64", LONG, False),
+        pytest.param("complex64", SHORT, False, marks=pytest.mark.slow),
+        pytest.param("float32", LONG, True, marks=pytest.mark.slow),
+    ],
+)
+def test_whatever_a_later_stage_accepts_is_within_the_bound(dtype, k, direct):
+    dtype, seen = jnp.dtype(dtype), set()
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        lhs, rhs = hostile(rng, dtype, (ROWS, k), 1), hostile(rng, dtype, (k, ROWS), 0)
+        if seed % 2:
+            scales = (2.0 ** rng.integers(-30, 1, (2, k))).astype(dtype)
+            lhs, rhs = lhs * scales[0], rhs * scales[1][:, None]
+        if direct:  # It takes subnormals for zero, as the device's comparisons do.
+            lhs, rhs = (np.where(abs(x) < jnp.finfo(dtype).tiny, 0, x) for x in (lhs, rhs))
+        result, stage = (x[:16, :16] for x in stages(lhs, rhs, not direct, 0, direct))
+        errors = Exact(lhs[:16], rhs[:, :16]).error(result)
+        assert np.all(errors[stage != Stage.NATIVE] <= bound(k, dtype))
+        seen |= set(stage.real.flat)
+    assert seen == set(Stage)
+
+
+def test_a_count_may_be_guarded():
+    assert str(jq.ContractionPrecision.parse("ozaki1:9+guard")) == "ozaki1:9+guard"
+    assert jq.ContractionPrecision.parse("ozaki+guard") == jq.ContractionPrecision.parse("ozaki")
+    _, lhs, rhs = next(structured(256))
+    (site,) = jq.fallbacks(jnp.matmul, "ozaki2:20+guard", lhs, rhs)
+    assert (site.widened, site.balanced, site.native) == (0, 0, 0)
+
+
+@pytest.mark.slow
+def test_only_the_tile_of_a_hard_entry_is_done_again(monkeypatch):
+    monkeypatch.setattr(tiles, "_SMALL_TILE", 1)
+    monkeypatch.setattr(tiles, "_FEWEST_ROWS", 8)
+    lhs, rhs = operands("normal", 40, LONG, 32, np.float32)
+    lhs[23, 0], rhs[:, 30] = np.inf, np.nan
+    natives, native = [], jq.schemes.ozaki.stages._native
+
+    def counted(c, lhs, rhs):
+        jax.debug.callback(lambda: natives.append(c.out_shape))
+        return native(c, lhs, rhs)
+
+    monkeypatch.setattr("jaxquant.schemes.ozaki.stages._native", counted)
+    result = np.asarray(scheme_matmul(OzakiScheme(True, 0, False), "multiply")(lhs, rhs))
+    jax.effects_barrier()
+    assert natives == [(10, 8)] * 7, "one row and one column of the sixteen tiles"
+    np.testing.assert_array_equal(np.isfinite(result), np.isfinite(jnp.matmul(lhs, rhs)))
+    assert_bounded(result[20:23, :30], lhs[20:23], rhs[:, :30])
+
+
 def test_fallbacks_are_counted_at_each_site_and_step():
     def steps(rows, vector):
         with jax.named_scope("loop"):
@@ -188,9 +267,9 @@ def test_fallbacks_are_counted_at_each_site_and_step():
             return results @ results.T
 
     rows = np.ones((3, 2, 3))
-    rows[0, 0] = rows[2, 0] = rows[2, 1] = [2.0**90, 3, 0]
+    rows[0, 0] = rows[2, 0] = rows[2, 1] = [2.0**200, 3, 0]
     plan = {"fixed*": "native", "*": "ozaki"}
-    report = jq.fallbacks(steps, plan, rows, np.array([0, 5, 2.0**90]))
+    report = jq.fallbacks(steps, plan, rows, np.array([0, 5, 2.0**200]))
     (site,) = report
     assert (site.products, site.fell_back, site.entries, site.native) == (3, 2, 6, 3)
     assert report.native == 3 and site.name.startswith("loop") and "3 of 6" in repr(report)
@@ -200,7 +279,7 @@ def test_fallbacks_are_counted_at_each_site_and_step():
     ("fn", "spec", "remedy"),
     [
         (jnp.matmul, "ozaki2:8", "with no count"),
-        (matmul("ozaki"), "ozaki", "without with_precision"),
+        (lambda a, b: matmul("ozaki")(a, b), "ozaki", "without with_precision"),
     ],
 )
 def test_fallbacks_never_report_none_by_mistake(fn, spec, remedy):

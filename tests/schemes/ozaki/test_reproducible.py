@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from jaxquant.backends import Target
 from jaxquant.backends.traits import TRAITS
 from jaxquant.contraction import Contraction
 from jaxquant.schemes.ozaki import OzakiScheme, tiles
@@ -79,5 +80,5 @@ def test_workspace_stays_bounded(x64):
 def test_tiles_take_whole_batches_apart_first():
     dims = (((2,), (1,)), ((0,), (0,)))
     c = Contraction((64, 1024, 512), (64, 512, 1024), dims, np.dtype("float32"))
-    assert tiles.choose_tile(c, 8, 2**26) == (4, 1024, 1024)
-    assert tiles.choose_tile(c, 8, 1) == (1, 256, 256)
+    assert tiles.choose_tile(c, Target("cpu"), 8, 2**26) == (4, 1024, 1024)
+    assert tiles.choose_tile(c, Target("cpu"), 8, 1) == (1, 256, 256)

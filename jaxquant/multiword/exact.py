@@ -1,0 +1,116 @@
+"""Floats as integers, and sums of any width rounded once, for correctly rounded products.
+
+Floats are read and written through their bits, so subnormals count whatever the device does with
+them. A sum is given as signed 48-bit *digits* in int64, least significant first, and only its
+leading bits are kept, so its width need not be known when the program is compiled.
+
+    >>> with jax.enable_x64(True):
+    ...     total = Leading(jnp.int64(0), jnp.int32(0))
+    ...     for digit, position in (1, -200), (2**24 + 1, 0):  # Just above a tie.
+    ...         total = total.push(jnp.int64(digit), jnp.int32(position))
+    ...     int(total.rounded(jnp.float32)) - 2**24
+    2
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+DIGIT_BITS = 48
+# Beyond every exponent, and small enough to add.
+FAR = 2**20
+_KEPT_BITS = 61
+
+
+class Binary(NamedTuple):
+    """The float `±mantissa * 2**exponent`. Infinities and NaN have a mantissa of 0."""
+
+    negative: jax.Array
+    mantissa: jax.Array
+    exponent: jax.Array
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "Binary":
+        info = jnp.finfo(x.dtype)
+        bits = lax.bitcast_convert_type(x, np.dtype(f"uint{info.bits}"))
+        bits = bits.astype(np.dtype(f"uint{max(info.bits, 32)}"))
+        field, fraction = (bits >> info.nmant) & (2**info.nexp - 1), bits & (2**info.nmant - 1)
+        mantissa = jnp.where(field > 0, fraction | 2**info.nmant, fraction)
+        mantissa = jnp.where(field == 2**info.nexp - 1, jnp.zeros_like(mantissa), mantissa)
+        exponent = jnp.maximum(field.astype(jnp.int32), 1) + (info.minexp - info.nmant - 1)
+        return cls(bits >> (info.bits - 1) > 0, mantissa, exponent)
+
+    @property
+    def top(self) -> jax.Array:
+        """The position above the highest bit that is set; `-FAR` for zero."""
+        length = 8 * self.mantissa.dtype.itemsize - lax.clz(self.mantissa).astype(jnp.int32)
+        return jnp.where(self.mantissa > 0, self.exponent + length, np.int32(-FAR))
+
+    @property
+    def bottom(self) -> jax.Array:
+        """The position of the lowest bit that is set; `FAR` for zero."""
+        zeros = lax.population_count(~self.mantissa & (self.mantissa - 1)).astype(jnp.int32)
+        return jnp.where(self.mantissa > 0, self.exponent + zeros, np.int32(FAR))
+
+    def window(self, position: jax.Array, bits: int) -> jax.Array:
+        """So many bits from `position` up, with the sign: int32, or int64 if over 31."""
+        mantissa = self.mantissa.astype(jnp.uint64) if bits > 31 else self.mantissa
+        shift = position - self.exponent
+        # As unsigned, a negative count is beyond the width, and such a shift gives 0.
+        moved = (mantissa >> shift.astype(mantissa.dtype)) | (
+            mantissa << (-shift).astype(mantissa.dtype)
+        )
+        size = (moved & (2**bits - 1)).astype(jnp.int64 if bits > 31 else jnp.int32)
+        return jnp.where(self.negative, -size, size)
+
+
+def _length(x: jax.Array) -> jax.Array:
+    return 64 - lax.clz(jnp.abs(x))
+
+
+class Leading(NamedTuple):
+    """A sum as `bits * 2**exponent`, rounded to odd: the last bit is set if any was dropped.
+
+    Unless it is 0, `bits` has at least 59 of them. That is more than two beyond any float's, so
+    rounding it to nearest is rounding the sum itself.
+    """
+
+    bits: jax.Array
+    exponent: jax.Array
+
+    def push(self, digit: jax.Array, position: jax.Array) -> "Leading":
+        """Adds `digit * 2**position`, where the sum so far is at most about `2**(position - 1)`."""
+        room = _KEPT_BITS - _length(digit)
+        exponent = position - room.astype(jnp.int32)
+        drop = jnp.clip(exponent - self.exponent, 0, 63).astype(jnp.int64)
+        kept = self.bits >> drop
+        bits = (digit << room) + (kept | (kept << drop != self.bits).astype(jnp.int64))
+        return Leading(
+            jnp.where(digit == 0, self.bits, bits), jnp.where(digit == 0, self.exponent, exponent)
+        )
+
+    def rounded(self, dtype: DTypeLike) -> jax.Array:
+        """The nearest float, ties to even, with gradual underflow, and infinity on overflow."""
+        info, size = jnp.finfo(dtype), jnp.abs(self.bits)
+        smallest, infinite = info.minexp - info.nmant, 2**info.nexp - 1
+        last = jnp.maximum(self.exponent + _length(size) - (info.nmant + 1), smallest)
+        drop = jnp.clip(last - self.exponent, 1, 63)
+        mantissa = (size + ((1 << (drop - 1)) - 1) + ((size >> drop) & 1)) >> drop
+        # The mantissa's leading bit, and any carry out of it, add to the exponent's field.
+        field = jnp.minimum(last - smallest, infinite).astype(jnp.uint64)
+        bits = (field << info.nmant) + mantissa.astype(jnp.uint64)
+        bits = jnp.where(size == 0, np.uint64(0), jnp.minimum(bits, infinite << info.nmant))
+        bits |= (self.bits < 0).astype(jnp.uint64) << (info.bits - 1)
+        return lax.bitcast_convert_type(bits.astype(np.dtype(f"uint{info.bits}")), dtype)
+
+
+def stand_in(x: jax.Array) -> jax.Array:
+    """A float32 that acts as `x` does on infinities and NaN: its sign, if it is finite."""
+    binary = Binary.of(x)
+    size = (binary.mantissa > 0).astype(jnp.float32)
+    sign = jnp.where(binary.negative, -size, size)
+    return jnp.where(jnp.isfinite(x), sign, x.astype(jnp.float32))

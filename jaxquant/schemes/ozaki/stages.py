@@ -1,0 +1,94 @@
+"""What the guard does with the entries that its first attempt refused, which are NaN.
+
+Each tile that has one is balanced along K and multiplied again, with more planes and a sharper
+bound. Only if some entry is still refused is that tile computed natively.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.backends import Selector
+from jaxquant.contraction import Contraction
+from jaxquant.multiword import Recipe
+from jaxquant.schemes.ozaki.balance import balanced
+from jaxquant.schemes.ozaki.operands import Operand
+from jaxquant.schemes.ozaki.product import emulate
+from jaxquant.schemes.ozaki.tiles import by_tiles, small_tile
+
+
+class Stage(enum.IntEnum):
+    """Where an entry's value comes from."""
+
+    FIRST = 0
+    WIDENED = 1
+    BALANCED = 2
+    NATIVE = 3
+
+
+def _refused(result: jax.Array) -> jax.Array:
+    return jnp.isnan(result).any()
+
+
+def _if_refused(mend: Callable[[jax.Array], jax.Array], result: jax.Array) -> jax.Array:
+    # Without the barrier, XLA joins the digits twice: for the test and for the result.
+    result = lax.optimization_barrier(result)
+    return lax.cond(_refused(result), mend, lambda result: result, result)
+
+
+def _native(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    common = np.dtype(jnp.promote_types(lhs.dtype, rhs.dtype))
+    return lax.dot_general(
+        lhs.astype(common),
+        rhs.astype(common),
+        c.dimension_numbers,
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=c.dtype if c.dtype.itemsize > common.itemsize else None,
+    ).astype(c.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LaterStages:
+    """The second attempt, and the native product.
+
+    Attributes:
+        recipe: That of the second attempt.
+        marks: Whether to give each entry's `Stage` in place of its value.
+    """
+
+    recipe: Recipe
+    backend: Selector
+    marks: bool = False
+
+    def mend(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
+        """The product, given the first attempt."""
+        tile = small_tile(c, self.backend.target)
+
+        def tiles(result: jax.Array) -> jax.Array:
+            return by_tiles(self.tile, c, lhs, rhs, tile, (result,), needed=_refused)
+
+        return _if_refused(tiles, self._marked(first, Stage.FIRST))
+
+    def tile(
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array | None = None
+    ) -> jax.Array:
+        """One tile, given its first attempt if there was one."""
+        *operands, moved = balanced(c, lhs, rhs, self.recipe)
+        result = emulate(self.backend.ozaki(c, self.recipe), *map(Operand, operands))
+        result = self._marked(result, jnp.where(moved, Stage.BALANCED, Stage.WIDENED))
+        if first is not None:
+            result = jnp.where(jnp.isnan(first), result, first)
+        return _if_refused(functools.partial(self._fall_back, c, lhs, rhs), result)
+
+    def _fall_back(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, x: jax.Array) -> jax.Array:
+        native = jnp.full_like(x, Stage.NATIVE) if self.marks else _native(c, lhs, rhs)
+        return jnp.where(jnp.isnan(x), native, x)
+
+    def _marked(self, x: jax.Array, stage: jax.Array | int) -> jax.Array:
+        return jnp.where(jnp.isnan(x), x, jnp.asarray(stage, x.dtype)) if self.marks else x
