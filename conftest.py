@@ -1,5 +1,7 @@
 """Settings that the tests and the docstring examples share."""
 
+import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -8,6 +10,9 @@ import pytest
 
 from tests.partners import partners_of
 
+# What `tune` found on this machine must not decide what the tests run.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["JAXQUANT_CACHE"] = os.path.join(_CACHE.name, "cache")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -1,13 +1,11 @@
 """Speed on a GPU or TPU against the vendor's own products, with preparation included.
 
 python -m benchmarks.accelerator --json h100.json
-python -m benchmarks.accelerator --sweep --json tiles.json
 """
 
 import argparse
 import functools
 import importlib
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,13 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxquant as jq
 from benchmarks.comparison import Candidate
 from benchmarks.timing import Row, installed, publish, race
-from jaxquant.backends import Dispatcher, Target
-from jaxquant.backends.workloads import workloads
+from jaxquant.backends.devices import default_target
 
 # Calls in one sample. They are queued together, so that waiting for the device is paid once.
 CALLS = 8
@@ -29,7 +25,12 @@ CALLS = 8
 # (precision, dtype, M, K, N, whether the weights are prepared, the speedup aimed at on an H100)
 TABLE = [
     *[(spec, "bfloat16", 8192, 8192, 8192, False, 1.5) for spec in ("int8", "fp8")],
-    *[("w=int4/128", "bfloat16", m, 8192, 28672, True, 2.5) for m in (1, 4, 16)],
+    *[("w=int4/128", "bfloat16", m, 8192, 28672, True, 3) for m in (1, 4, 16)],
+    *[
+        (spec, "bfloat16", m, 8192, n, True, aim)
+        for spec in ("w=int8", "int8/128", "mxfp4", "w=nf4")
+        for m, n, aim in ((1, 28672, 1.5), (8192, 8192, 0.85))
+    ],
     ("ozaki", "float64", 8192, 8192, 8192, False, 1.3),
     ("ozaki", "float64", 16384, 16384, 16384, False, 1.5),
     ("ozaki", "float32", 8192, 8192, 8192, False, 2.4),
@@ -117,52 +118,9 @@ def table(shrink: int, only: str) -> Iterator[Row]:
         yield from rows
 
 
-def tile_choices(platform: str, few_rows: bool) -> list[Any]:
-    if platform == "tpu":
-        from jaxquant.backends.pallas.tpu import Tiles as TpuTiles
-
-        sizes = 512, 1024, 2048
-        return [TpuTiles(*t) for t in itertools.product([128] if few_rows else sizes, sizes, sizes)]
-    from jaxquant.backends.pallas.hopper import Tiles
-
-    if few_rows:
-        return [Tiles(*t) for t in itertools.product((64, 128, 192, 256), (8, 16), (4, 8, 16))]
-    return [Tiles(*t) for t in itertools.product([128], (128, 192, 256), (3, 8), (4, 8, 16))]
-
-
-def sweep(target: Target, choice: str, size: int, only: str) -> Iterator[Row]:
-    """Times each product with other tiles, beside the tiles that it chooses."""
-    for work in workloads(size, size, size, float64=False):
-        if not work.products or only not in work.name:
-            continue
-        print(f"Sweeping {work.name}", file=sys.stderr)
-        rng = np.random.default_rng(0)
-        arrays = jax.device_put([x.draw(rng) for x in work.inputs])
-        candidates = {"XLA": queued(jax.jit(work.on(Dispatcher("xla", target))), *arrays)}
-        few_rows = work.contraction.lhs_shape[1] <= 16
-        for tiles in [None, *tile_choices(target.platform, few_rows)]:
-            name = str(tiles or "chosen")
-            try:
-                function = jax.jit(work.on(Dispatcher(choice, target, tiles)))
-                candidates[name] = queued(function.lower(*arrays).compile(), *arrays)
-            except (ValueError, jax.errors.JaxRuntimeError) as error:
-                if tiles is None:
-                    raise
-                yield {"work": work.name, "tiles": name, "refused": str(error).splitlines()[0][:80]}
-        timings = race(candidates, rounds=3)
-        for name, timing in sorted(timings.items(), key=lambda item: item[1].median):
-            yield {
-                "work": work.name,
-                "tiles": name,
-                "ms": timing.median / CALLS * 1e3,
-                "speed-up": timing.speedup_over(timings["chosen"]),
-            }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", metavar="PATH", default="accelerator.json")
-    parser.add_argument("--sweep", action="store_true", help="time each kernel with other tiles")
     parser.add_argument("--only", default="", metavar="TEXT", help="work whose name contains TEXT")
     parser.add_argument(
         "--shrink", type=int, default=1, choices=[2**i for i in range(7)], help="divide all sizes"
@@ -170,16 +128,9 @@ def main() -> None:
     args = parser.parse_args()
     # Leave PyTorch some of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = jax.local_devices()[0]
-    target = Target({"gpu": "cuda"}.get(device.platform, device.platform), device.device_kind)
-    if target.platform == "cpu" and args.shrink == 1:
+    if default_target().one_cpu and args.shrink == 1:
         sys.exit("There is no GPU or TPU here. To try the benchmark on a CPU, add --shrink 64.")
-    if not args.sweep:
-        rows = list(table(args.shrink, args.only))
-    elif obstacle := Dispatcher("pallas", target).obstacle:
-        sys.exit(f"There are no tiles to sweep: {obstacle}.")
-    else:
-        rows = list(sweep(target, "pallas", 8192 // args.shrink, args.only))
+    rows = list(table(args.shrink, args.only))
     if not rows:
         sys.exit(f"No work has {args.only!r} in its name.")
     publish(rows, args.json)

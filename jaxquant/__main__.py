@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxquant.cli import check, inspect, tour
+from jaxquant.cli import check, inspect, tour, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     tour.add_arguments(parser)
     parser.set_defaults(run=tour.run)
     commands = parser.add_subparsers(title="other commands")
-    for name, command in (("check", check), ("inspect", inspect)):
+    for name, command in (("check", check), ("tune", tune), ("inspect", inspect)):
         summary = (command.__doc__ or "").partition("\n")[0]
         own = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_arguments(own)

@@ -1,7 +1,6 @@
 """The backends, and the choice between them."""
 
 from jaxquant.backends.base import Target
-from jaxquant.backends.dispatch import Dispatcher
 from jaxquant.backends.select import Selector, choices
 
-__all__ = ["Dispatcher", "Selector", "Target", "choices"]
+__all__ = ["Selector", "Target", "choices"]

@@ -7,7 +7,7 @@ operand or result is empty.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 
@@ -123,3 +123,14 @@ class Backend(Protocol):
 
     def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Any:
         """An `xla.ozaki.Passes` for an emulated product, or `Declined`."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A backend whose kernels can be cut up in several ways, between which `tune` chooses."""
+
+    def tilings(self, rows: int) -> list[tuple[int, ...]]:
+        """Those worth trying for a product with this many rows."""
+
+    def tiled(self, tiles: tuple[int, ...]) -> Backend:
+        """The same backend, with one of them in place of its own."""

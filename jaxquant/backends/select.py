@@ -12,6 +12,8 @@ import jax
 from jaxquant.backends.base import Backend, Declined, Floats, Operand, Quantized, Target
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Hopper, Tpu
+from jaxquant.backends.tuning import trust
+from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.xla import Xla
 from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import Contraction
@@ -24,13 +26,15 @@ BACKENDS: tuple[Any, ...] = (
     Xla(),
 )
 
-_PALLAS = {"gpu": Hopper, "tpu": Tpu}
+SIMULATED = {"gpu": Hopper, "tpu": Tpu}
+# A timing stands for matrices down to this many times smaller, and must show a clear loss.
+_REACH, _CLEARLY_SLOWER = 16, 0.95
 
 
 def choices() -> tuple[str, ...]:
     """What `Plan.backend` may be."""
-    named = (backend.name for backend in BACKENDS[:-1] if backend.name not in _PALLAS)
-    return "auto", "xla", "pallas", *(f"interpret:{name}" for name in _PALLAS), *named
+    named = (backend.name for backend in BACKENDS[:-1] if backend.name not in SIMULATED)
+    return "auto", "xla", "pallas", *(f"interpret:{name}" for name in SIMULATED), *named
 
 
 def candidates(choice: str, target: Target) -> list[Backend]:
@@ -43,7 +47,7 @@ def candidates(choice: str, target: Target) -> list[Backend]:
         return [backend for backend in BACKENDS[:-1] if backend.name not in others]
     if choice == "pallas" or choice.startswith("interpret:"):
         simulated = choice.partition(":")[2]
-        pallas: Any = _PALLAS.get(simulated or family, Hopper)
+        pallas: Any = SIMULATED.get(simulated or family, Hopper)
         return [pallas(insist=True, interpret=bool(simulated))]
     return [backend for backend in BACKENDS[:-1] if backend.name == choice]
 
@@ -52,8 +56,8 @@ class Selector:
     """What a scheme is handed for one contraction: it gives each job to the first that accepts.
 
     Args:
-        choice: One of `choices()`. "auto" tries all backends, and passes over a kernel that says
-            it is slower. The others try one backend, whatever its speed, and then XLA.
+        choice: One of `choices()`. "auto" tries all backends, and passes over a kernel that is
+            slower or fails its check. The others try one backend as it is, and then XLA.
         target: What the program is being lowered for.
 
     Attributes:
@@ -81,7 +85,8 @@ class Selector:
 
     def quantize(self, c: Contraction, side: int, x: Floats) -> Quantized:
         """Rounds one side of `c`."""
-        _, kernel, _ = self._first(lambda backend: backend.quantizer(c, side, x, self.target))
+        case = Case.quantizer(c, side, x)
+        _, kernel, _ = self._first(case, lambda backend: backend.quantizer(c, side, x, self.target))
         return kernel.run(x)
 
     def draw(self, c: Contraction, side: int, x: Floats, key: jax.Array) -> Quantized:
@@ -90,25 +95,38 @@ class Selector:
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
-        return self._choose(lambda backend: backend.matmul(c, lhs, rhs, self.target)).run(lhs, rhs)
+        case = Case.product(c, lhs, rhs)
+        kernel = self._choose(case, lambda backend: backend.matmul(c, lhs, rhs, self.target))
+        return kernel.run(lhs, rhs)
 
     def ozaki(self, c: Contraction, recipe: Recipe) -> Passes:
         """The passes of an emulated product."""
-        return self._choose(lambda backend: backend.ozaki(c, recipe, self.target))
+        case = Case.ozaki(c, recipe)
+        return self._choose(case, lambda backend: backend.ozaki(c, recipe, self.target))
 
-    def _choose(self, ask: Callable[[Backend], Any]) -> Any:
-        self.name, answer, self.passed_over = self._first(ask)
+    def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
+        self.name, answer, self.passed_over = self._first(case, ask)
         self.note = answer.note
         return answer
 
-    def _first(self, ask: Callable[[Backend], Any]) -> tuple[str, Any, dict[str, str]]:
-        reasons = {}
-        for backend in self._backends:
+    def _first(self, case: Case, ask: Callable[[Backend], Any]) -> tuple[str, Any, dict[str, str]]:
+        reasons: dict[str, str] = {}
+        for backend in self._backends[:-1]:
             answer = ask(backend)
-            if isinstance(answer, Declined):
-                reasons[backend.name] = answer.reason
-            elif answer.slower and self.choice == "auto":
-                reasons[backend.name] = answer.slower
-            else:
+            if self.choice == "auto" and not isinstance(answer, Declined):
+                answer = self._vetted(backend, case, ask, answer)
+            if not isinstance(answer, Declined):
                 return backend.name, answer, reasons
-        raise AssertionError(f"The last backend must accept everything: {reasons}.")
+            reasons[backend.name] = answer.reason
+        return self._backends[-1].name, ask(self._backends[-1]), reasons
+
+    def _vetted(self, backend: Any, case: Case, ask: Callable[[Backend], Any], answer: Any) -> Any:
+        """What "auto" makes of a kernel: a timing on this device overrules the backend's guess."""
+        record = trust.record_for(backend, case, self.target, wanted=not answer.slower)
+        if record and record.fault:
+            return Declined(f"it has not passed its check: {record.fault}")
+        if record and 0 < record.size <= _REACH * case.size:
+            if record.speedup < (1 if answer.slower else _CLEARLY_SLOWER):
+                return Declined(f"it was timed at {record.speedup:.2f} of XLA's speed")
+            return ask(backend.tiled(record.tiles)) if record.tiles else answer
+        return Declined(answer.slower) if answer.slower else answer

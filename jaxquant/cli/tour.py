@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.devices import default_target
+from jaxquant.backends.tuning.cases import usual_size
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.timing import race
@@ -82,7 +83,7 @@ def _compare(dtype: str, shape: tuple[int, int, int], specs: Sequence[str], prep
 
 
 def run(args: argparse.Namespace) -> int:
-    size = (1024 if default_target().one_cpu else 4096) if args.size is None else args.size
+    size = usual_size(default_target()) // 2 if args.size is None else args.size
     if size < 1:
         raise ValueError(f"--size must be at least 1, but is {size}.")
     parsed = {spec: ContractionPrecision.parse(spec) for spec in args.spec or _PREPARED}

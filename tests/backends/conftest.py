@@ -1,7 +1,8 @@
 import jax
 import pytest
 
-from jaxquant.backends import Dispatcher, Target
+from jaxquant.backends import Target, select
+from jaxquant.backends.xla.blocks import Products
 
 
 @pytest.fixture(params=["xla", "interpret:gpu", "interpret:tpu"])
@@ -15,11 +16,14 @@ def choice(request):
 def call(choice, capfd):
     """Makes one backend call as a lowering rule would, and insists that a kernel made it."""
 
-    def make(name, c, *args, kernel=True, tiles=None):
-        backend = Dispatcher(choice, Target("cpu"), tiles)
+    def make(name, c, *args, tiles=()):
+        products = Products(Target("cpu"))
+        for backend in select.candidates(choice, Target("cpu")):
+            products = backend.tiled(tiles).kernels(Target("cpu"))
         with jax.enable_x64(True):
-            result = jax.device_get(jax.jit(lambda: getattr(backend, name)(c, *args))())
-        assert (name in backend.used) == (kernel and choice != "xla")
+            traced = jax.jit(lambda: getattr(products, name)(c, *args)).trace()
+            result = jax.device_get(traced.lower().compile()())
+        assert ("callback" in str(traced.jaxpr)) == (choice != "xla")
         # Some versions of the interpreters report a race only by printing it.
         assert "RACE DETECTED" not in "".join(capfd.readouterr())
         return result

@@ -1,6 +1,8 @@
-"""One suite for all three backends. The oracles are NumPy's int64 and float64, and fractions."""
+"""The products of plain arrays, on XLA and both interpreters.
 
-import importlib
+The oracles are NumPy's int64 and float64, and fractions.
+"""
+
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -31,14 +33,7 @@ def product(lhs, rhs):
 
 def small_tiles(choice, rows=128, columns=128):
     """Tiles that make a small product take several, with a ragged last one."""
-    if choice == "xla":
-        return None
-    device = importlib.import_module(
-        "jaxquant.backends.pallas." + choice[-3:].replace("gpu", "hopper")
-    )
-    if choice == "interpret:gpu":
-        return device.Tiles(rows, columns, stages=2, band=2)
-    return device.Tiles(rows, columns, terms=128)
+    return (rows, columns, 2, 2) if choice == "interpret:gpu" else (rows, columns, 128)
 
 
 def assert_close(got, lhs, rhs, roundings):
@@ -106,11 +101,6 @@ def test_fp8_scaled_dot(call, m, types):
     steps = Step(left, np.ones_like(left)), Step(right, np.ones_like(right))
     got = call("scaled_dot", c, lhs, rhs, *steps)
     assert_close(got, lhs * left.astype(np.float64), rhs * right.astype(np.float64), c.k + 2)
-
-
-def test_uint8_is_left_to_xla(call):
-    c, x = matrices(1, 2, 2, 4), np.full((1, 2, 4), 200, np.uint8)
-    np.testing.assert_array_equal(call("dot", c, x, x, kernel=False), product(x, x))
 
 
 @pytest.mark.parametrize(

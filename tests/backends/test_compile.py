@@ -1,5 +1,6 @@
 """Every kernel is really compiled for an H100 and for TPUs v5e and v6e, with no device."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -11,8 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends import Dispatcher, Target
-from jaxquant.backends.workloads import workloads
+from jaxquant.backends import Target, select
+from jaxquant.backends.base import Declined, Floats
+from jaxquant.backends.tuning import trials, trust
+from jaxquant.backends.tuning.cases import catalogue
+from jaxquant.backends.tuning.records import Record
 from tests.backends import offline
 
 pytestmark = pytest.mark.compile
@@ -42,15 +46,26 @@ AWKWARD = [
 awkward = pytest.mark.parametrize("case", AWKWARD, ids=lambda case: f"{case[0]} {case[3]}")
 
 
-def each_workload(size, float64):
-    found = list(workloads(size, size, size, float64))
-    return pytest.mark.parametrize("work", found, ids=[work.name for work in found])
+def each_case(size, platform, products_only=False):
+    """Those of `tune` that the platform's kernels take."""
+    target, found = Target(platform), []
+    [backend] = select.candidates("pallas", target)
+    for case, _ in catalogue(size, target):
+        if case.job == "product":
+            formats = (Floats(format, None) for format in case.formats)
+            if isinstance(backend.matmul(case.contraction, *formats, target), Declined):
+                continue
+        if not (products_only and case.job == "quantizer"):
+            found.append(case)
+    return pytest.mark.parametrize("case", found, ids=[case.family for case in found])
 
 
-def compile_workload(device, platform, work):
-    backend = Dispatcher("pallas", Target(platform, device.device_kind))
+def compile_case(device, platform, case, tiles=()):
+    target = Target(platform, device.device_kind)
+    [backend] = select.candidates("pallas", target)
     with jax.enable_x64(True):
-        return offline.compile_for(device, work.on(backend), *work.inputs)
+        run = functools.partial(trials.run, case, backend.tiled(tiles), target)
+        return offline.compile_for(device, run, *trials.operand_types(case))
 
 
 def compile_decorated(device, case):
@@ -76,8 +91,18 @@ def compile_on_mesh(devices, wrap):
         return jax.jit(jq.with_precision("int8")(function)).lower(*arguments).compile().as_text()
 
 
-def operand_kind(work):
-    return {"int8": "s8", "bfloat16": "bf16"}.get(jnp.dtype(work.inputs[0].dtype).name, "e4m3")
+def operand_kind(case):
+    """The type of the matrix instructions' operands."""
+    rows, weight = map(str, case.formats)
+    if case.job == "product" and rows == "None":
+        return "bf16"
+    return "e4m3" if "fp8" in weight else "s8"
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """No kernel can be checked on a stand-in, so "auto" is told that all have passed."""
+    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Record())
 
 
 class TestHopper:
@@ -107,23 +132,24 @@ class TestHopper:
 
         return read
 
-    @each_workload(SIZE, float64=True)
-    def test_kernel(self, device, assembly, work):
-        compile_workload(device, "cuda", work)
+    @each_case(SIZE, "cuda")
+    def test_kernel(self, device, assembly, case):
+        compile_case(device, "cuda", case)
         ptx = assembly()
         assert ".target sm_90a" in ptx
         types = set(re.findall(r"wgmma\.mma_async\S*\.(\w+\.\w+)\s", ptx))
-        kind = operand_kind(work)
-        assert types == ({f"{kind}.{kind}"} if work.products else set())
+        # Hopper has no int8 product from registers for blocks under 128.
+        kind = "bf16" if case.family.startswith("int4/32") else operand_kind(case)
+        assert types == (set() if case.job == "quantizer" else {f"{kind}.{kind}"})
 
     def test_the_compiler_enforces_shared_memory(self, device, monkeypatch):
         """So the kernels that compile do fit."""
         monkeypatch.setattr(
             "jaxquant.backends.pallas.hopper.pipeline._SHARED_BYTES", 2 * SHARED_MEMORY
         )
-        work = next(w for w in workloads(SIZE, SIZE, SIZE, False) if w.call == "dot")
+        case = next(catalogue(SIZE, Target("cuda")))[0]
         with pytest.raises(ValueError, match=f"shared memory.*{SHARED_MEMORY}"):
-            compile_workload(device, "cuda", work)
+            compile_case(device, "cuda", case)
 
     @awkward
     def test_decorated(self, device, assembly, case):
@@ -131,7 +157,7 @@ class TestHopper:
         assert "wgmma.mma_async" in assembly()
 
     @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
-    def test_auto_on_a_mesh(self, wrap):
+    def test_auto_on_a_mesh(self, checked, wrap):
         program = compile_on_mesh(offline.h100_devices(), wrap)
         assert ("mosaic_gpu" in program) == wrap
         assert "all-gather" not in program
@@ -157,34 +183,32 @@ class TestTpu:
     def device(self, generation):
         return offline.tpu_devices(generation)[0]
 
-    @each_workload(SIZE, float64=False)
-    def test_kernel_fits(self, device, work):
-        program = compile_workload(device, "tpu", work).as_text()
-        [kernel] = [line for line in program.splitlines() if '"tpu_custom_call"' in line]
-        [used] = re.findall(r'"used_scoped_memory_configs":\[\{[^}]*"size":"(\d+)"', kernel)
-        assert int(used) <= VMEM
+    @each_case(SIZE, "tpu")
+    def test_kernel_fits(self, device, case):
+        program = compile_case(device, "tpu", case).as_text()
+        kernels = "".join(line for line in program.splitlines() if '"tpu_custom_call"' in line)
+        used = re.findall(r'"used_scoped_memory_configs":\[\{[^}]*"size":"(\d+)"', kernels)
+        assert used and max(map(int, used)) <= VMEM
 
-    @pytest.mark.parametrize(
-        "work", [w for w in workloads(256, 256, 256, False) if w.products], ids=lambda w: w.name
-    )
-    def test_instructions(self, device, work):
+    @each_case(256, "tpu", products_only=True)
+    def test_instructions(self, device, case):
         """Small, and in a run of their own, since libtpu then writes out every pass of all code."""
         folder = re.search(r"--xla_jf_dump_to=(\S+)", os.environ.get("LIBTPU_INIT_ARGS", ""))
         if folder is None:
             pytest.skip("needs libtpu to dump its code")
         earlier = set(Path(folder[1]).iterdir())
-        compile_workload(device, "tpu", work)
+        compile_case(device, "tpu", case)
         written = set(Path(folder[1]).glob("*product*final_bundles.txt")) - earlier
         code = "".join(path.read_text() for path in written)
         instructions = re.findall(r"vmatmul\S*", code)
-        assert instructions and all(operand_kind(work) in name for name in instructions)
+        assert instructions and all(operand_kind(case) in name for name in instructions)
 
     @awkward
     def test_decorated(self, device, case):
         assert "tpu_custom_call" in compile_decorated(device, case).as_text()
 
     @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
-    def test_auto_on_a_mesh(self, generation, wrap):
+    def test_auto_on_a_mesh(self, checked, generation, wrap):
         program = compile_on_mesh(offline.tpu_devices(generation), wrap)
         assert ("tpu_custom_call" in program) == wrap
         assert "all-gather" not in program

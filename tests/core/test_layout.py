@@ -1,6 +1,9 @@
-"""Imports point one way."""
+"""Imports point one way, and what is particular to a platform or a kind stays in one place."""
 
 import ast
+import functools
+import graphlib
+import re
 from pathlib import Path
 
 import jaxquant
@@ -24,11 +27,18 @@ LAYERS = [
     ["cli"],
     ["__main__", "__init__"],
 ]
+# The hosts of a job agree on their kernels through this. Without it they all use XLA.
+PRIVATE = {"jax._src.distributed.global_state"}
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes_of(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -44,6 +54,51 @@ def test_imports_point_downwards():
             package, _, rest = name.partition(".")
             used = rest.partition(".")[0] or "__init__"
             upward = package == "jaxquant" and used != owner and LEVEL[used] >= LEVEL[owner]
-            if upward or name.startswith("jax._src"):
+            if upward or (name.startswith("jax._src") and name not in PRIVATE):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert not wrong
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {module_of(path): path for path in ROOT.rglob("*.py")}
+
+    def source(name):
+        """`from a.b import c` reads the module a.b.c if there is one, and else a.b."""
+        return name if name in paths else name.rpartition(".")[0]
+
+    graph = {name: set(map(source, imports(path))) & set(paths) for name, path in paths.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the circle.
+
+
+def code_outside(*folders):
+    """Each node of the package's code, less docstrings, that lies outside these folders."""
+    for path in ROOT.rglob("*.py"):
+        if path.relative_to(ROOT).parts[0] not in folders:
+            nodes = nodes_of(path)
+            prose = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+            yield from ((path.relative_to(ROOT), node) for node in nodes if id(node) not in prose)
+
+
+def test_no_platform_is_named_outside_the_backends():
+    platform = re.compile(r"(\w*_)?(cpu|gpu|tpu|cuda|rocm|hopper)(_\w*)?", re.IGNORECASE)
+    wrong = [
+        f"{path}:{node.lineno} names {name}"
+        for path, node in code_outside("backends")
+        for field in ("id", "attr", "arg", "name", "value")
+        if isinstance(name := getattr(node, field, None), str) and platform.fullmatch(name)
+    ]
+    assert not wrong
+
+
+def test_nothing_outside_the_schemes_branches_on_a_kind():
+    wrong = [
+        f"{path}:{node.lineno}"
+        for path, node in code_outside("schemes")
+        if isinstance(node, (ast.Compare, ast.MatchValue))
+        and re.search(r"\bKind\.", ast.unparse(node))
+    ]
     assert not wrong

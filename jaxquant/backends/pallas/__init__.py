@@ -7,8 +7,9 @@ Declined(reason='the kernels need a TPU v5e or later, not TPU v4')
 import dataclasses
 import functools
 import importlib
+import itertools
 import re
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +34,12 @@ class Pallas:
     Attributes:
         insist: Whether a product takes the quantizer's kernel even where XLA's should be faster.
         interpret: Whether to simulate the device on the host.
-        tiles: The device's `Tiles`, to use in place of the chosen ones.
+        tiles: The fields of the device's `Tiles`, to use in place of the chosen ones.
     """
 
     insist: bool = False
     interpret: bool = False
-    tiles: Any = None
+    tiles: tuple[int, ...] = ()
 
     name: ClassVar[str]
     platform: ClassVar[str]
@@ -64,9 +65,13 @@ class Pallas:
             return Declined(f"the kernels need jax {oldest} or later, not {jax.__version__}")
         # Importing Pallas takes a while, and most programs on a CPU never need it.
         device = importlib.import_module(f"{__name__}.{self.package}")
-        launch = dataclasses.replace(device.launcher(kind, self.interpret), tiles=self.tiles)
+        tiles = device.Tiles(*self.tiles) if self.tiles else None
+        launch = dataclasses.replace(device.launcher(kind, self.interpret), tiles=tiles)
         simulated = dataclasses.replace(target, platform=self.platform)
         return Kernels(simulated, device, launch, self.insist)
+
+    def tiled(self, tiles: tuple[int, ...]) -> Self:
+        return dataclasses.replace(self, tiles=tiles)
 
     def slower(self, c: Contraction, target: Target) -> str | None:
         """Why XLA should be preferred for any kernel of this shape, if so."""
@@ -125,9 +130,19 @@ class Hopper(Pallas):
     name, platform, package = "gpu", "cuda", "hopper"
     kinds, needs, oldest_jax = r"\bG?H\d{2,3}", "a Hopper GPU", (0, 11, 2)
 
+    def tilings(self, rows: int) -> list[tuple[int, ...]]:
+        if rows > FEW_ROWS:
+            return list(itertools.product([128], (128, 192, 256), [8], (4, 8, 16)))
+        columns = max(8, 1 << (rows - 1).bit_length())
+        return list(itertools.product((64, 128, 192, 256), [columns], (4, 8)))
+
 
 class Tpu(Pallas):
     """Mosaic kernels for TPUs."""
 
     name, platform, package = "tpu", "tpu", "tpu"
     kinds, needs = r"^TPU ?v?([5-9]|\d\d)", "a TPU v5e or later"
+
+    def tilings(self, rows: int) -> list[tuple[int, ...]]:
+        heights = (512, 1024) if rows > FEW_ROWS else [FEW_ROWS]
+        return list(itertools.product(heights, (1024, 2048), (512, 1024, 2048)))

@@ -1,6 +1,6 @@
-"""The backend calls in terms of one device's kernels, and which calls those support.
+"""The products of plain arrays, in terms of one device's kernels.
 
-A device is a package, `kernels.gpu` or `kernels.tpu`. It works on (batch, rows, K) matrices of
+A device is a package, `hopper` or `tpu`. It works on (batch, rows, K) matrices of
 any size, and provides:
 
     FLOATS                      the float types that its kernels load and store
@@ -26,13 +26,8 @@ from jaxquant.backends.xla.blocks import Products
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale
 
-PRODUCTS = "dot", "scaled_dot", "block_scaled_dot", "packed_dot"
-CALLS = *PRODUCTS, "quantize_rows"
-
 # Above this many rows, a product with 4-bit weights is no longer bound by reading them.
 FEW_ROWS = 64
-# No uint8: wgmma would silently take it as signed.
-_CODES = jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2
 # The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
 _LINE, _SHORTEST_ROW = 128, 512
 _Vectors = Sequence[jax.Array]
@@ -40,7 +35,7 @@ _Vectors = Sequence[jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Kernels(Products):
-    """Makes any call of `CALLS` that it does not decline.
+    """The products of int8 and fp8 arrays, by kernels. wgmma would take uint8 as signed.
 
     It extends the reference for sums too long for int32 and results that a kernel cannot store.
     There the reference does the rest, around this class's `dot`.
@@ -49,20 +44,6 @@ class Kernels(Products):
     device: Any
     launch: Launcher
     insist: bool = True
-
-    def declines(self, call: str, c: Contraction, *args: Any) -> str | None:
-        """Why no kernel can make this call, or None if one can."""
-        if not c.is_concrete:
-            return "its shapes are symbolic"
-        if call == "quantize_rows":
-            return self.cannot_quantize(c, *args[:2])
-        if call in ("dot", "scaled_dot", "block_scaled_dot"):
-            types = args[0].dtype, args[1].dtype
-            if not all(t in _CODES for t in types) or types.count(jnp.int8) == 1:
-                return f"no kernel multiplies {types[0]} by {types[1]}"
-        if call in ("block_scaled_dot", "packed_dot") and jnp.float64 in (c.dtype, args[0].dtype):
-            return "its blocks are summed in float64"
-        return None
 
     def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
         """Why no kernel can round this side, if so."""

@@ -1,4 +1,4 @@
-"""Mosaic GPU kernels for Hopper. `kernels.pallas` lists what such a package provides."""
+"""Mosaic GPU kernels for Hopper. `pallas.kernels` lists what such a package provides."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Pallas kernels for TPU v5e and later. `kernels.pallas` lists what such a package provides."""
+"""Pallas kernels for TPU v5e and later. `pallas.kernels` lists what such a package provides."""
 
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu

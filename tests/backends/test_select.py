@@ -1,6 +1,7 @@
 """Which backend computes a product, seen through the decorator."""
 
 import argparse
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,27 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends import Dispatcher, Target
-from jaxquant.backends.workloads import workloads
+from jaxquant.backends import Selector, Target, select
+from jaxquant.backends.tuning import trust
+from jaxquant.backends.tuning.cases import Case, catalogue
+from jaxquant.backends.tuning.records import Record
+from jaxquant.backends.tuning.trials import operand_types
 from jaxquant.cli import check
 
 needs_gpu_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 H100 = "NVIDIA H100 80GB HBM3"
 
 
-def traced(choice, target, name="int8 product", size=128):
-    [work] = [w for w in workloads(size, size, 128, False) if w.name == name]
-    backend = Dispatcher(choice, target)
-    jax.eval_shape(work.on(backend), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in work.inputs))
+@pytest.fixture(autouse=True)
+def checked(monkeypatch):
+    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Record())
+
+
+def traced(choice, target, size=128, formats=("int8", "int8"), rows=None):
+    pair = tuple(name and jq.Format.parse(name) for name in formats)
+    case = Case("product", pair, np.dtype(jnp.bfloat16), rows or size, size, 512)
+    backend = Selector(choice, target)
+    jax.eval_shape(functools.partial(backend.matmul, case.contraction), *operand_types(case))
     return backend
 
 
@@ -43,8 +53,7 @@ def test_a_kernel_is_chosen(choice, target, name):
 @pytest.mark.parametrize(
     ("choice", "target", "reason"),
     [
-        ("xla", Target("cuda", H100), "XLA was chosen"),
-        ("auto", Target("cpu", "cpu"), "no kernels for cpu"),
+        ("pallas", Target("cpu", "cpu"), "no kernels for cpu"),
         ("pallas", Target("rocm", "AMD Instinct MI300X"), "no kernels for rocm"),
         ("auto", Target("cuda", "NVIDIA A100-SXM4-80GB"), "need a Hopper GPU"),
         ("pallas", Target("cuda", "NVIDIA GB200"), "need a Hopper GPU"),
@@ -64,13 +73,25 @@ def test_only_auto_leaves_tiny_products_to_xla():
 
 
 def test_a_quantizer_alone_does_not_name_the_backend():
-    backend = traced("pallas", Target("tpu"), "quantize to int8")
-    assert backend.used == {"quantize_rows"} and backend.name == "xla"
+    backend, case = Selector("pallas", Target("tpu")), catalogue(512, Target("tpu"))
+    case = next(case for case, _ in case if case.job == "quantizer")
+    quantize = functools.partial(backend.quantize, case.contraction, 0)
+    assert "pallas_call" in str(jax.make_jaxpr(quantize)(operand_types(case)[0]))
+    assert backend.name == "xla"
+
+
+def test_an_export_is_a_portable_target(monkeypatch):
+    seen = []
+    monkeypatch.setattr(select, "candidates", lambda _, target: seen.append(target.portable) or [])
+    model, x = jax.jit(jq.with_precision("int8")(jnp.inner)), jnp.ones((2, 3))
+    model.lower(x, x)
+    jax.export.export(model)(x, x)
+    assert seen == [False, True]
 
 
 def test_an_unknown_choice_is_refused():
     with pytest.raises(ValueError, match=r"no backend 'triton'.*pallas"):
-        Dispatcher("triton", Target("cuda"))
+        Selector("triton", Target("cuda"))
 
 
 def test_pallas_raises_where_no_kernel_applies():
@@ -134,18 +155,19 @@ def run_check(*words):
     return check.run(parser.parse_args(words))
 
 
-def test_check_says_when_there_is_no_accelerator(capsys):
+def test_check_says_when_there_is_no_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(select, "BACKENDS", select.BACKENDS[-1:])
     assert run_check() == 2
     assert "No kernel was checked" in capsys.readouterr().out
 
 
 def test_check_passes_a_sound_kernel_and_fails_a_broken_one(capsys, monkeypatch):
-    assert run_check("--interpret", "tpu", "--only", "int8 product") == 0
-    assert "same bits" in capsys.readouterr().out
+    assert run_check("--interpret", "tpu", "--only", "int8 product, many") == 0
+    assert "1 of 1 kernels agree" in capsys.readouterr().out
     monkeypatch.setattr(
         "jaxquant.backends.pallas.tpu.grid.accumulate", lambda x, _, store: store(x | 1)
     )
-    assert run_check("--interpret", "tpu", "--only", "int8 product") == 1
+    assert run_check("--interpret", "tpu", "--only", "int8 product, many") == 1
     assert "entries differ" in capsys.readouterr().out
 
 

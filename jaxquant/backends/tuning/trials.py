@@ -1,0 +1,203 @@
+"""One case on the default device: its data, its programs, and the check of their results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
+from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.xla import Xla
+from jaxquant.formats import Float, Format, codec, packing
+from jaxquant.timing import race
+
+# Hopper truncates sums of fp8 products to about 14 bits: 2**-13 for each of the 4 instructions
+# before a sum moves to float32, and as much again within them.
+_FP8_SUM_ERROR = 2.0**-10
+# The host multiplies one row in this many of a large case. No tile is lower.
+_STRIPE, _ALL_ROWS = 32, 256
+# A few rows are timed on up to 4 copies of the weight in turn, enough to fill any cache.
+_UNCACHED_BYTES, _MOST_COPIES = 2**28, 4
+# Calls are timed in bursts, so that dispatch overlaps with work.
+_BURST = 4
+
+
+class NoKernel(Exception):
+    """The backend declines a case."""
+
+
+def _values(x: Floats | Quantized, k: int) -> jax.Array:
+    """What an operand of shape (1, rows, k) stands for."""
+    if isinstance(x, Floats):
+        if x.format is None:
+            return x.values
+        codes, grid = codec.fit_and_encode(x.values, x.format)
+        x = Quantized(x.format, codes, grid, packed=False)
+    element = x.format.element
+    count, signed = -(-k // getattr(element, "dimension", 1)), element.dtype.kind == "i"
+    codes = packing.unpack(x.codes, element.bits, count, signed) if x.packed else x.codes
+    return codec.decode(codes, x.format, x.params, k)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(case: Case, side: int) -> tuple[Any, jax.Array, jax.Array]:
+    """An operand, as a backend takes it and as floats, and its rounded values as (rows, k)."""
+    format, shape = case.formats[side], (1, (case.m, case.n)[side], case.k)
+    x = jax.random.normal(jax.random.key(side), shape, jnp.promote_types(case.dtype, "float32"))
+    # Sums of mixed signs stay small, and would hide an accumulator that has too few bits.
+    row = lax.broadcasted_iota(jnp.int32, shape, 1)
+    x = jnp.where(row % 2 == 0, jnp.abs(x), x) * (1 + row % 3).astype(x.dtype)
+    if format and isinstance(format.element, Float):
+        # Which way a tie goes rests on a division's last bit, so these start on their levels.
+        x = _values(Floats(format, x), case.k)
+    x = lax.optimization_barrier(x.astype(case.dtype))
+    floats = x[0].T if side and not case.prepared else x[0]
+    operand: Any = Floats(format, floats)
+    if side and format and case.prepared:
+        codes, grid = codec.fit_and_encode(x, format)
+        operand = Quantized(format, packing.pack(codes, format.bits), grid, packed=True)
+    return operand, floats, _values(Floats(format, x), case.k)[0]
+
+
+def run(case: Case, backend: Backend, target: Target, lhs: Any, rhs: Any) -> Any:
+    """Traces a case on a backend, with 64-bit types enabled. Raises `NoKernel`."""
+    c = case.contraction
+    if case.job == "product":
+        answer = backend.matmul(c, lhs, rhs, target)
+    elif case.job == "quantizer":
+        answer = backend.quantizer(c, 0, lhs, target)
+    else:
+        answer = backend.ozaki(c, case.recipe(target), target)
+    if isinstance(answer, Declined):
+        raise NoKernel(answer.reason)
+    if case.job in ("product", "quantizer"):
+        return answer.run(lhs, rhs) if case.job == "product" else answer.run(lhs)
+    passes: Any = answer
+    a, b = (passes.split(x.values, side) for side, x in enumerate((lhs, rhs)))
+    return passes.join([passes.multiply(a.planes[0], b.planes[0])], a, b)
+
+
+def operand_types(case: Case) -> list[Any]:
+    """The operands that `run` takes, as shapes."""
+    return [_draw.eval_shape(case, side)[0] for side in (0, 1)]
+
+
+@dataclasses.dataclass(eq=False)
+class Trial:
+    """A case with its data. Use it with 64-bit types enabled.
+
+    Attributes:
+        timed: Whether its programs will be timed, and so should read weights that are not cached.
+    """
+
+    case: Case
+    target: Target
+    timed: bool = False
+
+    def __post_init__(self) -> None:
+        (self._lhs, self._x, self._a), (rhs, w, self._b) = (_draw(self.case, s) for s in (0, 1))
+        size = sum(x.nbytes for x in jax.tree.leaves(rhs))
+        few = self.timed and self.case.m < self.case.n
+        self._copies = min(-(-_UNCACHED_BYTES // size), _MOST_COPIES) if few else 1
+        self._rhs, self._w = (
+            [x, *(jax.tree.map(jnp.copy, x) for _ in range(self._copies - 1))] for x in (rhs, w)
+        )
+        self._programs: dict[Backend, Callable[[], Any]] = {}
+
+    def program(self, backend: Backend) -> Callable[[], Any]:
+        """Compiles the case, once. The program returns a result for each copy of the weight."""
+        if backend not in self._programs:
+            one = functools.partial(run, self.case, backend, self.target)
+            self._programs[backend] = _compiled(one, self._lhs, self._rhs)
+        return self._programs[backend]
+
+    def fault(self, backend: Backend) -> str | None:
+        """What is wrong with a backend's result, if anything."""
+        case, result = self.case, self.program(backend)()[0]
+        if case.job == "quantizer":
+            wrong = np.asarray(_values(result, case.k))[0] != np.asarray(self._a)
+            return _counted(wrong, "the codec's")
+        got = np.asarray(result)
+        if case.job != "product":
+            # Ozaki's bits are the same on every backend, and so is what its guard refuses.
+            theirs = np.asarray(self.program(_XLA)()[0])
+            if fault := _counted((got != theirs) & ~(np.isnan(got) & np.isnan(theirs)), "XLA's"):
+                return fault
+        rows, exact, bound = self._reference
+        error = np.abs(got[rows].astype(np.float64) - exact)
+        return _counted(~(error <= bound) if case.job == "product" else error > bound, "the host's")
+
+    @functools.cached_property
+    def _reference(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Some rows, NumPy's float64 product for them, and how far a kernel may be from it."""
+        case, rows = self.case, np.arange(self.case.m)
+        if case.m > _ALL_ROWS:
+            rows = np.append(np.arange(0, case.m, _STRIPE - 1), case.m - 1)
+        a, b = np.asarray(self._a)[rows].astype(np.float64), np.asarray(self._b, np.float64)
+        exact, norms = a @ b.T, np.outer(*(np.linalg.norm(x, axis=1) for x in (a, b)))
+        # The norms bound the sum of the terms' magnitudes, and K roundings of either sign err by
+        # about the root of K. An offset that is folded in makes terms some 4 times as large.
+        wide = case.dtype == np.float64 and case.job != "product"
+        unit = 2.0 ** -case.recipe(self.target).precision if wide else 2.0**-24
+        error = (np.sqrt(case.k) + 8) * unit * 4 ** sum(map(_has_offset, case.formats))
+        if all(case.formats) and any(isinstance(f.element, Float) for f in case.formats if f):
+            error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR
+        return rows, exact, error * norms + float(jnp.finfo(case.dtype).eps) * np.abs(exact)
+
+    @functools.cached_property
+    def _native(self) -> Callable[[], Any]:
+        dims, narrow = self.case.contraction.dimension_numbers, self.case.dtype.itemsize == 2
+        precision = None if narrow else lax.Precision.HIGHEST
+        return _compiled(lambda x, w: lax.dot_general(x, w, dims, precision), self._x, self._w)
+
+    def speed(self, backend: Backend) -> dict[str, float]:
+        """A backend's milliseconds, and its speed-up over XLA's path and the native product."""
+        programs = {"ms": self.program(backend), "xla": self.program(_XLA)}
+        programs |= {} if self.case.job == "quantizer" else {"native": self._native}
+        burst = 1 if self.target.one_cpu else _BURST
+        bursts = {name: lambda f=f: [f() for _ in range(burst)] for name, f in programs.items()}
+        times = race(bursts, rounds=5)  # type: ignore[arg-type]
+        ours = times.pop("ms")
+        ratios = {name: ours.speedup_over(other) for name, other in times.items()}
+        return {"ms": ours.median * 1e3 / burst / self._copies, **ratios}
+
+
+_XLA = Xla()
+
+
+def _compiled(fn: Callable[..., Any], lhs: Any, copies: list[Any]) -> Callable[[], Any]:
+    program = jax.jit(lambda lhs, copies: [fn(lhs, rhs) for rhs in copies])
+    return functools.partial(program.lower(lhs, copies).compile(), lhs, copies)
+
+
+def _has_offset(format: Format | None) -> bool:
+    return bool(format and (format.offset or (format.integer and format.integer.shift)))
+
+
+def _counted(wrong: np.ndarray, whose: str) -> str | None:
+    return f"{wrong.sum()} of {wrong.size} entries differ from {whose}" if wrong.any() else None
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error that a kernel raised."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def check(case: Case, backend: Backend, target: Target) -> str | None:
+    """What is wrong with a backend on the small cases of this one's family, if anything."""
+    declined, cases = [], case.small()
+    for small in cases:
+        try:
+            with jax.enable_x64(True):
+                if fault := Trial(small, target).fault(backend):
+                    return fault
+        except NoKernel as reason:
+            declined.append(reason)
+        except Exception as error:  # Whatever keeps a kernel from running is its verdict.
+            return describe(error)
+    return f"it declines the small cases: {declined[0]}" if len(declined) == len(cases) else None

@@ -1,0 +1,108 @@
+"""What "auto" knows of a family of kernels, and the check that it runs before first using one."""
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxquant.backends.base import Backend, Target
+from jaxquant.backends.devices import default_target
+from jaxquant.backends.tuning import records, trials
+from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.records import Record
+from jaxquant.notices import warn
+
+# The platforms whose kernels are checked at first use. A CPU's are run by the tests, and checking
+# them would cost a short program more time than they save it.
+CHECKED = ("cuda", "rocm", "tpu")
+SECONDS = 180.0
+
+_lock = threading.RLock()
+_known: dict[tuple[Any, ...], Record | None] = {}
+
+
+def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Record | None:
+    """The family's record. If it has none and its kernel is `wanted`, it may be checked first."""
+    target = Target(target.platform, target.device_kind)
+    key, must_check = (target, backend.name, case.family), wanted and target.platform in CHECKED
+    with _lock:
+        if (record := _known.get((records.root(), *key))) is not None:
+            return record
+        # Hosts whose caches differ must take the same path through here, and so agree on both.
+        record = _agreed(f"{key!r}/kept", lambda: _kept(*key))
+        if record is None and must_check:
+            record = _agreed(f"{key!r}/checked", lambda: _first_check(backend, case, target))
+        if record and record.fault and record != _ABSENT:
+            warn(
+                f"The {backend.name} kernels for {case.family} failed their check on "
+                f"{records.device_name(target)}: {record.fault}. XLA is used in their place. To "
+                "check them again, run `python -m jaxquant tune --fresh`."
+            )
+        _known[(records.root(), *key)] = record
+        return record
+
+
+_ABSENT = Record("no such device is present to check it on")
+
+
+def _path(target: Target, backend: str, family: str) -> Path:
+    return records.path_of(records.folder(target), backend, family)
+
+
+def _kept(*key: Any) -> Record | None:
+    with contextlib.suppress(OSError):
+        if records.root().is_dir():
+            return records.read(_path(*key))
+    return None
+
+
+def _first_check(backend: Backend, case: Case, target: Target) -> Record:
+    if target != default_target():
+        return _ABSENT
+    path = _path(target, backend.name, case.family)
+    if records.abandoned(path):
+        records.write(path, record := Record("a process ended while it was checking them"))
+        return record
+    with records.marked(path):
+        record = Record(_apart(lambda: trials.check(case, backend, target)))
+        # Other work may have filled the device, which says nothing of the kernel in a later run.
+        if "RESOURCE_EXHAUSTED" not in (record.fault or "") and records.read(path) is None:
+            records.write(path, record)
+    return record
+
+
+def _apart(check: Callable[[], str | None]) -> str | None:
+    """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
+    fault: concurrent.futures.Future[str | None] = concurrent.futures.Future()
+    threading.Thread(target=lambda: fault.set_result(check()), daemon=True).start()
+    try:
+        return fault.result(SECONDS)
+    except TimeoutError:
+        return f"they did not finish in {SECONDS:g} seconds"
+
+
+def _agreed(name: str, find: Callable[[], Record | None]) -> Record | None:
+    """`find()`, or in a job of several hosts what the first of them found.
+
+    No host waits for another, since only some of them may ever lower this product.
+    """
+    if jax.process_count() == 1:
+        return find()
+    try:  # JAX has no public way to its coordinator's store.
+        from jax._src.distributed import global_state
+
+        client: Any = global_state.client
+        put, get = client.key_value_set, client.key_value_try_get
+    except (ImportError, AttributeError):
+        return Record("the hosts of this job have no way to agree on them")
+    name = f"jaxquant/{name}"
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        return Record.from_text(get(name))
+    record = find()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host came first.
+        put(name, record.to_text() if record else "none")
+    return Record.from_text(get(name))

@@ -1,0 +1,214 @@
+"""Under "auto" no kernel is used unchecked, and the cache of verdicts can do no harm."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.backends import Selector, Target, select
+from jaxquant.backends.devices import default_target
+from jaxquant.backends.tuning import records, trials, trust
+from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.records import Record
+from tests.backends.planted import Planted, Tunable
+from tests.core.oracle import assert_product, int_matmul, normal
+
+W, X = normal(0, 64, 48), normal(1, 1, 64)
+INT8 = jq.Format.parse("int8")
+CASE = Case("product", (INT8, INT8), np.dtype("float32"), 1, 48, 64)
+
+
+def dense(w, x):
+    return x @ w
+
+
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    """Lists one backend, treats this CPU as an accelerator, and returns its record's path."""
+    monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trust, "CHECKED", ("cpu",))
+
+    def plant(backend):
+        monkeypatch.setattr(select, "BACKENDS", (backend, select.BACKENDS[-1]))
+        return records.path_of(records.folder(default_target()), backend.name, CASE.family)
+
+    yield plant
+    jax.clear_caches()
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The checks that were asked for. All pass at once."""
+    asked = []
+    monkeypatch.setattr(trials, "check", lambda case, *_: asked.append(case.family))
+    return asked
+
+
+def site_in_a_new_process():
+    trust._known.clear()
+    return jq.contractions(dense, "int8", W, X)[0]
+
+
+def test_a_wrong_kernel_warns_once_and_is_never_used(plant):
+    path = plant(Planted("wrong"))
+    jax.clear_caches()
+    with pytest.warns(UserWarning, match="wrong kernels for int8 product, 1 row.*differ") as caught:
+        result = jax.jit(jq.with_precision("int8")(dense))(W, X)
+        [site] = jq.contractions(dense, "int8", W[:32], X[:, :32])
+    assert len(caught) == 1 and site.backend == "xla" and "not passed its check" in site.note
+    assert_product(result, int_matmul(X, W, 8))
+    assert "differ" in records.read(path).fault
+
+
+def test_a_sound_kernel_is_checked_once(plant, monkeypatch):
+    plant(Planted("sound"))
+    assert site_in_a_new_process().backend == "sound"
+    monkeypatch.delattr(trials, "check")
+    assert site_in_a_new_process().backend == "sound"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("raises", "no such instruction"), ("sound", "finish")]
+)
+def test_a_kernel_that_raises_or_hangs_fails(plant, monkeypatch, name, cause):
+    plant(Planted(name))
+    release = threading.Event()
+    if cause == "finish":
+        monkeypatch.setattr(trust, "SECONDS", 0.01)
+        monkeypatch.setattr(trials, "check", lambda *_: release.wait() and None)
+    with pytest.warns(UserWarning, match=cause):
+        assert site_in_a_new_process().backend == "xla"
+    release.set()
+
+
+def test_only_a_marker_that_nobody_holds_is_a_failure(plant, checks):
+    path = plant(Planted("sound"))
+    with records.marked(path):
+        [marker] = path.parent.glob("*.running")
+        assert site_in_a_new_process().backend == "sound"
+    path.unlink()
+    assert not marker.exists()
+    marker.touch()
+    with pytest.warns(UserWarning, match="a process ended"):
+        assert site_in_a_new_process().backend == "xla"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"",
+        b"\xff\x00",
+        b"[]",
+        b'{"version": 2}',
+        Record("bad").to_text().encode()[:-9],
+        Record(None, 1, 0.5).to_text().replace("0.5", "0.7").encode(),
+    ],
+)
+def test_a_damaged_record_is_checked_again(plant, checks, damage):
+    path = plant(Planted("sound"))
+    path.parent.mkdir(parents=True)
+    path.write_bytes(damage)
+    assert site_in_a_new_process().backend == "sound" and checks == [CASE.family]
+    assert records.read(path) == Record()
+
+
+def test_a_cache_that_cannot_be_written_costs_one_check_a_process(plant, checks, tmp_path):
+    plant(Planted("sound"))
+    (tmp_path / "cache").write_text("a file, so not even root can make a folder here")
+    with warnings.catch_warnings(action="error"):
+        assert site_in_a_new_process().backend == "sound"
+        assert jq.contractions(dense, "int8", W, X)[0].backend == "sound"
+    assert len(checks) == 1
+
+
+def test_readers_see_whole_records_while_many_write(tmp_path):
+    path, versions = tmp_path / "a.json", [Record("x" * 9000 * i) for i in range(4)]
+    records.write(path, versions[0])
+    writers = [
+        threading.Thread(target=lambda r=r: [records.write(path, r) for _ in range(30)])
+        for r in versions
+    ]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        assert records.read(path) in versions
+    assert os.listdir(tmp_path) == ["a.json"]
+
+
+def test_a_kernel_for_an_absent_device_is_not_used():
+    backend = Selector("auto", Target("tpu", "TPU v5 lite"))
+    case = Case("product", (INT8, INT8), np.dtype("float32"), 512, 512, 512)
+    jax.eval_shape(lambda *x: backend.matmul(case.contraction, *x), *trials.operand_types(case))
+    assert backend.name == "xla" and "no such device is present" in backend.reason
+
+
+@pytest.mark.parametrize(
+    ("record", "backend"),
+    [(Record(None, W.size, 0.5), "xla"), (Record(None, 17 * W.size, 0.5), "sound")],
+)
+def test_a_timing_decides_for_products_of_about_its_size(plant, record, backend):
+    records.write(plant(Planted("sound")), record)
+    site = site_in_a_new_process()
+    assert site.backend == backend and ("0.50 of XLA" in (site.note or "")) == (backend == "xla")
+
+
+def test_tuned_tiles_are_used(plant):
+    records.write(plant(Tunable("sound")), Record(None, W.size, 2.0, (1,)))
+    jax.clear_caches()
+    result = np.array(jq.with_precision("int8")(dense)(W, X))
+    result[-1, -1] *= 2  # These tiles show themselves by halving it.
+    assert_product(result, int_matmul(X, W, 8))
+
+
+HOST = """
+import functools, os, sys
+import jax, jaxlib._jax, numpy as np
+rank, address = int(sys.argv[1]), sys.argv[2]
+jax.config.update("jax_platforms", "cpu")
+gloo = jaxlib._jax.make_gloo_tcp_collectives
+jaxlib._jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+import jaxquant as jq
+from jaxquant.backends import select
+from jaxquant.backends.tuning import trials, trust
+from tests.backends.planted import Planted
+select.BACKENDS, trust.CHECKED = (Planted("sound"), select.BACKENDS[-1]), ("cpu",)
+trials.check = lambda *_: "it fails on this host alone" if rank else None
+for rows in (1, 2, 40, 70)[: 4 - rank]:  # The last is lowered on one host only.
+    w, x = np.ones((64, 99), "f4"), np.ones((rows, 64), "f4")
+    print(jq.contractions(lambda w, x: x @ w, "int8", w, x)[0].backend, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_hosts_whose_checks_differ_make_one_choice(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # gRPC would send even a loopback connection to a proxy.
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", HOST, str(rank), address],
+            env=env | {"JAXQUANT_CACHE": str(tmp_path / str(rank))},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        lines = [host.communicate(timeout=300)[1].splitlines() for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    first, second = ([line for line in own if line in ("sound", "xla")] for own in lines)
+    assert len(second) == 3 and first == [*second, "sound"], lines
