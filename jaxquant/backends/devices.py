@@ -1,5 +1,6 @@
 """The `Target` of a lowering, and of the default device."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -21,6 +22,15 @@ def default_platform() -> str:
 def default_target(partitioned: bool = False) -> Target:
     """For a program that runs on the default device."""
     return Target(default_platform(), jax.local_devices()[0].device_kind, partitioned)
+
+
+def local_device(target: Target) -> Any:
+    """One of this process's devices that is of the target's kind, or None."""
+    if target.platform == "cpu":
+        with contextlib.suppress(RuntimeError):  # JAX was told to use other platforms only.
+            return jax.local_devices(backend="cpu")[0]
+    own = jax.local_devices() if target.platform == default_platform() else ()
+    return next((device for device in own if device.device_kind == target.device_kind), None)
 
 
 def lowering_target(ctx: Any, platform: str) -> Target:

@@ -33,7 +33,7 @@ def dense(w, x):
 def plant(monkeypatch, tmp_path):
     """Lists one backend, treats this CPU as an accelerator, and returns its record's path."""
     monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(trust, "CHECKED", ("cpu",))
+    monkeypatch.setattr(trust, "SAMPLED", ())
 
     def plant(backend):
         monkeypatch.setattr(select, "BACKENDS", (backend, select.BACKENDS[-1]))
@@ -72,6 +72,16 @@ def test_a_sound_kernel_is_checked_once(plant, monkeypatch):
     assert site_in_a_new_process().backend == "sound"
     monkeypatch.delattr(trials, "check")
     assert site_in_a_new_process().backend == "sound"
+
+
+@pytest.mark.parametrize(("name", "backend"), [("sound", "sound"), ("wrong", "xla")])
+def test_on_a_cpu_one_product_stands_for_every_family(plant, monkeypatch, name, backend):
+    folder = plant(Planted(name)).parent
+    monkeypatch.setattr(trust, "SAMPLED", ("cpu",))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        sites = [jq.contractions(dense, "int8", W, normal(1, m, 64))[0] for m in (1, 9, 99)]
+    assert [site.backend for site in sites] == [backend] * 3
+    assert len(list(folder.iterdir())) == 1 and len(caught) == (name == "wrong")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +191,7 @@ import jaxquant as jq
 from jaxquant.backends import select
 from jaxquant.backends.tuning import trials, trust
 from tests.backends.planted import Planted
-select.BACKENDS, trust.CHECKED = (Planted("sound"), select.BACKENDS[-1]), ("cpu",)
+select.BACKENDS, trust.SAMPLED = (Planted("sound"), select.BACKENDS[-1]), ()
 trials.check = lambda *_: "it fails on this host alone" if rank else None
 for rows in (1, 2, 40, 70)[: 4 - rank]:  # The last is lowered on one host only.
     w, x = np.ones((64, 99), "f4"), np.ones((rows, 64), "f4")

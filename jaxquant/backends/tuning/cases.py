@@ -87,6 +87,8 @@ class Case:
 
     @property
     def family(self) -> str:
+        if self is SAMPLE:
+            return "all products"
         rows, weight = self.formats
         what = f"{weight or rows} {self.job}" if rows or weight else self.job
         what += f" with {rows or 'floats'}" if weight and rows != weight else ""
@@ -118,10 +120,15 @@ class Case:
 
     def small(self) -> list["Case"]:
         """Quick cases of the same family, which leave the last tiles ragged."""
+        if self is SAMPLE:
+            return [self]
         case = dataclasses.replace(self, m=self._rows[1], n=328, k=1280, prepared=False)
         whole = any(format and format.superblocks for format in self.formats)
         ragged = dataclasses.replace(case, k=768 if whole else 600, prepared=True)
         return [ragged, case] if self.job == "product" else [ragged]
+
+
+SAMPLE = Case("product", (Format.parse("int8"),) * 2, np.dtype("float32"), 3, 70, 200)
 
 
 def usual_size(target: Target) -> int:

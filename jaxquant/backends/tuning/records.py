@@ -120,11 +120,11 @@ def write(path: Path, record: Record) -> bool:
 @contextlib.contextmanager
 def marked(path: Path) -> Iterator[None]:
     """Holds a locked marker beside a record. If this process dies, the marker stays, unlocked."""
-    import fcntl  # Only systems that have it have accelerators.
-
     own = path.with_suffix(f".{uuid.uuid4().hex}.new")
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ImportError):  # Windows has no `fcntl`.
+            import fcntl
+
             path.parent.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(open(own, "wb")), fcntl.LOCK_EX)
             stack.callback(_remove, own.rename(own.with_suffix(".running")))
@@ -138,9 +138,9 @@ def _remove(path: Path) -> None:
 
 def abandoned(path: Path) -> bool:
     """Whether a process died while it held a marker for this record."""
-    import fcntl
+    with contextlib.suppress(OSError, ImportError):
+        import fcntl
 
-    with contextlib.suppress(OSError):
         for marker in path.parent.glob(f"{path.stem}.*.running"):
             with contextlib.suppress(OSError), open(marker, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

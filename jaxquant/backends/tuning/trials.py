@@ -21,6 +21,8 @@ from jaxquant.timing import race
 _FP8_SUM_ERROR = 2.0**-10
 # The host multiplies one row in this many of a large case. No tile is lower.
 _STRIPE, _ALL_ROWS = 32, 256
+# Entries are read from a pool of this prime length, which compiles far sooner than a generator.
+_POOL = 32749
 # A few rows are timed on up to 4 copies of the weight in turn, enough to fill any cache.
 _UNCACHED_BYTES, _MOST_COPIES = 2**28, 4
 # Calls are timed in bursts, so that dispatch overlaps with work.
@@ -48,9 +50,11 @@ def _values(x: Floats | Quantized, k: int) -> jax.Array:
 def _draw(case: Case, side: int) -> tuple[Any, jax.Array, jax.Array]:
     """An operand, as a backend takes it and as floats, and its rounded values as (rows, k)."""
     format, shape = case.formats[side], (1, (case.m, case.n)[side], case.k)
-    x = jax.random.normal(jax.random.key(side), shape, jnp.promote_types(case.dtype, "float32"))
+    pool = np.random.default_rng(side).normal(size=_POOL)
+    row, term = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
+    place = (row % _POOL * 7919 + term) % _POOL
+    x = jnp.asarray(pool, jnp.promote_types(case.dtype, "float32"))[place]
     # Sums of mixed signs stay small, and would hide an accumulator that has too few bits.
-    row = lax.broadcasted_iota(jnp.int32, shape, 1)
     x = jnp.where(row % 2 == 0, jnp.abs(x), x) * (1 + row % 3).astype(x.dtype)
     if format and isinstance(format.element, Float):
         # Which way a tie goes rests on a division's last bit, so these start on their levels.

@@ -9,16 +9,17 @@ from typing import Any
 
 import jax
 
-from jaxquant.backends.base import Backend, Target
-from jaxquant.backends.devices import default_target
+from jaxquant.backends.base import Backend, Declined, Floats, Target
+from jaxquant.backends.devices import local_device
 from jaxquant.backends.tuning import records, trials
-from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.cases import SAMPLE, Case
 from jaxquant.backends.tuning.records import Record
 from jaxquant.notices import warn
 
-# The platforms whose kernels are checked at first use. A CPU's are run by the tests, and checking
-# them would cost a short program more time than they save it.
-CHECKED = ("cuda", "rocm", "tpu")
+# The platforms on which one small product stands for all of a backend's kernels. The tests run
+# every family of a CPU's, so all that is left to learn is whether they work on this machine, and
+# a check for each family would cost a short program more time than the kernels save it.
+SAMPLED = ("cpu",)
 SECONDS = 180.0
 
 _lock = threading.RLock()
@@ -28,13 +29,16 @@ _known: dict[tuple[Any, ...], Record | None] = {}
 def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Record | None:
     """The family's record. If it has none and its kernel is `wanted`, it may be checked first."""
     target = Target(target.platform, target.device_kind)
-    key, must_check = (target, backend.name, case.family), wanted and target.platform in CHECKED
+    key = target, backend.name, case.family
     with _lock:
         if (record := _known.get((records.root(), *key))) is not None:
             return record
         # Hosts whose caches differ must take the same path through here, and so agree on both.
         record = _agreed(f"{key!r}/kept", lambda: _kept(*key))
-        if record is None and must_check:
+        if record is None and wanted:
+            if target.platform in SAMPLED and case is not SAMPLE and _takes_sample(backend, target):
+                record = _known[(records.root(), *key)] = record_for(backend, SAMPLE, target, True)
+                return record
             record = _agreed(f"{key!r}/checked", lambda: _first_check(backend, case, target))
         if record and record.fault and record != _ABSENT:
             warn(
@@ -49,6 +53,13 @@ def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Re
 _ABSENT = Record("no such device is present to check it on")
 
 
+def _takes_sample(backend: Backend, target: Target) -> bool:
+    c = SAMPLE.contraction
+    shapes: Any = [jax.ShapeDtypeStruct(c.shape(side), c.dtype) for side in (0, 1)]
+    lhs, rhs = map(Floats, SAMPLE.formats, shapes)
+    return not isinstance(backend.matmul(c, lhs, rhs, target), Declined)
+
+
 def _path(target: Target, backend: str, family: str) -> Path:
     return records.path_of(records.folder(target), backend, family)
 
@@ -61,24 +72,29 @@ def _kept(*key: Any) -> Record | None:
 
 
 def _first_check(backend: Backend, case: Case, target: Target) -> Record:
-    if target != default_target():
+    if (device := local_device(target)) is None:
         return _ABSENT
     path = _path(target, backend.name, case.family)
     if records.abandoned(path):
         records.write(path, record := Record("a process ended while it was checking them"))
         return record
     with records.marked(path):
-        record = Record(_apart(lambda: trials.check(case, backend, target)))
+        record = Record(_apart(device, lambda: trials.check(case, backend, target)))
         # Other work may have filled the device, which says nothing of the kernel in a later run.
         if "RESOURCE_EXHAUSTED" not in (record.fault or "") and records.read(path) is None:
             records.write(path, record)
     return record
 
 
-def _apart(check: Callable[[], str | None]) -> str | None:
+def _apart(device: Any, check: Callable[[], str | None]) -> str | None:
     """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
     fault: concurrent.futures.Future[str | None] = concurrent.futures.Future()
-    threading.Thread(target=lambda: fault.set_result(check()), daemon=True).start()
+
+    def run() -> None:
+        with jax.default_device(device):
+            fault.set_result(check())
+
+    threading.Thread(target=run, daemon=True).start()
     try:
         return fault.result(SECONDS)
     except TimeoutError:
