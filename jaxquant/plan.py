@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -58,7 +58,8 @@ class Plan:
         weights: The position or keyword of the argument that holds the weights, or several.
         backend: "auto", "xla", or "pallas", which raises where no kernel applies.
         rescaling: Overrides the `Rescaling` that the target would choose.
-        min_flops: Sites with fewer operations stay native.
+        min_flops: Sites with fewer operations stay native. With "auto", so do those that
+            emulation would slow down on the default device.
         keep_quantized: Whether a `QArray` that goes into the function comes out as one, also
             after a part of it is overwritten. If False it comes out as floats; if None, as floats
             and with a warning.
@@ -80,7 +81,7 @@ class Plan:
     weights: tuple[int | str, ...]
     backend: str
     rescaling: Rescaling | None
-    min_flops: float
+    min_flops: float | Literal["auto"]
     keep_quantized: bool | None
     lookups: Format | None
     statics: Mapping[str, SiteStatic]
@@ -93,7 +94,7 @@ class Plan:
         weights: int | str | Sequence[int | str] | None = 0,
         backend: str = "auto",
         rescaling: Rescaling | str | None = None,
-        min_flops: float = 0,
+        min_flops: float | Literal["auto"] = 0,
         keep_quantized: bool | None = None,
         lookups: Format | str | None = None,
     ) -> None:
@@ -110,8 +111,11 @@ class Plan:
             raise TypeError(f"keep_quantized must be True or False, but got {keep_quantized!r}.")
         if backend not in choices():
             raise ValueError(f"backend must be one of {', '.join(choices())}, but got {backend!r}.")
-        if not isinstance(min_flops, (int, float, np.integer)) or not min_flops >= 0:
-            raise ValueError(f"min_flops must be a number, 0 or more, but got {min_flops!r}.")
+        count = isinstance(min_flops, (int, float, np.integer)) and min_flops >= 0
+        if not (count or (isinstance(min_flops, str) and min_flops == "auto")):
+            raise ValueError(
+                f"min_flops must be 'auto' or a number, 0 or more, but got {min_flops!r}."
+            )
         if isinstance(rules, Plan):
             fields = vars(rules) | {k: v for k, v in fields.items() if v != _DEFAULTS[k]}
         else:

@@ -8,10 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant import primitive
+from jaxquant import factorizations, linalg, primitive, thresholds
 from jaxquant.backends import Target
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter import REPLACEMENT, Found, Multiply, Product, compat, keep
+from jaxquant.interpreter import (
+    REPLACEMENT,
+    SUBSTITUTED,
+    Found,
+    Product,
+    Substitute,
+    Value,
+    compat,
+    keep,
+)
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, SiteStatic, is_cache, matches
 from jaxquant.precision import NATIVE, ContractionPrecision
@@ -42,8 +51,8 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
     precision, unasked = plan.precision_at(found.path, found.name), None
     if precision is None:
         precision, unasked = NATIVE, "no pattern matches its path"
-    elif isinstance(found.flops, int) and found.flops < plan.min_flops:
-        precision, unasked = NATIVE, f"under min_flops: {found.flops} < {plan.min_flops}"
+    elif small := _too_small(plan, precision, found):
+        precision, unasked = NATIVE, small
     elif found.adapter and family(precision).rounds:
         precision, unasked = NATIVE, _ADAPTER
     weights = found.weights
@@ -73,6 +82,27 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
     return (None if backward == (NATIVE, NATIVE) else recipe), reason
 
 
+def _too_small(plan: Plan, precision: ContractionPrecision, found: Found) -> str | None:
+    avals = (*found.operands, found.result)
+    if family(precision).declines([aval.dtype for aval in avals]):
+        return thresholds.under_count(plan, found.flops)
+    return thresholds.under_count(plan, found.flops) or thresholds.slower(
+        plan, precision, found.flops, [aval.shape for aval in avals], found.result.dtype
+    )
+
+
+def _decide_blocks(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
+    """As `decide`, for the updates of a factorization or a triangular solve."""
+    precision = plan.precision_at(found.path, found.name)
+    if precision is None or precision == NATIVE:
+        return None, _ASKED if precision else "no pattern matches its path"
+    if reason := factorizations.obstacle(plan, precision, found):
+        return None, reason
+    site = "" if plan.backend in ("auto", "xla") else where(found)
+    options = plan.backend, plan.rescaling, site
+    return Recipe(precision, (precision, precision), (False, False), *options), None
+
+
 def _attended(found: Found) -> int | None:
     """The side that softmax weights meet, unless it is a float weight of the model."""
     if sum(found.softmax) != 1:
@@ -89,7 +119,7 @@ def _as_stored(plan: Plan, found: Found) -> tuple[bool, bool]:
     precision = plan.precision_at(found.path, found.name) or NATIVE
     if precision != NATIVE and not family(precision).rounds:
         return False, False
-    small = isinstance(found.flops, int) and found.flops < plan.min_flops
+    small = thresholds.under_count(plan, found.flops)
     every = precision.stored and not small and not found.adapter
     lhs, rhs = (
         q is not None and (every or c) for q, c in zip(found.stored, found.cached, strict=True)
@@ -185,17 +215,25 @@ class Replacer:
         self._replaced = False
         self._again: list[str] = []
 
-    def __call__(self, found: Found) -> Multiply | None:
-        recipe, reason = decide(self.plan, found)
+    def __call__(self, found: Found) -> Any:
+        blocks = found.primitive in linalg.ALGORITHMS
+        recipe, reason = (_decide_blocks if blocks else decide)(self.plan, found)
         self.sites.append(self._site(found, recipe, reason))
         if recipe is None:
             return keep if reason in MEANT else None
-        self._replaced = True
+        self._replaced |= found.repeats != 0
+        if blocks:
+            compute = functools.partial(self._factorize, found, recipe, len(self.sites) - 1)
+            return Substitute(compute, self.sites[-1])
         recipe = dataclasses.replace(recipe, keeps_codes=self.keeps_codes)
         return functools.partial(self._multiply, found, recipe, len(self.sites) - 1)
 
     def _site(self, found: Found, recipe: Recipe | None, reason: str | None) -> Site:
         avals, flops, note = (*found.operands, found.result), found.flops, None
+        if found.primitive == SUBSTITUTED:
+            place: Any = {name: getattr(found, name) for name in ("path", "name", "repeats")}
+            inner = found.params["original"].answer.facts
+            return dataclasses.replace(inner, **place, note="replaced by an inner decorator")
         if found.primitive == REPLACEMENT:
             call = found.params["call"]
             avals, flops = (*call.avals(found.operands), found.result), call.contraction.flops
@@ -203,7 +241,7 @@ class Replacer:
             reason = None if call.recipe.nominal else "an inner decorator keeps it native"
         shapes: Any = [None] * 3 if flops is None else [aval.shape for aval in avals]
         dtypes: Any = [None] * 3 if flops is None else [aval.dtype for aval in avals]
-        return Site(
+        site = Site(
             path=found.path,
             name=found.name,
             precision=recipe.precision(self.platform) if recipe and not reason else NATIVE,
@@ -218,6 +256,31 @@ class Replacer:
             source=found.source,
             backend="xla",
         )
+        return factorizations.described(site, found)
+
+    def _factorize(
+        self, found: Found, recipe: Recipe, index: int, native: Any, *operands: jax.Array
+    ) -> list[jax.Array]:
+        def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+            params = jax.make_jaxpr(jax.lax.dot)(lhs, rhs).eqns[-1].params
+            return self._update(found, recipe, index, Product(Value(lhs), Value(rhs), params))
+
+        return linalg.blocked(found.primitive, operands, found.params, dot, native)
+
+    def _update(self, found: Found, recipe: Recipe, index: int, product: Product) -> jax.Array:
+        """One of a factorization's products."""
+        call, operands = primitive.describe(product, recipe)
+        try:
+            recipe.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot compute {where(found)} in {recipe.forward}: {error}"
+            ) from None
+        if self.listing:
+            site = self.sites[index]
+            self._record(found, index, call, operands)
+            self.sites[index] = dataclasses.replace(site, backend=self.sites[index].backend)
+        return primitive.dot_p.bind(*operands, call=call)
 
     def _multiply(self, found: Found, recipe: Recipe, index: int, product: Product) -> jax.Array:
         scheme, key = recipe.scheme(self.platform), self._key_at(found, recipe, index)
@@ -318,7 +381,7 @@ class Replacer:
         plan = self.plan
         only_native = plan.rules and not plan.backward and all(p == NATIVE for _, p in plan.rules)
         if not self._replaced and not only_native:
-            reasons = dict.fromkeys(site.reason or site.note or "" for site in self.sites)
+            reasons = dict.fromkeys(filter(None, (s.reason or s.note for s in self.sites)))
             why = "; ".join(reasons) or "it has no dot_general, convolution or ragged dot"
             name = getattr(fn, "__name__", type(fn).__name__)
             warn(f"Nothing was replaced in {name}: {why}. jq.contractions lists every site.")

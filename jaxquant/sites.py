@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 from jaxquant import tables
+from jaxquant.interpreter import REPLACEMENT
 from jaxquant.precision import ContractionPrecision
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One contraction, or one opaque call that may hide some.
+    """One contraction, one factorization or solve, or one opaque call that may hide products.
 
     Attributes:
         path: The name scopes joined by "/", then ":" and the key path of its weight.
@@ -17,13 +18,15 @@ class Site:
         precision: How it computes on the default device.
         reason: Why it stayed native, else None.
         note: Anything else worth knowing, such as that its operands are dequantized.
-        flops: The operations in one run of it; 0 for an opaque call.
-        repeats: How often the scans around it run it.
+        flops: The operations in one run of it; 0 where they are not known.
+        repeats: How often the scans around it run it; 0 if only a derivative does.
         primitive: The JAX primitive's name.
-        lhs_shape: With `rhs_shape`, `out_shape` and the dtypes: None for an opaque call.
+        lhs_shape: With `rhs_shape`, `out_shape` and the dtypes: None where there is no such
+            array, or the work is not known.
         weights: Whether the lhs and the rhs are weights.
         source: The user's file and line.
         backend: "xla", "gpu" or "tpu".
+        native_flops: Those of `flops` that stay native although it is replaced.
     """
 
     path: str
@@ -43,15 +46,18 @@ class Site:
     weights: tuple[bool, bool]
     source: str
     backend: str
+    native_flops: int = 0
 
 
 def _operands(site: Site) -> str:
-    if site.lhs_shape is None or site.rhs_shape is None:
+    if site.lhs_shape is None:
         return site.primitive
     sides = ((site.lhs_dtype, site.lhs_shape), (site.rhs_dtype, site.rhs_shape))
-    text = " · ".join(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in sides)
+    texts = [f"{t}[{','.join(map(str, shape))}]" for t, shape in sides if shape is not None]
     kind = {"conv_general_dilated": "conv ", "ragged_dot_general": "ragged "}
-    return kind.get(site.primitive, "") + text
+    if site.primitive in (*kind, "dot_general", REPLACEMENT):
+        return kind.get(site.primitive, "") + " · ".join(texts)
+    return f"{site.primitive} {', '.join(texts)}"
 
 
 def _flops(site: Site) -> str:
@@ -87,8 +93,13 @@ class Sites(tuple[Site, ...]):
     def _summary(self) -> str:
         replaced = [site for site in self if site.reason is None]
         text = f"{len(replaced)} of {len(self)} sites replaced"
-        part, total = (sum(s.flops * s.repeats for s in sites) for sites in (replaced, self))
-        return f"{text}, {part / total:.1%} of FLOPs" if isinstance(total, int) and total else text
+        part = sum((site.flops - site.native_flops) * site.repeats for site in replaced)
+        total = sum(site.flops * site.repeats for site in self)
+        if not (isinstance(total, int) and total):
+            return text
+        unknown = sum(site.lhs_shape is None and site.repeats != 0 for site in self)
+        beside = f", beside {unknown} opaque call{'s' * (unknown > 1)} of unknown work"
+        return f"{text}, {part / total:.1%} of FLOPs" + beside * bool(unknown)
 
     def __repr__(self) -> str:
         return f"{tables.as_text(self._HEADER, self._rows())}\n{self._summary()}"

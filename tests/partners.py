@@ -11,7 +11,7 @@ from types import ModuleType
 
 import pytest
 
-PARTNERS = ("aqt", "chex", "equinox", "flax", "haiku", "keras", "optax", "orbax", "qwix")
+PARTNERS = ("aqt", "chex", "equinox", "flax", "haiku", "keras", "lineax", "optax", "orbax", "qwix")
 
 
 def partner(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """Counts the entries that each stage of Ozaki's guard settles."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant import primitive, tables
-from jaxquant.interpreter import REPLACEMENT, Found, Product, interpret, staged
+from jaxquant.interpreter import REPLACEMENT, SUBSTITUTED, Found, Product, interpret, staged
 from jaxquant.plan import Plan, Precision
 from jaxquant.replacer import Replacer, where
 from jaxquant.schemes import Scheme
@@ -30,6 +31,8 @@ class Fallback:
         native: How many of them are the native result.
         widened: How many were refused at first, and accepted with more moduli or slices.
         balanced: How many were accepted so in a tile that was also balanced along K.
+        redone: How often a factorization or solve was run again natively, for a matrix that was
+            singular, indefinite or not finite. Its products are the updates of its tiles.
     """
 
     name: str
@@ -40,6 +43,7 @@ class Fallback:
     native: int
     widened: int = 0
     balanced: int = 0
+    redone: int = 0
 
 
 class Fallbacks(tuple[Fallback, ...]):
@@ -60,7 +64,8 @@ class Fallbacks(tuple[Fallback, ...]):
                 f"{site.fell_back} of {site.products}",
                 str(site.widened),
                 str(site.balanced),
-                f"{site.native} of {site.entries}",
+                f"{site.native} of {site.entries}"
+                + f", and {site.redone} whole calls" * bool(site.redone),
             ]
             for site in self
         ]
@@ -92,24 +97,44 @@ class _Counter(Replacer):
         super().__init__(plan)
         # Each site, with the counts of each of its runs.
         self.runs: dict[Found, list[list[int]]] = {}
+        self.redone: collections.Counter[Found] = collections.Counter()
 
     def __call__(self, found: Found) -> Any:
-        if found.primitive == REPLACEMENT and _is_guarded(found.params["call"].recipe):
+        replaced = found.primitive == REPLACEMENT and _is_guarded(found.params["call"].recipe)
+        if replaced or found.primitive == SUBSTITUTED:
             raise ValueError(
                 f"fallbacks cannot look into {where(found)}, which an inner decorator has already "
                 "replaced. Call that function without with_precision."
             )
         return super().__call__(found)
 
-    def _multiply(
-        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
-    ) -> jax.Array:
+    def _count(self, found: Found, recipe: primitive.Recipe, product: Product) -> None:
         if _is_guarded(recipe):
             runs = self.runs.setdefault(found, [])
             marks = primitive.multiply(product, _Marking(**vars(recipe)))
             counts = jnp.stack([(marks == stage).sum() for stage in Stage])
             jax.debug.callback(lambda counts: runs.append(counts.tolist()), counts)
+
+    def _multiply(
+        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
+    ) -> jax.Array:
+        self._count(found, recipe, product)
         return super()._multiply(found, recipe, index, product)
+
+    def _update(
+        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
+    ) -> jax.Array:
+        self._count(found, recipe, product)
+        return super()._update(found, recipe, index, product)
+
+    def _factorize(
+        self, found: Found, recipe: primitive.Recipe, index: int, native: Any, *operands: jax.Array
+    ) -> list[jax.Array]:
+        def counted(*operands: jax.Array) -> list[jax.Array]:
+            jax.debug.callback(lambda: self.redone.update([found]))
+            return native(*operands)
+
+        return super()._factorize(found, recipe, index, counted, *operands)
 
 
 def fallbacks(
@@ -161,6 +186,7 @@ def fallbacks(
             native=sum(run[Stage.NATIVE] for run in runs),
             widened=sum(run[Stage.WIDENED] for run in runs),
             balanced=sum(run[Stage.BALANCED] for run in runs),
+            redone=counter.redone[found],
         )
         for found, runs in counter.runs.items()
     )

@@ -12,17 +12,28 @@ all handlers. This one doubles every product:
     7.0
 """
 
-from jaxquant.interpreter.found import REPLACEMENT, Found, Handler, Multiply, Product, keep
+from jaxquant.interpreter.found import (
+    REPLACEMENT,
+    SUBSTITUTED,
+    Found,
+    Handler,
+    Multiply,
+    Product,
+    Substitute,
+    keep,
+)
 from jaxquant.interpreter.function import Weights, interpret
 from jaxquant.interpreter.staging import staged, trace_only
 from jaxquant.interpreter.trail import Trail, Value
 
 __all__ = [
     "REPLACEMENT",
+    "SUBSTITUTED",
     "Found",
     "Handler",
     "Multiply",
     "Product",
+    "Substitute",
     "Trail",
     "Value",
     "Weights",

@@ -168,7 +168,9 @@ def _linear_solve(
         if param is not None:
             vectors = len(Program.of(param).in_avals) - count
             trails = _trails(operands[own]) + [None] * vectors
-            body, _ = _rewrite(walker, param, trails, origins[own] + [ACTIVATION] * vectors)
+            # Only a derivative runs the other parts.
+            inner = walker if name == "solve" else walker.but(repeats=0)
+            body, _ = _rewrite(inner, param, trails, origins[own] + [ACTIVATION] * vectors)
             consts, (parts[name],) = _open([body], param)
             counts[name] = len(consts) + count
             args += consts

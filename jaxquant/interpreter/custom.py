@@ -20,7 +20,7 @@ from jaxquant.interpreter.passing import Packed, pack
 from jaxquant.interpreter.trail import Value
 
 
-class _Sealed:
+class Sealed:
     """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
     Attributes:
@@ -99,7 +99,7 @@ def _is_zero(node: Any) -> bool:
     return isinstance(node, jax.interpreters.ad.Zero)
 
 
-Changes = Callable[[_Sealed, Any, list[Origin]], dict[str, Any]]
+Changes = Callable[[Sealed, Any, list[Origin]], dict[str, Any]]
 
 
 def _rule(changes: Changes, takes_trails: bool = False) -> Rule:
@@ -107,13 +107,13 @@ def _rule(changes: Changes, takes_trails: bool = False) -> Rule:
 
     def rule(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
         extras, packed = pack([x.trail for x in operands] if takes_trails else [])
-        new = changes(_Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
+        new = changes(Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
 
     return rule
 
 
-def _custom_jvp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_jvp(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
     return {
         "call_jaxpr": sealed.jaxpr(eqn.params["call_jaxpr"], origins),
@@ -121,7 +121,7 @@ def _custom_jvp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, A
     }
 
 
-def _custom_vjp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vjp(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
     forward = compat.unwrapped(sealed.thunk("fwd_jaxpr_thunk", primals))
     residuals: list[Origin] = []
@@ -145,21 +145,21 @@ def _custom_vjp(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, A
     }
 
 
-def _remat_opt(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _remat_opt(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     return {
         "fwd_jaxpr": sealed.jaxpr(eqn.params["fwd_jaxpr"], origins),
         "fun_jaxpr_thunk": sealed.thunk("fun_jaxpr_thunk", origins[eqn.params["num_consts"] :]),
     }
 
 
-def _custom_vmap(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vmap(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     def rule(size: int, batched: Any, *args: Any) -> Any:
         return sealed.call(functools.partial(eqn.params["rule"], size, batched), args, origins)
 
     return {"call": sealed.jaxpr(eqn.params["call"], origins), "rule": rule}
 
 
-def _linear_call(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _linear_call(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     start = eqn.params["num_callee_consts"]
 
     def transpose() -> tuple[Any, Any]:
@@ -171,7 +171,7 @@ def _linear_call(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, 
     return {"callee": callee, "transpose_thunk": functools.cache(transpose)}
 
 
-def _plain(sealed: _Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _plain(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     return {"jaxpr": sealed.jaxpr(eqn.params["jaxpr"], origins)}
 
 

@@ -13,6 +13,8 @@ from jaxquant.interpreter.trail import Trail, Value
 
 # The primitive that stands for a contraction once it has been replaced.
 REPLACEMENT = "jaxquant_dot"
+# Those that stand for another library's primitive once it is entered, and for a `Substitute`.
+ENTERED, SUBSTITUTED = "jaxquant_entered", "jaxquant_substituted"
 
 
 class Loop(NamedTuple):
@@ -48,7 +50,8 @@ class Found:
         sealed: Whether it is inside such a call, where a handler must close over no tracer.
         manual: Whether it is inside a shard_map.
         source: The user's file and line.
-        obstacle: Why it cannot be replaced, or None.
+        obstacle: Why no `Multiply` can replace it, or None.
+        kept: Whether an inner decorator keeps it native.
     """
 
     path: str
@@ -72,6 +75,7 @@ class Found:
     manual: bool
     source: str
     obstacle: str | None
+    kept: bool = False
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -126,6 +130,19 @@ class Product:
 Multiply = Callable[[Product], jax.Array]
 
 
+class Substitute(NamedTuple):
+    """The answer that computes an opaque call's results in another way.
+
+    Attributes:
+        compute: Takes a function that runs the call itself, and then the call's operands. It may
+            close over no tracer.
+        facts: For outer handlers, which find this answer in `params["original"].answer`.
+    """
+
+    compute: Callable[..., list[jax.Array]]
+    facts: Any = None
+
+
 def keep(product: Product) -> jax.Array:
     """The answer that leaves a site as it is, and has outer transformations leave it too."""
     return product.native()
@@ -134,7 +151,7 @@ def keep(product: Product) -> jax.Array:
 # Called once for each site, in program order, while tracing. None leaves the site as it is;
 # otherwise the answer is called once, and its result stands for the product. Sites in derivative
 # rules are handed over later, when JAX traces the rule.
-Handler = Callable[[Found], Multiply | None]
+Handler = Callable[[Found], Multiply | Substitute | None]
 
 # Is shown each equation that is no product, with the trails of its operands and of its results.
 Watcher = Callable[[Any, Sequence[Trail | None], Sequence[Trail | None]], None]

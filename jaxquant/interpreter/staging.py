@@ -14,6 +14,7 @@ import jax
 
 from jaxquant.interpreter import compat, updates
 from jaxquant.interpreter.leaves import Skeleton, split
+from jaxquant.notices import warn
 
 # Runs under the trace: (function to interpret, its arguments, its keyword arguments) -> result.
 Body = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
@@ -50,6 +51,7 @@ class _Staged:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._body = fn, body
         self._compiled: dict[Any, Any] = {}
+        self._floats: dict[Any, set[str]] = {}
 
     def _jit(self, skeleton: Skeleton) -> Any:
         def run(*arrays: Any) -> Any:
@@ -69,7 +71,24 @@ class _Staged:
             if len(self._compiled) >= _MAX_TRACES:
                 self._compiled.pop(next(iter(self._compiled)), None)
             compiled = self._compiled[key] = self._jit(skeleton)
+            self._watch_floats(skeleton)
         return compiled, arrays
+
+    def _watch_floats(self, skeleton: Skeleton) -> None:
+        """Warns, once, of a Python float that has had the function compiled again and again."""
+        for i, x in skeleton.rest.items():
+            if type(x) not in (float, complex):
+                continue
+            seen = self._floats.setdefault((skeleton.tree, i), set())
+            if len(seen) == _FEW_VALUES:
+                continue
+            seen.add(repr(x))
+            if len(seen) == _FEW_VALUES:
+                warn(
+                    f"{getattr(self._fn, '__name__', 'This function')} is compiled again for each "
+                    f"value of a Python {type(x).__name__} argument, now {x!r}, as all that is no "
+                    "array is static. Pass it as an array, jnp.asarray(x), to compile once."
+                )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled, arrays = self.compiled_for(*args, **kwargs)
@@ -93,6 +112,7 @@ class _Staged:
 
 # Bounds the memory held for a function called with ever new static values.
 _MAX_TRACES = 256
+_FEW_VALUES = 4
 
 
 def staged(fn: Callable[..., Any], body: Body) -> Any:

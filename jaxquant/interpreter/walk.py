@@ -14,23 +14,27 @@ from jax.extend import source_info_util
 from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
-from jaxquant.interpreter import adapters, batches, compat, convolution, ragged
+from jaxquant.interpreter import adapters, batches, compat, convolution, foreign, ragged
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
 from jaxquant.interpreter.following import follow
 from jaxquant.interpreter.found import (
+    ENTERED,
     REPLACEMENT,
+    SUBSTITUTED,
     Found,
     Handler,
     Loop,
     Multiply,
+    Substitute,
     Watcher,
     keep,
 )
 from jaxquant.interpreter.keeping import decode_p
 from jaxquant.interpreter.lookup import look_up
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
+from jaxquant.interpreter.standins import Original
 from jaxquant.interpreter.trail import Trail, Value
 
 # A site's source is the innermost line outside JAX and this package.
@@ -42,6 +46,7 @@ _CONTRACTIONS: dict[str, Callable[[Any, Sequence[Value], Multiply], jax.Array]] 
     "conv_general_dilated": convolution.convolve,
     "ragged_dot_general": ragged.ragged_dot,
 }
+_OWN = frozenset({REPLACEMENT, SUBSTITUTED, decode_p.name})
 
 # The name scope that marks a site for which a handler answered `keep`.
 _KEPT = "jaxquant.native"
@@ -54,7 +59,10 @@ _OPAQUE = frozenset(
     | {"lu", "cholesky", "triangular_solve", "qr", "geqrf", "geqp3", "householder_product"}
     | {"ormqr", "eig", "eigh", "svd", "schur", "hessenberg", "tridiagonal", "symmetric_product"}
     | {"bcoo_dot_general", "bcsr_dot_general", "bcoo_spdot_general", "bcoo_dot_general_sampled"}
-    | {"coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec"}
+    | {"coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec", "spsolve"}
+    | {"cusparse_spmv", "cusparse_spmm", "rnn_fwd", "rnn_bwd", "cudnn_fusion", "buffer_callback"}
+    | {"cholesky_update", "scaled_matmul", "dot_product_attention_fp8_fwd_wrapper"}
+    | {"dot_product_attention_fp8_bwd_wrapper"}
 )
 
 
@@ -74,6 +82,7 @@ class Walker:
     origins: Origins = dataclasses.field(default_factory=Origins)
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
+    expansions: dict[Any, Program | None] = dataclasses.field(default_factory=dict)
     scopes: tuple[str, ...] = ()
     loops: tuple[Loop, ...] = ()
     repeats: int = 1
@@ -119,13 +128,19 @@ class Walker:
                 return rule(inner, eqn, operands, origins)
             if program := compat.without_hijax(eqn):
                 return inner.run(program, operands, origins)
+            if program := self._expansion(eqn):
+                return Original.at(inner, eqn, origins).enter(program, operands)
             if name in _CONTRACTIONS:
                 operands = list(map(self._operand, operands, origins))
+            original = None if name in _CONTRACTIONS else Original.at(inner, eqn, origins)
             found = inner._describe(eqn, operands, origins)
             multiply = self.handler(found)
             if multiply is keep:
                 with jax.named_scope(_KEPT):
                     return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
+            if isinstance(multiply, Substitute):
+                assert original is not None
+                return original.substitute(multiply, operands)
             if multiply is not None and found.obstacle is None:
                 return [Value(_replace(eqn, operands, multiply))]
         trails = follow(eqn, operands)
@@ -146,15 +161,31 @@ class Walker:
     def _is_relevant(self, eqn: Any, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
         name = eqn.primitive.name
-        if name in _CONTRACTIONS or name in _OPAQUE or name in (REPLACEMENT, decode_p.name):
+        if name in _CONTRACTIONS or name in _OPAQUE or name in _OWN:
             return True
         if name in CUSTOM_RULES and rules:
             return True
         if name == "call_hi_primitive":
             expansion = compat.expand_hijax(eqn)
             return expansion is None or self._holds(expansion, rules=False)
+        if name == "io_callback":
+            return bool(eqn.outvars)
+        if expansion := self._expansion(eqn):
+            return self._holds(expansion, rules=False)
         entered = rules and name in CONTROL_RULES
-        return any(self._holds(program, entered) for program in compat.programs_in(eqn))
+        if any(self._holds(program, entered) for program in compat.programs_in(eqn)):
+            return True
+        return foreign.is_foreign(eqn.primitive) and foreign.may_multiply(eqn)
+
+    def _expansion(self, eqn: Any) -> Program | None:
+        """What another library's primitive computes, if it can be entered."""
+        if eqn.primitive.name == ENTERED:
+            return Program.of(eqn.params["jaxpr"])
+        if eqn.primitive.name in _OPAQUE or not foreign.is_foreign(eqn.primitive):
+            return None
+        if eqn not in self.expansions:
+            self.expansions[eqn] = foreign.expansion(eqn)
+        return self.expansions[eqn]
 
     def _holds(self, program: Program, rules: bool) -> bool:
         key = (program.jaxpr, rules)
@@ -214,6 +245,7 @@ class Walker:
             manual=self.manual,
             source=source_info_util.summarize(eqn.source_info),
             obstacle=obstacle,
+            kept=_KEPT in self.scopes,
         )
 
 

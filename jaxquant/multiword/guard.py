@@ -23,10 +23,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant.formats.floats import magnitude_bits
 from jaxquant.multiword.limbs import HEADROOM, nearest
 from jaxquant.multiword.recipe import Parts, Recipe
 from jaxquant.multiword.rows import Rows
-from jaxquant.multiword.scales import Scale, bits_of, flush
+from jaxquant.multiword.scales import Scale, flush
 from jaxquant.multiword.slices import Slices
 
 # Up to this K, magnitudes are float32. In a short sum every term may be small by chance, which
@@ -89,7 +90,7 @@ def present(word: jax.Array, direct: bool) -> jax.Array:
         return word != 0
     # Where a comparison takes subnormals for zero, only their bits give them away. A test
     # of all the bits would be compiled back into that comparison.
-    return (word != 0) | ((bits_of(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
+    return (word != 0) | ((magnitude_bits(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
 
 
 def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:

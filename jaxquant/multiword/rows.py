@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
 from jaxquant.multiword.moduli import Moduli
 from jaxquant.multiword.recipe import Parts, Recipe
-from jaxquant.multiword.scales import Scale, exponent_of, flush, scale_of
+from jaxquant.multiword.scales import Scale, bit_length, flush, scale_of
 
 # This many complex entries have 16-bit squares that sum within int32, and overshoot by 1/4.
 _ONE_SUM_TERMS = 2**13
@@ -63,7 +63,7 @@ def _usable(peak: jax.Array) -> jax.Array:
 
 def peak_scale(peak: jax.Array, recipe: Recipe) -> Scale:
     """The power of two that takes a row's entries below 1."""
-    return scale_of(-exponent_of(_usable(peak), recipe.direct), peak.dtype, recipe.direct)
+    return scale_of(-bit_length(_usable(peak), recipe.direct), peak.dtype, recipe.direct)
 
 
 def _square_width(terms: int) -> int:
@@ -91,7 +91,7 @@ def measured(
 ) -> Rows:
     """The smallest exponent with which the code holds a row of so many parts and words."""
     code, size = recipe.code, _usable(peak)
-    exponent = exponent_of(size, recipe.direct)
+    exponent = bit_length(size, recipe.direct)
     if not isinstance(code, Moduli):
         # Signed bytes stop just short of 2**bits, and the sum of two parts needs a bit more.
         crowded = (peak_scale(peak, recipe).apply(size) > 0.99).astype(jnp.int32)
@@ -103,5 +103,5 @@ def measured(
     growth = math.sqrt(recipe.terms * parts) * words / 2
     # It also never more than doubles an entry, which is the better bound for the fewest moduli.
     room = max(code.radius - growth, code.radius / 2) * 2.0**-code.bits
-    excess = exponent_of(norm * ((1 + 2.0**-18) / room**2), recipe.direct)
+    excess = bit_length(norm * ((1 + 2.0**-18) / room**2), recipe.direct)
     return Rows(exponent + ((excess + 1) >> 1), peak < np.inf)

@@ -3,7 +3,7 @@
 With `direct`, exponents are found and applied by comparing and multiplying with literal
 constants, for targets that cannot build or take apart a float. The values are the same.
 
-    >>> exponent_of(jnp.array([0.75, 8.0]), direct=True).tolist()
+    >>> bit_length(jnp.array([0.75, 8.0]), direct=True).tolist()
     [0, 4]
     >>> scale_of(jnp.array(-200), jnp.float32, direct=False).apply(jnp.array(2.0**100)) == 2.0**-100
     Array(True, dtype=bool)
@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+
+from jaxquant.formats.floats import exponent_of, power_of_two
 
 
 class Scale(NamedTuple):
@@ -37,22 +39,16 @@ def flush(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, jnp.zeros_like(x), x)
 
 
-def bits_of(x: jax.Array) -> jax.Array:
-    """The bits of a float32 or float64 magnitude."""
-    integer = jnp.int64 if x.dtype == jnp.float64 else jnp.int32
-    return lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).max
-
-
 def _strides(dtype: DTypeLike) -> list[int]:
     """64, 32, ..., 1 for float32: every normal exponent is a sum of some of them."""
     return [1 << i for i in reversed(range(jnp.finfo(dtype).nexp - 1))]
 
 
-def exponent_of(size: jax.Array, direct: bool) -> jax.Array:
+def bit_length(size: jax.Array, direct: bool) -> jax.Array:
     """The int32 `e` with `2**(e - 1) <= size < 2**e`, for a positive normal `size`."""
     info = jnp.finfo(size.dtype)
     if not direct:
-        return (bits_of(size) >> info.nmant).astype(jnp.int32) + info.minexp
+        return exponent_of(size) + 1
     small = size < 1
     size = jnp.where(small, size * 2.0**-info.minexp, size)
     exponent = jnp.where(small, np.int32(1 + info.minexp), np.int32(1))
@@ -67,9 +63,7 @@ def two_to(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> jax.Array:
     """`2**exponent`, for int32 exponents whose result and its inverse are normal."""
     info = jnp.finfo(dtype)
     if not direct:
-        integer = jnp.int64 if info.bits == 64 else jnp.int32
-        biased = (exponent + (1 - info.minexp)).astype(integer)
-        return lax.bitcast_convert_type(biased << info.nmant, dtype)
+        return power_of_two(exponent, dtype)
     number = np.dtype(dtype).type
     result = jnp.where(exponent < 0, number(info.tiny), number(1))
     rest = jnp.where(exponent < 0, exponent - info.minexp, exponent)

@@ -15,7 +15,7 @@ from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Moduli, Recipe, Scale, Sl
 from jaxquant.multiword.counts import automatic
 from jaxquant.multiword.limbs import HEADROOM, limb_count
 from jaxquant.multiword.moduli import reduce_product
-from jaxquant.multiword.scales import exponent_of, scale_of
+from jaxquant.multiword.scales import bit_length, scale_of
 from jaxquant.multiword.slices import Tally
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -98,7 +98,7 @@ def test_every_exponent_is_found_and_applied(dtype, direct):
 
     @jax.jit
     def take_apart(x):
-        exponent = exponent_of(x, direct)
+        exponent = bit_length(x, direct)
         return exponent, scale_of(-exponent, dtype, direct).apply(x)
 
     for mantissa in (dtype(0.5), 1 - info.epsneg):

@@ -17,7 +17,7 @@ from jaxquant.multiword.exact import FAR
 from jaxquant.multiword.guard import present
 from jaxquant.multiword.recipe import parts_of
 from jaxquant.multiword.rows import peak_term
-from jaxquant.multiword.scales import exponent_of, scale_of
+from jaxquant.multiword.scales import bit_length, scale_of
 from jaxquant.schemes.ozaki.product import real_parts
 
 # A term that would move by fewer bits stays as it is.
@@ -28,7 +28,7 @@ def _levels(c: Contraction, x: jax.Array, side: int, recipe: Recipe) -> jax.Arra
     """Each term's largest exponent relative to its row, as (batch..., contracted...)."""
     size = peak_term(parts_of(x, recipe.paired))
     peak = size.max(c.contracted(side), keepdims=True)
-    relative = exponent_of(size, recipe.direct) - exponent_of(peak, recipe.direct)
+    relative = bit_length(size, recipe.direct) - bit_length(peak, recipe.direct)
     relative = jnp.where(size > 0, relative, np.int32(-FAR)).max(c.free(side))
     return relative.transpose(np.argsort(np.argsort(c.batch(side) + c.contracted(side))).tolist())
 

@@ -183,3 +183,9 @@ def test_float64_is_refused_where_it_is_a_pair():
     x = jax.ShapeDtypeStruct((4, 4), np.float64)
     with pytest.raises(ValueError, match="needs IEEE float64"):
         matmul("exact").trace(x, x).lower(lowering_platforms=("tpu",))
+
+
+@pytest.mark.parametrize("fn", [jq.with_precision("ozaki2:8")(jnp.dot), jq.exact_matmul])
+def test_float64_inputs_are_not_cut_in_silence(fn):
+    with jax.enable_x64(False), pytest.warns(UserWarning, match="64-bit types are off"):
+        jax.eval_shape(lambda: fn(np.ones(3), np.ones(3)))

@@ -1,0 +1,133 @@
+"""Right-looking blocked algorithms for one matrix, with the results of JAX's primitives."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.linalg.blocks import Blocks, adjoint, from_on, pad
+
+_put = lax.dynamic_update_slice_in_dim
+
+
+def _unless_singular(factors: jax.Array, pivots: jax.Array, sources: jax.Array) -> jax.Array:
+    """NaN if some pivot is within rounding of zero, beside the sizes that cancelled to give it."""
+    noise = 4 * math.sqrt(len(pivots)) * float(jnp.finfo(factors.dtype).eps)
+    return jnp.where((pivots > noise * sources).all(), factors, jnp.full_like(factors, jnp.nan))
+
+
+def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
+    def step(j: Any, x: jax.Array) -> jax.Array:
+        start, end = j * blocks.size, (j + 1) * blocks.size
+        panel = blocks.columns(x, start)
+        corner = lax.linalg.cholesky(blocks.rows(panel, start), symmetrize_input=False)
+        right = blocks.solve(corner, adjoint(panel), end, lower=True)
+        x = _put(x, _put(adjoint(right), corner, start, 0), start, 1)
+        return blocks.subtract(x, adjoint(right), right, (end, end), lower=True)
+
+    n = len(a)
+    x = lax.fori_loop(0, blocks.steps(n), step, blocks.padded(a, identity=True))[:n, :n]
+    return [_unless_singular(x, jnp.diagonal(x).real ** 2, jnp.diagonal(a).real)]
+
+
+def lu(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
+    def step(j: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (x, pivots), start, end = state, j * blocks.size, (j + 1) * blocks.size
+        panel, swaps = blocks.factorize(lax.linalg.lu, x, start)
+        offset, rows = jnp.asarray(start, jnp.int32), jnp.arange(len(x), dtype=jnp.int32)
+        order = jnp.roll(lax.linalg.lu_pivots_to_permutation(swaps, len(x)), start) + offset
+        x = _put(x[from_on(start, 0, order, rows)], panel, start, 1)
+        old, corner = blocks.rows(x, start), blocks.rows(panel, start)
+        right = blocks.solve(corner, old, end, lower=True, unit_diagonal=True)
+        x = _put(x, from_on(end, 1, right, old), start, 0)
+        x = blocks.subtract(x, from_on(end, 0, panel), right, (end, end))
+        return x, _put(pivots, swaps + offset, start, 0)
+
+    (m, n), k, x = a.shape, min(a.shape), blocks.padded(a)
+    pivots = lax.full_like(a, 0, jnp.int32, (min(x.shape),))
+    x, pivots = lax.fori_loop(0, blocks.steps(k), step, (x, pivots))
+    sizes = jnp.abs(x[:k, :k])
+    x = _unless_singular(x[:m, :n], jnp.diagonal(sizes), (jnp.tril(sizes, -1) * sizes.T).sum(1))
+    return [x, pivots[:k], lax.linalg.lu_pivots_to_permutation(pivots[:k], m)]
+
+
+def triangular_solve(
+    blocks: Blocks,
+    a: jax.Array,
+    b: jax.Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    unit_diagonal: bool,
+) -> list[jax.Array]:
+    # Every case is a lower triangle on the left, once transposed and reversed.
+    a, b = a.conj() if conjugate_a else a, b if left_side else b.T
+    a, lower = (a.T, not lower) if transpose_a == left_side else (a, lower)
+    a, b = (a, b) if lower else (a[::-1, ::-1], b[::-1])
+    triangle = blocks.padded(a, identity=True)
+
+    def step(j: Any, x: jax.Array) -> jax.Array:
+        start, end = j * blocks.size, (j + 1) * blocks.size
+        panel, options = blocks.columns(triangle, start), {"unit_diagonal": unit_diagonal}
+        part = blocks.rows(x, start)
+        part = blocks.solve(blocks.rows(panel, start), part, 0, lower=True, **options)
+        return blocks.subtract(_put(x, part, start, 0), from_on(end, 0, panel), part, (end, 0))
+
+    x = lax.fori_loop(0, blocks.steps(len(a)), step, blocks.padded(b))[: len(b), : b.shape[1]]
+    x = x if lower else x[::-1]
+    return [x if left_side else x.T]
+
+
+def _native_geqrf(panel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    transposed, taus = jnp.linalg.qr(panel, mode="raw")
+    return transposed.T, taus
+
+
+def geqrf(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
+    def step(j: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (x, taus), start = state, j * blocks.size
+        panel, new = blocks.factorize(_native_geqrf, x, start)
+        x = blocks.reflect(x, panel, new, (start, start + blocks.size), inverse=True)
+        return _put(x, panel, start, 1), _put(taus, new, start, 0)
+
+    (m, n), k, x = a.shape, min(a.shape), blocks.padded(a)
+    x, taus = lax.fori_loop(0, blocks.steps(k), step, (x, jnp.zeros_like(jnp.diagonal(x))))
+    return [x[:m, :n], taus[:k]]
+
+
+def _times_q(
+    blocks: Blocks, a: jax.Array, taus: jax.Array, c: jax.Array, inverse: bool, identity: bool
+) -> jax.Array:
+    """`Q c` or `Qᴴ c`. If `c` is the `identity`, no panel reaches the columns before its own."""
+    steps, vectors = blocks.steps(len(taus)), blocks.padded(a[:, : len(taus)])
+    scalars = pad(taus, vectors.shape[1])
+
+    def step(j: Any, x: jax.Array) -> jax.Array:
+        start = (j if inverse else steps - 1 - j) * blocks.size
+        panel, own = blocks.columns(vectors, start), blocks.rows(scalars, start)
+        return blocks.reflect(x, panel, own, (start, start * identity), inverse)
+
+    x = blocks.padded(pad(c, len(c), max(c.shape[1], blocks.size)))
+    return lax.fori_loop(0, steps, step, x)[: len(c), : c.shape[1]]
+
+
+def householder_product(blocks: Blocks, a: jax.Array, taus: jax.Array) -> list[jax.Array]:
+    identity = jnp.zeros_like(a) + jnp.eye(*a.shape, dtype=a.dtype)
+    return [_times_q(blocks, a, taus, identity, inverse=False, identity=True)]
+
+
+def ormqr(
+    blocks: Blocks, a: jax.Array, taus: jax.Array, c: jax.Array, *, left: bool, transpose: bool
+) -> list[jax.Array]:
+    x = _times_q(blocks, a, taus, c if left else adjoint(c), transpose == left, identity=False)
+    return [x if left else adjoint(x)]
+
+
+def qr(blocks: Blocks, a: jax.Array, *, full_matrices: bool, **_: Any) -> list[jax.Array]:
+    (m, n), (x, taus) = a.shape, geqrf(blocks, a)
+    k = m if full_matrices else min(m, n)
+    return [*householder_product(blocks, pad(x[:, :k], m, k), taus), jnp.triu(x[:k])]
