@@ -18,7 +18,9 @@ from benchmarks import (
     compiling,
     overhead,
     ozaki_accuracy,
+    ozaki_first_call,
     ozaki_speed,
+    ozaki_structured,
     prepared,
     products,
 )
@@ -80,6 +82,25 @@ def _ozaki(o: Options) -> list[Row]:
     return rows + (ozaki_speed.peer(o.size // 2, o.rounds) if installed("ozaki_jax") else [])
 
 
+@jax.enable_x64(True)
+def _factorizations(o: Options) -> list[Row]:
+    from benchmarks import ozaki_linalg
+
+    return ozaki_linalg.factorizations(2 * o.size)
+
+
+@jax.enable_x64(True)
+def _refinement(o: Options) -> list[Row]:
+    from benchmarks import ozaki_linalg
+
+    return ozaki_linalg.refinement(o.size // 8)
+
+
+@jax.enable_x64(True)
+def _structured(o: Options) -> list[Row]:
+    return ozaki_structured.measure(o.size // 2, o.matrices, o.rounds)
+
+
 def _training(o: Options) -> list[Row]:
     from benchmarks import training
 
@@ -123,6 +144,11 @@ STUDIES = {
     "ozaki": Study(_ozaki),
     "ozaki-error": Study(jax.enable_x64(True)(lambda o: ozaki_accuracy.measure())),
     "ozaki-scale": Study(jax.enable_x64(True)(lambda o: ozaki_speed.scale(o.size, o.rounds))),
+    "ozaki-factorizations": Study(_factorizations, ("scipy",)),
+    "ozaki-structured": Study(_structured),
+    "ozaki-first-call": Study(lambda o: ozaki_first_call.measure(min(o.rounds, 3))),
+    "exact": Study(jax.enable_x64(True)(lambda o: ozaki_speed.exact(o.size // 2, o.rounds))),
+    "refinement": Study(_refinement, ("scipy",)),
     "overhead": Study(lambda o: overhead.measure()),
     "training": Study(_training, ("optax", "tqdm")),
     "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
@@ -144,7 +170,10 @@ def _options() -> Options:
     parser.add_argument("--qwix", action="store_true", help="add its slow rows to prepared")
     parser.add_argument("--calibration", type=Path, help="a text file to calibrate and train on")
     parser.add_argument("--test", type=Path, help="a text file to score GPT-2 on")
+    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files to square")
     options = parser.parse_args()
+    if options.matrices and not any(options.matrices.glob("*.mtx")):
+        parser.error(f"there is no .mtx file in {options.matrices}")
     for name in options.only:
         if name not in STUDIES:
             parser.error(f"there is no study {name!r}; choose from {', '.join(STUDIES)}")

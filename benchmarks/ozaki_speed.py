@@ -1,6 +1,6 @@
 """Ozaki's time and workspace, beside its bare int8 products, native and ozaki-jax.
 
-python -m benchmarks.ozaki_speed overhead|guard|guarded|peer|scale [--n N] [--json FILE]
+python -m benchmarks.ozaki_speed overhead|guard|guarded|peer|exact|scale [--n N] [--json FILE]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from jax import lax
 
 import jaxquant as jq
 from benchmarks.comparison import Candidate, backends, compare, relative_error
-from benchmarks.timing import Row, installed, publish
+from benchmarks.timing import Row, cores, installed, publish
 from jaxquant.multiword.counts import automatic
 
 _SPEC, _MODULI = "ozaki2:16", 16
@@ -129,6 +129,28 @@ def peer(n: int, rounds: int) -> list[Row]:
     return compare(f"beside ozaki-jax, {n}³ in float64", candidates, _error(a, b), rounds)
 
 
+def exact(n: int, rounds: int) -> list[Row]:
+    """`exact` beside `ozaki`, and beside one product of python-flint's ball matrices.
+
+    Flint gets 128 bits, with which its midpoints round to the same floats. Converting is not timed.
+    """
+    a, b = _operands(n)
+    candidates = {spec: _candidate(spec, a, b) for spec in ("ozaki", "exact")}
+    rows = compare(f"{n}³ in float64", candidates, _error(a, b), rounds)
+    if not installed("flint"):
+        return rows
+    import flint
+
+    flint.ctx.prec, flint.ctx.threads = 128, cores()
+    left, right = (flint.arb_mat(x.tolist()) for x in (a, b))
+    start = time.perf_counter()
+    product = left * right
+    ms = (time.perf_counter() - start) * 1e3
+    same = [float(product[0, j]) for j in range(n)] == candidates["exact"].run()[0].tolist()
+    theirs = {"work": rows[0]["work"], "candidate": "python-flint", "ms": ms}
+    return [*rows, {**theirs, "speed-up": rows[0]["ms"] / ms, "first row as exact's": same}]
+
+
 def scale(n: int, rounds: int) -> list[Row]:
     """One call at `n`, and one at ten times its work."""
     rows: list[Row] = []
@@ -151,7 +173,7 @@ def scale(n: int, rounds: int) -> list[Row]:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (overhead, guard, guarded, peer, scale)}
+    studies = {study.__name__: study for study in (overhead, guard, guarded, peer, exact, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=list(studies))
     parser.add_argument("--n", type=int, help="the matrices' size: 2048, or 1024 for peer")

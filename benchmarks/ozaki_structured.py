@@ -1,9 +1,14 @@
 """Structured matrices, whose products the guard's first attempt refuses in part."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
+
+import jaxquant as jq
+from benchmarks.timing import Row, race
 
 Pairs = Iterator[tuple[str, np.ndarray, np.ndarray]]
 
@@ -32,3 +37,24 @@ def from_files(folder: Path) -> Pairs:
     for path in sorted(folder.glob("*.mtx")):
         x = scipy.io.mmread(path, spmatrix=False).toarray()
         yield f"{path.stem}²", x, x
+
+
+def measure(n: int, folder: Path | None, rounds: int) -> list[Row]:
+    """The share of entries that each stage settles, and the time over that of normal data."""
+    matmul, rows = jq.with_precision("ozaki")(jnp.matmul), []
+    a, b = np.random.default_rng(0).normal(size=(2, 2 * n, 2 * n))
+    a[0, 0] = b[1, 0] = 2.0**200
+    a[0, 1] = b[0, 0] = 0  # So the huge entries do not meet, and their row and column do.
+    hard = [("one hard entry", a, b)]
+    for name, lhs, rhs in (*structured(n), *(from_files(folder) if folder else ()), *hard):
+        (site,) = jq.fallbacks(jnp.matmul, "ozaki", lhs, rhs)
+        normal = np.random.default_rng(0).normal(size=(2, *lhs.shape))
+        pairs = {"normal": normal, "structured": (lhs, rhs)}
+        runs = {key: functools.partial(matmul, *map(jnp.asarray, x)) for key, x in pairs.items()}
+        times = race(runs, rounds)
+        shares = {
+            key: getattr(site, key) / site.entries for key in ("widened", "balanced", "native")
+        }
+        ratio = times["normal"].speedup_over(times["structured"])
+        rows.append({"work": name, "n": len(lhs), **shares, "time over normal data's": ratio})
+    return list(rows)
