@@ -28,7 +28,7 @@ from jaxquant.primitive import Recipe
 from jaxquant.schemes import Scheme, family, keys
 from jaxquant.schemes.causal import FoldedScheme, remarks
 from jaxquant.sites import Site
-from jaxquant.stored import read, stored_part
+from jaxquant.stored import read, stored_part, with_stacks
 
 _ASKED = "the plan says native"
 _ADAPTER = "a low-rank adapter, which stays in floats"
@@ -305,6 +305,7 @@ class Replacer:
         self._again += [found.name] * (any(again) and found.repeats != 0)
         try:
             static = static_at(self.plan, found) if scheme.rounds else None
+            product = with_stacks(product, prepared)
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)
             scheme.check(call.contraction)
             if self.listing or static is not None:

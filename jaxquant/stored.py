@@ -1,10 +1,14 @@
 """Finds the codes behind the operands of a product, and the scheme that reads them as they are."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from jaxquant.backends.base import Quantized, Stacked
 from jaxquant.backends.pallas.launch import vary
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
@@ -12,7 +16,7 @@ from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import Product, Trail
 from jaxquant.interpreter.codes import rows_of
 from jaxquant.schemes import Scheme
-from jaxquant.schemes.causal import FoldedScheme
+from jaxquant.schemes.causal import FoldedScheme, is_transposed
 from jaxquant.schemes.quantized import QuantizedScheme
 
 
@@ -42,6 +46,38 @@ def stored_part(product: Product, side: int, transposed: bool = False) -> Prepar
         part = part.with_layout(Layout.identity(shape).transpose((0, 2, 1)))
     varying = jax.typeof(product.arrays[side]).manual_axis_type.varying
     return jax.tree.map(lambda x: vary(x, varying), part)
+
+
+def _stack(product: Product, side: int, part: Any) -> Stacked | None:
+    """Where `part` lies, if it is a layer of a prepared stack, or some experts of one."""
+    trail = product.part_trail(side)
+    if trail is None or not isinstance(part, QArray) or is_transposed(part):
+        return None
+    cut, (batch, *matrix) = trail.cut, trail.shape
+    if cut and (cut.kind != "take" or cut.missing is not None or cut.parent.cut):
+        return None
+    rooted = trail.rooted()
+    if not rooted or not rooted.indices or not all(isinstance(n, int) for n in trail.shape):
+        return None
+    taken = len(rooted.indices) - len(trail.indices) - (len(cut.parent.indices) if cut else 0)
+    if cut and (not taken or rooted.shape != (1, *matrix)):
+        return None
+    whole = _in_place(dataclasses.replace(rooted, indices=()))
+    whole = whole and whole.regroup((math.prod(rooted.layout.stored[:-2]), *matrix))
+    if not isinstance(whole, QArray) or whole.format != part.format:
+        return None
+    index = jnp.zeros(batch, jnp.int32)
+    for size, each in zip(rooted.layout.stored, rooted.indices, strict=False):
+        index = index * size + jnp.clip(each, 0, size - 1).astype(jnp.int32)
+    index = index * rooted.shape[0] + jnp.arange(batch, dtype=jnp.int32) % rooted.shape[0]
+    stack = Stacked(Quantized(whole.format, whole.codes, whole.grid, packed=True), index)
+    return jax.lax.stop_gradient(stack)
+
+
+def with_stacks(product: Product, parts: Sequence[Any]) -> Product:
+    """`product`, with the stacks in which a kernel can read these parts without a copy."""
+    lhs, rhs = (_stack(product, s, parts[s]) or product.sources[s] for s in (0, 1))
+    return dataclasses.replace(product, sources=(lhs, rhs))
 
 
 class Reading(NamedTuple):

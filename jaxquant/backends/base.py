@@ -7,15 +7,18 @@ operand or result is empty.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid
 from jaxquant.multiword import Recipe
+from jaxquant.strided import Strided
 
 _STATIC = {"static": True}
+# As a kernel's `slower`, this one is final, and the listing does not trouble to repeat it.
+TOO_SMALL = "it would save microseconds, which do not repay compiling it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +53,23 @@ class Quantized:
     Attributes:
         codes: As `QArray.codes` if `packed`, and else one code to an entry.
         params: One entry for each block, or sizes of 1 that broadcast.
+        source: If it is a part of a stack, that stack. A kernel that reads it there saves a copy.
+        columns: If `codes` were transposed from (batch, K, rows), those, packed along the rows.
     """
 
     format: Format = dataclasses.field(metadata=_STATIC)
     codes: jax.Array
     params: Grid
     packed: bool = dataclasses.field(metadata=_STATIC)
+    source: "Stacked | None" = None
+    columns: jax.Array | None = None
+
+
+class Stacked(NamedTuple):
+    """Entry `index[b]` of `whole`, for each `b` of the batch. Indices are int32."""
+
+    whole: Quantized
+    index: jax.Array  # type: ignore[assignment]
 
 
 @jax.tree_util.register_dataclass
@@ -66,11 +80,13 @@ class Floats:
     Attributes:
         format: What to round it to, as `codec.fit_and_encode` does. None leaves it as it is.
         given: Static parameters, for the operand seen as (batch, rows, K).
+        source: If `values` are copies, such as a convolution's windows, where their entries lie.
     """
 
     format: Format | None = dataclasses.field(metadata=_STATIC)
     values: jax.Array
     given: Grid = dataclasses.field(default_factory=Grid)
+    source: Strided | None = None
 
 
 Operand = Quantized | Floats

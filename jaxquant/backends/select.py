@@ -4,12 +4,14 @@
 ('auto', 'xla', 'pallas')
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxquant.backends.base import Backend, Declined, Floats, Operand, Quantized, Target
+from jaxquant.backends.base import TOO_SMALL, Backend, Declined, Floats, Operand, Quantized, Target
+from jaxquant.backends.cpu import Cpu
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.tuning import trust
@@ -21,6 +23,7 @@ from jaxquant.multiword import Recipe
 
 # The first that accepts a job gets it. The last accepts everything.
 BACKENDS: tuple[Any, ...] = (
+    Cpu(),
     Hopper(),
     Tpu(),
     Xla(),
@@ -64,6 +67,7 @@ class Selector:
         name: The backend that multiplied.
         note: What its kernel said of itself.
         passed_over: Why each backend before it did not multiply, by name.
+        sources: Pairs of an operand's arrays and its `source`, which is given to kernels.
     """
 
     def __init__(self, choice: str, target: Target) -> None:
@@ -71,6 +75,7 @@ class Selector:
         self._backends = [*candidates(choice, target), BACKENDS[-1]]
         self.name, self.note = "xla", None
         self.passed_over: dict[str, str] = {}
+        self.sources: list[tuple[Any, Any]] = []
 
     @property
     def reason(self) -> str:
@@ -80,7 +85,8 @@ class Selector:
     @property
     def remarks(self) -> list[str]:
         """What the listing says of the choice."""
-        reasons = (f"no {name} kernel: {why}" for name, why in self.passed_over.items())
+        told = ((name, why) for name, why in self.passed_over.items() if why != TOO_SMALL)
+        reasons = (f"no {name} kernel: {why}" for name, why in told)
         return [*filter(None, [self.note]), *reasons]
 
     def quantize(self, c: Contraction, side: int, x: Floats) -> Quantized:
@@ -95,6 +101,7 @@ class Selector:
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
+        lhs, rhs = map(self._with_source, (lhs, rhs))
         case = Case.product(c, lhs, rhs)
         kernel = self._choose(case, lambda backend: backend.matmul(c, lhs, rhs, self.target))
         return kernel.run(lhs, rhs)
@@ -103,6 +110,14 @@ class Selector:
         """The passes of an emulated product."""
         case = Case.ozaki(c, recipe)
         return self._choose(case, lambda backend: backend.ozaki(c, recipe, self.target))
+
+    def _with_source(self, x: Operand) -> Operand:
+        """A source holds only for the very arrays that it came with, not for new ones."""
+        arrays = jax.tree.leaves((x.codes, x.params) if isinstance(x, Quantized) else x.values)
+        for original, source in self.sources:
+            if list(map(id, jax.tree.leaves(original))) == list(map(id, arrays)):
+                return dataclasses.replace(x, source=source)
+        return x
 
     def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
         self.name, answer, self.passed_over = self._first(case, ask)
@@ -122,6 +137,8 @@ class Selector:
 
     def _vetted(self, backend: Any, case: Case, ask: Callable[[Backend], Any], answer: Any) -> Any:
         """What "auto" makes of a kernel: a timing on this device overrules the backend's guess."""
+        if answer.slower == TOO_SMALL:
+            return Declined(TOO_SMALL)
         record = trust.record_for(backend, case, self.target, wanted=not answer.slower)
         if record and record.fault:
             return Declined(f"it has not passed its check: {record.fault}")

@@ -17,7 +17,7 @@ from typing import Any
 Digits = tuple[tuple[int, int], ...]
 
 
-def _merged(digits: Iterable[tuple[int, int]]) -> Digits:
+def merged(digits: Iterable[tuple[int, int]]) -> Digits:
     result: list[tuple[int, int]] = []
     for size, stride in digits:
         if result and result[-1][1] == size * stride:
@@ -36,7 +36,7 @@ class Layout:
 
     @classmethod
     def identity(cls, shape: Sequence[int]) -> "Layout":
-        axes = (_merged([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
+        axes = (merged([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
         return cls(tuple(shape), tuple(axes))
 
     @property
@@ -52,7 +52,7 @@ class Layout:
             return None
         if 0 in stored:
             return Layout(self.shape, Layout.identity(stored).axes)
-        pending = list(_merged(digit for digits in self.axes for digit in digits))
+        pending = list(merged(digit for digits in self.axes for digit in digits))
         axes = []
         for wanted in stored:
             digits = []

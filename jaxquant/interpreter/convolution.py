@@ -1,7 +1,8 @@
 """A convolution as one `dot_general` of its windows with its kernel.
 
 Each row of the lhs is then one window, so a scale or a NaN reaches only the outputs that the
-window does. The price is a copy of the input for each position in the kernel.
+window does. XLA copies the input for each position in the kernel. A backend that reads the
+windows where they lie leaves that copy unused, and so it is never made.
 """
 
 import math
@@ -13,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.layout import merged
 from jaxquant.interpreter.found import Multiply, Product
 from jaxquant.interpreter.trail import Value
+from jaxquant.strided import Strided, strides_of
 
 # Slices compile to faster code than a gather, but each one is an operation to compile.
 _MAX_SLICES = 16
@@ -35,6 +38,21 @@ def _windows(x: jax.Array, axis: int, count: int, size: int, stride: int, gap: i
     return jnp.stack(taps, axis + 1)
 
 
+def _in_place(
+    x: jax.Array, p: Mapping[str, Any], batch: int, channels: int, *shapes: Sequence[int]
+) -> Strided | None:
+    """The windows of a padded input, given how many there are and their size along each axis."""
+    if not all(isinstance(size, int) for size in x.shape):
+        return None
+    image, *places, _ = strides_of(x.shape)
+    windows, taps = (
+        [(n, step * place) for n, step, place in zip(shape, p[name], places, strict=True)]
+        for shape, name in zip(shapes, ("window_strides", "rhs_dilation"), strict=True)
+    )
+    groups = (p["batch_group_count"], batch * image), (p["feature_group_count"], channels)
+    return Strided(x, *map(merged, (groups, [(batch, image), *windows], [*taps, (channels, 1)])))
+
+
 def convolve(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     """Computes a `conv_general_dilated` equation with one call of `multiply`."""
     p, result = eqn.params, eqn.outvars[0].aval
@@ -46,6 +64,7 @@ def convolve(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Arr
     x = operands[0].array.transpose((lhs_spec[0], *lhs_spec[2:], lhs_spec[1]))
     edges = [(lo, hi, d - 1) for (lo, hi), d in zip(p["padding"], p["lhs_dilation"], strict=True)]
     x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    source = _in_place(x, p, batch, channels, counts, sizes)
     for i in reversed(range(rank)):
         x = _windows(x, 1 + i, counts[i], sizes[i], p["window_strides"][i], p["rhs_dilation"][i])
     x = x.transpose((0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1))
@@ -63,6 +82,6 @@ def convolve(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Arr
         "preferred_element_type": result.dtype,
         "out_sharding": None,
     }
-    y = jnp.moveaxis(multiply(Product(Value(x), kernel, params)), 0, -2)
+    y = jnp.moveaxis(multiply(Product(Value(x), kernel, params, (source, None))), 0, -2)
     y = jnp.moveaxis(y.reshape(batch, *counts, features), -1, 1)
     return y.transpose(np.argsort(out_spec).tolist())

@@ -90,11 +90,16 @@ class Found:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """A contraction in the form of a `dot_general`, with traced operands."""
+    """A contraction in the form of a `dot_general`, with traced operands.
+
+    Attributes:
+        sources: For each side that is a copy, where its entries can be read in place.
+    """
 
     lhs: Value
     rhs: Value
     params: Mapping[str, Any]
+    sources: tuple[Any, Any] = (None, None)
 
     @property
     def arrays(self) -> tuple[jax.Array, jax.Array]:

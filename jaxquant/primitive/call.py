@@ -73,6 +73,7 @@ class Operands(NamedTuple):
         key: The data of a random key, for stochastic rounding.
         rounded: The float `rhs` already prepared, to be multiplied in its place.
         residual: In a product with a tangent, what `rounded` will be in its transpose.
+        sources: Those of the `Product`. A backend may read them in place of `lhs` and `rhs`.
     """
 
     lhs: Any
@@ -81,6 +82,7 @@ class Operands(NamedTuple):
     key: Any = None
     rounded: Prepared | None = None
     residual: Prepared | None = None
+    sources: Any = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -145,6 +147,7 @@ def describe(
     """
     pairs = list(zip(product.arrays, prepared, strict=True))
     lhs, rhs = (x if p is None else p for x, p in pairs)
+    extras = {"sources": product.sources} | extras
     operands, tree = jax.tree.flatten(Operands(lhs, rhs, static, **extras))
     stand_ins: Any = tuple(None if p is None else jax.typeof(x) for x, p in pairs)
     call = Call(recipe, product.contraction, tuple(product.params.items()), tree, stand_ins)

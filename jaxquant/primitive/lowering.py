@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxquant.backends import Selector, Target
 from jaxquant.backends.devices import lowering_target
+from jaxquant.formats import QArray
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import compat
 from jaxquant.primitive.call import Call, dot_p
@@ -19,7 +20,12 @@ from jaxquant.primitive.call import Call, dot_p
 def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
     """What the primitive computes on `backend`. Trace it with 64-bit types enabled."""
     c, recipe = call.contraction, call.recipe
-    lhs, rhs, static, key, rounded, _ = call.tree.unflatten(operands)
+    lhs, rhs, static, key, rounded, _, sources = call.tree.unflatten(operands)
+    backend.sources = [
+        ((x.codes, x.grid) if isinstance(x, QArray) else x, source)
+        for x, source in zip((lhs, rhs), sources, strict=True)
+        if source
+    ]
     scheme = recipe.scheme(backend.target.platform)
     if scheme is None:
         return lax.dot_general_p.bind(lhs, rhs, **dict(call.params) | {"out_sharding": None})

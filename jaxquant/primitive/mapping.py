@@ -16,8 +16,8 @@ def batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
     given = call.tree.unflatten(operands)
     sides = [None if call.stand_ins[side] else axes[call.position(side)] for side in (0, 1)]
     batched = [side for side in (0, 1) if sides[side] is not None]
-    # `rounded` and `residual` only save work, so they may be dropped.
-    needed = len(jax.tree.leaves(given._replace(rounded=None, residual=None)))
+    # `rounded`, `residual` and `sources` only save work, so they may be dropped.
+    needed = len(jax.tree.leaves(given._replace(rounded=None, residual=None, sources=None)))
     scheme = call.recipe.nominal
     # The new axis adds rows, unless rows share scales, or come with their own ahead of time.
     adds_rows = (
@@ -29,8 +29,10 @@ def batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
         prepared = [x if isinstance(x, Prepared) else None for x in given[:2]]
         rounded = given.rounded if batched == [0] else None
 
+        sources = tuple(None if side in batched else given.sources[side] for side in (0, 1))
+
         def how(product: Product) -> jax.Array:
-            extras = {"key": given.key, "rounded": rounded}
+            extras = {"key": given.key, "rounded": rounded, "sources": sources}
             return multiply(product, call.recipe, prepared, given.static, **extras)
 
         arrays = [call.array(operands, side) for side in (0, 1)]

@@ -14,6 +14,7 @@ LAYERS = [
     ["files", "notices", "progress", "tables", "timing"],
     ["formats", "narrowing"],
     ["contraction", "multiword"],
+    ["strided"],
     ["backends", "linalg"],
     ["interpreter", "schemes"],
     ["precision"],

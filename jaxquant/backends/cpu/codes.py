@@ -1,0 +1,206 @@
+"""Decoding any element of up to 8 bits in registers, from its record alone.
+
+Codes are read a *span* at a time: as many as one vector of bytes holds once they are unpacked.
+Interleaving nibbles would cost shuffles, so 4-bit weights are read in two *phases*, the even codes
+and the odd ones, over twice that span. The other operand is put in the same order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxquant.backends.cpu.floats import as_halves, convert, half_unit
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, U16, Pointer, Value, type_of
+from jaxquant.backends.cpu.vectors import pieces
+from jaxquant.formats import Codebook, Float, Integer
+
+Element = Integer | Float | Codebook
+
+
+@functools.cache
+def levels_of(element: Element) -> tuple[float, ...]:
+    """The level of each pattern of bits. An integer's are not yet divided by its point."""
+    patterns = range(2**element.bits)
+    if isinstance(element, Integer):
+        half = len(patterns) // 2 * element.signed
+        return tuple((code ^ half) - half + element.shift for code in patterns)
+    if isinstance(element, Codebook):
+        return tuple(element.levels[min(code, len(element.levels) - 1)] for code in patterns)
+    unit, sign, top = element.min_exponent - element.mantissa, len(patterns) // 2, element.range[1]
+
+    def size(code: int) -> float:
+        binade = max((code >> element.mantissa) - 1, 0)
+        return (code - (binade << element.mantissa)) * 2.0 ** (binade + unit)
+
+    sizes = [size(code) for code in range(sign)]
+    special = [np.inf if element.specials == "ieee" else np.nan, *[np.nan] * sign]
+    sizes = [*(x for x in sizes if x <= top), *special][:sign]
+    return (*sizes, np.nan if element.specials == "fnuz" else -0.0, *(-x for x in sizes[1:]))
+
+
+class Bytes(NamedTuple):
+    """Levels as signed bytes: each is `(table[code] + excess) / times`."""
+
+    table: tuple[int, ...]
+    times: int
+    excess: int
+
+
+@functools.cache
+def bytes_of(element: Element) -> Bytes | None:
+    """None if no power of two takes all levels to whole numbers within a byte's range."""
+    levels = np.array(levels_of(element))
+    if not np.isfinite(levels).all() or (element.bits > 6 and not isinstance(element, Integer)):
+        return None
+    times = next((2**n for n in range(8) if not (levels * 2**n % 1).any()), 0)
+    excess = 128 if isinstance(element, Integer) and levels.max() * times == 255 else 0
+    table = levels * times - excess
+    fits = times and table.min() >= -128 and table.max() <= 127
+    return Bytes(tuple(map(int, table)), times, excess) if fits else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    """How one operand's codes are read.
+
+    Attributes:
+        width: The bits that a code takes in memory: its own if packed, else 8.
+        phases: 2 to read nibbles in two phases, else 1.
+    """
+
+    element: Element
+    width: int
+    phases: int = 1
+
+    def span(self, lanes: int) -> int:
+        return 4 * lanes * self.phases
+
+    def order(self, lanes: int) -> list[int]:
+        """Which code of a span each byte holds, through all that `integers` returns."""
+        return [i * self.phases + phase for phase in range(self.phases) for i in range(4 * lanes)]
+
+    def float_order(self, lanes: int) -> list[list[int]]:
+        """The same for each lane of each vector that `floats` returns."""
+        n = self.phases
+        return [[(v * lanes + i) * n + p for i in range(lanes)] for v in range(4) for p in range(n)]
+
+    @property
+    def float_unit(self) -> float:
+        """What `floats` must be multiplied by."""
+        element = self.element
+        if isinstance(element, Integer):
+            return 2.0**-element.point
+        return (isinstance(element, Float) and element.bits > 4 and half_unit(element)) or 1.0
+
+    def _bytes(self, at: Pointer, valid: Value | None) -> Callable[[int], list[Value]]:
+        """Returns a function that gives a span as vectors of some bytes, with 0 after `valid`."""
+        f, size = at.f, 4 * at.f.lanes
+        direct = self.width * self.phases == 8
+        if direct and valid is None:
+            return lambda lanes: [(at + i).load(U8, lanes) for i in range(0, size, lanes)]
+        whole = at.load(U8, size) if direct else self._unpacked(at.load(U8, size))
+        if valid is not None:
+            count = (valid.max(0).min(size * self.phases) + (self.phases - 1)) // self.phases
+            whole = (f.constant(range(size), U8) < count.cast(U8)).where(whole, 0)
+        return lambda lanes: pieces(whole, lanes)
+
+    def _unpacked(self, stream: Value) -> Value:
+        """Each pair of codes is shifted out of the two bytes that hold it, or each code is."""
+        f, bits, pairs = stream.f, self.width, range(stream.lanes // 2)
+        halves = []
+        for odd in (0, 1):
+            starts = [(2 * pair + odd) * bits for pair in pairs]
+            firsts = [(start - odd * bits * (bits < 7)) // 8 for start in starts]
+            words = stream.shuffle(first + i for first in firsts for i in (0, 1)).view(U16)
+            shifts = [start - 8 * first for start, first in zip(starts, firsts, strict=True)]
+            if odd and max(shifts) <= 8:
+                words <<= f.constant([8 - shift for shift in shifts], U16)
+            else:
+                words = (words >> f.constant(shifts, U16)) << 8 * odd
+            halves.append(words & ((2**bits - 1) << 8 * odd))
+        return (halves[0] | halves[1]).view(U8)
+
+    def integers(self, at: Pointer, bias: int = 0) -> list[Value]:
+        """The bytes of `bytes_of`, plus `bias`: one vector for each phase."""
+        form, bits = bytes_of(self.element), self.element.bits
+        assert form is not None
+        [raw], table = self._bytes(at, None)(4 * at.f.lanes), [x + bias for x in form.table]
+        if self.phases == 2:
+            parts = [raw & 15, (raw.view(U16) >> 4).view(U8) & 15]
+        else:
+            parts = [raw & (2**bits - 1) if bits < self.width else raw]
+        for flip in (0, 2 ** (bits - 1), table[0] % 256):
+            if all((level - (code ^ flip)) % 256 == 0 for code, level in enumerate(table)):
+                return [(part ^ flip).view(I8) for part in parts]
+        if bits <= 4 or not isinstance(self.element, Integer):
+            whole = table * max(16 // len(table), 1)
+            return [at.f.isa.look_up_bytes(whole, part.view(I8)) for part in parts]
+        flip = 2 ** (bits - 1) * self.element.signed
+        return [((part ^ flip) * form.times + table[flip]).view(I8) for part in parts]
+
+    def floats(
+        self,
+        at: Pointer,
+        adjust: Callable[[Value, list[int]], Value],
+        block: int,
+        valid: Value | None,
+    ) -> list[Value]:
+        """The levels of a span, each vector passed through `adjust`.
+
+        Args:
+            at: The span's codes.
+            adjust: Takes levels, and the place in the span of each.
+            block: How many neighbours `adjust` treats alike.
+            valid: If given, codes from this one on are read as 0.
+        """
+        f, element, read = at.f, self.element, self._bytes(at, valid)
+        order, levels = self.float_order(f.lanes), levels_of(element)
+        if isinstance(element, Float) and element.bits > 4 and half_unit(element):
+            halves = (as_halves(part, element) for part in read(2 * f.lanes))
+            found = [convert(piece, F32) for half in halves for piece in pieces(half, f.lanes)]
+        elif isinstance(element, Integer) and (element.bits > 4 or f.lanes < 16):
+            found = [x for part in read(f.lanes) for x in self._integer_floats(part, element)]
+        elif element.bits > 4:
+            found = [_gathered(levels, part) for part in read(f.lanes)]
+        else:
+            whole = list(levels) * (16 // len(levels))
+            table = [f.constant(whole[i : i + f.lanes], F32) for i in range(0, 16, f.lanes)]
+            words = (part.cast(I32) for part in read(f.lanes))
+            indices = [word >> 4 * phase for word in words for phase in range(self.phases)]
+            if block >= 32:  # Adjusting the table once is cheaper.
+                starts = [places[0] // block * block for places in order]
+                tables = {s: [adjust(part, [s] * f.lanes) for part in table] for s in starts}
+                return [
+                    f.isa.look_up_floats(tables[s], i) for s, i in zip(starts, indices, strict=True)
+                ]
+            found = [f.isa.look_up_floats(table, index) for index in indices]
+        return [adjust(x, places) for x, places in zip(found, order, strict=True)]
+
+    def _integer_floats(self, codes: Value, element: Integer) -> list[Value]:
+        words = codes.view(I8 if element.signed else U8).cast(I32)
+        if self.phases == 2:
+            parts = [(words << 28) >> 28 if element.signed else words & 15, words >> 4]
+        elif element.signed and self.width < 8:
+            parts = [(words << (32 - self.width)) >> (32 - self.width)]
+        else:
+            parts = [words]
+        return [
+            part.cast(F32) + element.shift if element.shift else part.cast(F32) for part in parts
+        ]
+
+
+def _gathered(levels: Sequence[float], codes: Value) -> Value:
+    """The table has an entry for every byte, so no code can lead outside it."""
+    f, whole = codes.f, list(levels) * (256 // len(levels))
+    table = f.declare("levels", f"private constant {f.constant(whole, F32)}")
+    places = f.emit(f"getelementptr float, {table}, {codes.cast(I32)}", I32).text
+    every, kind = f.constant(1, np.dtype(bool), f.lanes), f"<{f.lanes} x ptr>"
+    gather = f"llvm.masked.gather.v{f.lanes}f32.v{f.lanes}p0"
+    result = type_of(F32, f.lanes)
+    f.declare_function(gather, result, [kind, every.type, result])
+    return f.emit(
+        f"call {result} @{gather}({kind} {places}, {every}, {result} poison)", F32, f.lanes
+    )

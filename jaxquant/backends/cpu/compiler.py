@@ -1,0 +1,116 @@
+"""Compiles routines in this process, with llvmlite."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from typing import Any
+
+from jaxquant.backends.base import Declined
+from jaxquant.backends.cpu.ir import Routine
+from jaxquant.backends.cpu.isa import ISAS, NEON, NEON_DOT, Isa
+
+SETTING = "JAXQUANT_CPU_ISA"
+# The first in which the intrinsics have the signatures that the kernels call.
+_OLDEST_LLVM = 22
+_LOCK = threading.RLock()
+_addresses: dict[str, int] = {}
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@functools.cache
+def host_isas() -> tuple[Isa, ...] | Declined:
+    """The instruction sets that this machine can run, the fastest first."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return Declined("the CPU kernels need the package llvmlite")
+    if sys.platform == "win32":
+        return Declined("the CPU kernels do not run on Windows")
+    llvm = _llvm()
+    if llvm.llvm_version_info[0] < _OLDEST_LLVM:
+        return Declined(f"the CPU kernels need an llvmlite with LLVM {_OLDEST_LLVM} or later")
+    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM lists no features there.
+        return NEON_DOT, NEON
+    features = llvm.get_host_cpu_features()
+    found = [isa for isa in ISAS.values() if all(features.get(name) for name in isa.features)]
+    if not found:
+        return Declined("the CPU kernels need AVX2 or 64-bit Arm")
+    tuning = llvm.get_host_cpu_name(), features.flatten() + ","
+    return dataclasses.replace(found[0], tuning=tuning), *found[1:]
+
+
+def chosen_isa() -> Isa | Declined:
+    """The fastest one, unless the environment asks for a lesser."""
+    isas, wanted = host_isas(), os.environ.get(SETTING)
+    if isinstance(isas, Declined):
+        return isas
+    if wanted and wanted not in (names := [isa.name for isa in isas]):
+        raise ValueError(
+            f"{SETTING} is {wanted!r}, but this machine runs only {names}. Set it to one of "
+            "those, or unset it."
+        )
+    return next(isa for isa in isas if isa.name == wanted or not wanted)
+
+
+def _new_machine(isa: Isa) -> Any:
+    llvm, (cpu, more) = _llvm(), isa.tuning
+    triple = llvm.get_process_triple()
+    if not triple.replace("arm64", "aarch64").startswith(isa.architecture):
+        triple = f"{isa.architecture}-unknown-linux-gnu"
+    features = more + ",".join(f"+{name}" for name in isa.features)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+
+
+_machine = functools.cache(_new_machine)
+
+
+def _optimized(routine: Routine) -> Any:
+    llvm, machine = _llvm(), _machine(routine.isa)
+    module = llvm.parse_assembly(routine.text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The vectors and the unrolling are written out already.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def assembly(routine: Routine) -> str:
+    """Its instructions as text. The host need not be able to run them."""
+    with _LOCK:
+        return _machine(routine.isa).emit_assembly(_optimized(routine))
+
+
+def machine_code(routine: Routine) -> bytes:
+    """Its object file."""
+    with _LOCK:
+        return _machine(routine.isa).emit_object(_optimized(routine))
+
+
+@functools.cache
+def _engine(isa: Isa) -> Any:
+    """Holds the code for the life of the process. It takes its machine for its own."""
+    return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(isa))
+
+
+def address(routine: Routine) -> int:
+    """Compiles whatever it needs that is not compiled yet."""
+    with _LOCK:
+        engine = _engine(routine.isa)
+        for each in routine.with_callees():
+            if each.name not in _addresses:
+                engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code(each)))
+                engine.finalize_object()
+                _addresses[each.name] = engine.get_function_address(each.name)
+        return _addresses[routine.name]

@@ -1,0 +1,121 @@
+"""Many tiny products side by side, as in a depthwise convolution. Vectors run along the batch.
+
+Each window of each channel is a row with a scale of its own. Its levels are multiplied as floats,
+which is exact for sums this short.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.backends.base import Quantized
+from jaxquant.backends.cpu.floats import convert
+from jaxquant.backends.cpu.ir import F32, I64, Function, routine
+from jaxquant.backends.cpu.isa import Isa
+from jaxquant.backends.cpu.launch import Phase, launch
+from jaxquant.backends.cpu.operands import block_of
+from jaxquant.backends.cpu.product import Rows
+from jaxquant.backends.cpu.rounding import Extremes, Rounder, Rounding
+from jaxquant.backends.cpu.tracing import traced
+from jaxquant.backends.cpu.views import Kind, kind_of, place, values_of
+from jaxquant.formats import Format, Grid, codec, packing
+from jaxquant.formats.rounding import Step, rescale
+
+# Invariant: this many products of two levels within ±255 sum exactly in float32.
+_MOST_TERMS = 256
+# Each row of the weight rounds the windows again.
+_MOST_COLUMNS = 4
+
+
+def applies(isa: Isa, x: Rows, w: Format, shape: tuple[int, ...], n: int) -> bool:
+    batch, _, k = shape
+    if x.view.batch != ((batch, 1),) or batch < isa.lanes or k > _MOST_TERMS or n > _MOST_COLUMNS:
+        return False
+    return not (x.rounding and x.rounding.block) and not block_of(w, k)
+
+
+def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
+    one = jnp.ones((), jnp.float32)
+    return codec.entry_value(format, codes, Step(one, one), grid.offset)
+
+
+def _step(grid: Grid, format: Format) -> Step:
+    return codec.block_step(format, grid.scale, grid.outer)
+
+
+class _Form(NamedTuple):
+    view: Kind
+    rounding: Rounding | None
+    dtype: np.dtype
+
+
+@routine
+def _multiply(f: Function, form: _Form) -> None:
+    """A phase, whose units are the windows."""
+    view, rounding, lanes = form.view, form.rounding, f.lanes
+    batch, k, run, size = f.size("batch"), f.size("k"), f.size("run"), view.dtype.itemsize
+    taps, one = f.local(8 * _MOST_TERMS), f.constant(1, F32, lanes)
+    for j in f.loop(k):
+        (taps + 8 * j).store(place(f, "run", view.counts[2], j // run) + j % run * size)
+    for window in f.loop(f.size("stop"), start=f.size("start")):
+        start = f.buffer("source") + place(f, "row", view.counts[1], window)
+        for first in f.whole_vectors(batch):
+
+            def term(j: Any, at: Any = start + size * first) -> Any:
+                return convert((at + (taps + 8 * j).load(I64)).load(view.dtype, lanes), F32)
+
+            step: Any = Step._make((one, one))
+            if rounding:
+                extremes = Extremes(f, rounding.format)
+                for j in f.loop(k if rounding.inside else 0):
+                    extremes.add(term(j))
+                given = {
+                    n: (f.buffer(n) + t.itemsize * first).load(t, lanes)
+                    for n, t in rounding.outside
+                }
+                rounder = Rounder(rounding, extremes.bits(), given)
+                step = (
+                    traced(_step, rounder.grid, format=rounding.format)
+                    if rounding.format.scale
+                    else step
+                )
+            for column in f.loop(f.size("n")):
+                total = f.variable(f.constant(0, F32, lanes))
+                for j in f.loop(k):
+                    x = term(j)
+                    if rounding:
+                        x = traced(_levels, rounder.code(x), rounder.grid, format=rounding.format)
+                    w = (f.buffer("levels") + 4 * ((column * k + j) * batch + first)).load(
+                        F32, lanes
+                    )
+                    total.set(x.fma(w, total.get()))
+                own = Step(
+                    *(
+                        (f.buffer(n) + 4 * (column * batch + first)).load(F32, lanes)
+                        for n in Step._fields
+                    )
+                )
+                out = f.buffer("out") + form.dtype.itemsize * (
+                    (column * f.size("m") + window) * batch + first
+                )
+                out.store(convert(traced(rescale, total.get(), step, own), form.dtype))
+
+
+def multiply(isa: Isa, shape: tuple[int, ...], x: Rows, w: Quantized, dtype: np.dtype) -> jax.Array:
+    """As `product.multiply`, but of shape (N, M, batch). XLA decodes the weight, which is tiny."""
+    (batch, m, k), n, format = shape, w.codes.shape[1], w.format
+    signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
+    levels = _levels(packing.unpack(w.codes, format.bits, k, signed), w.params, format)
+    step = codec.steps(format, w.params, (batch, n, k))
+    values: dict[str, Any] = {
+        name: jnp.broadcast_to(part, (batch, n, 1)).T for name, part in step._asdict().items()
+    }
+    values |= values_of(x.view) | x.outside | {"batch": batch, "m": m, "n": n, "k": k}
+    values |= {
+        "levels": levels.transpose(1, 2, 0),
+        "out": jax.ShapeDtypeStruct((n, m, batch), dtype),
+    }
+    phase = Phase(_multiply(isa, _Form(kind_of(x.view), x.rounding, dtype)), m)
+    return launch([phase], values, batch * m * n * k / 2)["out"]

@@ -1,0 +1,396 @@
+"""Writing LLVM IR with Python's operators.
+
+A *routine* is one function, compiled once and shared by every kernel that calls it. Formats and
+types are fixed in it, and sizes are not. Its arguments are the names that it asks for. A caller
+may give some, and asks its own caller for the rest.
+
+    >>> from jaxquant.backends.cpu.isa import NEON
+    >>> @routine
+    ... def double(f):
+    ...     data = f.buffer("data")
+    ...     for i in f.loop(f.size("count")):
+    ...         (data + 4 * i).store(2 * (data + 4 * i).load(F32))
+    >>> list(double(NEON).arguments)
+    ['data', 'count']
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+BOOL, I8, U8, I16, U16, I32, U32, I64, F32, F64, POINTER = map(np.dtype, "?bBhHiIqfdO")
+_FLOATS = {F32: "float", F64: "double"}
+_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
+
+
+def _element(dtype: np.dtype) -> str:
+    """Floats that LLVM has no arithmetic for are carried as their bits."""
+    if dtype in (BOOL, POINTER):
+        return "i1" if dtype == BOOL else "ptr"
+    return _FLOATS.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def type_of(dtype: np.dtype, lanes: int = 0) -> str:
+    return f"<{lanes} x {_element(dtype)}>" if lanes else _element(dtype)
+
+
+def _literal(value: Any, dtype: np.dtype) -> str:
+    if dtype in _FLOATS:
+        return f"0x{np.array(value, dtype).astype(F64).view(np.uint64):016X}"
+    if dtype.kind not in "biu":
+        value = np.array(value, dtype).view(f"u{dtype.itemsize}")
+    return str(int(value) % 256**dtype.itemsize)
+
+
+def _binary(integer: str, real: str = "", unsigned: str = "", swap: bool = False) -> Any:
+    def operator(self: "Value", other: Any) -> "Value":
+        a, b = self.paired(other)[:: -1 if swap else 1]
+        name = real if a.dtype in _FLOATS else (a.dtype.kind == "u" and unsigned) or integer
+        return a.f.emit(f"{name} {a}, {b.text}", a.dtype, a.lanes)
+
+    return operator
+
+
+def _comparison(name: str) -> Any:
+    def operator(self: "Value", other: Any) -> "Value":
+        a, b = self.paired(other)
+        sign = "" if name in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
+        test = f"fcmp {_COMPARISONS[name]}" if a.dtype in _FLOATS else f"icmp {sign}{name}"
+        return a.f.emit(f"{test} {a}, {b.text}", BOOL, a.lanes)
+
+    return operator
+
+
+class Value:
+    """A scalar (0 lanes) or a vector. Numbers and scalars broadcast against vectors."""
+
+    __slots__ = ("dtype", "f", "lanes", "text")
+
+    def __init__(self, f: "Function", text: str, dtype: np.dtype, lanes: int = 0) -> None:
+        self.f, self.text, self.dtype, self.lanes = f, text, dtype, lanes
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("A generated value is not known yet. Use Function.when or where.")
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """Its type as the names of intrinsics spell it."""
+        element = f"f{8 * self.dtype.itemsize}" if self.dtype in _FLOATS else _element(self.dtype)
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def paired(self, other: Any) -> tuple["Value", "Value"]:
+        if not isinstance(other, Value):
+            return self, self.f.constant(other, self.dtype, self.lanes)
+        lanes = max(self.lanes, other.lanes)
+        return self.splat(lanes), other.splat(lanes)
+
+    __add__ = __radd__ = _binary("add", "fadd")
+    __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
+    __mul__ = __rmul__ = _binary("mul", "fmul")
+    __truediv__ = _binary("", "fdiv")
+    # Only sizes and indices are divided, and they are never negative.
+    __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("ashr", unsigned="lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+    equals, differs = _comparison("eq"), _comparison("ne")
+
+    def apply(self, intrinsic: str, *others: Any) -> "Value":
+        """One of LLVM's elementwise intrinsics, such as "fabs"."""
+        lanes = max(getattr(x, "lanes", 0) for x in (self, *others))
+        first = self.splat(lanes)
+        rest = [first.paired(x)[1] for x in others]
+        return self.f.extern(f"llvm.{intrinsic}.{first.suffix}", self.dtype, lanes, first, *rest)
+
+    def min(self, other: Any) -> "Value":
+        return self.apply({"f": "minimum", "i": "smin"}.get(self.dtype.kind, "umin"), other)
+
+    def max(self, other: Any) -> "Value":
+        return self.apply({"f": "maximum", "i": "smax"}.get(self.dtype.kind, "umax"), other)
+
+    def fma(self, factor: Any, addend: Any) -> "Value":
+        return self.apply("fma", factor, addend)
+
+    def reduce(self, operation: str) -> "Value":
+        """Combines integer lanes by "add", "or", "smax" and so on."""
+        return self.f.extern(f"llvm.vector.reduce.{operation}.{self.suffix}", self.dtype, 0, self)
+
+    def where(self, yes: "Value", no: Any) -> "Value":
+        yes, no = yes.splat(max(self.lanes, yes.lanes)).paired(no)
+        return self.f.emit(f"select {self}, {yes}, {no}", yes.dtype, yes.lanes)
+
+    def splat(self, lanes: int) -> "Value":
+        if self.lanes == lanes:
+            return self
+        assert not self.lanes, f"{self.lanes} lanes meet {lanes}"
+        one = f"insertelement {type_of(self.dtype, 1)} poison, {self}, i32 0"
+        return self.f.emit(one, self.dtype, 1).shuffle([0] * lanes)
+
+    def shuffle(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
+        """Picks lanes, numbering those of `other` after its own."""
+        mask = self.f.constant(list(order), I32)
+        second = f"{self.type} poison" if other is None else other
+        return self.f.emit(f"shufflevector {self}, {second}, {mask}", self.dtype, mask.lanes)
+
+    def lane(self, index: int) -> "Value":
+        return self.f.emit(f"extractelement {self}, i32 {index}", self.dtype)
+
+    def view(self, dtype: np.dtype) -> "Value":
+        """The same bits."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        if type_of(dtype, lanes) == self.type:
+            return Value(self.f, self.text, dtype, lanes)
+        return self.f.emit(f"bitcast {self} to {type_of(dtype, lanes)}", dtype, lanes)
+
+    def cast(self, dtype: np.dtype) -> "Value":
+        """Converts between integers, float32 and float64. A float must fit its integer."""
+        old, new, wider = self.dtype.kind, dtype.kind, dtype.itemsize > self.dtype.itemsize
+        if type_of(dtype) == type_of(self.dtype):
+            return self.view(dtype)
+        if new == "b":
+            return self.differs(0)
+        if old == new == "f":
+            name = "fpext" if wider else "fptrunc"
+        elif "f" in (old, new):
+            name = "fptosi" if old == "f" else "sitofp" if old == "i" else "uitofp"
+        else:
+            name = "trunc" if not wider and old != "b" else "sext" if old == "i" else "zext"
+        result = self.f.emit(f"{name} {self} to {type_of(dtype, self.lanes)}", dtype, self.lanes)
+        return result.frozen() if name == "fptosi" else result
+
+    def frozen(self) -> "Value":
+        """The same, but that lanes which hold nothing defined cannot spoil the others."""
+        return self.f.emit(f"freeze {self}", self.dtype, self.lanes)
+
+
+class Pointer(Value):
+    """An address. Adding to it counts bytes."""
+
+    def __add__(self, offset: Any) -> "Pointer":
+        index = offset if isinstance(offset, Value) else f"i64 {offset}"
+        return self.f.emit(f"getelementptr i8, {self}, {index}", POINTER)
+
+    def distance_to(self, end: "Pointer") -> Value:
+        first, last = (self.f.emit(f"ptrtoint {p} to i64", I64) for p in (self, end))
+        return last - first
+
+    def load(self, dtype: np.dtype, lanes: int = 0) -> Any:
+        return self.f.emit(f"load {type_of(dtype, lanes)}, {self}, align 1", dtype, lanes)
+
+    def store(self, value: Value) -> None:
+        self.f.line(f"store {value}, {self}, align 1")
+
+    def load_first(self, count: Value, dtype: np.dtype, lanes: int) -> Value:
+        """Reads only `count` lanes, if that is fewer than all. The others are 0."""
+        f, zeros = self.f, self.f.constant(0, np.dtype(f"u{dtype.itemsize}"), lanes)
+        result = f.variable(zeros)
+        with f.when(count >= lanes):
+            result.set(self.load(zeros.dtype, lanes))
+        with f.when(count < lanes):
+            name, mask = f"llvm.masked.load.{zeros.suffix}.p0", f.first_lanes(count, lanes)
+            result.set(f.extern(name, zeros.dtype, lanes, self, mask, zeros))
+        return result.get().view(dtype)
+
+    def store_first(self, count: Value, value: Value) -> None:
+        f = self.f
+        with f.when(count >= value.lanes):
+            self.store(value)
+        with f.when((count < value.lanes) & (count > 0)):
+            mask = f.first_lanes(count, value.lanes)
+            f.extern(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, self, mask)
+
+    def prefetch(self) -> None:
+        """A hint, which cannot fault."""
+        self.f.extern(
+            "llvm.prefetch.p0", None, 0, self, *(self.f.constant(n, I32) for n in (0, 3, 1))
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variable:
+    """A value that loops and branches may change. The optimizer keeps it in a register."""
+
+    slot: Pointer
+    dtype: np.dtype
+    lanes: int
+
+    def get(self) -> Any:
+        return self.slot.load(self.dtype, self.lanes)
+
+    def set(self, value: Value) -> None:
+        self.slot.store(value)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Routine:
+    """One function's module. Its name is a hash of its text, its callees and its instructions."""
+
+    name: str
+    text: str
+    arguments: dict[str, np.dtype]
+    callees: tuple["Routine", ...]
+    isa: Any
+
+    def with_callees(self) -> list["Routine"]:
+        """Each once, and after all that it calls."""
+        found = {r.name: r for callee in self.callees for r in callee.with_callees()}
+        return [*found.values(), self]
+
+
+class Function:
+    """The routine being written, for the instruction set `isa`."""
+
+    def __init__(self, isa: Any) -> None:
+        self.isa, self.lanes = isa, isa.lanes
+        self.arguments: dict[str, Value] = {}
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._globals: dict[str, str] = {}
+        self._callees: dict[str, Routine] = {}
+
+    def line(self, text: str) -> None:
+        self._body.append(text)
+
+    def emit(self, text: str, dtype: np.dtype, lanes: int = 0) -> Any:
+        name = f"%v{len(self._body)}"
+        self._body.append(f"{name} = {text}")
+        return (Pointer if dtype == POINTER else Value)(self, name, dtype, lanes)
+
+    def _argument(self, name: str, dtype: np.dtype) -> Any:
+        kind = Pointer if dtype == POINTER else Value
+        return self.arguments.setdefault(name, kind(self, f"%a{len(self.arguments)}", dtype))
+
+    def size(self, name: str) -> Value:
+        return self._argument(name, I64)
+
+    def buffer(self, name: str) -> Pointer:
+        return self._argument(name, POINTER)
+
+    def constant(self, value: Any, dtype: np.dtype, lanes: int = 0) -> Value:
+        """A number in every lane, or a list with one for each."""
+        element = _element(dtype)
+        if isinstance(value, Sequence):
+            items = ", ".join(f"{element} {_literal(x, dtype)}" for x in value)
+            return Value(self, f"<{items}>", dtype, len(value))
+        text = _literal(value, dtype)
+        return Value(self, f"splat ({element} {text})" if lanes else text, dtype, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        return self.constant(range(lanes), I32) < count.max(0).min(lanes).cast(I32)
+
+    def declare(self, name: str, definition: str) -> Pointer:
+        """A global of this module."""
+        self._globals[name] = f"@{name} = {definition}"
+        return Pointer(self, f"@{name}", POINTER)
+
+    def declare_function(self, name: str, result: str, types: Iterable[str]) -> None:
+        self._globals[name] = f"declare {result} @{name}({', '.join(types)})"
+
+    def local(self, size: int) -> Pointer:
+        """Bytes on the stack."""
+        name = f"%s{len(self._entry)}"
+        self._entry.append(f"{name} = alloca [{size} x i8], align 64")
+        return Pointer(self, name, POINTER)
+
+    def variable(self, value: Value) -> Variable:
+        name = f"%s{len(self._entry)}"
+        self._entry.append(f"{name} = alloca {value.type}")
+        variable = Variable(Pointer(self, name, POINTER), value.dtype, value.lanes)
+        variable.set(value)
+        return variable
+
+    def extern(self, name: str, dtype: np.dtype | None, lanes: int, *args: Value) -> Any:
+        """Calls an intrinsic or a function of another module."""
+        result = "void" if dtype is None else type_of(dtype, lanes)
+        self.declare_function(name, result, [a.type for a in args])
+        call = f"call {result} @{name}({', '.join(map(str, args))})"
+        return self.line(call) if dtype is None else self.emit(call, dtype, lanes)
+
+    def copy(self, to: Pointer, source: Pointer, size: Value) -> None:
+        self.extern("llvm.memcpy.p0.p0.i64", None, 0, to, source, size, self.constant(0, BOOL))
+
+    def address_of(self, callee: Routine) -> Pointer:
+        self.declare_function(callee.name, "void", map(type_of, callee.arguments.values()))
+        self._callees[callee.name] = callee
+        return Pointer(self, f"@{callee.name}", POINTER)
+
+    def call(
+        self, writer: Callable[..., Routine], *static: Any, of: str = "", **given: Any
+    ) -> None:
+        """Calls a routine. Arguments that are not given are this one's, with the prefix `of`."""
+        callee = writer(self.isa, *static)
+        args = (
+            given[name] if name in given else self._argument(of + name, dtype)
+            for name, dtype in callee.arguments.items()
+        )
+        texts = (str(x) if isinstance(x, Value) else f"i64 {x}" for x in args)
+        self.line(f"call void {self.address_of(callee).text}({', '.join(texts)})")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+        label, odds = (
+            f"b{len(self._body)}",
+            ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely,
+        )
+        self.line(f"br {condition}, label %{label}.then, label %{label}.end{odds}\n{label}.then:")
+        yield
+        self.line(f"br label %{label}.end\n{label}.end:")
+
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while`: the body of a `for` over this is written once."""
+        label = f"b{len(self._body)}"
+        self.line(f"br label %{label}\n{label}:")
+        self.line(f"br {condition()}, label %{label}.body, label %{label}.end\n{label}.body:")
+        yield
+        self.line(f"br label %{label}\n{label}.end:")
+
+    def loop(self, stop: Any, step: Any = 1, start: Any = 0) -> Iterator[Value]:
+        """`range`: the body of a `for` over this is written once."""
+        index = self.variable(start if isinstance(start, Value) else self.constant(start, I64))
+        for _ in self.repeat(lambda: index.get() < stop):
+            yield (current := index.get())
+            index.set(current + step)
+
+    def whole_vectors(self, count: Value) -> Iterator[Value]:
+        """Loops over `count` entries, a vector's at least. The last overlaps the one before."""
+        for first in self.loop(count, self.lanes):
+            yield first.min(count - self.lanes)
+
+    def finished(self, kind: str, result: Value | None = None) -> Routine:
+        signature = ", ".join(map(str, self.arguments.values()))
+        returned = "void" if result is None else result.type
+        lines = [
+            *self._globals.values(),
+            f"define {returned} @ROUTINE({signature}) nounwind {self.isa.attributes} {{",
+            *self._entry,
+            *self._body,
+            f"ret {'void' if result is None else result}\n}}",
+        ]
+        text = "\n".join(lines)
+        name = f"jaxquant_{kind}_{hashlib.sha256(f'{self.isa}{text}'.encode()).hexdigest()[:16]}"
+        types = {key: value.dtype for key, value in self.arguments.items()}
+        callees = tuple(self._callees.values())
+        return Routine(name, text.replace("@ROUTINE", f"@{name}"), types, callees, self.isa)
+
+
+def routine(write: Callable[..., Value | None]) -> Callable[..., Routine]:
+    """Turns `write(f, *static)` into a cached function of an instruction set and `static`."""
+
+    @functools.cache
+    def writer(isa: Any, *static: Any) -> Routine:
+        f = Function(isa)
+        return f.finished(write.__name__.strip("_"), write(f, *static))
+
+    return writer

@@ -1,0 +1,202 @@
+"""The instruction sets, as the few operations in which they differ.
+
+Every kernel is written once above these. A vector has `lanes` 32-bit lanes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxquant.backends.cpu.ir import BOOL, F32, I8, I16, I32, U8, Function, Value
+
+
+class Range(NamedTuple):
+    """What bounds the bytes of a product: the weights' levels, and the rows' magnitudes."""
+
+    low: int
+    high: int
+    other: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Isa:
+    """Arm with its dot product. The others differ from it as their classes say.
+
+    Attributes:
+        features: Those that it needs, by LLVM's names.
+        tuning: The processor to compile for, if it is known, and its further features.
+    """
+
+    name: str
+    features: tuple[str, ...]
+    tuning: tuple[str, str] = ("generic", "")
+
+    architecture, lanes, registers, attributes = "aarch64", 4, 32, ""
+    # How many steps of four terms a loop should write out.
+    unroll = 2
+
+    def bias(self, range: Range) -> int:
+        """What to add to the weights' levels. The sums then exceed the truth by `bias · Σx`."""
+        return 0
+
+    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+        """Adds four products of bytes to each lane. `w` has its `bias`, and `x` is signed."""
+        return total.f.extern("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
+
+    def terms_in_16_bits(self, range: Range) -> int:
+        """How many results of `pairs` may be added before they are `widened`; 0 to use `dot`."""
+        return 0
+
+    def pairs(self, w: Value, x: Value) -> Value:
+        raise NotImplementedError
+
+    def widened(self, pairs: Value) -> Value:
+        raise NotImplementedError
+
+    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+        """`table[index]`, for indices within a table of 16, 32 or 64 bytes."""
+        f = index.f
+        return self._table(
+            [f.constant(table[i : i + 16], I8) for i in range(0, len(table), 16)], index
+        )
+
+    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+        """The entries of 16 floats, held in vectors, that the low four bits of each lane pick."""
+        bytes_ = ((index & 15) * 0x04040404 + 0x03020100).view(I8)
+        return self._table([part.view(I8) for part in table], bytes_).view(F32)
+
+    def _table(self, parts: Sequence[Value], index: Value) -> Value:
+        return index.f.extern(f"llvm.aarch64.neon.tbl{len(parts)}.v16i8", I8, 16, *parts, index)
+
+    def pause(self, f: Function) -> None:
+        """Waits for some tens of cycles, in a loop that spins."""
+        f.extern("llvm.aarch64.isb", None, 0, f.constant(15, I32))
+
+
+class _PlainNeon(Isa):
+    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+        f, halves = total.f, []
+        for half in ([0, 1, 2, 3, 4, 5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15]):
+            a, b = (y.view(I8).shuffle(half).cast(I16) for y in (w, x))
+            halves.append(f.extern("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, 4, a * b))
+        return total + f.extern("llvm.aarch64.neon.addp.v4i32", I32, 4, *halves)
+
+
+class _AvxVnni(Isa):
+    """x86 multiplies unsigned bytes by signed ones."""
+
+    architecture, lanes, registers = "x86_64", 8, 16
+    _shuffle = "llvm.x86.avx2.pshuf.b"
+
+    def bias(self, range: Range) -> int:
+        return -range.low
+
+    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+        return total.f.extern(name, I32, self.lanes, total, w, x)
+
+    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+        f, half = index.f, len(table) // 2
+        if len(table) > 16:
+            low, high = (self.look_up_bytes(part, index) for part in (table[:half], table[half:]))
+            return (index & half).equals(0).where(low, high)
+        repeated = f.constant(list(table) * (self.lanes // 4), I8)
+        return f.extern(self._shuffle, I8, index.lanes, repeated, index)
+
+    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+        low, high = (index.f.extern("llvm.x86.avx2.permps", F32, 8, part, index) for part in table)
+        return ((index.view(I32) << 28) < 0).where(high, low)
+
+    def pause(self, f: Function) -> None:
+        f.extern("llvm.x86.sse2.pause", None, 0)
+
+
+class _Avx512(_AvxVnni):
+    lanes, registers = 16, 32
+    attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+    _shuffle = "llvm.x86.avx512.pshuf.b.512"
+
+    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+        if len(table) == 16 or "+avx512vbmi," not in self.tuning[1]:
+            return super().look_up_bytes(table, index)
+        whole = index.f.constant(list(table) * (64 // len(table)), I8)
+        return index.f.extern("llvm.x86.avx512.permvar.qi.512", I8, 64, whole, index)
+
+    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+        return index.f.extern("llvm.x86.avx512.permvar.sf.512", F32, 16, table[0], index)
+
+
+class _Avx2(_AvxVnni):
+    """Its product of bytes adds pairs in 16 bits, and saturates. So large bytes need care."""
+
+    unroll = 8
+
+    def terms_in_16_bits(self, range: Range) -> int:
+        return (2**15 - 1) // (2 * max(range.high - range.low, 1) * range.other)
+
+    def bias(self, range: Range) -> int:
+        return -range.low if self.terms_in_16_bits(range) else 0
+
+    def pairs(self, w: Value, x: Value) -> Value:
+        return w.f.extern("llvm.x86.avx2.pmadd.ub.sw", I16, 16, w, x)
+
+    def widened(self, pairs: Value) -> Value:
+        return self._words(pairs, pairs.f.constant(1, I16, 16))
+
+    def _words(self, a: Value, b: Value) -> Value:
+        return a.f.extern("llvm.x86.avx2.pmadd.wd", I32, 8, a, b)
+
+    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+        f = total.f
+        if range.other < 128:  # The weight's sign can move to the row, and 2·128·127 fits.
+            size = f.extern("llvm.abs.v32i8", U8, 32, w, f.constant(0, BOOL))
+            signed = f.extern("llvm.x86.avx2.psign.b", I8, 32, x, w)
+            return total + self.widened(self.pairs(size, signed))
+        w, x = w.view(I16), x.view(I16)
+        return total + self._words((w << 8) >> 8, (x << 8) >> 8) + self._words(w >> 8, x >> 8)
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+AVX512 = _Avx512(
+    "avx512vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+)
+AVX_VNNI = _AvxVnni("avxvnni", (*_AVX2, "avxvnni"))
+AVX2 = _Avx2("avx2", _AVX2)
+NEON_DOT = Isa("dotprod", ("neon", "dotprod"))
+NEON = _PlainNeon("neon", ("neon",))
+# The fastest first.
+ISAS = {isa.name: isa for isa in (AVX512, AVX_VNNI, AVX2, NEON_DOT, NEON)}
+
+
+class Sum:
+    """A running sum of products of bytes, within straight-line code."""
+
+    def __init__(self, start: Value, range: Range) -> None:
+        self._total, self._range, self._isa = start, range, start.f.isa
+        self._pending: Value | None = None
+        self._count = 0
+
+    def add(self, w: Value, x: Value) -> None:
+        room = self._isa.terms_in_16_bits(self._range)
+        if not room:
+            self._total = self._isa.dot(self._total, w, x, self._range)
+            return
+        pairs = self._isa.pairs(w, x)
+        self._pending = pairs if self._pending is None else self._pending + pairs
+        self._count += 1
+        if self._count == room:
+            self.total()
+
+    def total(self) -> Value:
+        if self._pending is not None:
+            self._total += self._isa.widened(self._pending)
+            self._pending, self._count = None, 0
+        return self._total
+
+
+def sums_of_four(x: Value) -> Value:
+    """Adds the four signed bytes of each lane."""
+    f = x.f
+    total = Sum(f.constant(0, I32, f.lanes), Range(0, 1, 128))
+    total.add(f.constant(1, U8, x.lanes), x)
+    return total.total()

@@ -1,0 +1,262 @@
+"""A quantized operand in memory: its rows of codes, and its parameters as kernels want them.
+
+An operand is a stack of *entries*, each a matrix. Kernels take its rows a *group* at a time, as
+many as a vector has lanes. `parameters` decodes a group's scales and offsets, whatever their
+format, into float32 arrays, so that the products know only those.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.backends.cpu.codes import Codes, bytes_of
+from jaxquant.backends.cpu.floats import BF16
+from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U32, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.tracing import traced
+from jaxquant.backends.cpu.vectors import spread
+from jaxquant.formats import Format, Grid, codec, scales
+from jaxquant.formats.floats import exponent_of, power_of_two
+from jaxquant.formats.rounding import Step
+
+# A group's *terms* hold one vector of each: the two factors of a row's step, its zero point, and
+# the sum of its bytes.
+FINE, COARSE, ZERO, SUM, TERMS_BYTES = 0, 128, 256, 320, 384
+# A row whose scales pass 2**±_SAFE gives a power of two up to its terms. Then no product of two
+# scales and a block's sum leaves float32's range unless the result does.
+_SAFE = 40
+_WIDE_RANGE = F32, BF16, np.dtype(jnp.float8_e8m0fnu)
+
+
+class Parameter(NamedTuple):
+    """An array of a `Grid`, and how many rows and terms share each value; None for all."""
+
+    name: str
+    dtype: np.dtype
+    rows: int | None
+    terms: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """What is fixed about an operand.
+
+    Attributes:
+        block: The terms that a kernel scales alike, a power of two. None scales whole rows.
+        integer: Whether its levels are multiplied as bytes, or else as floats.
+        real: The type of its terms' steps.
+    """
+
+    format: Format
+    codes: Codes
+    parameters: tuple[Parameter, ...]
+    block: int | None
+    integer: bool
+    real: np.dtype = F32
+
+    @property
+    def unit(self) -> float:
+        """What its decoded levels are multiplied by, beside their scale."""
+        if not self.integer:
+            return self.codes.float_unit
+        point = self.format.integer.point if self.format.integer else 0
+        return 2.0**-point / self.bytes.times
+
+    @property
+    def bytes(self) -> Any:
+        return bytes_of(self.codes.element)
+
+    @property
+    def has_offset(self) -> bool:
+        return bool(self.format.offset or (self.integer and self.bytes.excess))
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.has_offset and (not self.format.offset or self.format.offset.is_zero_point)
+
+    def rows(self, f: Function, entry: Value, row: Value, count: Any) -> Pointer:
+        """The codes of some rows, each of which may be read for `reach` bytes.
+
+        Such reads run on into the next row, and past the last there is none: so that is copied.
+        """
+        offset = (entry * f.size("rows") + row) * f.size("row_bytes")
+        left, codes = f.size("codes_bytes") - offset, f.variable(f.buffer("codes") + offset)
+        with f.when(left < f.size("row_bytes") * (count - 1) + f.size("reach")):
+            f.copy(f.buffer("spare"), codes.get(), left)
+            codes.set(f.buffer("spare"))
+        return codes.get()
+
+    def floats(self, at: Pointer, row: Value, term: Value, where: Any, masked: bool) -> list[Value]:
+        """The values of one span, but for its row's terms.
+
+        Args:
+            at: The span's codes.
+            row: Its row within the group whose `parameters` were decoded.
+            term: Its place along K.
+            where: The names' prefix.
+            masked: Whether codes past K might not be finite, and must be ignored.
+        """
+        f, span = at.f, self.codes.span(at.f.lanes)
+
+        def array(name: str, places: list[int]) -> Value:
+            assert self.block
+            start = f.buffer(where + name) + row * f.size(where + "block_bytes")
+            return spread(start + 4 * (term // self.block), [p // self.block for p in places])
+
+        def adjust(levels: Value, places: list[int]) -> Value:
+            if not self.block:
+                zero = f.buffer(where + "terms") + (ZERO + 4 * row)
+                return levels - zero.load(I32).cast(F32) if self.has_offset else levels
+            if self.has_zero_point:
+                return (levels - array("offsets", places)) * array("scales", places)
+            if self.has_offset:
+                return levels.fma(array("scales", places), array("offsets", places))
+            return levels * array("scales", places)
+
+        valid = f.size("k") - term if masked else None
+        return self.codes.floats(at, adjust, min(self.block or span, span), valid)
+
+
+def _step(grid: Grid, format: Format) -> Step:
+    return codec.block_step(format, grid.scale, grid.outer)
+
+
+def _scale(grid: Grid, format: Format) -> tuple[jax.Array, list[jax.Array]]:
+    """Right unless a factor is very large or small. Also returns those that might be."""
+    factors = [x for x in (grid.scale, grid.outer) if x is not None]
+    risky = [scales.read(x) for x in factors if x.dtype in _WIDE_RANGE]
+    return math.prod(map(scales.read, factors) if risky else _step(grid, format)), risky  # type: ignore[return-value]
+
+
+def _offset(grid: Grid, format: Format) -> jax.Array:
+    zero_point = format.offset and format.offset.is_zero_point
+    return codec.block_offset(format, grid).astype(jnp.int32 if zero_point else jnp.float32)
+
+
+def _power(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least power of two that takes `peak` into the safe range, and its inverse."""
+    exponent = jnp.where((peak > 0) & (peak < jnp.inf), exponent_of(peak), 0)
+    excess = jnp.clip(exponent - jnp.clip(exponent, -_SAFE, _SAFE), -126, 126)
+    return power_of_two(excess, jnp.float32), power_of_two(-excess, jnp.float64)
+
+
+def _read(f: Function, p: Parameter, index: Value, lanes: int) -> Value:
+    at = f.buffer(p.name) + p.dtype.itemsize * index
+    return at.load_first(f.size(f"{p.name}_size") - index, p.dtype, lanes)
+
+
+def _index(f: Function, p: Parameter, row: Value) -> Value:
+    start = f.size("entry") * f.size(f"{p.name}_entry")
+    return start if p.rows is None else start + row // p.rows * f.size(f"{p.name}_row")
+
+
+def _zero_point(matrix: Matrix, grid: Grid, f: Function) -> Value:
+    """In the units of the decoded levels."""
+    zero = f.constant(0, I32, f.lanes)
+    if matrix.format.offset:
+        zero = traced(_offset, grid, format=matrix.format)
+    return zero * matrix.bytes.times - matrix.bytes.excess if matrix.integer else zero
+
+
+def _whole_rows(f: Function, matrix: Matrix) -> None:
+    """Lanes are rows."""
+    row, terms, arrays = f.size("row"), f.buffer("terms"), {}
+    for p in matrix.parameters:
+        if p.rows == 1:
+            arrays[p.name] = _read(f, p, _index(f, p, row), f.lanes)
+            continue
+        each = f.local(p.dtype.itemsize * f.lanes)
+        for i in f.loop(f.lanes):
+            (each + p.dtype.itemsize * i).store(_read(f, p, _index(f, p, row + i), 1))
+        arrays[p.name] = each.load(p.dtype, f.lanes)
+    one, grid = f.constant(1, F32, f.lanes), Grid(**arrays)
+    fine, coarse = traced(_step, grid, format=matrix.format) if arrays else (one, one)
+    (terms + FINE).store((fine * matrix.unit).cast(matrix.real))
+    (terms + COARSE).store(coarse.splat(f.lanes).cast(matrix.real))
+    if matrix.has_offset:
+        (terms + ZERO).store(_zero_point(matrix, grid, f))
+
+
+def _blocks(f: Function, matrix: Matrix, i: Value) -> Iterator[tuple[Value, Grid, Value]]:
+    """Lanes are the blocks of row `i`. Yields the first's place, their grid, and which exist."""
+    assert matrix.block
+    starts = {p.name: _index(f, p, f.size("row") + i) for p in matrix.parameters}
+    for at in f.loop(f.size("block_bytes"), 4 * f.lanes):
+        first, arrays = at // 4, {}
+        for p in matrix.parameters:
+            ratio = p.terms // matrix.block if p.terms else 2**40
+            found = _read(f, p, starts[p.name] + first // ratio, max(f.lanes // ratio, 1))
+            arrays[p.name] = found.shuffle(lane // ratio for lane in range(f.lanes))
+        exists = f.constant(range(f.lanes), I32) < (f.size("blocks") - first).cast(I32)
+        yield i * f.size("block_bytes") + at, Grid(**arrays), exists
+
+
+def _store(matrix: Matrix, at: Value, grid: Grid, exists: Value, scale: Value, shrink: Any) -> None:
+    f = at.f
+    scale = exists.where(scale * matrix.unit, 0)
+    (f.buffer("scales") + at).store(scale)
+    if matrix.has_zero_point:
+        offset = _zero_point(matrix, grid, f).cast(F32)
+        offset = (0 - offset) * scale if matrix.integer else offset
+    elif matrix.has_offset:
+        offset = traced(_offset, grid, format=matrix.format) * shrink
+        offset = scale.fma(matrix.bytes.excess, offset) if matrix.integer else offset
+    if matrix.has_offset:
+        (f.buffer("offsets") + at).store(exists.where(offset, 0))
+
+
+@routine
+def _extreme_blocks(f: Function, matrix: Matrix) -> None:
+    """As `parameters`, for scales of any size. float64 holds the product of a step's factors."""
+
+    def wide(grid: Grid) -> Value:
+        fine, coarse = traced(_step, grid, format=matrix.format)
+        return fine.cast(F64) * coarse.cast(F64)
+
+    for i in f.loop(f.size("count")):
+        peak = f.variable(f.constant(0, I64, f.lanes))
+        for _, grid, exists in _blocks(f, matrix, i):
+            sizes = [wide(grid)]
+            if matrix.has_offset and not matrix.has_zero_point:
+                sizes.append(traced(_offset, grid, format=matrix.format).cast(F64))
+            for size in sizes:
+                peak.set(peak.get().max(exists.where(size.apply("fabs").view(I64), 0)))
+        power, shrink = traced(_power, peak.get().reduce("smax").view(F64))
+        (f.buffer("terms") + (COARSE + 4 * i)).store(power)
+        for at, grid, exists in _blocks(f, matrix, i):
+            _store(matrix, at, grid, exists, (wide(grid) * shrink).cast(F32), shrink.cast(F32))
+
+
+@routine
+def parameters(f: Function, matrix: Matrix) -> None:
+    """Decodes those of `count` rows, from `row` of `entry` on.
+
+    It fills `terms`. With blocks it also fills `scales` and `offsets`, whose rows are
+    `block_bytes` apart and end in zeros. For bytes, an offset is what a block adds to each scaled
+    byte. For floats it is as the format has it.
+    """
+    if not matrix.block:
+        return _whole_rows(f, matrix)
+    one = f.constant(1, F32, f.lanes)
+    for factor in (FINE, COARSE):
+        (f.buffer("terms") + factor).store(one)
+    bounds = [np.float32(2.0**n).view(np.uint32).item() for n in (-_SAFE, _SAFE)]
+    least, most = (f.variable(f.constant(bound, U32, f.lanes)) for bound in bounds)
+    risky: list[Value] = []
+    for i in f.loop(f.size("count")):
+        for at, grid, exists in _blocks(f, matrix, i):
+            scale, risky = (
+                traced(_scale, grid, format=matrix.format) if grid.arrays() else (one, [])
+            )
+            for factor in risky:
+                size = exists.where(factor.view(U32) & 0x7FFFFFFF, 0)
+                least.set(least.get().min(size - 1))  # 0 wraps, as it is harmless.
+                most.set(most.get().max(size))
+            _store(matrix, at, grid, exists, scale, 1)
+    if risky:
+        with f.when((least.get().differs(bounds[0]) | most.get().differs(bounds[1])).reduce("or")):
+            f.call(_extreme_blocks, matrix)

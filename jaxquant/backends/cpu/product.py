@@ -1,0 +1,240 @@
+"""Plans one quantized product, and runs it as one call."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.backends import int8_form
+from jaxquant.backends.base import Declined, Quantized
+from jaxquant.backends.cpu import operands, panels
+from jaxquant.backends.cpu.codes import bytes_of, levels_of
+from jaxquant.backends.cpu.few import multiply_few
+from jaxquant.backends.cpu.form import LEVELS, Form
+from jaxquant.backends.cpu.ir import F32, F64
+from jaxquant.backends.cpu.isa import Isa
+from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, cores, launch, round_up
+from jaxquant.backends.cpu.matrix import TERMS_BYTES
+from jaxquant.backends.cpu.operands import Values, block_of
+from jaxquant.backends.cpu.rounding import Rounding
+from jaxquant.backends.cpu.rows import arrange_all
+from jaxquant.backends.cpu.views import kind_of
+from jaxquant.formats import Format, Vectors
+from jaxquant.strided import Strided
+
+_SHORTEST_BLOCK = 8
+# Up to this many rows, decoding the weight into panels costs more than it saves.
+FEW_ROWS = 12
+# The arranged rows that should stay in the second cache beside a panel.
+_BAND_BYTES = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """How a weight's and its rows' levels meet. It follows from formats and K alone.
+
+    Attributes:
+        integer: Whether as bytes, or else as float32.
+        blocks: The terms that are scaled alike, in the weight and in the rows; None for all.
+    """
+
+    integer: bool
+    blocks: tuple[int | None, int | None]
+
+    @property
+    def exact(self) -> bool:
+        return self.integer and not self.blocks[0]
+
+
+def _reach(format: Format) -> float:
+    """The largest magnitude of a byte, less its zero point."""
+    form: Any = bytes_of(format.element)  # type: ignore[arg-type]
+    low, high = min(form.table) + form.excess, max(form.table) + form.excess
+    if not format.offset:
+        return max(-low, high)
+    return (
+        math.inf
+        if format.offset.dtype == "s32"
+        else high - low + max(-low, high) * (form.times - 1) + 1
+    )
+
+
+def arithmetic_for(w: Format, x: Format | None, k: int) -> Arithmetic | Declined:
+    formats = [format for format in (w, x) if format is not None]
+    for format in formats:
+        if format.bits > 8 or isinstance(format.element, Vectors):
+            return Declined(f"{format} is no scalar format of up to 8 bits")
+        if (block_of(format, k) or _SHORTEST_BLOCK) < _SHORTEST_BLOCK:
+            return Declined(f"the blocks of {format} are no multiple of {_SHORTEST_BLOCK}")
+    blocks = block_of(w, k), block_of(x, k) if x else None
+    forms = [bytes_of(format.element) for format in formats]  # type: ignore[arg-type]
+    integer = x is not None and None not in forms
+    if integer and x and blocks == (None, None) and _reach(w) * _reach(x) * k < 2**31:
+        return Arithmetic(True, (None, None))
+    if x and all(_is_exact_in_xla(format, k) for format in formats):
+        return Declined("its exact sums are more than one int8 product")
+    if integer and x and any(blocks) and not x.offset and not forms[1].excess:  # type: ignore[union-attr]
+        common = min(filter(None, blocks))
+        return Arithmetic(True, (common, blocks[1] and common))
+    return Arithmetic(False, blocks)
+
+
+def _is_exact_in_xla(format: Format, k: int) -> bool:
+    floats = format.offset and not format.offset.is_zero_point
+    return (
+        int8_form.runs_as_int8(format)
+        and not floats
+        and not int8_form.block_length(format, k, "int8")
+    )
+
+
+def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[int, int]:
+    large = isa.registers == 32
+    if few:
+        height = min(1 << (m - 1).bit_length(), 4)
+        return height, 4 if large or height == 1 else 2
+    if not large:
+        return min(4 if arithmetic.integer else 6, m), 2
+    width = min(-(-n // isa.lanes), 4)
+    return min(6 if width == 4 else 8, m), width
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Floats that are to be a product's rows, and what rounds them, if anything does."""
+
+    view: Strided
+    rounding: Rounding | None
+    outside: Values
+
+
+def _by_columns(arithmetic: Arithmetic, x: Rows | Quantized, w: Quantized) -> bool:
+    """Whether to read the weight's transposed codes, where that saves transposing them."""
+    other = x.format if isinstance(x, Quantized) else x.rounding and x.rounding.format
+    formats: Any = [w.format, other] if arithmetic.integer else [w.format]
+    forms: Any = [bytes_of(f.element) for f in formats if arithmetic.integer]
+    plain = not any(f.offset for f in formats) and not any(form.excess for form in forms)
+    return w.columns is not None and plain and not arithmetic.blocks[0]
+
+
+def _rows(isa: Isa, x: Rows | Quantized, k: int, padded: int, *rest: Any) -> tuple[Any, Values]:
+    if isinstance(x, Quantized):
+        return operands.stored(isa, x, k, padded, 1, *rest)
+    matrix, values = (
+        operands.fresh(isa, x.rounding, x.outside, k, padded, *rest) if x.rounding else (None, {})
+    )
+    return matrix, values | operands.loaded(isa, x.view, padded)
+
+
+def multiply(
+    isa: Isa,
+    arithmetic: Arithmetic,
+    shape: tuple[int, ...],
+    x: Rows | Quantized,
+    w: Quantized,
+    dtype: np.dtype,
+    epilogue: Any = None,
+) -> jax.Array:
+    """Rows of `shape`, (batch, M, K), by a packed weight of (batch, N, K), as (batch, M, N)."""
+    w, index = (w.source.whole, w.source.index) if w.source else (w, None)
+    (batch, m, k), n, columns = shape, w.codes.shape[1], _by_columns(arithmetic, x, w)
+    phases = 2 if w.format.bits == 4 and not columns else 1
+    span = 4 * isa.lanes * phases
+    view, rounding = (x.view, x.rounding) if isinstance(x, Rows) else (None, None)
+    padded = round_up(
+        k, max(span, *(b or 1 for b in (*arithmetic.blocks, rounding and rounding.block)))
+    )
+    real = F64 if is_wide([w.params, x.params if isinstance(x, Quantized) else None]) else F32
+    w_rest, x_rest = ((block, arithmetic.integer, real) for block in arithmetic.blocks)
+
+    weight, values = operands.stored(isa, w, k, padded, phases, *w_rest)
+    rows, own = _rows(isa, x, k, padded, *x_rest)
+    values |= {f"x.{name}": value for name, value in own.items()}
+    values |= {"m": m, "k": k, "padded": padded, "index": index, "entries": len(w.codes)}
+    values |= {"height": operands.height_for(isa, view, padded)}
+    values["out"] = jax.ShapeDtypeStruct((batch, m, n), dtype)
+    if w.columns is not None:
+        values |= {"columns": w.columns, "columns_bytes": w.columns.size}
+        values["column_bytes"] = w.columns.shape[2]
+
+    few = m <= FEW_ROWS and not columns
+    masked = bool(k % span) and not np.isfinite(levels_of(weight.codes.element)).all()
+    options = _tile(isa, arithmetic, few, m, n), masked, index is not None, columns, epilogue
+    form = Form(weight, rows, kind_of(view) if view else None, rounding, dtype, few, *options)
+    values |= _arranged_row(isa, form, padded, values["block_bytes"])
+    cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
+    return launch((_few if few else _many)(isa, form, values, batch), values, cycles)["out"]
+
+
+def _arranged_row(isa: Isa, form: Form, padded: int, block_bytes: int) -> Values:
+    """Where each part of one lies."""
+    starts = LEVELS + padded * (1 if form.integer else 4)
+    if not form.integer or form.exact:
+        return {"stride": round_up(starts, 2 * LINE) + LINE}
+    scales = starts + (padded // form.w.codes.phases if form.few else block_bytes)
+    sums = scales + block_bytes * bool(form.x and form.x.block)
+    # An odd number of lines keeps neighbouring rows out of each other's cache sets.
+    stride = round_up(sums + block_bytes * form.w.has_offset, 2 * LINE) + LINE
+    quads = Scratch(block_bytes // 4 * (form.w.block or 0))
+    return {
+        "starts_at": starts,
+        "scales_at": scales,
+        "sums_at": sums,
+        "stride": stride,
+        "quads": quads,
+    }
+
+
+def _arranging(isa: Isa, form: Form, values: Values, batch: int) -> Phase:
+    m = values["m"]
+    values["arranged"] = Scratch((batch * m + form.tile[0]) * values["stride"], own=False)
+    return Phase(arrange_all(isa, form), batch * -(-m // values["height"]))
+
+
+def _few(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
+    groups = batch * -(-values["rows"] // isa.lanes)
+    return [_arranging(isa, form, values, batch), Phase(multiply_few(isa, form), groups)]
+
+
+def _many(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
+    """The smaller operand is decoded whole, and shared. The other passes through a cache."""
+    (height, width), m, n, k = form.tile, values["m"], values["rows"], values["k"]
+    line, count = 4 * isa.lanes * width, -(-n // (isa.lanes * width))
+    per_block = values["block_bytes"] // 4 * line if form.integer and form.w.block else 0
+    scales = TERMS_BYTES * width
+    levels = scales + per_block * (1 + form.w.has_offset)
+    size = round_up(levels + values["padded"] * line // (4 if form.integer else 1), LINE)
+    values |= {
+        "panel_scales_at": scales,
+        "panel_offsets_at": scales + per_block,
+        "levels_at": levels,
+    }
+    # Lines past this hold only padding.
+    phases = form.w.codes.phases
+    values["used"] = round_up(
+        k, max(4 * isa.unroll, 8) if form.integer else isa.lanes * phases if phases > 1 else 1
+    )
+    wanted = 8 * cores()  # Units, so that the threads finish together.
+    if m <= n:
+        band = round_up(-(-m // -(-wanted // (batch * count))), 4 * height)
+        values |= {"band": band, "panel": Scratch(size)}
+        units = batch * count * -(-m // band)
+        return [
+            _arranging(isa, form, values, batch),
+            Phase(panels.multiply_by_panels(isa, form), units),
+        ]
+    unit = math.lcm(height, values["height"]) if values["height"] == isa.lanes else 4 * height
+    most = _BAND_BYTES // values["stride"] if count > 1 else 0
+    band = max(min(most, batch * m // wanted) // unit, 1) * unit
+    values |= {"band": band, "arranged": Scratch(band * values["stride"]), "panel_bytes": size}
+    values["panels"] = Scratch(batch * count * size, own=False)
+    packing = Phase(panels.pack_all(isa, form), batch * count)
+    return [packing, Phase(panels.multiply_by_bands(isa, form), batch * -(-m // band))]
+
+
+def is_wide(x: Any) -> bool:
+    """Whether it holds float64."""
+    return any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(x))

@@ -1,0 +1,228 @@
+"""The quantizer: rounds rows of float32 to any format whose scales each row's blocks decide.
+
+It traces the format's own definitions, so it gives the bits of `codec.fit_and_encode`. A fit
+depends only on a block's two extremes, and is made for as many blocks at once as there are lanes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.backends.base import Declined, Floats
+from jaxquant.backends.cpu.floats import MAGIC
+from jaxquant.backends.cpu.ir import (
+    BOOL,
+    F32,
+    I8,
+    I32,
+    I64,
+    U8,
+    U32,
+    Function,
+    Pointer,
+    Value,
+    routine,
+)
+from jaxquant.backends.cpu.tracing import Staged
+from jaxquant.backends.cpu.vectors import fold
+from jaxquant.formats import Format, Grid, Vectors, codec, scales
+from jaxquant.formats.floats import join
+from jaxquant.formats.format import ROW, TENSOR
+from jaxquant.formats.rounding import step_of, to_codes
+
+_SHORTEST_BLOCK = 16
+# With a reciprocal rounded once, a quotient of at most 127 is off by under 2**-17.
+_SURE = 0.5 - 2.0**-16
+
+
+class Rounding(NamedTuple):
+    """What is fixed about a quantizer.
+
+    Attributes:
+        block: The terms that share a fitted scale, or None for a row's.
+        outside: The parameters that it is given, one for each matrix, and their types.
+        inside: Those that it fits.
+    """
+
+    format: Format
+    block: int | None
+    outside: tuple[tuple[str, np.dtype], ...]
+    inside: tuple[tuple[str, np.dtype], ...]
+
+
+def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
+    """For a matrix of this shape."""
+    format, given = x.format, x.given.arrays()
+    assert format is not None
+    if x.values.dtype == jnp.float64 or format.bits > 8 or isinstance(format.element, Vectors):
+        return Declined(f"no kernel rounds {x.values.dtype} to {format}")
+    offset = format.offset
+    if (
+        format.superblocks
+        or format.permuted
+        or (offset and (offset.block or not offset.is_zero_point))
+    ):
+        return Declined(f"a block's extremes do not decide the parameters of {format}")
+    outside = {
+        n for n, block in format.blocks.items() if block[0] != 1 or n in given or n == "outer"
+    }
+    outside = set(format.blocks) if "scale" in outside else outside
+    whole = all(
+        format.blocks.get(name) == TENSOR or "scale" in given for name in outside - set(given)
+    )
+    whole &= all(set(jnp.shape(value)[-2:]) <= {1} for value in given.values())
+    if not whole or outside == {"offset"} or (outside and not given and scales.plain_limit(format)):
+        return Declined(f"the rows of {format} share parameters")
+    block = format.blocks["scale"][-1] if set(format.blocks) - outside else None
+    block = block if block and block < shape[-1] else None
+    if block and block % _SHORTEST_BLOCK:
+        return Declined(f"blocks of {block} are no multiple of {_SHORTEST_BLOCK}")
+    types = [(name, np.dtype(_stored(format, name, given))) for name in format.blocks]
+    if any(dtype == jnp.float64 for _, dtype in types):
+        return Declined("its static scales are float64")
+    parts = (tuple(t for t in types if (t[0] in outside) == which) for which in (True, False))
+    return Rounding(format, block, *parts)
+
+
+def _stored(format: Format, name: str, given: dict[str, Any]) -> Any:
+    assert format.scale is not None
+    if isinstance(given.get(name), jax.Array) and given[name].dtype == jnp.float64:
+        return jnp.float64
+    if name == "offset":
+        return jnp.int32 if format.offset and format.offset.dtype == "s32" else format.element.dtype
+    bits = format.scale.multiplier_bits
+    own = np.min_scalar_type(2**bits) if bits else scales.FLOAT_TYPES[format.scale.dtype]
+    return own if name == "scale" else jnp.float32
+
+
+def outside_values(rounding: Rounding, matrix: jax.Array, given: Grid) -> dict[str, jax.Array]:
+    """Of shape (batch, 1, 1). XLA leaves out the rest of the fit, and with it often `matrix`."""
+    grid = codec.fit(matrix, rounding.format, given).arrays() if rounding.outside else {}
+    shape = (len(matrix), 1, 1)
+    return {name: jnp.broadcast_to(grid[name], shape).astype(t) for name, t in rounding.outside}
+
+
+def _one_block(format: Format) -> Format:
+    scale = format.scale and dataclasses.replace(format.scale, block=ROW)
+    return dataclasses.replace(format, scale=scale, outer=format.outer and ROW)
+
+
+def round_entry(extremes: jax.Array, given: Grid, x: jax.Array, format: Format) -> tuple[Any, Grid]:
+    """The code of `x`, and the grid of a block with these two extremes."""
+    format, limit = _one_block(format), scales.plain_limit(format)
+    if limit and not given.arrays():
+        dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
+        peak = jnp.abs(extremes).max()
+        return to_codes(x, peak, limit, dtype), Grid(join(step_of(peak, limit)))
+    grid = jax.tree.map(lambda value: value.reshape(1, 1), given)
+    grid = grid if given.scale is not None else codec.fit(extremes.reshape(1, 2), format, grid)
+    return codec.encode(x.reshape(1, 1), format, grid), grid
+
+
+class Extremes:
+    """The least and the greatest of 0 and some floats, lane by lane. A NaN is one of them.
+
+    As signed integers the largest positive float wins, and as unsigned the most negative. So
+    `bits` can be combined by `Value.max`. A symmetric format needs only the greatest magnitude.
+    """
+
+    def __init__(self, f: Function, format: Format) -> None:
+        bottom, top = format.element.range
+        starts = [(0, I32)] + [(2**31, U32)] * bool(bottom != -top or format.offset)
+        self._bests = [f.variable(f.constant(*start, f.lanes)) for start in starts]
+
+    def add(self, x: Value) -> None:
+        for best in self._bests:
+            bits = x.view(best.dtype)
+            best.set(best.get().max(bits if len(self._bests) > 1 else bits & 0x7FFFFFFF))
+
+    def bits(self) -> list[Value]:
+        return [best.get() for best in self._bests]
+
+
+class Rounder:
+    """Fits a grid in each lane, from the bits of `Extremes`, and then rounds to it.
+
+    Attributes:
+        early: What `code` needs of the fit.
+    """
+
+    def __init__(self, rounding: Rounding, bits: Sequence[Value], given: dict[str, Value]) -> None:
+        format, pair = rounding.format, np.array([bits[-1].view(F32), bits[0].view(F32)], object)
+        self._staged = Staged(round_entry, pair, Grid(**given), late=F32, format=format)
+        self._limit = scales.plain_limit(format) if format.integer and not given else None
+        self.grid: Grid = self._staged(pair[0])[1]
+        self.early = list(self._staged.early)
+        if self._limit:
+            inverse = pair[1].f.constant(self._limit, F32) / pair[1]
+            self.early.append((pair[1] < 2.0**100).where(inverse, np.nan))
+
+    def code(self, x: Value, early: Sequence[Value] = ()) -> Value:
+        """`early` replaces the attribute, to round all lanes to the grid of one."""
+        early = early or self.early
+        if not self._limit:
+            return self._staged(x, early)[0]
+        # Nearly always, an estimate is far enough from a tie to settle the code.
+        rounded = x.fma(early[-1], MAGIC)
+        sure = x.fma(early[-1], MAGIC - rounded).apply("fabs") < _SURE
+        code = x.f.variable(rounded.view(I32))
+        with x.f.when(sure.reduce("and") ^ 1, rarely=True):
+            code.set(self._staged(x, early)[0].cast(I32))
+        return code.get().cast(I8)
+
+
+def _extremes(
+    f: Function, format: Format, floats: Pointer, size: Value, count: Value
+) -> list[Value]:
+    """Those of `count` blocks, one in each lane."""
+    line, types = 4 * f.lanes, [x.dtype for x in Extremes(f, format).bits()]
+    tiles = [f.local(line * f.lanes) for _ in types]
+    for i in f.loop(count):
+        extremes = Extremes(f, format)
+        for term in f.loop(size, f.lanes):
+            extremes.add((floats + 4 * (i * size + term)).load(F32, f.lanes))
+        for tile, bits in zip(tiles, extremes.bits(), strict=True):
+            (tile + line * i).store(bits)
+    return [
+        fold([(tile + line * i).load(dtype, f.lanes).frozen() for i in range(f.lanes)], Value.max)
+        for tile, dtype in zip(tiles, types, strict=True)
+    ]
+
+
+@routine
+def round_rows(f: Function, rounding: Rounding) -> None:
+    """Rounds `count` rows of `padded` floats to `codes`, one to a byte, and writes their grid.
+
+    Its arrays are dense, and a vector may be written past their ends.
+    """
+    lanes, entry, fixed = f.lanes, f.size("entry"), rounding.block
+    size = f.constant(fixed, I64) if fixed else f.size("padded")
+    blocks = f.size("count") * f.size("padded") // size
+    given = {
+        n: (f.buffer(n) + t.itemsize * entry).load(t).splat(lanes) for n, t in rounding.outside
+    }
+    for first in f.loop(blocks, lanes):
+        floats, count = f.buffer("floats") + 4 * first * size, (blocks - first).min(lanes)
+        bits = [f.constant(0, I32, lanes)]
+        if rounding.inside:
+            bits = _extremes(f, rounding.format, floats, size, count)
+        rounder = Rounder(rounding, bits, given)
+        for name, dtype in rounding.inside:
+            (f.buffer(name) + dtype.itemsize * first).store(getattr(rounder.grid, name))
+        slots = [(f.local(8 * lanes), x.dtype) for x in rounder.early]
+        for (slot, dtype), x in zip(slots, rounder.early, strict=True):
+            slot.store(x.cast(U8) if dtype == BOOL else x)
+        for i in f.loop(count):
+            early = [_lane(slot, dtype, i) for slot, dtype in slots]
+            for term in f.loop(size, lanes):
+                x = (floats + 4 * (i * size + term)).load(F32, lanes)
+                (f.buffer("codes") + ((first + i) * size + term)).store(rounder.code(x, early))
+
+
+def _lane(slot: Pointer, dtype: np.dtype, i: Value) -> Value:
+    value = (slot + dtype.itemsize * i).load(U8 if dtype == BOOL else dtype)
+    return (value.cast(BOOL) if dtype == BOOL else value).splat(slot.f.lanes)

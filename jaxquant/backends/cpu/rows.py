@@ -1,0 +1,151 @@
+"""Arranges a product's rows: loads them, rounds them, and decodes them in the weight's order."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from jaxquant.backends.cpu import form as layout
+from jaxquant.backends.cpu.form import LEVELS, Form
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.isa import sums_of_four
+from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
+from jaxquant.backends.cpu.rounding import round_rows
+from jaxquant.backends.cpu.vectors import fold, joined
+from jaxquant.backends.cpu.views import load
+
+
+def _byte_order(form: Form, lanes: int) -> list[int]:
+    """A panel keeps the phases of each lane together, and so each block."""
+    order = form.w.codes.order(lanes)
+    if form.few:
+        return order
+    return [
+        order[at + 4 * lane + i]
+        for lane in range(lanes)
+        for at in range(0, len(order), 4 * lanes)
+        for i in range(4)
+    ]
+
+
+def _spans(f: Function, form: Form) -> Iterator[list[Value]]:
+    """Where the rows' own spans begin, within each span of the weight."""
+    for term in f.loop(f.size("padded"), form.w.codes.span(f.lanes)):
+        yield [term + 4 * f.lanes * phase for phase in range(form.w.codes.phases)]
+
+
+def _run_sums(f: Function, size: int, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Yields vectors of the sums of each `size` bytes of a row, and their offsets in bytes."""
+    quads, parts = f.buffer("quads"), size // 4
+    for at in f.loop(4 * count, 4 * f.lanes):
+        vectors = [
+            (quads + (at * parts + 4 * f.lanes * i)).load(I32, f.lanes) for i in range(parts)
+        ]
+        yield at, fold(vectors, operator.add)
+
+
+def _bytes(f: Function, form: Form, x: Matrix, codes: Pointer, i: Value, to: Pointer) -> None:
+    size, block = 4 * f.lanes, form.w.block
+    total = f.variable(f.constant(0, I32, f.lanes))
+    for starts in _spans(f, form):
+        parts = []
+        for term in starts:
+            [levels] = x.codes.integers(codes + term * x.codes.width // 8)
+            count = (f.size("k") - term).max(0).min(size).cast(U8)
+            parts.append((f.constant(range(size), U8) < count).where(levels.view(I8), 0))
+            quads = sums_of_four(parts[-1])
+            (f.buffer("quads") + term).store(quads) if block else total.set(total.get() + quads)
+        (to + LEVELS + starts[0]).store(joined(parts).shuffle(_byte_order(form, f.lanes)))
+    if not block:
+        (to + layout.ROW_SUM).store(total.get().reduce("add"))
+        return
+    # Each sum starts from what takes the weight's bias out of it again.
+    if bias := f.isa.bias(form.range):
+        cell = 4 * form.w.codes.phases if form.few else block
+        for at, sums in _run_sums(f, cell, f.size("padded") // cell):
+            (to + f.size("starts_at") + at).store(sums * -bias)
+    scales = f.buffer("x.scales") + i * f.size("x.block_bytes") if x.block else None
+    if scales is not None:
+        f.copy(to + f.size("scales_at"), scales, f.size("x.block_bytes"))
+    if form.w.has_offset:
+        for at, sums in _run_sums(f, block, f.size("padded") // block):
+            sums = (
+                sums.cast(F32)
+                if scales is None
+                else sums.cast(F32) * (scales + at).load(F32, f.lanes)
+            )
+            (to + f.size("sums_at") + at).store(sums)
+
+
+def _floats(f: Function, form: Form, codes: Pointer | None, i: Value, to: Pointer) -> None:
+    lanes, phases = f.lanes, form.w.codes.phases
+    for starts in _spans(f, form):
+        vectors = []
+        for term in starts:
+            if form.x is None or codes is None:
+                source = f.buffer("x.floats") + 4 * (i * f.size("padded") + term)
+                vectors += [(source + 4 * lanes * v).load(F32, lanes) for v in range(4)]
+                continue
+            at, left = codes + term * form.x.codes.width // 8, (f.size("k") - term).min(4 * lanes)
+            for v, values in enumerate(form.x.floats(at, i, term, "x.", masked=False)):
+                exists = f.constant(range(v * lanes, (v + 1) * lanes), I32) < left.cast(I32)
+                vectors.append(exists.where(values, 0))
+        for v, places in enumerate(form.w.codes.float_order(lanes)):
+            first = v // phases * phases
+            vector = joined(vectors[first : first + phases]).shuffle(
+                p - first * lanes for p in places
+            )
+            (to + LEVELS + 4 * (starts[0] + v * lanes)).store(vector)
+
+
+@routine
+def _rows_of(f: Function, x: Matrix) -> None:
+    f.buffer("found").store(x.rows(f, f.size("entry"), f.size("row"), f.size("count")))
+
+
+@routine
+def arrange(f: Function, form: Form) -> None:
+    """Writes `count` rows, a group at most, from `row` of `entry` on. They lie `stride` apart."""
+    x, count, real = form.x, f.size("count"), form.w.real
+    place = {"entry": f.size("entry"), "row": f.size("row"), "count": count}
+    sizes = {"k": f.size("k"), "padded": f.size("padded")}
+    if form.view:
+        f.call(load, form.view, of="x.", **place, **sizes)
+    if form.rounding:
+        f.call(round_rows, form.rounding, of="x.", **place, **sizes)
+    codes = f.variable(f.buffer("x.codes")) if x else None
+    if x and codes:
+        if not form.rounding:
+            f.call(_rows_of, x, of="x.", found=codes.slot, **place)
+        f.call(parameters, x, of="x.", **place | ({"row": 0} if form.rounding else {}))
+    for i in f.loop(count):
+        to = f.buffer("to") + i * f.size("stride")
+        for own, term in (layout.ROW_FINE, FINE), (layout.ROW_COARSE, COARSE):
+            found = x and (f.buffer("x.terms") + (term + real.itemsize * i)).load(real)
+            (to + own).store(f.constant(1, real) if found is None else found)
+        if form.sums_weights:
+            (to + layout.ROW_ZERO).store((f.buffer("x.terms") + (ZERO + 4 * i)).load(I32))
+        row: Any = codes and codes.get() + i * f.size("x.row_bytes")
+        if x and form.integer:
+            _bytes(f, form, x, row, i, to)
+        else:
+            _floats(f, form, row, i, to)
+
+
+def arrange_range(
+    f: Function, form: Form, entry: Value, start: Value, stop: Value, to: Pointer
+) -> None:
+    """Any number of rows, `height` at a time."""
+    for row in f.loop(stop, f.size("height"), start=start):
+        count, at = (stop - row).min(f.size("height")), to + (row - start) * f.size("stride")
+        f.call(arrange, form, entry=entry, row=row, count=count, to=at)
+
+
+@routine
+def arrange_all(f: Function, form: Form) -> None:
+    """A phase, whose units are `height` rows of one entry. It writes them all to `arranged`."""
+    m, height = f.size("m"), f.size("height")
+    groups = (m + height - 1) // height
+    for unit in f.loop(f.size("stop"), start=f.size("start")):
+        entry, row = unit // groups, unit % groups * height
+        to = f.buffer("arranged") + (entry * m + row) * f.size("stride")
+        f.call(arrange, form, entry=entry, row=row, count=(m - row).min(height), to=to)

@@ -1,0 +1,214 @@
+"""Turns the library's own elementwise JAX functions into vector instructions.
+
+This is how a kernel rounds, scales and decodes any format with the bits that XLA gives: both run
+the same definitions. A function is traced on tiny arrays, and each entry of those stands for a
+whole vector.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxquant.backends.cpu.floats import FP8, convert
+from jaxquant.backends.cpu.ir import F32, F64, Function, Value
+
+
+def _convert(x: Value, dtype: Any) -> Value:
+    dtype = np.dtype(dtype)
+    if dtype in FP8 and x.dtype != dtype:
+        return traced(FP8[dtype].encode, convert(x, F32)).view(dtype)
+    return convert(x, dtype)
+
+
+def _unsigned(x: Value) -> Value:
+    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def _absolute(x: Value) -> Value:
+    return x.apply("fabs") if x.dtype in (F32, F64) else x.max(0 - x)
+
+
+def _negative(x: Value) -> Value:
+    return x.f.emit(f"fneg {x}", x.dtype, x.lanes) if x.dtype in (F32, F64) else 0 - x
+
+
+def _round(x: Value, rounding_method: Any) -> Value:
+    return x.apply("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
+
+
+def _power(x: Value, y: int) -> Value:
+    return functools.reduce(operator.mul, [x] * y)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": lambda x: x ^ (1 if x.dtype.kind == "b" else -1),
+    "eq": Value.equals,
+    "ne": Value.differs,
+    "min": Value.min,
+    "max": Value.max,
+    "abs": _absolute,
+    "neg": _negative,
+    "sqrt": lambda x: x.apply("sqrt"),
+    "floor": lambda x: x.apply("floor"),
+    "ceil": lambda x: x.apply("ceil"),
+    "trunc": lambda x: x.apply("trunc"),
+    "square": lambda x: x * x,
+    "clamp": lambda low, x, high: x.max(low).min(high),
+    "is_finite": lambda x: x.apply("fabs") < np.inf,
+    "shift_left": operator.lshift,
+    "shift_right_arithmetic": operator.rshift,
+    "shift_right_logical": lambda x, n: (_unsigned(x) >> n).view(x.dtype),
+    "select_n": lambda which, no, yes: which.where(yes, no),
+    "copy": lambda x: x,
+    "stop_gradient": lambda x: x,
+}
+# Those that need one of their parameters.
+_WITH_PARAMETER: dict[str, tuple[Callable[..., Value], str]] = {
+    "convert_element_type": (_convert, "new_dtype"),
+    "bitcast_convert_type": (lambda x, dtype: x.view(np.dtype(dtype)), "new_dtype"),
+    "round": (_round, "rounding_method"),
+    "integer_pow": (_power, "y"),
+}
+_REDUCTIONS = {"max": Value.max, "min": Value.min, "sum": operator.add, "or": operator.or_}
+
+
+def _each(fn: Callable[..., Any], *arrays: Any) -> np.ndarray:
+    arrays = tuple(np.broadcast_arrays(*arrays))
+    result = np.empty(arrays[0].shape, object)
+    for index in np.ndindex(result.shape):
+        result[index] = fn(*(x[index] for x in arrays))
+    return result
+
+
+def _array(x: Any) -> np.ndarray:
+    """A value, or nested lists of them, as an array."""
+    return np.array(x, object)
+
+
+def _apply(f: Function, eqn: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+    name, p = eqn.primitive.name, eqn.params
+    shape = eqn.outvars[0].aval.shape
+    if name in _ELEMENTWISE:
+        return [_each(_ELEMENTWISE[name], *args)]
+    if name in _WITH_PARAMETER:
+        rule, key = _WITH_PARAMETER[name]
+        return [_each(lambda x: rule(x, p[key]), *args)]
+    if name in ("reshape", "squeeze"):
+        return [args[0].reshape(shape)]
+    if name == "broadcast_in_dim":
+        sizes = dict(zip(p["broadcast_dimensions"], args[0].shape, strict=True))
+        return [
+            np.broadcast_to(args[0].reshape([sizes.get(a, 1) for a in range(len(shape))]), shape)
+        ]
+    if name.removeprefix("reduce_") in _REDUCTIONS:
+        combine = np.frompyfunc(_REDUCTIONS[name.removeprefix("reduce_")], 2, 1)
+        result = args[0]
+        for axis in sorted(p["axes"], reverse=True):
+            result = _array(combine.reduce(result, axis))
+        return [result]
+    if name == "optimization_barrier":
+        return list(args)
+    raise NotImplementedError(f"The CPU kernels have no rule for JAX's primitive {name}.")
+
+
+def _flat(program: Any, args: Sequence[Any], out: list[Any]) -> list[Any]:
+    """Appends a program's equations to `out`, inlining calls. Values are numbered as they come.
+
+    Returns the results: numbers of values, or constants.
+    """
+    jaxpr = getattr(program, "jaxpr", program)
+    consts = [np.asarray(x) for x in getattr(program, "consts", ())]
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        literal = isinstance(atom, core.Literal)
+        return np.asarray(atom.val, atom.aval.dtype) if literal else env[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        if (inner := eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))) is not None:
+            results = _flat(inner, operands, out)
+        else:
+            results = [(len(out), i) for i in range(len(eqn.outvars))]
+            out.append((eqn, operands))
+        env.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+@functools.cache
+def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[Any, Any, Any]:
+    shapes = tree.unflatten([jax.ShapeDtypeStruct(*type) for type in types])
+    program, result = jax.make_jaxpr(functools.partial(fn, **dict(static)), return_shape=True)(
+        *shapes
+    )
+    steps: list[Any] = []
+    outputs = _flat(program, [(-1, i) for i in range(len(types))], steps)
+    return steps, outputs, jax.tree.structure(result)
+
+
+class Staged:
+    """A traced function whose last argument comes later, as in an inner loop.
+
+    All that does not depend on that argument is written at once.
+
+    Attributes:
+        early: The values of that first stage which the second needs.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *args: Any, late: Any = None, **static: Any) -> None:
+        leaves, tree = jax.tree.flatten((*args, *([] if late is None else [_Late(late)])))
+        arrays = list(map(_array, leaves))
+        types = tuple((x.shape, x.flat[0].dtype) for x in arrays)
+        self._steps, self._outputs, self._tree = _trace(fn, tree, types, tuple(static.items()))
+        self._f, self._last = arrays[0].flat[0].f, (-1, len(arrays) - 1)
+        self._known = {(-1, i): x for i, x in enumerate(arrays[: None if late is None else -1])}
+        self._waiting = self._run(self._known, range(len(self._steps)))
+        used = [x for i in self._waiting for x in self._steps[i][1]] + self._outputs
+        keys = dict.fromkeys(x for x in used if isinstance(x, tuple) and x in self._known)
+        self._known = {key: self._known[key] for key in keys}
+        self.early = [v for x in self._known.values() for v in x.flat if v.lanes]
+
+    def _read(self, env: dict[Any, np.ndarray], x: Any) -> np.ndarray:
+        return env[x] if isinstance(x, tuple) else _each(lambda v: self._f.constant(v, x.dtype), x)
+
+    def _run(self, env: dict[Any, np.ndarray], numbers: Sequence[int]) -> list[int]:
+        """Writes the steps whose operands are known, and returns the others."""
+        waiting = []
+        for number in numbers:
+            eqn, operands = self._steps[number]
+            if any(isinstance(x, tuple) and x not in env for x in operands):
+                waiting.append(number)
+                continue
+            results = _apply(self._f, eqn, [self._read(env, x) for x in operands])
+            env.update({(number, i): x for i, x in enumerate(results)})
+        return waiting
+
+    def __call__(self, last: Value | None = None, early: Sequence[Value] | None = None) -> Any:
+        """The results, with other values in place of `early` if they are given."""
+        rest = iter(self.early if early is None else early)
+        env = {k: _each(lambda v: next(rest) if v.lanes else v, x) for k, x in self._known.items()}
+        if last is not None:
+            env[self._last] = _array(last)
+        self._run(env, self._waiting)
+        results = (self._read(env, x) for x in self._outputs)
+        return self._tree.unflatten([x.item() if x.size == 1 else x for x in results])
+
+
+class _Late:
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+
+def traced(fn: Callable[..., Any], *args: Any, **static: Any) -> Any:
+    """`fn(*args, **static)`, for pytrees of values, or of NumPy arrays of values."""
+    return Staged(fn, *args, **static)()

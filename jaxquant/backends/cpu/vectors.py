@@ -1,0 +1,55 @@
+"""Moving values between lanes."""
+
+from collections.abc import Callable, Sequence
+
+from jaxquant.backends.cpu.ir import F32, I32, Function, Pointer, Value, routine
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector from 1, 2, 4, ... equal ones."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
+
+
+def pieces(x: Value, lanes: int) -> list[Value]:
+    return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+
+def fold(parts: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Of 1, 2, 4, ... vectors laid end to end, combines each run of that many neighbours.
+
+    So with as many vectors as lanes, lane `i` of the result stands for all of vector `i`.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    low, high = fold(parts[: len(parts) // 2], combine), fold(parts[len(parts) // 2 :], combine)
+    return combine(*(low.shuffle(range(first, 2 * low.lanes, 2), high) for first in (0, 1)))
+
+
+def spread(at: Pointer, order: Sequence[int]) -> Value:
+    """The floats at these places, which rise, and span 1, 2, 4, ... neighbours."""
+    count = order[-1] - order[0] + 1
+    return (at + 4 * order[0]).load(F32, count).shuffle(i - order[0] for i in order)
+
+
+@routine
+def transpose(f: Function) -> None:
+    """Copies a square of 32-bit words, as wide as a vector. Strides are in bytes."""
+    source, to, lanes = f.buffer("source"), f.buffer("to"), f.lanes
+    rows = [(source + f.size("source_stride") * r).load(I32, lanes) for r in range(lanes)]
+
+    def exchange(distance: int, order: Callable[[int, int], int]) -> None:
+        for r in (r for r in range(lanes) if not r & distance):
+            a, b = rows[r], rows[r + distance]
+            for half in (0, 1):
+                rows[r + half * distance] = a.shuffle((order(i, half) for i in range(lanes)), b)
+
+    # The cheapest shuffles stay within 128 bits, or move 128 bits as a whole.
+    exchange(1, lambda i, half: i // 4 * 4 + 2 * half + i % 4 // 2 + i % 2 * lanes)
+    exchange(2, lambda i, half: i // 4 * 4 + 2 * half + i % 2 + i % 4 // 2 * lanes)
+    for distance in (4, 8)[: lanes // 8]:
+        exchange(distance, lambda i, half: (i // 4 * 2 + half) * 4 + i % 4)
+    for r, row in enumerate(rows):
+        (to + f.size("to_stride") * (r // 4 * 4 + (0, 2, 1, 3)[r % 4])).store(row)

@@ -1,0 +1,120 @@
+"""Reading the rows of a float operand where they lie, into a buffer."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxquant.backends.cpu.floats import BF16, F16, convert
+from jaxquant.backends.cpu.ir import F32, F64, I64, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.vectors import transpose
+from jaxquant.contraction import Contraction
+from jaxquant.formats.layout import Digits
+from jaxquant.strided import Strided
+
+FLOATS = BF16, F16, F32, F64
+_GROUPS = "batch", "row", "run"
+
+
+class Kind(NamedTuple):
+    """What is fixed about a view: its type, its digits' counts, and whether rows are neighbours."""
+
+    dtype: np.dtype
+    counts: tuple[int, int, int]
+    across: bool
+
+    @property
+    def word(self) -> np.dtype:
+        """The type that it is loaded as."""
+        return F64 if self.dtype == F64 else F32
+
+
+def _parts(view: Strided) -> tuple[int, tuple[Digits, Digits, Digits]]:
+    """How many terms lie side by side, and the digits that lead to such a *run*."""
+    if view.terms and view.terms[-1][1] == 1:
+        return view.terms[-1][0], (view.batch, view.rows, view.terms[:-1])
+    return 1, (view.batch, view.rows, view.terms)
+
+
+def kind_of(view: Strided) -> Kind:
+    counts: Any = tuple(max(len(digits), 1) for digits in _parts(view)[1])
+    across = len(view.rows) == len(view.terms) == 1 and view.rows[0][1] == 1 != view.terms[0][1]
+    return Kind(np.dtype(view.array.dtype), counts, across)
+
+
+def values_of(view: Strided) -> dict[str, Any]:
+    """What `load` asks for."""
+    run, groups = _parts(view)
+    values = {"source": view.array, "run": run}
+    for name, digits in zip(_GROUPS, groups, strict=True):
+        for i, (size, stride) in enumerate(digits or [(1, 0)]):
+            values |= {f"{name}_size{i}": size, f"{name}_step{i}": stride * view.array.itemsize}
+    return values
+
+
+def view_of(c: Contraction, x: jax.Array, side: int, source: Strided | None = None) -> Strided:
+    """`source`, or else `x` where it lies, unless no vector could be read from it there."""
+    view = source or Strided.of(c, x, side)
+    if source is None and c.k > 1 == _parts(view)[0] and not kind_of(view).across:
+        view = Strided.of(c.as_matrices(), c.matrix(x, side), side)
+    return view if x.dtype in FLOATS else dataclasses.replace(view, array=view.array.astype(F32))
+
+
+def place(f: Function, name: str, count: int, number: Value) -> Value:
+    place = f.constant(0, I64)
+    for i in reversed(range(1, count)):
+        size = f.size(f"{name}_size{i}")
+        place, number = place + number % size * f.size(f"{name}_step{i}"), number // size
+    return place + number * f.size(f"{name}_step0")
+
+
+def _load_across(f: Function, kind: Kind, source: Pointer) -> None:
+    """Lines that run across the rows are gathered into squares, which are transposed."""
+    lanes, size, padded = f.lanes, kind.word.itemsize, f.size("padded")
+    tile, step = f.local(size * lanes * lanes), f.size("run_step0")
+    for first in f.loop(padded, lanes):
+        for i in f.loop(lanes):
+            at, count = (
+                source + (first + i) * step,
+                (first + i < f.size("k")).where(f.size("count"), 0),
+            )
+            for line in range(0, lanes * kind.dtype.itemsize + 1, 64):
+                (at + (2 * lanes * step + line)).prefetch()
+            (tile + size * lanes * i).store(
+                convert(at.load_first(count, kind.dtype, lanes), kind.word)
+            )
+        to = f.buffer("floats") + size * first
+        if kind.word == F32:
+            f.call(transpose, source=tile, source_stride=4 * lanes, to=to, to_stride=4 * padded)
+            continue
+        for r in f.loop(lanes):
+            for j in range(lanes):
+                (to + size * (r * padded + j)).store((tile + size * (r + j * lanes)).load(F64))
+
+
+@routine
+def load(f: Function, kind: Kind) -> None:
+    """Copies `count` rows, from `row` of `entry` on, to `floats`, and pads them with zeros.
+
+    Rows lie `padded` words apart, and a vector may be written past the last. If they are
+    neighbours, a whole group is written.
+    """
+    lanes, size, k, padded = f.lanes, kind.word.itemsize, f.size("k"), f.size("padded")
+    source = f.buffer("source") + place(f, "batch", kind.counts[0], f.size("entry"))
+    if kind.across:
+        return _load_across(f, kind, source + f.size("row") * kind.dtype.itemsize)
+    run = f.size("run")
+    runs = k // run
+    for i in f.loop(f.size("count")):
+        row = source + place(f, "row", kind.counts[1], f.size("row") + i)
+        to = f.buffer("floats") + size * padded * i
+        for j in f.loop(runs):
+            start = row + place(f, "run", kind.counts[2], j)
+            for term in f.loop(run, lanes):
+                line = (start + kind.dtype.itemsize * term).load_first(
+                    run - term, kind.dtype, lanes
+                )
+                (to + size * (j * run + term)).store(convert(line, kind.word))
+        for term in f.loop(padded, lanes, start=k):
+            (to + size * term).store(f.constant(0, kind.word, lanes))

@@ -1,0 +1,35 @@
+"""What both product kernels do first for a group of the weight's rows."""
+
+import operator
+
+from jaxquant.backends.cpu.form import Form
+from jaxquant.backends.cpu.ir import I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.isa import Sum
+from jaxquant.backends.cpu.matrix import SUM, parameters
+from jaxquant.backends.cpu.vectors import fold
+
+
+@routine
+def sum_bytes(f: Function, form: Form) -> None:
+    """Adds up each row of the `group`, bias and all, for its `terms`."""
+    codes, lanes = form.w.codes, f.lanes
+    order, span, tile = codes.order(lanes), codes.span(lanes), f.local(4 * lanes * lanes)
+    for r in f.loop(lanes):
+        total = f.variable(f.constant(0, I32, lanes))
+        for term in f.loop(f.size("k"), span):
+            at = f.buffer("group") + (r * f.size("row_bytes") + term * codes.width // 8)
+            count, running = (f.size("k") - term).min(span).cast(U8), Sum(total.get(), form.range)
+            for phase, levels in enumerate(codes.integers(at, f.isa.bias(form.range))):
+                places = f.constant(order[4 * lanes * phase : 4 * lanes * (phase + 1)], U8)
+                running.add(levels, (places < count).cast(U8))
+            total.set(running.total())
+        (tile + 4 * lanes * r).store(total.get())
+    rows = [(tile + 4 * lanes * r).load(I32, lanes) for r in range(lanes)]
+    (f.buffer("terms") + SUM).store(fold(rows, operator.add))
+
+
+def open_group(f: Function, form: Form, entry: Value, row: Value, terms: Pointer) -> Pointer:
+    """Decodes its parameters, and returns its codes. Rows past the last hold anything."""
+    count = (f.size("rows") - row).min(f.lanes)
+    f.call(parameters, form.w, entry=entry, row=row, count=count, terms=terms)
+    return form.w.rows(f, entry, row, f.lanes)

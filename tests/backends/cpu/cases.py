@@ -1,0 +1,103 @@
+"""Products through the decorator, and what they must equal."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxquant as jq
+from jaxquant.backends.cpu.isa import ISAS
+from tests.formats.common import normal, same_bits
+
+# One or more of each way to decode, to scale and to sum.
+EXACT = ["int8", "uint8", "int3", "w=s4:half,a=uint8", "w=e2m1,a=int7", "w=int4,a=int8/tensor"]
+BLOCKED = ["w=int4/128,a=int8", "mxfp4", "nvfp4", "mxfp6", "w=q4_k,a=int8", "w=q6_k,a=q8_0"]
+BLOCKED += ["w=uint8/32,a=int8", "w=iq4_xs,a=int8", "w=s1,a=int4/48", "w=u4:offset,a=int8"]
+FLOATS = ["w=int4/128", "nf4", "fp8", "mxfp8_e5m2", "mxfp6_e3m2", "uint4/64", "w=uint8"]
+FLOATS += ["w=int5/16", "w=q2_k", "fp8/128x128", "w=e4m3fnuz", "w=e2m1fn/8", "w=s7:unscaled"]
+EVERY_ISA = [pytest.param(name, marks=pytest.mark.slow) for name in ISAS]
+
+
+def dense(w, x):
+    return x @ w
+
+
+def on(backend, spec, fn=dense):
+    """`fn` under a new identity, so that no earlier lowering is used again."""
+    return jq.with_precision(spec, backend=backend)(lambda *args: fn(*args))
+
+
+def assert_close(result, x, w):
+    """`result` is `x @ w` but for float32's rounding.
+
+    Each term is rounded at most K times as it is added, and 8 more as it is decoded and scaled.
+    An offset makes a term as large as twice its row's largest value.
+    """
+    x, w = np.asarray(x, np.float64), np.asarray(w, np.float64)
+    size = np.abs(x).sum(-1, keepdims=True) * 2 * np.abs(w).max(-2, keepdims=True)
+    assert (
+        np.abs(np.asarray(result, np.float64) - x @ w) <= (x.shape[-1] + 8) * 2.0**-24 * size
+    ).all()
+
+
+def check(spec, m, k, n, seed=0):
+    x, w = normal(m, k, seed=seed), normal(k, n, seed=seed + 1)
+    weights, activations = jq.ContractionPrecision.parse(spec).formats
+    small = jq.quantize(w, weights, axis=0)
+    result = on("cpu", spec)(small, x)
+    if spec in EXACT:
+        assert same_bits(result, on("xla", spec)(small, x))
+    assert_close(result, jq.quantize(x, activations) if activations else x, small)
+    return result, x, w
+
+
+def convolution(options):
+    def convolve(w, x):
+        return lax.conv_general_dilated(x, w, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
+
+    return convolve
+
+
+# The input's shape, the kernel's, and the options.
+CONVOLUTIONS = {
+    "plain": ((2, 9, 8, 5), (3, 3, 5, 7), {"window_strides": (1, 1), "padding": "SAME"}),
+    "dilated": (
+        (1, 9, 8, 3),
+        (2, 3, 3, 70),
+        {"window_strides": (2, 1), "padding": ((1, -1), (0, 2))}
+        | {"rhs_dilation": (2, 2), "lhs_dilation": (1, 2)},
+    ),
+    "grouped": (
+        (2, 6, 6, 12),
+        (3, 2, 4, 6),
+        {"window_strides": (1, 2), "padding": "VALID", "feature_group_count": 3},
+    ),
+    "batches": (
+        (4, 5, 5, 3),
+        (2, 2, 3, 6),
+        {"window_strides": (1, 1), "padding": "VALID", "batch_group_count": 2},
+    ),
+    "depthwise": (
+        (2, 7, 6, 21),
+        (3, 3, 1, 42),
+        {"window_strides": (2, 1), "padding": "SAME", "feature_group_count": 21},
+    ),
+}
+
+
+def check_convolution(name, spec="int8"):
+    *shapes, options = CONVOLUTIONS[name]
+    x, w = (normal(*shape) for shape in shapes)
+    ours, theirs = (on(b, spec, convolution(options))(w, x) for b in ("cpu", "xla"))
+    assert same_bits(ours, theirs) and not same_bits(ours, convolution(options)(w, x))
+
+
+def check_ozaki(spec, dtype, m, k, n):
+    x, w = normal(m, k).astype(dtype), normal(k, n, seed=1).astype(dtype)
+    x[0] *= 2.0**-90
+    x[-1, -1] = np.inf
+    with jax.enable_x64(True):
+        ours, theirs = (on(b, spec, jnp.matmul)(x, w) for b in ("cpu", "xla"))
+    np.testing.assert_array_equal(ours, theirs)
+    assert np.isfinite(ours[:-1]).all() and not np.array_equal(ours[:-1], x[:-1] @ w)

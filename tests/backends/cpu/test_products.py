@@ -1,0 +1,167 @@
+"""The kernels' products, against NumPy in float64 and against XLA's bits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.formats import Grid
+from tests.backends.cpu import cases
+from tests.backends.cpu.cases import BLOCKED, EXACT, FLOATS, assert_close, check, dense, on
+from tests.formats.common import normal, same_bits
+
+# A few rows, more columns than rows, and more rows than columns.
+SHAPES = [(3, 333, 21), (14, 520, 70), (50, 45, 19)]
+
+
+@pytest.mark.parametrize(("index", "spec"), list(enumerate(EXACT + BLOCKED + FLOATS)))
+def test_every_kind_of_format(index, spec):
+    result, x, w = check(spec, *SHAPES[index % 3])
+    assert same_bits(result, on("cpu", spec)(w, x)), "preparing the weight changed a bit"
+
+
+@pytest.mark.parametrize("name", cases.EVERY_ISA)
+def test_every_instruction_set(run_on, name):
+    run_on(name)
+    for index, spec in enumerate(EXACT[:3] + BLOCKED[:5] + FLOATS[:3] + FLOATS[-3:]):
+        for shape in SHAPES[0], SHAPES[1 + index % 2]:
+            check(spec, *shape)
+    cases.check_convolution("depthwise")
+    cases.check_ozaki("ozaki2:15", np.float64, 18, 140, 17)
+
+
+@pytest.mark.parametrize("name", cases.EVERY_ISA)
+def test_no_sum_of_extreme_codes_saturates(run_on, name):
+    """AVX2 adds pairs of products in 16 bits."""
+    run_on(name)
+    for w_format, x_format in (
+        ("s8", "s8"),
+        ("u8", "s8"),
+        ("s8", "int8"),
+        ("s4", "int8"),
+        ("s6", "s8"),
+    ):
+        ends = [jq.Format.parse(f).element.code_range for f in (w_format, x_format)]
+        for m in (2, 14):
+            w, x = (
+                np.resize(e, rows)[:, None].repeat(512, 1)
+                for e, rows in zip(ends, (17, m), strict=True)
+            )
+            small = jq.QArray.from_codes(w, w_format, Grid(1.0))
+            spec = f"w={w_format},a={x_format}"
+            result = on("cpu", spec, lambda w, x: x @ w.T)(small, x.astype(np.float32))
+            np.testing.assert_array_equal(result, (x @ w.T).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
+def test_other_float_types_have_xlas_bits(dtype, x64):
+    x, w = (jnp.asarray(normal(*shape), dtype) for shape in ((15, 37), (37, 19)))
+    assert same_bits(on("cpu", "int8")(w, x), on("xla", "int8")(w, x))
+
+
+@pytest.mark.parametrize(
+    ("spec", "shapes"),
+    [
+        ("bqhd,bkhd->bhqk", [(2, 5, 3, 20), (2, 33, 3, 20)]),
+        ("ka,kb->ab", [(37, 18), (37, 40)]),
+        ("akj,jbk->ab", [(40, 5, 6), (6, 2, 5)]),
+    ],
+)
+def test_operands_in_any_order(spec, shapes):
+    a, b = (normal(*shape) for shape in shapes)
+    ours, theirs = (
+        on(name, "int8", lambda a, b: jnp.einsum(spec, a, b))(a, b) for name in ("cpu", "xla")
+    )
+    assert same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "w=int4/32,a=int8", "fp8/32"])
+def test_scales_of_any_size(spec):
+    sizes = np.float32([2.0**-120, 1, 2.0**100])
+    w, x = normal(64, 3) * sizes, normal(3, 64, seed=1) * np.float32(2.0**20)
+    w[:, 0] = np.sign(w[:, 0]) * np.maximum(np.abs(w[:, 0]), 2.0**-122)
+    w[:, 2] /= 2**20
+    formats = jq.ContractionPrecision.parse(spec).formats
+    small = jq.quantize(w, formats[0], axis=0)
+    exact = np.asarray(jq.quantize(w / sizes, formats[0], axis=0), np.float64) * sizes
+    assert_close(on("cpu", spec)(small, x), jq.quantize(x, formats[1]), exact)
+
+
+@pytest.mark.parametrize("m", [2, 14])
+def test_a_nan_code_spoils_only_its_own_column(m):
+    codes = np.full((3, 70), 0x38)
+    codes[1, 0] = 0x7F
+    small = jq.QArray.from_codes(codes, "fp8", Grid(1.0))
+    result = on("cpu", "w=fp8", lambda w, x: x @ w.T)(small, jnp.ones((m, 70)))
+    np.testing.assert_array_equal(result, [[70, np.nan, 70]] * m)
+
+
+@pytest.mark.parametrize("name", cases.CONVOLUTIONS)
+def test_convolutions_have_xlas_bits(name):
+    cases.check_convolution(name)
+
+
+def test_a_depthwise_convolution_with_zero_points():
+    cases.check_convolution("depthwise", "uint8")
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+def test_a_convolution_makes_no_copy_of_its_windows(groups):
+    x, w = jnp.ones((4, 56, 56, 64)), jnp.ones((3, 3, 64 // groups, 64))
+    options = {"window_strides": (1, 1), "padding": "SAME", "feature_group_count": groups}
+    ours, theirs = (
+        on(name, "int8", cases.convolution(options)).lower(w, x).compile().memory_analysis()
+        for name in ("cpu", "xla")
+    )
+    assert ours.temp_size_in_bytes <= 2 * x.nbytes < theirs.temp_size_in_bytes
+
+
+def test_a_layer_of_a_stack_is_read_in_place():
+    def model(ws, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, ws)[0]
+
+    ws, x = normal(3, 512, 512), normal(1, 512)
+    small = jq.quantize_weights(model, "int8", ws, x)
+    ours = on("cpu", "int8", model).lower(small, x).compile()
+    assert same_bits(ours(small, x), on("xla", "int8", model)(small, x))
+    assert ours.memory_analysis().temp_size_in_bytes < 512 * 512
+
+
+@pytest.mark.parametrize("spec", ["int8", "w=int4/128"])
+def test_experts_of_a_stack_are_read_in_place(spec):
+    def model(ws, x, chosen):
+        def layer(x, w):
+            return jnp.einsum("tek,tekn->ten", x[:, None].repeat(2, 1), w[chosen]).sum(1), None
+
+        return jax.lax.scan(layer, x, ws)[0]
+
+    ws, x, chosen = normal(2, 5, 512, 512), normal(2, 512), jnp.array([[4, 0], [9, -2]])
+    small = jq.quantize_weights(model, spec, ws, x, chosen)
+    ours = on("cpu", spec, model).lower(small, x, chosen).compile()
+    one_by_one = on("cpu", spec, lambda w, x: x @ w)
+    expected = x
+    for w in ws:
+        rows = zip(expected, ([4, 0], [4, 3]), strict=True)
+        expected = jnp.stack([sum(one_by_one(w[e], row) for e in picks) for row, picks in rows])
+    assert same_bits(ours(small, x, chosen), expected)
+    assert ours.memory_analysis().temp_size_in_bytes < 512 * 512
+
+
+def test_backward_and_ragged_products_reach_the_kernels():
+    x, w, sizes = normal(20, 24), normal(3, 24, 17), jnp.array([5, 0, 15])
+
+    def gradients(backend):
+        fn = jq.with_precision("int8", backend=backend, backward="int8")
+        ragged = fn(lambda w, x: jax.lax.ragged_dot(x, w, sizes))
+        return ragged(w, x), *jax.grad(lambda *a: (fn(dense)(*a) ** 2).sum(), (0, 1))(w[0], x)
+
+    assert all(map(same_bits, gradients("cpu"), gradients("xla")))
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "shape"),
+    [("ozaki", np.float64, (19, 150, 21)), ("ozaki1:3", np.float32, (17, 40, 33))],
+)
+def test_ozaki_has_xlas_bits(spec, dtype, shape):
+    cases.check_ozaki(spec, dtype, *shape)

@@ -1,0 +1,49 @@
+"""No kernel touches memory outside its buffers. One that does ends this process."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jaxquant.backends.cpu import compiler
+from tests.backends.cpu import cases, hosts
+
+
+def products(count, seed):
+    rng = np.random.default_rng(seed)
+    specs = rng.permutation(cases.EXACT + cases.BLOCKED + cases.FLOATS)
+    for spec in map(str, np.resize(specs, count)):
+        sizes = [int(rng.choice([1, 16, 64, *rng.integers(1, most, 5)])) for most in (30, 300, 80)]
+        result, x, w = cases.check(spec, *sizes)
+        np.testing.assert_array_equal(result, cases.on("cpu", spec)(w, x), f"{spec} {sizes}")
+
+
+def test_random_shapes_between_guard_pages(run_on):
+    run_on(compiler.host_isas()[0].name, hosts.guarded)
+    products(6, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["avx512vnni", "avx2", "dotprod"])
+def test_every_kernel_between_guard_pages(run_on, name):
+    if name not in [isa.name for isa in compiler.host_isas()]:
+        pytest.skip(f"this machine has no {name}")
+    run_on(name, hosts.guarded)
+    products(29, seed=len(name))
+    for convolution in cases.CONVOLUTIONS:
+        cases.check_convolution(convolution)
+    cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
+
+
+@pytest.mark.slow
+def test_the_guard_pages_catch_a_short_buffer():
+    script = """
+import numpy as np
+from jaxquant.backends.cpu import launch
+from tests.backends.cpu import cases, hosts
+launch.custom_call = hosts.through(lambda k, i, o, n: hosts.guarded(k, [i[0][:-1], *i[1:]], o, n))
+cases.check("int8", 3, 40, 5)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGSEGV
