@@ -5,6 +5,7 @@ and checksum of its tensor. Nothing is pickled, and a file cannot cause an impor
 """
 
 import dataclasses
+import functools
 import json
 import os
 import zlib
@@ -16,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import files
+from jaxquant import files, placing
 from jaxquant.formats import Format, tensorfile
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
@@ -79,16 +80,26 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.version = 1
+        self.scattered = False
+        self._seen: dict[int, tuple[Any, Record]] = {}
 
     def note(self, *formats: Format | None) -> None:
         self.version = max([self.version, *map(_version_of, formats)])
 
     def array(self, x: Any, path: tuple[Key, ...]) -> Record:
+        """One array under several keys is stored once."""
+        if id(x) not in self._seen:
+            self._seen[id(x)] = x, self._new_array(x, path)
+        return self._seen[id(x)][1]
+
+    def _new_array(self, x: Any, path: tuple[Key, ...]) -> Record:
         name, record = _spell(path), dict[str, Any](kind="array")
         if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"Cannot save {name}: it has no values. Call save outside of jit.")
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             record["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            self.scattered, x = True, placing.gathered(x)
         x = np.asarray(x)
         x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
         if x.dtype not in tensorfile.CODES:
@@ -142,6 +153,9 @@ class _Writer:
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes parameters, prepared or not, and plans to one safetensors file, atomically.
 
+    One array under several keys is stored once. If arrays span several processes, call it in all
+    of them: the first one writes.
+
     Args:
         path: The file to write or replace.
         tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
@@ -163,7 +177,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     text = json.dumps(record, separators=(",", ":"))
     checksum = zlib.crc32(text.encode())
     metadata = {_VERSION_KEY: writer.version, _TREE_KEY: text, _CHECKSUM_KEY: checksum}
-    tensorfile.write(Path(path), writer.tensors, {k: str(v) for k, v in metadata.items()})
+    texts = {k: str(v) for k, v in metadata.items()}
+    write = functools.partial(tensorfile.write, Path(path), writer.tensors, texts)
+    placing.once(write) if writer.scattered else write()
 
 
 class _Omitted(NamedTuple):
@@ -178,8 +194,28 @@ def _array(record: Record, reader: tensorfile.Reader) -> Any:
         x = x.reshape(-1).view(jnp.dtype(record["dtype"])).reshape(x.shape[:-1])
     if "key" in record:
         return jax.random.wrap_key_data(jnp.asarray(x), impl=record["key"])
-    # Without 64-bit types JAX would round it, so it stays in NumPy.
-    return jnp.asarray(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
+    return x
+
+
+class _Restorer:
+    """Reads one leaf at a time, and puts it where the leaf of `like` at its path lies."""
+
+    def __init__(self, reader: tensorfile.Reader, like: Any) -> None:
+        self._reader, self._models = reader, _by_path(like)[0]
+        self._placed: dict[Any, Any] = {}
+
+    def __call__(self, record: Record, path: tuple[Key, ...] = ()) -> Any:
+        kind = record["kind"]
+        if kind in ("dict", "list", "tuple"):
+            items = {key: self(child, (*path, key)) for key, child in record["items"]}
+            return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[kind]
+        if kind not in ("array", "prepared"):
+            return _restore(record, self._reader)
+        model = self._models.get(path)
+        tie = json.dumps(record), placing.shardings_of(model)
+        if tie not in self._placed:
+            self._placed[tie] = placing.placed(_restore(record, self._reader), model)
+        return self._placed[tie]
 
 
 def _restore(record: Record, reader: tensorfile.Reader) -> Any:
@@ -209,7 +245,7 @@ def _restore(record: Record, reader: tensorfile.Reader) -> Any:
     return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[record["kind"]]
 
 
-def _read(reader: tensorfile.Reader) -> Any:
+def _read(reader: tensorfile.Reader, like: Any) -> Any:
     version = str(reader.metadata.get(_VERSION_KEY, ""))
     if not version.isdecimal() or int(version) < 1:
         raise ValueError(
@@ -225,7 +261,7 @@ def _read(reader: tensorfile.Reader) -> Any:
         text = reader.metadata[_TREE_KEY]
         if str(zlib.crc32(text.encode())) != reader.metadata[_CHECKSUM_KEY]:
             raise ValueError("its description does not match its checksum")
-        return _restore(json.loads(text), reader)
+        return _Restorer(reader, like)(json.loads(text))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"is damaged or cannot be used here: {cause}.") from None
@@ -245,10 +281,13 @@ def _some(paths: list[tuple[Key, ...]]) -> str:
     return ", ".join(map(_spell, paths[:_SHOWN])) + more
 
 
-def _shaped_like(tree: Any, like: Any) -> Any:
-    stored = dict(_leaves(tree))
+def _by_path(like: Any) -> tuple[dict[tuple[Key, ...], Any], Any]:
     pairs, structure = jax.tree.flatten_with_path(like, is_leaf=lambda x: isinstance(x, Prepared))
-    wanted = {tuple(map(_plain_key, path)): leaf for path, leaf in pairs}
+    return {tuple(map(_plain_key, path)): leaf for path, leaf in pairs}, structure
+
+
+def _shaped_like(tree: Any, like: Any) -> Any:
+    stored, (wanted, structure) = dict(_leaves(tree)), _by_path(like)
     missing = [path for path in wanted if path not in stored]
     extra = [path for path, x in stored.items() if path not in wanted and type(x) is not _Omitted]
     if missing or extra:
@@ -261,20 +300,8 @@ def _shaped_like(tree: Any, like: Any) -> Any:
         shape, needed = getattr(x, "shape", ()), getattr(model, "shape", None)
         if needed is not None and shape != needed:
             raise ValueError(f"has {_spell(path)} of shape {shape}, but like has {needed}.")
-        leaves.append(_placed(x, model))
+        leaves.append(x)
     return jax.tree.unflatten(structure, leaves)
-
-
-def _placed(x: Any, model: Any) -> Any:
-    """`x` on the devices of `model`, as far as the two have the same arrays."""
-
-    def place(array: Any, example: Any) -> Any:
-        sharding = getattr(example, "sharding", None)
-        chosen = isinstance(array, jax.Array) and getattr(example, "committed", True)
-        return jax.device_put(array, sharding) if chosen and sharding else array
-
-    structures = {jax.tree.structure(tree) for tree in (x, model)}
-    return jax.tree.map(place, x, model) if len(structures) == 1 else x
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -283,8 +310,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: The file.
         like: A tree with the same key paths and shapes, such as the float model. It gives the
-            result its classes, its shardings, and the leaves that were not data. Without it,
-            containers other than lists and tuples come back as dicts.
+            result its classes, its shardings, and the leaves that were not data. Arrays may be
+            `jax.ShapeDtypeStruct`s. Without it, containers other than lists and tuples come
+            back as dicts.
 
     Raises:
         ValueError: If the file is truncated, damaged, foreign or newer, or does not match `like`.
@@ -300,7 +328,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
     try:
-        tree = _read(tensorfile.Reader(path))
+        tree = _read(tensorfile.Reader(path), like)
         if like is not None:
             return _shaped_like(tree, like)
         if omitted := [where for where, x in _leaves(tree) if type(x) is _Omitted]:

@@ -5,13 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant.backends.devices import default_target
+from jaxquant.formats.qarray import QArray, with_static
 from jaxquant.interpreter import compat, interpret, staged, trace_only
-from jaxquant.interpreter.leaves import is_array
+from jaxquant.interpreter.function import Argument
+from jaxquant.interpreter.leaves import is_array, is_prepared
 from jaxquant.narrowing import Watched
 from jaxquant.notices import brief, warn
-from jaxquant.plan import Plan, Precision
+from jaxquant.plan import CACHE, Plan, Precision
 from jaxquant.replacer import Replacer
 from jaxquant.schemes import family
 from jaxquant.sites import Site, Sites
@@ -20,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _KEY = "rounding_key"
 # Holds a decorated function's id and its original. `functools.wraps` copies attributes to further
-# wrappers, which the id tells apart.
+# wrappers, which the id tells uneven.
 _ORIGINAL = "_jaxquant_original"
 
 
@@ -83,7 +86,13 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
 
 
 def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) -> Any:
-    return interpret(fn, args, kwargs, replacer, plan.weights, keep_quantized=plan.keep_quantized)
+    def entering(argument: Argument) -> QArray:
+        q, entry = argument.leaf, plan.statics.get(CACHE + argument.key)
+        fitted = entry and not q.given and not q.format.row_local
+        return with_static(q, entry.static.lhs) if entry and fitted else q
+
+    options: dict[str, Any] = {"keep_quantized": plan.keep_quantized, "entering": entering}
+    return interpret(fn, args, kwargs, replacer, plan.weights, **options)
 
 
 def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:
@@ -128,24 +137,51 @@ def warn_of_mistaken_weights(
     plan: Plan, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
     """Warns where `plan.weights` seems to miss the weights, or to name the input."""
-    apart = [site for site in sites if len(set(site.precision.formats)) > 1]
+    uneven = [site for site in sites if len(set(site.precision.formats)) > 1]
     passed = {*range(-len(args), len(args)), *kwargs}
     absent = [name for name in plan.weights if name not in passed]
     # The default also serves a function with no arguments, or with weights in its closure.
-    by_default = plan.weights == (0,) and not (apart and not any(any(s.weights) for s in sites))
+    by_default = plan.weights == (0,) and not (uneven and not any(any(s.weights) for s in sites))
     if absent and not by_default:
         warn(
             f"The plan's weights are in argument {absent[0]!r}, but this call has {len(args)} "
             f"positional arguments and the keywords {list(kwargs)}, so they count as activations. "
             "Set weights= to the position or the keyword by which they are passed."
         )
-    elif apart and plan.weights == (0,) and args and all(all(s.weights) for s in apart):
+    elif uneven and plan.weights == (0,) and args and all(all(s.weights) for s in uneven):
         warn(
-            f"Both operands count as weights at every site of {apart[0].precision}, so both get "
+            f"Both operands count as weights at every site of {uneven[0].precision}, so both get "
             "the weights' format. If the function holds its weights and takes its input first, as "
             "an Equinox or NNX model does, decorate `lambda model, x: model(x)` or pass "
             "weights=None."
         )
+    elif uneven and plan.weights == (0,) and (model := _likelier_weights(uneven, args, kwargs)):
+        warn(
+            f"Argument 0 is taken for the weights, but it looks like an input, and argument "
+            f"{model} like the model. So {uneven[0].precision} rounds the wrong operands. Pass "
+            f"weights={model}."
+        )
+
+
+def _likelier_weights(sites: Sequence[Site], args: Any, kwargs: Any) -> str | None:
+    """An argument that is a tree of matrices, if argument 0 is an array that is used as inputs are.
+
+    That is, it is multiplied only from the left or as a vector, if at all.
+    """
+
+    def is_matrix(x: Any) -> bool:
+        floats = is_prepared(x) or (is_array(x) and jnp.issubdtype(x.dtype, jnp.floating))
+        return floats and len(x.shape) > 1
+
+    if not args or not is_array(args[0]):
+        return None
+    if any(s.weights == (False, True) and len(s.rhs_shape or ()) > 1 for s in sites):
+        return None
+    for name, tree in (*enumerate(args), *kwargs.items()):
+        leaves = jax.tree.leaves(tree, is_prepared)
+        if any(is_matrix(x) and x is not tree for x in leaves):
+            return None if any(map(is_prepared, leaves)) else repr(name)
+    return None
 
 
 def contractions(

@@ -1,5 +1,6 @@
 """Number formats as data, and the arrays that are stored in them."""
 
+from jaxquant.formats import exporting  # noqa: F401
 from jaxquant.formats.elements import Codebook, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import Format, Offset, Scale
 from jaxquant.formats.grid import Grid

@@ -66,6 +66,7 @@ def block_step(format: Format, scale: jax.Array, outer: jax.Array | None = None)
         return Step(fine, lax.full_like(fine, 1))
     if outer is None:
         return split_signed(value) if format.scale and format.scale.signed else split(value)
+    outer = widen(outer)  # A tree that was cast to bfloat16 has had this cast too.
     above = split(outer)
     if format.divided:
         return Step(divide(value.astype(outer.dtype), above.fine), invert(above.coarse))

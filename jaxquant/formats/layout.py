@@ -10,6 +10,7 @@ elements in the same way give equal layouts.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -38,6 +39,10 @@ class Layout:
     def identity(cls, shape: Sequence[int]) -> "Layout":
         axes = (merged([(size, math.prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
         return cls(tuple(shape), tuple(axes))
+
+    @functools.cached_property
+    def is_identity(self) -> bool:
+        return self == Layout.identity(self.shape)
 
     @property
     def stored(self) -> tuple[int, ...]:
@@ -117,3 +122,33 @@ class Layout:
         """The inverse of `arrange`."""
         sizes, order = self._digits()
         return x.reshape(sizes).transpose(order).reshape(self.shape)
+
+
+class LayoutKey:
+    """A layout as a part of a pytree's structure.
+
+    An array that is stored as it is takes its leading sizes from its codes, so those sizes are no
+    part of the key. `jax.tree.map` can then slice, gather or join its rows, and their number may
+    be symbolic.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._key = (len(layout.shape), layout.shape[-1]) if layout.is_identity else layout
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LayoutKey) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return repr(self.layout)
+
+    def following(self, stored: Any) -> Layout:
+        """The layout for codes of the shape `stored`, as in `Layout.following`."""
+        layout = self.layout
+        if not (layout.is_identity and isinstance(stored, tuple) and len(stored) > 1):
+            return layout.following(stored)
+        shape = (*stored[:-1], layout.shape[-1])
+        return layout if shape == layout.shape else Layout.identity(shape)

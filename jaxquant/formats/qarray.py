@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant.formats import codec, packing, transforms
+from jaxquant.formats import codec, packing, shards, transforms
 from jaxquant.formats.elements import Codebook, Integer, Vectors
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid, checked, full_shape
-from jaxquant.formats.layout import Layout
+from jaxquant.formats.layout import Layout, LayoutKey
 from jaxquant.formats.prepared import Prepared
 from jaxquant.notices import brief
 
@@ -143,7 +143,10 @@ class QArray(Prepared):
         return packing.unpack(jnp.asarray(self.codes), element.bits, count, signed)
 
     def dequantize(self) -> jax.Array:
-        return _dequantize(self)
+        sharding = jax.typeof(self.codes).sharding
+        if not any(sharding.spec):
+            return _dequantize(self)
+        return _dequantize_explicit(self, shards.original_sharding(self.layout, sharding))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
@@ -199,19 +202,20 @@ class QArray(Prepared):
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         names = array_names(self.format)
         arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        facts = (self.format, self.layout, self.dtype, self.rotated, self.provisional, self.given)
-        return arrays, facts
+        key = LayoutKey(self.layout)
+        return arrays, (self.format, key, self.dtype, self.rotated, self.provisional, self.given)
 
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
-        format, layout, *rest, given = facts
-        layout = layout.following(getattr(arrays[0], "shape", None))
+        format, key, *rest, given = facts
+        layout = key.following(getattr(arrays[0], "shape", None))
         fields: list[Any] = [*arrays[: len(_ARRAYS)], format, layout, *rest]
         later = list(zip(array_names(format), arrays, strict=True))[len(_ARRAYS) :]
         return cls(*fields, **dict([*later, ("given", given)]))
 
     def __repr__(self) -> str:
-        size = f", {self.nbytes} bytes" if hasattr(self.codes, "dtype") else ""
+        sized = hasattr(self.codes, "dtype") and hasattr(self.codes, "size")
+        size = f", {self.nbytes} bytes" if sized else ""
         return f"QArray({self.dtype}[{','.join(map(str, self.shape))}], {self.spec}{size})"
 
 
@@ -232,6 +236,11 @@ def _dequantize(q: QArray) -> jax.Array:
     x = transforms.rotate(x, inverse=True) if q.rotated else x
     x = x if q.balance is None else x * transforms.reciprocal(q.balance).astype(x.dtype)
     return q.layout.restore(x.astype(q.dtype)) if x.size != 0 else jnp.zeros(q.shape, q.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize_explicit(q: QArray, sharding: jax.NamedSharding) -> jax.Array:
+    return shards.computed(_dequantize, sharding, q)
 
 
 def _checked_codes(codes: Any, format: Format) -> jax.Array:
@@ -285,12 +294,23 @@ def layout_for(shape: tuple[int, ...], format: Format, axis: int | Sequence[int]
     return layout
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid) -> QArray:
-    matrix = layout.arrange(x) if x.size != 0 else jnp.zeros(layout.stored, x.dtype)
-    codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
-    q = assemble(codes, format, grid, layout, x.dtype)
-    return dataclasses.replace(q, given=tuple(given.arrays()))
+@functools.partial(jax.jit, static_argnums=(1, 2, 4))
+def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid, sharding: Any) -> QArray:
+    def rounded(x: jax.Array, sharding: Any, given: Grid) -> QArray:
+        empty = x.size == 0
+        matrix = x.reshape(layout.stored) if empty else shards.arranged(x, layout, sharding)
+        codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
+        q = assemble(codes, format, grid, layout, x.dtype)
+        return dataclasses.replace(q, given=tuple(given.arrays()))
+
+    return shards.prepared_like(rounded, sharding, x, given)
+
+
+@jax.jit
+def with_static(q: QArray, grid: Grid) -> QArray:
+    """`q` rounded again onto static parameters, which its updates then keep."""
+    x, given = q.dequantize(), checked(grid, q.format, q.layout.stored)
+    return _quantize(x, q.format, q.layout, given, shards.sharding_of(x))
 
 
 def quantize(
@@ -344,4 +364,5 @@ def quantize(
         block = format.blocks.get(name)
         if block and block[-1] is None and np.ndim(value) == 1:
             given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
-    return _quantize(x, format, layout, checked(Grid(**given), format, layout.stored))
+    grid = checked(Grid(**given), format, layout.stored)
+    return _quantize(x, format, layout, grid, shards.sharding_of(x))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 import jax
@@ -128,6 +129,17 @@ def is_plain_jit(eqn: Any) -> bool:
     """Whether a jit equation asks for no sharding or layout."""
     names = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
     return all(x is _blank_jit()[name][0] for name in names for x in eqn.params[name])
+
+
+_ACTIVATIONS = ("jax/_src/nn/functions.py", "jax/_src/lax/other.py")
+
+
+def is_activation(eqn: Any) -> bool:
+    """Whether a call with custom rules is one of `jax.nn`'s, whose derivatives hold no product."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    source = Program.of(eqn.params["call_jaxpr"]).jaxpr.debug_info.func_filename
+    return any(map(PurePath(source or "").match, _ACTIVATIONS))
 
 
 def jit_with_leading_operands(eqn: Any, count: int) -> dict[str, Any]:

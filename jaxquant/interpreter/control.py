@@ -18,6 +18,7 @@ from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Loop
 from jaxquant.interpreter.origins import ACTIVATION, Origin, Origins
 from jaxquant.interpreter.passing import pack
+from jaxquant.interpreter.sharing import fingerprint
 from jaxquant.interpreter.trail import Trail, Value
 
 
@@ -27,6 +28,7 @@ class Walker(Protocol):
 
     origins: Origins
     seen: Any
+    bodies: dict[Any, Any]
     loops: tuple[Loop, ...]
     repeats: int
     sealed: bool
@@ -86,7 +88,8 @@ def _jit(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin])
     body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
-    changes |= {"jaxpr": jaxpr}
+    key = eqn.params["jaxpr"], fingerprint(Program.of(jaxpr))
+    changes |= {"jaxpr": walker.bodies.setdefault(key, jaxpr)}
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
 
 

@@ -72,6 +72,7 @@ class Walker:
 
     Attributes:
         follows: Whether float weights have trails too.
+        bodies: The rewritten bodies of jitted calls, by their fingerprints.
         state: The leaves that are `QArray`s which the function writes to.
     """
 
@@ -83,6 +84,7 @@ class Walker:
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
     expansions: dict[Any, Program | None] = dataclasses.field(default_factory=dict)
+    bodies: dict[Any, Any] = dataclasses.field(default_factory=dict)
     scopes: tuple[str, ...] = ()
     loops: tuple[Loop, ...] = ()
     repeats: int = 1
@@ -163,7 +165,7 @@ class Walker:
         name = eqn.primitive.name
         if name in _CONTRACTIONS or name in _OPAQUE or name in _OWN:
             return True
-        if name in CUSTOM_RULES and rules:
+        if name in CUSTOM_RULES and rules and not compat.is_activation(eqn):
             return True
         if name == "call_hi_primitive":
             expansion = compat.expand_hijax(eqn)

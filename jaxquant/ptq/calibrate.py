@@ -16,6 +16,7 @@ from jaxquant.interpreter import Found, Product
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Precision, SiteStatic
 from jaxquant.ptq.balances import find_balances, settled, smooths
+from jaxquant.ptq.caches import Caches
 from jaxquant.ptq.ranges import Range, Summary, summarize
 from jaxquant.ptq.running import Batch, Layer, observe, replayable, send
 from jaxquant.replacer import some, static_at
@@ -101,6 +102,7 @@ def calibrate(
 
     The function runs natively. Each iteration of a scan over layers gets its own scales, and
     values beyond a static range saturate. Scales already in `precision` are replaced.
+    A `QArray` cache whose rows share a scale, as in "fp8/tensor", gets a static one too.
 
     Args:
         fn: The function, decorated or not, called as `fn(params, *batch)`.
@@ -137,16 +139,17 @@ def calibrate(
         plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, warn=True))
 
     operands: dict[tuple[str, int], _Operand] = {}
+    caches = Caches(method != "minmax")
     if method != "dynamic":
         look = functools.partial(_measure, operands, plan, method != "minmax")
-        observe(fn, plan, params, batches, look, "calibrating", progress, warn=not balanced)
+        observe(fn, plan, params, batches, look, "calibrating", progress, not balanced, caches)
 
     def choose(seen: Summary, format: Format) -> Range:
         if method == "mse":
             return seen.least_squares(format)
         return seen.percentile(percentile) if method == "percentile" else seen.extremes
 
-    statics, idle = dict(plan.statics), []
+    statics, idle = dict(plan.statics) | caches.statics(choose), []
     for (name, side), operand in operands.items():
         if (grid := operand.grid(choose)) is None:
             idle.append(name)

@@ -133,6 +133,7 @@ def observe(
     title: str,
     shown: bool,
     warn: bool = False,
+    leaving: Any = None,
 ) -> None:
     """Runs `fn(params, *batch)` natively for each batch, as far as `look` needs it.
 
@@ -145,6 +146,7 @@ def observe(
         title: That of the progress bar.
         shown: Whether to show the bar.
         warn: Whether to warn of patterns that match nothing.
+        leaving: Is shown the caches that `fn` writes, as in `interpret`.
 
     Raises:
         ValueError: Naming the first site whose operand is not finite.
@@ -158,7 +160,7 @@ def observe(
             listing(found)
             return observer(found)
 
-        interpret(fn, args, {}, handler, plan.weights, follow_weights=True)
+        interpret(fn, args, {}, handler, plan.weights, follow_weights=True, leaving=leaving)
         if warn:
             listing.warn_of_idle_patterns()
 

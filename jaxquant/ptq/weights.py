@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxquant.formats import quantize
 from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.plan import Plan, Precision
+from jaxquant.ptq import pieces
 from jaxquant.ptq.uses import Weights, find_weights
 from jaxquant.transform import plan_for, undecorated
 
@@ -19,7 +19,8 @@ def quantize_weights(
 
     The decorated function takes the result in place of `params`, and gives the same products as
     it does on the fly. Other uses of a prepared weight, such as an embedding lookup, see its
-    rounded values. Leaves are converted one at a time, and `params` is left as it is.
+    rounded values. Leaves are converted a piece at a time, and `params` is left as it is. Codes and
+    scales are sharded as their floats are.
 
     Args:
         fn: The function, decorated or not, called as `fn(params, *args, **kwargs)`.
@@ -45,18 +46,11 @@ def quantize_weights(
                 "quantize_weights under jax.eval_shape to get the result's shapes."
             )
         try:
-            parts = [
-                # Waiting keeps the float copies of many parts from being alive at once.
-                jax.block_until_ready(
-                    weight.scheme.prepare(part, weight.side, weight.static(plan, index))
-                )
-                for index, part in weight.parts(leaves[position])
-            ]
+            leaves[position] = pieces.prepare(weight, plan, leaves[position])
         except ValueError as error:
             raise ValueError(
                 f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
             ) from None
-        leaves[position] = weight.assemble(parts)
     return jax.tree.unflatten(tree, completed(leaves, weights, plan))
 
 
@@ -64,7 +58,7 @@ def completed(leaves: Sequence[Any], weights: Weights, plan: Plan) -> list[Any]:
     """The leaves, of which the contracted ones are prepared, with their tables and ties too."""
     result = list(leaves)
     for position in weights.tables if plan.lookups else ():
-        result[position] = jax.block_until_ready(quantize(leaves[position], plan.lookups))  # type: ignore[arg-type]
+        result[position] = pieces.table(leaves[position], plan)
     for position, owner in weights.ties.items():
         result[position] = result[owner]
     return result

@@ -14,7 +14,7 @@ LAYERS = [
     ["files", "notices", "progress", "tables", "timing"],
     ["formats", "narrowing"],
     ["contraction", "multiword"],
-    ["strided"],
+    ["placing", "strided"],
     ["backends", "linalg"],
     ["interpreter", "schemes"],
     ["precision"],

@@ -152,7 +152,8 @@ def test_an_nnx_model_is_not_dequantized_in_place(transform, keep):
     model = jq.quantize_weights(forward, "w=int4", floats, x)
     kernel, bias = model.kernel.get_value(), model.bias.get_value()
     y = jq.with_precision("w=int4", keep_quantized=keep)(forward)(model, x)
-    assert model.kernel.get_value() is kernel and model.bias.get_value() is bias
+    assert "QArray" in repr(model)
+    assert model.kernel.get_value().codes is kernel.codes and model.bias.get_value() is bias
     assert_close(y, x @ round_rows(floats.kernel[...], [0], 4))
 
 

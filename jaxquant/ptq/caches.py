@@ -1,0 +1,41 @@
+"""Measures the caches that a function writes, where their rows share a scale.
+
+Such a scale cannot be fitted as entries arrive, since each would change the codes before it. A
+cache with scales for each row keeps fitting them, which is more accurate in the same bytes.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxquant.formats import Format
+from jaxquant.formats.static import Static, grid_for_range
+from jaxquant.interpreter.function import Argument
+from jaxquant.plan import CACHE, SiteStatic
+from jaxquant.ptq.ranges import Range, Summary, summarize
+from jaxquant.ptq.running import send
+
+
+class Caches:
+    """A `Leaving` for all batches. `histogram` is as in `summarize`."""
+
+    def __init__(self, histogram: bool) -> None:
+        self._histogram = histogram
+        self._seen: dict[tuple[str, Format], Summary] = collections.defaultdict(Summary)
+
+    def __call__(self, argument: Argument, floats: jax.Array) -> None:
+        q = argument.leaf
+        if q.format.row_local or q.given or floats.size == 0:
+            return
+        seen = self._seen[CACHE + argument.key, q.format]
+        send(lambda _, *summary: seen.add(*summary), (), *summarize(floats, None, self._histogram))
+
+    def statics(self, choose: Callable[[Summary, Format], Range]) -> dict[str, Any]:
+        """One grid for each cache that held more than zeros."""
+        return {
+            name: SiteStatic(Static(grid_for_range(format, *choose(seen, format))))
+            for (name, format), seen in self._seen.items()
+            if seen.peak
+        }
