@@ -73,9 +73,13 @@ def _new_machine(isa: Isa) -> Any:
 _machine = functools.cache(_new_machine)
 
 
-def _optimized(routine: Routine) -> Any:
-    llvm, machine = _llvm(), _machine(routine.isa)
-    module = llvm.parse_assembly(routine.text, llvm.create_context())
+def _optimized(*routines: Routine) -> Any:
+    """One module for all, since starting LLVM's passes takes as long as a small routine does."""
+    llvm, machine = _llvm(), _machine(routines[0].isa)
+    context = llvm.create_context()
+    module, *others = (llvm.parse_assembly(routine.text, context) for routine in routines)
+    for other in others:
+        module.link_in(other)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The vectors and the unrolling are written out already.
@@ -92,10 +96,10 @@ def assembly(routine: Routine) -> str:
         return _machine(routine.isa).emit_assembly(_optimized(routine))
 
 
-def machine_code(routine: Routine) -> bytes:
-    """Its object file."""
+def machine_code(*routines: Routine) -> bytes:
+    """Their object file."""
     with _LOCK:
-        return _machine(routine.isa).emit_object(_optimized(routine))
+        return _machine(routines[0].isa).emit_object(_optimized(*routines))
 
 
 @functools.cache
@@ -107,10 +111,9 @@ def _engine(isa: Isa) -> Any:
 def address(routine: Routine) -> int:
     """Compiles whatever it needs that is not compiled yet."""
     with _LOCK:
-        engine = _engine(routine.isa)
-        for each in routine.with_callees():
-            if each.name not in _addresses:
-                engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code(each)))
-                engine.finalize_object()
-                _addresses[each.name] = engine.get_function_address(each.name)
+        if new := [each for each in routine.with_callees() if each.name not in _addresses]:
+            engine = _engine(routine.isa)
+            engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code(*new)))
+            engine.finalize_object()
+            _addresses.update({each.name: engine.get_function_address(each.name) for each in new})
         return _addresses[routine.name]

@@ -60,6 +60,22 @@ def _add_floats(
             )
 
 
+def _prefetch(form: Form, done: Value, size: int) -> None:
+    """Sweeps through the next rows in the order of memory, whatever their length.
+
+    A group is read once for each tile of rows. Each such *pass* fetches a share of the next group,
+    so that memory is never idle.
+    """
+    f, passes = done.f, form.passes
+    group, row_bytes = f.buffer("group"), f.size("row_bytes")
+    if passes == 1:
+        at = group + (row_bytes * form.tile[1] + _AHEAD) + done
+    else:
+        at = group + (row_bytes * f.lanes * (f.size("turn") + passes) + done) // passes
+    for line in range(0, -(-size // passes), 64):
+        (at + line).prefetch(min(passes, 2))
+
+
 @routine
 def _tile(f: Function, form: Form) -> None:
     """Leaves in `totals` a vector of partial sums for each `arranged` row and each of the group."""
@@ -75,10 +91,7 @@ def _tile(f: Function, form: Form) -> None:
         start = f.buffer("group") + first * row_bytes
         for step in f.loop((f.size("k") + (span - 1)) // span):
             read = span * codes.width // 8
-            # Whatever the rows' length, this sweeps through the next ones in the order of memory.
-            following = start + (row_bytes * width + _AHEAD) + step * (read * width)
-            for line in range(0, read * width, 64):
-                (following + line).prefetch()
+            _prefetch(form, first * row_bytes + step * (read * width), read * width)
             for r in range(width):
                 add(
                     form, start + row_bytes * r + step * read, first + r, step * span, rows, sums[r]
@@ -109,7 +122,7 @@ def multiply_few(f: Function, form: Form) -> None:
         group = open_group(f, form, form.entry(f, batch), first, terms)
         for top in f.loop(m, height):
             rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
-            f.call(_tile, form, arranged=rows, group=group, totals=totals)
+            f.call(_tile, form, arranged=rows, group=group, totals=totals, turn=top // height)
             if form.sums_weights:
                 with f.when(top.equals(0)):
                     f.call(sum_bytes, form, group=group, terms=terms)

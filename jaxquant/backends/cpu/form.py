@@ -32,6 +32,7 @@ class Form:
         dtype: The result's type.
         few: Whether vectors run along K, or else along the weight's rows.
         tile: The rows, and the weight's rows or vectors of them, that are summed in registers.
+        passes: With few rows, how many tiles they make.
         masked: Whether the codes that follow a weight's row might not be finite.
         picks: Whether an index gives the weight's entry for each of the batch.
         columns: Whether the weight's codes lie as (K, rows), packed along the rows.
@@ -45,6 +46,7 @@ class Form:
     dtype: np.dtype
     few: bool
     tile: tuple[int, int]
+    passes: int = 1
     masked: bool = False
     picks: bool = False
     columns: bool = False

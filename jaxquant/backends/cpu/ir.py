@@ -211,11 +211,10 @@ class Pointer(Value):
             mask = f.first_lanes(count, value.lanes)
             f.extern(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, self, mask)
 
-    def prefetch(self) -> None:
-        """A hint, which cannot fault."""
-        self.f.extern(
-            "llvm.prefetch.p0", None, 0, self, *(self.f.constant(n, I32) for n in (0, 3, 1))
-        )
+    def prefetch(self, level: int = 1) -> None:
+        """A hint to bring it into that level of the cache. It cannot fault."""
+        options = (self.f.constant(n, I32) for n in (0, 4 - level, 1))
+        self.f.extern("llvm.prefetch.p0", None, 0, self, *options)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -373,7 +372,7 @@ class Function:
         returned = "void" if result is None else result.type
         lines = [
             *self._globals.values(),
-            f"define {returned} @ROUTINE({signature}) nounwind {self.isa.attributes} {{",
+            f"define {returned} @ROUTINE({signature}) noinline nounwind {self.isa.attributes} {{",
             *self._entry,
             *self._body,
             f"ret {'void' if result is None else result}\n}}",

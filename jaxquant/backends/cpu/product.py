@@ -94,7 +94,7 @@ def _is_exact_in_xla(format: Format, k: int) -> bool:
 def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[int, int]:
     large = isa.registers == 32
     if few:
-        height = min(1 << (m - 1).bit_length(), 4)
+        height = -(-m // -(-m // (6 if large and arithmetic.exact else 4)))
         return height, 4 if large or height == 1 else 2
     if not large:
         return min(4 if arithmetic.integer else 6, m), 2
@@ -162,7 +162,8 @@ def multiply(
 
     few = m <= FEW_ROWS and not columns
     masked = bool(k % span) and not np.isfinite(levels_of(weight.codes.element)).all()
-    options = _tile(isa, arithmetic, few, m, n), masked, index is not None, columns, epilogue
+    tile = _tile(isa, arithmetic, few, m, n)
+    options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
     form = Form(weight, rows, kind_of(view) if view else None, rounding, dtype, few, *options)
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
