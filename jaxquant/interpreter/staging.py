@@ -7,12 +7,13 @@ reads from its closure is fixed when it is traced.
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxquant.interpreter import compat, updates
+from jaxquant.interpreter import compat, objects, updates
 from jaxquant.interpreter.leaves import Skeleton, split
 from jaxquant.notices import warn
 
@@ -20,28 +21,29 @@ from jaxquant.notices import warn
 Body = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
 
 
-def _fingerprint(leaf: Any) -> Any:
-    """What must be equal for a static leaf to reuse a trace."""
-    kind = type(leaf)
-    if kind in (float, complex):
-        return kind, repr(leaf)  # -0.0 is not 0.0, and NaN is NaN.
-    if kind.__hash__ is object.__hash__ and hasattr(leaf, "__dict__"):
-        # An object known only by its identity may have been given new attributes.
-        return leaf, tuple(map(_Same, vars(leaf).values()))
-    return kind, leaf
+class _Trace:
+    """The compiled function for one structure of arguments. It keeps no plain object alive.
 
+    Attributes:
+        calls: The skeletons of the calls that are running. Any of them serves to trace with.
+        watches: Weak references that drop it when one of its plain objects goes.
+        arrays: The arrays inside plain objects, which it has as constants.
+        owners: The structure, and which plain objects are in it.
+    """
 
-class _Same:
-    """Compares by identity, and keeps its object alive so that the identity is not reused."""
+    def __init__(self, fn: Callable[..., Any], body: Body) -> None:
+        self.calls = calls = weakref.WeakSet[Skeleton]()
+        self.watches: list[Any] = []
+        self.arrays: list[Any] = []
+        self.owners: Any = None
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+        def run(*arrays: Any) -> Any:
+            args, kwargs = next(iter(calls)).fill(arrays)
+            with objects.no_leaks(fn, (args, kwargs)):
+                return split(body(updates.watching(fn), args, kwargs))
 
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        run.__name__ = run.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+        self.jitted = jax.jit(run)
 
 
 class _Staged:
@@ -50,29 +52,38 @@ class _Staged:
     def __init__(self, fn: Callable[..., Any], body: Body) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._body = fn, body
-        self._compiled: dict[Any, Any] = {}
+        self._traces: dict[Any, _Trace] = {}
         self._floats: dict[Any, set[str]] = {}
 
-    def _jit(self, skeleton: Skeleton) -> Any:
-        def run(*arrays: Any) -> Any:
-            return split(self._body(updates.watching(self._fn), *skeleton.fill(arrays)))
-
-        run.__name__ = run.__qualname__ = getattr(self._fn, "__name__", type(self._fn).__name__)
-        return jax.jit(run)
-
-    def compiled_for(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-        arrays, skeleton = split((args, kwargs))
-        key = (skeleton.tree, *((i, _fingerprint(x)) for i, x in skeleton.rest.items()))
+    def _trace_for(self, skeleton: Skeleton) -> _Trace:
+        leaves = objects.Fingerprint(skeleton.rest)
+        key, traces = (skeleton.tree, leaves.key), self._traces
         try:
-            compiled = self._compiled.get(key)
+            trace = traces.get(key)
         except TypeError:  # Nothing tells whether an unhashable leaf has changed.
-            return self._jit(skeleton), arrays
-        if compiled is None:
-            if len(self._compiled) >= _MAX_TRACES:
-                self._compiled.pop(next(iter(self._compiled)), None)
-            compiled = self._compiled[key] = self._jit(skeleton)
-            self._watch_floats(skeleton)
-        return compiled, arrays
+            trace = key = None  # type: ignore[assignment]
+        if trace is None:
+            trace = _Trace(self._fn, self._body)
+            trace.arrays, trace.owners = leaves.arrays, (skeleton.tree, *map(id, leaves.objects))
+            if key is not None:
+                self._make_room(trace)
+                traces[key] = trace
+                trace.watches = leaves.on_death(lambda _: traces.pop(key, None))
+                self._watch_floats(skeleton)
+        trace.calls.add(skeleton)
+        return trace
+
+    def _make_room(self, new: _Trace) -> None:
+        """Drops the traces of arrays that the same objects no longer hold, and the oldest."""
+        for key, old in list(self._traces.items()):
+            replaced = old.owners == new.owners and {*map(id, old.arrays)} - {*map(id, new.arrays)}
+            if replaced or len(self._traces) >= _MAX_TRACES:
+                self._traces.pop(key, None)
+
+    def compiled_for(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any], Skeleton]:
+        """The jitted function, its arguments, and what to keep alive while it is called."""
+        arrays, skeleton = split((args, kwargs))
+        return self._trace_for(skeleton).jitted, arrays, skeleton
 
     def _watch_floats(self, skeleton: Skeleton) -> None:
         """Warns, once, of a Python float that has had the function compiled again and again."""
@@ -91,7 +102,7 @@ class _Staged:
                 )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compiled, arrays = self.compiled_for(*args, **kwargs)
+        compiled, arrays, _alive = self.compiled_for(*args, **kwargs)
         outputs, skeleton = compiled(*arrays)
         result, changes = skeleton.fill(outputs)
         if changes:
@@ -130,7 +141,8 @@ def staged(fn: Callable[..., Any], body: Body) -> Any:
 
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        return body(nested, args, kwargs)
+        with objects.no_leaks(fn, (args, kwargs)):
+            return body(nested, args, kwargs)
 
     return jax.jit(run, **options)
 
@@ -140,7 +152,7 @@ def trace_only(fn: Callable[..., Any], body: Body, /, *args: Any, **kwargs: Any)
     function = staged(fn, body)
     with jax.disable_jit(False):
         if isinstance(function, _Staged):
-            compiled, arrays = function.compiled_for(*args, **kwargs)
+            compiled, arrays, _alive = function.compiled_for(*args, **kwargs)
             compiled.trace(*arrays)
         else:
             function.trace(*args, **kwargs)
