@@ -5,6 +5,7 @@ from jaxquant.analysis.errors import error_report
 from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
 from jaxquant.analysis.report import ErrorReport, SiteError
 from jaxquant.analysis.search import search_precision
+from jaxquant.delayed import DelayedScaling
 from jaxquant.exact import exact_matmul
 from jaxquant.formats import (
     DataType,
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ContractionPrecision",
     "DataType",
+    "DelayedScaling",
     "ErrorReport",
     "Fallback",
     "Fallbacks",

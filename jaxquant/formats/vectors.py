@@ -20,20 +20,20 @@ _MANY = 2**26
 
 
 def _tiles(y: jax.Array, element: Vectors) -> jax.Array:
-    """(..., rows, K) as (tiles, points, dimension), with NaN past the edges."""
+    """(..., rows, K) as (tiles, points, dimension), with infinity past the edges."""
     (rows, columns), (down, across) = element.tile, blocks.counts(y.shape[-2:], element.tile)
     edges = [(0, -y.shape[-2] % rows), (0, -y.shape[-1] % columns)]
-    y = jnp.pad(y, [(0, 0)] * (y.ndim - 2) + edges, constant_values=jnp.nan)
+    y = jnp.pad(y, [(0, 0)] * (y.ndim - 2) + edges, constant_values=jnp.inf)
     y = y.reshape(-1, down, rows, across, columns).swapaxes(2, 3)
     return y.reshape(-1, rows * columns // element.dimension, element.dimension)
 
 
 def _distances(points: jax.Array, centres: jax.Array) -> jax.Array:
-    """Squared distances of shape (points, centres), over the coordinates that are not NaN."""
+    """Squared distances of shape (points, centres), over the coordinates that are finite."""
     total = jnp.zeros((len(points), len(centres)), points.dtype)
     for axis in range(points.shape[1]):
         column = points[:, axis, None]
-        total += jnp.where(jnp.isnan(column), 0, jnp.square(column - centres[None, :, axis]))
+        total += jnp.where(jnp.isfinite(column), jnp.square(column - centres[None, :, axis]), 0)
     return total
 
 
@@ -42,7 +42,7 @@ def _nearest(points: jax.Array, centres: jax.Array) -> jax.Array:
 
 
 def _k_means(points: jax.Array, count: int) -> jax.Array:
-    present = ~jnp.isnan(points)
+    present = jnp.isfinite(points)
     filled = jnp.where(present, points, 0)
 
     def farthest(gaps: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 import jax
+from jax import api_util
 from jax.extend import core, linear_util, source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -81,6 +82,25 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
     wrapped = linear_util.wrap_init(fn, debug_info=like.jaxpr.debug_info.with_unknown_names())
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return Program(jaxpr, consts)
+
+
+def name_after(flat: Any, fn: Any, positional: int, paths: Sequence[tuple[Any, ...]]) -> None:
+    """Has JAX's errors call `flat` by `fn`'s name, and its arguments by theirs in `fn`.
+
+    Args:
+        flat: A function of arrays, which is about to be traced.
+        fn: The user's function.
+        positional: How many positional arguments that is given.
+        paths: For each array, its key path within (args, kwargs).
+    """
+    keywords = {argument.key: 0 for kind, argument, *_ in paths if kind.idx}
+    info = api_util.debug_info("jit", fn, (0,) * positional, keywords)
+    given = info.arg_names or [f"args[{i}]" for i in range(positional)]
+    names = tuple(
+        (argument.key if kind.idx else given[argument.idx]) + jax.tree_util.keystr(tuple(within))
+        for kind, argument, *within in paths
+    )
+    flat.__fun_debug_info__ = info._replace(arg_names=names)
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -4,6 +4,7 @@ A traced function works on copies of its arguments. Without this, a model that u
 (batch statistics, a random stream, an optimizer step in Flax NNX) would lose that in silence.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Watched(NamedTuple):
 def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
     """Makes `fn` also return what it replaced within its arguments, if anything."""
 
+    @functools.wraps(fn, updated=())
     def watched(*args: Any, **kwargs: Any) -> Watched:
         arguments = (args, kwargs)
         before, containers = dict(jax.tree.flatten_with_path(arguments)[0]), dict(_nodes(arguments))

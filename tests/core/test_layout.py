@@ -24,7 +24,7 @@ LAYERS = [
     ["factorizations"],
     ["replacer"],
     ["transform"],
-    ["exact", "storage", "products", "trees"],
+    ["delayed", "exact", "storage", "products", "trees"],
     ["ptq"],
     ["analysis", "interchange"],
     ["cli"],

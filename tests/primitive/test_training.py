@@ -1,5 +1,9 @@
 """Backward precisions, stochastic rounding, clipping and residuals."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,3 +178,24 @@ def test_data_parallel_gradients_gather_no_floats():
     loss = jq.with_precision("int8", backward="int8")(lambda w, x: jnp.sin(x @ w).sum())
     text = jax.jit(jax.grad(loss)).lower(w, x).compile().as_text()
     assert "all-reduce" in text and "all-gather" not in text
+
+
+ALONE = """
+import jax, jaxquant as jq
+from tests.core.oracle import assert_product, int_matmul, normal
+
+assert jax.device_count() == 1
+w, x, g = normal(0, 64, 48), normal(1, 40, 64), normal(2, 40, 48)
+f = jq.with_precision("int8", backward="int8")(lambda w, x: x @ w)
+y, pull = jax.vjp(f, w, x)
+assert_product(y, int_matmul(x, w, 8))
+assert_product(pull(g)[0], int_matmul(x.T, g, 8))
+assert_product(pull(g)[1], int_matmul(g, w.T, 8))
+"""
+
+
+@pytest.mark.slow
+def test_training_in_a_process_with_one_device():
+    """The other tests have eight, and most users one."""
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", ALONE], env=env, check=True)

@@ -1,0 +1,27 @@
+"""The transformations that a replaced contraction does not pass through, and what to do instead."""
+
+from typing import Any, NoReturn
+
+from jax.experimental import jet
+from jax.experimental.sparse import transform
+
+
+def _jet(*args: Any, call: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"jet cannot expand a product that with_precision has replaced ({call.recipe.forward}). "
+        "Put the decorator outside, so that the products of the series are replaced too: "
+        "jq.with_precision(plan)(lambda x, series: jet(fn, (x,), (series,)))."
+    )
+
+
+def _sparsify(*args: Any, call: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"sparsify reached a product that with_precision has replaced ({call.recipe.forward}), "
+        "which takes dense arrays only. Call todense() on the operand, or put the decorator "
+        "outside: jq.with_precision(plan)(sparsify(fn)) keeps the sparse products native."
+    )
+
+
+def register(primitive: Any) -> None:
+    jet.jet_rules[primitive] = _jet
+    transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = _sparsify
