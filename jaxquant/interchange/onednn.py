@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from jaxquant.formats import DataType, Float, Integer, QArray
 from jaxquant.formats.blocks import counts
 from jaxquant.formats.scales import FLOAT_TYPES
-from jaxquant.interchange import affine
-from jaxquant.interchange.tensors import Axes, Blocked, Shape, packed
+from jaxquant.interchange import affine, bits
+from jaxquant.interchange.tensors import Axes, Blocked, Shape
 
 __all__ = ["Memory", "Parameter", "from_qarray"]
 
@@ -108,7 +108,9 @@ class Memory:
     def tobytes(self) -> bytes:
         """The buffer of a plain row-major memory object, with 4-bit codes two to a byte."""
         codes, element = self._codes()
-        return packed(codes, element.bits)
+        if element.bits < 8:
+            codes = bits.pack(codes.ravel(), element.bits)
+        return codes.astype(codes.dtype.newbyteorder("<")).tobytes()
 
     def to_qarray(self, contract: Axes = None, dtype: DTypeLike = jnp.float32) -> QArray:
         """The same values as a `QArray`.

@@ -299,12 +299,3 @@ def codes_of(q: QArray) -> np.ndarray:
 def scale_type_of(dtype: DTypeLike) -> str:
     """The `Scale.dtype` that stores values of this type."""
     return next((name for name, known in FLOAT_TYPES.items() if np.dtype(known) == dtype), "f32")
-
-
-def packed(codes: np.ndarray, bits: int) -> bytes:
-    """The flattened tensor, with the first code in the lowest bits of the first byte."""
-    if bits >= 8:
-        return codes.astype(codes.dtype.newbyteorder("<")).tobytes()
-    low = codes.ravel().view(np.uint8) & np.uint8(2**bits - 1)
-    groups = np.pad(low, (0, -low.size % (8 // bits))).reshape(-1, 8 // bits)
-    return np.bitwise_or.reduce(groups << np.arange(0, 8, bits, dtype=np.uint8), 1).tobytes()

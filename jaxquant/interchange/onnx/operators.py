@@ -9,6 +9,7 @@ import numpy as np
 from jaxquant.formats import Integer, QArray
 from jaxquant.formats.blocks import counts
 from jaxquant.interchange import affine
+from jaxquant.interchange.bits import unpack
 from jaxquant.interchange.onnx.graph import Graph, attribute, dtype_of, input_of
 from jaxquant.interchange.tensors import Axes, Blocked, Shape
 from jaxquant.notices import warn
@@ -54,8 +55,7 @@ def _unpacked(data: np.ndarray, rows: int, count: int, bits: int, field: str) ->
         raise ValueError(
             f"its {field!r} is {data.dtype}{data.shape}, not {rows} rows of {count} codes."
         )
-    codes = data.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (codes & np.uint8(2**bits - 1)).reshape(rows, -1)[:, :count]
+    return unpack(data.reshape(rows, -1), bits, count)
 
 
 def _dtype(node: Any, name: str, default: Any) -> np.dtype:

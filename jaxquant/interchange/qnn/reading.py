@@ -197,8 +197,8 @@ def read(
     """Maps the name of each quantized tensor in a file to its `QuantizeParams`.
 
     It opens AIMET's and QAIRT's encodings from 0.4.0 to 2.1.0, their `_torch` and bare layouts,
-    `*_net.json`, and dumps of context binaries, up to 4 GiB and 100 levels of nesting. The
-    keywords settle ambiguities, and are needed only when an error asks for them.
+    `*_net.json`, and dumps of context binaries, up to 4 GiB. The keywords
+    settle ambiguities, and are needed only when an error asks for them.
 
     Args:
         path: The file.
