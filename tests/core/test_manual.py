@@ -25,9 +25,10 @@ def blocks(page):
 
 
 # A page that starts by importing JAX is a whole program. The others show fragments.
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if re.match(r"import jax\b", "".join(blocks(p)))]
-)
+PROGRAMS = [p for p in PAGES if re.match(r"import jax\b", "".join(blocks(p)))]
+
+
+@pytest.mark.parametrize("page", [p for p in PROGRAMS if p != "docs/recipes.md"])  # test_recipes
 def test_a_page_runs_without_warnings(page, tmp_path, monkeypatch):
     partners_of("".join(blocks(page)))
     monkeypatch.chdir(tmp_path)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant.formats import Grid
 from jaxquant.interchange import qnn
 
 
@@ -23,3 +24,15 @@ def test_a_devices_codebook_of_a_billion_entries():
     vector, signed = jq.QuantizationEncoding.VECTOR, qnn.TensorType.SFIXED_POINT_8
     with pytest.raises(ValueError, match="index_bitwidth must be"):
         qnn.QuantizeParams(vector, signed, [1], vector_stride=1, index_bitwidth=30, **sizes)
+
+
+def test_mx_keeps_subnormal_elements_and_scales_but_the_cpu_flushes_subnormal_floats():
+    x = np.zeros((3, 32), np.float32)
+    x[:, :2] = [[6, 0.5], [6 * 2.0**-127, 2.0**-126], [6 * 2.0**-127, 2.0**-127]]
+    q = jq.quantize(x, "mxfp4")
+    assert np.asarray(q.scale).astype(np.float64).ravel().tolist() == [1, 2.0**-127, 2.0**-127]
+    assert q.unpacked()[:, :2].tolist() == [[7, 1], [7, 4], [7, 0]]
+    x[2, 1] = 0
+    np.testing.assert_array_equal(q.dequantize(), x)
+    tiny = jq.QArray.from_codes(np.ones((1, 32), np.uint8), "mxfp4", Grid(np.float32(2.0**-127)))
+    assert not np.asarray(tiny.dequantize()).any()

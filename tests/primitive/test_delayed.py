@@ -68,7 +68,7 @@ def test_layers_have_their_own_history_and_other_loops_share_one():
 
 
 def test_mistakes_are_explained():
-    with pytest.raises(ValueError, match="one scale and nothing else.*mxfp8"):
+    with pytest.raises(ValueError, match=r"one scale and nothing else.*mxfp8"):
         jq.DelayedScaling(loss, "mxfp8").init(W, X, G)
     with pytest.raises(ValueError, match="length"):
         jq.DelayedScaling(loss, "fp8", length=0)
