@@ -144,7 +144,7 @@ def test_a_few_vectors_on_either_side(weights, activations, rows, k):
 def test_few_rows_never_hold_the_float_matrix(name, rows):
     w, x = normal(1024, 8201), normal(rows, 1024, seed=1)
     small = jq.quantize(w, name, axis=0)
-    compiled = lowered(f"w={name}", small, x).compile()
+    compiled = lowered(jq.Plan(f"w={name}", backend="xla"), small, x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
     assert_is_product(compiled(small, x), x, small)
 
@@ -155,10 +155,11 @@ def test_few_rows_never_hold_the_float_matrix(name, rows):
 )
 def test_integers_run_as_signed_int8_products(spec):
     w, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 64), (64, 512)))
+    plan = jq.Plan(spec, backend="xla")
     assert re.search(
-        r"dot_general.*xi8>, tensor<\S*xi8>\) -> \S*xi32", lowered(spec, w, x).as_text()
+        r"dot_general.*xi8>, tensor<\S*xi8>\) -> \S*xi32", lowered(plan, w, x).as_text()
     )
-    assert jq.contractions(dense, spec, w, x)[0].note is None
+    assert jq.contractions(dense, plan, w, x)[0].note is None
 
 
 @pytest.mark.parametrize("spec", ["nf4", "w=int8", "w=fp8,a=int8", "int8/2", "mxfp4", "w=int4/32"])

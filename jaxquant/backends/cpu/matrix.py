@@ -29,6 +29,8 @@ FINE, COARSE, ZERO, SUM, TERMS_BYTES = 0, 128, 256, 320, 384
 # A row whose scales pass 2**±_SAFE gives a power of two up to its terms. Then no product of two
 # scales and a block's sum leaves float32's range unless the result does.
 _SAFE = 40
+# Parameters are a stream of their own, read in bursts that hardware does not foresee.
+_AHEAD = 2048
 _WIDE_RANGE = F32, BF16, np.dtype(jnp.float8_e8m0fnu)
 
 
@@ -146,6 +148,7 @@ def _power(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _read(f: Function, p: Parameter, index: Value, lanes: int) -> Value:
     at = f.buffer(p.name) + p.dtype.itemsize * index
+    (at + _AHEAD).prefetch()
     return at.load_first(f.size(f"{p.name}_size") - index, p.dtype, lanes)
 
 

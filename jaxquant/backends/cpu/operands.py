@@ -129,7 +129,7 @@ def quantize(
 ) -> Quantized:
     """Rounds `x`, which is `matrix`, as a call of its own."""
     (batch, m, k), format = matrix.shape, rounding.format
-    padded = round_up(k, rounding.block or isa.lanes)
+    padded = round_up(k, rounding.block or 4 * isa.lanes)
     outside = quantizer.outside_values(rounding, matrix, x.given)
     height = height_for(isa, view, padded)
     values = loaded(isa, view, padded) | _rounded(isa, rounding, outside, padded)

@@ -5,6 +5,8 @@ depends only on a block's two extremes, and is made for as many blocks at once a
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ from jaxquant.backends.cpu.ir import (
     routine,
 )
 from jaxquant.backends.cpu.tracing import Staged
-from jaxquant.backends.cpu.vectors import fold
+from jaxquant.backends.cpu.vectors import fold, pieces
 from jaxquant.formats import Format, Grid, Vectors, codec, scales
 from jaxquant.formats.floats import join
 from jaxquant.formats.format import ROW, TENSOR
@@ -148,7 +150,7 @@ class Rounder:
     """Fits a grid in each lane, from the bits of `Extremes`, and then rounds to it.
 
     Attributes:
-        early: What `code` needs of the fit.
+        early: What rounding needs of the fit.
     """
 
     def __init__(self, rounding: Rounding, bits: Sequence[Value], given: dict[str, Value]) -> None:
@@ -161,30 +163,52 @@ class Rounder:
             inverse = pair[1].f.constant(self._limit, F32) / pair[1]
             self.early.append((pair[1] < 2.0**100).where(inverse, np.nan))
 
-    def code(self, x: Value, early: Sequence[Value] = ()) -> Value:
-        """`early` replaces the attribute, to round all lanes to the grid of one."""
-        early = early or self.early
+    def code(self, x: Value) -> Value:
+        """Rounds each lane to its own grid."""
+        early = self.early
         if not self._limit:
             return self._staged(x, early)[0]
-        # Nearly always, an estimate is far enough from a tie to settle the code.
-        rounded = x.fma(early[-1], MAGIC)
-        sure = x.fma(early[-1], MAGIC - rounded).apply("fabs") < _SURE
-        code = x.f.variable(rounded.view(I32))
-        with x.f.when(sure.reduce("and") ^ 1, rarely=True):
-            code.set(self._staged(x, early)[0].cast(I32))
-        return code.get().cast(I8)
+        estimate, sure = _estimate(x, early[-1])
+        code = x.f.variable(estimate)
+        with x.f.when(sure ^ 1, rarely=True):
+            code.set(self._staged(x, early)[0])
+        return code.get()
+
+    def store(self, floats: Pointer, to: Pointer, count: int, early: Sequence[Value]) -> None:
+        """Rounds `count` floats, a whole number of vectors, to the grid of `early`."""
+        f = floats.f
+
+        def exactly() -> None:
+            for i in f.loop(count, f.lanes):
+                (to + i).store(self._staged((floats + 4 * i).load(F32, f.lanes), early)[0])
+
+        if not self._limit:
+            return exactly()
+        estimate, sure = _estimate(floats.load(F32, count), early[-1].lane(0))
+        to.store(estimate)
+        with f.when(sure ^ 1, rarely=True):
+            exactly()
+
+
+def _estimate(x: Value, inverse: Value) -> tuple[Value, Value]:
+    """Integer codes, and whether all are far enough from a tie to be right, as is nearly always."""
+    rounded = x.fma(inverse, MAGIC)
+    distances = pieces(x.fma(inverse, MAGIC - rounded).apply("fabs").view(I32), x.f.lanes)
+    worst = functools.reduce(Value.max, distances).view(F32)  # As an integer, a NaN is greatest.
+    return rounded.view(I32).cast(I8), (worst < _SURE).reduce("and")
 
 
 def _extremes(
-    f: Function, format: Format, floats: Pointer, size: Value, count: Value
+    f: Function, format: Format, floats: Pointer, size: Value, step: int, count: Value
 ) -> list[Value]:
     """Those of `count` blocks, one in each lane."""
     line, types = 4 * f.lanes, [x.dtype for x in Extremes(f, format).bits()]
     tiles = [f.local(line * f.lanes) for _ in types]
     for i in f.loop(count):
         extremes = Extremes(f, format)
-        for term in f.loop(size, f.lanes):
-            extremes.add((floats + 4 * (i * size + term)).load(F32, f.lanes))
+        for term in f.loop(size, step):
+            for x in pieces((floats + 4 * (i * size + term)).load(F32, step), f.lanes):
+                extremes.add(x)
         for tile, bits in zip(tiles, extremes.bits(), strict=True):
             (tile + line * i).store(bits)
     return [
@@ -197,11 +221,12 @@ def _extremes(
 def round_rows(f: Function, rounding: Rounding) -> None:
     """Rounds `count` rows of `padded` floats to `codes`, one to a byte, and writes their grid.
 
-    Its arrays are dense, and a vector may be written past their ends.
+    A row without blocks is a multiple of four vectors long. The arrays are dense, and a vector may
+    be written past their ends.
     """
     lanes, entry, fixed = f.lanes, f.size("entry"), rounding.block
     size = f.constant(fixed, I64) if fixed else f.size("padded")
-    blocks = f.size("count") * f.size("padded") // size
+    blocks, step = f.size("count") * f.size("padded") // size, math.gcd(fixed or 0, 4 * lanes)
     given = {
         n: (f.buffer(n) + t.itemsize * entry).load(t).splat(lanes) for n, t in rounding.outside
     }
@@ -209,7 +234,7 @@ def round_rows(f: Function, rounding: Rounding) -> None:
         floats, count = f.buffer("floats") + 4 * first * size, (blocks - first).min(lanes)
         bits = [f.constant(0, I32, lanes)]
         if rounding.inside:
-            bits = _extremes(f, rounding.format, floats, size, count)
+            bits = _extremes(f, rounding.format, floats, size, step, count)
         rounder = Rounder(rounding, bits, given)
         for name, dtype in rounding.inside:
             (f.buffer(name) + dtype.itemsize * first).store(getattr(rounder.grid, name))
@@ -218,9 +243,9 @@ def round_rows(f: Function, rounding: Rounding) -> None:
             slot.store(x.cast(U8) if dtype == BOOL else x)
         for i in f.loop(count):
             early = [_lane(slot, dtype, i) for slot, dtype in slots]
-            for term in f.loop(size, lanes):
-                x = (floats + 4 * (i * size + term)).load(F32, lanes)
-                (f.buffer("codes") + ((first + i) * size + term)).store(rounder.code(x, early))
+            for term in f.loop(size, step):
+                to = f.buffer("codes") + ((first + i) * size + term)
+                rounder.store(floats + 4 * (i * size + term), to, step, early)
 
 
 def _lane(slot: Pointer, dtype: np.dtype, i: Value) -> Value:

@@ -105,16 +105,19 @@ def load(f: Function, kind: Kind) -> None:
     if kind.across:
         return _load_across(f, kind, source + f.size("row") * kind.dtype.itemsize)
     run = f.size("run")
-    runs = k // run
+    runs, whole = k // run, run - run % lanes
     for i in f.loop(f.size("count")):
         row = source + place(f, "row", kind.counts[1], f.size("row") + i)
         to = f.buffer("floats") + size * padded * i
         for j in f.loop(runs):
             start = row + place(f, "run", kind.counts[2], j)
-            for term in f.loop(run, lanes):
-                line = (start + kind.dtype.itemsize * term).load_first(
-                    run - term, kind.dtype, lanes
-                )
+            for term in f.loop(whole, lanes):
+                line = (start + kind.dtype.itemsize * term).load(kind.dtype, lanes)
                 (to + size * (j * run + term)).store(convert(line, kind.word))
+            with f.when(whole < run):
+                line = (start + kind.dtype.itemsize * whole).load_first(
+                    run - whole, kind.dtype, lanes
+                )
+                (to + size * (j * run + whole)).store(convert(line, kind.word))
         for term in f.loop(padded, lanes, start=k):
             (to + size * term).store(f.constant(0, kind.word, lanes))

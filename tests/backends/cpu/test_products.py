@@ -88,6 +88,18 @@ def test_scales_of_any_size(spec):
     assert_close(on("cpu", spec)(small, x), jq.quantize(x, formats[1]), exact)
 
 
+@pytest.mark.parametrize("spec", ["int8", "uint4", "mxfp4", "nvfp4", "fp8", "w=int4/32,a=int8"])
+def test_zero_rows_bad_rows_and_scales_that_cancel(spec):
+    x = jnp.array([[0.0, 0.0], [2.0, 2.0], [jnp.inf, 2.0], [1.0, jnp.nan]])
+    model, w = on("cpu", spec), jnp.ones((2, 20))
+    zero, four, infinite, nan = model(w, x)[:, 0].tolist()
+    assert zero == 0 and four == pytest.approx(4, rel=2**-7)
+    assert not np.isfinite(infinite) and np.isnan(nan)
+    for size in (2.0**-120, 2.0**120):
+        result = model(w * size, jnp.ones_like(x) / size)
+        np.testing.assert_allclose(result, 2, rtol=2**-7)
+
+
 @pytest.mark.parametrize("m", [2, 14])
 def test_a_nan_code_spoils_only_its_own_column(m):
     codes = np.full((3, 70), 0x38)
