@@ -115,7 +115,7 @@ def _add_bytes(
 ) -> None:
     """Adds `steps` lines from line `first` on."""
     f, width = levels.f, form.tile[1]
-    vector, unroll = 4 * f.lanes, min(f.isa.unroll, (form.w.block or 64) // 4)
+    vector, unroll = 4 * f.lanes, min(form.w.block // 4, 8) if form.w.block else f.isa.unroll
     for step in f.loop(first + steps, unroll, start=first):
         running = {cell: Sum(total.get(), form.range) for cell, total in sums.items()}
         for u in range(unroll):
@@ -144,12 +144,14 @@ def _add_floats(form: Form, rows: Sequence[Pointer], levels: Pointer, sums: Cell
 def _add_blocks(
     form: Form, rows: Sequence[Pointer], panel: Pointer, cell: Callable[[int, int], Pointer]
 ) -> None:
-    """The registers hold a block's integer sums, so the float ones are kept in memory."""
+    """Registers hold a block's integer sums, and the float ones too if there is room."""
     f, (height, width), block = panel.f, form.tile, form.w.block
     assert block and form.x
     cells = [(i, j) for i in range(height) for j in range(width)]
-    for i, j in cells:
-        cell(i, j).store(f.constant(0, F32, f.lanes))
+    zero, roomy = f.constant(0, F32, f.lanes), 2 * len(cells) + 8 <= f.isa.registers
+    totals = {at: f.variable(zero) if roomy else Variable(cell(*at), F32, f.lanes) for at in cells}
+    for total in totals.values():
+        total.set(zero)
     for b in f.loop(f.size("blocks")):
 
         def own(name: str, dtype: object = F32, b: Value = b) -> list[Value]:
@@ -168,8 +170,10 @@ def _add_blocks(
         )
         for i, j in cells:
             scale = scales[j] * row_scales[i] if row_scales else scales[j]
-            total = sums[i, j].get().cast(F32).fma(scale, cell(i, j).load(F32, f.lanes))
-            cell(i, j).store(offsets[j].fma(row_sums[i], total) if offsets else total)
+            added = sums[i, j].get().cast(F32).fma(scale, totals[i, j].get())
+            totals[i, j].set(offsets[j].fma(row_sums[i], added) if offsets else added)
+    for at in cells if roomy else ():
+        cell(*at).store(totals[at].get())
 
 
 @routine

@@ -98,6 +98,8 @@ def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[
         return height, 4 if large or height == 1 else 2
     if not large:
         return min(4 if arithmetic.integer else 6, m), 2
+    if arithmetic.integer and not arithmetic.exact:  # Each result needs two registers.
+        return min(6, m), 2
     width = min(-(-n // isa.lanes), 4)
     return min(6 if width == 4 else 8, m), width
 
