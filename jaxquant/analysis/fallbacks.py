@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from jaxquant import primitive, tables
 from jaxquant.interpreter import REPLACEMENT, SUBSTITUTED, Found, Product, interpret, staged
+from jaxquant.multiword.guard import Stage
 from jaxquant.plan import Plan, Precision
 from jaxquant.replacer import Replacer, where
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.ozaki import OzakiScheme
-from jaxquant.schemes.ozaki.stages import Stage
 from jaxquant.transform import plan_for, undecorated
 
 
@@ -155,8 +155,8 @@ def fallbacks(
         ValueError: If no site is guarded, or `fn` calls a decorated function.
 
     Example:
-        >>> lhs = jnp.array([[2.0**120, 3.0, 0.0], [1.0, 2.0, 3.0]])
-        >>> rhs = jnp.array([0.0, 5.0, 2.0**120])
+        >>> lhs = jnp.array([[2.0**80, 3.0, 0.0], [1.0, 2.0, 3.0]])
+        >>> rhs = jnp.array([0.0, 5.0, 2.0**80])
         >>> (site,) = fallbacks(jnp.matmul, "ozaki", lhs, rhs)
         >>> site.native, site.entries
         (1, 2)

@@ -12,6 +12,7 @@ A backend does the reductions: `surveyed` takes a row's sums of `survey_terms`, 
 takes the product of both sides' `magnitudes`.
 """
 
+import enum
 import functools
 import math
 import operator
@@ -39,6 +40,29 @@ _STEPS_PER_MEAN = 16
 _PRODUCT_SLACK = 0.98
 # Sharp sizes are 0 or at least this, so that their product is 0 only if every term is.
 _FLOOR = 2.0**-60
+
+
+class Stage(enum.IntEnum):
+    """Where an entry's value comes from."""
+
+    FIRST = 0
+    WIDENED = 1
+    BALANCED = 2
+    NATIVE = 3
+
+
+class Attempts(NamedTuple):
+    """A product after the guard's attempts.
+
+    Attributes:
+        result: NaN where both refused.
+        stages: The `Stage` of each other entry.
+        refused: As int32, whether there is such a NaN.
+    """
+
+    result: jax.Array
+    stages: jax.Array
+    refused: jax.Array
 
 
 class Bounds(NamedTuple):

@@ -157,10 +157,17 @@ class Moduli:
     def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""
         values, constants = self._terms(digits)
-        count = limb_count(constants[-1].bit_length())
-        columns = zip(*(_constant_limbs(x, count) for x in constants), strict=True)
-        limbs = [_combination(values, column) for column in columns]
-        for i in range(count - 1):
+        columns = zip(*(_constant_limbs(x, self._product_limbs) for x in constants), strict=True)
+        return self.rounded([_combination(values, column) for column in columns], scale, words)
+
+    @property
+    def _product_limbs(self) -> int:
+        return limb_count(math.prod(self.moduli).bit_length())
+
+    def rounded(self, limbs: Sequence[Any], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+        """`join`, for a product that is given as limbs which have not carried."""
+        limbs = [*limbs, *[0] * (self._product_limbs - len(limbs))]
+        for i in range(len(limbs) - 1):
             limbs[i], rest = carry(limbs[i], LIMB_BITS)
             limbs[i + 1] += rest
         return to_words(limbs, 2 * (HEADROOM - self.bits), scale, words)

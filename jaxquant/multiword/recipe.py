@@ -25,7 +25,7 @@ class Recipe:
 
     Attributes:
         code: The slices or moduli.
-        terms: K, or a bound on it if it is symbolic.
+        terms: K, or a bound on it.
         precision: The bits that the guard defends, or 0 if there is no guard.
         direct: Whether to avoid building floats from bits.
         paired: Whether the device holds float64 as a pair of float32.

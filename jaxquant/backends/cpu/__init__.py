@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import TOO_SMALL, Declined, Floats, Kernel, Operand, Quantized, Target
-from jaxquant.backends.cpu import compiler, depthwise, ffi, operands, product
+from jaxquant.backends.cpu import compiler, depthwise, ffi, operands, ozaki_small, product
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.ozaki import Passes
 from jaxquant.backends.cpu.rounding import Rounding, outside_values, rounding_for
@@ -137,4 +137,6 @@ class Cpu:
     def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Passes | Declined:
         if isinstance(isa := isa_for(c, target), Declined):
             return isa
-        return Passes(c, recipe, target, isa, slower=_too_small(c, _LEAST_OZAKI_WORK))
+        whole = ozaki_small.applies(c, recipe, c.dtype)
+        slower = None if whole else _too_small(c, _LEAST_OZAKI_WORK)
+        return Passes(c, recipe, target, isa, slower=slower)

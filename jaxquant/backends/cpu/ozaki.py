@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import Quantized
-from jaxquant.backends.cpu import operands, product
+from jaxquant.backends.cpu import operands, ozaki_small, product
 from jaxquant.backends.cpu.floats import MAGIC
 from jaxquant.backends.cpu.form import ROW_FINE
 from jaxquant.backends.cpu.ir import BOOL, F32, I8, I32, U8, Function, Pointer, Value, routine
@@ -220,6 +220,11 @@ class Passes(xla.Passes):
     """XLA does the rest: complex operands' splits, and rows shorter than a vector."""
 
     isa: Isa
+
+    def whole(self, lhs: jax.Array, rhs: jax.Array, second: Recipe | None) -> guard.Attempts | None:
+        if not ozaki_small.applies(self.c, self.recipe, lhs.dtype, rhs.dtype):
+            return None
+        return ozaki_small.multiply(self.isa, self.c, self.recipe, second, lhs, rhs)
 
     def split(self, values: jax.Array, side: int) -> xla.Split:
         isa, recipe, (batch, m, k) = self.isa, self.recipe, self.inner.shape(side)

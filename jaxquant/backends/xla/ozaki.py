@@ -67,6 +67,13 @@ class Passes:
         """(batch, M, K) by (batch, N, K). Where axes may be sharded, they are only reordered."""
         return self.c.grouped(0).grouped(1) if self.target.partitioned else self.c.as_matrices()
 
+    def whole(self, lhs: jax.Array, rhs: jax.Array, second: Recipe | None) -> guard.Attempts | None:
+        """The product in one step, if this backend has one that suits it better than the passes.
+
+        `second` is the recipe of the guard's second attempt, if there is a guard.
+        """
+        return None
+
     def split(self, values: jax.Array, side: int) -> Split:
         """Measures one side's rows, writes their planes, and surveys them for the guard."""
         recipe, parts = self.recipe, parts_of(self.arranged(values, side), self.recipe.paired)

@@ -24,6 +24,9 @@ from jaxquant.schemes.ozaki.stages import LaterStages
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 _store = jax.jit(store, static_argnums=(1, 2))
+# K is rounded up to one of these, so that products share their kernels. Past so many bits, that
+# changes no row's scale.
+_BOUNDS, _UNMOVED_BITS = (128, 2**13), 40
 
 
 def terms_of(k: Any) -> int:
@@ -94,16 +97,19 @@ class OzakiScheme(OzakiSpec):
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
     ) -> jax.Array:
-        if not self.guarded:
-            return self.attempt(c, lhs, rhs, backend)
         first = self._recipe_on(backend, c, lhs, rhs)
-        code = widened(first.code, first.precision, first.terms, first.direct)
-        second = dataclasses.replace(first, code=code, sharp=True)
+        second = _second(first, c.k) if self.guarded else None
+        plain, operands = _operands(c, lhs, rhs, first)
+        values = operands[0].values, operands[1].values
+        made = (
+            backend.ozaki(plain, first).whole(*values, second) if backend.choice == "auto" else None
+        )
+        result = made.result if made else self.attempt(c, lhs, rhs, backend)
+        if second is None:
+            return result
         # The listing names the backend of the first attempt, so the second asks a copy.
         later = LaterStages(second, copy.copy(backend), self.marks)
-        result = self.attempt(c, lhs, rhs, backend)
-        c, operands = _operands(c, lhs, rhs, first)
-        return later.mend(c, operands[0].values, operands[1].values, result)
+        return later.finish(plain, *values, made) if made else later.mend(plain, *values, result)
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
         """The three passes, with NaN in the entries that the guard refuses at first."""
@@ -139,12 +145,20 @@ class OzakiScheme(OzakiSpec):
         precision = min(precision, PAIR_PRECISION) if paired else precision
         code: Code = Moduli(self.count) if self.modular else Slices(self.count, terms)
         code = code if self.count else automatic(self.modular, precision, terms)
+        if self.guarded or code.bits > _UNMOVED_BITS:
+            terms = next((bound for bound in _BOUNDS if terms <= bound), terms)
         return Recipe(code, terms, precision * self.guarded, self.direct, paired)
 
     def _recipe_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> Recipe:
         recipe = self._recipe(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
         wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
         return dataclasses.replace(recipe, wide=wide)
+
+
+def _second(first: Recipe, k: Any) -> Recipe:
+    """The recipe of the guard's second attempt."""
+    code = widened(first.code, first.precision, terms_of(k), first.direct)
+    return dataclasses.replace(first, code=code, terms=max(first.terms, _BOUNDS[-1]), sharp=True)
 
 
 def _operands(

@@ -5,7 +5,6 @@ bound. Only if some entry is still refused is that tile computed natively.
 """
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Callable
 
@@ -17,19 +16,11 @@ from jax import lax
 from jaxquant.backends import Selector
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import Recipe
+from jaxquant.multiword.guard import Attempts, Stage
 from jaxquant.schemes.ozaki.balance import balanced
 from jaxquant.schemes.ozaki.operands import Operand
 from jaxquant.schemes.ozaki.product import emulate
 from jaxquant.schemes.ozaki.tiles import by_tiles, small_tile
-
-
-class Stage(enum.IntEnum):
-    """Where an entry's value comes from."""
-
-    FIRST = 0
-    WIDENED = 1
-    BALANCED = 2
-    NATIVE = 3
 
 
 def _refused(result: jax.Array) -> jax.Array:
@@ -71,19 +62,20 @@ class LaterStages:
         tile = small_tile(c, self.backend.target)
 
         def tiles(result: jax.Array) -> jax.Array:
-            return by_tiles(self.tile, c, lhs, rhs, tile, (result,), needed=_refused)
+            return by_tiles(self._tile, c, lhs, rhs, tile, (result,), needed=_refused)
 
         return _if_refused(tiles, self._marked(first, Stage.FIRST))
 
-    def tile(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array | None = None
-    ) -> jax.Array:
-        """One tile, given its first attempt if there was one."""
+    def finish(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, made: Attempts) -> jax.Array:
+        """The product, given both attempts."""
+        branches = [lambda x: x, functools.partial(self._fall_back, c, lhs, rhs)]
+        return lax.switch(made.refused, branches, self._marked(made.result, made.stages))
+
+    def _tile(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
         *operands, moved = balanced(c, lhs, rhs, self.recipe)
         result = emulate(self.backend.ozaki(c, self.recipe), *map(Operand, operands))
         result = self._marked(result, jnp.where(moved, Stage.BALANCED, Stage.WIDENED))
-        if first is not None:
-            result = jnp.where(jnp.isnan(first), result, first)
+        result = jnp.where(jnp.isnan(first), result, first)
         return _if_refused(functools.partial(self._fall_back, c, lhs, rhs), result)
 
     def _fall_back(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, x: jax.Array) -> jax.Array:

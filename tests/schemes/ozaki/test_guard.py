@@ -12,8 +12,8 @@ from jax import lax
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from benchmarks.ozaki_structured import from_files, structured
+from jaxquant.multiword.guard import Stage
 from jaxquant.schemes.ozaki import OzakiScheme, tiles
-from jaxquant.schemes.ozaki.stages import Stage
 from tests.schemes.ozaki.common import (
     assert_bounded,
     assert_bounded_or_native,

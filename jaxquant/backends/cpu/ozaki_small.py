@@ -1,0 +1,277 @@
+"""A whole small Ozaki II product, the guard's second attempt included, as one call.
+
+A small product runs in microseconds, but its passes take far longer to compile. These routines
+serve every shape, so a further product adds nothing to compile. They round rows and results as
+the passes do, and give the same bits. In between they multiply the integers' limbs, which for so
+few terms is no slower than finding residues.
+
+Both operands are copied into `floats`, the lhs's rows first. A complex row is two real ones.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.isa import Isa
+from jaxquant.backends.cpu.launch import Phase, Scratch, launch, round_up
+from jaxquant.backends.cpu.tracing import traced
+from jaxquant.contraction import Contraction
+from jaxquant.multiword import Moduli, Recipe, Scale, balance, guard, rows
+from jaxquant.multiword.exact import FAR
+from jaxquant.multiword.guard import Attempts, Stage
+from jaxquant.multiword.limbs import limb_count, to_limbs
+from jaxquant.strided import Strided
+
+# Past about this many cycles, the passes repay their compilation within a few thousand calls.
+_CYCLES = 2**20
+# Limbs are at most 2**16, so sums of this many of their products are exact in float64.
+_TERMS = 2**13
+_SLOT, _RECORD = 8, 64
+
+
+def _cycles(c: Contraction) -> int:
+    (batch, m, k), n, parts = c.matrix_shape(0), c.matrix_shape(1)[1], _parts(c.dtype)
+    return batch * parts * (m * n * (150 + parts * k) + 5 * (m + n) * k)
+
+
+def _parts(dtype: np.dtype) -> int:
+    return 2 if dtype.kind == "c" else 1
+
+
+def _word(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jnp.finfo(dtype).dtype)
+
+
+def applies(c: Contraction, recipe: Recipe, *dtypes: np.dtype) -> bool:
+    plain = isinstance(recipe.code, Moduli) and {*dtypes} == {c.dtype}
+    return plain and _word(c.dtype) in (F32, F64) and c.k <= _TERMS and _cycles(c) <= _CYCLES
+
+
+def _total(x: Value) -> Value:
+    while (half := x.lanes // 2) > 0:
+        x = x.shuffle(range(half)) + x.shuffle(range(half, 2 * half))
+    return x.lane(0)
+
+
+def _floats(f: Function, dtype: np.dtype, row: Value, term: Value) -> list[Pointer]:
+    """Where each part of an entry lies."""
+    places = ((row * _parts(dtype) + i) * f.size("padded") + term for i in range(_parts(dtype)))
+    return [f.buffer("floats") + _word(dtype).itemsize * place for place in places]
+
+
+def _entries(f: Function, dtype: np.dtype, row: Value, term: Value) -> list[tuple[Value]]:
+    return [(at.load(_word(dtype), f.lanes),) for at in _floats(f, dtype, row, term)]
+
+
+def _peak(f: Function, dtype: np.dtype, row: Value) -> Value:
+    bits = np.dtype(f"i{_word(dtype).itemsize}")
+    peak = f.variable(f.constant(0, bits, f.lanes))
+    for term in f.loop(f.size("padded"), f.lanes):
+        peak.set(peak.get().max(traced(rows.peak_term, _entries(f, dtype, row, term)).view(bits)))
+    return peak.get().reduce("smax").view(_word(dtype))
+
+
+@routine
+def _gather(f: Function, dtype: np.dtype) -> None:
+    """Copies `count` rows, from `first` on, and pads them with zeros."""
+    word, k = _word(dtype), f.size("k")
+    for i in f.loop(f.size("count")):
+        start = f.size("entry") * f.size("batch_step") + i * f.size("row_step")
+        for term in f.loop(f.size("padded")):
+            source = f.buffer("source") + (start + term.min(k - 1) * f.size("term_step"))
+            for part, to in enumerate(_floats(f, dtype, f.size("first") + i, term)):
+                to.store((term < k).where((source + part * word.itemsize).load(word), 0))
+
+
+def _measured(peak: jax.Array, squares: jax.Array, recipe: Recipe, parts: int) -> Any:
+    found = rows.measured(peak, [squares], recipe, parts, 1)
+    scales = found.inward(recipe, peak.dtype), found.unit(recipe, peak.dtype)
+    return found, *scales, found.outward(recipe)
+
+
+def _limbs(parts: Any, scale: Scale, recipe: Recipe) -> list[jax.Array]:
+    return [x for words in parts for x in to_limbs(words, scale, limb_count(recipe.code.bits))]
+
+
+def _limbs_at(f: Function, count: int, row: Value, term: Value) -> list[Pointer]:
+    start = f.buffer("limbs") + 8 * count * (row * f.size("padded") + term)
+    return [start + 8 * f.lanes * i for i in range(count)]
+
+
+def _sizes_at(f: Function, row: Value, term: Value) -> Pointer:
+    return f.buffer("sizes") + 4 * (row * f.size("padded") + term)
+
+
+def _split(f: Function, recipe: Recipe, dtype: np.dtype, row: Value) -> Any:
+    """Writes a row's limbs and magnitudes, and returns its scale, exponent and bounds."""
+    lanes, padded, parts = f.lanes, f.size("padded"), _parts(dtype)
+    peak, squares = _peak(f, dtype, row), f.variable(f.constant(0, I32, lanes))
+    scale = traced(rows.peak_scale, peak, recipe=recipe)
+    for term in f.loop(padded, lanes):
+        (square,) = traced(rows.square_terms, _entries(f, dtype, row, term), scale, recipe=recipe)
+        squares.set(squares.get() + square)
+    found, inward, unit, outward = traced(
+        _measured, peak, _total(squares.get()), recipe=recipe, parts=parts
+    )
+    totals = [f.variable(f.constant(0, t, lanes)) for t in (F32, I32, I32)]
+    for term in f.loop(padded, lanes):
+        entries = _entries(f, dtype, row, term)
+        limbs = traced(_limbs, entries, inward, recipe=recipe)
+        for at, limb in zip(_limbs_at(f, len(limbs), row, term), limbs, strict=True):
+            at.store(limb.cast(F64))
+        if recipe.precision:
+            terms = traced(guard.survey_terms, entries, unit, recipe=recipe)
+            _sizes_at(f, row, term).store(terms[0])
+            for total, x in zip(totals, terms, strict=True):
+                total.set(total.get() + x)
+    if not recipe.precision:
+        return outward, found.exponent, None
+    sums, facts = [_total(x.get()) for x in totals], {"parts": parts, "dtype": _word(dtype)}
+    bounds = traced(guard.surveyed, sums, found, recipe=recipe, words=1, **facts)
+    for term in f.loop(padded, lanes):
+        at = _sizes_at(f, row, term)
+        at.store(
+            traced(guard.magnitudes, at.load(F32, lanes), bounds.step, recipe=recipe).cast(F32)
+        )
+    return outward, found.exponent, bounds
+
+
+def _multiply(f: Function, recipe: Recipe, parts: int, i: Value, j: Value) -> tuple[Any, Value]:
+    """The integer product of two rows, as limbs for each part, and that of their magnitudes."""
+    lanes, count = f.lanes, limb_count(recipe.code.bits)
+    zero, magnitude = f.constant(0, F64, lanes), f.variable(f.constant(0, F32, lanes))
+    levels = [[f.variable(zero) for _ in range(2 * count - 1)] for _ in range(parts)]
+    for term in f.loop(f.size("padded"), lanes):
+        left, right = (
+            [at.load(F64, lanes) for at in _limbs_at(f, parts * count, row, term)] for row in (i, j)
+        )
+        for a, b in itertools.product(range(parts * count), repeat=2):
+            power = a // count + b // count  # Of the imaginary unit.
+            level = levels[power % 2][a % count + b % count]
+            level.set((0 - left[a] if power == 2 else left[a]).fma(right[b], level.get()))
+        if recipe.precision:
+            p, q = (_sizes_at(f, row, term).load(F32, lanes) for row in (i, j))
+            magnitude.set(p.fma(q, magnitude.get()))
+    return [[_total(x.get()).cast(I64) for x in part] for part in levels], _total(magnitude.get())
+
+
+def _joined(limbs: Any, lhs: Any, rhs: Any, magnitude: Any, recipe: Any) -> Sequence[jax.Array]:
+    scale = lhs[0].times(rhs[0])
+    parts = [recipe.code.rounded(part, scale, 1)[0] for part in limbs]
+    if not recipe.precision:
+        return parts
+    verdict = guard.accepted(parts, lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, recipe)
+    return [jnp.where(verdict, part, jnp.full_like(part, np.nan)) for part in parts]
+
+
+@routine
+def _attempt(f: Function, recipe: Recipe, dtype: np.dtype, again: bool) -> None:
+    """Computes one matrix of the result; `again`, only the entries that are NaN."""
+    m, n, word, first = f.size("m"), f.size("n"), _word(dtype), f.size("entry") * f.size("m")
+    for row in f.loop(m + n):
+        fields, tree = jax.tree.flatten(_split(f, recipe, dtype, row))
+        for slot, value in enumerate(fields):
+            (f.buffer("records") + (_RECORD * row + _SLOT * slot)).store(value)
+
+    def record(row: Value) -> Any:
+        start = f.buffer("records") + _RECORD * row
+        return tree.unflatten((start + _SLOT * i).load(x.dtype) for i, x in enumerate(fields))
+
+    refused = f.variable(f.constant(0, I32))
+    for i in f.loop(m):
+        for j in f.loop(n):
+            at = (first + i) * n + j
+            out = f.buffer("out") + dtype.itemsize * at
+            old = out.load(word) if again else f.constant(np.nan, word)
+            with f.when(old.differs(old)):
+                limbs, magnitude = _multiply(f, recipe, _parts(dtype), i, m + j)
+                parts = traced(_joined, limbs, record(i), record(m + j), magnitude, recipe=recipe)
+                for index, part in enumerate(parts):
+                    (out + index * word.itemsize).store(part)
+                (f.buffer("stages") + at).store(f.size("stage").cast(U8))
+                refused.set(refused.get() | parts[0].differs(parts[0]).cast(I32))
+    f.buffer("left").store(refused.get())
+
+
+def _relative(parts: Any, peak: jax.Array) -> jax.Array:
+    return balance.relative(rows.peak_term(parts), peak, direct=False)
+
+
+@routine
+def _balance(f: Function, recipe: Recipe, dtype: np.dtype) -> None:
+    """Balances `floats` in place, and sets `left` to whether that moved any term."""
+    m, lanes, padded, word = f.size("m"), f.lanes, f.size("padded"), _word(dtype)
+
+    def levels(side: Any, term: Value) -> Pointer:
+        return f.buffer("levels") + 4 * (padded * side + term)
+
+    for term in f.loop(2 * padded, lanes):
+        levels(0, term).store(f.constant(-FAR, I32, lanes))
+    for row in f.loop(m + f.size("n")):
+        peak = _peak(f, dtype, row)
+        for term in f.loop(padded, lanes):
+            at = levels((row >= m).cast(I64), term)
+            at.store(
+                at.load(I32, lanes).max(traced(_relative, _entries(f, dtype, row, term), peak))
+            )
+    moved = f.variable(f.constant(0, I32, lanes))
+    for term in f.loop(padded, lanes):
+        sides = (levels(side, term).load(I32, lanes) for side in (0, 1))
+        shift = traced(balance.shift_between, *sides, word=word)
+        moved.set(moved.get() | shift)
+        for row in f.loop(m + f.size("n")):
+            own = (row < m).where(shift, 0 - shift)
+            for at in _floats(f, dtype, row, term):
+                at.store(traced(balance.shifted, at.load(word, lanes), own, recipe=recipe))
+    f.buffer("left").store(moved.get().reduce("or"))
+
+
+@routine
+def _whole(f: Function, first: Recipe, second: Recipe | None, dtype: np.dtype) -> None:
+    """A phase of one unit."""
+    left, refused = f.local(4), f.variable(f.constant(0, I32))
+    for entry in f.loop(f.size("batch")):
+        for side, start, count in ("lhs.", 0, f.size("m")), ("rhs.", f.size("m"), f.size("n")):
+            shared = {"floats": f.buffer("floats"), "k": f.size("k"), "padded": f.size("padded")}
+            f.call(_gather, dtype, of=side, entry=entry, first=start, count=count, **shared)
+        f.call(_attempt, first, dtype, False, entry=entry, left=left, stage=int(Stage.FIRST))
+        if second is None:
+            continue
+        with f.when(left.load(I32).differs(0)):
+            f.call(_balance, second, dtype, left=left)
+            stage = left.load(I32).differs(0).cast(I64) + int(Stage.WIDENED)
+            f.call(_attempt, second, dtype, True, entry=entry, left=left, stage=stage)
+            refused.set(refused.get() | left.load(I32))
+    f.buffer("refused").store(refused.get())
+
+
+def _source(c: Contraction, x: jax.Array, side: int) -> dict[str, Any]:
+    """What `_gather` asks for."""
+    view = Strided.of(c, x, side)
+    if max(map(len, (view.batch, view.rows, view.terms))) > 1:
+        view = Strided.of(c.as_matrices(), c.matrix(x, side), side)
+    groups = {"batch_step": view.batch, "row_step": view.rows, "term_step": view.terms}
+    steps = {name: x.dtype.itemsize * (g[0][1] if g else 0) for name, g in groups.items()}
+    return {f"{('lhs', 'rhs')[side]}.{k}": v for k, v in (steps | {"source": view.array}).items()}
+
+
+def multiply(
+    isa: Isa, c: Contraction, first: Recipe, second: Recipe | None, lhs: jax.Array, rhs: jax.Array
+) -> Attempts:
+    (batch, m, k), n, dtype = c.matrix_shape(0), c.matrix_shape(1)[1], np.dtype(c.dtype)
+    padded, shaped = round_up(k, isa.lanes), functools.partial(jax.ShapeDtypeStruct, c.out_shape)
+    entries, limbs = (m + n) * padded, max(limb_count(r.code.bits) for r in (first, second) if r)
+    values = {"batch": batch, "m": m, "n": n, "k": k, "padded": padded}
+    values |= _source(c, lhs, 0) | _source(c, rhs, 1)
+    sizes = {"floats": dtype.itemsize * entries, "limbs": 8 * _parts(dtype) * limbs * entries}
+    sizes |= {"sizes": 4 * entries, "records": _RECORD * (m + n), "levels": 8 * padded}
+    outputs = {"out": shaped(dtype), "stages": shaped(U8), "refused": jax.ShapeDtypeStruct((), I32)}
+    given = values | outputs | {name: Scratch(size) for name, size in sizes.items()}
+    found = launch([Phase(_whole(isa, first, second, dtype), 1)], given, 0)
+    return Attempts(*map(found.__getitem__, outputs))
