@@ -34,7 +34,7 @@ GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...
   NAME    int2..int8, int16, uint2..uint8, uint16, fp8, fp8_e5m2, mxfp8, mxfp8_e5m2, mxfp6,
           mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, f16, bf16, f32, sN, uN, eXmY, lut(a;b;...), vq,
-          q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0
+          q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0, sint2..sint8, nl3, nl4
   BLOCK   128, 128x128, 32xall, row, tensor
   OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
           signed, permuted, divided, narrow, plus1, half, point(N)"""
@@ -50,6 +50,11 @@ _MX = Scale((1, 32), "e8m0")
 _WIDTHS = (*range(2, 9), 16)
 # The levels of GGUF's IQ4 types.
 _IQ4 = Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+# Lloyd's levels for blocks of 64 normal values, each block under its best signed scale.
+_NL = {
+    3: Codebook((-127, -77, -44, -18, 7, 32, 61, 100)),
+    4: Codebook((-127, -97, -76, -60, -46, -33, -21, -10, 1, 13, 25, 37, 50, 65, 84, 109)),
+}
 _HALF, _SUPERBLOCK = Scale((1, 32), "f16", "signed"), (1, 256)
 _GGUF = {
     **{f"q{n}_0": Format(Integer(n), _HALF) for n in (4, 5)},
@@ -67,6 +72,7 @@ _GGUF = {
 _NAMED = {
     **{f"int{n}": Format(Integer(n, narrow=True)) for n in _WIDTHS},
     **{f"uint{n}": Format(Integer(n, signed=False), offset=Offset()) for n in _WIDTHS},
+    **{f"sint{n}": Format(Integer(n), Scale(rule="signed")) for n in range(2, 9)},
     "fp8": Format(Float(4, 3)),
     "fp8_e5m2": Format(Float(5, 2)),
     "mxfp8": Format(Float(4, 3), _MX),
@@ -77,6 +83,7 @@ _NAMED = {
     "mxint8": Format(Integer(8, narrow=True, point=6), _MX),
     "nvfp4": Format(Float(2, 1), Scale((1, 16), "e4m3", minimum=2**-6), outer=TENSOR),
     "nf4": Format(_NF4, Scale((1, 64))),
+    **{f"nl{n}": Format(levels, Scale((1, 64), "s8"), outer=ROW) for n, levels in _NL.items()},
     "f16": Format(Float(5, 10), None),
     "bf16": Format(Float(8, 7), None),
     "f32": Format(Float(8, 23), None),

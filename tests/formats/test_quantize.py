@@ -363,3 +363,16 @@ def test_data_types_map_to_dtypes_and_back():
             assert DataType.of(member.dtype) is member
     with pytest.raises(ValueError, match="no type for complex64"):
         DataType.of(jnp.complex64)
+
+
+def test_a_signed_scale_uses_every_level():
+    x = np.random.default_rng(0).standard_normal((64, 128)).astype(np.float32)
+    step = np.take_along_axis(x, np.abs(x).argmax(1)[:, None], 1) / -8
+    q = quantize(x, "sint4")
+    np.testing.assert_array_equal(q.unpacked(), np.minimum(np.rint(x / step), 7))
+    even = np.abs(x).max(1, keepdims=True) / 7.5  # The best use of 16 levels with no sign.
+    others = np.clip(np.rint(x / even), -8, 7) * even
+    errors = [
+        np.square(y - x).mean() for y in (quantize(x, "nl4").dequantize(), q.dequantize(), others)
+    ]
+    assert errors == sorted(errors)
