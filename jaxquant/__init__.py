@@ -20,6 +20,7 @@ from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
 from jaxquant.products import dot_general
 from jaxquant.ptq.calibrate import calibrate
+from jaxquant.ptq.distill import distill
 from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.sites import Site, Sites
@@ -53,6 +54,7 @@ __all__ = [
     "calibrate",
     "contractions",
     "dequantize",
+    "distill",
     "dot_general",
     "error_report",
     "exact_matmul",

@@ -12,6 +12,7 @@ from jaxquant.formats.qarray import QArray, with_static
 from jaxquant.interpreter import compat, interpret, staged, trace_only
 from jaxquant.interpreter.function import Argument
 from jaxquant.interpreter.leaves import is_array, is_prepared
+from jaxquant.layers import by_layer
 from jaxquant.narrowing import Watched
 from jaxquant.notices import brief, warn
 from jaxquant.plan import CACHE, Plan, Precision
@@ -92,7 +93,7 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
         return with_static(q, entry.static.lhs) if entry and fitted else q
 
     options: dict[str, Any] = {"keep_quantized": plan.keep_quantized, "entering": entering}
-    return interpret(fn, args, kwargs, replacer, plan.weights, **options)
+    return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)
 
 
 def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:

@@ -149,7 +149,7 @@ def error_report(
     for found in sites:
         recipe, reason = decide(plan, found)
         used = recipe.precision(listing.platform) if recipe and not reason else NATIVE
-        layers = math.prod(found.layers)
+        layers = len(found.iterations)
         rows += [
             SiteError(
                 path=found.path,

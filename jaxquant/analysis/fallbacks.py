@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxquant import primitive, tables
 from jaxquant.interpreter import REPLACEMENT, SUBSTITUTED, Found, Product, interpret, staged
+from jaxquant.layers import by_layer
 from jaxquant.multiword.guard import Stage
 from jaxquant.plan import Plan, Precision
 from jaxquant.replacer import Replacer, where
@@ -165,7 +166,7 @@ def fallbacks(
     counter = _Counter(plan)
 
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = interpret(traced, args, kwargs, counter, plan.weights)
+        result = interpret(traced, args, kwargs, by_layer(plan, counter), plan.weights)
         counter.warn_of_idle_patterns()
         if not counter.runs:
             raise ValueError(

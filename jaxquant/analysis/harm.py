@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
 from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
+from jaxquant.layers import by_layer
 from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
@@ -51,7 +52,7 @@ def survey(
         if handler:
             handler(found)
 
-    body = functools.partial(interpret, handler=record, weights=plan.weights)
+    body = functools.partial(interpret, handler=by_layer(plan, record), weights=plan.weights)
     trace_only(fn, body, *call.args, **call.kwargs)
     return sites
 
@@ -66,7 +67,7 @@ def replaces(plan: Plan, found: Found) -> bool:
 
 
 def spots_of(found: Found) -> list[Spot]:
-    return [(found.name, layer) for layer in np.ndindex(*found.layers)]
+    return [(found.name, layer) for layer in found.iterations]
 
 
 def flops_of(found: Found) -> int:
@@ -101,7 +102,7 @@ class Switchboard:
 
         def run(modes: dict[str, jax.Array], call: Call) -> Any:
             handler = functools.partial(self._handle, modes)
-            return interpret(fn, *call, handler, plans[0].weights)
+            return interpret(fn, *call, by_layer(plans[0], handler), plans[0].weights)
 
         self._run = compiled(run)
 
@@ -227,7 +228,7 @@ class Sensitivities:
 
     def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Call) -> Any:
         def tapped(slots: dict[str, jax.Array]) -> list[jax.Array]:
-            handler = functools.partial(self._handle, slots)
+            handler = by_layer(self.plans[0], functools.partial(self._handle, slots))
             leaves = numeric_leaves(interpret(self.fn, *call, handler, self.plans[0].weights))
             return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
 

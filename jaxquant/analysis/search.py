@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant import progress as bars
-from jaxquant.analysis import ladder
+from jaxquant.analysis import budget, mixes
 from jaxquant.analysis.harm import Call, warn_if_stochastic
 from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.notices import warn
@@ -58,26 +58,28 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
     options = [*candidates, NATIVE]
     harm = np.pad(trials.squared_harms(candidates), [(0, 0), (0, 1)])
     cost = np.stack([trials.costs(trials.uniform(option)) for option in options], 1)
-    units = ladder.units([(found.path, found.name) for found in trials.sites], harm[:, 0])
+    units = mixes.units([(found.path, found.name) for found in trials.sites], harm[:, 0])
     cost, harm = (np.array([x[unit].sum(0) for unit in units]) for x in (cost, harm))
     # Emulation is asked for where native is unwanted, so native is no way to save on it.
     for i, candidate in enumerate(candidates):
         if family(candidate).emulates and trials.passes(trials.uniform(candidate)):
             cost, harm = cost[:, : i + 1], harm[:, : i + 1]
             break
-    floor, steps = ladder.climb(cost, harm)
+    floor, steps = mixes.upgrades(cost, harm)
 
-    def rung(count: int) -> np.ndarray:
+    def after(count: int) -> np.ndarray:
         choices = floor.copy()
         for unit, choice in steps[:count]:
             choices[unit] = choice
         return choices
 
     def total(count: int) -> float:
-        return cost[np.arange(len(units)), rung(count)].sum()
+        return cost[np.arange(len(units)), after(count)].sum()
 
     def passes(count: int) -> bool:
-        choices = {i: choice for unit, choice in zip(units, rung(count), strict=True) for i in unit}
+        choices = {
+            i: choice for unit, choice in zip(units, after(count), strict=True) for i in unit
+        }
         return trials.passes(tuple(options[choices[i]] for i in range(len(choices))))
 
     for _ in range(_MAX_ROUNDS):
@@ -117,7 +119,8 @@ def search_precision(
     batches: Iterable[Batch],
     *,
     candidates: Iterable[Spec],
-    tolerance: float,
+    tolerance: float | None = None,
+    max_bytes: float | None = None,
     metric: Metric | None = None,
     progress: bool = True,
     **options: Any,
@@ -128,6 +131,9 @@ def search_precision(
     a candidate, and counts as the dearest. If no other plan passes, this warns and returns
     `Plan("native")`. The plan holds calibrated balances for the sites that it smooths.
 
+    With `max_bytes`, it returns the most accurate plan under which `quantize_weights` brings
+    `params` within that size, and warns if that plan misses a `tolerance`.
+
     Args:
         fn: The function, decorated or not, called as `fn(params, *batch)`.
         params: Its first argument.
@@ -136,6 +142,7 @@ def search_precision(
             `[f"ozaki2:{n}" for n in range(2, 21)]` to find the fewest moduli.
         tolerance: The largest relative Euclidean error of any output array in any batch; for an
             integer array, the share of its entries that may change.
+        max_bytes: The most that the prepared `params` may take, with their scales and float leaves.
         metric: `metric(output, native_output)` gives a batch's error instead, lower being better.
             `tolerance` then bounds its mean over the batches.
         progress: Whether to show a progress bar, where tqdm is installed.
@@ -149,8 +156,13 @@ def search_precision(
         >>> search_precision(model, params, batches, candidates=["int8"], tolerance=0.01)
         Plan({':wild': 'native', '*': 'int8'})
     """
-    if not isinstance(tolerance, numbers.Real) or not 0 <= float(tolerance) < math.inf:
-        raise ValueError(f"tolerance must be a finite number, 0 or more, but got {tolerance!r}.")
+    if tolerance is None and max_bytes is None:
+        raise TypeError("search_precision needs a tolerance=, a max_bytes=, or both.")
+    for name, value in {"tolerance": tolerance, "max_bytes": max_bytes}.items():
+        if value is not None and not (
+            isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        ):
+            raise ValueError(f"{name} must be a finite number, 0 or more, but got {value!r}.")
     if metric is not None and not callable(metric):
         raise TypeError(f"metric must be a function (output, native_output), but got {metric!r}.")
     single = isinstance(candidates, str) or not isinstance(candidates, Iterable)
@@ -158,22 +170,36 @@ def search_precision(
     parsed = dict.fromkeys(map(ContractionPrecision.parse, specs))
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
-    ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=ladder.price)
+    ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=mixes.price)
     warn_if_stochastic(ranked)
     base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
     kept = list(each_batch(replayable(batches)))
     calls = [Call((params, *batch), {}) for batch in kept]
-    trials = Trials(fn, calls, base, ranked, metric, float(tolerance)) if ranked else None
-    if trials is None or not trials.sites:
+    bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)
+    trials = (
+        Trials(fn, calls, base, ranked or [NATIVE], metric, bound)
+        if ranked or max_bytes is not None
+        else None
+    )
+    if trials is None or (not trials.sites and max_bytes is None):
         warn("No candidate replaces any site, so the plan is native. jq.contractions says why.")
         return base
-    if smoothing := [p for p in ranked if p.smooth]:
+    if trials.sites and (smoothing := [p for p in ranked if p.smooth]):
         balances = find_balances(fn, base.replace(rules=smoothing[0]), params, kept, progress)
         trials.base = base.with_statics(balances)
 
     with bars.bar("searching", None, progress) as trials.advance:
-        best = _search(trials, _fewest_counts(trials, ranked))
+        if max_bytes is None:
+            best = _search(trials, _fewest_counts(trials, ranked))
+        else:
+            best = budget.most_accurate(trials, ranked, max_bytes)
     if best is not None:
+        if tolerance is not None and trials.errors.get(best, 0) > tolerance:
+            warn(
+                f"The best plan within {max_bytes} bytes has an error of "
+                f"{trials.errors[best]:.3g}, above the tolerance of {tolerance:g}. "
+                "gptq and distill may close that gap."
+            )
         return trials.plan(best)
     closest = min(filter(trials.replaces_any, trials.errors), key=trials.errors.__getitem__)
     warn(

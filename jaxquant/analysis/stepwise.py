@@ -17,7 +17,8 @@ from jax.interpreters import partial_eval
 
 from jaxquant.interpreter import REPLACEMENT, Found, compat
 from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import is_array, split
+from jaxquant.interpreter.leaves import split
+from jaxquant.ptq.running import signature
 
 # Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
 _REPEATS = 4
@@ -29,12 +30,6 @@ def pays(sites: Sequence[Found], batches: int) -> bool:
     kinds = {(found.primitive, found.operands) for found in sites if not found.loops}
     unrolled = sum(not found.loops for found in sites)
     return 0 < _REPEATS * len(kinds) <= unrolled and batches <= _MAX_BATCHES
-
-
-def signature(tree: Any) -> Any:
-    """What must be equal for one trace to serve two calls whose leaves are all still alive."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *(jax.typeof(x) if is_array(x) else id(x) for x in leaves)
 
 
 def _inlined(program: Program, args: Sequence[Any]) -> list[Any]:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.analysis import harm as harms
-from jaxquant.analysis import ladder
+from jaxquant.analysis import mixes
 from jaxquant.analysis.distance import distances, numeric_leaves
 from jaxquant.analysis.harm import Call, Sensitivities, Switchboard
-from jaxquant.analysis.stepwise import pays, signature, stepwise
+from jaxquant.analysis.stepwise import pays, stepwise
 from jaxquant.interpreter import Found, interpret
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.running import compiled
+from jaxquant.ptq.running import compiled, signature
 from jaxquant.replacer import Replacer
 
 Metric = Callable[[Any, Any], Any]
@@ -63,7 +63,7 @@ class Trials:
                 flops[found.name] = flops.get(found.name, 0) + max(harms.flops_of(found), 1)
         self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
         self.stage = stepwise if pays(self.sites, len(calls)) else compiled
-        self.native_price = max(4.0, *(2 * ladder.price(c) for c in candidates))
+        self.native_price = max(4.0, *(2 * mixes.price(c) for c in candidates))
 
         native = compiled(lambda *args: interpret(fn, args, {}, lambda _: None, base.weights))
         self.natives = [jax.device_get(native(*call.args)) for call in calls]
@@ -78,16 +78,18 @@ class Trials:
         return (precision,) * len(self.sites)
 
     def plan(self, mix: Mix) -> Plan:
+        if not mix:
+            return self.base
         wanted = {(found.path, found.name): p for found, p in zip(self.sites, mix, strict=True)}
         smoothed = {name for (_, name), precision in wanted.items() if precision.smooth}
         statics = {name: entry for name, entry in self.base.statics.items() if name in smoothed}
-        return self.base.replace(rules=ladder.rules_for(wanted)).with_statics(statics)
+        return self.base.replace(rules=mixes.rules_for(wanted)).with_statics(statics)
 
     def costs(self, mix: Mix) -> np.ndarray:
         """Each site's cost. One that its precision leaves as it is costs what native does."""
         plan = self.plan(mix)
         prices = [
-            ladder.price(precision) if harms.replaces(plan, found) else self.native_price
+            mixes.price(precision) if harms.replaces(plan, found) else self.native_price
             for found, precision in zip(self.sites, mix, strict=True)
         ]
         return self.flops * prices

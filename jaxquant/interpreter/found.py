@@ -1,6 +1,7 @@
 """What the interpreter tells a handler, and what a handler answers."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class Found:
         source: The user's file and line.
         obstacle: Why no `Multiply` can replace it, or None.
         kept: Whether an inner decorator keeps it native.
+        only: If it stands for only some iterations of the scans over layers, those.
     """
 
     path: str
@@ -76,6 +78,12 @@ class Found:
     source: str
     obstacle: str | None
     kept: bool = False
+    only: tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def iterations(self) -> tuple[tuple[int, ...], ...]:
+        """The iterations of the scans over layers that it stands for."""
+        return self.only or tuple(itertools.product(*map(range, self.layers)))
 
     @property
     def layers(self) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ def fingerprint(program: Program) -> Hashable:
         (
             eqn.primitive,
             tuple(map(atom, (*eqn.invars, *eqn.outvars))),
-            _parameters(eqn),
+            parameters_of(eqn),
             compat.scopes_of(eqn),
         )
         for eqn in program.jaxpr.eqns
@@ -36,7 +36,8 @@ def fingerprint(program: Program) -> Hashable:
     return equations, ends, tuple(map(id, program.consts))
 
 
-def _parameters(eqn: Any) -> Hashable:
+def parameters_of(eqn: Any) -> Hashable:
+    """The same for one equation's parameters, for as long as the equation is alive."""
     if compat.is_activation(eqn):  # Its rule is wrapped anew whenever it is bound.
         body = Program.of(eqn.params["call_jaxpr"])
         return body.jaxpr.debug_info.func_src_info, fingerprint(body)

@@ -1,15 +1,21 @@
 """Calibrates `+smooth`: one balance for each weight, from the activations that it meets."""
 
+import collections
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats import transforms
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Found, Product
 from jaxquant.plan import Plan, SiteStatic
+from jaxquant.ptq.columns import ROWS, Columns, floored
+from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, Layer, observe, send
 from jaxquant.replacer import prepared_operand
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -25,7 +31,7 @@ def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
     return part if part is not None and scheme.smooth and not part.provisional else None
 
 
-class _Columns:
+class _Peaks:
     """The largest magnitude in each column of both sides, for each layer."""
 
     def __init__(self, layers: Layer) -> None:
@@ -43,7 +49,43 @@ class _Columns:
     def balance(self) -> np.ndarray | None:
         if self.peaks is None or not self.fixed:
             return None
-        return np.asarray(_balance_for(*np.moveaxis(self.peaks, len(self.layers), 0)))
+        lhs, rhs = np.moveaxis(self.peaks, len(self.layers), 0)
+        both = (x.astype(lhs.dtype) for x in (floored(lhs, rhs), floored(rhs, lhs)))
+        return np.asarray(_balance_for(*both))
+
+
+class _Search:
+    """What one weight has met, in each layer."""
+
+    def __init__(self, layers: Layer, scheme: QuantizedScheme, side: int, static: bool) -> None:
+        self.layers, self._how = layers, (scheme, side, static)
+        self._seen: dict[Layer, Columns] = collections.defaultdict(Columns)
+        self._shapes: set[tuple[int, int]] = set()
+
+    def add(self, layer: Layer, x: np.ndarray, *weight: np.ndarray) -> None:
+        self._shapes.add((len(x), x.shape[2]))
+        if len(self._shapes) == 1:
+            self._seen[layer].add(x, *weight)
+
+    @functools.cached_property
+    def _balance(self) -> np.ndarray | None:
+        if len(self._shapes) != 1:
+            return None
+        found = {layer: seen.balance(*self._how) for layer, seen in self._seen.items()}
+        some = next(iter(found.values()))
+        each = [found.get(layer, np.ones_like(some)) for layer in np.ndindex(*self.layers)]
+        return np.reshape(each, (*self.layers, *(some.shape if len(some) > 1 else some.shape[2:])))
+
+    def balance(self) -> np.ndarray | None:
+        return self._balance
+
+
+def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
+    """As `Columns.weight`, from (batch, rows, K)."""
+    peaks = transforms.column_peaks(w)
+    sizes = peaks * jnp.sqrt(jnp.square(w / jnp.where(peaks > 0, peaks, 1)).mean(1, keepdims=True))
+    rows = np.linspace(0, w.shape[1] - 1, min(ROWS, w.shape[1])).astype(np.int32)
+    return peaks, sizes, w[:, rows]
 
 
 _balance_for = jax.jit(transforms.balance_for)
@@ -56,15 +98,19 @@ def find_balances(
     batches: Iterable[Batch],
     shown: bool,
     warn: bool = False,
+    *,
+    mask: Mask | None = None,
+    static: bool = False,
 ) -> dict[str, SiteStatic]:
     """The balance of each smoothed site, but for products of two weights.
 
+    A weight's is searched for the least error, with `static` or dynamic scales for its activations.
     Sites that share a weight share a balance, since it is folded into that weight. Attention's
     scores, the product before one of softmax weights, get one for all heads. Any other product of
     two activations gets ones: its K may vary, and a dynamic balance would couple its rows.
     """
-    by_weight: dict[Any, _Columns] = {}
-    by_site: dict[str, _Columns] = {}
+    by_weight: dict[Any, _Search] = {}
+    by_site: dict[str, Any] = {}
     unweighted: list[str] = []
     scores: set[str] = set()
 
@@ -75,7 +121,7 @@ def find_balances(
         if scheme.smooth and not any(found.weights):
             unweighted.append(found.name)
             both = (transforms.column_peaks(x, c.free(i)) for i, x in enumerate(product.arrays))
-            columns = by_site.setdefault(found.name, _Columns(found.layers))
+            columns = by_site.setdefault(found.name, _Peaks(found.layers))
             send(
                 columns.add, found.layer, *(c.matrix(x, i).max((0, 1)) for i, x in enumerate(both))
             )
@@ -86,20 +132,19 @@ def find_balances(
         if settled(product, side, scheme) is not None:
             return False
         key: Any = found.name
-        peaks = [
-            c.matrix(transforms.column_peaks(x, c.free(i)), i) for i, x in enumerate(product.arrays)
-        ]
+        w, x = (widen(c.matrix(product.arrays[i], i)) for i in (side, 1 - side))
         if trail := product.weight_trail(side):
             picks = tuple(i if isinstance(i, int) else None for i in trail.indices)
             key = (trail.leaf, trail.layout, picks, side, found.layers)
         # The batch axes of a computed weight, or of gathered experts, may follow the data.
-        if not trail or len(peaks[0]) == 1 or product.matrix_trail(side) is None:
-            peaks = [x.max((0, 1)) for x in peaks]
-        columns = by_site[found.name] = by_weight.setdefault(key, _Columns(found.layers))
-        send(columns.add, found.layer, *peaks)
+        if not trail or product.matrix_trail(side) is None:
+            w, x = w.reshape(1, -1, c.k), x.reshape(1, -1, c.k)
+        search = by_weight.setdefault(key, _Search(found.layers, scheme, side, static))
+        by_site[found.name] = search
+        send(search.add, found.layer, x, *_outline(w))
         return True
 
-    observe(fn, plan, params, batches, look, "balancing", shown, warn)
+    observe(fn, plan, params, batches, look, "balancing", shown, warn, mask=mask)
     balances = {name: columns.balance() for name, columns in by_site.items()}
     for name in unweighted:
         if name not in scores or balances[name] is None:

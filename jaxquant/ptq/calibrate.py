@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.formats import Format, Grid, Vectors
+from jaxquant.formats import Format, Grid
 from jaxquant.formats.static import Static, grid_for_range
 from jaxquant.interpreter import Found, Product
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Precision, SiteStatic
+from jaxquant.ptq import masks
 from jaxquant.ptq.balances import find_balances, settled, smooths
 from jaxquant.ptq.caches import Caches
-from jaxquant.ptq.ranges import Range, Summary, summarize
-from jaxquant.ptq.running import Batch, Layer, observe, replayable, send
+from jaxquant.ptq.ranges import Range, Summary, has_static_scale, summarize
+from jaxquant.ptq.running import Batch, Layer, label, observe, replayable, send
 from jaxquant.replacer import some, static_at
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated
@@ -56,22 +57,37 @@ class _Operand:
         return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))
 
 
-def _has_static_scale(format: Format | None) -> bool:
-    """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
-    if format is None or format.scale is None or isinstance(format.element, Vectors):
-        return False
-    return format.scale.dtype != "e8m0" or format.scale.block[-1] is None
+def _warn_of_underflow(
+    operands: dict[tuple[str, int], _Operand], choose: Callable[[Summary, Format], Range]
+) -> None:
+    shares: dict[str, float] = {}
+    for (name, _), operand in operands.items():
+        for layer, seen in operand.seen.items() if not operand.format.outer else ():
+            # The histogram is of all blocks together, so only the finest grid says anything sure.
+            block = np.argmin(np.maximum(-seen.low, seen.high)) if seen.peak else None
+            if block is not None:
+                ends = np.clip([seen.low[block], seen.high[block]], *choose(seen, operand.format))
+                if (share := seen.underflow(operand.format, tuple(ends))) > 0.5:
+                    shares[label(name, layer)] = share
+    if shares:
+        worst = sorted(shares, key=shares.__getitem__, reverse=True)
+        warn(
+            f"The static ranges of {some(worst)} round most entries to zero, up to "
+            f"{shares[worst[0]]:.0%} of them, since a few are far larger than the rest. Add "
+            "+smooth+rotate to their spec, calibrate with method='mse', or keep their scales "
+            "dynamic. If the large ones are padding, leave them out with mask=."
+        )
 
 
 def _measure(
     operands: dict[tuple[str, int], _Operand],
     plan: Plan,
-    histogram: bool,
+    masked: bool,
     found: Found,
     product: Product,
     scheme: QuantizedScheme,
 ) -> bool:
-    sides = [s for s in (0, 1) if not found.weights[s] and _has_static_scale(scheme.formats[s])]
+    sides = [s for s in (0, 1) if not found.weights[s] and has_static_scale(scheme.formats[s])]
     if not sides:
         return False
     c = product.contraction
@@ -83,7 +99,8 @@ def _measure(
         block = format.scale.block[-1] if any(found.weights) and not format.outer else None
         block = None if format.offset and format.offset.block else block
         operand = operands.setdefault((found.name, side), _Operand(format, found.layers))
-        summary = summarize(c.matrix(transformed[side], side), block, histogram)
+        x = c.matrix(transformed[side], side)
+        summary = summarize(x, block, True, masks.kept(x) if masked else True)
         send(operand.add, found.layer, *summary)
     return True
 
@@ -96,6 +113,7 @@ def calibrate(
     *,
     method: str = "minmax",
     percentile: float = 99.99,
+    mask: masks.Mask | None = None,
     progress: bool = True,
 ) -> Plan:
     """Returns a plan with a static scale for each rounded activation, and `+smooth` balances.
@@ -113,6 +131,8 @@ def calibrate(
         method: "minmax" clips nothing that was seen; "percentile" clips the largest magnitudes;
             "mse" minimizes the squared error; "dynamic" calibrates only the balances.
         percentile: How much of the values that are not zero "percentile" keeps, up to 100.
+        mask: `mask(*batch)` gives booleans, false at the positions to leave out, such as padding.
+            They apply to each array of the batch that begins with their axes.
         progress: Whether to show a progress bar, where tqdm is installed.
 
     Raises:
@@ -136,14 +156,18 @@ def calibrate(
     balanced = smooths(plan) or method == "dynamic"
     if balanced:
         batches = batches if method == "dynamic" else replayable(batches)
-        plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, warn=True))
+        how: Any = {"warn": True, "mask": mask, "static": method != "dynamic"}
+        plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, **how))
 
     operands: dict[tuple[str, int], _Operand] = {}
     caches = Caches(method != "minmax")
     if method != "dynamic":
-        look = functools.partial(_measure, operands, plan, method != "minmax")
-        observe(fn, plan, params, batches, look, "calibrating", progress, not balanced, caches)
+        look = functools.partial(_measure, operands, plan, mask is not None)
+        observe(
+            fn, plan, params, batches, look, "calibrating", progress, not balanced, caches, mask
+        )
 
+    @functools.cache
     def choose(seen: Summary, format: Format) -> Range:
         if method == "mse":
             return seen.least_squares(format)
@@ -157,6 +181,7 @@ def calibrate(
         before = statics[name].static if name in statics else Static()
         after = dataclasses.replace(before, **{("lhs", "rhs")[side]: grid})
         statics[name] = SiteStatic(after, operand.layers)
+    _warn_of_underflow(operands, choose)
     if idle:
         warn(
             f"The sites {some(list(dict.fromkeys(idle)))} never ran, or saw only zeros, so their "

@@ -5,6 +5,9 @@ With `H = XᵀX` of the inputs and `E` the rounding error, the products' squared
 `Σⱼ Dⱼ ‖Eⱼ + Σᵢ₌₀..ⱼ₋₁ Eᵢ Uᵢⱼ‖²`, so column j is rounded after adding the inner sum to it. This is
 GPTQ (Frantar et al., 2022) in a form that inverts nothing.
 
+Where the inputs `X̃` of the quantized model have drifted from the native `X`, the weight first moves
+to the least-squares solution of `X̃ W̃ᵀ = X Wᵀ`. Rounding that is the same problem as above.
+
 Scales are fitted before any column is rounded. Columns can therefore go in any order, and the
 result is an ordinary array of its format.
 """
@@ -37,6 +40,30 @@ class Options:
     ordered: bool
     clip: bool
     damping: float
+
+
+@dataclasses.dataclass
+class Inputs:
+    """What one matrix, of shape (batch, rows, K), has been multiplied with.
+
+    Attributes:
+        hessian: `XᵀX / unit²`, as (batch, K, K). The unit keeps the squares within range.
+        peaks: The largest magnitude of each column, as (batch, 1, K).
+        drift: `W (X_native − X)ᵀ X / unit²` over each half of the inputs, as (batch, 2, rows, K).
+    """
+
+    hessian: Any
+    peaks: Any
+    unit: float
+    drift: Any = None
+
+    def add(self, other: "Inputs") -> None:
+        if other.unit > self.unit:
+            self.hessian *= (self.unit / other.unit) ** 2
+            self.unit = other.unit
+        ratio = (other.unit / self.unit) ** 2
+        self.hessian += other.hessian if ratio == 1 else other.hessian * ratio
+        self.peaks = np.maximum(self.peaks, other.peaks)
 
 
 def _block_sums(x: jax.Array, block: Block) -> jax.Array:
@@ -103,6 +130,20 @@ def _factor(hessian: jax.Array, damping: float) -> jax.Array:
     return lax.while_loop(failed, attempt, (first, 0 * eye))[1]
 
 
+def _correction(upper: jax.Array, drift: jax.Array) -> jax.Array:
+    """What to add to the weight, as (rows, K), for inputs with `H = upper upperᵀ`.
+
+    With few inputs for each column, most of the least-squares solution is noise. So each of its
+    whitened columns is shrunk to the share on which the two halves of the inputs agree.
+    """
+    solve = functools.partial(lax.linalg.triangular_solve, upper, left_side=True)
+    a, b = jnp.split(solve(drift.reshape(-1, len(upper)).T), 2, 1)
+    peak = jnp.maximum(jnp.abs(a + b).max(), jnp.finfo(a.dtype).tiny)
+    agreed, whole = (((x / peak) * (y / peak)).sum(1) for x, y in ((4 * a, b), (a + b, a + b)))
+    share = jnp.clip(agreed / jnp.where(whole > 0, whole, 1), 0, 1)
+    return solve((a + b) * share[:, None], transpose_a=True).T
+
+
 def _in_turn(
     w: jax.Array, feedback: jax.Array, order: jax.Array, format: Format, grid_of: Any
 ) -> jax.Array:
@@ -131,19 +172,23 @@ def _in_turn(
 
 
 def compensate(
-    w: jax.Array, hessian: jax.Array, format: Format, given: Grid, options: Options
+    w: jax.Array, hessian: jax.Array, drift: Any, format: Format, given: Grid, options: Options
 ) -> tuple[jax.Array, Grid]:
-    """The codes and grid of `w`, of shape (rows, K), for inputs whose `XᵀX` is `hessian`."""
+    """The codes and grid of `w`, of shape (rows, K), with the statistics of `Inputs`."""
     if format.permuted:
         order = jnp.argsort(-jnp.diagonal(hessian)) if given.order is None else given.order[0]
         order, plain = order.astype(jnp.int32), dataclasses.replace(format, permuted=False)
         given = dataclasses.replace(given, order=None)
-        codes, grid = compensate(w[:, order], hessian[order][:, order], plain, given, options)
+        hessian, drift = hessian[order][:, order], None if drift is None else drift[..., order]
+        codes, grid = compensate(w[:, order], hessian, drift, plain, given, options)
         return codes, dataclasses.replace(grid, order=order[None])
     level = jnp.diagonal(hessian).mean()
-    hessian = (hessian / jnp.where(level > 0, level, 1)).astype(w.dtype)
+    level = jnp.where(level > 0, level, 1)
+    hessian = (hessian / level).astype(w.dtype)
     order = jnp.argsort(-jnp.diagonal(hessian)) if options.ordered else jnp.arange(len(hessian))
     back, upper = jnp.argsort(order), _factor(hessian[order][:, order], options.damping)
+    if drift is not None:
+        w = w + _correction(upper, (drift[..., order] / level).astype(w.dtype))[:, back]
     roots = jnp.diagonal(upper)
     # What a column's rounding costs once later columns have made up for it is Dⱼ, not Hⱼⱼ.
     importance = jnp.square(roots)[back]

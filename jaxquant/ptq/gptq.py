@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import progress as bars
-from jaxquant.formats import Grid, QArray, Vectors, transforms
+from jaxquant.formats import Grid, QArray, Vectors, shards, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
@@ -24,46 +24,26 @@ from jaxquant.formats.static import Static
 from jaxquant.interpreter import Found, Product
 from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.notices import warn
-from jaxquant.plan import Precision
-from jaxquant.ptq.compensation import Options, compensate
+from jaxquant.plan import Plan, Precision
+from jaxquant.ptq.balances import find_balances
+from jaxquant.ptq.columns import floored
+from jaxquant.ptq.compensation import Inputs, Options, compensate
+from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
+from jaxquant.ptq.sequential import Part, Sweep
+from jaxquant.ptq.simulation import Basis, part_of
 from jaxquant.ptq.uses import Index, Weight, find_weights
 from jaxquant.ptq.weights import completed
 from jaxquant.replacer import some
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated
 
-# A leaf's position among the parameters, and an entry of its stack.
-Part = tuple[int, Index]
-
-
-@dataclasses.dataclass
-class _Inputs:
-    """What one part has been multiplied with.
-
-    Attributes:
-        hessian: `XᵀX / unit²`, as (batch, K, K). The unit keeps the squares within range.
-        peaks: The largest magnitude of each column, as (batch, 1, K).
-    """
-
-    hessian: np.ndarray
-    peaks: np.ndarray
-    unit: float
-
-    def add(self, other: "_Inputs") -> None:
-        if other.unit > self.unit:
-            self.hessian *= (self.unit / other.unit) ** 2
-            self.unit = other.unit
-        ratio = (other.unit / self.unit) ** 2
-        self.hessian += other.hessian if ratio == 1 else other.hessian * ratio
-        self.peaks = np.maximum(self.peaks, other.peaks)
-
 
 class _Gatherer:
     """A `Look` that sums the inputs of some parts, over all sites that take them."""
 
     def __init__(self, weights: dict[int, Weight], parts: Sequence[Part]) -> None:
-        self.weights, self.inputs = weights, dict[Part, _Inputs]()
+        self.weights, self.inputs = weights, dict[Part, Inputs]()
         self.wanted = {leaf: np.zeros(weights[leaf].layout.stored[:-3], bool) for leaf, _ in parts}
         for leaf, index in parts:
             self.wanted[leaf][index] = True
@@ -103,9 +83,9 @@ class _Gatherer:
         if not peaks.any():
             return
         if (leaf, index) in self.inputs:
-            self.inputs[leaf, index].add(_Inputs(hessian, peaks, float(unit)))
+            self.inputs[leaf, index].add(Inputs(hessian, peaks, float(unit)))
         else:
-            self.inputs[leaf, index] = _Inputs(hessian.copy(), peaks.copy(), float(unit))
+            self.inputs[leaf, index] = Inputs(hessian.copy(), peaks.copy(), float(unit))
 
 
 def _compensable(weight: Weight) -> bool:
@@ -114,19 +94,18 @@ def _compensable(weight: Weight) -> bool:
     return format is not None and not isinstance(format.element, Vectors)
 
 
-def _passes(weights: dict[int, Weight], memory: float) -> list[list[Part]]:
+def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) -> list[list[Part]]:
     """Deals the parts into groups whose statistics fit in `memory` bytes, or hold one part."""
     groups: list[list[Part]] = []
     used = math.inf
-    for leaf, weight in weights.items():
-        *stack, batch, _, k = weight.layout.stored
-        size = 4 * batch * k * k * _compensable(weight)
-        for index in np.ndindex(*stack):
-            if not groups or (used and used + size > memory):
-                groups.append([])
-                used = 0
-            groups[-1].append((leaf, index))
-            used += size
+    for leaf, index in parts:
+        *_, batch, _, k = weights[leaf].layout.stored
+        size = 4 * batch * k * k * _compensable(weights[leaf])
+        if not groups or (used and used + size > memory):
+            groups.append([])
+            used = 0
+        groups[-1].append((leaf, index))
+        used += size
     return groups
 
 
@@ -137,6 +116,7 @@ def _compensated(
     options: Options,
     matrix: jax.Array,
     hessian: jax.Array,
+    drift: jax.Array | None,
     given: Grid,
     balance: jax.Array | None,
 ) -> QArray:
@@ -146,20 +126,25 @@ def _compensated(
     if balance is not None:
         balance = jnp.broadcast_to(balance, (len(matrix), 1, matrix.shape[2]))
         factor, other = (transforms.factor_of(balance, s) for s in (side, 1 - side))
-        other = other / other.max(-1, keepdims=True)
+        top = other.max(-1, keepdims=True)
+        other, drift = other / top, None if drift is None else drift / top[:, None]
     w = transforms.transformed(matrix, factor, scheme.rotate)
     for _ in range(2 * (scheme.smooth or scheme.rotate)):
         hessian = transforms.transformed(hessian, other, scheme.rotate).swapaxes(1, 2)
+    if drift is not None:
+        drift = transforms.transformed(
+            drift, None if other is None else other[:, None], scheme.rotate
+        )
     given = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(w), *x.shape[1:])), given)
     codes, grid = lax.map(
-        lambda x: compensate(x[0], x[1], format, x[2], options), (w, hessian, given)
+        lambda x: compensate(x[0], x[1], x[2], format, x[3], options), (w, hessian, drift, given)
     )
     result = assemble(codes, format, grid, Layout.identity(matrix.shape), matrix.dtype)
     return dataclasses.replace(result, balance=factor, rotated=scheme.rotate)
 
 
 def _prepare(
-    weight: Weight, matrix: jax.Array, static: Static, inputs: _Inputs | None, options: Options
+    weight: Weight, matrix: jax.Array, static: Static, inputs: Inputs | None, options: Options
 ) -> Any:
     scheme: Any = weight.scheme
     if not _compensable(weight):
@@ -168,13 +153,35 @@ def _prepare(
         raise ValueError("it holds NaN or infinity.")
     batch, _, k = matrix.shape
     if inputs is None:  # Without statistics, every column counts alike.
-        inputs = _Inputs(np.zeros((batch, k, k), np.float32), np.ones((batch, 1, k), np.float32), 1)
+        inputs = Inputs(np.zeros((batch, k, k), np.float32), np.ones((batch, 1, k), np.float32), 1)
     balance = static.balance if scheme.smooth else None
     if scheme.smooth and balance is None:
-        peaks: list[Any] = [inputs.peaks, transforms.column_peaks(matrix)]
+        own = transforms.column_peaks(matrix)
+        peaks = [floored(inputs.peaks, own).astype(own.dtype), own]
         balance = transforms.balance_for(peaks[1 - weight.side], peaks[weight.side])
     given = checked(static.grid(weight.side) or Grid(), scheme.formats[weight.side], matrix.shape)
-    return _compensated(scheme, weight.side, options, matrix, inputs.hessian, given, balance)
+    statistics = inputs.hessian, inputs.drift
+    return _compensated(scheme, weight.side, options, matrix, *statistics, given, balance)
+
+
+def _unbalanced(plan: Plan, weight: Weight) -> bool:
+    """Whether it is smoothed, and some part has no balance in the plan."""
+    statics = (weight.static(plan, index) for index in np.ndindex(*weight.layout.stored[:-3]))
+    return weight.precision.smooth and any(s is None or s.balance is None for s in statics)
+
+
+def _basis(plan: Plan, leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
+    """The transforms of a weight, whose parts are `done` or have their balances in the plan."""
+    *stack, batch, _, k = weight.layout.stored
+
+    def factor(index: Index) -> Any:
+        if (leaf, index) in done:
+            return done[leaf, index].balance
+        own = transforms.factor_of(weight.static(plan, index).balance, weight.side)
+        return jnp.broadcast_to(own, (batch, 1, k))
+
+    smooth, rotate = weight.precision.smooth, weight.precision.rotate
+    return Basis(jnp.stack(list(map(factor, np.ndindex(*stack)))) if smooth else None, rotate)
 
 
 def gptq(
@@ -183,6 +190,8 @@ def gptq(
     params: Any,
     batches: Iterable[Batch],
     *,
+    sequential: bool = False,
+    mask: Mask | None = None,
     ordered: bool = True,
     clip: bool = True,
     damping: float = 0.01,
@@ -200,6 +209,9 @@ def gptq(
         params: A pytree of weights. It is left as it is.
         batches: Tuples of the other arguments, of any shapes. An iterator is kept in memory only
             if it must be read more than once.
+        sequential: Whether each layer sees the inputs of the quantized layers before it, and makes
+            up for their error too. One layer's values are then held for all batches at once.
+        mask: As in `calibrate`.
         ordered: Whether to round first the columns whose inputs are largest.
         clip: Whether to search, block by block, for a better scale than the one that clips nothing.
         damping: The share of their mean that is added to the inputs' squares. It grows by itself
@@ -225,36 +237,64 @@ def gptq(
     stream = each_batch(batches)
     first = next(stream)
     weights = find_weights(fn, plan, params, *first)
-    passes = _passes(weights, memory)
+    parts = [(i, at) for i, w in weights.items() for at in np.ndindex(*w.layout.stored[:-3])]
+    unbalanced = any(_unbalanced(plan, weight) for weight in weights.values())
     if isinstance(batches, Iterator):
         batches = itertools.chain([first], stream)
-        batches = replayable(batches) if len(passes) > 1 else batches
+        again = sequential or unbalanced or len(_passes(weights, parts, memory)) > 1
+        batches = replayable(batches) if again else batches
+    # The weights keep these balances, so the function needs only its own plan afterwards.
+    if unbalanced:
+        found = find_balances(fn, plan, params, batches, progress, mask=mask)
+        own = {use.name for w in weights.values() if _unbalanced(plan, w) for use in w.uses}
+        new = {name: found[name] for name in own & found.keys() - plan.statics.keys()}
+        plan = plan.with_statics({**plan.statics, **new})
 
     leaves, tree = jax.tree.flatten(params, is_prepared)
-    matrices = {leaf: weight.parts(leaves[leaf]) for leaf, weight in weights.items()}
-    done: dict[int, list[Any]] = {leaf: [] for leaf in weights}
+    done: dict[Part, Any] = {}
     unseen = []
-    with bars.bar("rounding", sum(map(len, passes)), progress) as advance:
-        for group in passes:
+
+    def finish(part: Part, inputs: Inputs | None) -> None:
+        weight, index = weights[part[0]], part[1]
+        if inputs is None and _compensable(weight):
+            unseen.append(label(weight.key, index))
+        matrix, static = part_of(weight, leaves[part[0]], index), weight.static(plan, index)
+        try:
+            result = _prepare(weight, matrix, static or Static(), inputs, options)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
+            ) from None
+        done[part] = jax.block_until_ready(result)
+        advance()
+
+    with bars.bar("rounding", len(parts), progress) as advance:
+        swept = {i: w for i, w in weights.items() if sequential and _compensable(w)}
+        later = [i for i, weight in swept.items() if not _unbalanced(plan, weight)]
+        sweep = (
+            Sweep(fn, plan, params, swept, later, list(each_batch(batches)), mask)
+            if later
+            else None
+        )
+        reached = set(sweep.order if sweep else ())
+        for group in _passes(weights, (part for part in parts if part not in reached), memory):
             gatherer = _Gatherer(weights, [p for p in group if _compensable(weights[p[0]])])
             if gatherer.wanted:
-                observe(fn, plan, params, batches, gatherer, "gathering", progress)
-            for leaf, index in group:
-                weight, inputs = weights[leaf], gatherer.inputs.pop((leaf, index), None)
-                if inputs is None and _compensable(weight):
-                    unseen.append(label(weight.key, index))
-                try:
-                    static = weight.static(plan, index) or Static()
-                    part = _prepare(weight, next(matrices[leaf])[1], static, inputs, options)
-                except ValueError as error:
-                    raise ValueError(
-                        f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
-                    ) from None
-                done[leaf].append(jax.block_until_ready(part))
-                if len(done[leaf]) == math.prod(weight.layout.stored[:-3]):
-                    leaves[leaf] = weight.assemble(done.pop(leaf))
-                    del matrices[leaf]
-                advance()
+                observe(fn, plan, params, batches, gatherer, "gathering", progress, mask=mask)
+            for part in group:
+                finish(part, gatherer.inputs.pop(part, None))
+        if sweep:
+            bases = {leaf: _basis(plan, leaf, weight, done) for leaf, weight in swept.items()}
+            for part, inputs in sweep.inputs(bases, done):
+                finish(part, inputs)
+    for leaf, weight in weights.items():
+        whole = weight.assemble(
+            [done.pop((leaf, i)) for i in np.ndindex(*weight.layout.stored[:-3])]
+        )
+        sharding = shards.sharding_of(leaves[leaf])
+        leaves[leaf] = (
+            jax.device_put(whole, shards.stored_shardings(whole, sharding)) if sharding else whole
+        )
     if unseen:
         warn(
             f"No batch brought anything but zeros to the weights {some(unseen)}, so their errors "

@@ -11,26 +11,44 @@ of the batches does not matter, and each is at most 2**-7 of its values wide.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats import Format, Offset, Scale, blocks, codec
+from jaxquant.formats import Format, Offset, Scale, Vectors, blocks, codec
 
 Range = tuple[float, float]
 
 _HALF = 2**15  # Bins for each sign.
+_FINITE = 0x7F7F  # Bins whose upper edge is.
 # Least squares looks at this many bins below the peak: 24 binades, all that float32 resolves.
 _WINDOW = 24 * 128
 _SHRINKS = np.exp2(-np.arange(256) / 24).astype(np.float32)
 
 
-def summarize(x: jax.Array, block: int | None, histogram: bool) -> tuple[jax.Array, ...]:
-    """The least and greatest value in each block of the last axis, and perhaps the histogram."""
+def has_static_scale(format: Format | None) -> bool:
+    """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
+    if format is None or format.scale is None or isinstance(format.element, Vectors):
+        return False
+    return format.scale.dtype != "e8m0" or format.scale.block[-1] is None
+
+
+def summarize(
+    x: jax.Array, block: int | None, histogram: bool, keep: Any = True
+) -> tuple[jax.Array, ...]:
+    """The least and greatest value in each block of the last axis, and perhaps the histogram.
+
+    Entries that are not to `keep` must be zeros.
+    """
     x = x.astype(jnp.float32).reshape(-1, x.shape[-1])
-    low, high = (blocks.reduce(f, f(x, 0)[None], (1, block))[0] for f in (jnp.min, jnp.max))
+    keep = keep if keep is True else keep.reshape(x.shape)
+    low, high = (
+        blocks.reduce(f, f(jnp.where(keep, x, end), 0)[None], (1, block))[0]
+        for f, end in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
+    )
     if not histogram:
         return low, high
     bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).ravel()
@@ -56,6 +74,8 @@ class Summary:
         self.counts = np.zeros((2, 1), np.int64)
 
     def add(self, low: np.ndarray, high: np.ndarray, counts: np.ndarray | None = None) -> None:
+        if (low > high).all():  # Nothing was kept.
+            return
         lows, highs = [self.low, low], [self.high, high]
         if self.low.shape == low.shape:
             self.low, self.high = np.minimum(*lows), np.maximum(*highs)
@@ -83,6 +103,15 @@ class Summary:
         bound, (low, high) = float(_edges(np.array([last + 1]))[0]), self.extremes
         return max(low, -bound), min(high, bound)
 
+    def underflow(self, format: Format, bounds: Range) -> float:
+        """The share of the values that are not zero which a grid for `bounds` rounds to zero."""
+        plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
+        middles = (_edges(np.arange(_FINITE)) + _edges(np.arange(1, _FINITE + 1))) / 2
+        lost = _vanishes(plain, np.stack([middles, -middles]).astype(np.float32), *bounds)
+        return float(
+            (self.counts[:, :_FINITE] * np.asarray(lost)).sum() / max(self.counts.sum(), 1)
+        )
+
     def least_squares(self, format: Format) -> Range:
         """The range with the least squared error, of rounding and clipping together."""
         (low, high), peak = self.extremes, self.peak
@@ -105,6 +134,12 @@ class Summary:
             start, end = best(np.array(start), start + (high - start) * _SHRINKS)
             start, end = best(end - (end - low) * _SHRINKS, np.array(end))
         return start, end
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _vanishes(format: Format, values: jax.Array, low: float, high: float) -> jax.Array:
+    grid = codec.grid_for_range(format, jnp.full((1, 1), low), jnp.full((1, 1), high))
+    return codec.encode(values, format, grid) == codec.encode(0 * values, format, grid)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -13,7 +13,9 @@ from jax import lax
 from jaxquant import progress
 from jaxquant.interpreter import Found, Multiply, Product, Value, compat, interpret, staged
 from jaxquant.interpreter.leaves import is_array
+from jaxquant.layers import by_layer
 from jaxquant.plan import Plan
+from jaxquant.ptq import masks
 from jaxquant.replacer import Replacer, decide, where
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -27,6 +29,15 @@ _RECEIVING = threading.Lock()
 def compiled(fn: Callable[..., Any]) -> Any:
     """`jax.jit`, with all but arrays static. A function that `fn` interprets donates nothing."""
     return staged(fn, lambda traced, args, kwargs: traced(*args, **kwargs))
+
+
+def signature(tree: Any) -> Any:
+    """What must be equal for one trace to serve two calls whose leaves are all still alive."""
+    leaves, structure = jax.tree.flatten(tree)
+    plain = (bool, int, float, str)
+    return structure, *(
+        jax.typeof(x) if is_array(x) else repr(x) if type(x) in plain else id(x) for x in leaves
+    )
 
 
 def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -95,8 +106,8 @@ Look = Callable[[Found, Product, QuantizedScheme], bool]
 class _Observer:
     """A `Handler` that changes no result, and notes where operands are not finite."""
 
-    def __init__(self, plan: Plan, look: Look) -> None:
-        self.plan, self.look = plan, look
+    def __init__(self, plan: Plan, look: Look, masked: bool) -> None:
+        self.plan, self.look, self.masked = plan, look, masked
         self.positions: dict[Any, int] = {}
         self.spoiled: dict[tuple[Any, ...], str] = {}
 
@@ -108,7 +119,8 @@ class _Observer:
         return functools.partial(self._multiply, found, scheme)
 
     def _multiply(self, found: Found, scheme: QuantizedScheme, product: Product) -> jax.Array:
-        whole = unsharded(product)
+        product = masks.by_whole_windows(found, product) if self.masked else product
+        whole = unsharded(masks.without_padding(found, product) if self.masked else product)
         if all(x.size for x in whole.arrays) and self.look(found, whole, scheme):
             own = self.positions.setdefault(found.name, len(self.positions))
             outer = self.positions.setdefault(id(found.loops[0]), own) if found.loops else own
@@ -134,6 +146,7 @@ def observe(
     shown: bool,
     warn: bool = False,
     leaving: Any = None,
+    mask: masks.Mask | None = None,
 ) -> None:
     """Runs `fn(params, *batch)` natively for each batch, as far as `look` needs it.
 
@@ -147,11 +160,12 @@ def observe(
         shown: Whether to show the bar.
         warn: Whether to warn of patterns that match nothing.
         leaving: Is shown the caches that `fn` writes, as in `interpret`.
+        mask: As in `calibrate`. `look` sees zeros where it is false.
 
     Raises:
         ValueError: Naming the first site whose operand is not finite.
     """
-    observer = _Observer(plan, look)
+    observer = _Observer(plan, look, mask is not None)
 
     def run(*args: Any) -> None:
         listing = Replacer(plan)
@@ -160,15 +174,26 @@ def observe(
             listing(found)
             return observer(found)
 
-        interpret(fn, args, {}, handler, plan.weights, follow_weights=True, leaving=leaving)
+        interpret(
+            fn,
+            args,
+            {},
+            by_layer(plan, handler),
+            plan.weights,
+            follow_weights=True,
+            leaving=leaving,
+        )
         if warn:
             listing.warn_of_idle_patterns()
 
-    step = compiled(run)
+    step = compiled(
+        lambda params, keep, batch: masks.following(functools.partial(run, params), keep, batch)
+    )
     with progress.bar(title, len(batches) if isinstance(batches, Sized) else None, shown) as done:
         for number, batch in enumerate(each_batch(batches)):
+            keep = masks.mask_of(mask, batch)
             try:
-                step(params, *batch)
+                step(params, keep, batch)
             except (TypeError, ValueError) as error:
                 error.add_note(f"This was in fn(params, *batch), for batch {number}.")
                 raise

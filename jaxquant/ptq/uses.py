@@ -14,6 +14,7 @@ from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
 from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
+from jaxquant.layers import by_layer
 from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
@@ -170,7 +171,11 @@ def find_weights(
         "watcher": leftovers,
     }
     trace_only(
-        fn, functools.partial(interpret, handler=handler, **options), params, *args, **kwargs
+        fn,
+        functools.partial(interpret, handler=by_layer(plan, handler), **options),
+        params,
+        *args,
+        **kwargs,
     )
     replacer.warn_of_idle_patterns()
     conflicts |= native.keys() & weights.keys()

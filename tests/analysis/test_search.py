@@ -1,5 +1,6 @@
 """The search, against running its answer and against trying every alternative."""
 
+import functools
 import itertools
 import warnings
 
@@ -11,7 +12,8 @@ import pytest
 from hypothesis import strategies
 
 import jaxquant as jq
-from jaxquant.analysis import harm, ladder
+from jaxquant.analysis import harm
+from jaxquant.analysis.mixes import rules_for
 
 
 def normal(*shape, seed=0):
@@ -141,7 +143,7 @@ def test_rules_give_each_site_its_own_precision_whatever_its_name(sites):
     for path, bits in sites:
         seen.append(path)
         wanted[path, path if seen.count(path) == 1 else f"{path}#{seen.count(path)}"] = f"int{bits}"
-    plan = jq.Plan(ladder.rules_for(wanted))
+    plan = jq.Plan(rules_for(wanted))
     assert {site: str(plan.precision_at(*site)) for site in wanted} == wanted
 
 
@@ -167,3 +169,28 @@ def test_bad_arguments(options, error, message):
     usual = {"batches": [(X,)], "candidates": ["int8"], "tolerance": 0.1}
     with pytest.raises(error, match=message):
         jq.search_precision(layer, THREE, **usual | options)
+
+
+@pytest.mark.parametrize("room", [420, pytest.param(800, marks=pytest.mark.slow)])
+def test_it_finds_the_most_accurate_of_all_mixes_that_fit(room):
+    def outcome(bits):
+        weights = {name: rounded(THREE[name], 0, n) for name, n in zip("abc", bits, strict=True)}
+        return relative(three(weights, X), three(THREE, X))
+
+    size = {4: 64 + 32, 8: 128 + 32, 32: 512}
+    mixes = [bits for bits in itertools.product(size, repeat=3) if sum(map(size.get, bits)) <= room]
+    plan = jq.search_precision(
+        three, THREE, [(X,)], candidates=["w=int8", "w=int4"], max_bytes=room
+    )
+    found = tuple(site.precision.parameter or 32 for site in jq.contractions(three, plan, THREE, X))
+    assert found == min(mixes, key=outcome)
+    assert jq.sizes(jq.quantize_weights(three, plan, THREE, X)).nbytes == sum(map(size.get, found))
+
+
+def test_a_size_that_cannot_be_met_and_one_that_needs_nothing():
+    search = functools.partial(jq.search_precision, three, THREE, [(X,)], candidates=["w=int4"])
+    with pytest.raises(ValueError, match="at least 288 bytes"):
+        search(max_bytes=287)
+    with pytest.raises(TypeError, match="needs a tolerance=, a max_bytes="):
+        search()
+    assert search(max_bytes=3 * 512) == jq.Plan("native")

@@ -19,7 +19,7 @@ LAYERS = [
     ["interpreter", "schemes"],
     ["precision"],
     ["plan", "sites"],
-    ["primitive", "stored"],
+    ["layers", "primitive", "stored"],
     ["thresholds"],
     ["factorizations"],
     ["replacer"],

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 import weakref
 
 import jax
@@ -160,8 +161,6 @@ def test_a_calibrated_balance_is_folded_into_prepared_weights(method):
     spread = np.where(np.arange(64) % 16, 1, 1000).astype(np.float32)
     params, x = {"w": normal(64, 8) / spread[:, None]}, normal(32, 64, seed=1) * spread
     plan = jq.calibrate(layer, "int8+smooth", params, iter([(x,)]), method=method)
-    expected = np.sqrt(np.abs(x).max(0) / np.abs(params["w"]).max(1))
-    np.testing.assert_allclose(plan.statics[":w"].static.balance, expected, rtol=1e-5)
     assert (grid(plan) is None) == (method == "dynamic")
 
     def error(plan):
@@ -176,10 +175,14 @@ def test_sites_that_share_a_weight_share_its_balance():
     def twice(p, x):
         return x @ p["w"] + (x[:, ::-1] @ p["w"])
 
-    x = np.array([[1, 4, 9, 16]], np.float32)
-    plan = jq.calibrate(twice, "int8+smooth", ONES, [(x,)])
-    for name in (":w", ":w#2"):
-        np.testing.assert_allclose(plan.statics[name].static.balance, [4, 3, 3, 4], rtol=1e-6)
+    def balances(fn, x):
+        plan = jq.calibrate(fn, "int8+smooth", {"w": normal(4, 2)}, [(x,)], method="dynamic")
+        return [entry.static.balance for entry in plan.statics.values()]
+
+    x = normal(64, 4) * np.float32([1, 1, 1, 100])
+    together = balances(layer, np.vstack([x, x[:, ::-1]]))
+    np.testing.assert_allclose(balances(twice, x), together * 2, rtol=1e-6)
+    assert not np.allclose(balances(layer, x), together), "inputs are too easy"
 
 
 def test_sharded_batches():
@@ -216,3 +219,47 @@ def test_nothing_to_calibrate_warns(spec):
 def test_bad_arguments(batches, options, error, message):
     with pytest.raises(error, match=message):
         jq.calibrate(layer, "int8", ONES, batches, **options)
+
+
+def relative_error(plan, params, x):
+    y = jq.with_precision(plan)(layer)(params, x)
+    return np.linalg.norm(y - x @ params["w"]) / np.linalg.norm(x @ params["w"])
+
+
+@pytest.mark.parametrize("method", ["minmax", "dynamic"])
+def test_a_channel_that_calibration_barely_saw(method):
+    params, x = {"w": normal(64, 8)}, normal(32, 64, seed=1)
+    quiet = x * np.where(np.arange(64) == 3, 1e-6, 1).astype(np.float32)
+    plan = jq.calibrate(layer, "int8+smooth", params, [(quiet,)], method=method)
+    assert relative_error(plan, params, x) < 2 * relative_error("int8", params, x)
+
+
+@pytest.mark.slow
+def test_the_balance_of_weights_alone_is_near_the_best_of_awqs_grid():
+    w, x = normal(64, 8), normal(256, 64, seed=1) * np.where(np.arange(64) % 16, 1, 30).astype("f4")
+
+    def awq(power):
+        balance = np.abs(x).mean(0)[:, None] ** power
+        step = np.abs(w * balance).max(0) / 7
+        rounded = np.rint(w * balance / step) * step / balance
+        return np.linalg.norm(x @ (rounded - w)) / np.linalg.norm(x @ w)
+
+    plan = jq.calibrate(layer, "w=int4+smooth", {"w": w}, [(x,)], method="dynamic")
+    # Its powers are 0.25 apart, so the nearest misses the best balance by 30 ** 0.125.
+    best = min(map(awq, np.linspace(0, 1, 21)))
+    assert relative_error(plan, {"w": w}, x) < best * 30**0.125 < awq(0)
+
+
+def test_a_range_that_rounds_most_entries_to_zero_warns():
+    x = np.ones((10, 4), np.float32)
+    x[0] = 255
+    with pytest.warns(UserWarning, match=r"':w' round most entries to zero, up to 90%.*\+smooth"):
+        jq.calibrate(layer, "int8", ONES, [(x,)])
+    x[0] = 253  # 1 is now above half a step.
+    with warnings.catch_warnings(action="error"):
+        jq.calibrate(layer, "int8", ONES, [(x,)])
+
+
+def test_the_listing_says_that_a_dynamic_balance_couples_rows():
+    (site,) = jq.contractions(layer, "int8+smooth", ONES, np.ones((3, 4), np.float32))
+    assert "rows are coupled" in site.note and "jq.calibrate" in site.note

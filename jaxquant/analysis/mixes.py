@@ -57,7 +57,7 @@ def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
     return alone + [members for members in roles.values() if members]
 
 
-def climb(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
+def upgrades(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
     """The cheapest choice for each unit, and steps (unit, choice), the best value for cost first.
 
     Both arrays are (units, choices), and harms add up. Each unit's steps end at its last choice.

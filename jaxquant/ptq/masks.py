@@ -1,0 +1,251 @@
+"""Follows a mask over a batch's positions through a function, to the operands of each site.
+
+Beside each value that comes from the batch runs a boolean array of its shape, false where it
+belongs to a position that is left out. Steps that move entries move it too. An entry is kept if
+all entries that it is computed from are; but a sum is kept if any of its terms is, since that is
+how attention and pooling look past padding.
+
+    >>> x, keep = jnp.ones((2, 2)), jnp.array([True, False])
+    >>> following(lambda x: kept(jnp.exp(x).T.ravel()), keep, (x,)).tolist()
+    [True, False, True, False]
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jaxquant.contraction import Contraction
+from jaxquant.interpreter import REPLACEMENT, Found, Product, Value, compat
+from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter.leaves import is_array, split
+from jaxquant.interpreter.origins import CALLS
+from jaxquant.notices import brief, warn
+
+Mask = Callable[..., Any]
+
+
+def _everything(x: Any) -> jax.Array:
+    return jnp.ones_like(x, bool)
+
+
+_kept_p, _only_p = core.Primitive("jaxquant_kept"), core.Primitive("jaxquant_only")
+_kept_p.def_abstract_eval(lambda x: x.update(dtype=np.dtype(bool), weak_type=False))
+_only_p.def_abstract_eval(lambda x, keep: x)
+mlir.register_lowering(_kept_p, mlir.lower_fun(_everything, multiple_results=False))
+mlir.register_lowering(_only_p, lambda ctx, x, keep: [x])
+
+
+def kept(x: jax.Array) -> jax.Array:
+    """Inside `following`, which entries of `x` are kept."""
+    return _kept_p.bind(x)
+
+
+def _fits(keep: Any, leaf: Any) -> bool:
+    if not is_array(leaf) or leaf.ndim < keep.ndim:
+        return False
+    return all(n in (1, m) for n, m in zip(keep.shape, leaf.shape, strict=False))
+
+
+def mask_of(mask: Mask | None, batch: Sequence[Any]) -> Any:
+    """What the user's `mask` says of one batch, checked; None if there is no mask."""
+    if mask is None:
+        return None
+    if not callable(mask):
+        raise TypeError(
+            f"mask must be a function of a batch's arguments, such as `lambda tokens: tokens != 0`"
+            f", but got {brief(mask)}."
+        )
+    keep = mask(*batch)
+    keep = keep if isinstance(keep, jax.Array) else np.asarray(keep)
+    if keep.dtype != bool:
+        raise TypeError(f"mask must return booleans, but returned {keep.dtype}. Compare with != 0.")
+    if not any(_fits(keep, leaf) for leaf in jax.tree.leaves(batch)):
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batch) if is_array(leaf)]
+        raise ValueError(
+            f"mask returned the shape {keep.shape}, but none of the batch's arrays begins with "
+            f"those axes: they have {shapes}. Give it a size of 1 for each axis that it skips."
+        )
+    return keep
+
+
+def by_whole_windows(found: Found, product: Product) -> Product:
+    """Inside `following`, the same product; but a convolution's window is kept whole or not."""
+    if found.primitive != "conv_general_dilated":
+        return product
+    x = product.lhs.array
+    keep = kept(x) & kept(x).all(product.contraction.contracted(0), keepdims=True)
+    return Product(Value(_only_p.bind(x, keep), product.lhs.trail), product.rhs, product.params)
+
+
+def without_padding(found: Found, product: Product) -> Product:
+    """Inside `following`, a product whose activations are zero where they are left out."""
+    lhs, rhs = (
+        value if is_weight else Value(jnp.where(kept(value.array), value.array, 0))
+        for value, is_weight in zip((product.lhs, product.rhs), found.weights, strict=True)
+    )
+    return Product(lhs, rhs, product.params)
+
+
+class _Masked(NamedTuple):
+    """A value and which of its entries are kept; None for all."""
+
+    x: Any
+    keep: Any = None
+
+    def full(self) -> Any:
+        return _everything(self.x) if self.keep is None else self.keep
+
+
+def following(fn: Callable[..., Any], keep: Any, batch: Sequence[Any]) -> Any:
+    """`fn(*batch)`, within which `kept` answers. Call it under a trace.
+
+    `keep` applies to each array of the batch that begins with its axes. None masks nothing.
+    """
+    if keep is None:
+        return fn(*batch)
+    (arrays, skeleton), results = split(tuple(batch)), []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, rest = split(fn(*skeleton.fill(arrays)))
+        results.append(rest)
+        return outputs
+
+    inputs = [_Masked(x, _spread(keep, x) if _fits(keep, x) else None) for x in arrays]
+    outputs = _run(Program.of(jax.make_jaxpr(flat)(*arrays)), inputs)
+    return results[0].fill([value.x for value in outputs])
+
+
+def _spread(leading: Any, x: Any) -> jax.Array:
+    return _everything(x) & jnp.expand_dims(leading, range(leading.ndim, x.ndim))
+
+
+def _run(program: Program, inputs: Sequence[_Masked]) -> list[_Masked]:
+    return program.evaluate(inputs, _apply, _Masked)
+
+
+def _apply(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
+    name, arrays = eqn.primitive.name, [value.x for value in operands]
+    if eqn.primitive is _kept_p:
+        return [_Masked(operands[0].full())]
+    if eqn.primitive is _only_p:
+        return [_Masked(*arrays)]
+    if all(value.keep is None for value in operands):
+        return list(map(_Masked, compat.bind(eqn, arrays)))
+    if name in _CONTROL:
+        return _CONTROL[name](eqn, operands)
+    body = next(compat.programs_in(eqn), None)
+    fitting = body and (len(body.in_avals), len(body.jaxpr.outvars))
+    if body and name in CALLS - {"shard_map"} and fitting == (len(arrays), len(eqn.outvars)):
+        return _run(body, operands)
+    if any(map(_asks, compat.programs_in(eqn))):
+        warn(f"The mask cannot follow values into {name}, so the sites in it see every position.")
+    results = compat.bind(eqn, arrays)
+    return list(map(_Masked, results, _keeps(eqn, operands, results)))
+
+
+def _asks(program: Program) -> bool:
+    eqns = program.jaxpr.eqns
+    return any(e.primitive is _kept_p or any(map(_asks, compat.programs_in(e))) for e in eqns)
+
+
+# How many of the first operands hold entries that are moved. The others are indices.
+_MOVING = dict.fromkeys(("reshape", "transpose", "squeeze", "broadcast_in_dim", "rev", "tile"), 1)
+_MOVING |= dict.fromkeys(("slice", "dynamic_slice", "split", "unstack", "reshard"), 1)
+_MOVING |= {"pad": 2, "dynamic_update_slice": 2, "concatenate": 2**31, "stack": 2**31}
+
+
+def _keeps(eqn: Any, operands: list[_Masked], results: list[Any]) -> list[Any]:
+    name, p, first = eqn.primitive.name, eqn.params, operands[0]
+    if name in _MOVING:
+        count = _MOVING[name]
+        return compat.bind(eqn, [v.full() if i < count else v.x for i, v in enumerate(operands)])
+    if name == "gather":
+        keep = compat.bind(eqn, [first.full(), operands[1].x], fill_value=True)[0]
+        return [keep & jnp.expand_dims(operands[1].full().all(-1), p["dimension_numbers"][0])]
+    if name == "dot_general":
+        c = Product(*(Value(v.x) for v in operands), p).contraction  # type: ignore[call-arg,arg-type]
+        return [_of_product(c, operands, results[0])]
+    if name == REPLACEMENT:
+        pair = [operands[p["call"].position(side)] for side in (0, 1)]
+        return [_of_product(p["call"].contraction, pair, results[0])]
+    if name == "conv_general_dilated":
+        dropped = [(~first.full()).astype(first.x.dtype), jnp.ones_like(operands[1].x)]
+        return [compat.bind(eqn, dropped)[0] < 0.5]
+    if name in ("reduce_window_max", "reduce_window_min", "reduce_window_sum"):
+        sign = -1.0 if name.endswith("min") else 1.0
+        return [sign * compat.bind(eqn, [jnp.where(first.keep, 0.0, sign)])[0] < 0.5]
+    if name.startswith(("reduce_", "argm")) and "axes" in p:
+        return [first.keep.any(p["axes"])]
+    if name == "optimization_barrier":
+        return [value.keep for value in operands]
+    return [_by_leading_axes(operands, y) for y in results]
+
+
+def _of_product(c: Contraction, operands: Sequence[_Masked], result: Any) -> jax.Array:
+    keep = _everything(result)
+    for side, value in enumerate(operands):
+        if value.keep is not None:
+            keep &= c.spread(value.keep.any(c.contracted(side), keepdims=True), side)
+    return keep
+
+
+def _by_leading_axes(operands: Sequence[_Masked], result: Any) -> Any:
+    """For elementwise steps, and for all others that keep the first axes in their places."""
+    if not isinstance(jax.typeof(result), jax.core.ShapedArray):
+        return None
+    keeps = []
+    for keep in (value.keep for value in operands if value.keep is not None):
+        pairs = enumerate(zip(keep.shape, jnp.shape(result), strict=False))
+        same = next((a for a, (n, m) in pairs if n not in (1, m)), min(keep.ndim, jnp.ndim(result)))
+        keeps.append(_spread(keep.any(tuple(range(same, keep.ndim))), result))
+    return functools.reduce(jnp.logical_and, keeps)
+
+
+def _carried(arrays: Sequence[Any], initial: Sequence[_Masked]) -> list[_Masked]:
+    """A loop's state keeps its first mask, so that one padded step does not drop all later ones."""
+    return [_Masked(x, value.keep) for x, value in zip(arrays, initial, strict=True)]
+
+
+def _scan(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
+    (start, count), body = compat.scan_counts(eqn), Program.of(eqn.params["jaxpr"])
+    initial = operands[start : start + count]
+
+    def step(carry: list[Any], xs: list[_Masked]) -> tuple[list[Any], list[_Masked]]:
+        results = _run(body, [*operands[:start], *_carried(carry, initial), *xs])
+        return [value.x for value in results[:count]], results[count:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, [v.x for v in initial], operands[start + count :], **options)
+    return _carried(carry, initial) + ys
+
+
+def _while(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
+    middle, start = eqn.params["cond_nconsts"], len(operands) - len(eqn.outvars)
+
+    def call(part: str, consts: list[_Masked], carry: list[Any]) -> list[Any]:
+        inputs = consts + _carried(carry, operands[start:])
+        return [value.x for value in _run(Program.of(eqn.params[f"{part}_jaxpr"]), inputs)]
+
+    carry = lax.while_loop(
+        lambda carry: call("cond", operands[:middle], carry)[0],
+        functools.partial(call, "body", operands[middle:start]),
+        [value.x for value in operands[start:]],
+    )
+    return _carried(carry, operands[start:])
+
+
+def _cond(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
+    def branch(param: Any) -> list[_Masked]:
+        return [_Masked(v.x, v.full()) for v in _run(Program.of(param), operands[1:])]
+
+    return lax.switch(operands[0].x, [functools.partial(branch, b) for b in eqn.params["branches"]])
+
+
+_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

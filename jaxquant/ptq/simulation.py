@@ -1,0 +1,131 @@
+"""The quantized function with floats in place of prepared weights.
+
+Floats can be replaced one layer at a time, and differentiated. The caller gives each such weight
+its rounded values. Here the activations that meet it are rounded, and multiplied natively.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats import Format, codec, shards, transforms
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.static import Static
+from jaxquant.interpreter import Found, Handler, Product, Value
+from jaxquant.layers import by_layer
+from jaxquant.plan import Plan
+from jaxquant.ptq import masks
+from jaxquant.ptq.uses import Index, Weight
+from jaxquant.replacer import Replacer, decide, static_at
+
+
+class Basis(NamedTuple):
+    """The transforms under which a weight is rounded, as in `QArray`."""
+
+    balance: Any
+    rotated: bool
+
+
+def without_sharding_rules(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:
+    """`fn`, with the compiler placing its steps. Its results are sharded as the arrays `like`."""
+    shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, like)
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=specs) if axes else fn
+
+
+def layer_layout(layout: Layout, rank: int) -> Layout | None:
+    """That of one entry of the first axis, if that axis is a stack of arrays with `rank` axes."""
+    first = Layout.identity(layout.shape).axes[:1]
+    if len(layout.axes) <= rank or layout.axes[:1] != first:
+        return None
+    return Layout(layout.shape[1:], layout.axes[1:])
+
+
+def part_of(weight: Weight, leaf: Any, index: Index) -> jax.Array:
+    """One of `weight.parts`, with no copy of the others where that can be, and on one device."""
+    if layout := layer_layout(weight.layout, 3):
+        return part_of(
+            dataclasses.replace(weight, layout=layout), entry_of(leaf, index[0]), index[1:]
+        )
+    whole = np.asarray(leaf) if shards.sharding_of(leaf) else leaf
+    return next(part for at, part in weight.parts(whole) if at == index)
+
+
+def entry_of(stack: Any, index: int) -> Any:
+    """`stack[index]`, also where that axis is sharded explicitly."""
+    sharding = jax.typeof(stack).sharding
+    if not (sharding.spec and sharding.spec[0]):
+        return stack[index]
+    return stack.at[index].get(out_sharding=sharding.update(spec=jax.P(*sharding.spec[1:])))
+
+
+def _rounded(
+    product: Product, side: int, format: Format, basis: Basis, static: Static
+) -> jax.Array:
+    """One side as its product sees it. Its derivative is that of the identity."""
+    c, x = product.contraction, product.arrays[side]
+
+    def rounded(x: jax.Array, balance: Any, static: Static) -> jax.Array:
+        factor = None if balance is None else transforms.reciprocal(balance)
+        y = static.saturated(transforms.transformed(c.matrix(x, side), factor, basis.rotated), side)
+        codes, grid = codec.fit_and_encode(y, format, static.grid(side))
+        y = codec.decode(codes, format, grid, c.k)
+        y = transforms.rotate(y, inverse=True) if basis.rotated else y
+        return c.from_matrix(y if balance is None else y * balance, side).astype(x.dtype)
+
+    frozen = lax.stop_gradient(x)
+    return without_sharding_rules(rounded, x)(frozen, basis.balance, static) + (x - frozen)
+
+
+def simulating(
+    plan: Plan,
+    bases: Mapping[int, Basis],
+    see: Callable[[Found, Product], None] | None = None,
+    masked: bool = False,
+) -> Handler:
+    """A handler for `interpret` with `follow_weights`.
+
+    Args:
+        plan: What the function will be decorated with.
+        bases: For each leaf that holds rounded values, by position, how it was rounded.
+        see: Is shown each product of such a leaf, after its activations are rounded.
+        masked: Whether this runs inside `masks.following`.
+    """
+    replacer = Replacer(plan)
+
+    def handler(found: Found) -> Any:
+        replaced = replacer(found)
+        if found.obstacle:
+            return replaced
+        precision = plan.precision_at(found.path, found.name)
+        applies = precision and (precision.stored or not decide(plan, found)[1])
+        format = precision.formats[1] if precision and applies else None
+
+        def multiply(product: Product) -> jax.Array:
+            product = masks.by_whole_windows(found, product) if masked else product
+            trails: Sequence[Any] = [product.weight_trail(side) for side in (0, 1)]
+            sides = [side for side, trail in enumerate(trails) if trail and trail.leaf in bases]
+            if not sides:
+                return (replaced or Product.native)(product)
+            trail, other = trails[sides[0]], 1 - sides[0]
+            if format and not found.weights[other]:
+                basis = bases[trail.leaf]
+                if basis.balance is not None:
+                    *lead, _, k = trail.layout.stored
+                    own = jnp.asarray(basis.balance).reshape(*lead, 1, k)[trail.indices]
+                    basis = basis._replace(balance=own.reshape(-1, 1, k))
+                x = _rounded(product, other, format, basis, static_at(plan, found) or Static())
+                product = dataclasses.replace(product, **{("lhs", "rhs")[other]: Value(x)})  # type: ignore[arg-type]
+            if see:
+                see(found, product)
+            return product.native()
+
+        return multiply
+
+    return by_layer(plan, handler)
