@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,7 +24,7 @@ from benchmarks import (
     prepared,
     products,
 )
-from benchmarks.plot import draw
+from benchmarks.plot import draw, draw_sizes
 from benchmarks.timing import Row, installed, publish
 
 _SPECS = ("int8", "int4", "uint8", "fp8", "int8/128", "mxfp8", "mxfp4", "nvfp4")
@@ -119,14 +119,26 @@ def _gpt2(o: Options) -> list[Row]:
     return gpt2.measure(o.test, o.rounds)
 
 
-def _mending(model: str, batches: int, o: Options) -> list[Row]:
-    from benchmarks import accuracy, accuracy_tasks
+def _task(model: str, batches: int, windows: int, o: Options) -> Any:
+    from benchmarks import accuracy_tasks
 
-    if model == "resnet":
-        task = accuracy_tasks.images(None, batches, _WINDOWS)
-    else:
-        task = accuracy_tasks.language(model, o.calibration, o.test, batches, _WINDOWS)
-    return accuracy.measure(task, [f for f in accuracy.FIGURES if f != "qwix" or installed(f)])
+    if model in ("resnet", "vit"):
+        return accuracy_tasks.images(model, None, batches, windows)
+    return accuracy_tasks.language(model, o.calibration, o.test, batches, windows)
+
+
+def _accuracy(model: str, batches: int, o: Options) -> list[Row]:
+    from benchmarks import accuracy
+
+    figures = [f for f in accuracy.FIGURES if f != "qwix" or installed(f)]
+    return accuracy.measure(_task(model, batches, _WINDOWS, o), figures)
+
+
+def _recipes(model: str, o: Options) -> list[Row]:
+    from benchmarks import recipes
+
+    batches, windows, names = recipes.PUBLISHED[model]
+    return list(recipes.measure(_task(model, batches, windows, o), names))
 
 
 STUDIES = {
@@ -154,10 +166,18 @@ STUDIES = {
     "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
     "losses": Study(_losses, ("optax", "tqdm"), ("calibration",)),
     "gpt2": Study(_gpt2, _HUB, ("test",)),
-    "mending-gpt2": Study(functools.partial(_mending, "gpt2", 16), _HUB, _TEXTS),
-    "mending-smollm": Study(functools.partial(_mending, "smollm", 8), _HUB, _TEXTS),
+    "accuracy-gpt2": Study(functools.partial(_accuracy, "gpt2", 16), _HUB, _TEXTS),
+    "accuracy-smollm": Study(functools.partial(_accuracy, "smollm", 8), _HUB, _TEXTS),
     # It reads no text. Asking for some keeps downloads out of the plain command.
-    "mending-resnet": Study(functools.partial(_mending, "resnet", 4), (*_HUB, "skimage"), _TEXTS),
+    "accuracy-resnet": Study(functools.partial(_accuracy, "resnet", 4), (*_HUB, "skimage"), _TEXTS),
+    **{
+        f"recipes-{model}": Study(functools.partial(_recipes, model), modules, files, False, True)
+        for models, modules, files in (
+            (("gpt2", "smollm"), _HUB, _TEXTS),
+            (("resnet", "vit"), (*_HUB, "skimage"), ()),
+        )
+        for model in models
+    },
 }
 
 
@@ -204,6 +224,8 @@ def main() -> None:
             print('Not drawn: that needs an extra, pip install ".[plot]".', file=sys.stderr)
             continue
         draw(rows, options.out / f"{name}.png")
+        if name.startswith("recipes-"):
+            draw_sizes({name.removeprefix("recipes-"): rows}, options.out / f"{name}.png")
         if name == "specs":
             draw(rows, options.out / "speed-against-error.png")
 

@@ -4,19 +4,17 @@ python -m benchmarks.accuracy gpt2 int8 int4 --calibration valid.txt --test test
 python -m benchmarks.accuracy resnet int8 search [--photos FOLDER]
 """
 
-import argparse
 import functools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
 import jaxquant as jq
 from benchmarks import accuracy_qwix, timing
-from benchmarks.accuracy_tasks import Task, divergence, images, language
+from benchmarks.accuracy_tasks import Task, divergence, parser_for, task_for
 
 # A row's name, its function of (params, input), and its params.
 Rows = Iterator[tuple[str, Callable[..., Any], Any]]
@@ -119,31 +117,11 @@ def measure(task: Task, figures: Sequence[str]) -> list[timing.Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.accuracy",
-        description=__doc__,
-        epilog="\n".join(f"{name}: {figure.__doc__}" for name, figure in FIGURES.items()),
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
-    parser.add_argument("model", choices=["gpt2", "smollm", "resnet"])
+    parser = parser_for("python -m benchmarks.accuracy", __doc__, windows=4)
+    parser.epilog = "\n".join(f"{name}: {figure.__doc__}" for name, figure in FIGURES.items())
     parser.add_argument("figures", nargs="+", choices=list(FIGURES))
-    parser.add_argument("--calibration", type=Path, help="a text file to calibrate on")
-    parser.add_argument("--test", type=Path, help="a text file to measure on")
-    parser.add_argument("--photos", type=Path, help="a folder of images; else scikit-image's")
-    parser.add_argument("--batches", type=int, default=16, help="calibration batches for GPTQ")
-    parser.add_argument("--windows", type=int, default=4, help="test batches")
-    parser.add_argument("--json", help="also write the rows to this file")
     args = parser.parse_args()
-    if min(args.batches, args.windows) < 1:
-        parser.error("--batches and --windows must be at least 1")
-    if args.model == "resnet":
-        task = images(args.photos, args.batches, args.windows)
-    elif args.calibration and args.test:
-        task = language(args.model, args.calibration, args.test, args.batches, args.windows)
-    else:
-        parser.error(f"{args.model} needs --calibration and --test")
-
-    timing.publish(measure(task, args.figures), args.json)
+    timing.publish(measure(task_for(parser, args), args.figures), args.json)
 
 
 if __name__ == "__main__":

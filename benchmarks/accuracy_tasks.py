@@ -1,8 +1,9 @@
-"""The models of `benchmarks.accuracy`, their data, and how their outputs are scored."""
+"""The models of the accuracy studies, their data, and how their outputs are scored."""
 
+import argparse
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from examples.gpt2.measure import read_windows
 from examples.resnet import model as resnet
 from examples.resnet import photos
 from examples.smollm import model as smollm
+from examples.vit import model as vit
 
 _TOKENS = 512
 _IMAGES = 8
@@ -54,16 +56,20 @@ class Task:
         """Ranges and the search need less data than GPTQ."""
         return self.batches[:2]
 
-    def score(self, outputs: Sequence[Any], natives: Sequence[Any]) -> dict[str, str]:
-        def mean(measure: Callable[..., Any], *columns: Any) -> float:
-            return float(np.mean(list(map(measure, *columns))))
+    def score(self, outputs: Iterable[Any], natives: Sequence[Any]) -> dict[str, str]:
+        """Takes the outputs one at a time, since a language model's are large."""
 
-        agreement = mean(lambda a, b: (a.argmax(-1) == b.argmax(-1)).mean(), outputs, natives)
-        row = {"KL": f"{mean(divergence, outputs, natives):.4f}", "same top 1": f"{agreement:.1%}"}
+        def measures(y: Any, native: Any, x: Any) -> list[float]:
+            both = [divergence(y, native), (y.argmax(-1) == native.argmax(-1)).mean()]
+            if self.is_text:
+                return list(map(float, [*both, _surprise(y, x), _surprise(native, x)]))
+            return list(map(float, [*both, jnp.linalg.norm(y - native) / jnp.linalg.norm(native)]))
+
+        kl, agreement, *rest = np.mean(list(map(measures, outputs, natives, self.test)), 0)
+        row = {"KL": f"{kl:.4f}", "same top 1": f"{agreement:.1%}"}
         if not self.is_text:
-            error = mean(lambda a, b: jnp.linalg.norm(a - b) / jnp.linalg.norm(b), outputs, natives)
-            return {"logits' error": f"{error:.2%}", **row}
-        own, native = (math.exp(mean(_surprise, x, self.test)) for x in (outputs, natives))
+            return {"logits' error": f"{rest[0]:.2%}", **row}
+        own, native = map(math.exp, rest)
         return {"perplexity": f"{own:.2f}", "change": f"{own / native - 1:+.1%}", **row}
 
 
@@ -75,9 +81,35 @@ def language(name: str, calibration: Path, test: Path, batches: int, windows: in
     return Task(model.logits, params, dense, sample, unseen, is_text=True)
 
 
-def images(folder: Path | None, batches: int, windows: int) -> Task:
+def images(name: str, folder: Path | None, batches: int, windows: int) -> Task:
     """Every other photograph calibrates, and the rest test."""
     pictures, shape = photos.read(folder), (-1, _IMAGES, photos.SIZE, photos.SIZE, 3)
     sample = [(x,) for x in photos.crops(pictures[1::2], batches * _IMAGES).reshape(shape)]
     unseen = photos.crops(pictures[::2], windows * _IMAGES).reshape(shape)
-    return Task(resnet.logits, resnet.load(), ":layer*", sample, unseen, is_text=False)
+    model = {"resnet": resnet, "vit": vit}[name]
+    return Task(model.logits, model.load(), ":layer*", sample, unseen, is_text=False)
+
+
+def parser_for(program: str, about: str | None, windows: int) -> argparse.ArgumentParser:
+    """The options that choose a `Task`."""
+    parser = argparse.ArgumentParser(
+        program, description=about, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("model", choices=["gpt2", "smollm", "resnet", "vit"])
+    parser.add_argument("--calibration", type=Path, help="a text file to calibrate on")
+    parser.add_argument("--test", type=Path, help="a text file to measure on")
+    parser.add_argument("--photos", type=Path, help="a folder of images; else scikit-image's")
+    parser.add_argument("--batches", type=int, default=16, help="calibration batches for GPTQ")
+    parser.add_argument("--windows", type=int, default=windows, help="test batches")
+    parser.add_argument("--json", help="also write the rows to this file")
+    return parser
+
+
+def task_for(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Task:
+    if min(args.batches, args.windows) < 1:
+        parser.error("--batches and --windows must be at least 1")
+    if args.model in ("resnet", "vit"):
+        return images(args.model, args.photos, args.batches, args.windows)
+    if not (args.calibration and args.test):
+        parser.error(f"{args.model} needs --calibration and --test")
+    return language(args.model, args.calibration, args.test, args.batches, args.windows)

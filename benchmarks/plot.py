@@ -1,7 +1,7 @@
-"""Speed against error, with one panel for each piece of work."""
+"""Speed against error, with one panel for each piece of work; and error against size."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -38,4 +38,23 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         axes.grid(alpha=0.3)
     figure.suptitle(f"{path.stem}, on {jax.devices()[0].device_kind}")
     figure.legend(points.values(), points, loc="outside right center")
+    figure.savefig(path, dpi=90)
+
+
+def draw_sizes(models: Mapping[str, Sequence[Row]], path: Path) -> None:
+    """Plots each model's rows of `benchmarks.recipes`: the loss against the bits of a weight."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.add_subplot(
+        yscale="log", xlabel="bits a weight", ylabel="KL from native, in nats"
+    )
+    for model, rows in models.items():
+        points = [(float(row["bits"]), float(row["KL"])) for row in rows]
+        axes.plot(*zip(*points, strict=True), "o", label=model)
+        for row, point in zip(rows, points, strict=True):
+            axes.annotate(row["recipe"], point, (6, -3), textcoords="offset points", fontsize=8)
+    axes.margins(x=0.15)
+    axes.grid(alpha=0.3)
+    axes.legend()
     figure.savefig(path, dpi=90)
