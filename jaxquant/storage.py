@@ -5,11 +5,13 @@ and checksum of its tensor. Nothing is pickled, and a file cannot cause an impor
 """
 
 import dataclasses
+import enum
 import functools
 import json
+import numbers
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.qarray import QArray
+from jaxquant.interpreter.objects import arrays_in
+from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 
@@ -74,6 +78,14 @@ def _version_of(format: Format | None) -> int:
     return 1 + (format.scale.signed or format.superblocks or format.permuted or format.divided)
 
 
+def _holds_data(leaf: Any) -> bool:
+    """Whether a leaf that cannot be stored is more than a function or a setting."""
+    if isinstance(leaf, type | enum.Enum):
+        return False
+    values = isinstance(leaf, numbers.Number | Collection) or hasattr(leaf, "__array__")
+    return values or bool(arrays_in(leaf))
+
+
 class _Writer:
     """Turns a tree into records, and collects its arrays."""
 
@@ -81,6 +93,7 @@ class _Writer:
         self.tensors: dict[str, np.ndarray] = {}
         self.version = 1
         self.scattered = False
+        self.lost: list[tuple[Key, ...]] = []
         self._seen: dict[int, tuple[Any, Record]] = {}
 
     def note(self, *formats: Format | None) -> None:
@@ -115,6 +128,13 @@ class _Writer:
     def record(self, x: Any, path: tuple[Key, ...] = ()) -> Record:
         if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
             return self.array(x, path)
+        if isinstance(x, jax.Ref):
+            if id(x) not in self._seen:
+                self._seen[id(x)] = x, self._new_array(x[...], path) | {"ref": True}
+            return self._seen[id(x)][1]
+        if type(x) is complex:
+            self.version = max(self.version, 2)
+            return {"kind": "complex", "value": [x.real, x.imag]}
         if x is None or type(x) in (bool, int, float, str):
             return {"kind": "value", "value": x}
         if isinstance(x, Prepared):
@@ -142,6 +162,8 @@ class _Writer:
             self.note(x if isinstance(x, Format) else None)
             return {"kind": "format" if isinstance(x, Format) else "dtype", "name": str(x)}
         if (children := _children(x)) is None:
+            if _holds_data(x):
+                self.lost.append(path)
             return {"kind": "omitted", "type": type(x).__name__}
         kind = type(x).__name__ if type(x) in (list, tuple) else "dict"
         items = [[key, self.record(child, (*path, key))] for key, child in children]
@@ -159,7 +181,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     Args:
         path: The file to write or replace.
         tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
-            functions, are left out, and `load` takes them from its `like`.
+            functions, are left out, and `load` takes them from its `like`. A leaf that holds data
+            and is no pytree is left out too, with a warning.
 
     Example:
         >>> import tempfile
@@ -174,6 +197,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     record = writer.record(tree)
     if record["kind"] == "omitted":
         raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
+    if writer.lost:
+        warn(
+            f"The file will lack {_some(writer.lost)}: save stores arrays, Python's numbers and "
+            "strings, and pytrees of them. Convert each to one of those, or register its class "
+            "with jax.tree_util.register_dataclass."
+        )
     text = json.dumps(record, separators=(",", ":"))
     checksum = zlib.crc32(text.encode())
     metadata = {_VERSION_KEY: writer.version, _TREE_KEY: text, _CHECKSUM_KEY: checksum}
@@ -214,7 +243,10 @@ class _Restorer:
         model = self._models.get(path)
         tie = json.dumps(record), placing.shardings_of(model)
         if tie not in self._placed:
-            self._placed[tie] = placing.placed(_restore(record, self._reader), model)
+            x = placing.placed(_restore(record, self._reader), model)
+            # An array that stayed in NumPy has 64 bits, which no reference could hold here.
+            as_ref = record.get("ref") and isinstance(x, jax.Array)
+            self._placed[tie] = jax.new_ref(x) if as_ref else x
         return self._placed[tie]
 
 
@@ -224,6 +256,8 @@ def _restore(record: Record, reader: tensorfile.Reader) -> Any:
             return _array(record, reader)
         case "value":
             return record["value"]
+        case "complex":
+            return complex(*record["value"])
         case "prepared":
             fields = {name: _restore(field, reader) for name, field in record["fields"].items()}
             return _prepared_classes()[record["class"]](**fields)

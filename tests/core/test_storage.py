@@ -1,5 +1,6 @@
 """`save`, `load` and Orbax."""
 
+import functools
 import os
 
 import jax
@@ -61,6 +62,28 @@ def test_plain_leaves_keep_their_types(path):
     assert loaded.pop("key") == jax.random.key(7)
     assert loaded["a"].pop("steps") == tree["a"].pop("steps")
     assert_same(loaded, tree)
+
+
+def test_references_and_complex_numbers_are_stored(path):
+    ref = jax.new_ref(jnp.asarray(X))
+    tree = {"a": ref, "b": ref, "z": complex(-0.0, float("inf"))}
+    jq.save(path, tree)
+    ref[...] = -X
+    for loaded in (jq.load(path), jq.load(path, like=tree)):
+        assert isinstance(loaded["a"], jax.Ref) and loaded["a"] is loaded["b"]
+        assert same_bits(loaded["a"][...], X) and repr(loaded["z"]) == repr(tree["z"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_that_is_left_out_is_named(path):
+    class Plain:
+        pass
+
+    model, settings = Plain(), Plain()
+    model.layers, settings.depth = [{"w": X}], 3
+    jq.save(path, {"settings": settings, "activation": jax.nn.relu, "type": jnp.float32})
+    with pytest.warns(UserWarning, match="lack state/0, text, fn: "):
+        jq.save(path, {"state": [model], "text": b"ab", "fn": functools.partial(jnp.dot, X)})
 
 
 def test_plans_come_back_with_their_scales(path):
