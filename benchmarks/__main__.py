@@ -65,6 +65,18 @@ def _smollm(o: Options) -> list[Row]:
     return smollm.measure(o.rounds)
 
 
+def _serving(o: Options) -> list[Row]:
+    from benchmarks import serving
+
+    return serving.measure(o.size, o.rounds)
+
+
+def _serving_accuracy(o: Options) -> list[Row]:
+    from benchmarks import serving_accuracy
+
+    return serving_accuracy.measure(o.test, _WINDOWS)
+
+
 def _resnet(o: Options) -> list[Row]:
     from benchmarks import resnet
 
@@ -150,6 +162,8 @@ STUDIES = {
     ),
     "formats": Study(lambda o: prepared.formats([o.size // 2] * 3, o.rounds)),
     "smollm": Study(_smollm, _HUB, downloads=True),
+    "serving": Study(_serving),
+    "serving-accuracy": Study(_serving_accuracy, _HUB, ("test",)),
     "resnet": Study(_resnet, (*_HUB, "skimage"), downloads=True),
     "compiling": Study(lambda o: compiling.measure(min(o.rounds, 3), -(-12 * o.size // 2048))),
     "ozaki-guarded": Study(_guarded),

@@ -78,6 +78,11 @@ class Contraction:
         return all(isinstance(size, int) for size in self.lhs_shape + self.rhs_shape)
 
     @property
+    def fits_int32(self) -> bool:
+        """Whether K is known to be at most `MAX_EXACT_TERMS`."""
+        return jax.core.max_dim(self.k, MAX_EXACT_TERMS) == MAX_EXACT_TERMS
+
+    @property
     def out_shape(self) -> Shape:
         lhs = tuple(self.lhs_shape[a] for a in self.batch(0) + self.free(0))
         return lhs + tuple(self.rhs_shape[a] for a in self.free(1))
@@ -136,6 +141,11 @@ class Contraction:
         The product of what is returned has extra leading axes, one or more, to be summed.
         Piece counts are powers of two, so that a sharded contracted axis stays where it is.
         """
+        if not isinstance(self.k, int):
+            raise ValueError(
+                f"An int8 product needs a bound on its symbolic number of terms, {self.k}. Add the "
+                f"constraint '{self.k} <= {limit}' to the symbolic shape."
+            )
         result, operands = self, [lhs, rhs]
         while result is self or result.k > limit:
             sizes = [result.lhs_shape[a] for a in result.contracted(0)]

@@ -305,7 +305,7 @@ class Replacer:
         self._again += [found.name] * (any(again) and found.repeats != 0)
         try:
             static = static_at(self.plan, found) if scheme.rounds else None
-            product = with_stacks(product, prepared)
+            product = with_stacks(product, prepared, found.cached)
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)
             scheme.check(call.contraction)
             if self.listing or static is not None:

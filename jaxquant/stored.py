@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant.backends.base import Quantized, Stacked
+from jaxquant.backends.base import Lines, Quantized, Stacked
 from jaxquant.backends.pallas.launch import vary
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
@@ -74,10 +74,46 @@ def _stack(product: Product, side: int, part: Any) -> Stacked | None:
     return jax.lax.stop_gradient(stack)
 
 
-def with_stacks(product: Product, parts: Sequence[Any]) -> Product:
-    """`product`, with the stacks in which a kernel can read these parts without a copy."""
-    lhs, rhs = (_stack(product, s, parts[s]) or product.sources[s] for s in (0, 1))
-    return dataclasses.replace(product, sources=(lhs, rhs))
+def _lines(product: Product, side: int, part: Any) -> Lines | None:
+    """Where the rows of `part` lie, if they are evenly spaced rows of a larger array."""
+    trail = product.part_trail(side)
+    if trail is None or not isinstance(part, QArray) or not product.contraction.is_concrete:
+        return None
+    trail = trail.transpose((0, 2, 1)) if is_transposed(part) else trail
+    batch, cut = trail.shape[0], trail.cut
+    is_prefix = cut and cut.kind == "slice" and isinstance(cut.at, int) and cut.at == 0
+    whole = trail.uncut() if is_prefix else trail
+    if whole is None or whole.cut or whole.shape[0] != batch or part.format.bits > 8:
+        return None
+    source = whole.source
+    layout, k = source.layout.undone().then(whole.layout), source.layout.stored[-1]
+    if layout is None or layout.axes[-1] != ((k, 1),) or len(layout.axes[-2]) != 1:
+        return None
+    if jax.typeof(source.codes).sharding.mesh.explicit_axes or not isinstance(
+        source.codes.size, int
+    ):
+        return None
+    first = jnp.zeros(batch, jnp.int32)
+    for index, digits in zip((*whole.indices, jnp.arange(batch)), layout.axes, strict=False):
+        index = jnp.clip(index, 0, math.prod(size for size, _ in digits) - 1).astype(jnp.int32)
+        for size, stride in reversed(digits):
+            first, index = first + index % size * (stride // k), index // size
+    return Lines(source.codes, first, layout.axes[-2][0][1] // k)
+
+
+def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) -> Product:
+    """`product`, with the stacks and caches in which a kernel can read these parts."""
+
+    def source(side: int) -> Any:
+        trail, part = product.part_trail(side), parts[side]
+        # A cache that was just written is passed in its own shape: XLA would fuse a reshape with
+        # the write, and so repeat that on a copy.
+        if not cached[side] and (stack := _stack(product, side, part)):
+            return stack
+        scattered = cached[side] or (trail and part and not _in_place(trail))
+        return (scattered and _lines(product, side, part)) or product.sources[side]
+
+    return dataclasses.replace(product, sources=(source(0), source(1)))
 
 
 class Reading(NamedTuple):

@@ -53,7 +53,7 @@ class Quantized:
     Attributes:
         codes: As `QArray.codes` if `packed`, and else one code to an entry.
         params: One entry for each block, or sizes of 1 that broadcast.
-        source: If it is a part of a stack, that stack. A kernel that reads it there saves a copy.
+        source: If it is a part of a larger array, where. Reading it there saves a copy.
         columns: If `codes` were transposed from (batch, K, rows), those, packed along the rows.
     """
 
@@ -61,7 +61,7 @@ class Quantized:
     codes: jax.Array
     params: Grid
     packed: bool = dataclasses.field(metadata=_STATIC)
-    source: "Stacked | None" = None
+    source: "Stacked | Lines | None" = None
     columns: jax.Array | None = None
 
 
@@ -70,6 +70,24 @@ class Stacked(NamedTuple):
 
     whole: Quantized
     index: jax.Array  # type: ignore[assignment]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lines:
+    """Where packed codes lie in a cache: line `i` of entry `b` is number `first[b] + i * step`.
+
+    The last axis of `codes` runs along a line: a row of the matrix, or one of its `columns` if it
+    has those. In such a column, a code that is not finite counts as zero where it meets a zero.
+
+    Attributes:
+        skip: For each entry, the bytes of a line that come before its own.
+    """
+
+    codes: jax.Array
+    first: jax.Array
+    step: int = dataclasses.field(metadata=_STATIC)
+    skip: Any = 0
 
 
 @jax.tree_util.register_dataclass

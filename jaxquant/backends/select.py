@@ -103,8 +103,13 @@ class Selector:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
         lhs, rhs = map(self._with_source, (lhs, rhs))
         case = Case.product(c, lhs, rhs)
-        kernel = self._choose(case, lambda backend: backend.matmul(c, lhs, rhs, self.target))
-        return kernel.run(lhs, rhs)
+
+        def ask(backend: Backend) -> Any:
+            if lhs.format or rhs.format or backend is self._backends[-1]:
+                return backend.matmul(c, lhs, rhs, self.target)
+            return Declined("both operands are floats, as values with offsets are decoded")
+
+        return self._choose(case, ask).run(lhs, rhs)
 
     def ozaki(self, c: Contraction, recipe: Recipe) -> Passes:
         """The passes of an emulated product."""
@@ -113,11 +118,14 @@ class Selector:
 
     def _with_source(self, x: Operand) -> Operand:
         """A source holds only for the very arrays that it came with, not for new ones."""
-        arrays = jax.tree.leaves((x.codes, x.params) if isinstance(x, Quantized) else x.values)
-        for original, source in self.sources:
-            if list(map(id, jax.tree.leaves(original))) == list(map(id, arrays)):
-                return dataclasses.replace(x, source=source)
-        return x
+        source = self.source_of((x.codes, x.params) if isinstance(x, Quantized) else x.values)
+        return dataclasses.replace(x, source=source) if source else x
+
+    def source_of(self, arrays: Any) -> Any:
+        """Where an operand's arrays can be read in place, or None."""
+        wanted = list(map(id, jax.tree.leaves(arrays)))
+        found = (s for own, s in self.sources if list(map(id, jax.tree.leaves(own))) == wanted)
+        return next(found, None)
 
     def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
         self.name, answer, self.passed_over = self._first(case, ask)

@@ -18,6 +18,16 @@ from typing import Any
 Digits = tuple[tuple[int, int], ...]
 
 
+def precedes(a: Any, b: Any) -> bool:
+    """`a < b`, for strides of one array. Symbolic ones are ordered by which divides the other."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a < b
+    return a != b and b % a == 0
+
+
+by_stride = functools.cmp_to_key(lambda a, b: precedes(b, a) - precedes(a, b))
+
+
 def merged(digits: Iterable[tuple[int, int]]) -> Digits:
     result: list[tuple[int, int]] = []
     for size, stride in digits:
@@ -61,12 +71,12 @@ class Layout:
         axes = []
         for wanted in stored:
             digits = []
-            while wanted > 1:
+            while wanted != 1:
                 size, stride = pending.pop(0)
-                if size > wanted and size % wanted == 0:
+                if size != wanted and size % wanted == 0:
                     pending.insert(0, (size // wanted, stride))
                     size, stride = wanted, stride * (size // wanted)
-                if wanted % size:
+                if wanted % size != 0:
                     return None
                 digits.append((size, stride))
                 wanted //= size
@@ -110,7 +120,8 @@ class Layout:
     def _digits(self) -> tuple[list[int], list[int]]:
         """The digits' sizes in stored order, and their positions in the original's order."""
         digits = [digit for axis in self.axes for digit in axis]
-        return [size for size, _ in digits], sorted(range(len(digits)), key=lambda i: -digits[i][1])
+        order = sorted(range(len(digits)), key=lambda i: by_stride(digits[i][1]), reverse=True)
+        return [size for size, _ in digits], order
 
     def arrange(self, x: Any) -> Any:
         """Takes a JAX or NumPy array from `shape` to `stored`."""

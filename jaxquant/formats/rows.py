@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jaxquant.formats import blocks
 from jaxquant.formats.elements import Vectors
 from jaxquant.formats.format import Block, Format, aligned
-from jaxquant.formats.layout import Layout
+from jaxquant.formats.layout import Layout, by_stride, precedes
 from jaxquant.formats.qarray import QArray
 
 
@@ -131,13 +131,14 @@ class Rows:
         old = Layout.identity(rows.shape).axes[:-1]
         # Both arrangements are made of the same factors of the rows' index, known by stride.
         digits = [digit for axis in (*old, *layout.axes[:-1]) for digit in axis]
-        ends = sorted({k, *(stride * n for size, stride in digits for n in (1, size))})
-        if any(high % low for low, high in itertools.pairwise(ends)):
+        ends = sorted({k, *(s * n for size, s in digits for n in (1, size))}, key=by_stride)
+        if any(high % low != 0 for low, high in itertools.pairwise(ends)):
             return None
         sizes = {low: high // low for low, high in itertools.pairwise(ends)}
 
         def factors(axis: Sequence[tuple[int, int]]) -> list[int]:
-            return [s for n, low in axis for s in reversed(sizes) if low <= s < n * low]
+            pairs = itertools.product(axis, reversed(sizes))
+            return [s for (n, low), s in pairs if precedes(s, n * low) and not precedes(s, low)]
 
         before, after = list(map(factors, old)), list(map(factors, layout.axes[:-1]))
         source, target = (list(itertools.chain(*axes)) for axes in (before, after))
@@ -146,7 +147,7 @@ class Rows:
             own = {s: sizes[s] if x.shape[a] != 1 else 1 for a, f in enumerate(before) for s in f}
             x = x.reshape(*(own[s] for s in source), x.shape[-1])
             x = x.transpose(*map(source.index, target), len(source))
-            kept = [[sizes[s] if any(own[t] > 1 for t in f) else 1 for s in f] for f in after]
+            kept = [[sizes[s] if any(own[t] != 1 for t in f) else 1 for s in f] for f in after]
             x = jnp.broadcast_to(x, (*itertools.chain(*kept), x.shape[-1]))
             return x.reshape(*map(math.prod, kept), x.shape[-1])
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.formats import QArray
-from jaxquant.formats.layout import Layout
+from jaxquant.formats.layout import Layout, by_stride
 from jaxquant.formats.qarray import layout_for
 from jaxquant.formats.rows import Rows
 from jaxquant.interpreter.trail import Cut, Trail
@@ -49,7 +49,8 @@ def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | N
     """`layout.arrange(rows)[indices]`. Entries are taken first, so that only they are moved."""
     n, k = len(indices), rows.shape[-1]
     if n and all(stride >= k for digits in layout.axes[:n] for _, stride in digits):
-        rest = sorted((d for digits in layout.axes[n:] for d in digits), key=lambda d: -d[1])
+        rest = [d for digits in layout.axes[n:] for d in digits]
+        rest.sort(key=lambda d: by_stride(d[1]), reverse=True)
         lead = [(size, stride) for size, stride in rest if stride >= k]
         lead += [(size * stride // k, k) for size, stride in rest if stride < k < size * stride]
         last = Layout.identity([k]).axes[0]

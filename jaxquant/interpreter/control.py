@@ -156,7 +156,7 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
         results = staged(x[0], *carry, *x[1])
         return results[:count], results[count:]
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
     carry, ys = lax.scan(step, _arrays(init), (counter, _arrays(xs)), **options)
     return list(map(Value, carry + ys))
 

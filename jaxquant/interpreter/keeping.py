@@ -226,7 +226,7 @@ def _scan(
         stacked = keeper.pack(results[count:], wanted[count:])
         return keeper.pack_like(eqn, results[:count], state, own), stacked
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
     counter = jnp.arange(length, dtype=jnp.int32)
     init = keeper.pack(operands[carry], own)
     state, ys = lax.scan(step, init, (counter, [x.array for x in xs]), **options)

@@ -15,9 +15,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.backends import Selector
-from jaxquant.backends.base import Floats, Operand, Quantized
+from jaxquant.backends.base import Floats, Lines, Operand, Quantized
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Float, Format, Grid, QArray, Scale, Vectors, blocks, codec, stochastic
+from jaxquant.formats import (
+    Float,
+    Format,
+    Grid,
+    QArray,
+    Scale,
+    Vectors,
+    blocks,
+    codec,
+    packing,
+    stochastic,
+)
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.rows import by_row
@@ -113,7 +124,8 @@ class FoldedScheme(QuantizedScheme):
         own = self.formats[p]
         own = by_row(own) if own and own.outer and not _couples_rows(own) else own
         left = self._drawn(folded, 0, Floats(own, x), backend, keys.fold(self.key, 3 + p))
-        result = backend.matmul(folded, left, _operand(folded, format, levels))
+        stored = isinstance(values, QArray) and backend.source_of((values.codes, values.grid))
+        result = backend.matmul(folded, left, _operand(folded, format, levels, stored, count))
         result = jnp.moveaxis(result, len(batch), -2).reshape(*batch, *rows, count * length)
         result = jax.lax.slice_in_dim(result, 0, width, axis=-1)
         return (result if v else jnp.moveaxis(result, -1, len(batch))).reshape(c.out_shape)
@@ -157,12 +169,21 @@ def _parts(format: Format, codes: jax.Array, grid: Grid) -> tuple[jax.Array, jax
     return factor, codes
 
 
-def _operand(c: Contraction, format: Format, levels: jax.Array) -> Operand:
+def _operand(c: Contraction, format: Format, levels: jax.Array, stored: Any, count: int) -> Operand:
+    """`stored` may say where the values lie, whose lines are cut into `count` blocks."""
     if jnp.issubdtype(levels.dtype, jnp.floating):
         return Floats(None, levels)
-    batch, rows, _ = c.matrix_shape(1)
+    batch, rows, k = c.matrix_shape(1)
     unit = Grid(jnp.ones((batch, rows, 1), jnp.float32))
-    return Quantized(Format(format.element, Scale()), c.matrix(levels, 1), unit, packed=False)
+    result = Quantized(Format(format.element, Scale()), c.matrix(levels, 1), unit, packed=False)
+    if format.bits not in (4, 8):
+        return result
+    size, source = rows * format.bits // 8, None
+    if isinstance(stored, Lines) and (count == 1 or count * size == stored.codes.shape[-1]):
+        skip = jnp.tile(jnp.arange(count) * size, batch // count)
+        source = Lines(stored.codes, jnp.repeat(stored.first, count), stored.step, skip)
+    columns = packing.pack(levels.reshape(batch, k, rows), format.bits)
+    return dataclasses.replace(result, columns=columns, source=source)
 
 
 def remarks(

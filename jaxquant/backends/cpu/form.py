@@ -37,6 +37,7 @@ class Form:
         picks: Whether an index gives the weight's entry for each of the batch.
         columns: Whether the weight's codes lie as (K, rows), packed along the rows.
         epilogue: If given, it replaces `finish`.
+        single: Whether there are only a few rows, whichever way vectors run.
     """
 
     w: Matrix
@@ -51,6 +52,7 @@ class Form:
     picks: bool = False
     columns: bool = False
     epilogue: Any = None
+    single: bool = False
 
     @property
     def integer(self) -> bool:
@@ -60,6 +62,11 @@ class Form:
     def exact(self) -> bool:
         """Whether each result is one integer sum."""
         return self.integer and not self.w.block
+
+    @property
+    def streams(self) -> bool:
+        """Whether a few rows of floats meet columns, which are then read with no panel between."""
+        return self.columns and self.single and not self.integer
 
     @property
     def range(self) -> Range:

@@ -51,6 +51,7 @@ class Matrix:
         block: The terms that a kernel scales alike, a power of two. None scales whole rows.
         integer: Whether its levels are multiplied as bytes, or else as floats.
         real: The type of its terms' steps.
+        scattered: Whether `starts` says where each entry's codes begin.
     """
 
     format: Format
@@ -59,6 +60,7 @@ class Matrix:
     block: int | None
     integer: bool
     real: np.dtype = F32
+    scattered: bool = False
 
     @property
     def unit(self) -> float:
@@ -80,12 +82,17 @@ class Matrix:
     def has_zero_point(self) -> bool:
         return self.has_offset and (not self.format.offset or self.format.offset.is_zero_point)
 
+    def start(self, f: Function, entry: Value, size: Value) -> Value:
+        """The offset of an entry's codes, which take `size` bytes unless they are scattered."""
+        return (f.buffer("starts") + 8 * entry).load(I64) if self.scattered else entry * size
+
     def rows(self, f: Function, entry: Value, row: Value, count: Any) -> Pointer:
         """The codes of some rows, each of which may be read for `reach` bytes.
 
         Such reads run on into the next row, and past the last there is none: so that is copied.
         """
-        offset = (entry * f.size("rows") + row) * f.size("row_bytes")
+        stride = f.size("row_bytes")
+        offset = self.start(f, entry, f.size("rows") * stride) + row * stride
         left, codes = f.size("codes_bytes") - offset, f.variable(f.buffer("codes") + offset)
         with f.when(left < f.size("row_bytes") * (count - 1) + f.size("reach")):
             f.copy(f.buffer("spare"), codes.get(), left)

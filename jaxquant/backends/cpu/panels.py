@@ -5,6 +5,7 @@ past it. A panel holds the groups' terms, their blocks' scales and offsets, and 
 one line for each term or each four bytes along K.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from jaxquant.backends.cpu.form import LEVELS, Form
@@ -65,33 +66,33 @@ def _interleaved(a: Value, b: Value) -> Value:
     return a.shuffle((i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)), b)
 
 
+def _column(form: Form, term: Value) -> Pointer:
+    """The codes of one term, from `row` of `entry` on. A term past the last gives the last."""
+    f = term.f
+    k, stride = f.size("k"), f.size("column_bytes")
+    offset = form.w.start(f, f.size("entry"), k * stride) + term.min(k - 1) * stride
+    offset += f.size("row") * form.w.codes.width // 8
+    at, left = f.variable(f.buffer("columns") + offset), f.size("columns_bytes") - offset
+    (at.get() + 32 * stride).prefetch()
+    spare = f.local(64)
+    with f.when(left < 4 * f.lanes, rarely=True):
+        f.copy(spare, at.get(), left)
+        at.set(spare)
+    return at.get()
+
+
 @routine
 def _pack_columns(f: Function, form: Form) -> None:
     """As `_pack`, for a weight whose rows are neighbours in memory. It has no blocks or offsets."""
-    lanes, codes, panel, k = f.lanes, form.w.codes, f.buffer("panel"), f.size("k")
-    width, entry, row, steps = (
-        form.tile[1],
-        f.size("entry"),
-        f.size("row"),
-        4 if form.integer else 1,
-    )
+    lanes, codes, panel = f.lanes, form.w.codes, f.buffer("panel")
+    width, row, steps = form.tile[1], f.size("row"), 4 if form.integer else 1
     for g in f.loop(((f.size("rows") - row + (lanes - 1)) // lanes).min(width)):
         count = (f.size("rows") - row - lanes * g).min(lanes)
         f.call(parameters, form.w, row=row + lanes * g, count=count, terms=panel + TERMS_BYTES * g)
 
-    def span(term: Value) -> Pointer:
-        offset = (entry * k + term.min(k - 1)) * f.size("column_bytes") + row * codes.width // 8
-        at, left, spare = (
-            f.variable(f.buffer("columns") + offset),
-            f.size("columns_bytes") - offset,
-            f.local(64),
-        )
-        (at.get() + 32 * f.size("column_bytes")).prefetch()
-        with f.when(left < 4 * lanes, rarely=True):
-            f.copy(spare, at.get(), left)
-            at.set(spare)
-        return at.get()
-
+    if form.streams:
+        return
+    span = functools.partial(_column, form)
     for term in f.loop(f.size("used"), steps):
         if form.integer:
             a, b, c, d = (
@@ -139,6 +140,19 @@ def _add_floats(form: Form, rows: Sequence[Pointer], levels: Pointer, sums: Cell
             x = (row + LEVELS + 4 * term).load(F32).splat(f.lanes)
             for j, w in enumerate(ws):
                 sums[i, j].set(w.fma(x, sums[i, j].get()))
+
+
+def _add_columns(form: Form, rows: Sequence[Pointer], sums: Cells) -> None:
+    """As `_add_floats`, straight from the codes."""
+    f = rows[0].f
+    for term in f.loop(f.size("k")):
+        ws = form.w.codes.floats(_column(form, term), lambda levels, _: levels, 0, None)
+        for i, row in enumerate(rows):
+            x = (row + LEVELS + 4 * term).load(F32).splat(f.lanes)
+            for j, w in enumerate(ws[: form.tile[1]]):
+                old = sums[i, j].get()
+                new = w.fma(x, old)
+                sums[i, j].set(x.equals(0).where(old, new) if form.masked else new)
 
 
 def _add_blocks(
@@ -193,6 +207,8 @@ def _tile(f: Function, form: Form) -> None:
         _add_bytes(
             form, rows, levels, f.constant(0, f.size("used").dtype), f.size("used") // 4, sums
         )
+    elif form.streams:
+        _add_columns(form, rows, sums)
     else:
         _add_floats(form, rows, levels, sums)
     for (i, j), total in sums.items():
@@ -249,7 +265,8 @@ def multiply_by_panels(f: Function, form: Form) -> None:
             )
         rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
         to = _results(f, form, batch, top)
-        f.call(_sweep, form, arranged=rows, count=(m - top).min(band), row=row, to=to)
+        place = {"entry": form.entry(f, batch), "row": row, "to": to}
+        f.call(_sweep, form, arranged=rows, count=(m - top).min(band), **place)
 
 
 @routine

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends import int8_form
-from jaxquant.backends.base import Declined, Quantized
+from jaxquant.backends.base import Declined, Lines, Quantized, Stacked
 from jaxquant.backends.cpu import operands, panels
 from jaxquant.backends.cpu.codes import bytes_of, levels_of
 from jaxquant.backends.cpu.few import multiply_few
@@ -141,7 +141,7 @@ def multiply(
     epilogue: Any = None,
 ) -> jax.Array:
     """Rows of `shape`, (batch, M, K), by a packed weight of (batch, N, K), as (batch, M, N)."""
-    w, index = (w.source.whole, w.source.index) if w.source else (w, None)
+    w, index = w.source if isinstance(w.source, Stacked) else (w, None)
     (batch, m, k), n, columns = shape, w.codes.shape[1], _by_columns(arithmetic, x, w)
     phases = 2 if w.format.bits == 4 and not columns else 1
     span = 4 * isa.lanes * phases
@@ -163,13 +163,29 @@ def multiply(
         values["column_bytes"] = w.columns.shape[2]
 
     few = m <= FEW_ROWS and not columns
-    masked = bool(k % span) and not np.isfinite(levels_of(weight.codes.element)).all()
+    single, finite = m <= FEW_ROWS, np.isfinite(levels_of(weight.codes.element)).all()
+    streams = columns and single and not arithmetic.integer
+    masked = (streams or bool(k % span)) and not finite
+    if isinstance(w.source, Lines) and (w.columns is None or (columns and finite) or streams):
+        weight = dataclasses.replace(weight, scattered=True)
+        values |= _in_place(isa, w.source, values["reach"])
     tile = _tile(isa, arithmetic, few, m, n)
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
-    form = Form(weight, rows, kind_of(view) if view else None, rounding, dtype, few, *options)
+    kind = kind_of(view) if view else None
+    form = Form(weight, rows, kind, rounding, dtype, few, *options, single)
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
     return launch((_few if few else _many)(isa, form, values, batch), values, cycles)["out"]
+
+
+def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
+    """What has a kernel read these lines, be they rows or columns."""
+    codes, length = lines.codes, lines.codes.shape[-1]
+    stride = lines.step * length
+    values = {"codes": codes, "codes_bytes": codes.size, "row_bytes": stride}
+    values |= {"columns": codes, "columns_bytes": codes.size, "column_bytes": stride}
+    starts = lines.first.astype(np.int64) * length + lines.skip
+    return values | {"starts": starts, "spare": Scratch(stride * isa.lanes + reach)}
 
 
 def _arranged_row(isa: Isa, form: Form, padded: int, block_bytes: int) -> Values:
@@ -209,7 +225,8 @@ def _many(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
     per_block = values["block_bytes"] // 4 * line if form.integer and form.w.block else 0
     scales = TERMS_BYTES * width
     levels = scales + per_block * (1 + form.w.has_offset)
-    size = round_up(levels + values["padded"] * line // (4 if form.integer else 1), LINE)
+    kept = 0 if form.streams else values["padded"] * line // (4 if form.integer else 1)
+    size = round_up(levels + kept, LINE)
     values |= {
         "panel_scales_at": scales,
         "panel_offsets_at": scales + per_block,
@@ -221,7 +238,7 @@ def _many(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
         k, max(4 * isa.unroll, 8) if form.integer else isa.lanes * phases if phases > 1 else 1
     )
     wanted = 8 * cores()  # Units, so that the threads finish together.
-    if m <= n:
+    if m <= n or form.streams:
         band = round_up(-(-m // -(-wanted // (batch * count))), 4 * height)
         values |= {"band": band, "panel": Scratch(size)}
         units = batch * count * -(-m // band)

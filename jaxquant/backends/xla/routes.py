@@ -124,8 +124,10 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax
     dtype = jnp.int32 if narrow else jnp.int64
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        if not isinstance(c.k, int) or c.k <= MAX_EXACT_TERMS:
+        if c.fits_int32:
             return products.dot(c, a, b).astype(dtype)
+        if not isinstance(c.k, int):
+            return jax.lax.dot_general(a, b, c.dimension_numbers, preferred_element_type=dtype)
         return products.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
 
     def row_sums(x: Linear, side: int) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxquant.backends.xla import thin
 from jaxquant.backends.xla.decoding import decode_on_cpu
 from jaxquant.backends.xla.peaks import peak, peak_on_cpu
 from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot, stored
-from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.contraction import Contraction
 from jaxquant.formats.rounding import Step, rescale, to_codes, widen
 from jaxquant.formats.scales import FP8
 
@@ -50,7 +50,7 @@ class RowProducts:
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        """Of int8, the exact int32 product, for `c.k <= MAX_EXACT_TERMS`. Of fp8, float32."""
+        """Of int8, the exact int32 product, if `c.fits_int32`. Of fp8, float32."""
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
         if self.target.partitioned or self.target.platform == "tpu" or not c.is_concrete:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
@@ -61,7 +61,7 @@ class RowProducts:
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
     ) -> jax.Array:
         """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
-        if lhs.dtype != jnp.int8 or c.k <= MAX_EXACT_TERMS:
+        if lhs.dtype != jnp.int8 or c.fits_int32:
             total = self.dot(c, lhs, rhs)
         else:
             total = self._long_dot(c, lhs, rhs, lhs_step.fine.dtype)
