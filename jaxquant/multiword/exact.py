@@ -12,6 +12,7 @@ leading bits are kept, so its width need not be known when the program is compil
     2
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+
+from jaxquant.multiword.limbs import LIMB_BITS, carry
+from jaxquant.multiword.moduli import Moduli
 
 DIGIT_BITS = 48
 # Beyond every exponent, and small enough to add.
@@ -60,12 +64,26 @@ class Binary(NamedTuple):
         """So many bits from `position` up, with the sign: int32, or int64 if over 31."""
         mantissa = self.mantissa.astype(jnp.uint64) if bits > 31 else self.mantissa
         shift = position - self.exponent
-        # As unsigned, a negative count is beyond the width, and such a shift gives 0.
-        moved = (mantissa >> shift.astype(mantissa.dtype)) | (
-            mantissa << (-shift).astype(mantissa.dtype)
-        )
+        # At the largest count, a mantissa has left the window on either side.
+        count = jnp.minimum(jnp.abs(shift), 8 * mantissa.dtype.itemsize - 1).astype(mantissa.dtype)
+        moved = jnp.where(shift > 0, mantissa >> count, mantissa << count)
         size = (moved & (2**bits - 1)).astype(jnp.int64 if bits > 31 else jnp.int32)
         return jnp.where(self.negative, -size, size)
+
+
+def band_limbs(x: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
+    """The limbs of so many bits of a real float, from position `start` up."""
+    binary = Binary.of(x)
+    return [binary.window(start + i, LIMB_BITS) for i in range(0, width, LIMB_BITS)]
+
+
+def accumulated(
+    total: Sequence[jax.Array], residues: Sequence[jax.Array], code: Moduli
+) -> list[jax.Array]:
+    """Adds a modular product to a sum, whose digits carry first so that they have room."""
+    lows, highs = zip(*(carry(x, DIGIT_BITS) for x in total[:-1]), strict=True)
+    terms = zip((*lows, total[-1]), (0, *highs), code.widened(residues, DIGIT_BITS), strict=True)
+    return [low + high + new for low, high, new in terms]
 
 
 def _length(x: jax.Array) -> jax.Array:

@@ -159,6 +159,21 @@ def magnitudes(size: jax.Array, step: jax.Array, recipe: Recipe) -> jax.Array:
     return jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
 
 
+def account(
+    lhs: Bounds, rhs: Bounds, magnitude: jax.Array, recipe: Recipe
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each entry: whether every term is 0, the bound on its error, and what that may be."""
+    lower = magnitude * (lhs.step * rhs.step)
+    zero = (lhs.mass == 0) | (rhs.mass == 0)
+    if recipe.sharp:
+        # Take off what rounding the sum, and raising sizes to the floor, may have added.
+        lower = lower * math.exp(-recipe.terms * 2.0**-23) - 2 * _FLOOR * (lhs.mass + rhs.mass)
+        lower, zero = jnp.maximum(lower, 0), magnitude == 0
+    allowed = lower * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
+    error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
+    return zero, error, allowed
+
+
 def accepted(
     result: Sequence[jax.Array],
     lhs: Bounds,
@@ -179,14 +194,7 @@ def accepted(
         scale: The scale that `code.join` was given.
         recipe: How both sides were split.
     """
-    lower = magnitude * (lhs.step * rhs.step)
-    zero = (lhs.mass == 0) | (rhs.mass == 0)
-    if recipe.sharp:
-        # Take off what rounding the sum, and raising sizes to the floor, may have added.
-        lower = lower * math.exp(-recipe.terms * 2.0**-23) - 2 * _FLOOR * (lhs.mass + rhs.mass)
-        lower, zero = jnp.maximum(lower, 0), magnitude == 0
-    allowed = lower * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
-    error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
+    zero, error, allowed = account(lhs, rhs, magnitude, recipe)
     dtype = result[0].dtype
     info = jnp.finfo(recipe.word if recipe.words(dtype) == 2 else dtype)
     # Native sums, which are in float32 at least, might overflow on the way: leave that to them.

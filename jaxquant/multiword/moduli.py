@@ -147,12 +147,12 @@ class Moduli:
         """How many digits of so many bits `widened` gives."""
         return math.prod(self.moduli).bit_length() // bits + 1
 
-    def widened(self, digits: jax.Array, bits: int) -> jax.Array:
-        """The integer of stacked `digits`, in base `2**bits`, as int64 below `2**(bits + 12)`."""
-        values, constants = self._terms(jnp.unstack(digits))
-        count, shape = self.wide_digits(bits), (-1,) + (1,) * (digits.ndim - 1)
-        weights = [np.reshape(_constant_limbs(x, count, bits), shape) for x in constants]
-        return _combination([x.astype(jnp.int64)[None] for x in values], weights)
+    def widened(self, digits: Sequence[jax.Array], bits: int) -> list[jax.Array]:
+        """The integer of `digits`, in base `2**bits`, as int64 below `2**(bits + 12)`."""
+        values, constants = self._terms(digits)
+        values, count = [x.astype(jnp.int64) for x in values], self.wide_digits(bits)
+        columns = zip(*(_constant_limbs(x, count, bits) for x in constants), strict=True)
+        return [_combination(values, column) for column in columns]
 
     def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""

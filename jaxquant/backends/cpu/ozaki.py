@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import Quantized
-from jaxquant.backends.cpu import operands, ozaki_small, product
+from jaxquant.backends.cpu import operands, ozaki_exact, ozaki_small, product
 from jaxquant.backends.cpu.floats import MAGIC
 from jaxquant.backends.cpu.form import ROW_FINE
-from jaxquant.backends.cpu.ir import BOOL, F32, I8, I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import BOOL, F32, F64, I8, I32, U8, Function, Pointer, Value, routine
 from jaxquant.backends.cpu.isa import Isa, Range, Sum
 from jaxquant.backends.cpu.launch import Phase, launch, round_up
 from jaxquant.backends.cpu.matrix import FINE
@@ -255,6 +255,18 @@ class Passes(xla.Passes):
         moduli = np.repeat(np.array(code.moduli, F32), len(lhs[0])).reshape(-1, 1, 1)
         lhs, rhs = (x.reshape(len(moduli), -1, c.k) for x in (lhs, rhs))
         return self._product(lhs, rhs, (moduli, 1 / moduli), I8, _reduced).reshape(-1, *c.out_shape)
+
+    def band(self, values: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
+        if values.dtype not in (F32, F64) or self.c.k < self.isa.lanes:
+            return super().band(values, start, width)
+        code: Any = self.recipe.code
+        return [ozaki_exact.band(self.isa, _residues, code, values, start, width)]
+
+    def accumulate(self, total: Sequence[jax.Array], digits: jax.Array) -> list[jax.Array]:
+        if digits.shape[-1] < self.isa.lanes:
+            return super().accumulate(total, digits)
+        code: Any = self.recipe.code
+        return ozaki_exact.accumulate(self.isa, code, total, digits)
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         ones = (np.ones((1, 1, 1), F32),) * 2

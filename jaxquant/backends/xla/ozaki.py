@@ -18,7 +18,7 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.xla.rows import RowProducts
 from jaxquant.backends.xla.tiles import stored
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.multiword import Moduli, Recipe, Scale, Slices, guard, rows
+from jaxquant.multiword import Moduli, Recipe, Scale, Slices, exact, guard, rows
 from jaxquant.multiword.limbs import limb_count, to_limbs
 from jaxquant.multiword.moduli import reduce, reduce_product
 from jaxquant.multiword.recipe import Parts, parts_of, summands
@@ -145,6 +145,19 @@ class Passes:
         # Reading limbs back for each plane is quicker than working them out again.
         limbs = lax.optimization_barrier(limbs) if self._stores(limbs[0]) else limbs
         return self.recipe.code.stack(limbs)
+
+    def band(self, values: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
+        """As `Split.planes`, of so many bits of an arranged operand, from each row's `start` up."""
+        parts = (values.real, values.imag) if jnp.iscomplexobj(values) else (values,)
+        limbs = [exact.band_limbs(part, start, width) for part in parts]
+        if len(limbs) == 2:
+            limbs.append([a + b for a, b in zip(*limbs, strict=True)])
+        return list(map(self.stack, limbs))
+
+    def accumulate(self, total: Sequence[jax.Array], digits: jax.Array) -> list[jax.Array]:
+        """`exact.accumulated`, of one stack of digits."""
+        assert isinstance(self.recipe.code, Moduli)
+        return exact.accumulated(total, jnp.unstack(digits), self.recipe.code)
 
     def words(self, digits: jax.Array, lhs: Scale, rhs: Scale) -> tuple[jax.Array, ...]:
         """`code.join` of one stack of digits, given the scales of both sides' rows."""

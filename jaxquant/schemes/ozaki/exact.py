@@ -24,7 +24,7 @@ from jaxquant.contraction import Contraction
 from jaxquant.multiword import Moduli, Recipe
 from jaxquant.multiword.counts import moduli_for
 from jaxquant.multiword.exact import DIGIT_BITS, FAR, Binary, Leading, stand_in
-from jaxquant.multiword.limbs import LIMB_BITS, carry
+from jaxquant.multiword.limbs import carry
 from jaxquant.schemes.base import Fields, Scheme
 from jaxquant.schemes.ozaki.product import digits_of, real_parts
 from jaxquant.schemes.ozaki.scheme import terms_of
@@ -128,20 +128,7 @@ class _Bands:
         self.count = jnp.maximum(-((bottom - self.top).min() // width), 1)
 
     def planes(self, band: jax.Array) -> list[jax.Array]:
-        start = self.top - (band + 1) * self._width
-        limbs = [
-            [part.window(start + i, LIMB_BITS) for i in range(0, self._width, LIMB_BITS)]
-            for part in map(Binary.of, real_parts(self._values))
-        ]
-        if len(limbs) == 2:
-            limbs.append([a + b for a, b in zip(*limbs, strict=True)])
-        return [self._passes.stack(x) for x in limbs]
-
-
-def _carried(total: jax.Array) -> jax.Array:
-    """Stacked digits of the same sum, small enough to take another product."""
-    low, high = carry(total[:-1], DIGIT_BITS)
-    return jnp.concatenate([low, total[-1:]]) + jnp.concatenate([jnp.zeros_like(high[:1]), high])
+        return self._passes.band(self._values, self.top - (band + 1) * self._width, self._width)
 
 
 def _finite_sums(
@@ -162,7 +149,7 @@ def _finite_sums(
         lowest = jnp.maximum(lowest, -((x.bottom - top).min() // width) - 2)
         highest = jnp.minimum(highest, (top + held * DIGIT_BITS - x.top).min() // width - 2)
 
-    def pop(part: int, total: jax.Array, leading: Leading, start: Any, count: int) -> Any:
+    def pop(part: int, total: list[Any], leading: Leading, start: Any, count: int) -> Any:
         rest = jnp.zeros_like(total[0])
         for i in range(count):
             position = start + i * DIGIT_BITS
@@ -175,23 +162,22 @@ def _finite_sums(
     def add_level(step: jax.Array, state: Any) -> Any:
         level = lowest - step
 
-        def add_pair(band: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        def add_pair(band: jax.Array, totals: list[Any]) -> list[Any]:
             digits = digits_of(passes, left.planes(band), right.planes(level - band))
-            pairs = zip(totals, digits, strict=True)
-            return [_carried(total) + code.widened(x, DIGIT_BITS) for total, x in pairs]
+            return list(map(passes.accumulate, totals, digits))
 
         first, end = jnp.maximum(level - right.count + 1, 0), jnp.minimum(level + 1, left.count)
         totals, leadings = lax.fori_loop(first, end, add_pair, state[0]), list(state[1])
         for i in parts:
             start = top - (level + 2) * width
             rest, leadings[i] = pop(i, totals[i], leadings[i], start, popped)
-            above = [(totals[i][popped] + rest)[None], totals[i][popped + 1 :]]
-            totals[i] = jnp.concatenate([*above, jnp.zeros_like(totals[i][:popped])])
+            above = [totals[i][popped] + rest, *totals[i][popped + 1 :]]
+            totals[i] = above + [jnp.zeros_like(rest)] * popped
         return totals, leadings
 
     zeros = functools.partial(zeros_like_all, (lhs, rhs, *addends))
     empty = Leading(zeros(np.int64, inner.out_shape), zeros(np.int32, inner.out_shape))
-    state = [zeros(np.int64, (held, *inner.out_shape)) for _ in parts], [empty for _ in parts]
+    state = [[empty.bits] * held for _ in parts], [empty for _ in parts]
     totals, leadings = lax.fori_loop(jnp.int32(0), lowest - highest + 1, add_level, state)
     results = []
     for i in parts:

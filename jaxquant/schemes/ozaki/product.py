@@ -4,9 +4,16 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jaxquant.backends.xla.ozaki import Passes
+from jaxquant.backends.xla.ozaki import Passes, Split
+from jaxquant.multiword import Recipe, guard
 from jaxquant.schemes.ozaki.operands import Operand, reshaped
+from jaxquant.schemes.ozaki.tiles import zeros_like_all
+
+# From this many rows on each side, so many of them are sampled, in so many parts.
+_LARGE, _SAMPLED, _PARTS = 512, 64, 4
 
 
 def real_parts(x: jax.Array) -> list[jax.Array]:
@@ -26,10 +33,38 @@ def digits_of(
     return [passes.recipe.code.normalize(x) for x in (real - imaginary, mixed - real - imaginary)]
 
 
+def _hopeless(lhs: Split, rhs: Split, recipe: Recipe) -> jax.Array:
+    """Whether a sample of the entries has a refused one in most parts of the result."""
+
+    def sampled(x: jax.Array) -> jax.Array:
+        step = x.shape[1] // _SAMPLED
+        return lax.slice_in_dim(x, 0, step * _SAMPLED, step, axis=1).astype(jnp.float32)
+
+    (left, a), (right, b) = jax.tree.map(sampled, [(x.bounds, x.magnitudes) for x in (lhs, rhs)])
+    right = jax.tree.map(jnp.matrix_transpose, right)
+    zero, error, allowed = guard.account(left, right, a @ b.mT, recipe)
+    accepted = (zero | (error <= allowed)).reshape(-1, *(_PARTS, _SAMPLED // _PARTS) * 2)
+    return accepted.all((2, 4)).mean(dtype=jnp.float32) < 0.5
+
+
 def emulate(passes: Passes, *operands: Operand) -> jax.Array:
-    """The emulated product, with NaN where a row is not finite or the guard refuses."""
+    """The emulated product, with NaN where a row is not finite or the guard refuses.
+
+    A large first attempt is all NaN, and multiplies nothing, if most tiles would need a second.
+    """
     lhs, rhs = (
         passes.split(x.values, side) if x.split is None else reshaped(x.split, passes.inner, side)
         for side, x in enumerate(operands)
     )
-    return passes.join(digits_of(passes, lhs.planes, rhs.planes), lhs, rhs)
+
+    def product() -> jax.Array:
+        return passes.join(digits_of(passes, lhs.planes, rhs.planes), lhs, rhs)
+
+    def refused() -> jax.Array:
+        return zeros_like_all([x.values for x in operands], c.dtype, c.out_shape) + np.nan
+
+    c, recipe = passes.c, passes.recipe
+    first = recipe.precision and not recipe.sharp and not passes.target.partitioned
+    if not (first and c.is_concrete and min(*passes.inner.out_shape[1:], 2 * c.k) >= _LARGE):
+        return product()
+    return lax.cond(_hopeless(lhs, rhs, recipe), refused, product)

@@ -189,3 +189,11 @@ def test_float64_is_refused_where_it_is_a_pair():
 def test_float64_inputs_are_not_cut_in_silence(fn):
     with jax.enable_x64(False), pytest.warns(UserWarning, match="64-bit types are off"):
         jax.eval_shape(lambda: fn(np.ones(3), np.ones(3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=slow)])
+def test_rows_that_fill_a_cpu_kernels_vectors(dtype):
+    rng = np.random.default_rng(3)
+    for spread in (0, 0.1, 1):
+        a, b = scattered(rng, (3, 21), dtype, spread), scattered(rng, (21, 17), dtype, spread)
+        assert_same_bits(matmul("exact")(a, b), expected(a, b))

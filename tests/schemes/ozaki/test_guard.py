@@ -285,3 +285,12 @@ def test_fallbacks_are_counted_at_each_site_and_step():
 def test_fallbacks_never_report_none_by_mistake(fn, spec, remedy):
     with pytest.raises(ValueError, match=remedy):
         jq.fallbacks(fn, spec, np.ones(3), np.ones(3))
+
+
+@pytest.mark.parametrize("hard_rows", [4, 64])
+def test_a_first_attempt_is_given_up_only_if_most_parts_are_hard(monkeypatch, hard_rows):
+    monkeypatch.setattr("jaxquant.schemes.ozaki.product._LARGE", 64)
+    lhs, rhs = operands("normal", 64, 33, 64, np.float32)
+    lhs[:hard_rows:2, 0], rhs[0] = 2.0**40, 0
+    refused = np.isnan(attempt(True, lhs, rhs)).all(1)
+    assert np.flatnonzero(refused).tolist() == ([0, 2] if hard_rows == 4 else list(range(64)))

@@ -22,8 +22,9 @@ def test_a_prepared_operand_gives_the_same_bits_and_is_not_split_again(spec, dty
     result = matmul(spec)(prepared, x)
     assert_same_bits(result, matmul(spec)(weight, x))
     assert (result[0, 0] == 15) == (spec == "ozaki"), "the guard still has the array"
+    xla = matmul(spec, backend="xla")
     rounds = [
-        [line for line in matmul(spec).lower(w, x).as_text().splitlines() if "round_near" in line]
+        [line for line in xla.lower(w, x).as_text().splitlines() if "round_near" in line]
         for w in (weight, prepared)
     ]
     assert [any("70x150" in line for line in lines) for lines in rounds] == [True, False]

@@ -60,7 +60,8 @@ def test_a_small_complex_part_is_not_lost_beside_a_large_one(spec):
 def test_complex_products_take_few_real_ones(lhs, rhs, products):
     rng = np.random.default_rng(0)
     lhs, rhs = sample(rng, "normal", (3, 9), lhs), sample(rng, "normal", (9, 4), rhs)
-    dot = jq.with_precision("ozaki2:8")(lambda a, b: lax.dot(a, b, preferred_element_type=b.dtype))
+    decorate = jq.with_precision("ozaki2:8", backend="xla")
+    dot = decorate(lambda a, b: lax.dot(a, b, preferred_element_type=b.dtype))
     assert dot.lower(lhs, rhs).as_text().count("stablehlo.while") == products
     assert_bounded(dot(lhs, rhs), lhs, rhs)
 
