@@ -22,13 +22,13 @@ from jaxquant.interpreter import (
     keep,
 )
 from jaxquant.notices import warn
+from jaxquant.operands import read, stored_part, with_stacks
 from jaxquant.plan import Plan, SiteStatic, is_cache, matches
 from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.primitive import Recipe
 from jaxquant.schemes import Scheme, family, keys
 from jaxquant.schemes.causal import FoldedScheme, remarks
 from jaxquant.sites import Site
-from jaxquant.stored import read, stored_part, with_stacks
 
 _ASKED = "the plan says native"
 _ADAPTER = "a low-rank adapter, which stays in floats"
@@ -108,7 +108,7 @@ def _attended(found: Found) -> int | None:
     if sum(found.softmax) != 1:
         return None
     side = found.softmax.index(False)
-    q = found.stored[side]
+    q = found.qarrays[side]
     if q is not None:
         return None if q.rotated or q.balance is not None else side
     return None if found.named[side] and not found.weights[1 - side] else side
@@ -122,7 +122,7 @@ def _as_stored(plan: Plan, found: Found) -> tuple[bool, bool]:
     small = thresholds.under_count(plan, found.flops)
     every = precision.stored and not small and not found.adapter
     lhs, rhs = (
-        q is not None and (every or c) for q, c in zip(found.stored, found.cached, strict=True)
+        q is not None and (every or c) for q, c in zip(found.qarrays, found.cached, strict=True)
     )
     return lhs, rhs
 
@@ -132,8 +132,8 @@ def _in_own_formats(
 ) -> tuple[ContractionPrecision, tuple[bool, bool]]:
     """The precision of a site with stored sides, and which side then counts as the weight."""
     side = 1 if own[1] else 0
-    weight: Any = found.stored[side]
-    other: Any = found.stored[1 - side]
+    weight: Any = found.qarrays[side]
+    other: Any = found.qarrays[1 - side]
     rounds_weight = found.weights[1 - side] and not precision.stored
     result = dataclasses.replace(
         _STORED,
@@ -148,8 +148,8 @@ def _in_own_formats(
 
 def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | None:
     """The part of a prepared argument that one operand is, if the scheme can use it as it is."""
-    trail = (product.lhs, product.rhs)[side].trail
-    part = stored_part(product, side) if trail and scheme.accepts(trail.source, side) else None
+    access = (product.lhs, product.rhs)[side].access
+    part = stored_part(product, side) if access and scheme.accepts(access.source, side) else None
     return part if part and scheme.accepts(part, side) else None
 
 
@@ -287,7 +287,7 @@ class Replacer:
         if scheme is None:
             return primitive.multiply(product, recipe, key=key)
         for side, x in enumerate((product.lhs, product.rhs)):
-            if x.terms and x.base.stored and scheme.rounds:
+            if x.terms and x.base.qarray and scheme.rounds:
                 pairs = ((product.lhs, t) if side else (t, product.rhs) for t in x.terms)
                 base, update = (Product(*pair, product.params) for pair in pairs)
                 return self._multiply(found, recipe, index, base) + update.native()
@@ -396,13 +396,13 @@ def _preparation(
     for side, x in enumerate((product.lhs, product.rhs)):
         name = "quantized cache" if found.cached[side] else "prepared weight"
         if prepared[side] is not None:
-            dtype = x.trail.source.dtype  # type: ignore[union-attr]
-            casts = [t for t in x.trail.casts if jnp.promote_types(t, dtype) != t]  # type: ignore[union-attr]
+            dtype = x.access.source.dtype  # type: ignore[union-attr]
+            casts = [t for t in x.access.casts if jnp.promote_types(t, dtype) != t]  # type: ignore[union-attr]
             notes += [f"the cast to {t} is not applied to the stored codes" for t in casts[:1]]
             notes.append(name)
         elif as_stored[side]:
             notes.append(f"its {name} is dequantized")
-        elif found.prepared[side] or (x.trail and isinstance(x.trail.source, Prepared)):
+        elif found.prepared[side] or (x.access and isinstance(x.access.source, Prepared)):
             notes.append("its prepared weight is rounded again")
     return notes
 

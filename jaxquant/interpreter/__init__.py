@@ -12,6 +12,7 @@ all handlers. This one doubles every product:
     7.0
 """
 
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.found import (
     REPLACEMENT,
     SUBSTITUTED,
@@ -24,17 +25,16 @@ from jaxquant.interpreter.found import (
 )
 from jaxquant.interpreter.function import Weights, interpret
 from jaxquant.interpreter.staging import staged, trace_only
-from jaxquant.interpreter.trail import Trail, Value
 
 __all__ = [
     "REPLACEMENT",
     "SUBSTITUTED",
+    "Access",
     "Found",
     "Handler",
     "Multiply",
     "Product",
     "Substitute",
-    "Trail",
     "Value",
     "Weights",
     "interpret",

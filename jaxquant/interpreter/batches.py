@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant.interpreter.access import Access, Cut, Value
 from jaxquant.interpreter.found import Multiply, Product
-from jaxquant.interpreter.trail import Cut, Trail, Value
 
 Labels = list[list[Any]]
 
@@ -25,7 +25,7 @@ def dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     # Explicit sharding has no rule for splitting or adding a batch axis.
     if not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
         for side, x in enumerate(operands):
-            cut = x.trail and x.trail.cut
+            cut = x.access and x.access.cut
             rule = {"take": _by_expert, "repeat": _by_group}.get(cut.kind if cut else "")
             if rule and (result := rule(product, side, multiply)) is not None:
                 return result
@@ -53,15 +53,15 @@ def _einsum(
     return multiply(Product(values[0], values[1], params)).transpose(list(map(made.index, wanted)))
 
 
-def _axes(trail: Trail) -> tuple[Cut, list[Any]]:
+def _axes(access: Access) -> tuple[Cut, list[Any]]:
     """The last cut, and the separated digits of each of the value's axes."""
-    assert trail.cut is not None
-    return trail.cut, [trail.cut.separated(d) for d in trail.layout.axes[len(trail.indices) :]]
+    assert access.cut is not None
+    return access.cut, [access.cut.separated(d) for d in access.layout.axes[len(access.indices) :]]
 
 
 def _by_expert(product: Product, side: int, multiply: Multiply) -> jax.Array | None:
     values, c = [product.lhs, product.rhs], product.contraction
-    cut, axes = _axes(values[side].trail)  # type: ignore[arg-type]
+    cut, axes = _axes(values[side].access)  # type: ignore[arg-type]
     if None in axes:
         return None
     own = [a for a, digits in enumerate(axes) if any(map(cut.owns, digits))]
@@ -86,9 +86,9 @@ def _by_expert(product: Product, side: int, multiply: Multiply) -> jax.Array | N
 
 def _by_group(product: Product, side: int, multiply: Multiply) -> jax.Array | None:
     values, c = [product.lhs, product.rhs], product.contraction
-    if values[side].stored is None:
+    if values[side].qarray is None:
         return None
-    cut, axes = _axes(values[side].trail)  # type: ignore[arg-type]
+    cut, axes = _axes(values[side].access)  # type: ignore[arg-type]
     digit = (cut.size, cut.stride)
     axis = next((a for a in c.batch(side) if digit in (axes[a] or ())), None)
     if axis is None:
@@ -103,16 +103,16 @@ def _by_group(product: Product, side: int, multiply: Multiply) -> jax.Array | No
         values[i] = x.reshape([*c.shape(i)[:a], *split, *c.shape(i)[a + 1 :]])
         labels[i][a : a + 1] = names
     repeated = values[side]
-    trail = repeated.trail and repeated.trail.pick(axis + 1, 0).uncut()
-    if trail is None:
+    access = repeated.access and repeated.access.pick(axis + 1, 0).uncut()
+    if access is None:
         return None
     # The index is that of an axis with one entry.
-    n = len(trail.indices) - 1
+    n = len(access.indices) - 1
     layout = dataclasses.replace(
-        trail.layout, axes=trail.layout.axes[:n] + trail.layout.axes[n + 1 :]
+        access.layout, axes=access.layout.axes[:n] + access.layout.axes[n + 1 :]
     )
-    trail = dataclasses.replace(trail, layout=layout, indices=trail.indices[:n])
-    values[side] = Value(lax.index_in_dim(repeated.array, 0, axis + 1, keepdims=False), trail)
+    access = dataclasses.replace(access, layout=layout, indices=access.indices[:n])
+    values[side] = Value(lax.index_in_dim(repeated.array, 0, axis + 1, keepdims=False), access)
     del labels[side][axis + 1]
     wanted[wanted.index(name) : wanted.index(name) + 1] = names
     return _einsum(product, values, labels, wanted, multiply).reshape(c.out_shape)

@@ -1,4 +1,4 @@
-"""Gets the codes and scales of a value whose trail leads to a `QArray`, without decoding any."""
+"""Gets the codes and scales of a value whose access path leads to a `QArray`, decoding none."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout, by_stride
 from jaxquant.formats.qarray import layout_for
 from jaxquant.formats.rows import Rows
-from jaxquant.interpreter.trail import Cut, Trail
+from jaxquant.interpreter.access import Access, Cut
 
 
 class View(NamedTuple):
@@ -34,14 +34,14 @@ class View(NamedTuple):
         return spread and spread.transpose([self.order.index(a) for a in range(len(self.shape))])
 
 
-def _located(trail: Trail) -> tuple[Rows, Layout] | None:
+def _located(access: Access) -> tuple[Rows, Layout] | None:
     """Rows, and the layout that takes them to the value before its indices are applied."""
-    if trail.cut:
-        start = _cut(trail.cut)
+    if access.cut:
+        start = _cut(access.cut)
         rows, undone = (start.rows, start.undone()) if start else (None, None)
     else:
-        rows, undone = Rows.of(trail.source), trail.source.layout.undone()
-    layout = undone and undone.then(trail.layout)
+        rows, undone = Rows.of(access.source), access.source.layout.undone()
+    layout = undone and undone.then(access.layout)
     return (rows, layout) if rows and layout else None
 
 
@@ -63,23 +63,23 @@ def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | N
     return moved and functools.reduce(Rows.take, indices, moved)
 
 
-def rows_of(trail: Trail) -> Rows | None:
+def rows_of(access: Access) -> Rows | None:
     """The value's rows, if its last axis is the one that was quantized, or the end of that one."""
-    located = _located(trail) if isinstance(trail.source, QArray) else None
-    return located and _arranged(*located, trail.indices)
+    located = _located(access) if isinstance(access.source, QArray) else None
+    return located and _arranged(*located, access.indices)
 
 
-def view_of(trail: Trail) -> View | None:
+def view_of(access: Access) -> View | None:
     """The value's rows, if some of its axes together are the one that was quantized."""
-    source, shape = trail.source, trail.shape
+    source, shape = access.source, access.shape
     if not isinstance(source, QArray):
         return None
-    if _is_whole(trail) and source.layout == trail.layout:
+    if _is_whole(access) and source.layout == access.layout:
         rows = Rows.of(source)
         return View(rows, (len(shape) - 1,), shape) if rows else None
-    if (located := _located(trail)) is None:
+    if (located := _located(access)) is None:
         return None
-    (rows, layout), n = located, len(trail.indices)
+    (rows, layout), n = located, len(access.indices)
     k, axes = rows.shape[-1], layout.axes[n:]
     inner = [a for a, digits in enumerate(axes) if digits and digits[-1][1] < k]
     inner.sort(key=lambda a: -axes[a][-1][1])
@@ -88,12 +88,14 @@ def view_of(trail: Trail) -> View | None:
     outer = [a for a in range(len(shape)) if a not in inner]
     moved = layout.transpose([*range(n), *(n + a for a in outer + inner)])
     merged = moved.reshape((*moved.stored[: n + len(outer)], k))
-    found = merged and _arranged(rows, merged, trail.indices)
+    found = merged and _arranged(rows, merged, access.indices)
     return View(found, tuple(inner), shape) if found else None
 
 
-def _is_whole(trail: Trail) -> bool:
-    return not (trail.cut or trail.indices) and trail.layout == Layout.identity(trail.layout.shape)
+def _is_whole(access: Access) -> bool:
+    return not (access.cut or access.indices) and access.layout == Layout.identity(
+        access.layout.shape
+    )
 
 
 def _cut(cut: Cut) -> View | None:
@@ -133,17 +135,17 @@ def from_view(view: View, layout: Layout | None = None) -> QArray | None:
     return None
 
 
-def held(trail: Trail | None, layout: Layout | None = None) -> QArray | None:
+def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
     """The `QArray` that stands for a value, if there is one."""
-    if trail is None or not isinstance(trail.source, QArray):
+    if access is None or not isinstance(access.source, QArray):
         return None
-    q: QArray | None = trail.source
-    if not _is_whole(trail) or layout not in (None, trail.source.layout):
-        view = view_of(trail)
+    q: QArray | None = access.source
+    if not _is_whole(access) or layout not in (None, access.source.layout):
+        view = view_of(access)
         q = view and from_view(view, layout)
-    if q is None or not trail.casts:
+    if q is None or not access.casts:
         return q
-    ends = (q.dtype, trail.casts[-1])
-    if any(all(jnp.promote_types(t, end) != t for end in ends) for t in trail.casts[:-1]):
+    ends = (q.dtype, access.casts[-1])
+    if any(all(jnp.promote_types(t, end) != t for end in ends) for t in access.casts[:-1]):
         return None  # It passed through a type that is narrower than both ends.
-    return dataclasses.replace(q, dtype=trail.casts[-1])
+    return dataclasses.replace(q, dtype=access.casts[-1])

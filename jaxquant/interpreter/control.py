@@ -14,12 +14,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxquant.interpreter import compat
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Loop
 from jaxquant.interpreter.origins import ACTIVATION, Origin, Origins
 from jaxquant.interpreter.passing import pack
 from jaxquant.interpreter.sharing import fingerprint
-from jaxquant.interpreter.trail import Trail, Value
 
 
 @dataclasses.dataclass(frozen=True, match_args=False)
@@ -47,22 +47,22 @@ def _arrays(values: Sequence[Value]) -> list[Any]:
     return [value.array for value in values]
 
 
-def _trails(values: Sequence[Value]) -> list[Trail | None]:
-    return [value.trail for value in values]
+def _accesses(values: Sequence[Value]) -> list[Access | None]:
+    return [value.access for value in values]
 
 
 def _rewrite(
-    walker: Walker, param: Any, trails: Sequence[Trail | None], origins: Sequence[Origin]
-) -> tuple[Program, list[Trail | None]]:
-    """The rewritten body, and those trails of its results that are still valid outside."""
+    walker: Walker, param: Any, accesses: Sequence[Access | None], origins: Sequence[Origin]
+) -> tuple[Program, list[Access | None]]:
+    """The rewritten body, and those access paths of its results that are still valid outside."""
     body, leaving = Program.of(param), []
-    outer = set(map(id, jax.tree.leaves(trails)))
+    outer = set(map(id, jax.tree.leaves(accesses)))
 
     def run(*args: Any) -> list[Any]:
-        results = walker.run(body, list(map(Value, args, trails)), origins)
-        for trail in _trails(results):
-            valid = all(isinstance(x, int) or id(x) in outer for x in jax.tree.leaves(trail))
-            leaving.append(trail if valid else None)
+        results = walker.run(body, list(map(Value, args, accesses)), origins)
+        for access in _accesses(results):
+            valid = all(isinstance(x, int) or id(x) in outer for x in jax.tree.leaves(access))
+            leaving.append(access if valid else None)
         return _arrays(results)
 
     return compat.stage(run, body.in_avals, body), leaving
@@ -85,22 +85,22 @@ def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _jit(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
-    body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
+    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
     key = eqn.params["jaxpr"], fingerprint(Program.of(jaxpr))
     changes |= {"jaxpr": walker.bodies.setdefault(key, jaxpr)}
-    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
+    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), accesses))
 
 
 def _remat(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
-    body, trails = _rewrite(walker, eqn.params["jaxpr"], _trails(operands), origins)
+    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     prevent_cse = eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(consts) + prevent_cse
     changes = {"jaxpr": jaxpr, "prevent_cse": prevent_cse}
-    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), trails))
+    return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), accesses))
 
 
 def _inline(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
@@ -110,7 +110,7 @@ def _inline(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origi
 
 def _cond(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
     branches = eqn.params["branches"]
-    bodies = [_rewrite(walker, b, _trails(operands[1:]), origins[1:])[0] for b in branches]
+    bodies = [_rewrite(walker, b, _accesses(operands[1:]), origins[1:])[0] for b in branches]
     consts, opened = _open(bodies, branches[0])
     index, *args = _arrays(operands)
     return list(map(Value, compat.bind(eqn, [index, *consts, *args], branches=tuple(opened))))
@@ -123,8 +123,8 @@ def _while(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin
     args, changes = [], {}
     for part, own in (("cond", slice(0, split)), ("body", slice(split, carried))):
         param = eqn.params[f"{part}_jaxpr"]
-        trails = _trails(operands[own]) + [None] * len(eqn.outvars)
-        body, _ = _rewrite(walker, param, trails, origins[own] + origins[carried:])
+        accesses = _accesses(operands[own]) + [None] * len(eqn.outvars)
+        body, _ = _rewrite(walker, param, accesses, origins[own] + origins[carried:])
         consts, (changes[f"{part}_jaxpr"],) = _open([body], param)
         changes[f"{part}_nconsts"] = len(consts) + len(operands[own])
         args += consts + _arrays(operands[own])
@@ -142,10 +142,10 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
         inner = walker.but(repeats=walker.repeats * length)
         if not walker.sealed:
             inner = inner.but(loops=(*walker.loops, Loop(length, index, over_weights)))
-        trails = [None] * count + [
-            x.trail.pick(0, index) if x.trail and length else None for x in xs
+        accesses = [None] * count + [
+            x.access.pick(0, index) if x.access and length else None for x in xs
         ]
-        return _arrays(inner.run(body, consts + list(map(Value, args, trails)), origins))
+        return _arrays(inner.run(body, consts + list(map(Value, args, accesses)), origins))
 
     # Staged first because lax.scan may trace its body twice, and a site is handed over once.
     counter = jnp.arange(length, dtype=jnp.int32)
@@ -170,10 +170,10 @@ def _linear_solve(
         own, start = slice(start, start + count), start + count
         if param is not None:
             vectors = len(Program.of(param).in_avals) - count
-            trails = _trails(operands[own]) + [None] * vectors
+            accesses = _accesses(operands[own]) + [None] * vectors
             # Only a derivative runs the other parts.
             inner = walker if name == "solve" else walker.but(repeats=0)
-            body, _ = _rewrite(inner, param, trails, origins[own] + [ACTIVATION] * vectors)
+            body, _ = _rewrite(inner, param, accesses, origins[own] + [ACTIVATION] * vectors)
             consts, (parts[name],) = _open([body], param)
             counts[name] = len(consts) + count
             args += consts
@@ -188,14 +188,14 @@ def _shard_map(
     p, count = eqn.params, len(operands)
     # A shard of a weight is rounded with scales of its own, which a stored weight does not have.
     whole = [
-        x.trail.narrowed() if x.trail and _is_replicated(x.trail, spec) else None
+        x.access.narrowed() if x.access and _is_replicated(x.access, spec) else None
         for x, spec in zip(operands, p["in_specs"], strict=True)
     ]
     extras, packed = pack(whole, walker.loops)
 
     def run(*args: Any) -> tuple[Any, ...]:
-        trails, loops = packed.unpack(args[count:])
-        inner, values = walker.but(manual=True, loops=loops), list(map(Value, args, trails))
+        accesses, loops = packed.unpack(args[count:])
+        inner, values = walker.but(manual=True, loops=loops), list(map(Value, args, accesses))
         return tuple(_arrays(inner.run(Program.of(p["jaxpr"]), values, origins)))
 
     mapped = jax.shard_map(
@@ -209,8 +209,8 @@ def _shard_map(
     return list(map(Value, mapped(*_arrays(operands), *extras)))
 
 
-def _is_replicated(trail: Trail, spec: PartitionSpec) -> bool:
-    own = [jax.typeof(x).sharding.spec for x in jax.tree.leaves(trail.source)]
+def _is_replicated(access: Access, spec: PartitionSpec) -> bool:
+    own = [jax.typeof(x).sharding.spec for x in jax.tree.leaves(access.source)]
     return all(each == PartitionSpec(*[None] * len(each)) for each in (spec, *own))
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.layout import merged
+from jaxquant.interpreter.access import Value
 from jaxquant.interpreter.found import Multiply, Product
-from jaxquant.interpreter.trail import Value
 from jaxquant.strided import Strided, strides_of
 
 # Slices compile to faster code than a gather, but each one is an operation to compile.

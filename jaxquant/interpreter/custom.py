@@ -1,8 +1,8 @@
 """Enters calls that carry rules of their own, and rewrites those rules when JAX traces them.
 
 A rule may be traced after the function around it, so nothing inside may close over an outer
-tracer: these calls are *sealed*. Loop counters stop at them. Trails enter the calls with derivative
-rules as extra operands, and reach all but the backward rule.
+tracer: these calls are *sealed*. Loop counters stop at them. Access paths enter the calls with
+derivative rules as extra operands, and reach all but the backward rule.
 """
 
 import functools
@@ -12,12 +12,12 @@ from typing import Any
 import jax
 
 from jaxquant.interpreter import compat
+from jaxquant.interpreter.access import Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import Rule, Walker
 from jaxquant.interpreter.leaves import is_array
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.passing import Packed, pack
-from jaxquant.interpreter.trail import Value
 
 
 class Sealed:
@@ -48,8 +48,8 @@ class Sealed:
         end = count + len(self.extras)
 
         def run(*args: Any) -> list[Any]:
-            trails = self._packed.unpack(args[count:end])[0] if self.extras else [None] * count
-            values = [*map(Value, args[:count], trails[len(trails) - count :])]
+            accesses = self._packed.unpack(args[count:end])[0] if self.extras else [None] * count
+            values = [*map(Value, args[:count], accesses[len(accesses) - count :])]
             values += map(Value, args[end : len(args) - len(unused)])
             return [x.array for x in walker.run(body, values, origins)]
 
@@ -102,11 +102,11 @@ def _is_zero(node: Any) -> bool:
 Changes = Callable[[Sealed, Any, list[Origin]], dict[str, Any]]
 
 
-def _rule(changes: Changes, takes_trails: bool = False) -> Rule:
+def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
     """Makes a rule of a function that gives the equation's new parameters."""
 
     def rule(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
-        extras, packed = pack([x.trail for x in operands] if takes_trails else [])
+        extras, packed = pack([x.access for x in operands] if takes_accesses else [])
         new = changes(Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
 
@@ -176,9 +176,9 @@ def _plain(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
 
 
 CUSTOM_RULES: dict[str, Rule] = {
-    "custom_jvp_call": _rule(_custom_jvp, takes_trails=True),
-    "custom_vjp_call": _rule(_custom_vjp, takes_trails=True),
-    "remat_opt": _rule(_remat_opt, takes_trails=True),
+    "custom_jvp_call": _rule(_custom_jvp, takes_accesses=True),
+    "custom_vjp_call": _rule(_custom_vjp, takes_accesses=True),
+    "remat_opt": _rule(_remat_opt, takes_accesses=True),
     "custom_vmap_call": _rule(_custom_vmap),
     "linear_call": _rule(_linear_call),
     "run_state": _rule(_plain),

@@ -1,4 +1,4 @@
-"""What each primitive does to a trail."""
+"""What each primitive does to an access path."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.interpreter.trail import Trail, Value
+from jaxquant.interpreter.access import Access, Value
 
 # Each result is the operand in the same place.
 FORWARDING = frozenset({"optimization_barrier", "device_put"})
@@ -22,49 +22,49 @@ MOVING = (
 )
 
 
-def follow(eqn: Any, operands: Sequence[Value]) -> list[Trail | None]:
-    """The trails of an equation's results."""
+def follow(eqn: Any, operands: Sequence[Value]) -> list[Access | None]:
+    """The access paths of an equation's results."""
     name, p = eqn.primitive.name, eqn.params
     if name in FORWARDING:
-        return [operand.trail for operand in operands]
-    trail = operands[0].trail if operands else None
-    if trail is None or name not in MOVING:
+        return [operand.access for operand in operands]
+    access = operands[0].access if operands else None
+    if access is None or name not in MOVING:
         return [None] * len(eqn.outvars)
     result = eqn.outvars[0].aval
     if name == "unstack":
-        return [trail.pick(p["axis"], i) for i in range(len(eqn.outvars))]
+        return [access.pick(p["axis"], i) for i in range(len(eqn.outvars))]
     if name == "split":
         starts = np.zeros((len(eqn.outvars), result.ndim), int)
         if not all(isinstance(size, int | np.integer) for size in p["sizes"]):
             return [None] * len(eqn.outvars)
         starts[1:, p["axis"]] = np.cumsum(p["sizes"])[:-1]
         pairs = zip(eqn.outvars, starts.tolist(), strict=True)
-        return [_sliced(trail, var.aval.shape, at) for var, at in pairs]
+        return [_sliced(access, var.aval.shape, at) for var, at in pairs]
     if name == "convert_element_type":
         # A cast from a complex type drops the imaginary part.
         if not jnp.issubdtype(result.dtype, jnp.floating) or eqn.invars[0].aval.dtype.kind == "c":
             return [None]
-        return [dataclasses.replace(trail, casts=(*trail.casts, result.dtype))]
+        return [dataclasses.replace(access, casts=(*access.casts, result.dtype))]
     if name == "transpose":
-        return [trail.transpose(p["permutation"])]
+        return [access.transpose(p["permutation"])]
     if name == "broadcast_in_dim":
-        kept = dict(zip(p["broadcast_dimensions"], trail.shape, strict=True))
-        return [_repeated(trail, [kept.get(a, 1) for a in range(result.ndim)], result.shape)]
+        kept = dict(zip(p["broadcast_dimensions"], access.shape, strict=True))
+        return [_repeated(access, [kept.get(a, 1) for a in range(result.ndim)], result.shape)]
     if name == "tile":
-        before = [n for size in trail.shape for n in (1, size)]
-        tiled = _repeated(trail, before, [n for x in zip(p["reps"], trail.shape) for n in x])  # noqa: B905
+        before = [n for size in access.shape for n in (1, size)]
+        tiled = _repeated(access, before, [n for x in zip(p["reps"], access.shape) for n in x])  # noqa: B905
         return [tiled and tiled.reshape(result.shape)]
     if name in ("reshape", "squeeze"):
         if name == "reshape" and p["dimensions"] is not None:
-            trail = trail.transpose(p["dimensions"])
-        return [trail.reshape(result.shape)]
+            access = access.transpose(p["dimensions"])
+        return [access.reshape(result.shape)]
     if name == "slice":
-        return [_sliced(trail, result.shape, p["start_indices"], p["strides"])]
+        return [_sliced(access, result.shape, p["start_indices"], p["strides"])]
     if name == "dynamic_slice":
-        return [_sliced(trail, result.shape, [start.array for start in operands[1:]])]
+        return [_sliced(access, result.shape, [start.array for start in operands[1:]])]
     if name == "gather":
-        return [_gathered(trail, p, operands[1].array, result.shape)]
-    return [trail]
+        return [_gathered(access, p, operands[1].array, result.shape)]
+    return [access]
 
 
 def clamped(index: Any, size: int) -> Any:
@@ -74,27 +74,29 @@ def clamped(index: Any, size: int) -> Any:
     return jnp.clip(index, 0, last).astype(jnp.int32)
 
 
-def _repeated(start: Trail, before: Sequence[int], after: Sequence[int]) -> Trail | None:
-    trail = start.reshape(before)
+def _repeated(start: Access, before: Sequence[int], after: Sequence[int]) -> Access | None:
+    access = start.reshape(before)
     for axis, (old, new) in enumerate(zip(before, after, strict=True)):
-        if trail and old != new:
-            trail = trail.select(axis, new, "repeat")
-    return trail
+        if access and old != new:
+            access = access.select(axis, new, "repeat")
+    return access
 
 
 def _sliced(
-    start: Trail, after: Sequence[int], starts: Sequence[Any], strides: Sequence[int] | None = None
-) -> Trail | None:
+    start: Access, after: Sequence[int], starts: Sequence[Any], strides: Sequence[int] | None = None
+) -> Access | None:
     """Single entries are picked first, so that a cut moves no more than one layer."""
-    before, trail = start.shape, start
+    before, access = start.shape, start
     changed = [axis for axis in range(len(before)) if before[axis] != after[axis]]
     first = {
         a: starts[a] if isinstance(starts[a], int) else clamped(starts[a], before[a] - after[a] + 1)
         for a in changed
     }
     for dropped, axis in enumerate(a for a in changed if after[a] == 1):
-        trail = trail.pick(axis - dropped, first[axis])
-    result = trail.reshape([1 if new == 1 else old for old, new in zip(before, after, strict=True)])
+        access = access.pick(axis - dropped, first[axis])
+    result = access.reshape(
+        [1 if new == 1 else old for old, new in zip(before, after, strict=True)]
+    )
     for axis in (a for a in changed if after[a] != 1):
         if result and strides and strides[axis] != 1 and isinstance(after[axis], int):
             at = jnp.arange(after[axis], dtype=jnp.int32) * strides[axis] + first[axis]
@@ -104,9 +106,9 @@ def _sliced(
     return result
 
 
-def _gathered(trail: Trail, p: Any, indices: Any, shape: Sequence[int]) -> Trail | None:
-    """A gather has a trail if it takes single entries of one axis, and all of the others."""
-    numbers, before = p["dimension_numbers"], trail.shape
+def _gathered(access: Access, p: Any, indices: Any, shape: Sequence[int]) -> Access | None:
+    """A gather has an access path if it takes single entries of one axis, and all of the others."""
+    numbers, before = p["dimension_numbers"], access.shape
     cut = [axis for axis, size in enumerate(p["slice_sizes"]) if size != before[axis]]
     if len(cut) != 1 or numbers.operand_batching_dims or cut[0] not in numbers.start_index_map:
         return None
@@ -119,7 +121,7 @@ def _gathered(trail: Trail, p: Any, indices: Any, shape: Sequence[int]) -> Trail
     wanted = jnp.asarray(indices)[..., numbers.start_index_map.index(axis)].reshape(-1)
     at = clamped(wanted, before[axis])
     missing = wanted != at.astype(wanted.dtype) if fills else None
-    taken = trail.select(axis, math.prod(batch), "take", at, missing)
+    taken = access.select(axis, math.prod(batch), "take", at, missing)
     # The axes of the indices go first, and then to their places among those of the slices.
     taken = taken and taken.transpose([axis, *(a for a in range(len(before)) if a != axis)])
     places = [a for a in range(len(shape)) if a not in numbers.offset_dims]

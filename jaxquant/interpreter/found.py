@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
-from jaxquant.interpreter.trail import Trail, Value
+from jaxquant.interpreter.access import Access, Value
 
 # The primitive that stands for a contraction once it has been replaced.
 REPLACEMENT = "jaxquant_dot"
@@ -41,7 +41,7 @@ class Found:
         named: Whether they derive from an argument, and not from constants alone.
         keys: The key paths of the weights that they derive from; "" where there is none.
         prepared: Whether those weights are prepared ones.
-        stored: For each side, the `QArray` whose entries it holds, if any.
+        qarrays: For each side, the `QArray` whose entries it holds, if any.
         cached: Whether that `QArray` is one that the function writes to, such as a cache of keys.
         softmax: Whether each side comes from `exp`, through scaling, masks, casts and reshapes.
         adapter: Whether an operand is a low-rank adapter.
@@ -66,7 +66,7 @@ class Found:
     named: tuple[bool, bool]
     keys: tuple[str, str]
     prepared: tuple[bool, bool]
-    stored: tuple[QArray | None, QArray | None]
+    qarrays: tuple[QArray | None, QArray | None]
     cached: tuple[bool, bool]
     softmax: tuple[bool, bool]
     adapter: bool
@@ -124,20 +124,20 @@ class Product:
     def native(self) -> jax.Array:
         return lax.dot_general_p.bind(*self.arrays, **self.params)
 
-    def part_trail(self, side: int) -> Trail | None:
-        """The trail of one operand once it is merged into (batch, rows, K)."""
-        trail, c = (self.lhs, self.rhs)[side].trail, self.contraction
-        return trail and trail.transpose(c.order(side)).reshape(c.matrix_shape(side))
+    def part_access(self, side: int) -> Access | None:
+        """The access path of one operand once it is merged into (batch, rows, K)."""
+        access, c = (self.lhs, self.rhs)[side].access, self.contraction
+        return access and access.transpose(c.order(side)).reshape(c.matrix_shape(side))
 
-    def matrix_trail(self, side: int) -> Trail | None:
+    def matrix_access(self, side: int) -> Access | None:
         """The same, unless the operand is only some rows or some experts of its source."""
-        trail = self.part_trail(side)
-        return None if trail and trail.cut else trail
+        access = self.part_access(side)
+        return None if access and access.cut else access
 
-    def weight_trail(self, side: int) -> Trail | None:
-        """The trail of the whole matrices that an operand is cut from, less a low-rank update."""
-        trail = Product(self.lhs.base, self.rhs.base, self.params).part_trail(side)
-        return trail and trail.rooted()
+    def weight_access(self, side: int) -> Access | None:
+        """The path of the whole matrices that an operand is cut from, less a low-rank update."""
+        access = Product(self.lhs.base, self.rhs.base, self.params).part_access(side)
+        return access and access.rooted()
 
 
 Multiply = Callable[[Product], jax.Array]
@@ -166,5 +166,5 @@ def keep(product: Product) -> jax.Array:
 # rules are handed over later, when JAX traces the rule.
 Handler = Callable[[Found], Multiply | Substitute | None]
 
-# Is shown each equation that is no product, with the trails of its operands and of its results.
-Watcher = Callable[[Any, Sequence[Trail | None], Sequence[Trail | None]], None]
+# Is shown each equation that is no product, with the access paths of its operands and results.
+Watcher = Callable[[Any, Sequence[Access | None], Sequence[Access | None]], None]

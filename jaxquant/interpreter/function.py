@@ -11,13 +11,13 @@ import numpy as np
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.interpreter import adapters, compat
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Handler, Watcher
 from jaxquant.interpreter.keeping import Keeper, line_of
 from jaxquant.interpreter.leaves import is_array, is_prepared, key_path, split
 from jaxquant.interpreter.lineage import Lineage, Mark, is_kept
 from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
-from jaxquant.interpreter.trail import Trail, Value
 from jaxquant.interpreter.updates import Watched
 from jaxquant.interpreter.walk import Walker
 from jaxquant.notices import warn
@@ -97,7 +97,7 @@ def interpret(
         kwargs: The same.
         handler: See `Handler`.
         weights: The arguments that hold weights.
-        follow_weights: Whether every weight gets a trail. A `Prepared` always does.
+        follow_weights: Whether every weight gets an access path. A `Prepared` always does.
         keep_quantized: As in `Plan`.
         watcher: See `Watcher`.
         entering: See `Entering`; called under `keep_quantized`.
@@ -117,8 +117,8 @@ def interpret(
     def value(argument: Argument, origin: Origin) -> Value:
         leaf = argument.leaf
         followed = is_prepared(leaf) or (follow_weights and origin.is_leaf_weight)
-        trail = Trail(argument.position, leaf, Layout.identity(leaf.shape)) if followed else None
-        return Value(leaf.dequantize() if is_prepared(leaf) else leaf, trail)
+        access = Access(argument.position, leaf, Layout.identity(leaf.shape)) if followed else None
+        return Value(leaf.dequantize() if is_prepared(leaf) else leaf, access)
 
     results = []
 
@@ -206,13 +206,13 @@ def _kept(
     marks: Sequence[Mark | None],
 ) -> list[Any]:
     """Walks a program that has been rewritten to take and give the codes of its `QArray`s."""
-    stored = [x.stored for x in inputs]
+    stored = [x.qarray for x in inputs]
     arrays, tree = jax.tree.flatten(stored)
     structures = []
 
     def rewritten(*flat: Any) -> list[Any]:
         values = [
-            Value(floats, x.trail and q and dataclasses.replace(x.trail, source=q))
+            Value(floats, x.access and q and dataclasses.replace(x.access, source=q))
             for x, floats, q in zip(
                 inputs, flat, jax.tree.unflatten(tree, flat[len(inputs) :]), strict=False
             )

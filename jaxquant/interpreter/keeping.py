@@ -1,8 +1,8 @@
 """Rewrites a program so that a `QArray` stays one through updates, calls and loops.
 
 This runs before the contractions are replaced. Wherever new codes appear, the primitive
-`jaxquant_decode` gives their floats, and the walk starts a trail there. Those floats are dead code
-unless something other than a product reads them.
+`jaxquant_decode` gives their floats, and the walk starts an access path there. Those floats are
+dead code unless something other than a product reads them.
 """
 
 import dataclasses
@@ -19,11 +19,11 @@ from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rows import Rows
 from jaxquant.interpreter import compat, writes
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.codes import View, from_view, held, view_of
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.following import follow
 from jaxquant.interpreter.lineage import ENTERED, JOINS, UPDATES, Lineage, Mark, Marks, is_kept
-from jaxquant.interpreter.trail import Trail, Value
 
 decode_p = core.Primitive("jaxquant_decode")
 decode_p.def_abstract_eval(lambda *arrays, tree, leaf, aval: aval)
@@ -34,7 +34,7 @@ def decoded(q: QArray, leaf: int) -> Value:
     arrays, tree = jax.tree.flatten(q)
     (aval,) = jax.make_jaxpr(QArray.dequantize)(q).out_avals
     array = decode_p.bind(*arrays, tree=tree, leaf=leaf, aval=aval)
-    return Value(array, Trail(leaf, q, Layout.identity(q.shape)))
+    return Value(array, Access(leaf, q, Layout.identity(q.shape)))
 
 
 def line_of(eqn: Any) -> str:
@@ -43,7 +43,7 @@ def line_of(eqn: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Keeper:
-    """Evaluates a program on values whose trails lead to their codes.
+    """Evaluates a program on values whose access paths lead to their codes.
 
     Attributes:
         names: Of the arguments, for messages, by their position among the leaves.
@@ -66,16 +66,16 @@ class Keeper:
                 if name in UPDATES | JOINS and (q := self._write(eqn, operands, wanted[0], makers)):
                     return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
             results = compat.bind(eqn, [x.array for x in operands])
-            trails: list[Trail | None] = [None] * len(results)
-            trails = follow(eqn, operands) if id(eqn) in flow.busy else trails
+            accesses: list[Access | None] = [None] * len(results)
+            accesses = follow(eqn, operands) if id(eqn) in flow.busy else accesses
             for i, mark in enumerate(wanted):
-                if mark and mark.same and not trails[i]:  # It passed through a call with rules.
+                if mark and mark.same and not accesses[i]:  # It passed through a call with rules.
                     pairs = zip(operands, given, strict=True)
-                    trails[i] = next((x.trail for x, m in pairs if m == mark), None)
-                if mark and is_kept(mark) and _is_cut_through(trails[i]):
+                    accesses[i] = next((x.access for x, m in pairs if m == mark), None)
+                if mark and is_kept(mark) and _is_cut_through(accesses[i]):
                     why = f"{line_of(eqn)} cuts through its quantized axis"
                     self.losses.setdefault(mark.leaf, why)
-            return list(map(Value, results, trails))
+            return list(map(Value, results, accesses))
 
         return program.evaluate(args, apply, Value)
 
@@ -84,7 +84,7 @@ class Keeper:
     ) -> QArray | None:
         name = eqn.primitive.name
         candidates = operands[:1] if name in UPDATES else operands
-        targets = [x.trail for x in candidates if x.trail and mark and x.trail.leaf == mark.leaf]
+        targets = [x.access for x in candidates if x.access and mark and x.access.leaf == mark.leaf]
         if not targets or mark is None or not is_kept(mark):
             return None
         try:
@@ -92,7 +92,7 @@ class Keeper:
                 return writes.update(eqn, operands)
             if name == "select_n":
                 return writes.select(eqn, operands, targets[0], _varies(eqn.invars[0], makers))
-            if len({x.stored.format for x in operands if x.stored}) > 1:
+            if len({x.qarray.format for x in operands if x.qarray}) > 1:
                 raise writes.Refused("it joins arrays of several formats")
             return writes.join(eqn, operands, targets[0])
         except writes.Refused as why:
@@ -106,7 +106,7 @@ class Keeper:
     def pack(self, values: Sequence[Value], marks: Marks) -> list[Any]:
         """Each value as its `QArray` if it is to be kept and has one, and else as its floats."""
         pairs = zip(values, marks, strict=True)
-        return [(is_kept(mark) and held(x.trail)) or x.array for x, mark in pairs]
+        return [(is_kept(mark) and held(x.access)) or x.array for x, mark in pairs]
 
     def pack_like(
         self, eqn: Any, values: Sequence[Value], like: Sequence[Any], marks: Marks
@@ -114,7 +114,7 @@ class Keeper:
         """The values in the forms that a loop or another branch has already given them."""
         results = []
         for x, model, mark in zip(values, like, marks, strict=True):
-            q = held(x.trail, model.layout) if isinstance(model, QArray) else x.array
+            q = held(x.access, model.layout) if isinstance(model, QArray) else x.array
             if mark and len({jax.tree.structure(q), jax.tree.structure(model)}) > 1:
                 why = self.losses.get(mark.leaf, "its format or its quantized axis changes")
                 raise ValueError(
@@ -125,15 +125,15 @@ class Keeper:
         return results
 
 
-def _is_cut_through(trail: Trail | None) -> bool:
-    """Whether a value lacks a trail, or has only a part of each row."""
-    if trail is None:
+def _is_cut_through(access: Access | None) -> bool:
+    """Whether a value lacks an access path, or has only a part of each row."""
+    if access is None:
         return True
-    cut = trail.cut
+    cut = access.cut
     if cut is None or cut.parent.cut or cut.kind == "repeat":
         return False
     digits = cut.parent.layout.axes[len(cut.parent.indices) + cut.axis]
-    inner = trail.source.layout.axes[-1]
+    inner = access.source.layout.axes[-1]
     return any(s < m * t and t < n * s for n, s in digits for m, t in inner)
 
 
@@ -154,7 +154,7 @@ def _inline(keeper: Keeper, eqn: Any, operands: list[Value], given: Marks, _: Ma
     def constrained(values: Sequence[Value], name: str) -> list[Value]:
         shardings = eqn.params.get(name) or [None] * len(values)
         return [
-            Value(lax.with_sharding_constraint(x.array, s), x.trail)
+            Value(lax.with_sharding_constraint(x.array, s), x.access)
             if isinstance(s, jax.sharding.Sharding)
             else x
             for x, s in zip(values, shardings, strict=True)
@@ -170,7 +170,7 @@ def _remat(
     keeper: Keeper, eqn: Any, operands: list[Value], given: Marks, wanted: Marks
 ) -> list[Value]:
     def body(*arrays: Any) -> list[Any]:
-        values = [x if x.trail else Value(a) for x, a in zip(operands, arrays, strict=True)]
+        values = [x if x.access else Value(a) for x, a in zip(operands, arrays, strict=True)]
         return keeper.pack(keeper.run(Program.of(eqn.params["jaxpr"]), values, given), wanted)
 
     options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
@@ -220,8 +220,8 @@ def _scan(
     length = eqn.params["length"]
 
     def step(state: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
-        trails = [whole.trail.pick(0, x[0]) if whole.trail and length else None for whole in xs]
-        values = operands[: carry.start] + _unpack(state, own) + list(map(Value, x[1], trails))
+        accesses = [whole.access.pick(0, x[0]) if whole.access and length else None for whole in xs]
+        values = operands[: carry.start] + _unpack(state, own) + list(map(Value, x[1], accesses))
         results = keeper.run(body, values, marks)
         stacked = keeper.pack(results[count:], wanted[count:])
         return keeper.pack_like(eqn, results[:count], state, own), stacked
@@ -246,7 +246,7 @@ def _shard_map(
         return PartitionSpec(*(names[a] for a in view.order[: -len(view.inner)]))
 
     def viewed(x: Value, mark: Mark | None, spec: PartitionSpec) -> View | None:
-        view = view_of(x.trail) if x.trail and is_kept(mark) else None
+        view = view_of(x.access) if x.access and is_kept(mark) else None
         if view and view.rows.is_plain and rows_spec(view, spec) is not None:
             return view
         if mark and is_kept(mark):

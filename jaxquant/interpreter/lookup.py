@@ -11,31 +11,35 @@ from jax import lax
 
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.codes import held
 from jaxquant.interpreter.following import clamped
-from jaxquant.interpreter.trail import Trail, Value
 
 
-def look_up(eqn: Any, operands: Sequence[Value], trails: Sequence[Trail | None]) -> Any:
+def look_up(eqn: Any, operands: Sequence[Value], accesses: Sequence[Access | None]) -> Any:
     """The result of a gather or a slice from a prepared array, if only its rows need decoding."""
     name = eqn.primitive.name
     if name not in ("gather", "dynamic_slice") or eqn.outvars[0].aval.sharding.mesh.explicit_axes:
         return None
     if name == "gather" and (rows := _by_index(eqn, operands)) is not None:
         return rows
-    trail = trails[0]
-    if trail is None or trail.cut is None or not (q := held(dataclasses.replace(trail, casts=()))):
+    access = accesses[0]
+    if (
+        access is None
+        or access.cut is None
+        or not (q := held(dataclasses.replace(access, casts=())))
+    ):
         return None
-    return functools.reduce(lax.convert_element_type, trail.casts, q.dequantize())
+    return functools.reduce(lax.convert_element_type, access.casts, q.dequantize())
 
 
 def _by_index(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
     """The result of a `gather` that takes whole rows of a prepared matrix; else None."""
-    trail, result, p = operands[0].trail, eqn.outvars[0].aval, eqn.params
-    if trail is None or trail.cut or not isinstance(trail.source, Prepared):
+    access, result, p = operands[0].access, eqn.outvars[0].aval, eqn.params
+    if access is None or access.cut or not isinstance(access.source, Prepared):
         return None
-    table, shape = trail.source, eqn.invars[0].aval.shape
-    if len(shape) != 2 or not table.layout == trail.layout == Layout.identity(shape):
+    table, shape = access.source, eqn.invars[0].aval.shape
+    if len(shape) != 2 or not table.layout == access.layout == Layout.identity(shape):
         return None
     by_rows = lax.GatherDimensionNumbers((len(result.shape) - 1,), (0,), (0,))
     if p["dimension_numbers"] != by_rows or tuple(p["slice_sizes"]) != (1, shape[1]):
@@ -46,7 +50,7 @@ def _by_index(eqn: Any, operands: Sequence[Value]) -> jax.Array | None:
     wanted = jnp.asarray(operands[1].array).reshape(-1)
     taken = clamped(wanted, shape[0])
     found = jax.vmap(lambda i: rows.take(i).dequantize()[0])(taken)
-    for dtype in trail.casts:
+    for dtype in access.casts:
         found = found.astype(dtype)
     if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         inside = wanted == taken.astype(wanted.dtype)

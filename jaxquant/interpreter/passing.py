@@ -1,4 +1,4 @@
-"""Passes trails as operands into a body that may not close over their tracers."""
+"""Passes access paths as operands into a body that may not close over their tracers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from typing import Any
 
 from jax import lax
 
+from jaxquant.interpreter.access import Access
 from jaxquant.interpreter.found import Loop
 from jaxquant.interpreter.leaves import Skeleton, split
-from jaxquant.interpreter.trail import Trail
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
-    """Trails and loops without their arrays. It holds no tracer, so a rule may keep it.
+    """Access paths and loops without their arrays. It holds no tracer, so a rule may keep it.
 
     Attributes:
         slots: For each array of `skeleton`, its place among the operands. An index that was a
@@ -23,13 +23,15 @@ class Packed:
     skeleton: Skeleton
     slots: list[int]
 
-    def unpack(self, arrays: Sequence[Any]) -> tuple[list[Trail | None], tuple[Loop, ...]]:
+    def unpack(self, arrays: Sequence[Any]) -> tuple[list[Access | None], tuple[Loop, ...]]:
         return self.skeleton.fill([arrays[slot] for slot in self.slots])
 
 
-def pack(trails: Sequence[Trail | None], loops: tuple[Loop, ...] = ()) -> tuple[list[Any], Packed]:
+def pack(
+    accesses: Sequence[Access | None], loops: tuple[Loop, ...] = ()
+) -> tuple[list[Any], Packed]:
     """The extra operands, through which no derivative passes, and how to unpack them."""
-    arrays, skeleton = split((list(trails), loops))
+    arrays, skeleton = split((list(accesses), loops))
     distinct = {id(x): x for x in arrays}
     slots = {key: slot for slot, key in enumerate(distinct)}
     packed = Packed(skeleton, [slots[id(x)] for x in arrays])

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant.contraction import Contraction
+from jaxquant.interpreter.access import Value
 from jaxquant.interpreter.found import Multiply, Product
-from jaxquant.interpreter.trail import Value
 
 
 def _numbers(params: Mapping[str, Any]) -> tuple[Any, int, tuple[int, ...]]:
@@ -87,14 +87,14 @@ def _by_tiles(rows: jax.Array, experts: Value, owner: jax.Array, dot: Any) -> ja
     dealt = jnp.zeros_like(rows, shape=(tiles * height, rows.shape[1]))
     dealt = dealt.at[slot].set(rows, mode="drop").reshape(tiles, height, -1)
 
-    trail = experts.trail
-    if trail is None:
+    access = experts.access
+    if access is None:
         weights = Value(experts.array[tile_owner])
         products = dot(Value(dealt), weights, (((2,), (2,)), ((0,), (0,))))
-    else:  # Taking one expert at a time keeps the trail, and so a prepared weight.
+    else:  # Taking one expert at a time keeps the access path, and so a prepared weight.
 
         def one(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
-            weight = Value(experts.array[tile[1]], trail.pick(0, tile[1]))
+            weight = Value(experts.array[tile[1]], access.pick(0, tile[1]))
             return dot(Value(tile[0]), weight, (((1,), (1,)), ((), ())))
 
         products = lax.map(one, (dealt, tile_owner))

@@ -15,13 +15,13 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant.interpreter import compat
+from jaxquant.interpreter.access import Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import Walker
 from jaxquant.interpreter.custom import Sealed
 from jaxquant.interpreter.found import ENTERED, SUBSTITUTED, Substitute
 from jaxquant.interpreter.origins import Origin
 from jaxquant.interpreter.passing import pack
-from jaxquant.interpreter.trail import Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

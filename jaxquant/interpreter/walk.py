@@ -15,6 +15,7 @@ from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.interpreter import adapters, batches, compat, convolution, foreign, ragged
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
@@ -35,7 +36,6 @@ from jaxquant.interpreter.keeping import decode_p
 from jaxquant.interpreter.lookup import look_up
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
 from jaxquant.interpreter.standins import Original
-from jaxquant.interpreter.trail import Trail, Value
 
 # A site's source is the innermost line outside JAX and this package.
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
@@ -71,7 +71,7 @@ class Walker:
     """The handler, and where in the function the evaluation stands. See `Found`.
 
     Attributes:
-        follows: Whether float weights have trails too.
+        follows: Whether float weights have access paths too.
         bodies: The rewritten bodies of jitted calls, by their fingerprints.
         state: The leaves that are `QArray`s which the function writes to.
     """
@@ -105,7 +105,7 @@ class Walker:
             if var in products:
                 origins = [origin._replace(adapter=True) for origin in origins]
             results = self._apply(eqn, operands, origins)
-            if var in sums and operands[sums[var]].trail:
+            if var in sums and operands[sums[var]].access:
                 terms = (operands[sums[var]], operands[1 - sums[var]])
                 return [Value(results[0].array, terms=terms)]
             if eqn.primitive.name in adapters.RESHAPING and operands[0].terms:
@@ -119,10 +119,10 @@ class Walker:
         name = eqn.primitive.name
         if eqn.primitive is decode_p:
             q = eqn.params["tree"].unflatten(x.array for x in operands)
-            return [Value(q.dequantize(), Trail(eqn.params["leaf"], q, Layout.identity(q.shape)))]
-        followed = name == "jit" and any(operand.trail for operand in operands)
+            return [Value(q.dequantize(), Access(eqn.params["leaf"], q, Layout.identity(q.shape)))]
+        followed = name == "jit" and any(operand.access for operand in operands)
         if followed and not self._is_relevant(eqn) and compat.is_plain_jit(eqn):
-            # Inlined, so that a trail may leave with an index that was computed inside.
+            # Inlined, so that an access path may leave with an index that was computed inside.
             return self.run(Program.of(eqn.params["jaxpr"]), operands, origins)
         if followed or self._is_relevant(eqn):
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
@@ -145,20 +145,20 @@ class Walker:
                 return original.substitute(multiply, operands)
             if multiply is not None and found.obstacle is None:
                 return [Value(_replace(eqn, operands, multiply))]
-        trails = follow(eqn, operands)
+        accesses = follow(eqn, operands)
         if self.watcher and name not in _CONTRACTIONS:
-            self.watcher(eqn, [x.trail for x in operands], trails)
-        if (rows := look_up(eqn, operands, trails)) is not None:
-            return [Value(rows, trails[0])]
-        return list(map(Value, compat.bind(eqn, [x.array for x in operands]), trails))
+            self.watcher(eqn, [x.access for x in operands], accesses)
+        if (rows := look_up(eqn, operands, accesses)) is not None:
+            return [Value(rows, accesses[0])]
+        return list(map(Value, compat.bind(eqn, [x.array for x in operands]), accesses))
 
     def _operand(self, x: Value, origin: Origin) -> Value:
-        """Rows that were looked up in a table are activations, and lose their trail here."""
-        looked_up = x.trail and x.trail.cut and x.trail.leaf not in self.state
+        """Rows that were looked up in a table are activations, and lose their access path here."""
+        looked_up = x.access and x.access.cut and x.access.leaf not in self.state
         return Value(x.array) if looked_up and not origin.is_weight else x
 
     def _is_state(self, x: Value) -> bool:
-        return x.trail is not None and x.trail.leaf in self.state
+        return x.access is not None and x.access.leaf in self.state
 
     def _is_relevant(self, eqn: Any, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
@@ -202,7 +202,7 @@ class Walker:
         weights = named = prepared = cached = softmax = (False, False)
         adapter = False
         keys, flops = ("", ""), None
-        stored: tuple[QArray | None, QArray | None] = (None, None)
+        qarrays: tuple[QArray | None, QArray | None] = (None, None)
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         if name in _CONTRACTIONS:
             avals, origins = avals[:2], origins[:2]
@@ -210,7 +210,7 @@ class Walker:
             named = (origins[0].is_leaf_weight, origins[1].is_leaf_weight)
             prepared = (origins[0].prepared, origins[1].prepared)
             lhs, rhs = operands[:2]
-            stored = (lhs.base.stored, rhs.base.stored)
+            qarrays = (lhs.base.qarray, rhs.base.qarray)
             cached = (self._is_state(lhs), self._is_state(rhs))
             softmax = (origins[0].softmax, origins[1].softmax)
             adapter = origins[0].adapter or origins[1].adapter
@@ -236,7 +236,7 @@ class Walker:
             named=named,
             keys=keys,
             prepared=prepared,
-            stored=stored,
+            qarrays=qarrays,
             cached=cached,
             softmax=softmax,
             adapter=adapter,
@@ -291,7 +291,7 @@ def _replace(eqn: Any, operands: list[Value], multiply: Multiply) -> jax.Array:
         return compat.bind(eqn, [x.array for x in operands])[0]
 
     def rearranged(*arrays: jax.Array) -> jax.Array:
-        return compute(eqn, [Value(a, x.trail) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
+        return compute(eqn, [Value(a, x.access) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
 
     # Explicit sharding has no rule for windows or tiles: let the compiler place them.
     explicit = result.sharding.mesh.explicit_axes

@@ -12,8 +12,8 @@ from jax import lax
 from jaxquant.formats import Grid, QArray, codec, packing
 from jaxquant.formats.rows import Rows, by_row
 from jaxquant.interpreter import compat
+from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.codes import View, from_view, held, view_of
-from jaxquant.interpreter.trail import Trail, Value
 
 Arrays = Mapping[str, jax.Array]
 
@@ -22,11 +22,11 @@ class Refused(ValueError):
     """Says why entries cannot be written, as the rest of a sentence."""
 
 
-def _writable(trail: Trail) -> View:
-    view = view_of(trail)
+def _writable(access: Access) -> View:
+    view = view_of(access)
     if view is None or not view.rows.is_plain:
         raise Refused(
-            f"its rows in {trail.source.spec} cannot be written one by one here. Quantize it with "
+            f"its rows in {access.source.spec} cannot be written one by one here. Quantize it with "
             "jq.quantize, in a scalar format, along an axis that the function keeps whole"
         )
     return view
@@ -50,15 +50,15 @@ def _check_rows_are_alone(rows: Rows) -> None:
 
 
 def _rounded(
-    target: Trail, rows: Rows, new: Value, order: Sequence[int], lead: int, given: Arrays
+    target: Access, rows: Rows, new: Value, order: Sequence[int], lead: int, given: Arrays
 ) -> Arrays:
     """The arrays for `new`, whose axes in `order` are `lead` axes of rows, and then K."""
     like, shape = rows.like, [jnp.shape(new.array)[a] for a in order]
     shape[lead:] = [rows.shape[-1]]
-    source = new.stored
+    source = new.qarray
     # Entries that are codes already are copied, unless their static scales may be other ones.
-    if source and new.trail and source.format == like.format:
-        own = new.trail.transpose(order).reshape(shape)
+    if source and new.access and source.format == like.format:
+        own = new.access.transpose(order).reshape(shape)
         view = view_of(own) if own and (own.leaf == target.leaf or not like.given) else None
         if view and view.inner == (lead,) and view.rows.is_plain:
             return {name: view.rows.full(name) for name in view.rows.arrays}
@@ -85,7 +85,7 @@ def _finished(view: View, arrays: Arrays, shape: tuple[int, ...], dtype: Any) ->
 
 def update(eqn: Any, operands: Sequence[Value]) -> QArray:
     """The result of a `dynamic_update_slice` or a `scatter` into a value that is held as codes."""
-    target, result = operands[0].trail, eqn.outvars[0].aval
+    target, result = operands[0].access, eqn.outvars[0].aval
     assert target is not None
     view, scatters = _writable(target), eqn.primitive.name == "scatter"
     rows, new = view.rows, operands[2 if scatters else 1]
@@ -170,13 +170,13 @@ def _scatter(eqn: Any, operands: Sequence[Value], view: View, lead: list[int]) -
 
 def _entry_by_entry(eqn: Any, operands: Sequence[Value], cut: int, whole: Sequence[int]) -> QArray:
     """Writes a part of each row, which takes unpacked codes and one static grid for all of them."""
-    q, result = held(operands[0].trail), eqn.outvars[0].aval
+    q, result = held(operands[0].access), eqn.outvars[0].aval
     assert q is not None
     format, place = q.format, 2 if eqn.primitive.name == "scatter" else 1
     fixed = all(name in q.given and jnp.size(getattr(q, name)) == 1 for name in format.blocks)
     if not fixed or format.bits not in (8, 16, 32):
         better = max(whole, key=lambda a: (a == result.ndim - 1, result.shape[a]), default=None)
-        same = result.shape == operands[0].trail.source.shape  # type: ignore[union-attr]
+        same = result.shape == operands[0].access.source.shape  # type: ignore[union-attr]
         remedy = f"axis={better}" if same else f"the axis that is axis {better} of {result.shape}"
         raise Refused(
             f"it writes a part of axis {cut} of {result.shape}, whose entries share scales or "
@@ -191,7 +191,7 @@ def _entry_by_entry(eqn: Any, operands: Sequence[Value], cut: int, whole: Sequen
     return dataclasses.replace(q, codes=q.layout.arrange(compat.bind(eqn, arrays)[0]))
 
 
-def _all_rows(target: Trail, view: View, cases: Sequence[Value]) -> list[Arrays]:
+def _all_rows(target: Access, view: View, cases: Sequence[Value]) -> list[Arrays]:
     """Values with the axes of `view`, each as its arrays."""
     rows = view.rows
     _check_rows_are_alone(rows)
@@ -201,7 +201,7 @@ def _all_rows(target: Trail, view: View, cases: Sequence[Value]) -> list[Arrays]
     return [_rounded(target, rows, x, view.order, len(rows.shape) - 1, given) for x in cases]
 
 
-def join(eqn: Any, operands: Sequence[Value], target: Trail) -> QArray:
+def join(eqn: Any, operands: Sequence[Value], target: Access) -> QArray:
     """The result of a `concatenate` or a `stack`, in the format of the operand with `target`."""
     result = eqn.outvars[0].aval
     if eqn.primitive.name == "stack":
@@ -223,7 +223,7 @@ def join(eqn: Any, operands: Sequence[Value], target: Trail) -> QArray:
     return _finished(view, arrays, result.shape, result.dtype)
 
 
-def select(eqn: Any, operands: Sequence[Value], target: Trail, varies: Sequence[int]) -> QArray:
+def select(eqn: Any, operands: Sequence[Value], target: Access, varies: Sequence[int]) -> QArray:
     """The result of a `select_n` whose choice varies along some axes only."""
     view, result = _writable(target), eqn.outvars[0].aval
     if set(varies) & set(view.inner):

@@ -133,11 +133,11 @@ def find_balances(
             return False
         key: Any = found.name
         w, x = (widen(c.matrix(product.arrays[i], i)) for i in (side, 1 - side))
-        if trail := product.weight_trail(side):
-            picks = tuple(i if isinstance(i, int) else None for i in trail.indices)
-            key = (trail.leaf, trail.layout, picks, side, found.layers)
+        if access := product.weight_access(side):
+            picks = tuple(i if isinstance(i, int) else None for i in access.indices)
+            key = (access.leaf, access.layout, picks, side, found.layers)
         # The batch axes of a computed weight, or of gathered experts, may follow the data.
-        if not trail or product.matrix_trail(side) is None:
+        if not access or product.matrix_access(side) is None:
             w, x = w.reshape(1, -1, c.k), x.reshape(1, -1, c.k)
         search = by_weight.setdefault(key, _Search(found.layers, scheme, side, static))
         by_site[found.name] = search

@@ -51,17 +51,17 @@ class _Gatherer:
     def __call__(self, found: Found, product: Product, scheme: QuantizedScheme) -> bool:
         looked = False
         for side in (0, 1):
-            trail = product.weight_trail(side)
-            if trail is None or trail.leaf not in self.wanted:
+            access = product.weight_access(side)
+            if access is None or access.leaf not in self.wanted:
                 continue
-            if trail.layout != self.weights[trail.leaf].layout:
+            if access.layout != self.weights[access.leaf].layout:
                 continue
             x = product.contraction.matrix(product.arrays[1 - side], 1 - side)
-            if not any(map(jnp.ndim, trail.indices)):
-                self._report_if_wanted(trail.leaf, (trail.indices, x))
-            elif trail.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
-                each = tuple(jnp.broadcast_to(i, len(x)) for i in trail.indices)
-                lax.map(functools.partial(self._report_if_wanted, trail.leaf), (each, x[:, None]))
+            if not any(map(jnp.ndim, access.indices)):
+                self._report_if_wanted(access.leaf, (access.indices, x))
+            elif access.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
+                each = tuple(jnp.broadcast_to(i, len(x)) for i in access.indices)
+                lax.map(functools.partial(self._report_if_wanted, access.leaf), (each, x[:, None]))
             looked = True
         return looked
 

@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from jaxquant import tables
-from jaxquant.interpreter import Trail
+from jaxquant.interpreter import Access
 from jaxquant.interpreter.following import FORWARDING, MOVING
 
 # A leaf with fewer entries, or with one axis, is not worth a warning.
@@ -22,9 +22,9 @@ def is_large(leaf: Any) -> bool:
     return len(shape) > 1 and leaf.size >= _LARGE and "float" in str(dtype)
 
 
-def _is_looked_up(trail: Trail) -> bool:
+def _is_looked_up(access: Access) -> bool:
     """Whether a value holds whole rows of its source, which were taken by their indices."""
-    cut = trail.cut
+    cut = access.cut
     while cut and cut.parent.cut:
         cut = cut.parent.cut
     if cut is None or cut.kind != "take" or len(cut.parent.layout.shape) < 2:
@@ -46,16 +46,16 @@ class Leftovers:
         self.others: dict[int, str] = {}
 
     def __call__(
-        self, eqn: Any, operands: Sequence[Trail | None], results: Sequence[Trail | None]
+        self, eqn: Any, operands: Sequence[Access | None], results: Sequence[Access | None]
     ) -> None:
         name = eqn.primitive.name
         self.looked_up.update(t.leaf for t in results if t and _is_looked_up(t))
         if name in MOVING | FORWARDING and all(results):
             return
-        for trail in operands:
-            if trail and not _is_looked_up(trail):
+        for access in operands:
+            if access and not _is_looked_up(access):
                 place = tables.place(source_info_util.summarize(eqn.source_info))
-                self.others.setdefault(trail.leaf, f"it goes into {name} at {place}")
+                self.others.setdefault(access.leaf, f"it goes into {name} at {place}")
 
     def is_table(self, leaf: int) -> bool:
         return leaf in self.looked_up and leaf not in self.others

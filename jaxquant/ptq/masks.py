@@ -81,7 +81,7 @@ def by_whole_windows(found: Found, product: Product) -> Product:
         return product
     x = product.lhs.array
     keep = kept(x) & kept(x).all(product.contraction.contracted(0), keepdims=True)
-    return Product(Value(_only_p.bind(x, keep), product.lhs.trail), product.rhs, product.params)
+    return Product(Value(_only_p.bind(x, keep), product.lhs.access), product.rhs, product.params)
 
 
 def without_padding(found: Found, product: Product) -> Product:

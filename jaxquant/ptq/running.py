@@ -90,7 +90,7 @@ def _gathered(x: jax.Array) -> jax.Array:
 
 def unsharded(product: Product) -> Product:
     """The same product without explicit shardings, so that its operands' axes can be merged."""
-    lhs, rhs = (Value(_gathered(x.array), x.trail) for x in (product.lhs, product.rhs))
+    lhs, rhs = (Value(_gathered(x.array), x.access) for x in (product.lhs, product.rhs))
     return Product(lhs, rhs, {**product.params, "out_sharding": None})
 
 
@@ -155,7 +155,7 @@ def observe(
         plan: Says which sites are quantized.
         params: Its first argument.
         batches: Its other arguments.
-        look: See `Look`. Weights come with their trails.
+        look: See `Look`. Weights come with their access paths.
         title: That of the progress bar.
         shown: Whether to show the bar.
         warn: Whether to warn of patterns that match nothing.

@@ -96,12 +96,12 @@ class Sweep:
 
         def see(found: Found, product: Product) -> None:
             for side in (0, 1):
-                if (trail := product.weight_trail(side)) and trail.leaf in self._wanted:
-                    products[trail.leaf] += found.repeats
-                    if not (found.sealed or found.manual or any(map(jnp.ndim, trail.indices))):
+                if (access := product.weight_access(side)) and access.leaf in self._wanted:
+                    products[access.leaf] += found.repeats
+                    if not (found.sealed or found.manual or any(map(jnp.ndim, access.indices))):
                         seen = masks.without_padding(found, product) if masked else product
                         x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
-                        tap_p.bind(x, *trail.indices, label=trail.leaf)
+                        tap_p.bind(x, *access.indices, label=access.leaf)
 
         def run(leaves: list[Any], keep: Any, batch: Batch) -> None:
             plan = Plan("native") if bases is None else self._plan

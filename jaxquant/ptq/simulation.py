@@ -109,16 +109,18 @@ def simulating(
 
         def multiply(product: Product) -> jax.Array:
             product = masks.by_whole_windows(found, product) if masked else product
-            trails: Sequence[Any] = [product.weight_trail(side) for side in (0, 1)]
-            sides = [side for side, trail in enumerate(trails) if trail and trail.leaf in bases]
+            accesses: Sequence[Any] = [product.weight_access(side) for side in (0, 1)]
+            sides = [
+                side for side, access in enumerate(accesses) if access and access.leaf in bases
+            ]
             if not sides:
                 return (replaced or Product.native)(product)
-            trail, other = trails[sides[0]], 1 - sides[0]
+            access, other = accesses[sides[0]], 1 - sides[0]
             if format and not found.weights[other]:
-                basis = bases[trail.leaf]
+                basis = bases[access.leaf]
                 if basis.balance is not None:
-                    *lead, _, k = trail.layout.stored
-                    own = jnp.asarray(basis.balance).reshape(*lead, 1, k)[trail.indices]
+                    *lead, _, k = access.layout.stored
+                    own = jnp.asarray(basis.balance).reshape(*lead, 1, k)[access.indices]
                     basis = basis._replace(balance=own.reshape(-1, 1, k))
                 x = _rounded(product, other, format, basis, static_at(plan, found) or Static())
                 product = dataclasses.replace(product, **{("lhs", "rhs")[other]: Value(x)})  # type: ignore[arg-type]

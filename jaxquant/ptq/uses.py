@@ -138,22 +138,24 @@ def find_weights(
         recipe, reason = decide(plan, found)
         scheme = recipe.scheme(platform) if recipe else None
         value = (product.lhs, product.rhs)[side]
-        trail, source = product.weight_trail(side), value.base.trail
+        access, source = product.weight_access(side), value.base.access
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
         if recipe is None or scheme is None or not scheme.prepares:
             native.update({source.leaf: reason} if source else {})
-        elif trail is None or recipe.adapted or (value.terms and not scheme.rounds):
+        elif access is None or recipe.adapted or (value.terms and not scheme.rounds):
             computed.update({found.name: found.keys[side]} if found.keys[side] else {})
-        elif 0 not in trail.layout.stored:
-            walked = [[i for i, x in enumerate(trail.indices) if x is at] for at in found.layer]
-            picks = tuple(i if isinstance(i, int) else None for i in trail.indices)
+        elif 0 not in access.layout.stored:
+            walked = [[i for i, x in enumerate(access.indices) if x is at] for at in found.layer]
+            picks = tuple(i if isinstance(i, int) else None for i in access.indices)
             use = Use(found.name, picks, tuple(axes[0] if axes else None for axes in walked))
-            how = (trail.layout, trail.casts, recipe.precision(platform))
-            first = weights.setdefault(trail.leaf, Weight(keys[trail.leaf], *how, scheme, side, []))
+            how = (access.layout, access.casts, recipe.precision(platform))
+            first = weights.setdefault(
+                access.leaf, Weight(keys[access.leaf], *how, scheme, side, [])
+            )
             first.uses.append(use)
             if first.how != how:
-                conflicts.add(trail.leaf)
+                conflicts.add(access.leaf)
 
     def handler(found: Found) -> Multiply:
         replacer(found)

@@ -19,7 +19,7 @@ LAYERS = [
     ["interpreter", "schemes"],
     ["precision"],
     ["plan", "sites"],
-    ["layers", "primitive", "stored"],
+    ["layers", "primitive", "operands"],
     ["thresholds"],
     ["factorizations"],
     ["replacer"],

@@ -42,9 +42,9 @@ class Site(NamedTuple):
 
 
 def _own_layout(product: Product, side: int) -> Layout | None:
-    if (trail := product.matrix_trail(side)) is None:
+    if (access := product.matrix_access(side)) is None:
         return None
-    whole, depth = trail.layout, len(trail.indices)
+    whole, depth = access.layout, len(access.indices)
     if whole.axes[:depth] != Layout.identity(whole.shape).axes[:depth]:
         return None
     batch, rows, k = whole.stored[depth:]
@@ -55,8 +55,8 @@ def _site(found: Found, product: Product) -> Site:
     c, layers = product.contraction, list(itertools.product(*map(range, found.layers)))
 
     def weight_names(side: int) -> list[str]:
-        trail = (product.lhs, product.rhs)[side].trail
-        picks = found.layer if trail is None or trail.cut else trail.indices
+        access = (product.lhs, product.rhs)[side].access
+        picks = found.layer if access is None or access.cut else access.indices
         loops = {id(counter): loop for loop, counter in enumerate(found.layer)}
         known = [i for i in picks if isinstance(i, int) or id(i) in loops]
         indices = ([i if isinstance(i, int) else at[loops[id(i)]] for i in known] for at in layers)

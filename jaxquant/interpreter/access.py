@@ -1,4 +1,4 @@
-"""Says how a value is made from an argument by steps that only move, select or cast its elements.
+"""Access paths: how a value is made from an argument by only moving, selecting or casting.
 
 This is how a weight prepared ahead of time is recognized at its contraction, however the model
 reshapes it, transposes it, or picks a layer, some experts or some outputs out of it on the way.
@@ -31,7 +31,7 @@ class Cut:
         missing: For a take, true where the index was out of range, so that the entry is NaN.
     """
 
-    parent: "Trail"
+    parent: "Access"
     axis: int = dataclasses.field(metadata=_STATIC)
     size: int = dataclasses.field(metadata=_STATIC)
     kind: Literal["slice", "take", "repeat"] = dataclasses.field(metadata=_STATIC)
@@ -71,7 +71,7 @@ class Cut:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Trail:
+class Access:
     """Says that a value equals `layout.arrange(start)[indices]`, cast to each of `casts`.
 
     `start` is the result of `cut` if there is one, and else the source.
@@ -94,30 +94,30 @@ class Trail:
         """That of the value."""
         return self.layout.stored[len(self.indices) :]
 
-    def transpose(self, order: Sequence[int]) -> "Trail":
+    def transpose(self, order: Sequence[int]) -> "Access":
         n = len(self.indices)
         layout = self.layout.transpose([*range(n), *(n + axis for axis in order)])
         return dataclasses.replace(self, layout=layout)
 
-    def reshape(self, shape: Sequence[int]) -> "Trail | None":
+    def reshape(self, shape: Sequence[int]) -> "Access | None":
         layout = self.layout.reshape((*self.layout.stored[: len(self.indices)], *shape))
         return dataclasses.replace(self, layout=layout) if layout else None
 
-    def pick(self, axis: int, index: Any) -> "Trail":
+    def pick(self, axis: int, index: Any) -> "Access":
         """Takes one entry of an axis, and drops the axis."""
         moved = self.transpose([axis, *(a for a in range(len(self.shape)) if a != axis)])
         return dataclasses.replace(moved, indices=(*self.indices, index))
 
-    def select(self, axis: int, size: int, *how: Any) -> "Trail | None":
+    def select(self, axis: int, size: int, *how: Any) -> "Access | None":
         """Takes some entries of an axis. The arguments are those of `Cut`."""
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         if not all(isinstance(n, int) and n for n in (*shape, self.shape[axis])):
             return None
         cut = Cut(self, axis, size, *how)
-        return Trail(self.leaf, self.source, Layout.identity(shape), (), self.casts, cut)
+        return Access(self.leaf, self.source, Layout.identity(shape), (), self.casts, cut)
 
-    def narrowed(self) -> "Trail | None":
-        """The trail from only the picked layer of a prepared stack, so that no more is moved."""
+    def narrowed(self) -> "Access | None":
+        """The path from only the picked layer of a prepared stack, so that no more is moved."""
         source, shape, n = self.source, self.layout.shape, len(self.indices)
         if not n or not isinstance(source, Prepared) or self.cut:
             return self
@@ -128,9 +128,9 @@ class Trail:
         for index in self.indices:
             part = part.take(index)
         part = part.with_layout(Layout(shape[n:], source.layout.axes[n:]))
-        return Trail(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
+        return Access(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
 
-    def uncut(self) -> "Trail | None":
+    def uncut(self) -> "Access | None":
         """Undoes the last cut of a value of shape (..., rows, K). None if it cut through K.
 
         Entries that were taken for the axis before the rows give a vector among the indices, with
@@ -180,26 +180,26 @@ class Trail:
         joined = (*parent.indices, *indices)
         if layout is None:
             return None
-        return Trail(self.leaf, self.source, layout, joined, self.casts, parent.cut)
+        return Access(self.leaf, self.source, layout, joined, self.casts, parent.cut)
 
-    def rooted(self) -> "Trail | None":
+    def rooted(self) -> "Access | None":
         """With every cut undone: how the source must be stored to serve this value."""
-        trail: Trail | None = self
-        while trail and trail.cut:
-            trail = trail.uncut()
-        return trail
+        access: Access | None = self
+        while access and access.cut:
+            access = access.uncut()
+        return access
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array, with its trail if it has one.
+    """An array, with its access path if it has one.
 
     Attributes:
         terms: If it is a weight plus a low-rank update, `W + A @ B`, those two.
     """
 
     array: Any
-    trail: Trail | None = None
+    access: Access | None = None
     terms: "tuple[Value, Value] | None" = None
 
     @property
@@ -208,13 +208,13 @@ class Value:
         return self.terms[0] if self.terms else self
 
     @property
-    def stored(self) -> QArray | None:
+    def qarray(self) -> QArray | None:
         """The `QArray` whose entries it holds, if any."""
-        source = self.trail and self.trail.source
+        source = self.access and self.access.source
         return source if isinstance(source, QArray) else None
 
     def transpose(self, order: Sequence[int]) -> "Value":
-        return Value(self.array.transpose(order), self.trail and self.trail.transpose(order))
+        return Value(self.array.transpose(order), self.access and self.access.transpose(order))
 
     def reshape(self, shape: Sequence[int]) -> "Value":
-        return Value(self.array.reshape(shape), self.trail and self.trail.reshape(shape))
+        return Value(self.array.reshape(shape), self.access and self.access.reshape(shape))

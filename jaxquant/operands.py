@@ -13,21 +13,21 @@ from jaxquant.backends.pallas.launch import vary
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter import Product, Trail
+from jaxquant.interpreter import Access, Product
 from jaxquant.interpreter.codes import rows_of
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.causal import FoldedScheme, is_transposed
 from jaxquant.schemes.quantized import QuantizedScheme
 
 
-def _in_place(trail: Trail) -> Prepared | None:
+def _in_place(access: Access) -> Prepared | None:
     """The matrices of a source that is stored in the order in which the product reads it."""
-    source, wanted = trail.source, trail.layout
-    same_order = not trail.cut and source.layout.reshape(wanted.stored) == wanted
+    source, wanted = access.source, access.layout
+    same_order = not access.cut and source.layout.reshape(wanted.stored) == wanted
     if not same_order or source.layout.stored[-1:] != wanted.stored[-1:]:
         return None
     part = source.regroup(wanted.stored)
-    for index in trail.indices:
+    for index in access.indices:
         part = part and part.take(index)
     return part
 
@@ -37,11 +37,11 @@ def stored_part(product: Product, side: int, transposed: bool = False) -> Prepar
 
     Its scales must run along K; or, if `transposed`, along its rows, and it is then stored so.
     """
-    trail = product.part_trail(side)
-    if trail is None or not isinstance(trail.source, Prepared):
+    access = product.part_access(side)
+    if access is None or not isinstance(access.source, Prepared):
         return None
-    shape, trail = trail.shape, trail.transpose((0, 2, 1)) if transposed else trail
-    part = _in_place(trail) or ((rows := rows_of(trail)) and rows.packed())
+    shape, access = access.shape, access.transpose((0, 2, 1)) if transposed else access
+    part = _in_place(access) or ((rows := rows_of(access)) and rows.packed())
     if part and transposed:
         part = part.with_layout(Layout.identity(shape).transpose((0, 2, 1)))
     varying = jax.typeof(product.arrays[side]).manual_axis_type.varying
@@ -50,16 +50,16 @@ def stored_part(product: Product, side: int, transposed: bool = False) -> Prepar
 
 def _stack(product: Product, side: int, part: Any) -> Stacked | None:
     """Where `part` lies, if it is a layer of a prepared stack, or some experts of one."""
-    trail = product.part_trail(side)
-    if trail is None or not isinstance(part, QArray) or is_transposed(part):
+    access = product.part_access(side)
+    if access is None or not isinstance(part, QArray) or is_transposed(part):
         return None
-    cut, (batch, *matrix) = trail.cut, trail.shape
+    cut, (batch, *matrix) = access.cut, access.shape
     if cut and (cut.kind != "take" or cut.missing is not None or cut.parent.cut):
         return None
-    rooted = trail.rooted()
-    if not rooted or not rooted.indices or not all(isinstance(n, int) for n in trail.shape):
+    rooted = access.rooted()
+    if not rooted or not rooted.indices or not all(isinstance(n, int) for n in access.shape):
         return None
-    taken = len(rooted.indices) - len(trail.indices) - (len(cut.parent.indices) if cut else 0)
+    taken = len(rooted.indices) - len(access.indices) - (len(cut.parent.indices) if cut else 0)
     if cut and (not taken or rooted.shape != (1, *matrix)):
         return None
     whole = _in_place(dataclasses.replace(rooted, indices=()))
@@ -76,13 +76,13 @@ def _stack(product: Product, side: int, part: Any) -> Stacked | None:
 
 def _lines(product: Product, side: int, part: Any) -> Lines | None:
     """Where the rows of `part` lie, if they are evenly spaced rows of a larger array."""
-    trail = product.part_trail(side)
-    if trail is None or not isinstance(part, QArray) or not product.contraction.is_concrete:
+    access = product.part_access(side)
+    if access is None or not isinstance(part, QArray) or not product.contraction.is_concrete:
         return None
-    trail = trail.transpose((0, 2, 1)) if is_transposed(part) else trail
-    batch, cut = trail.shape[0], trail.cut
+    access = access.transpose((0, 2, 1)) if is_transposed(part) else access
+    batch, cut = access.shape[0], access.cut
     is_prefix = cut and cut.kind == "slice" and isinstance(cut.at, int) and cut.at == 0
-    whole = trail.uncut() if is_prefix else trail
+    whole = access.uncut() if is_prefix else access
     if whole is None or whole.cut or whole.shape[0] != batch or part.format.bits > 8:
         return None
     source = whole.source
@@ -105,12 +105,12 @@ def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) 
     """`product`, with the stacks and caches in which a kernel can read these parts."""
 
     def source(side: int) -> Any:
-        trail, part = product.part_trail(side), parts[side]
+        access, part = product.part_access(side), parts[side]
         # A cache that was just written is passed in its own shape: XLA would fuse a reshape with
         # the write, and so repeat that on a copy.
         if not cached[side] and (stack := _stack(product, side, part)):
             return stack
-        scattered = cached[side] or (trail and part and not _in_place(trail))
+        scattered = cached[side] or (access and part and not _in_place(access))
         return (scattered and _lines(product, side, part)) or product.sources[side]
 
     return dataclasses.replace(product, sources=(source(0), source(1)))
@@ -140,7 +140,7 @@ def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Read
     plain = scheme
     if isinstance(scheme, FoldedScheme):
         plain = QuantizedScheme(scheme.formats)
-    wanted = [bool(x.trail and plain.accepts(x.trail.source, s)) for s, x in enumerate(values)]
+    wanted = [bool(x.access and plain.accepts(x.access.source, s)) for s, x in enumerate(values)]
     parts: list[Any] = [stored_part(product, s) if wanted[s] else None for s in (0, 1)]
     if not isinstance(plain, QuantizedScheme):
         return Reading(
