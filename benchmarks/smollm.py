@@ -51,6 +51,12 @@ def _beside(spec: str, stacked: model.Params, prompt: np.ndarray, rounds: int) -
         backend = backends(cached.step, plan, writer.params, prompt[:1], writer.cache, PROMPT)
         facts[name] = {"backend": backend, "weights MB": megabytes(writer.params)}
 
+    if spec == "int8":
+        writer = chat.Writer(params, None, PROMPT + GENERATED)
+        reading["float32"] = functools.partial(writer.read, prompt)
+        writing["float32"] = functools.partial(_ours, writer)
+        facts["float32"] = {"weights MB": megabytes(params)}
+
     with contextlib.ExitStack() as stack:
         if installed("gguf", "llama_cpp"):
             from benchmarks.llama import Llama, write_gguf

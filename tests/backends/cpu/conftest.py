@@ -1,5 +1,4 @@
 import dataclasses
-import os
 
 import jax
 import pytest
@@ -29,7 +28,7 @@ def run_on(monkeypatch):
         if name not in own:
             if ISAS[name].architecture != "aarch64":
                 pytest.skip(f"this machine has no {name}")
-            if not hosts.has_emulator() and not os.environ.get("JAXQUANT_NEED_EMULATOR"):
+            if not hosts.has_emulator():
                 pytest.skip(f"needs {', '.join(hosts.TOOLS)}")
             host = hosts.emulated
         monkeypatch.setattr(compiler, "chosen_isa", lambda: own.get(name, ISAS[name]))
