@@ -163,12 +163,14 @@ class Value:
             return self.differs(0)
         if old == new == "f":
             name = "fpext" if wider else "fptrunc"
-        elif "f" in (old, new):
-            name = "fptosi" if old == "f" else "sitofp" if old == "i" else "uitofp"
+        elif old == "f":
+            name = "fptoui" if new == "u" else "fptosi"
+        elif new == "f":
+            name = "sitofp" if old == "i" else "uitofp"
         else:
             name = "trunc" if not wider and old != "b" else "sext" if old == "i" else "zext"
         result = self.f.emit(f"{name} {self} to {type_of(dtype, self.lanes)}", dtype, self.lanes)
-        return result.frozen() if name == "fptosi" else result
+        return result.frozen() if name.startswith("fpto") else result
 
     def frozen(self) -> "Value":
         """The same, but that lanes which hold nothing defined cannot spoil the others."""

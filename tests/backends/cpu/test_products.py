@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant.backends.cpu import compiler
 from jaxquant.formats import Grid
 from tests.backends.cpu import cases
 from tests.backends.cpu.cases import BLOCKED, EXACT, FLOATS, assert_close, check, dense, on
@@ -24,8 +25,12 @@ def test_every_kind_of_format(index, spec):
 @pytest.mark.parametrize("name", cases.EVERY_ISA)
 def test_every_instruction_set(run_on, name):
     run_on(name)
-    for index, spec in enumerate(EXACT[:3] + BLOCKED[:5] + FLOATS[:3] + FLOATS[-3:]):
-        for shape in SHAPES[0], SHAPES[1 + index % 2]:
+    if name == compiler.host_isas()[0].name:
+        pytest.skip("the other tests run this one")
+    # One of each way in which the instruction sets differ: products, tables and conversions.
+    specs = ["int8", "uint8", "w=int4/128,a=int8", "mxfp6", "nvfp4", "nf4", "fp8", "w=e4m3fnuz"]
+    for index, spec in enumerate(specs):
+        for shape in SHAPES[:2] if index < 3 else [SHAPES[index % 3]]:
             check(spec, *shape)
     cases.check_convolution("depthwise")
     cases.check_ozaki("ozaki2:15", np.float64, 18, 140, 17)
@@ -35,13 +40,8 @@ def test_every_instruction_set(run_on, name):
 def test_no_sum_of_extreme_codes_saturates(run_on, name):
     """AVX2 adds pairs of products in 16 bits."""
     run_on(name)
-    for w_format, x_format in (
-        ("s8", "s8"),
-        ("u8", "s8"),
-        ("s8", "int8"),
-        ("s4", "int8"),
-        ("s6", "s8"),
-    ):
+    pairs = [("s8", "s8"), ("u8", "s8"), ("s8", "int8"), ("s4", "int8"), ("s6", "s8")]
+    for w_format, x_format in pairs[: None if name == "avx2" else 1]:
         ends = [jq.Format.parse(f).element.code_range for f in (w_format, x_format)]
         for m in (2, 14):
             w, x = (

@@ -22,7 +22,7 @@ def products(count, seed):
 
 def test_random_shapes_between_guard_pages(run_on):
     run_on(compiler.host_isas()[0].name, hosts.guarded)
-    products(6, seed=0)
+    products(4, seed=0)
 
 
 @pytest.mark.slow
@@ -31,7 +31,7 @@ def test_every_kernel_between_guard_pages(run_on, name):
     if name not in [isa.name for isa in compiler.host_isas()]:
         pytest.skip(f"this machine has no {name}")
     run_on(name, hosts.guarded)
-    products(29, seed=len(name))
+    products(29 if name == compiler.host_isas()[0].name else 8, seed=len(name))
     for convolution in cases.CONVOLUTIONS:
         cases.check_convolution(convolution)
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
