@@ -104,7 +104,7 @@ class FoldedScheme(QuantizedScheme):
             return super().multiply(c, lhs, rhs, backend, static)
         batch, rows, inner = ([c.shape(p)[a] for a in axes] for axes in c.groups(p))
         width = c.matrix_shape(v)[1]
-        format, codes, grid = self._rounded(c, values, (*batch, *inner, width))
+        format, codes, grid = self._rounded(c, values, (*batch, *inner, width), backend)
         factor, levels = _parts(format, codes, grid)
 
         # Each block of columns has scales of its own, and so is an entry of one more batch axis.
@@ -131,7 +131,7 @@ class FoldedScheme(QuantizedScheme):
         return (result if v else jnp.moveaxis(result, -1, len(batch))).reshape(c.out_shape)
 
     def _rounded(
-        self, c: Contraction, values: Any, shape: tuple[int, ...]
+        self, c: Contraction, values: Any, shape: tuple[int, ...], backend: Selector
     ) -> tuple[Format, jax.Array, Grid]:
         """The values' unpacked codes as (batch..., positions..., columns), and their grid."""
         if isinstance(values, QArray):
@@ -145,10 +145,21 @@ class FoldedScheme(QuantizedScheme):
         x = widen(values).transpose(batch + contracted + free).reshape(shape)
         format = by_row(self.formats[self.side])  # type: ignore[arg-type]
         if self.key is None:
-            return format, *codec.fit_and_encode(x, format)
+            return format, *_by_position(x, format, backend)
         grid = codec.fit(x, format)
         key: Any = keys.fold(self.key, 3 + self.side)
         return format, stochastic.encode(x, format, grid, keys.wrapped(key)), grid
+
+
+def _by_position(x: jax.Array, format: Format, backend: Selector) -> tuple[jax.Array, Grid]:
+    """`codec.fit_and_encode`, by the backend wherever the leading axes may be merged for it."""
+    last = (x.ndim - 1,)
+    c = Contraction(x.shape, x.shape[-1:], ((last, (0,)), ((), ())), x.dtype)
+    if backend.target.partitioned or not c.is_concrete or format.bits != 8:
+        return codec.fit_and_encode(x, format)
+    q = backend.quantize(c, 0, Floats(format, x))
+    codes, grid = jax.tree.map(lambda a: a.reshape(*x.shape[:-1], -1), (q.codes, q.params))
+    return codes.view(format.element.dtype), grid
 
 
 def _parts(format: Format, codes: jax.Array, grid: Grid) -> tuple[jax.Array, jax.Array]:
