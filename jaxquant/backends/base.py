@@ -32,12 +32,14 @@ class Target:
             slicing or looping over axes, any of which may be sharded.
         portable: Whether the program may run in another process or on another platform, as one
             made by `jax.export` may.
+        indivisible: Whether it is partitioned in a way that `sharded` cannot follow.
     """
 
     platform: str
     device_kind: str = ""
     partitioned: bool = False
     portable: bool = False
+    indivisible: bool = False
 
     @property
     def one_cpu(self) -> bool:

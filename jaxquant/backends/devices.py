@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jaxquant.backends.base import Target
 
@@ -33,6 +34,19 @@ def local_device(target: Target) -> Any:
     return next((device for device in own if device.device_kind == target.device_kind), None)
 
 
+def mesh_of(ctx: Any) -> AbstractMesh | None:
+    """A mesh on which every sharding of the program that is being lowered can be written."""
+    count = getattr(ctx.module_context.axis_context, "num_devices", 1)  # Not in a shard_map.
+    if count == 1 or not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return None
+    if count.bit_count() == 1:  # Any mesh of that size is made of these axes.
+        sizes = (2,) * (count.bit_length() - 1)
+    else:
+        meshes = jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in ctx.avals_in)
+        sizes = next((mesh.axis_sizes for mesh in meshes if mesh.size == count), ())
+    return AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes)))) if sizes else None
+
+
 def lowering_target(ctx: Any, platform: str) -> Target:
     """From the context of a lowering rule that was registered for `platform`."""
     module, axes = ctx.module_context, ctx.module_context.axis_context
@@ -43,10 +57,11 @@ def lowering_target(ctx: Any, platform: str) -> Target:
     else:
         mesh, devices = getattr(axes, "abstract_mesh", None), getattr(axes, "device_assignment", ())
         partitioned = getattr(axes, "num_devices", 1) > 1
+    facts = partitioned, portable, partitioned and mesh_of(ctx) is None
     meshes = (getattr(mesh, "abstract_mesh", mesh), jax.sharding.get_abstract_mesh())
     described = [getattr(m, "abstract_device", None) for m in meshes]
     names = platform, FAMILIES.get(platform)
     for device in (*described, *(devices or ()), *jax.local_devices()[:1]):
         if device is not None and getattr(device, "platform", platform) in names:
-            return Target(platform, device.device_kind, partitioned, portable)
-    return Target(platform, "", partitioned, portable)
+            return Target(platform, device.device_kind, *facts)
+    return Target(platform, "", *facts)

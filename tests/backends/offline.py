@@ -10,28 +10,40 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_H100 = """
-gpu_device_info {
+# The name, compute capability, bytes of shared memory for a block, and multiprocessors.
+GPUS = {
+    "A100": ("NVIDIA A100-SXM4-80GB", (8, 0), 166912, 108),
+    "L4": ("NVIDIA L4", (8, 9), 101376, 58),
+    "H100": ("NVIDIA H100 80GB HBM3", (9, 0), 232448, 132),
+    "B200": ("NVIDIA B200", (10, 0), 232448, 148),
+    "5090": ("NVIDIA GeForce RTX 5090", (12, 0), 101376, 170),
+}
+# The rest is an H100's for all.
+_GPU = """
+gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
-  shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
+  shared_memory_per_block_optin: {shared} shared_memory_per_core: {per_core}
+  threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: 128
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
   device_memory_size: 84978434048 registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-}
-platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-runtime_version { major: 13 }
+  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
+}}
+platform_name: "CUDA" device_description_str: "{name}"
+runtime_version {{ major: 13 }}
 """
 
 
 @functools.cache
-def h100_devices():
-    """Stand-ins for two H100s."""
+def gpu_devices(model):
+    """Stand-ins for four GPUs of one of `GPUS`."""
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.skip("needs JAX's CUDA plugin")
+    name, (major, minor), shared, cores = GPUS[model]
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    config = _GPU.format(per_core=shared + 1024, **locals())
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=_H100, topology="1x1x2"
+        model, "cuda", target_config=config, topology="1x1x4"
     ).devices
 
 

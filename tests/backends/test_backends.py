@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats import Integer
 from jaxquant.formats.rounding import Step
 
 EPS = 2.0**-24
@@ -53,6 +54,17 @@ def test_dot_is_exact(call, shape):
     got = call("dot", c, lhs, rhs)
     assert got.dtype == np.int32
     np.testing.assert_array_equal(got, product(lhs, rhs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiles", [(128, 64, 2, 2, 1, True), (64, 64, 2, 2, 2, False)])
+def test_hoppers_other_schedules(call, choice, tiles):
+    if choice != "interpret:gpu":
+        pytest.skip("only Hopper has them")
+    # Five tiles for two blocks, and a last step of 32 terms.
+    c, rng = matrices(1, 64 * (9 if tiles[5] else 5), 64, 288), np.random.default_rng(1)
+    lhs, rhs = codes(rng, c.lhs_shape), codes(rng, c.rhs_shape)
+    np.testing.assert_array_equal(call("dot", c, lhs, rhs, tiles=tiles), product(lhs, rhs))
 
 
 def test_every_tile_is_visited(call, choice):
@@ -158,6 +170,13 @@ def test_block_scaled_dot(call, dtype, m, block, blocks):
     assert_close(got, scaled(lhs, left), scaled(rhs, right), roundings)
 
 
+def packed_dot(call, choice, c, lhs, packed, left, right):
+    if choice == "xla":
+        return call("packed_dot", c, lhs, packed, left, right)
+    total = call("weight_dot", c, 1, lhs, packed, Integer(4), right, c.k // right.shape[2])
+    return total if left is None else total * left
+
+
 @pytest.mark.parametrize(
     ("dtype", "batch", "m", "n", "block", "blocks"),
     [
@@ -168,13 +187,13 @@ def test_block_scaled_dot(call, dtype, m, block, blocks):
         (np.float32, 1, 1, 10, 2048, 2),
     ],
 )
-def test_packed_dot(call, dtype, batch, m, n, block, blocks):
+def test_packed_dot(call, choice, dtype, batch, m, n, block, blocks):
     c, rng = matrices(batch, m, n, block * blocks), np.random.default_rng(7)
     weights = rng.integers(-8, 8, c.rhs_shape)
     packed = (weights[..., ::2] % 16 + weights[..., 1::2] % 16 * 16).astype(np.uint8)
     lhs, right = codes(rng, c.lhs_shape, dtype), block_scales(rng, batch, n, blocks)
     left = block_scales(rng, batch, m, 1) if dtype == np.int8 else None
-    got = call("packed_dot", c, lhs, packed, left, right)
+    got = packed_dot(call, choice, c, lhs, packed, left, right)
     if left is None:
         assert_close(got, lhs, scaled(weights, right), c.k + 4)
     else:
@@ -182,12 +201,12 @@ def test_packed_dot(call, dtype, batch, m, n, block, blocks):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
-def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, dtype):
+def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, choice, dtype):
     # Row i of the weights holds code i alone, once in a low nibble and once in a high one.
     packed = np.zeros((1, 32, 16), np.uint8)
     packed[0, :16, 0], packed[0, 16:, 0] = np.arange(16), np.arange(16) << 4
     # Times any code, this still fits float32.
     value = 1 + 2.0 ** -min(jnp.finfo(dtype).nmant, 20)
     lhs, ones = np.full((1, 1, 32), value, dtype), np.ones((1, 32, 1), np.float32)
-    got = call("packed_dot", matrices(1, 1, 32, 32), lhs, packed, None, ones)
+    got = packed_dot(call, choice, matrices(1, 1, 32, 32), lhs, packed, None, ones)
     assert got.ravel().tolist() == [value * code for code in [*range(8), *range(-8, 0)] * 2]

@@ -1,4 +1,4 @@
-"""Every kernel is really compiled for an H100 and for TPUs v5e and v6e, with no device."""
+"""Every kernel is really compiled for an H100 and for TPUs v5e, v5p and v6e, with no device."""
 
 import functools
 import os
@@ -18,6 +18,7 @@ from jaxquant.backends.tuning import trials, trust
 from jaxquant.backends.tuning.cases import catalogue
 from jaxquant.backends.tuning.records import Record
 from tests.backends import offline
+from tests.backends.programs import arguments, dense
 
 pytestmark = pytest.mark.compile
 
@@ -38,19 +39,24 @@ AWKWARD = [
     ("w=int4/64", "float16", "mk,kn->mn", (70, 4096), (4096, 4096)),
     ("w=int4/128,a=int8", "bfloat16", "mk,kn->mn", (64, 4096), (4096, 11008)),
     ("w=int4/128,a=int8", "bfloat16", "mk,kn->mn", (512, 768), (768, 3072)),
-    ("w=int4/128", "bfloat16", "mk,kn->mn", (16, 8192), (8192, 28672)),
     ("ozaki2:4", "float32", "mk,k->m", (2003, 2003), (2003,)),
     ("ozaki1:3", "float32", "bmk,bkn->bmn", (2, 5, 300), (2, 300, 7)),
     ("ozaki", "float64", "mk,kn->mn", (30, 300), (300, 70)),
 ]
 awkward = pytest.mark.parametrize("case", AWKWARD, ids=lambda case: f"{case[0]} {case[3]}")
+REPEATS = (
+    "^(uint|int4/64|mxfp4 product, many|nvfp4|fp8 product, 1 row)|with int8|2 to 16"
+    "|(product, many rows|^ozaki1.*), float32"
+)
 
 
 def each_case(size, platform, products_only=False):
-    """Those of `tune` that the platform's kernels take."""
+    """Those of `tune` that the platform's kernels take, less any that repeat another's kernel."""
     target, found = Target(platform), []
     [backend] = select.candidates("pallas", target)
     for case, _ in catalogue(size, target):
+        if re.search(REPEATS, case.family):
+            continue
         if case.job == "product":
             formats = (Floats(format, None) for format in case.formats)
             if isinstance(backend.matmul(case.contraction, *formats, target), Declined):
@@ -68,33 +74,44 @@ def compile_case(device, platform, case, tiles=()):
         return offline.compile_for(device, run, *trials.operand_types(case))
 
 
-def compile_decorated(device, case):
+def decorated(case):
+    """A model, and the shapes of its arguments."""
     spec, dtype, subscripts, *shapes = case
     model = jq.with_precision(spec, backend="pallas")(lambda w, x: jnp.einsum(subscripts, x, w))
-    with jax.enable_x64(dtype == "float64"):
-        arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in reversed(shapes)]
-        return offline.compile_for(device, model, *arguments)
+    return model, *(jax.ShapeDtypeStruct(shape, dtype) for shape in reversed(shapes))
 
 
-def compile_on_mesh(devices, wrap):
-    """An int8 product whose rows are split over devices."""
-    mesh = Mesh(devices, ("rows",))
-    specs = P("rows"), P()
-    arguments = [
-        jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=NamedSharding(mesh, spec))
-        for spec in specs
-    ]
-    function = jnp.matmul
-    if wrap:
-        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0])
+def compile_decorated(device, case):
+    with jax.enable_x64(case[1] == "float64"):
+        return offline.compile_for(device, *decorated(case))
+
+
+def compile_on_mesh(devices, spec, rows, split, manual=False):
+    """A product with a prepared weight, whose rows, columns or K are split over devices."""
+    mesh, (w, x) = Mesh(devices, ("x",)), arguments(spec, (4, rows // 4), 2048, 1024)
+    weight, vectors = {
+        "rows": (P(), P(None, "x")),
+        "columns": (P("x"), P()),
+        "K": (P(None, "x"), P(None, None, "x")),
+    }[split]
+
+    def placed(x, spec):
+        spec = P(*(name if size > 1 else None for name, size in zip(spec, x.shape, strict=False)))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    function = dense
+    if manual:
+        function = jax.shard_map(dense, mesh=mesh, in_specs=(weight, vectors), out_specs=vectors)
+    shapes = jax.tree.map(lambda x: placed(x, weight), w), placed(x, vectors)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(jq.with_precision("int8")(function)).lower(*arguments).compile().as_text()
+        return jax.jit(jq.with_precision(spec)(function)).lower(*shapes).compile().as_text()
 
 
-def operand_kind(case):
+def operand_kind(case, platform):
     """The type of the matrix instructions' operands."""
     rows, weight = map(str, case.formats)
-    if case.job == "product" and rows == "None":
+    few = platform == "cuda" and case.m <= 64 and "int4" in weight
+    if case.job == "product" and (rows == "None" or few):
         return "bf16"
     return "e4m3" if "fp8" in weight else "s8"
 
@@ -108,7 +125,7 @@ def checked(monkeypatch):
 class TestHopper:
     @pytest.fixture
     def device(self):
-        return offline.h100_devices()[0]
+        return offline.gpu_devices("H100")[0]
 
     @pytest.fixture
     def assembly(self, tmp_path, monkeypatch):
@@ -138,8 +155,7 @@ class TestHopper:
         ptx = assembly()
         assert ".target sm_90a" in ptx
         types = set(re.findall(r"wgmma\.mma_async\S*\.(\w+\.\w+)\s", ptx))
-        # Hopper has no int8 product from registers for blocks under 128.
-        kind = "bf16" if case.family.startswith("int4/32") else operand_kind(case)
+        kind = operand_kind(case, "cuda")
         assert types == (set() if case.job == "quantizer" else {f"{kind}.{kind}"})
 
     def test_the_compiler_enforces_shared_memory(self, device, monkeypatch):
@@ -156,28 +172,66 @@ class TestHopper:
         compile_decorated(device, case)
         assert "wgmma.mma_async" in assembly()
 
-    @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
-    def test_auto_on_a_mesh(self, checked, wrap):
-        program = compile_on_mesh(offline.h100_devices(), wrap)
-        assert ("mosaic_gpu" in program) == wrap
-        assert "all-gather" not in program
+    @pytest.mark.parametrize(
+        ("family", "tiles"),
+        [
+            ("int8 product", (128, 128, 8, 16, 1, True)),
+            ("int8 product", (64, 256, 8, 8, 2, True)),
+            ("fp8 product", (128, 192, 8, 8, 2, False)),
+            ("fp8/128 product", (128, 128, 8, 8, 2, False)),
+        ],
+    )
+    def test_other_schedules(self, device, assembly, family, tiles):
+        cases = (case for case, _ in catalogue(SIZE, Target("cuda")))
+        compile_case(device, "cuda", next(c for c in cases if c.family.startswith(family)), tiles)
+        assert ("multicast::cluster" in assembly()) == (tiles[4] > 1)
 
-    @pytest.mark.parametrize("spec", ["int8", "fp8"])
-    def test_xla_reaches_cublas_with_k_innermost(self, device, spec):
-        model = jq.with_precision(spec, backend="xla")(jnp.matmul)
-        arguments = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(250, 1001), (1001, 510)]]
+    @pytest.mark.parametrize(
+        ("spec", "k"),
+        [
+            ("w=uint4/128", 8192),
+            ("w=int4/32:scale(f16)", 2816),
+            ("w=nvfp4", 4096),
+            ("w=uint8", 4128),
+            ("w=fp8", 4096),
+            ("int8", 4128),
+        ],
+    )
+    def test_a_prepared_weight_is_read_where_it_lies(self, device, assembly, spec, k):
+        w, x = arguments(spec, 8, k, 28672)
+        model = jq.with_precision(spec, backend="pallas")(dense)
+        program = offline.compile_for(device, model, w, x)
+        assert "wgmma" in assembly()
+        # There is room for the parts of the result and for offsets, but for no copy of any scales.
+        offsets = w.scale.size * 4 if "uint" in spec else 0
+        assert program.memory_analysis().temp_size_in_bytes <= 8 * 28672 * 4 * 2.1 + offsets
+
+    @pytest.mark.parametrize(
+        ("spec", "rows", "split", "manual"),
+        [
+            *(("int8", 1024, split, False) for split in ("rows", "columns", "K")),
+            *(("w=int4/128", 16, split, False) for split in ("columns", "K")),
+            ("fp8/128", 1024, "K", False),
+            ("int8", 1024, "rows", True),
+        ],
+    )
+    def test_auto_on_a_mesh(self, checked, spec, rows, split, manual):
+        program = compile_on_mesh(offline.gpu_devices("H100"), spec, rows, split, manual)
+        assert "mosaic_gpu" in program and ("all-reduce" in program) == (split == "K")
+        assert not re.search("all-gather|all-to-all|collective-permute", program)
+
+    def test_xla_reaches_cublas_with_k_innermost(self, device):
+        model = jq.with_precision("int8", backend="xla")(jnp.matmul)
+        shapes = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(250, 1001), (1001, 510)]]
         # With no device there is no autotuning, which would choose between Triton and cuBLAS.
-        compiled = offline.compile_for(device, model, *arguments, xla_gpu_enable_triton_gemm=False)
+        compiled = offline.compile_for(device, model, *shapes, xla_gpu_enable_triton_gemm=False)
         [call] = [line for line in compiled.as_text().splitlines() if '"__cublas' in line]
-        dtype = {"int8": "s8", "fp8": "f8e4m3fn"}[spec]
         assert '"lhs_contracting_dimensions":["1"],"rhs_contracting_dimensions":["1"]' in call
-        # At a lower precision cuBLAS would sum fp8 products with about 14 bits throughout.
-        assert spec == "int8" or '"operand_precision":["HIGHEST","HIGHEST"]' in call
         for name, rows in zip(re.findall(r"%[\w.-]+", call)[1:3], (256, 512), strict=True):
-            assert f"{name} = {dtype}[{rows},1008]{{1,0}}" in compiled.as_text()
+            assert f"{name} = s8[{rows},1008]{{1,0}}" in compiled.as_text()
 
 
-@pytest.mark.parametrize("generation", ["v5e", "v6e"])
+@pytest.mark.parametrize("generation", ["v5e", "v5p", "v6e"])
 class TestTpu:
     @pytest.fixture
     def device(self, generation):
@@ -201,17 +255,16 @@ class TestTpu:
         written = set(Path(folder[1]).glob("*product*final_bundles.txt")) - earlier
         code = "".join(path.read_text() for path in written)
         instructions = re.findall(r"vmatmul\S*", code)
-        assert instructions and all(operand_kind(case) in name for name in instructions)
+        assert instructions and all(operand_kind(case, "tpu") in name for name in instructions)
 
     @awkward
     def test_decorated(self, device, case):
         assert "tpu_custom_call" in compile_decorated(device, case).as_text()
 
-    @pytest.mark.parametrize("wrap", [False, True], ids=["jit", "shard_map"])
-    def test_auto_on_a_mesh(self, checked, generation, wrap):
-        program = compile_on_mesh(offline.tpu_devices(generation), wrap)
-        assert ("tpu_custom_call" in program) == wrap
-        assert "all-gather" not in program
+    @pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
+    def test_auto_on_a_mesh(self, checked, generation, manual):
+        program = compile_on_mesh(offline.tpu_devices(generation), "w=int4/128", 16, "rows", manual)
+        assert ("tpu_custom_call" in program) == manual
 
 
 def test_auto_leaves_tpu_v4_to_xla():

@@ -10,7 +10,7 @@ from tests.formats.common import assert_is_product, normal, same_bits
 
 # Those that only pick one of the others are left out.
 BACKENDS = [name for name in choices() if name not in ("auto", "pallas")]
-# One of each route, and whether Pallas has a kernel for it.
+# One of each route, and whether both devices have a kernel for it.
 SPECS = {
     "int8": True,
     "uint8": True,

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 from jaxquant.backends import Selector, Target, select
+from jaxquant.backends.base import Floats
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case, catalogue
 from jaxquant.backends.tuning.records import Record
@@ -27,27 +28,31 @@ def checked(monkeypatch):
     monkeypatch.setattr(trust, "record_for", lambda *_, **__: Record())
 
 
-def traced(choice, target, size=128, formats=("int8", "int8"), rows=None):
+def traced(choice, target, size=128, formats=("int8", "int8"), rows=None, k=512):
     pair = tuple(name and jq.Format.parse(name) for name in formats)
-    case = Case("product", pair, np.dtype(jnp.bfloat16), rows or size, size, 512)
+    c = Case("product", pair, np.dtype(jnp.bfloat16), rows or size, size, k).contraction
+    operands = [Floats(f, jax.ShapeDtypeStruct(c.shape(i), c.dtype)) for i, f in enumerate(pair)]
     backend = Selector(choice, target)
-    jax.eval_shape(functools.partial(backend.matmul, case.contraction), *operand_types(case))
+    jax.eval_shape(functools.partial(backend.matmul, c), *operands)
     return backend
 
 
+INT4 = {"formats": (None, "int4/128"), "rows": 1}
+
+
 @pytest.mark.parametrize(
-    ("choice", "target", "name"),
+    ("choice", "target", "job", "name"),
     [
-        pytest.param("auto", Target("cuda", H100), "gpu", marks=needs_gpu_kernels),
-        pytest.param("auto", Target("cuda", "NVIDIA GH200 480GB"), "gpu", marks=needs_gpu_kernels),
-        pytest.param("pallas", Target("cuda"), "gpu", marks=needs_gpu_kernels),
-        ("auto", Target("tpu", "TPU v5 lite"), "tpu"),
-        ("auto", Target("tpu", "TPU7x"), "tpu"),
-        ("pallas", Target("tpu"), "tpu"),
+        pytest.param("auto", Target("cuda", H100), {}, "gpu", marks=needs_gpu_kernels),
+        pytest.param("auto", Target("cuda", "NVIDIA GH200"), INT4, "gpu", marks=needs_gpu_kernels),
+        pytest.param("pallas", Target("cuda"), {}, "gpu", marks=needs_gpu_kernels),
+        ("auto", Target("tpu", "TPU v5 lite"), INT4, "tpu"),
+        ("pallas", Target("tpu", "TPU7x"), {}, "tpu"),
+        ("pallas", Target("tpu"), {}, "tpu"),
     ],
 )
-def test_a_kernel_is_chosen(choice, target, name):
-    assert traced(choice, target).name == name
+def test_a_kernel_is_chosen(choice, target, job, name):
+    assert traced(choice, target, **job).name == name
 
 
 @pytest.mark.parametrize(
@@ -58,8 +63,12 @@ def test_a_kernel_is_chosen(choice, target, name):
         ("auto", Target("cuda", "NVIDIA A100-SXM4-80GB"), "need a Hopper GPU"),
         ("pallas", Target("cuda", "NVIDIA GB200"), "need a Hopper GPU"),
         ("auto", Target("tpu", "TPU v4"), "v5e or later"),
+        ("auto", Target("tpu", "TPU7x"), "int8 unit"),
+        ("auto", Target("tpu", "TPU v5 lite"), "no gain"),
         ("auto", Target("tpu"), "generation is unknown"),
-        ("pallas", Target("tpu", "TPU v6 lite", partitioned=True), "shard_map"),
+        ("auto", Target("tpu", "TPU v6 lite", partitioned=True), "shard_map"),
+        ("pallas", Target("tpu", partitioned=True, portable=True), "exported"),
+        ("pallas", Target("tpu", partitioned=True, indivisible=True), "partly manual"),
     ],
 )
 def test_xla_is_chosen_with_a_reason(choice, target, reason):
@@ -67,9 +76,24 @@ def test_xla_is_chosen_with_a_reason(choice, target, reason):
     assert backend.name == "xla" and reason in backend.reason
 
 
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"formats": ("mxfp8", "mxfp8")},
+        {"formats": (None, "int8"), "rows": 4},
+        {"formats": (None, "int4/128"), "rows": 4, "k": 136},
+        {"k": 16384},
+    ],
+)
+def test_an_untuned_hopper_leaves_to_xla_what_arithmetic_does_not_favour(job):
+    assert "no gain" in traced("auto", Target("cuda", H100), **job).reason
+
+
 def test_only_auto_leaves_tiny_products_to_xla():
     target = Target("tpu", "TPU v5 lite")
-    assert [traced(choice, target, size=8).name for choice in ("auto", "pallas")] == ["xla", "tpu"]
+    names = [traced(choice, target, size=8, **INT4).name for choice in ("auto", "pallas")]
+    assert names == ["xla", "tpu"]
 
 
 def test_a_quantizer_alone_does_not_name_the_backend():
@@ -98,7 +122,7 @@ def test_pallas_raises_where_no_kernel_applies():
     x = jnp.ones((4, 4))
     with pytest.raises(ValueError, match="no kernels for cpu"):
         jq.with_precision("int8", backend="pallas")(jnp.matmul)(x, x)
-    with pytest.raises(ValueError, match="no 8-bit or packed 4-bit product"):
+    with pytest.raises(ValueError, match="no kernel decodes it"):
         jq.with_precision("w=nf4", backend="interpret:tpu")(jnp.matmul)(x, x)
 
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxquant.backends.xla.decoding import decode_on_cpu
+from jaxquant.backends.xla.decoding import decode_through_float16
 from jaxquant.formats import (
     NAMES,
     Codebook,
@@ -166,5 +166,5 @@ def test_decoding_by_way_of_float16_is_exact(name):
     codes = np.arange(2**element.bits, dtype=np.uint8)
     expected = codes.view(dtype).astype(np.float32)
     np.testing.assert_array_equal(
-        jax.jit(decode_on_cpu, static_argnums=0)(element, codes), expected
+        jax.jit(decode_through_float16, static_argnums=0)(element, codes), expected
     )

@@ -8,7 +8,7 @@ any size, and provides:
     can_quantize, quantize      the one-pass quantizer
     product                     an 8-bit product with any elementwise epilogue
     block_product               an 8-bit product with scales in blocks
-    packed_product              a product with 4-bit weights
+    can_decode, weight_product  a few rows times weights of 4 or 8 bits, read as they are stored
     elementwise, slice_product  Ozaki's passes
 """
 
@@ -24,10 +24,11 @@ from jax.typing import DTypeLike
 from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats.elements import Element
 from jaxquant.formats.rounding import Step, rescale
 
-# Above this many rows, a product with 4-bit weights is no longer bound by reading them.
-FEW_ROWS = 64
+# Up to this many rows, a kernel's product takes as long as reading the other side.
+MEMORY_BOUND_ROWS = 64
 # The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
 _LINE, _SHORTEST_ROW = 128, 512
 _Vectors = Sequence[jax.Array]
@@ -75,11 +76,15 @@ class Kernels(Products):
         dtype = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
         return self._product(c, lhs, rhs, lambda total, *_: total, ((), ()), dtype)
 
+    def rescales(self, c: Contraction, lhs: jax.Array, *steps: Step) -> bool:
+        """Whether one kernel can make the whole sum, and scale it."""
+        too_long = lhs.dtype == jnp.int8 and c.k > MAX_EXACT_TERMS
+        return not (too_long or jnp.float64 in (c.dtype, *(step.fine.dtype for step in steps)))
+
     def scaled_dot(
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
     ) -> jax.Array:
-        too_long = lhs.dtype == jnp.int8 and c.k > MAX_EXACT_TERMS
-        if too_long or jnp.float64 in (c.dtype, lhs_step.fine.dtype, rhs_step.fine.dtype):
+        if not self.rescales(c, lhs, lhs_step, rhs_step):
             return super().scaled_dot(c, lhs, rhs, lhs_step, rhs_step)
 
         def finish(total: jax.Array, left: _Vectors, right: _Vectors) -> jax.Array:
@@ -106,28 +111,25 @@ class Kernels(Products):
             c.dtype
         )
 
-    def packed_dot(
+    def weight_dot(
         self,
         c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array | None,
-        rhs_scale: jax.Array,
+        side: int,
+        rows: jax.Array,
+        codes: jax.Array,
+        element: Element,
+        scale: jax.Array | None,
+        length: int | None,
     ) -> jax.Array:
-        batch, m, _ = lhs.shape
-        if lhs_scale is None:
-            terms = _bfloat16_terms(lhs)
-            result = self.device.packed_product(
-                self.launch, jnp.concatenate(terms, 1), rhs, rhs_scale
-            )
-            return result.reshape(batch, len(terms), m, -1).sum(1).astype(c.dtype)
-        if m <= FEW_ROWS:
-            result = self.device.packed_product(self.launch, lhs, rhs, rhs_scale)
-            return (result * lhs_scale).astype(c.dtype)
-        # Unpacking once is cheaper than unpacking for every tile of rows.
-        nibbles = jnp.stack([rhs << 4, rhs], -1).astype(jnp.int8) >> 4
-        lhs_scale = jnp.broadcast_to(lhs_scale, (batch, m, rhs_scale.shape[2]))
-        return self.block_scaled_dot(c, lhs, nibbles.reshape(c.rhs_shape), lhs_scale, rhs_scale)
+        """The float32 product of int8 or float rows with the levels of this side's packed codes.
+
+        `scale` has one value for each block of `length`, in a type that scales are stored in.
+        """
+        terms = [rows] if rows.dtype in (jnp.int8, jnp.bfloat16) else _bfloat16_terms(rows)
+        arguments = jnp.concatenate(terms, 1), codes, element, scale, length
+        total = self.device.weight_product(self.launch, *arguments)
+        total = total.reshape(len(rows), len(terms), rows.shape[1], -1).sum(1)
+        return total if side else total.swapaxes(1, 2)
 
 
 def _by_columns(c: Contraction, side: int) -> bool:

@@ -37,7 +37,10 @@ class Launcher:
         wide = 8 in [x.dtype.itemsize for x in inputs] + [x.dtype.itemsize for x in outputs]
         varying = frozenset().union(*map(_varying_axes, inputs))
         inputs = tuple(vary(x, varying) for x in inputs)
-        if self.interpret is not None:
+        if self.interpret is True:  # The TPU's plain interpreter, which needs no callback.
+            with jax.enable_x64(wide):
+                results = build(outputs, True)(*inputs)
+        elif self.interpret is not None:
             results = _on_host(lambda: build(outputs, self.interpret), wide, outputs, inputs)
         else:
             kind = jax.typeof(inputs[0]).manual_axis_type
@@ -142,3 +145,19 @@ def even_pieces(
     piece = min(block & -block, largest)
     x = pad_to(x.reshape(*x.shape[:2], blocks, -1), block).reshape(*x.shape[:2], -1)
     return x, jnp.repeat(scale, block // piece, axis=2), piece
+
+
+def regular_blocks(
+    x: jax.Array, codes: jax.Array, scale: jax.Array, length: int, phases: int, smallest: int
+) -> tuple[jax.Array, jax.Array, jax.Array, int]:
+    """Rows, bytes of `phases` codes and their scales, in blocks of a power of two bytes.
+
+    Blocks that are so already, and have at least `smallest` bytes, are left as they are. The
+    last may be short. Returns the three arrays, and the bytes of a block.
+    """
+    size, count = length // phases, scale.shape[2]
+    if size % smallest == 0:
+        piece = size & -size
+        return x, codes, scale if piece == size else jnp.repeat(scale, size // piece, 2), piece
+    x = even_pieces(pad_to(x, count * length), scale, phases * smallest, phases * smallest)[0]
+    return x, *even_pieces(pad_to(codes, count * size), scale, smallest, smallest)

@@ -19,8 +19,8 @@ from jaxquant.multiword import Recipe, Slices
 from jaxquant.multiword.counts import automatic
 from jaxquant.multiword.recipe import PAIR_PRECISION
 
-# The most rows of each class, its name, and the rows with which it is checked.
-_FEW = ((1, "1 row", 1), (16, "2 to 16 rows", 13), (64, "17 to 64 rows", 40))
+# For each class of rows: the most that it has, its name, and the rows with which it is checked.
+_CLASSES = ((1, "1 row", 1), (16, "2 to 16 rows", 13), (64, "17 to 64 rows", 40))
 _MANY = ("many rows", 200)
 # The formats of the rows and of the weight, and the number of rows; 0 is as many as columns.
 _MAJOR = [
@@ -66,7 +66,7 @@ class Case:
     def product(cls, c: Contraction, lhs: Operand, rhs: Operand) -> "Case":
         """What is prepared plays no part, so that preparing a weight changes no choice."""
         m, n = (c.matrix_shape(side)[1] for side in (0, 1))
-        if rhs.format is None or (lhs.format and c.is_concrete and n < m and n <= _FEW[-1][0]):
+        if rhs.format is None or (lhs.format and c.is_concrete and n < m and n <= _CLASSES[-1][0]):
             lhs, rhs, m, n = rhs, lhs, n, m
         return cls("product", (lhs.format, rhs.format), c.dtype, m, n, c.k)
 
@@ -82,7 +82,7 @@ class Case:
 
     @property
     def _rows(self) -> tuple[str, int]:
-        few = (rows[1:] for rows in _FEW if isinstance(self.m, int) and self.m <= rows[0])
+        few = (rows[1:] for rows in _CLASSES if isinstance(self.m, int) and self.m <= rows[0])
         return next(few, _MANY)
 
     @property
@@ -118,14 +118,18 @@ class Case:
         m = self.m - 8 * (self._rows == _MANY)
         return dataclasses.replace(self, m=m, n=max(self.n - 24, 1))
 
-    def small(self) -> list["Case"]:
+    def small(self, target: Target) -> list["Case"]:
         """Quick cases of the same family, which leave the last tiles ragged."""
         if self is SAMPLE:
             return [self]
         case = dataclasses.replace(self, m=self._rows[1], n=328, k=1280, prepared=False)
         whole = any(format and format.superblocks for format in self.formats)
         ragged = dataclasses.replace(case, k=768 if whole else 600, prepared=True)
-        return [ragged, case] if self.job == "product" else [ragged]
+        cases = [ragged, case] if self.job == "product" else [ragged]
+        if self._rows == _MANY and self.job != "quantizer" and target.platform == "cuda":
+            # Only with more tiles than blocks does each take several, in its usual schedules.
+            cases += [dataclasses.replace(ragged, m=1160, n=3976, k=k) for k in (768, 4352)]
+        return cases
 
 
 SAMPLE = Case("product", (Format.parse("int8"),) * 2, np.dtype("float32"), 3, 70, 200)

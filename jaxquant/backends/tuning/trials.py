@@ -11,8 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
+from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.xla import Xla
+from jaxquant.backends.xla.matrix_unit import exact_in_bfloat16, level_bits
 from jaxquant.formats import Float, Format, codec, packing
 from jaxquant.timing import race
 
@@ -151,6 +153,14 @@ class Trial:
         error = (np.sqrt(case.k) + 8) * unit * 4 ** sum(map(_has_offset, case.formats))
         if all(case.formats) and any(isinstance(f.element, Float) for f in case.formats if f):
             error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR
+        if case.dtype == jnp.bfloat16 and case.job == "product":
+            # Such a model lets a kernel round to its type a table's levels, and rows with blocks.
+            lhs, rhs = case.formats
+            rounded = [
+                bool(lhs and not exact_in_bfloat16(lhs, case.k)),
+                rhs and level_bits(rhs) > 8,
+            ]
+            error += 2.0**-8 * sum(map(bool, rounded)) * (case.m <= MEMORY_BOUND_ROWS or not lhs)
         return rows, exact, error * norms + float(jnp.finfo(case.dtype).eps) * np.abs(exact)
 
     @functools.cached_property
@@ -194,7 +204,7 @@ def describe(error: BaseException) -> str:
 
 def check(case: Case, backend: Backend, target: Target) -> str | None:
     """What is wrong with a backend on the small cases of this one's family, if anything."""
-    declined, cases = [], case.small()
+    declined, cases = [], case.small(target)
     for small in cases:
         try:
             with jax.enable_x64(True):

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from jaxquant.backends.base import Floats, Kernel, Operand, Quantized, Target
+from jaxquant.backends.xla import matrix_unit
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.backends.xla.matmul import multiply, note_on
 from jaxquant.backends.xla.operands import Side
@@ -28,6 +29,11 @@ class Xla:
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand, target: Target) -> Kernel:
         products, formats = Products(target), (lhs.format, rhs.format)
         route = choose_route(c, formats)
+        if target.platform != "cpu" and (
+            route.kind != "rows" or matrix_unit.sums_exactly(c, formats, target)
+        ):
+            run = functools.partial(matrix_unit.multiply, products, c)
+            return Kernel(run, matrix_unit.note_on(c, formats, target))
         run = functools.partial(multiply, products, c, route)
         return Kernel(run, note_on(products, c, route, formats))
 

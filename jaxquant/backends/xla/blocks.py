@@ -1,4 +1,4 @@
-"""Products of block-scaled and packed operands.
+"""Products of block-scaled and packed operands on a CPU.
 
 XLA cannot scale inside a product. So long blocks get one 8-bit product each, and short ones, for
 which the passes over the result would cost more than that saves, are scaled first and multiplied
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends.xla import thin
+from jaxquant.backends.xla import streaming
 from jaxquant.backends.xla.decoding import phases, unpack_on_cpu
 from jaxquant.backends.xla.rows import RowProducts, as_float32, few_rows_dot
 from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot, stored
@@ -26,6 +26,10 @@ _nibbles = functools.partial(phases, bits=4, signed=True)
 
 class Products(RowProducts):
     """Adds products of (batch, rows, K) matrices, with scales of shape (batch, rows, blocks)."""
+
+    def inner(self, c: Contraction) -> Contraction:
+        """`c` as the products with blocks take it, with K last."""
+        return c.as_matrices()
 
     def block_scaled_dot(
         self,
@@ -42,18 +46,17 @@ class Products(RowProducts):
         if self.has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
             swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
             return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
-        length, on_cpu = c.k // rhs_scale.shape[2], self.target.platform == "cpu"
+        length = c.k // rhs_scale.shape[2]
         if lhs.dtype == jnp.int8 and self.sums_by_blocks(c, 0, length):
-            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2])
+            sums = streaming.integer_dot(lhs, rhs, rhs_scale.shape[2])
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
-        native = lhs.dtype == jnp.int8 or not on_cpu
-        if native and length >= LONG_BLOCK and not self.target.partitioned:
-            tiled = on_cpu and c.is_concrete and not self.has_few_rows(c)
+        if lhs.dtype == jnp.int8 and length >= LONG_BLOCK and not self.target.partitioned:
+            tiled = c.is_concrete and not self.has_few_rows(c)
             product = self._tile_by_tile if tiled else self._block_by_block
             return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
         x = self._scaled(lhs, lhs_scale)
-        if on_cpu and self.has_few_rows(c):
+        if self.has_few_rows(c):
             return few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
         w = self._scaled(rhs, rhs_scale)
         return matrix_dot(x, w, jnp.float32, lax.Precision.HIGHEST).astype(c.dtype)
@@ -63,11 +66,12 @@ class Products(RowProducts):
 
     def sums_by_blocks(self, c: Contraction, side: int, length: int) -> bool:
         """Whether this side's int8 rows are so few that each block gets an integer sum."""
-        return self.has_few_rows(c, side) and thin.suits_blocks(c.matrix_shape(side)[1], length)
+        return self.has_few_rows(c, side) and streaming.suits_blocks(
+            c.matrix_shape(side)[1], length
+        )
 
     def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
-        values = as_float32(x) if self.target.platform == "cpu" else x.astype(jnp.float32)
-        blocks = values.reshape(*scale.shape, x.size // scale.size)
+        blocks = as_float32(x).reshape(*scale.shape, x.size // scale.size)
         return (blocks * scale[..., None]).reshape(x.shape)
 
     def _tile_by_tile(
@@ -133,21 +137,17 @@ class Products(RowProducts):
         `rhs` is uint8 of shape (batch, N, K / 2), with K a whole number of blocks of even length.
         `lhs` is float with no scale, or int8 with a float32 scale of shape (batch, M, 1).
         """
-        on_cpu = self.target.platform == "cpu"
         if lhs_scale is not None and self.sums_by_blocks(c, 0, c.k // rhs_scale.shape[2]):
-            sums = thin.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
+            sums = streaming.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         if self.has_few_rows(c):
             x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
-            tile = thin.CACHED_TILE if on_cpu else thin.LARGE_TILE
-            return thin.float_dot(x, rhs, [rhs_scale], _scaled_nibbles, tile).astype(c.dtype)
+            return streaming.float_dot(x, rhs, [rhs_scale], _scaled_nibbles).astype(c.dtype)
         codes = (unpack_on_cpu if self.target.one_cpu else unpack)(rhs, 4, c.k, signed=True)
         if lhs_scale is not None:
             lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
             return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)
-        # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
-        dtype = lhs.dtype if lhs.dtype == jnp.bfloat16 and not on_cpu else jnp.float32
-        x, w = lhs.astype(dtype), self._scaled(codes, rhs_scale).astype(dtype)
+        x, w = lhs.astype(jnp.float32), self._scaled(codes, rhs_scale)
         return matrix_dot(x, w, jnp.float32, lax.Precision.DEFAULT).astype(c.dtype)
 
 

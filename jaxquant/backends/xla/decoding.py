@@ -49,8 +49,8 @@ def phases(packed: jax.Array, bits: int, signed: bool = False) -> list[jax.Array
     return result
 
 
-def decode_on_cpu(element: Float, codes: jax.Array) -> jax.Array:
-    """`Float.decode` to float32 by way of float16, which a CPU converts in hardware."""
+def decode_through_float16(element: Float, codes: jax.Array) -> jax.Array:
+    """`Float.decode` to float32 by way of float16, which hardware converts."""
     spare = 5 - element.exponent
     if (
         element.wide

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxquant.backends.int8_form import Linear, Rounded, block_length
-from jaxquant.backends.xla.decoding import decode_on_cpu, phases
+from jaxquant.backends.xla.decoding import decode_through_float16, phases
 from jaxquant.backends.xla.routes import SHORTEST_BLOCK, common_steps, has_few_rows
 from jaxquant.backends.xla.rows import rescaled
-from jaxquant.backends.xla.thin import MOST_INTEGER_ROWS, float_dot, integer_dot
+from jaxquant.backends.xla.streaming import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
 from jaxquant.formats.floats import invert
@@ -49,7 +49,7 @@ def _levels(format: Format, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
     element = format.element
     assert not isinstance(element, Vectors)
     return (
-        decode_on_cpu(element, codes)
+        decode_through_float16(element, codes)
         if isinstance(element, Float)
         else element.decode(codes, dtype)
     )

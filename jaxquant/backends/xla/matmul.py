@@ -11,7 +11,7 @@ from jaxquant.backends.base import Operand, Quantized
 from jaxquant.backends.int8_form import is_plain_int8
 from jaxquant.backends.xla import few_rows, routes
 from jaxquant.backends.xla.blocks import Products
-from jaxquant.backends.xla.operands import Side
+from jaxquant.backends.xla.operands import Side, sides_of
 from jaxquant.backends.xla.routes import Route
 from jaxquant.backends.xla.tiles import LONG_BLOCK
 from jaxquant.contraction import Contraction
@@ -20,16 +20,13 @@ from jaxquant.formats import Format
 
 def multiply(products: Products, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
     """What a kernel of `Backend.matmul` runs."""
-    for side, x in enumerate(operands):
-        # The products depend on how each side lies in memory.
-        c = c.grouped(side) if isinstance(x, Quantized) else c
     product = functools.partial(_multiply, products, c, route)
     # A product by rows stays inline, so that its rescaling fuses with what follows.
     return (product if route.kind == "rows" else products.compiled_once(product))(*operands)
 
 
 def _multiply(products: Products, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
-    sides = [Side(c, side, x, products) for side, x in enumerate(operands)]
+    c, sides = sides_of(c, operands, products)
     if route.kind == "packed":
         weight, other = sides[route.weight], sides[1 - route.weight]
         return routes.by_nibbles(c, weight.rounded(), other.view(), route, products)
@@ -53,22 +50,19 @@ def _multiply(products: Products, c: Contraction, route: Route, *operands: Opera
 def _dequantized(c: Contraction, sides: Sequence[Side], products: Products) -> jax.Array:
     exact = any(side.x.format and side.format.bits > 8 for side in sides)
     dtype = c.dtype if c.operand_dtype is None else c.operand_dtype
-    # Accelerators multiply bfloat16 fastest, and a model in that type expects its rounding.
-    if dtype != jnp.bfloat16 or exact or products.target.platform == "cpu":
-        dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
+    dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
     for weight, other in (sides, sides[::-1]) if products.target.one_cpu else ():
         if few_rows.applies(c, weight.x.format, weight.side):
             return few_rows.product(c, weight.rounded(), weight.side, other.values().astype(dtype))
     lhs, rhs = (side.values().astype(dtype) for side in sides)
     precision = lax.Precision.HIGHEST if exact else None
-    total = jnp.promote_types(dtype, jnp.float32)
-    return lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total).astype(c.dtype)
+    return lax.dot_general(lhs, rhs, c.dimension_numbers, precision, dtype).astype(c.dtype)
 
 
 def note_on(
     products: Products, c: Contraction, route: Route, formats: Sequence[Format | None]
 ) -> str | None:
-    """Says where XLA does not compute a contraction by 8-bit products."""
+    """Says where XLA on a CPU does not compute a contraction by 8-bit products."""
     if route.kind == "dequantized":
         return f"dequantized: {route.reason}"
     if route.kind == "rows":

@@ -1,6 +1,7 @@
 """One operand, in each form that a route may ask for."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,8 +19,8 @@ from jaxquant.formats.floats import join, split
 from jaxquant.formats.rounding import Step, step_of
 
 
-def by_peak(x: Operand, k: int) -> tuple[float, Any] | None:
-    """The largest code and the type of floats whose rounding each row's peak alone decides."""
+def by_absmax(x: Operand, k: int) -> tuple[float, Any] | None:
+    """The largest code and the type of floats whose rounding each row's absmax alone decides."""
     if isinstance(x, Quantized) or x.format is None or x.given.arrays():
         return None
     limit, dtype = scales.plain_limit(x.format), scales.FP8.get(x.format.element, jnp.int8)  # type: ignore[arg-type]
@@ -45,9 +46,9 @@ class Side:
         """What `Backend.quantizer` returns."""
         c, side, x, format = self.c, self.side, self.x, self.format
         assert isinstance(x, Floats)
-        if plain := by_peak(x, c.k):
-            codes, peak = self.products.quantize_rows(c, x.values, side, *plain)
-            grid = Grid(join(step_of(c.matrix(peak, side), plain[0])))
+        if plain := by_absmax(x, c.k):
+            codes, absmax = self.products.quantize_rows(c, x.values, side, *plain)
+            grid = Grid(join(step_of(c.matrix(absmax, side), plain[0])))
             return Quantized(format, self.matrix(codes.view(format.element.dtype)), grid, False)
         codes, grid = codec.fit_and_encode(c.matrix(x.values, side), format, x.given)
         return Quantized(format, codes, grid, False)
@@ -56,8 +57,8 @@ class Side:
         """As `quantized`, but stochastically."""
         c, side, x, format = self.c, self.side, self.x, self.format
         assert isinstance(x, Floats)
-        if by_peak(x, c.k):
-            grid = codec.fit(c.matrix(self.products.peak(c, x.values, side), side), format)
+        if by_absmax(x, c.k):
+            grid = codec.fit(c.matrix(self.products.absmax(c, x.values, side), side), format)
             own = Grid(c.from_matrix(grid.scale, side))
             codes = self.matrix(stochastic.encode(x.values, format, own, key, c.order(side)))
         else:
@@ -90,14 +91,14 @@ class Side:
 
     def by_rows(self, carrier: str) -> Linear:
         """The linear form of a format with one block to a row, in the operand's own axes."""
-        c, side, plain = self.c, self.side, by_peak(self.x, self.c.k)
+        c, side, plain = self.c, self.side, by_absmax(self.x, self.c.k)
         if plain is None or (plain[1] == jnp.int8) != (carrier == "int8"):
             return _moved(linear(self.rounded(), carrier, None), lambda x: c.from_matrix(x, side))
 
         def rounded(x: Floats) -> tuple[jax.Array, Step]:
-            codes, peak = self.products.quantize_rows(c, x.values, side, *plain)
+            codes, absmax = self.products.quantize_rows(c, x.values, side, *plain)
             # The step passes through its stored form, as that of a prepared weight has.
-            return codes, split(join(step_of(peak, plain[0])))
+            return codes, split(join(step_of(absmax, plain[0])))
 
         codes, step = self.products.compiled_once(rounded)(self.x)
         return Linear([(1, codes)], step)
@@ -118,6 +119,15 @@ class Side:
             return self.x.values
         x = self.rounded()
         return self.c.from_matrix(codec.decode(x.codes, x.format, x.grid, self.c.k), self.side)
+
+
+def sides_of(
+    c: Contraction, operands: Sequence[Operand], products: Products
+) -> tuple[Contraction, list[Side]]:
+    """Both sides, and `c` as they lie in memory, on which products depend."""
+    for side, x in enumerate(operands):
+        c = c.grouped(side) if isinstance(x, Quantized) else c
+    return c, [Side(c, side, x, products) for side, x in enumerate(operands)]
 
 
 def _moved(x: Linear, move: Any) -> Linear:

@@ -34,14 +34,14 @@ from jaxquant.formats.rounding import Step, split_step
 SHORTEST_BLOCK = 8
 # Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
 # still add up to it.
-_MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
+MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
 
 
 class Route(NamedTuple):
     """How a contraction runs.
 
     Attributes:
-        kind: "rows", "blocks", "packed" or "dequantized".
+        kind: "rows", "blocks", "packed" or "dequantized"; or "weight", which only kernels have.
         carrier: "int8" or "fp8".
         length: The terms that share a scale, or None for all.
         weight: The side whose codes stay packed.
@@ -120,7 +120,7 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax
     steps = common_steps(lhs, rhs)
     if lhs.zero is None and rhs.zero is None:
         return products.scaled_dot(c, lhs.planes[0][1], rhs.planes[0][1], *steps)
-    narrow = lhs.small and rhs.small and isinstance(c.k, int) and c.k <= _MAX_SHIFTED_TERMS
+    narrow = lhs.small and rhs.small and isinstance(c.k, int) and c.k <= MAX_SHIFTED_TERMS
     dtype = jnp.int32 if narrow else jnp.int64
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -167,7 +167,7 @@ class _Blocked(NamedTuple):
     def block_sums(self, length: int) -> jax.Array:
         """The sum over each block, less offsets and `coarse`."""
         total = sum(
-            weight * plane.reshape(*plane.shape[:2], -1, length).sum(3, dtype=jnp.float32)
+            weight * plane.reshape(*plane.shape[:-1], -1, length).sum(-1, dtype=jnp.float32)
             for weight, plane in self.planes
         )
         return jnp.asarray(total if self.scale is None else total * self.scale)
@@ -175,14 +175,14 @@ class _Blocked(NamedTuple):
 
 def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> _Blocked:
     def matrix(values: jax.Array) -> jax.Array:
-        return values.reshape(*c.matrix_shape(side)[:2], values.shape[-1])
+        return values.reshape(*c.shape(side)[:-1], values.shape[-1])
 
     fine, coarse = map(matrix, x.step)
     bias = None if x.bias is None else matrix(x.bias)
     row = None
     if ranged:
         row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
-        row = row.max(2, keepdims=True)
+        row = row.max(-1, keepdims=True)
         coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
     scale = (fine * coarse).astype(jnp.float32)
     offset = None if bias is None else bias.astype(jnp.float32)
@@ -198,8 +198,8 @@ def _finish(
     """Adds the offsets' terms, a product with one term per block, and applies `coarse`."""
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = (jnp.broadcast_to(x, (*x.shape[:2], len(sizes))) for x in (a, b))
-        return jnp.einsum("bmk,bnk->bmn", a, b, precision=lax.Precision.HIGHEST)
+        a, b = (jnp.broadcast_to(x, (*x.shape[:-1], len(sizes))) for x in (a, b))
+        return lax.dot_general(a, b, c.dimension_numbers, lax.Precision.HIGHEST)
 
     sizes = jnp.minimum(c.k - jnp.arange(0, c.k, length), length).astype(jnp.float32)
     if rhs.offset is not None:
@@ -208,31 +208,30 @@ def _finish(
         sums = rhs.block_sums(length)
         total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
     if lhs.coarse is not None and rhs.coarse is not None:
-        total *= lhs.coarse * rhs.coarse.swapaxes(1, 2)
-    return total.astype(c.dtype).reshape(c.out_shape)
+        total *= c.spread(lhs.coarse, 0) * c.spread(rhs.coarse, 1)
+    return total.astype(c.dtype)
 
 
-def _padded(lhs: jax.Array, rhs: jax.Array) -> Contraction:
-    dims = (((2,), (2,)), ((0,), (0,)))
-    return Contraction(lhs.shape, rhs.shape, dims, jnp.dtype(jnp.float32))
+def _padded(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> Contraction:
+    return Contraction(lhs.shape, rhs.shape, c.dimension_numbers, jnp.dtype(jnp.float32))
 
 
 def by_blocks(
     c: Contraction, operands: Sequence[Rounded], route: Route, products: Products
 ) -> jax.Array:
     """One 8-bit product for each block, scaled and summed in float32."""
-    length = route.length or c.k
+    length, inner = route.length or c.k, products.inner(c)
     lhs, rhs = (
-        _blocked(c, linear(x, route.carrier, route.length), side, length)
+        _blocked(inner, linear(x, route.carrier, route.length), side, length)
         for side, x in enumerate(operands)
     )
     assert lhs.scale is not None and rhs.scale is not None
     total = sum(
-        products.block_scaled_dot(_padded(a, b), a, b, v * lhs.scale, w * rhs.scale)
+        products.block_scaled_dot(_padded(inner, a, b), a, b, v * lhs.scale, w * rhs.scale)
         for v, a in lhs.planes
         for w, b in rhs.planes
     )
-    return _finish(c, jnp.asarray(total), lhs, rhs, length)
+    return _finish(inner, jnp.asarray(total), lhs, rhs, length).reshape(c.out_shape)
 
 
 def by_nibbles(
@@ -240,7 +239,7 @@ def by_nibbles(
 ) -> jax.Array:
     """The product with 4-bit integers that stay packed. `other` is a view, or its linear form."""
     side, length = route.weight, route.length or c.k + c.k % 2
-    form = linear(weight, "int4", route.length)
+    form, shape, c = linear(weight, "int4", route.length), c.out_shape, c.as_matrices()
     w = _blocked(c, form, side, length, ranged=isinstance(other, Linear))
     if isinstance(other, Linear):
         x = _blocked(c, other, 1 - side, length)
@@ -255,7 +254,7 @@ def by_nibbles(
     total = jnp.asarray(
         sum(
             products.packed_dot(
-                _padded(a, plane),
+                _padded(c, a, plane),
                 a,
                 packed,
                 None if x.scale is None else v * x.scale,
@@ -265,5 +264,5 @@ def by_nibbles(
         )
     )
     if side == 0:
-        return _finish(c, total.swapaxes(1, 2), w, x, length)
-    return _finish(c, total, x, w, length)
+        return _finish(c, total.swapaxes(1, 2), w, x, length).reshape(shape)
+    return _finish(c, total, x, w, length).reshape(shape)

@@ -11,16 +11,13 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant.backends.base import Target
-from jaxquant.backends.xla import thin
-from jaxquant.backends.xla.decoding import decode_on_cpu
-from jaxquant.backends.xla.peaks import peak, peak_on_cpu
+from jaxquant.backends.xla import gpu, streaming
+from jaxquant.backends.xla.absmax import absmax, absmax_on_cpu
+from jaxquant.backends.xla.decoding import decode_through_float16
 from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot, stored
 from jaxquant.contraction import Contraction
 from jaxquant.formats.rounding import Step, rescale, to_codes, widen
 from jaxquant.formats.scales import FP8
-
-# cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
-_CUBLAS_ALIGNMENT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,25 +34,26 @@ class RowProducts:
             return fn
         return jax.jit(fn, inline=inline.XLA_LATE)
 
-    def peak(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
+    def absmax(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
         """Each row's largest magnitude, in the axes of `x`, as float32 or wider."""
-        return (peak_on_cpu if self.target.one_cpu else peak)(widen(x), c.contracted(side))
+        return (absmax_on_cpu if self.target.one_cpu else absmax)(widen(x), c.contracted(side))
 
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns `to_codes` of each row, in the axes of `x`, and its `peak`."""
+        """Returns `to_codes` of each row, in the axes of `x`, and its `absmax`."""
         x = widen(x)
-        amax = self.peak(c, x, side)
+        amax = self.absmax(c, x, side)
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """Of int8, the exact int32 product, if `c.fits_int32`. Of fp8, float32."""
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
-        if self.target.partitioned or self.target.platform == "tpu" or not c.is_concrete:
+        if self.target.platform in ("cuda", "rocm"):
+            return gpu.dot(c, lhs, rhs, self.target)
+        if not self.target.one_cpu or not c.is_concrete:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
-        product = _cpu_dot if self.target.platform == "cpu" else _gpu_dot
-        return product(c, lhs, rhs, total).reshape(c.out_shape)
+        return _cpu_dot(c, lhs, rhs, total).reshape(c.out_shape)
 
     def scaled_dot(
         self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
@@ -88,7 +86,7 @@ def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """Converts int8 or fp8 on a CPU. With `dtype`, `codes` holds the bits of that type."""
     for element, own in FP8.items():
         if own == (dtype or codes.dtype):
-            return decode_on_cpu(element, lax.bitcast_convert_type(codes, jnp.uint8))
+            return decode_through_float16(element, lax.bitcast_convert_type(codes, jnp.uint8))
     return lax.bitcast_convert_type(codes, dtype or codes.dtype).astype(jnp.float32)
 
 
@@ -100,11 +98,11 @@ def few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None)
 
     # XLA would widen fp8 in order to slice it.
     bits = codes if codes.dtype == jnp.int8 else lax.bitcast_convert_type(codes, jnp.uint8)
-    return thin.float_dot(x, bits, [] if scale is None else [scale], decode)
+    return streaming.float_dot(x, bits, [] if scale is None else [scale], decode)
 
 
-def _pad(matrix: jax.Array, rows: int, columns: int = 0) -> jax.Array:
-    return jnp.pad(matrix, ((0, 0), (0, rows), (0, columns)))
+def _pad(matrix: jax.Array, rows: int) -> jax.Array:
+    return jnp.pad(matrix, ((0, 0), (0, rows), (0, 0)))
 
 
 def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
@@ -115,8 +113,10 @@ def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
         if min(m, n) > FEW_ROWS:
             return lax.dot_general(as_float32(lhs), as_float32(rhs), c.dimension_numbers)
         result = few_rows_dot(as_float32(x), w)
-    elif min(m, n) <= thin.MOST_INTEGER_ROWS and max(m, n) > FEW_ROWS and _in_order(c, 1 - few):
-        result = thin.integer_dot(x, w)[..., 0]
+    elif (
+        min(m, n) <= streaming.MOST_INTEGER_ROWS and max(m, n) > FEW_ROWS and _in_order(c, 1 - few)
+    ):
+        result = streaming.integer_dot(x, w)[..., 0]
     else:
         return _library_dot(c, c.matrix(lhs, 0), c.matrix(rhs, 1), total)
     return result.swapaxes(1, 2) if few else result
@@ -142,16 +142,3 @@ def _in_order(c: Contraction, side: int) -> bool:
     """Whether an operand already lies in memory as (batch, rows, K)."""
     axes = [axis for axis in c.order(side) if c.shape(side)[axis] != 1]
     return axes == sorted(axes)
-
-
-def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -> jax.Array:
-    lhs, rhs = c.matrix(lhs, 0), c.matrix(rhs, 1)
-    m, n = lhs.shape[1], rhs.shape[1]
-    lhs, rhs = (
-        _pad(x, -x.shape[1] % _CUBLAS_ALIGNMENT, -c.k % _CUBLAS_ALIGNMENT) for x in (lhs, rhs)
-    )
-    # The barrier keeps XLA from folding the transposes back into the product. At the default
-    # precision, a GPU would sum fp8 products with about 14 bits, and long sums would stall.
-    lhs, rhs = lax.optimization_barrier((lhs, rhs))
-    with jax.default_matmul_precision("default" if lhs.dtype == jnp.int8 else "highest"):
-        return matrix_dot(lhs, rhs, total)[:, :m, :n]

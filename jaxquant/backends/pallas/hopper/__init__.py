@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxquant.backends.pallas.hopper.levels import can_decode
 from jaxquant.backends.pallas.hopper.ozaki import elementwise, slice_product
-from jaxquant.backends.pallas.hopper.packed import packed_product
+from jaxquant.backends.pallas.hopper.packed import weight_product
 from jaxquant.backends.pallas.hopper.pipeline import Tiles
 from jaxquant.backends.pallas.hopper.products import block_product, product
 from jaxquant.backends.pallas.hopper.quantize import can_quantize, quantize
@@ -15,13 +16,14 @@ __all__ = [
     "FLOATS",
     "Tiles",
     "block_product",
+    "can_decode",
     "can_quantize",
     "elementwise",
     "launcher",
-    "packed_product",
     "product",
     "quantize",
     "slice_product",
+    "weight_product",
 ]
 
 FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64

@@ -85,8 +85,8 @@ def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices
             entry = slice_pair(pair, code.count)[1 + side] * batch + tile.batch
             return entry, pl.ds(tile.column if side else tile.row, rows), pl.ds(step * LINE, LINE)
 
-        planes = pipeline.operand(planes.reshape(-1, *planes.shape[2:]), rows, steps * LINE)
-        return Stream(planes, (rows, LINE), window, LINE)
+        planes = pipeline.operand(planes.reshape(-1, *planes.shape[2:]), (rows, LINE), LINE)
+        return Stream(planes, (rows, LINE), window, LINE, common=bool(side))
 
     # This many products of a level share the accumulator before it has to be emptied.
     together = min(MAX_EXACT_TERMS // k, code.count)

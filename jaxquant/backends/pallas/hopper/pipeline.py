@@ -2,8 +2,9 @@
 
 One block stays on each multiprocessor and walks over tiles of the result. Its last warpgroup
 only issues TMA loads into a ring of shared-memory stages, running ahead into the next tile
-while the others finish this one. Each other warpgroup multiplies 64 rows of the tile, and
-sends them out through shared memory in narrow strips.
+while the others finish this one. The other warpgroups each multiply 64 rows of every tile, or
+*alternate*: each takes every other tile, so that one's epilogue overlaps the other's products.
+Results go out through shared memory in narrow strips.
 """
 
 import dataclasses
@@ -39,12 +40,21 @@ class Tiles:
         stages: The length of the ring. It is shortened to what shared memory holds.
         band: Tiles are taken down bands this many tiles high, so that those in flight
             together cover a square and share their operands in L2.
+        cluster: This many blocks take tiles one below the other, and load their rhs together.
+        alternate: Whether two warpgroups take whole tiles in turn.
     """
 
     rows: int
     columns: int
     stages: int = 8
     band: int = 16
+    cluster: int = 1
+    alternate: int = False
+
+    @property
+    def height(self) -> int:
+        """The rows of one warpgroup."""
+        return self.rows if self.alternate else GROUP_ROWS
 
 
 class Tile(NamedTuple):
@@ -64,12 +74,14 @@ class Stream(NamedTuple):
         shape: The shape of a window.
         window: Gives the index of a tile's window at a step.
         swizzle: The bytes of a row that wgmma reads at once, or 0 for a plain layout.
+        common: Whether all blocks of a cluster load the same window.
     """
 
     array: jax.Array
     shape: tuple[int, ...]
     window: Callable[[Tile, Any], tuple[Any, ...]]
     swizzle: int = 0
+    common: bool = False
 
 
 def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
@@ -80,9 +92,15 @@ def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 
 
-def operand(x: jax.Array, tile_rows: int, terms: int) -> jax.Array:
-    """Pads a (batch, rows, K) operand as little as TMA allows: it clips a last, partial tile."""
-    return pad_to(x, max(round_up(x.shape[1], 8), tile_rows), terms)
+def swizzle_for(row_bytes: int) -> int:
+    """The widest that needs no padding of such rows, if any does."""
+    return next((width for width in (LINE, 64, 32) if row_bytes % width == 0), LINE)
+
+
+def operand(x: jax.Array, window: tuple[int, int], swizzle: int) -> jax.Array:
+    """Pads a (batch, rows, K) operand as little as TMA allows: what lies beyond loads as zeros."""
+    sizes = round_up(x.shape[1], 8), round_up(x.shape[2], swizzle // x.itemsize)
+    return pad_to(x, *map(max, sizes, window))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,13 +111,16 @@ class Ring:
 
     Attributes:
         rows: Its own rows of the tile.
+        tile: Where they lie.
     """
 
     rows: Any
+    tile: Tile
     _buffers: Sequence[Any]
     _loaded: Any
     _freed: Any
     _first: Any
+    _own: Any  # Where its barriers begin in `_loaded`.
 
     def _slot(self, step: Any) -> Any:
         return divide(self._first + step, self._buffers[0].shape[0])[1]
@@ -107,7 +128,7 @@ class Ring:
     def acquire(self, step: Any) -> list[Any]:
         """Waits for a step's loads, and returns one window for each stream."""
         slot = self._slot(step)
-        plgpu.barrier_wait(self._loaded.at[slot])
+        plgpu.barrier_wait(self._loaded.at[self._own + slot])
         return [buffer.at[slot] for buffer in self._buffers]
 
     def release(self, step: Any) -> None:
@@ -127,7 +148,7 @@ class Ring:
             loop(steps, advance)
             return total[...]
 
-        result = pl.run_scoped(scoped, plgpu.ACC((GROUP_ROWS, columns), dtype))
+        result = pl.run_scoped(scoped, plgpu.ACC((self.rows.size, columns), dtype))
         self.release(start + steps - 1)
         return result
 
@@ -160,12 +181,13 @@ class Product:
         dtype: The type of the result.
         steps: The stages that one tile consumes.
         streams: What each stage holds.
-        multiply: Given a warpgroup's `Ring` and `store`, sums its 64 rows of one tile and calls
+        multiply: Given a warpgroup's `Ring` and `store`, sums its rows of one tile and calls
             `store(totals)`, or `store(totals, plane)` for each of several planes.
         finish: Given a strip of the totals, its place as a `Tile`, and references to `extras`,
             returns that strip of the result.
         extras: Small arrays that `finish` reads straight from device memory.
         planes: The results of each batch entry. They are stacked on the batch axis.
+        alternates: Whether `multiply` can take a whole tile.
     """
 
     name: str
@@ -178,10 +200,11 @@ class Product:
     finish: Callable[..., jax.Array] = lambda total, _: total
     extras: Sequence[jax.Array] = ()
     planes: int = 1
+    alternates: bool = False
 
     @property
     def _groups(self) -> int:
-        return self.tiles.rows // GROUP_ROWS
+        return 2 if self.tiles.alternate else self.tiles.rows // GROUP_ROWS
 
     @property
     def _strip(self) -> int:
@@ -190,9 +213,10 @@ class Product:
 
     @property
     def _counts(self) -> tuple[int, int, int]:
-        """The tiles down one result, across it, and in all."""
+        """The clusters' tiles down one result, across it, and in all."""
         batch, parts, m, n = self.shape
-        down, across = ceil_div(m, self.tiles.rows), ceil_div(n, self.tiles.columns)
+        down = ceil_div(m, self.tiles.rows * self.tiles.cluster)
+        across = ceil_div(n, self.tiles.columns)
         return down, across, batch * parts * down * across
 
     def _tile(self, index: Any) -> Tile:
@@ -201,13 +225,15 @@ class Product:
         band, index = divide(index, self.tiles.band * across)
         top = band * self.tiles.band
         column, row = divide(index, jnp.minimum(self.tiles.band, down - top))
-        place = (top + row) * self.tiles.rows, column * self.tiles.columns
+        row = (top + row) * self.tiles.cluster
+        row += lax.axis_index("cluster") if self.tiles.cluster > 1 else 0
+        place = row * self.tiles.rows, column * self.tiles.columns
         return Tile(*divide(entry, self.shape[1]), *place)
 
     def run(self, launch: Launcher) -> jax.Array:
-        batch, parts, m, n = self.shape
+        (batch, parts, m, n), tiles = self.shape, self.tiles
         strip_bytes = self._strip * jnp.dtype(self.dtype).itemsize
-        room = _SHARED_BYTES - 2 * self.tiles.rows * strip_bytes
+        room = _SHARED_BYTES - 2 * self._groups * tiles.height * strip_bytes
         sizes = [math.prod(s.shape) * s.array.itemsize for s in self.streams]
         stages = self.tiles.stages
         while stages and sum(round_up(stages * size, _ALIGNMENT) for size in sizes) > room:
@@ -217,12 +243,21 @@ class Product:
                 f"{self.name} cannot use {self.tiles}: rows must be a multiple of {GROUP_ROWS}, "
                 "and two stages must fit in shared memory. Choose smaller tiles."
             )
-        blocks = min(launch.cores, self._counts[2])
+        if tiles.alternate and not self.alternates:
+            raise ValueError(f"{self.name} cannot use {tiles}: it has no registers to alternate.")
+        blocks = min(max(launch.cores // tiles.cluster, 1), self._counts[2])
+        readers = {"num_arrivals": 1 if tiles.alternate else self._groups, "num_barriers": stages}
+        cluster: Any = {"cluster": (tiles.cluster,), "cluster_names": ("cluster",)}
         scratch = [
             [_shared((stages, *s.shape), s.array.dtype, s.swizzle) for s in self.streams],
-            _shared((self._groups, 2, GROUP_ROWS, self._strip), self.dtype, strip_bytes),
-            plgpu.Barrier(num_arrivals=len(self.streams), num_barriers=stages),
-            plgpu.Barrier(num_arrivals=self._groups, num_barriers=stages),
+            _shared((self._groups, 2, tiles.height, self._strip), self.dtype, strip_bytes),
+            # Whoever waits on a barrier must see all its phases, so those who alternate share none.
+            plgpu.Barrier(
+                num_arrivals=len(self.streams), num_barriers=stages * (1 + tiles.alternate)
+            ),
+            plgpu.ClusterBarrier(collective_axes=("cluster",), **readers)
+            if tiles.cluster > 1
+            else plgpu.Barrier(**readers),
         ]
 
         def build(outputs: Any, interpret: Any) -> Any:
@@ -237,10 +272,11 @@ class Product:
                 kernel_name=self.name,
                 interpret=interpret,
                 compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
+                **cluster if tiles.cluster > 1 else {},
             )
 
         entries = self.planes * batch * parts
-        padded = (entries, max(round_up(m, 8), GROUP_ROWS), round_up(n, self._strip))
+        padded = (entries, max(round_up(m, 8), tiles.height), round_up(n, self._strip))
         arrays = [s.array for s in self.streams]
         [result] = launch(build, [jax.ShapeDtypeStruct(padded, self.dtype)], *arrays, *self.extras)
         return result[:, :m, :n].reshape(-1, parts, m, n)
@@ -251,25 +287,32 @@ class Product:
         stages = buffers[0].shape[0]
         block, group = lax.axis_index("block"), lax.axis_index("group")
         turns = divide(self._counts[2] + blocks - 1 - block, blocks)[0]
+        alternate, height = self.tiles.alternate, self.tiles.height
 
         def load_tile(turn: Any, _: None) -> None:
             tile = self._tile(block + turn * blocks)
+
+            own = divide(turn, 2)[1] * stages if alternate else 0
 
             def load_step(step: Any, _: None) -> None:
                 lap, slot = divide(turn * self.steps + step, stages)
                 pl.when(lap > 0)(lambda: plgpu.barrier_wait(freed.at[slot]))
                 for stream, source, buffer in zip(self.streams, sources, buffers, strict=True):
                     window = source.at[stream.window(tile, step)]
-                    plgpu.copy_gmem_to_smem(window, buffer.at[slot], loaded.at[slot])
+                    together = "cluster" if stream.common and self.tiles.cluster > 1 else None
+                    plgpu.copy_gmem_to_smem(
+                        window, buffer.at[slot], loaded.at[own + slot], collective_axes=together
+                    )
 
             loop(self.steps, load_step)
 
         def multiply_tile(turn: Any, _: None) -> None:
+            turn, top = (2 * turn + group, 0) if alternate else (turn, group * height)
             tile = self._tile(block + turn * blocks)
-            rows = pl.ds(group * GROUP_ROWS, GROUP_ROWS)
-            tile = tile._replace(row=tile.row + group * GROUP_ROWS)
+            tile = tile._replace(row=tile.row + top)
             store = functools.partial(self._store, tile, extras, staging.at[group], result)
-            self.multiply(Ring(rows, buffers, loaded, freed, turn * self.steps), store)
+            barriers = loaded, freed, turn * self.steps, group * stages if alternate else 0
+            self.multiply(Ring(pl.ds(top, height), tile, buffers, *barriers), store)
 
         @pl.when(group == self._groups)
         def _() -> None:
@@ -284,7 +327,7 @@ class Product:
         def _() -> None:
             if self._groups == 2:
                 plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
-            loop(turns, multiply_tile)
+            loop(divide(turns + 1 - group, 2)[0] if alternate else turns, multiply_tile)
             plgpu.wait_smem_to_gmem(0)
 
     def _store(
@@ -299,5 +342,5 @@ class Product:
             plgpu.wait_smem_to_gmem(min(i, 1), wait_read_only=True)
             staging[i % 2] = values
             plgpu.commit_smem()
-            window = entry, pl.ds(place.row, GROUP_ROWS), pl.ds(place.column, self._strip)
+            window = entry, pl.ds(place.row, self.tiles.height), pl.ds(place.column, self._strip)
             plgpu.copy_smem_to_gmem(staging.at[i % 2], result.at[window])

@@ -30,13 +30,13 @@ from jaxquant.backends.pallas.launch import (
     round_up,
 )
 
-# Hopper sums fp8 products with about 14 bits, so a long sum would stop growing. After this
-# many steps (512 terms) the sum moves to a true float32 total.
-_FP8_STEPS = 4
 # The widest tiles that do not spill: an accumulator alone, with a float32 total, and with scales.
 _INT8_COLUMNS, _FP8_COLUMNS, _BLOCK_COLUMNS = 256, 192, 128
 # A part of a split sum must be long enough to repay filling the ring and adding the parts.
 _SHORTEST_PART = 8
+# An epilogue takes as long as about four steps. Up to this many, hiding it gains more than the
+# narrower tiles of alternating warpgroups lose.
+_ALTERNATING_STEPS = 32
 
 
 def choose_tiles(launch: Launcher, batch: int, m: int, n: int, widest: int) -> Tiles:
@@ -64,7 +64,8 @@ def operand_stream(
         terms = pl.ds((tile.part * steps + step) * width, width)
         return tile.batch, pl.ds(tile.column if side else tile.row, rows), terms
 
-    return Stream(pipeline.operand(x, rows, parts * steps * width), (rows, width), window, swizzle)
+    shape = rows, width
+    return Stream(pipeline.operand(x, shape, swizzle), shape, window, swizzle, common=bool(side))
 
 
 def scale_stream(
@@ -97,7 +98,7 @@ def vector_finish(
         per_column = [pipeline.per_column(ref.at[columns], shape) for ref in refs[count:]]
         return finish(totals, per_row, per_column)
 
-    units = zip(vectors, (tiles.rows, tiles.columns), strict=True)
+    units = zip(vectors, (tiles.rows * tiles.cluster, tiles.columns), strict=True)
     return in_kernel, [pad_to(v, round_up(v.shape[1], unit)) for side, unit in units for v in side]
 
 
@@ -129,6 +130,9 @@ def product(
     tiles = choose_tiles(
         launch, batch, m, max(n, narrowest), _INT8_COLUMNS if exact else _FP8_COLUMNS
     )
+    several = batch * ceil_div(m, 128) * ceil_div(n, 128) > launch.cores and min(m, n) >= 128
+    if exact and several and k <= _ALTERNATING_STEPS * LINE:
+        tiles = launch.tiles or Tiles(128, 128, alternate=True)
     # Residues are reduced as they leave the accumulator, so their sums are never split.
     parts = 1 if dtype == jnp.int8 else choose_parts(launch, tiles, batch, m, n, ceil_div(k, LINE))
     steps, columns = ceil_div(k, LINE) // parts, tiles.columns
@@ -137,11 +141,11 @@ def product(
         if exact:
             return store(ring.multiply(0, steps, columns, jnp.int32))
 
-        def promote(i: Any, total: jax.Array) -> jax.Array:
-            length = jnp.minimum(_FP8_STEPS, steps - i * _FP8_STEPS)
-            return total + ring.multiply(i * _FP8_STEPS, length, columns, jnp.float32)
+        # Hopper sums fp8 products with about 14 bits, so each step moves to a float32 total.
+        def promote(step: Any, total: jax.Array) -> jax.Array:
+            return total + ring.multiply(step, 1, columns, jnp.float32)
 
-        store(loop(ceil_div(steps, _FP8_STEPS), promote, pipeline.zeros(columns, jnp.float32)))
+        store(loop(steps, promote, pipeline.zeros(columns, jnp.float32)))
 
     kernel = functools.partial(
         Product,
@@ -150,10 +154,11 @@ def product(
         shape=(batch, parts, m, n),
         steps=steps,
         streams=[
-            operand_stream(x, side, tiles, steps, parts, LINE, LINE)
+            operand_stream(x, side, tiles, steps, parts, LINE, pipeline.swizzle_for(k))
             for side, x in enumerate((lhs, rhs))
         ],
         multiply=multiply,
+        alternates=exact,
     )
     if parts == 1:
         fused, extras = vector_finish(finish, vectors, tiles)

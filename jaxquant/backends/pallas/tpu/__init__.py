@@ -6,7 +6,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.pallas.tpu.grid import Tiles
 from jaxquant.backends.pallas.tpu.ozaki import elementwise, slice_product
-from jaxquant.backends.pallas.tpu.packed import packed_product
+from jaxquant.backends.pallas.tpu.packed import can_decode, weight_product
 from jaxquant.backends.pallas.tpu.products import block_product, product
 from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
 
@@ -14,13 +14,14 @@ __all__ = [
     "FLOATS",
     "Tiles",
     "block_product",
+    "can_decode",
     "can_quantize",
     "elementwise",
     "launcher",
-    "packed_product",
     "product",
     "quantize",
     "slice_product",
+    "weight_product",
 ]
 
 FLOATS = jnp.bfloat16, jnp.float32

@@ -75,8 +75,13 @@ def run(
     inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
     outputs: Sequence[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]],
     scratch: Sequence[Any] = (),
+    flops: int = 0,
 ) -> list[jax.Array]:
     """Runs `body` on each block. The first three grid axes are independent; others run in order."""
+
+    # XLA schedules transfers around a kernel by this.
+    moved = sum(x.size * x.dtype.itemsize for x, _ in (*inputs, *outputs))
+    cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)
 
     def build(types: Any, interpret: Any) -> Any:
         order: Any = ["parallel" if axis < 3 else "arbitrary" for axis in range(len(grid))]
@@ -88,6 +93,7 @@ def run(
             out_specs=[spec for _, spec in outputs],
             scratch_shapes=scratch,
             name=name,
+            cost_estimate=cost,
             interpret=interpret or False,
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=order, vmem_limit_bytes=VMEM_BYTES

@@ -94,4 +94,5 @@ def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices
     blocks = batch, ceil_div(m, t.rows), ceil_div(n, t.columns), code.products, steps
     tally = [pltpu.VMEM((t.rows, t.columns), jnp.int32)] * 2
     inputs = [operand(lhs, 0), operand(rhs, 1)]
-    return grid.run(launch, "slice_product", body, blocks, inputs, [output], tally)[0]
+    flops = 2 * code.products * batch * m * n * k
+    return grid.run(launch, "slice_product", body, blocks, inputs, [output], tally, flops)[0]

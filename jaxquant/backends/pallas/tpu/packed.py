@@ -5,6 +5,7 @@ Low and high nibbles are multiplied apart, by the even and the odd activations. 
 rows to spare. So the activations are repeated for each block, with zeros outside it.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -12,30 +13,49 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, even_pieces, pad_to
+from jaxquant.backends.pallas.launch import Launcher, ceil_div, pad_to, regular_blocks, round_up
 from jaxquant.backends.pallas.tpu import grid
-from jaxquant.backends.pallas.tpu.grid import LANES, Tiles
+from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.backends.pallas.tpu.products import column_scales, run_product
+from jaxquant.formats.elements import Element, Integer
+from jaxquant.formats.scales import read
 
 _TILES = Tiles(64, 1024, 1024)  # Its terms are bytes of weights.
-_HALF_PIECE = 16, LANES  # The fewest and the most bytes of weights that share one scale.
+_SHORTEST_PIECE = 16  # The fewest bytes of weights that share one scale.
 
 
-def _as_int8_times_16(packed: jax.Array) -> list[jax.Array]:
-    """Works on words of four bytes, since the vector unit has no 8-bit arithmetic."""
-    words, high = pltpu.bitcast(packed, jnp.int32), -0x0F0F0F10  # 0xF0F0F0F0
-    return [pltpu.bitcast(x & high, jnp.int8) for x in (words << 4, words)]
+def can_decode(element: Element) -> bool:
+    return isinstance(element, Integer) and element.bits == 4
 
 
-def packed_product(
-    launch: Launcher, lhs: jax.Array, packed: jax.Array, scale: jax.Array
+def _as_int8(packed: jax.Array, signed: bool) -> list[jax.Array]:
+    """Times 16 if signed. It works on words, since the vector unit has no 8-bit arithmetic."""
+    words = pltpu.bitcast(packed, jnp.int32)
+    if signed:
+        return [pltpu.bitcast(x & -0x0F0F0F10, jnp.int8) for x in (words << 4, words)]  # 0xF0F0F0F0
+    return [pltpu.bitcast(x & 0x0F0F0F0F, jnp.int8) for x in (words, words >> 4)]
+
+
+def weight_product(
+    launch: Launcher,
+    lhs: jax.Array,
+    packed: jax.Array,
+    element: Integer,
+    scale: jax.Array | None,
+    length: int | None,
 ) -> jax.Array:
-    """The float32 product of int8 or bfloat16 rows with weights scaled in blocks."""
-    packed, piece_scale, half = even_pieces(packed, scale, *_HALF_PIECE)
-    lhs = even_pieces(lhs, scale, *(2 * bound for bound in _HALF_PIECE))[0]
-    (batch, m, _), (_, n, size) = lhs.shape, packed.shape
-    t = (launch.tiles or _TILES).fit(m, n, size)
-    steps, down, pieces = ceil_div(size, t.terms), ceil_div(m, t.rows), LANES // half
+    """The float32 product of int8 or bfloat16 rows with codes, scaled in blocks of `length`."""
+    if scale is None or length is None:
+        length = 2 * round_up(packed.shape[2], LANES)
+        scale = jnp.ones((*packed.shape[:2], 1), jnp.float32)
+    lhs, packed, scale, block = regular_blocks(lhs, packed, read(scale), length, 2, _SHORTEST_PIECE)
+    (batch, m, _), (_, n, size), half = lhs.shape, packed.shape, min(block, LANES)
+    t, pieces = (launch.tiles or _TILES).fit(m, n, size), LANES // half
+    # The copies of the rows fill a register between them.
+    t = dataclasses.replace(t, rows=min(t.rows, round_up(m, max(BYTE_ROWS // pieces, 8))))
+    steps, down = ceil_div(size, t.terms), ceil_div(m, t.rows)
+    piece_scale = jnp.repeat(scale, block // half, 2)[:, :, : steps * t.terms // half]
+    unit = 1 / 16 if element.signed else 1
 
     # (batch, tile of rows, nibble, piece and row, byte)
     lhs = pad_to(lhs, down * t.rows, 2 * steps * t.terms).reshape(batch, down, 1, t.rows, -1, 2)
@@ -48,10 +68,12 @@ def packed_product(
         term = jnp.zeros(total.shape, jnp.float32)
         for line in range(t.terms // LANES):
             lanes = slice(line * LANES, (line + 1) * LANES)
-            codes = jnp.concatenate(_as_int8_times_16(weights[:, lanes]), 1).astype(rows.dtype)
+            codes = jnp.concatenate(_as_int8(weights[:, lanes], element.signed), 1).astype(
+                rows.dtype
+            )
             sums = grid.dot(jnp.concatenate([rows[0, :, lanes], rows[1, :, lanes]], 1), codes)
             for i in range(pieces):
-                own = sums[i * t.rows : (i + 1) * t.rows].astype(jnp.float32) * (1 / 16)
+                own = sums[i * t.rows : (i + 1) * t.rows].astype(jnp.float32) * unit
                 term += own * scales[pl.ds(line * pieces + i, 1)]
 
         def store(sums: jax.Array) -> None:
@@ -65,7 +87,7 @@ def packed_product(
     weights = pl.BlockSpec((None, t.columns, t.terms), lambda b, i, j, s: (b, j, s))
     inputs = [
         (lhs, rows),
-        (pad_to(packed, steps * t.terms), weights),
+        (packed, weights),  # What hangs over its end meets zeros.
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
     return run_product(launch, "int4_product", body, t, (batch, m, n, steps), inputs, jnp.float32)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
@@ -37,7 +38,16 @@ def product(
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     t = (launch.tiles or _TILES).fit(m, n, k)
     steps = ceil_div(k, t.terms)
-    lhs, rhs = pad_to(lhs, steps * t.terms), pad_to(rhs, steps * t.terms)
+    lhs = pad_to(lhs, steps * t.terms)
+    rhs = pad_to(rhs, steps * t.terms) if by_columns else rhs
+
+    def weights(block: jax.Array) -> jax.Array:
+        """What hangs over K meets zeros, so it is harmless unless it can be NaN."""
+        if rhs.dtype == jnp.int8 or rhs.shape[2] == steps * t.terms:
+            return block
+        words = pltpu.bitcast(block, jnp.int32)
+        inside = lax.broadcasted_iota(jnp.int32, words.shape, 1) < k - pl.program_id(3) * t.terms
+        return pltpu.bitcast(jnp.where(inside, words, 0), block.dtype)
 
     def body(left: Any, right: Any, *refs: Any) -> None:
         *extras, result, total = refs
@@ -46,7 +56,7 @@ def product(
             values, count = [ref[...] for ref in extras], len(vectors[0])
             result[...] = finish(sums, values[:count], values[count:]).astype(dtype)
 
-        grid.accumulate(grid.dot(left[...], right[...], 0 if by_columns else 1), total, store)
+        grid.accumulate(grid.dot(left[...], weights(right[...]), int(not by_columns)), total, store)
 
     if by_columns:
         right = (
@@ -129,4 +139,5 @@ def run_product(
     output = jax.ShapeDtypeStruct((batch, m, n), dtype), block
     total = pltpu.VMEM((t.rows, t.columns), jnp.int32 if exact else jnp.float32)
     blocks = batch, ceil_div(m, t.rows), ceil_div(n, t.columns), steps
-    return grid.run(launch, name, body, blocks, inputs, [output], [total])[0]
+    flops = 2 * batch * m * n * steps * t.terms * (1 + (name == "int4_product"))
+    return grid.run(launch, name, body, blocks, inputs, [output], [total], flops)[0]

@@ -3,7 +3,7 @@
 A float maximum may drop a NaN, within a vectorized loop or between devices. So these compare
 bits, which order as magnitudes do.
 
-    >>> peak(jax.numpy.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
+    >>> absmax(jax.numpy.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
     [[3.0], [nan]]
 """
 
@@ -19,15 +19,15 @@ from jaxquant.formats.floats import bits_of, magnitude_bits
 _SHORT = 16
 
 
-def peak(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+def absmax(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """For float32 or float64. The axes are kept, with size 1."""
     return lax.bitcast_convert_type(magnitude_bits(x).max(tuple(axes), keepdims=True), x.dtype)
 
 
-def peak_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """`peak` in forms that a CPU runs as one vectorized pass over `x`."""
+def absmax_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`absmax` in forms that a CPU runs as one vectorized pass over `x`."""
     if not axes or not all(isinstance(size, int) for size in x.shape):
-        return peak(x, axes)
+        return absmax(x, axes)
     if math.prod(x.shape[max(axes) + 1 :]) == 1:
         # As signed integers the largest positive value wins, and as unsigned the most negative.
         views = bits_of(x), x.view(f"uint{8 * x.itemsize}")

@@ -31,8 +31,8 @@ _ROWS_AT_ONCE, _SUMS_AT_ONCE = 4, 8
 # Floats are only vectorized if their order of summation is written out: `_LANES` sums advance
 # together, each over `_UNROLLED` codes, and an ordinary reduction adds what is left.
 _LANES, _UNROLLED = 64, 8
-# Entries decoded at a time: for a CPU's cache, and where memory is all that needs bounding.
-CACHED_TILE, LARGE_TILE = 2**20, 2**24
+# Entries decoded at a time, which stay in the cache.
+_TILE = 2**20
 
 
 def suits_blocks(vectors: int, length: int) -> bool:
@@ -71,7 +71,7 @@ def integer_dot(
             products = (w * v[:, row, None] for w, v in zip(levels, vectors, strict=True))
             terms.append(functools.reduce(jnp.add, products))
     # XLA fuses a reduction with its terms only if it has several results.
-    sums = lax.reduce(terms, [jnp.int32(0)] * len(terms), _add_each, (3,))
+    sums = lax.reduce(terms, [jnp.int32(0)] * len(terms), add_each, (3,))
     pieces = (
         jnp.stack(sums[part * m : (part + 1) * m], 1)[:, :, min(part * height, n) - start :]
         for part, start in enumerate(starts)
@@ -79,7 +79,7 @@ def integer_dot(
     return jnp.concatenate(list(pieces), 2)
 
 
-def _add_each(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
+def add_each(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
     return [p + q for p, q in zip(a, b, strict=True)]
 
 
@@ -88,7 +88,6 @@ def float_dot(
     codes: jax.Array,
     parameters: Sequence[jax.Array],
     decode: Decode,
-    tile: int = CACHED_TILE,
 ) -> jax.Array:
     """The product with `decode(codes, *parameters)`, in the type of `x`.
 
@@ -97,10 +96,10 @@ def float_dot(
         codes: The matrix, in an integer type.
         parameters: Each of shape (batch, N, blocks), for blocks of whole bytes along K.
         decode: Takes codes of shape (..., bytes) and parameters of shape (..., 1).
-        tile: How many entries may be decoded at a time.
     """
     (batch, m, k), blocks = x.shape, parameters[0].shape[2] if parameters else 1
     count = _count_phases(lambda *arrays: decode(*_in_blocks(blocks, *arrays)), codes, *parameters)
+    tile = _TILE
     if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
         blocks, tile = k // count // math.gcd(k // count // blocks, _LANES), tile * _UNROLLED
     product = _one_row if m == 1 else _several_rows

@@ -1,0 +1,95 @@
+"""A few rows times a weight that a kernel reads as it is stored, and decodes in registers.
+
+The kernel multiplies by the codes' levels, and by one scale for each block. What else a format
+has is folded into the result: a scale that a whole row shares, and offsets, which cost a product
+with one term for each block.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.backends.base import Operand
+from jaxquant.backends.int8_form import block_length, is_plain_int8
+from jaxquant.backends.pallas.kernels import Kernels
+from jaxquant.backends.xla import fused
+from jaxquant.backends.xla.matrix_unit import (
+    decoded,
+    exact_in_bfloat16,
+    finish,
+    level_bits,
+    row_step,
+)
+from jaxquant.backends.xla.operands import sides_of
+from jaxquant.backends.xla.routes import SHORTEST_BLOCK, Route
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Format, Integer, blocks, packing, scales
+
+# Invariant: float32 holds every partial sum of int8 by 4-bit codes, which are at most 2**10 each.
+_EXACT_TERMS = 2**14
+
+
+def side_for(
+    kernels: Kernels, c: Contraction, formats: Sequence[Format | None], route: Route
+) -> int | None:
+    """Which side the kernel can take as its weight, if either."""
+    m, n = (c.matrix_shape(side)[1] for side in (0, 1))
+    side = formats.index(None) ^ 1 if None in formats else int(m <= n)
+    format, other = formats[side], formats[1 - side]
+    if format is None or jnp.float64 in (c.dtype, c.operand_dtype):
+        return None
+    if route.kind == "rows":  # It must give the bits of the exact integer product.
+        plain = all(f and f.integer and scales.plain_limit(f) for f in (format, other))
+        return side if plain and format.bits == 4 and c.k <= _EXACT_TERMS else None
+    length = block_length(format, c.k, "floats") or SHORTEST_BLOCK
+    rounds = not format.integer and level_bits(format) > 8 and c.operand_dtype != jnp.bfloat16
+    fits = length % 2 == 0 and length >= SHORTEST_BLOCK and not rounds
+    return side if fits and kernels.device.can_decode(format.element) else None
+
+
+def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) -> jax.Array:
+    """What a kernel of `Backend.matmul` runs."""
+    c, sides = sides_of(c, operands, kernels)
+    inner, other = kernels.inner(c), sides[1 - side]
+    (w, step), x = row_step(sides[side].rounded()), decoded(other)
+    format, element, own = w.format, w.format.element, other.x.format
+    rows = x.values.transpose(c.order(1 - side)).reshape(inner.shape(1 - side))
+    if own and is_plain_int8(own) and x.step and own.element == Integer(own.bits, narrow=True):
+        rows = rows if block_length(own, c.k, "floats") else rows.astype(jnp.int8)
+    if rows.dtype != jnp.int8 and (
+        c.operand_dtype == jnp.bfloat16 or (own and exact_in_bfloat16(own, c.k))
+    ):
+        rows = rows.astype(jnp.bfloat16)
+
+    def lead(values: jax.Array) -> jax.Array:
+        return values.reshape(*inner.shape(side)[:-1], -1)
+
+    # The kernel takes integers as their codes.
+    shift, unit = (element.shift, 2.0**-element.point) if isinstance(element, Integer) else (0, 1)
+    length, scale = block_length(dataclasses.replace(format, offset=None), c.k, "floats"), None
+    if length:
+        scale = lead(fused.block_scales(w, length))
+        scale = scales.read(scale) if scale.dtype == jnp.float8_e5m2 else scale
+    codes = lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)
+    total = kernels.weight_dot(inner, side, rows, codes, element, scale, length)
+    if not length and not step and format.scale:  # With a float offset, it stays in `w`.
+        total *= inner.spread(lead(scales.read(fused.block_scales(w, None))), side)
+    total = total if unit == 1 else total * unit
+
+    if format.offset or shift:
+        length = block_length(format, c.k, "floats")
+        is_zero = not format.offset or format.offset.is_zero_point
+        given = w.offsets(length).astype(jnp.float32) if format.offset else 0
+        offset = scales.read(fused.block_scales(w, length)) * (
+            (shift - (given if is_zero else 0)) * unit
+        )
+        offset = lead(offset if is_zero else offset + given)
+        sums = blocks.pad_last(rows.astype(jnp.float32), length or c.k)
+        sums = sums.reshape(*sums.shape[:-1], offset.shape[-1], -1).sum(-1)
+        pair = (sums, offset) if side else (offset, sums)
+        total += lax.dot_general(*pair, inner.dimension_numbers, lax.Precision.HIGHEST)
+    steps = jax.tree.map(lambda part: c.from_matrix(part, side), step), x.step
+    return finish(c, total.reshape(c.out_shape), steps[::-1] if side else steps)

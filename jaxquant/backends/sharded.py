@@ -1,0 +1,172 @@
+"""Runs a kernel on each device's part of a product, under a `jit` over several devices.
+
+The compiler is told that the kernel is a contraction, so shardings flow through it as through the
+native product. Once it has chosen them, it asks for the program of one device.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxquant.backends.devices import mesh_of
+from jaxquant.contraction import Contraction
+
+Arrays = Sequence[jax.Array]
+# Takes one device's `Contraction`, its parts of both sides' arrays, and, if K is split, the
+# function that adds up a result over the devices.
+Local = Callable[[Contraction, Arrays, Arrays, Callable[[jax.Array], jax.Array] | None], jax.Array]
+
+
+def product(
+    c: Contraction, local: Local, lhs: Arrays, rhs: Arrays, whole_k: bool = False
+) -> jax.Array:
+    """`local` on each device. Its result may have further leading axes, and so may the arrays.
+
+    Args:
+        c: The product.
+        local: What one device does.
+        lhs: Arrays that end with that side's axes. Along K they may be shorter, as packed codes
+            and scales are, and any axis may have size 1.
+        rhs: Likewise.
+        whole_k: Whether K must not be split, as when its last block is short.
+    """
+    split = _Split(c, local, len(lhs), whole_k)
+    return _sharded_p.bind(*lhs, *rhs, split=split)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Split:
+    c: Contraction
+    local: Local
+    lefts: int
+    whole_k: bool
+
+    def run(self, c: Contraction, summed: tuple[str, ...], *arrays: jax.Array) -> jax.Array:
+        add = functools.partial(lax.psum, axis_name=summed) if summed else None
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return self.local(c, arrays[: self.lefts], arrays[self.lefts :], add)
+
+    def names(self, side: int) -> list[str]:
+        """A name for each axis of a side, which the other side and the result share."""
+        groups = zip("b" + "mn"[side] + "k", self.c.groups(side), strict=True)
+        found = {axis: f"{letter}{i}" for letter, axes in groups for i, axis in enumerate(axes)}
+        return [found[axis] for axis in sorted(found)]
+
+    def factors(self, shapes: Sequence[tuple[int, ...]]) -> list[list[str | None]]:
+        """The name of each axis of the arrays, and then of the result. None cannot be split."""
+        c, sides = self.c, [self.names(side) for side in (0, 1)]
+        result = [sides[0][a] for a in c.batch(0) + c.free(0)] + [sides[1][a] for a in c.free(1)]
+        each = [sides[i >= self.lefts] for i in range(len(shapes) - 1)] + [result]
+        return [
+            [
+                None if size == 1 or (self.whole_k and name and name[0] == "k") else name
+                for size, name in zip(shape, [None] * (len(shape) - len(own)) + own, strict=True)
+            ]
+            for shape, own in zip(shapes, each, strict=True)
+        ]
+
+    def pieces(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+        """The most parts into which each name can be split."""
+        most: dict[str, int] = {}
+        for shape, names in zip(shapes, self.factors(shapes), strict=True):
+            for size, name in zip(shape, names, strict=True):
+                if name:
+                    most[name] = math.gcd(most.get(name, 0), size)
+        return most
+
+    def rule(self, shapes: Sequence[tuple[int, ...]]) -> tuple[str, dict[str, Any]]:
+        """Shardy's description: an axis is its name's pieces, times a rest that stays whole."""
+        most, rests, terms = self.pieces(shapes), {}, []
+        for shape, names in zip(shapes, self.factors(shapes), strict=True):
+            words = []
+            for size, name in zip(shape, names, strict=True):
+                rest = f"r{len(rests)}"
+                if name is None or most[name] in (1, size):
+                    words.append(name if name and most[name] > 1 else rest)
+                    rests |= {} if name and most[name] > 1 else {rest: 0}
+                else:
+                    words.append(f"({name} {rest})")
+                    rests[rest] = size // most[name]
+            terms.append(" ".join(words))
+        alone = {word for term in terms for word in term.split()}
+        sizes = {name: n for name, n in (most | rests).items() if n > 1 and name not in alone}
+        summed = tuple(name for name, n in most.items() if name[0] == "k" and n > 1)
+        options = {"reduction_factors": summed, "need_replication_factors": tuple(rests), **sizes}
+        return f"{', '.join(terms[:-1])} -> {terms[-1]}", options
+
+    def partition(self, mesh: Any, arrays: Sequence[Any], result: Any) -> tuple[Any, ...]:
+        """Gives each of the mesh's axes to one name, so that as little as possible moves."""
+        everything = [*arrays, result]
+        shapes = [x.shape for x in everything]
+        factors, most = self.factors(shapes), self.pieces(shapes)
+
+        def wishes(i: int) -> list[tuple[str, tuple[str, ...]]]:
+            pairs = zip(factors[i], everything[i].sharding.spec, strict=False)
+            return [(n, a if isinstance(a, tuple) else (a,)) for n, a in pairs if n and a]
+
+        # K stays split if both sides have it so. Then come the result, and the larger side.
+        lhs, rhs = wishes(0), wishes(self.lefts)
+        sides = rhs + lhs if math.prod(shapes[0]) < math.prod(shapes[self.lefts]) else lhs + rhs
+        chosen: dict[str, tuple[str, ...]] = {}
+        for name, axes in [wish for wish in lhs if wish in rhs] + wishes(-1) + sides:
+            free = tuple(axis for axis in axes if axis not in sum(chosen.values(), ()))
+            if name not in chosen and free and most[name] % _size(mesh, free) == 0:
+                chosen[name] = free
+        *placed, out = (
+            NamedSharding(mesh, PartitionSpec(*(chosen.get(name or "") for name in names)))
+            for names in factors
+        )
+        left, right = (
+            tuple(
+                size // _size(mesh, chosen.get(name, ()))
+                for size, name in zip(self.c.shape(side), self.names(side), strict=True)
+            )
+            for side in (0, 1)
+        )
+        c = dataclasses.replace(self.c, lhs_shape=left, rhs_shape=right)
+        summed = sum((axes for name, axes in chosen.items() if name[0] == "k"), ())
+        return mesh, functools.partial(self.run, c, summed), out, tuple(placed)
+
+
+def _size(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _abstract_eval(*avals: Any, split: _Split) -> Any:
+    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals)
+    result = jax.eval_shape(functools.partial(split.run, split.c, ()), *shapes)
+    return jax.core.ShapedArray(result.shape, result.dtype)
+
+
+def _lower(ctx: Any, *operands: Any, split: _Split) -> Any:
+    # JAX gives a rule the program's devices only if its primitive always needs them, which would
+    # stop every export. Only their number and the mesh's shape matter here.
+    axes, mesh = ctx.module_context.axis_context, mesh_of(ctx)
+    assert isinstance(mesh, AbstractMesh)
+    devices = (jax.local_devices()[0],) * mesh.size
+    axes = dataclasses.replace(axes, device_assignment=devices, abstract_mesh=mesh)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+    out = ctx.avals_out[0]
+
+    @custom_partitioning
+    def whole(*arrays: jax.Array) -> jax.Array:
+        return lax.full(out.shape, np.zeros((), out.dtype))  # Only its type is used.
+
+    rule, options = split.rule([x.shape for x in (*ctx.avals_in, out)])
+    whole.def_partition(split.partition, sharding_rule=rule, **options)
+    return mlir.lower_fun(whole, multiple_results=False)(ctx, *operands)
+
+
+_sharded_p = Primitive("jaxquant_sharded")
+_sharded_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_sharded_p, _lower)
