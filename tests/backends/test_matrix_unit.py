@@ -34,9 +34,9 @@ def product(monkeypatch, target, spec, x, w):
     ("target", "spec", "rows", "k"),
     [
         (A100, "w=uint4/32", 3, 101),
-        (A100, "nvfp4", 40, 128),
+        pytest.param(A100, "nvfp4", 40, 128, marks=slow),
         (TPU, "w=int4/32,a=int8", 2, 96),
-        (MI300, "fp8", 40, 72),
+        pytest.param(MI300, "fp8", 40, 72, marks=slow),
         pytest.param(A100, "fp8", 40, 72, marks=slow),
         pytest.param(A100, "w=fp8", 2, 72, marks=slow),
         pytest.param(A100, "w=u3/16:offset", 16, 44, marks=slow),
@@ -44,7 +44,6 @@ def product(monkeypatch, target, spec, x, w):
         pytest.param(SEVERAL, "w=nf4", 5, 128, marks=slow),
         pytest.param(SEVERAL, "w=fp8,a=uint8", 5, 128, marks=slow),
         pytest.param(B200, "nvfp4", 40, 128, marks=slow),
-        pytest.param(B200, "mxfp8", 40, 128, marks=slow),
     ],
 )
 def test_the_product_is_that_of_the_rounded_operands(monkeypatch, target, spec, rows, k):

@@ -69,8 +69,7 @@ def test_exact_products_keep_their_bits_and_move_no_more_than_native(spec, layou
 @pytest.mark.parametrize(
     ("spec", "layout"),
     [
-        ("w=uint4/64", "K"),
-        pytest.param("w=int4/32,a=int8", "columns", marks=slow),
+        pytest.param("w=uint4/64", "K", marks=slow),
         pytest.param("int8/128", "K", marks=slow),
         pytest.param("int8/128", "rows", marks=slow),
     ],

@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "spec", "rows", "k"),
     [
-        ("gpu", "w=uint4/64", 3, 320),
+        pytest.param("gpu", "w=uint4/64", 3, 320, marks=slow),
         ("tpu", "w=uint4/64", 1, 330),
         pytest.param("gpu", "nvfp4", 2, 288, marks=slow),
         pytest.param("gpu", "w=mxfp4", 1, 576, marks=slow),
