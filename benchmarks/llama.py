@@ -11,18 +11,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import gguf
+import jax
 import numpy as np
 
-from examples.smollm.model import EPSILON, HEAD_WIDTH, Params
-
-_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    **{f"{x}_proj": f"attn_{x}" for x in "qkv"},
-    "o_proj": "attn_output",
-    **{f"{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
-}
+import jaxquant as jq
+from examples.smollm import files
+from examples.smollm.model import Params
 
 
 def write_gguf(path: Path, params: Params, kind: str) -> None:
@@ -30,36 +24,9 @@ def write_gguf(path: Path, params: Params, kind: str) -> None:
 
     Every matrix, the tied embedding too, has the type `kind`, such as "Q4_0".
     """
-    layers = {name: np.asarray(stack) for name, stack in params["layers"].items()}
-    (words, width), depth = params["embed_tokens"].shape, len(layers["q_proj"])
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_vocab_size(words)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(width)
-    writer.add_block_count(depth)
-    writer.add_feed_forward_length(layers["up_proj"].shape[1])
-    writer.add_head_count(width // HEAD_WIDTH)
-    writer.add_head_count_kv(layers["k_proj"].shape[1] // HEAD_WIDTH)
-    writer.add_layer_norm_rms_eps(EPSILON)
-    writer.add_rope_dimension_count(HEAD_WIDTH)
-    writer.add_rope_freq_base(float(params["frequencies"][HEAD_WIDTH // 4]) ** -2)
-    writer.add_tokenizer_model("none")
-
-    def add(name: str, x: np.ndarray) -> None:
-        stored = gguf.GGMLQuantizationType[kind if x.ndim == 2 else "F32"]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(x, stored), raw_dtype=stored)
-
-    add("token_embd", np.asarray(params["embed_tokens"]))
-    add("output_norm", np.asarray(params["norm"]))
-    for name, stack in layers.items():
-        for i, x in enumerate(stack):
-            if name in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, and not halves.
-                x = x.reshape(-1, 2, HEAD_WIDTH // 2, width).swapaxes(1, 2).reshape(x.shape)
-            add(f"blk.{i}.{_NAMES[name]}", x)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tensors = files.gguf_tensors(params)
+    rounded = jax.tree.map(lambda x: jq.quantize(x, kind) if x.ndim == 2 else x, tensors)
+    jq.interchange.gguf.write(path, rounded, files.gguf_metadata(params))
 
 
 class Llama:

@@ -2,6 +2,7 @@
 
 python -m examples.smollm "Why is the sky blue?"
 python -m examples.smollm "Why is the sky blue?" --plan int8
+python -m examples.smollm "Why is the sky blue?" --gguf SmolLM2-135M-Instruct-Q4_K_M.gguf
 """
 
 import argparse
@@ -12,8 +13,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+import jaxquant as jq
 from examples.plans import read_plan
-from examples.smollm import cached, chat, model
+from examples.smollm import cached, chat, files, model
+from examples.tokens import load_tokenizer
 
 _CONTEXT = 8192
 _BURST = 8
@@ -28,13 +31,15 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("prompt")
     parser.add_argument(
         "--plan",
-        default=chat.FOUR_BITS,
-        help="a spec for the dense layers and the head (default: %(default)s),\n"
+        help=f"a spec for the dense layers and the head (default: {chat.FOUR_BITS},\n"
+        f"or {chat.STORED} with --gguf),\n"
         "a JSON object from patterns to specs, or the path of a saved plan",
     )
     parser.add_argument("--tokens", type=int, default=200, help="the most to write")
     parser.add_argument("--model", default=model.REPOSITORY, help="a SmolLM2 on the hub")
+    parser.add_argument("--gguf", help="a file to take the weights from, in their own formats")
     args = parser.parse_args(argv)
+    args.plan = args.plan or (chat.STORED if args.gguf else chat.FOUR_BITS)
     if not 1 <= args.tokens < _CONTEXT:
         parser.error(f"--tokens must be from 1 to {_CONTEXT - 1}")
     if not args.prompt.strip():
@@ -45,8 +50,13 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _arguments(argv)
     plan = None if args.plan == "native" else read_plan(args.plan, chat.DENSE)
-    print(f"Loading {args.model}", file=sys.stderr)
-    params, tokenizer = model.load(args.model)
+    print(f"Loading {args.gguf or args.model}", file=sys.stderr)
+    if args.gguf:
+        params, tokenizer = files.from_gguf(args.gguf), load_tokenizer(args.model)
+        params = params if chat.takes_as_stored(plan) else jq.dequantize(params)
+    else:
+        params, tokenizer = model.load(args.model)
+        params = cached.arrange(params)
     prompt = np.array(tokenizer.encode(chat.template(args.prompt)).ids, np.int32)
     (end,) = tokenizer.encode(chat.END).ids
     if len(prompt) + args.tokens > _CONTEXT:
@@ -57,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print("Preparing the weights, and compiling", file=sys.stderr)
     capacity = len(prompt) + -(-args.tokens // _BURST) * _BURST
-    writer = chat.Writer(cached.arrange(params), plan, capacity, _BURST)
+    writer = chat.Writer(params, plan, capacity, _BURST)
     del params
     writer.read(prompt)
     next(writer.write(0, len(prompt)))

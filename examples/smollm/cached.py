@@ -26,7 +26,7 @@ from examples.smollm.model import HEAD_WIDTH, Params, norm
 # HEAD_WIDTH): XLA's product is fastest when it contracts the rows of its right operand.
 Cache = list[tuple[jax.Array, jax.Array]]
 
-_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # A prompt attends in runs of this many tokens. Each skips the keys after it, and its scores stay
 # in the processor's cache.
 _RUN = 64
@@ -35,7 +35,7 @@ _RUN = 64
 def arrange(params: Params) -> Params:
     """The weights of `model.load`, as this module takes them."""
     stacks = {name: np.asarray(stack) for name, stack in params["layers"].items()}
-    for name, parts in _JOINED.items():
+    for name, parts in JOINED.items():
         stacks[name] = np.concatenate([stacks.pop(part) for part in parts], 1)
     depth = range(len(stacks["o_proj"]))
     return params | {"layers": [{n: jnp.asarray(x[i]) for n, x in stacks.items()} for i in depth]}
@@ -43,14 +43,20 @@ def arrange(params: Params) -> Params:
 
 def empty_cache(params: Params, capacity: int, dtype: Any = jnp.float32) -> Cache:
     """Room for `capacity` tokens. Attention multiplies in `dtype`, and adds in float32."""
-    rows, width = params["layers"][0]["qkv_proj"].shape
+    parts = _parts(params["layers"][0]["qkv_proj"])
+    rows, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
     heads = (rows - width) // (2 * HEAD_WIDTH)
     keys, values = (heads, HEAD_WIDTH, capacity), (heads, capacity, HEAD_WIDTH)
     return [(jnp.zeros(keys, dtype), jnp.zeros(values, dtype)) for _ in params["layers"]]
 
 
-def _dense(weight: jax.Array, x: jax.Array) -> jax.Array:
-    return x @ weight.T
+def _parts(weight: Any) -> tuple[jax.Array, ...]:
+    """Projections that a file holds in different types cannot be joined, and come as a tuple."""
+    return weight if isinstance(weight, tuple) else (weight,)
+
+
+def _dense(weight: Any, x: jax.Array) -> jax.Array:
+    return jnp.concatenate([x @ part.T for part in _parts(weight)], -1)
 
 
 def _rotations(params: Params, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,9 @@ from examples.smollm import cached
 from examples.smollm.model import Params
 
 # The sites with weights: all but attention's two products.
-DENSE = ("*_proj", "head:*")
+DENSE = ("*_proj*", "head:*")
+# For a GGUF file. llama.cpp rounds its inputs in such blocks too.
+STORED = "w=stored,a=int8/32"
 FOUR_BITS = "w=s4/32:scale(f16),a=int8"
 END = "<|im_end|>"
 _SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
@@ -21,6 +23,11 @@ def template(question: str) -> str:
     """One turn in the form that the model was tuned on."""
     turns = (f"system\n{_SYSTEM}{END}\n", f"user\n{question}{END}\n", "assistant\n")
     return "".join(f"<|im_start|>{turn}" for turn in turns)
+
+
+def takes_as_stored(plan: jq.Plan | None) -> bool:
+    """Whether a plan leaves each weight in the format that it comes in."""
+    return plan is not None and all(precision.stored for _, precision in plan.rules)
 
 
 class Writer:
@@ -40,8 +47,9 @@ class Writer:
         self.params, self.cache = params, cached.empty_cache(params, capacity, dtype)
         self._read, self._generate = cached.read, cached.generate
         if plan is not None:
-            token = np.zeros(1, np.int32)
-            self.params = jq.quantize_weights(cached.read, plan, params, token, self.cache)
+            if not takes_as_stored(plan):
+                token = np.zeros(1, np.int32)
+                self.params = jq.quantize_weights(cached.read, plan, params, token, self.cache)
             self._read, self._generate = map(jq.with_precision(plan), (self._read, self._generate))
 
     def read(self, prompt: np.ndarray) -> jax.Array:

@@ -11,7 +11,7 @@ import pytest
 import jaxquant as jq
 from examples.plans import read_plan
 from examples.smollm import __main__ as command
-from examples.smollm import cached, chat, model
+from examples.smollm import cached, chat, files, model
 
 WORDS, WIDTH, SHARED, INNER = 96, 4 * 64, 2 * 64, 32
 PROMPT = np.random.default_rng(1).integers(WORDS, size=70, dtype=np.int32)
@@ -88,3 +88,18 @@ def test_the_command_stops_at_the_end_of_a_turn(stacked, monkeypatch, capsys):
         printed, expected = capsys.readouterr().out, answer[: answer.index(end)][:limit]
         assert printed.partition("\n")[0] == tokenizer.decode(expected)
         assert f"Wrote {len(expected)} tokens" in printed
+
+
+@pytest.mark.slow
+def test_a_gguf_file_of_mixed_types_is_served_as_it_is_stored(stacked, tmp_path):
+    formats = dict.fromkeys(("q_proj", "k_proj", "gate_proj", "up_proj"), "q4_k") | {
+        "v_proj": "q8_0"
+    }
+    layers = {name: jq.quantize(stacked["layers"][name], f) for name, f in formats.items()}
+    small = stacked | {"layers": stacked["layers"] | layers}
+    path = tmp_path / "model.gguf"
+    jq.interchange.gguf.write(path, files.gguf_tensors(small), files.gguf_metadata(small))
+    writer = chat.Writer(files.from_gguf(path), jq.Plan("w=stored"), 8)
+    assert str(writer.params["layers"][0]["gate_up_proj"].format) == "q4_k"
+    expected = model.logits(jq.dequantize(small), PROMPT[:8])[-1]
+    np.testing.assert_allclose(writer.read(PROMPT[:8]), expected, **CLOSE)
