@@ -46,9 +46,13 @@ def check(config: Record) -> None:
                 )
     groups = setting(config, "config_groups", {}, dict)
     for name in groups:
-        if setting(groups, name, None, dict).get("output_activations"):
+        group = setting(groups, name, None, dict)
+        weightless = group.get("input_activations") and not group.get("weights")
+        if weightless or group.get("output_activations"):
+            what = "the inputs of modules with no quantized weight" if weightless else "its outputs"
             warn(
-                f"The group {name!r} rounds its outputs. The checkpoint's plan rounds only inputs."
+                f"The group {name!r} rounds {what}. The checkpoint's plan leaves that out: it "
+                "rounds only the inputs of quantized weights."
             )
 
 

@@ -116,12 +116,17 @@ def float_dtype(config: Mapping[str, Any]) -> np.dtype:
     return jnp.dtype(next((name for name in names if name in FLOATS), "float32"))
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so 4.0 is 4."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def setting(config: Mapping[str, Any], key: str, default: Any, *allowed: Any) -> Any:
     """A config's value for a key, which must be one of `allowed`, or of such a type."""
-    value = config.get(key)
+    value = _whole(config.get(key))
     value = default if value is None else value.lower() if isinstance(value, str) else value
     if not any(isinstance(value, x) if isinstance(x, type) else value == x for x in allowed):
-        names = ", ".join(f"a {x.__name__}" if isinstance(x, type) else repr(x) for x in allowed)
+        names = ", ".join(f"any {x.__name__}" if isinstance(x, type) else repr(x) for x in allowed)
         raise ValueError(f"the config's {key} is {value!r}, and only {names} can be read")
     return value
 
@@ -132,7 +137,7 @@ def tile(value: Any, key: str) -> Block:
         value = [int(size) for size in value.split("x")]
     if not isinstance(value, list) or len(value) != 2 or None in value:
         raise ValueError(f"the config's {key} is {value!r}, and not two sizes")
-    return tuple(value)
+    return tuple(map(_whole, value))
 
 
 def matches(pattern: str, module: str) -> bool:

@@ -181,8 +181,16 @@ def test_a_config_that_disagrees_with_its_tensors(tmp_path, case, settings, tens
     assert str(tmp_path) in str(caught.value)
 
 
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_rounding_that_the_plan_leaves_out_is_announced(tmp_path, side):
+    groups = hf.read(FIXTURES / "ct-w4").config["quantization_config"]["config_groups"]
+    groups["attention"] = {"targets": ["LlamaAttention"], f"{side}_activations": {"num_bits": 8}}
+    with pytest.warns(UserWarning, match=f"'attention' rounds .* {side}s"):
+        hf.read(edited("ct-w4", tmp_path, {"config_groups": groups}))
+
+
 def test_settings_as_other_releases_keep_them(tmp_path):
-    overrides = {"bits": 8, "dynamic": {"+:p": {"bits": 4}}}
+    overrides = {"bits": 8, "group_size": 32.0, "dynamic": {"+:p": {"bits": 4.0}}}
     check_values(edited("gptq-4", tmp_path, overrides, {"proj.g_idx": None}), "gptq-4")
     config = json.loads((tmp_path / "config.json").read_text())
     own = json.dumps(config.pop("quantization_config"))
