@@ -8,6 +8,7 @@ import argparse
 import json
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,7 +38,10 @@ def write(path: Path, params: model.Params, repository: str = model.REPOSITORY) 
     """A GGUF file if `path` is named as one, and else a compressed-tensors folder."""
     if path.suffix == ".gguf":
         tokenizer = json.loads(hub_file("tokenizer.json", repository).read_bytes())
+        settings = json.loads(hub_file("tokenizer_config.json", repository).read_bytes())
         metadata = files.gguf_metadata(params, tokenizer)
+        if "chat_template" in settings:
+            metadata["tokenizer.chat_template"] = settings["chat_template"]
         if isinstance(params["layers"]["q_proj"], jq.QArray):  # As llama.cpp treats this table.
             params = params | {"embed_tokens": jq.quantize(params["embed_tokens"], "q8_0")}
         jq.interchange.gguf.write(path, files.gguf_tensors(params), metadata)
@@ -49,6 +53,14 @@ def write(path: Path, params: model.Params, repository: str = model.REPOSITORY) 
     jq.interchange.hf.write(path, tensors, config)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hub_file(name, repository), path / name)
+
+
+def check(path: Path, params: model.Params, format: str) -> None:
+    """Writes one matrix to a scratch folder, so that a refusal comes before the calibration."""
+    target = jq.interchange.gguf if path.suffix == ".gguf" else jq.interchange.hf
+    tensors = {"q_proj.weight": jq.quantize(params["layers"]["q_proj"][0], format)}
+    with tempfile.TemporaryDirectory() as scratch:
+        target.write(Path(scratch, path.name), tensors, {})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -64,8 +76,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default=model.REPOSITORY, help="a SmolLM2 on the hub")
     args = parser.parse_args(argv)
     format = args.format or ("q4_0" if args.output.suffix == ".gguf" else "int4/64:scale(bf16)")
+    if not args.output.resolve().parent.is_dir():
+        parser.error(f"there is no folder {args.output.parent}")
     text = args.text.read_text(encoding="utf-8-sig")
     params, tokenizer = model.load(args.model)
+    check(args.output, params, format)
     tokens = tokenizer.encode(text).ids[: args.tokens]
     write(args.output, quantized(params, format, tokens), args.model)
     print(f"Wrote {args.output}")

@@ -86,7 +86,7 @@ def gguf_metadata(params: Params, tokenizer: dict[str, Any] | None = None) -> di
             "add_bos_token": False,
         }
     return (
-        {"general.architecture": "llama"}
+        {"general.architecture": "llama", "general.quantization_version": 2}
         | {f"llama.{key}": value for key, value in sizes.items()}
         | {f"tokenizer.ggml.{key}": value for key, value in words_of.items()}
     )
