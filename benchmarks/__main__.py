@@ -16,6 +16,7 @@ import jax
 from benchmarks import (
     accelerator,
     compiling,
+    kquants,
     overhead,
     ozaki_accuracy,
     ozaki_first_call,
@@ -161,6 +162,7 @@ STUDIES = {
         lambda o: prepared.formats(prepared.scaled(prepared.ONE_ROW, o.size), o.rounds)
     ),
     "formats": Study(lambda o: prepared.formats([o.size // 2] * 3, o.rounds)),
+    "kquants": Study(lambda o: kquants.measure(o.size, o.rounds)),
     "smollm": Study(_smollm, _HUB, downloads=True),
     "serving": Study(_serving),
     "serving-accuracy": Study(_serving_accuracy, _HUB, ("test",)),
