@@ -1,13 +1,26 @@
 """Checks that the default tests run on stored folders, and the tools' own tests on fresh ones."""
 
+import os
+import shutil
+import subprocess
 import warnings
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxquant as jq
 from jaxquant.interchange import hf
+
+
+def llama_cpp(program, *args):
+    """Runs one of llama.cpp's programs."""
+    program = f"llama-{program}"
+    if not shutil.which(program) and os.environ.get("JAXQUANT_NEED_PARTNERS") != "1":
+        pytest.skip(f"needs {program} on the PATH")
+    done = subprocess.run([program, *map(str, args)], capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr[-2000:].decode(errors="replace")
 
 
 def layer(params, x):
