@@ -80,12 +80,26 @@ NATIVE = {
 }
 
 
+def import_torchax(monkeypatch):
+    """torchax 0.0.13 lists operators on named tensors, which PyTorch 2.13 no longer has."""
+    packet = type(partner("torch").ops.aten.add)
+    find = packet.__getattr__
+    with monkeypatch.context() as patch:
+
+        def or_any_overload(self, name):
+            gone = re.search("dimname|_names$", name, re.I) and name not in self.overloads()
+            return find(self, self.overloads()[0] if gone else name)
+
+        patch.setattr(packet, "__getattr__", or_any_overload)
+        partner("torchax")
+
+
 @pytest.mark.vendor
 @pytest.mark.parametrize("title", FRAMEWORKS)
 def test_a_framework(title, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     if "torchax" in title:
-        partner("torchax")
+        import_torchax(monkeypatch)
     partners_of(FRAMEWORKS[title])
     v = run(FRAMEWORKS[title])
     assert quantized(v["weights"]) == [8]
