@@ -91,7 +91,7 @@ def import_torchax(monkeypatch):
             return find(self, self.overloads()[0] if gone else name)
 
         patch.setattr(packet, "__getattr__", or_any_overload)
-        partner("torchax")
+        partner("torchax").default_env()
 
 
 @pytest.mark.vendor

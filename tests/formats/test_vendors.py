@@ -9,6 +9,7 @@ import pytest
 import jaxquant as jq
 from jaxquant import DataType, QuantizationMode
 from tests.formats.common import MATMUL, assert_is_product, normal, same_bits
+from tests.partners import partner
 
 pytestmark = pytest.mark.vendor
 
@@ -174,7 +175,7 @@ def test_fp8_codes_differ_only_as_onednn_rounds_twice_and_overflows(onednn, data
 
 
 def test_lpbq_matches_aimet():
-    quantsim = pytest.importorskip("aimet_onnx.quantsim")
+    quantsim = partner("aimet_onnx.quantsim")
     from onnx import TensorProto, helper, numpy_helper
 
     w, eye = normal(64, 24), np.eye(64, dtype=np.float32)
