@@ -85,6 +85,8 @@ def _fingerprint(*parts: Any) -> int:
     """Tells one run's arguments from another's."""
     total = 0
     for leaf in jax.tree.leaves(parts):
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
         data = np.ascontiguousarray(leaf).view(np.uint8) if arrays_of(leaf) else None
         total = zlib.crc32(_spelled(leaf).encode() if data is None else data.data, total)
     return total

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats import QArray
-from jaxquant.interpreter import interpret
+from jaxquant.interpreter import Product, interpret, trace_only
 from jaxquant.interpreter.leaves import is_array, is_prepared
 from jaxquant.layers import by_layer
 from jaxquant.plan import Plan
@@ -53,10 +53,25 @@ def _values(like: Any, start: Start, latents: Latents) -> list[jax.Array]:
     return [without_sharding_rules(adjustments.values, like)(start, latents)]
 
 
-def _layers(q: QArray, floats: Any) -> Any:
+def _stacks(fn: Callable[..., Any], plan: Plan, params: Any, batch: Batch) -> set[int]:
+    """The leaves of which a product takes one entry at a time."""
+    found = set()
+
+    def multiply(product: Product) -> jax.Array:
+        for access in filter(None, map(product.weight_access, (0, 1))):
+            if access.indices and not any(map(jnp.ndim, access.indices)):
+                found.add(access.leaf)
+        return product.native()
+
+    options: Any = {"handler": lambda _: multiply, "weights": plan.weights, "follow_weights": True}
+    trace_only(fn, functools.partial(interpret, **options), params, *batch)
+    return found
+
+
+def _layers(q: QArray, floats: Any, stacked: bool) -> Any:
     """The entries of a stack, each with its floats; or the whole, with None for an entry."""
-    layout = layer_layout(q.layout, 2)
-    if layout is None or any(len(block) > 2 for block in q.format.blocks.values()):
+    flat = all(len(block) == 2 for block in q.format.blocks.values())
+    if not (stacked and flat and layer_layout(q.layout, 2)):
         return [(None, q, floats)]
     # A QArray's layout follows its arrays when they lose their first axis.
     entries = (functools.partial(entry_of, index=i) for i in range(len(floats)))
@@ -94,10 +109,11 @@ class Student:
         balance = not any(precision.formats[1] for _, precision in plan.rules)
         self.units: list[Unit] = []
         self.latents: list[Latents] = []
+        stacks = _stacks(fn, plan, params, batches[0])
         for leaves in ties.values():
             q = self._leaves[leaves[0]]
             codes = not adjustments.has_fine_scales(q.format) if rounding is None else rounding
-            for entry, part, w in _layers(q, floats[leaves[0]]):
+            for entry, part, w in _layers(q, floats[leaves[0]], leaves[0] in stacks):
                 begun, latents = adjustments.begin(part, w, balance, codes)
                 like = jax.ShapeDtypeStruct(w.shape, q.dtype, sharding=jax.typeof(w).sharding)
                 self.units.append(Unit(tuple(leaves), entry, begun, like))

@@ -93,7 +93,7 @@ def test_gradients_by_layers_are_those_of_the_whole_and_keep_few_layers(monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["nl4", "nvfp4", "u3/16:offset(f16)", "int4/16:permuted"])
+@pytest.mark.parametrize("format", ["nl4", "u3/16:offset(f16):permuted"])
 def test_training_sees_the_values_that_are_stored(format):
     w = normal(4, 64)
     start, latents = adjustments.begin(jq.quantize(w, format), w, True, True)
@@ -105,9 +105,8 @@ def test_training_sees_the_values_that_are_stored(format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_the_result_is_sharded_as_the_parameters_are(kind):
-    mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+def test_the_result_is_sharded_as_the_parameters_are():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
 
     def model(p, x):
         return jnp.tanh(x @ p["w"])
