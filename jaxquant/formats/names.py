@@ -221,7 +221,7 @@ def _spell_from(name: str, format: Format) -> str:
         if scale.block != old.block or not base.scale:
             name += "/" + _spell_block(scale.block)
         options += [f"scale({scale.dtype})"] * (scale.dtype != old.dtype)
-        options += [scale.rule] * (scale.rule in (*POWER_RULES[1:], "signed"))
+        options += [scale.rule] * (scale.rule in {*POWER_RULES[1:], "signed"} - {old.rule})
         options += [f"min({scale.minimum})"] * (scale.minimum != old.minimum)
     elif base.scale:
         options.append("unscaled")
