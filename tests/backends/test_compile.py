@@ -62,7 +62,8 @@ def each_case(size, platform, products_only=False):
             if isinstance(backend.matmul(case.contraction, *formats, target), Declined):
                 continue
         if not (products_only and case.job == "quantizer"):
-            found.append(case)
+            # The compiler would reuse a product's quantizer of this size, and report nothing.
+            found.append(case.ragged() if case.job == "quantizer" else case)
     return pytest.mark.parametrize("case", found, ids=[case.family for case in found])
 
 
