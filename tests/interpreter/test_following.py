@@ -123,7 +123,6 @@ def test_a_low_rank_update_trains_beside_a_prepared_weight():
     assert_close(slope, 0.5 * X.T @ np.ones((2, 8)) @ floats["b"].T)
 
 
-@slow
 def test_qlora_with_nnx():
     nnx = partner("flax.nnx")
     model = nnx.LoRALinear(16, 8, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))

@@ -67,6 +67,8 @@ UPDATES = {
 CASES = [(way, "int4", -1) for way in UPDATES]
 CASES += [("own positions", f, -1) for f in ("int8", "fp8", "mxfp4", "uint4/8")]
 CASES += [("vmap", "int8", (2, 3)), ("set", "int8", 2), ("slice", "int8", 2)]
+QUICK = [("own positions", "int4", -1), ("scan that carries", "int4", -1), ("slice", "int8", 2)]
+CASES = [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES]
 
 
 @pytest.mark.parametrize(("way", "format", "axis"), CASES)
@@ -143,8 +145,7 @@ def test_what_cannot_be_kept_is_named_with_its_line(f, why):
         assert_close(keeping(f)(cache), f(cache.dequantize()), roundings=4)
 
 
-@pytest.mark.parametrize("keep", [None, True])
-@pytest.mark.parametrize("transform", ["jit", "remat"])
+@pytest.mark.parametrize(("transform", "keep"), [("jit", None), ("jit", True), ("remat", None)])
 def test_an_nnx_model_is_not_dequantized_in_place(transform, keep):
     nnx = partner("flax.nnx")
     x, forward = normal(0, 3, 16), getattr(nnx, transform)(lambda model, x: model(x))

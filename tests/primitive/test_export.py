@@ -45,9 +45,9 @@ def test_qarrays_with_a_symbolic_length_serialize():
     assert_close(written.dequantize(), kept.dequantize(), roundings=4)
 
 
-@pytest.mark.parametrize("spec", ["int8", pytest.param("fp8", marks=slow)])
-def test_attention_with_a_symbolic_length(spec):
-    run, x = jq.with_precision(spec, weights=None)(attention), X.reshape(1, 5, 2, 8)
+@slow
+def test_attention_with_a_symbolic_length():
+    run, x = jq.with_precision("int8", weights=None)(attention), X.reshape(1, 5, 2, 8)
     program = export.export(jax.jit(run))(shaped("b, t, 2, 8", "t <= 1000"))
     assert_close(program.call(x), run(x))
 

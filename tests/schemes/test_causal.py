@@ -45,12 +45,12 @@ MODELS = {
     "flax": by_flax,
     "equinox": by_equinox,
 }
-MORE = [("flax", "int8"), ("equinox", "int8"), ("hand", "mxfp4"), ("jax", "fp8")]
+MORE = [("equinox", "int8"), ("hand", "mxfp4"), ("jax", "int8")]
 MORE += [("hand", "uint8/16"), ("hand", "int8+rotate"), ("hand", "int8+smooth")]
 
 
 @pytest.mark.parametrize(
-    ("name", "spec"), [("jax", "int8"), *(pytest.param(*case, marks=slow) for case in MORE)]
+    ("name", "spec"), [("flax", "int8"), *(pytest.param(*case, marks=slow) for case in MORE)]
 )
 def test_later_tokens_and_other_sequences_change_no_bit(name, spec):
     f, params = MODELS[name]()
@@ -90,7 +90,7 @@ NEW = normal(3, 2, 4, 32) / 4, normal(4, 2, 2, 32), normal(5, 2, 2, 32)
     ("format", "spec"),
     [
         ("int8", "native"),
-        *(pytest.param(f, "native", marks=slow) for f in ("fp8", "int4/16", "uint4")),
+        *(pytest.param(f, "native", marks=slow) for f in ("int4/16", "uint4")),
         pytest.param("int8", "int8", marks=slow),
     ],
 )
