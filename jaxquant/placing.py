@@ -40,7 +40,7 @@ def placed(x: Any, model: Any) -> Any:
     (arrays, tree), own = jax.tree.flatten(x), list(shardings_of(model))
     if getattr(model, "shape", None) != x.shape:
         own = [None] * len(arrays)
-    elif tree != jax.tree.structure(model):
+    elif len({tree, jax.tree.structure(model)}) > 1:
         sharding = own[0]
         if isinstance(model, Prepared) and isinstance(sharding, jax.NamedSharding):
             sharding = shards.original_sharding(model.layout, sharding)
@@ -49,7 +49,7 @@ def placed(x: Any, model: Any) -> Any:
         else:
             own = [sharding] * len(arrays)
     own = [_on_devices(sharding) for sharding in own]
-    return tree.unflatten(map(_put, arrays, own))
+    return jax.tree.unflatten(tree, map(_put, arrays, own))
 
 
 def _on_devices(sharding: Any) -> Any:
@@ -67,7 +67,7 @@ def gathered(x: jax.Array) -> np.ndarray:
 
 def once(write: Callable[[], None]) -> None:
     """The first process writes, and the others wait for it, and fail if it does."""
-    done = np.False_
+    done: Any = np.False_
     try:
         if jax.process_index() == 0:
             write()

@@ -159,8 +159,8 @@ class Rows:
         None if rows of one matrix were smoothed or ordered differently.
         """
         if len(self.shape) < 2:
-            arrays = {name: x[None] for name, x in self.arrays.items()}
-            return Rows(self.like, (1, *self.shape), arrays).packed()
+            one = {name: x[None] for name, x in self.arrays.items()}
+            return Rows(self.like, (1, *self.shape), one).packed()
         like, rank = self.like, len(self.shape)
 
         def fits(name: str, block: Block) -> bool:

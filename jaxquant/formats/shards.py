@@ -29,7 +29,7 @@ def sharding_of(x: Any) -> NamedSharding | None:
 
 
 def _names(sharding: NamedSharding, rank: int) -> list[Names]:
-    entries = [*sharding.spec, *[None] * rank][:rank]
+    entries: list[Any] = [*sharding.spec, *[None] * rank][:rank]
     return [e if isinstance(e, tuple) else (e,) * isinstance(e, str) for e in entries]
 
 

@@ -134,8 +134,8 @@ def _cut(leaf: Any, layout: Layout, casts: Any, extents: Box, box: Box) -> jax.A
     """One piece, as (batch, rows, K). Of a NumPy array, only that piece goes to the device."""
     digits = [digit for axis in layout.axes for digit in axis]
     order = sorted(range(len(digits)), key=lambda i: -digits[i][1])
-    sizes, lengths, starts = (tuple(x[i] for i in order) for x in (digits, extents, box))
-    shape = tuple(size for size, _ in sizes)
+    sizes = tuple(size for size, _ in digits)
+    shape, lengths, starts = (tuple(x[i] for i in order) for x in (sizes, extents, box))
     if not isinstance(leaf, jax.Array):
         window = tuple(slice(i, i + n) for i, n in zip(starts, lengths, strict=True))
         leaf, shape, starts = np.reshape(leaf, shape)[window], lengths, (0,) * len(starts)
@@ -194,4 +194,4 @@ def _in_pieces(weight: Weight, leaf: Any, statics: dict[Box, Any]) -> Prepared:
             starts = np.array([*index, *at[-3:][skip:]], np.int32)
             # Waiting keeps the float copies of many pieces from being alive at once.
             arrays = jax.block_until_ready(_written(skip, arrays, piece, starts))
-    return tree.unflatten(arrays)
+    return jax.tree.unflatten(tree, arrays)

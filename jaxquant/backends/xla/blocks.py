@@ -15,7 +15,7 @@ from jax import lax
 from jaxquant.backends.xla import streaming
 from jaxquant.backends.xla.decoding import phases, unpack_on_cpu
 from jaxquant.backends.xla.rows import RowProducts, as_float32, few_rows_dot
-from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, matrix_dot, stored
+from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, materialize, matrix_dot
 from jaxquant.contraction import Contraction
 from jaxquant.formats.packing import unpack
 
@@ -157,4 +157,6 @@ def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
 
 def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
     """From one sum for each block, (batch, M, N, blocks), to the product."""
-    return stored(sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(3)
+    return materialize(sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(
+        3
+    )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.backends.xla.tiles import stored
+from jaxquant.backends.xla.tiles import materialize
 from jaxquant.formats.elements import Float, container
 from jaxquant.formats.packing import unpack
 
@@ -16,14 +16,14 @@ def unpack_on_cpu(packed: jax.Array, bits: int, count: int, signed: bool = False
     """`unpack` as a pass of its own, for one CPU: fused, it keeps a loop from being vectorized."""
     if bits not in (1, 2, 4):
         codes = unpack(packed, bits, count, signed)
-        return codes if codes is packed else stored(codes)
+        return codes if codes is packed else materialize(codes)
     # Bytes, constant masks and a reshape outside the loop are what LLVM turns into shuffles.
     x = lax.bitcast_convert_type(packed, container(8, signed))[..., None]
     each = [(x << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
     codes = each[0]
     for phase, other in enumerate(each[1:], 1):
         codes = jnp.where(np.eye(len(each), dtype=bool)[phase], other, codes)
-    codes = stored(codes)
+    codes = materialize(codes)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(each))[..., :count]
 
 

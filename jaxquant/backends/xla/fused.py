@@ -17,7 +17,7 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.int8_form import Rounded, block_length
 from jaxquant.backends.xla.decoding import decode_through_float16, phases
 from jaxquant.backends.xla.streaming import Decode, add_each
-from jaxquant.backends.xla.tiles import matrix_dot, stored
+from jaxquant.backends.xla.tiles import materialize, matrix_dot
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Vectors, blocks, codec, packing, scales
 
@@ -90,7 +90,11 @@ def product(
         most = (_MOST_TERMS if weight.format.integer else _MOST_TERMS // 2) // count
         groups = [x[:, :, start : start + most] for start in range(0, x.shape[2], most)]
         # Each is stored whole: a fusion with a buffer for every row would have too many.
-        passes = map(stored, ((g, arrays) for g in groups)) if groups[1:] else [(stored(x), arrays)]
+        passes = (
+            map(materialize, ((g, arrays) for g in groups))
+            if groups[1:]
+            else [(materialize(x), arrays)]
+        )
         sums = [_reduce(rows, own, decode, most, target) for rows, own in passes]
         total = jnp.concatenate(sums, 1)
     return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)

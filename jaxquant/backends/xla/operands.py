@@ -12,7 +12,7 @@ from jaxquant.backends.int8_form import Linear, Rounded, block_length, is_plain_
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.backends.xla.decoding import unpack_on_cpu
 from jaxquant.backends.xla.routes import has_few_rows
-from jaxquant.backends.xla.tiles import stored
+from jaxquant.backends.xla.tiles import materialize
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales, stochastic
 from jaxquant.formats.floats import join, split
@@ -68,7 +68,9 @@ class Side:
 
     def matrix(self, codes: jax.Array) -> jax.Array:
         """Of codes made in their operand's own axes: floats are far slower to transpose."""
-        return self.c.matrix(stored(codes) if self.products.target.one_cpu else codes, self.side)
+        return self.c.matrix(
+            materialize(codes) if self.products.target.one_cpu else codes, self.side
+        )
 
     def rounded(self) -> Rounded:
         c, side, x, format = self.c, self.side, self.x, self.format

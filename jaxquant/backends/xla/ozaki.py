@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxquant.backends.base import Target
 from jaxquant.backends.xla.rows import RowProducts
-from jaxquant.backends.xla.tiles import stored
+from jaxquant.backends.xla.tiles import materialize
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.multiword import Moduli, Recipe, Scale, Slices, exact, guard, rows
 from jaxquant.multiword.limbs import limb_count, to_limbs
@@ -126,7 +126,7 @@ class Passes:
         values = values.transpose(order).reshape(shape)
         if order != tuple(sorted(order)) and self._stores(values):
             # Each pass would transpose it again. Flattened, it can lie in only one order.
-            return stored(values.reshape(-1)).reshape(shape)
+            return materialize(values.reshape(-1)).reshape(shape)
         return values
 
     def measure(self, parts: Parts, side: int) -> rows.Rows:

@@ -14,7 +14,7 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.xla import gpu, streaming
 from jaxquant.backends.xla.absmax import absmax, absmax_on_cpu
 from jaxquant.backends.xla.decoding import decode_through_float16
-from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot, stored
+from jaxquant.backends.xla.tiles import FEW_ROWS, materialize, matrix_dot
 from jaxquant.contraction import Contraction
 from jaxquant.formats.rounding import Step, rescale, to_codes, widen
 from jaxquant.formats.scales import FP8
@@ -134,7 +134,7 @@ def _library_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLik
         # Left alone, XLA folds the transposition into the product, which is then 2 to 4 times
         # slower, and for small shapes fails to compile on jax 0.10. Padding keeps it out; a
         # barrier does not, and a layout constraint cannot be exported.
-        lhs = _pad(stored(lhs), 1)
+        lhs = _pad(materialize(lhs), 1)
     return matrix_dot(lhs, rhs, total)[:, :m, :n]
 
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends.xla.tiles import apart, map_rows, matrix_dot, stored
+from jaxquant.backends.xla.tiles import map_rows, materialize, matrix_dot, unfused
 
 Decode = Callable[..., Sequence[jax.Array]]
 
@@ -42,7 +42,7 @@ def suits_blocks(vectors: int, length: int) -> bool:
 
 def _phases(x: jax.Array, count: int, blocks: int) -> list[jax.Array]:
     """Each as (batch, M, blocks, length). They are made once, outside the loop."""
-    return stored(
+    return materialize(
         [x[..., phase::count].reshape(*x.shape[:2], blocks, -1) for phase in range(count)]
     )
 
@@ -134,7 +134,7 @@ def _one_row(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -
 
     def total(starts: range) -> jax.Array:
         # Fused with a dynamic slice of its operands, this loop would not be vectorized.
-        sums = apart(functools.partial(lanes, starts), vectors, *arrays)
+        sums = unfused(functools.partial(lanes, starts), vectors, *arrays)
         return sums.reshape(*sums.shape[:2], -1).sum(2, keepdims=True)
 
     pieces = min(max(_UNROLLED // len(vectors), 2), blocks)

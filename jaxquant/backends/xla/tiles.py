@@ -47,7 +47,7 @@ def matrix_dot(
     return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, total)
 
 
-def stored(tree: Tree) -> Tree:
+def materialize(tree: Tree) -> Tree:
     """The same arrays, written to memory: no loop that makes them is fused with one that reads."""
     if _BARRIERS_HOLD:
         return lax.optimization_barrier(tree)
@@ -55,9 +55,9 @@ def stored(tree: Tree) -> Tree:
     return lax.fori_loop(jnp.int32(0), never, lambda _, t: jax.tree.map(lambda x: x + x, t), tree)
 
 
-def apart(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
-    """`fn(*args)`, fused with nothing around it. Unlike `stored`, this never copies an argument."""
+def unfused(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`fn(*args)`, fused with nothing around it. Unlike `materialize`, it copies no argument."""
     if _BARRIERS_HOLD:
-        return stored(fn(*stored(args)))
+        return materialize(fn(*materialize(args)))
     result, always = jax.eval_shape(fn, *args), lax.optimization_barrier(jnp.bool_(True))
     return lax.cond(always, fn, lambda *_: jnp.zeros(result.shape, result.dtype), *args)
