@@ -23,7 +23,7 @@ def test_spellings_of_other_formats_do_not_pass_through_ggufs_names():
     for name in (
         "int8/32:scale(f16)",
         "uint4/32:scale(f16):offset(f16)",
-        "s4/128:signed",
+        "sint4/128",
         PERMUTED,
     ):
         assert str(Format.parse(name)) == name
