@@ -87,7 +87,7 @@ def import_torchax(monkeypatch):
     with monkeypatch.context() as patch:
 
         def or_any_overload(self, name):
-            gone = re.search("dimname|_names$", name, re.I) and name not in self.overloads()
+            gone = "name" in name.lower() and name not in self.overloads()
             return find(self, self.overloads()[0] if gone else name)
 
         patch.setattr(packet, "__getattr__", or_any_overload)
