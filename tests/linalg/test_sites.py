@@ -138,7 +138,9 @@ def lineax_solve(solver, a, b):
     return lx.linear_solve(operator, b, getattr(lx, solver)(**options)).value
 
 
-@pytest.mark.parametrize("solver", ["CG", "GMRES", "LU", "Cholesky", "QR"])
+@pytest.mark.parametrize(
+    "solver", ["CG", "GMRES", "LU", *(pytest.param(x, marks=slow) for x in ("Cholesky", "QR"))]
+)
 def test_lineax_is_emulated(solver):
     sites = jq.contractions(functools.partial(lineax_solve, solver), COARSE, DEFINITE, B[:, 0])
     assert share(sites) > 60

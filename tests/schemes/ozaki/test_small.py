@@ -37,7 +37,12 @@ def test_the_bits_are_those_of_the_passes(dtype, spec):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "k"), [("float64", 12), ("complex64", 140), pytest.param("float32", 2, marks=slow)]
+    ("dtype", "k"),
+    [
+        ("float64", 12),
+        pytest.param("complex64", 140, marks=slow),
+        pytest.param("float32", 2, marks=slow),
+    ],
 )
 def test_every_stage_keeps_the_bound(dtype, k):
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
