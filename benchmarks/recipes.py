@@ -47,10 +47,10 @@ RECIPES = {
 }
 # For each model, the calibration batches, the test batches and the recipes of its study.
 PUBLISHED = {
-    "gpt2": (16, 16, [name for name in RECIPES if name not in ("4.3-bit", "int8")]),
-    "smollm": (16, 16, ["4.3-bit"]),
-    "resnet": (4, 4, ["4-bit", "int8"]),
-    "vit": (4, 4, ["nearest-int4/128", "4-bit"]),
+    "gpt2": (16, 16, ["4-bit", "static-int8"]),
+    "smollm": (8, 16, ["4.3-bit"]),
+    "resnet": (4, 4, ["4-bit"]),
+    "vit": (2, 2, ["nearest-int4/128", "4-bit"]),
 }
 # Balances and ranges need less data than GPTQ.
 _FEW = 4

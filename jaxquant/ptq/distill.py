@@ -110,7 +110,7 @@ def _resumed(path: Any, fresh: _State, fingerprint: int) -> _State:
         return jax.device_put(new, old.sharding) if committed else new
 
     leaves, tree = jax.tree.flatten(fresh)
-    return tree.unflatten(map(placed, leaves, saved["state"]))
+    return jax.tree.unflatten(tree, map(placed, leaves, saved["state"]))
 
 
 def _checked(student: Student, state: _State, held: list[int]) -> _State:

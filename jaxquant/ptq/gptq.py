@@ -157,7 +157,7 @@ def _prepare(
     balance = static.balance if scheme.smooth else None
     if scheme.smooth and balance is None:
         own = transforms.column_peaks(matrix)
-        peaks = [floored(inputs.peaks, own).astype(own.dtype), own]
+        peaks: list[Any] = [floored(inputs.peaks, own).astype(own.dtype), own]
         balance = transforms.balance_for(peaks[1 - weight.side], peaks[weight.side])
     given = checked(static.grid(weight.side) or Grid(), scheme.formats[weight.side], matrix.shape)
     statistics = inputs.hessian, inputs.drift

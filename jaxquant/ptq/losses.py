@@ -46,7 +46,7 @@ def measure(loss: Loss, output: Any, native: Any, keeps: list[Any] | None) -> ja
     for i, keep in zip(floats, keeps or (), strict=False):
         own[i], theirs[i] = jnp.where(keep, own[i], 0), jnp.where(keep, theirs[i], 0)
     if callable(loss):
-        value = jnp.asarray(loss(tree.unflatten(own), tree.unflatten(theirs)))
+        value = jnp.asarray(loss(jax.tree.unflatten(tree, own), jax.tree.unflatten(tree, theirs)))
         if value.size != 1 or not is_float(value):
             raise TypeError(
                 "loss(output, native_output) must return one float, but it returned "

@@ -109,7 +109,7 @@ class Summary:
         middles = (_edges(np.arange(_FINITE)) + _edges(np.arange(1, _FINITE + 1))) / 2
         lost = _vanishes(plain, np.stack([middles, -middles]).astype(np.float32), *bounds)
         return float(
-            (self.counts[:, :_FINITE] * np.asarray(lost)).sum() / max(self.counts.sum(), 1)
+            (self.counts[:, :_FINITE] * np.asarray(lost)).sum() / max(int(self.counts.sum()), 1)
         )
 
     def least_squares(self, format: Format) -> Range:

@@ -175,8 +175,9 @@ class Graph:
         env = dict(zip(program.binders, values, strict=True))
 
         def read(atom: Any) -> int:
+            aval: Any = atom.aval
             if isinstance(atom, core.Literal):
-                return self.constant(np.asarray(atom.val, atom.aval.dtype))
+                return self.constant(np.asarray(atom.val, aval.dtype))
             return env[atom]
 
         for eqn in program.jaxpr.eqns:
@@ -203,7 +204,7 @@ class Graph:
         literals = {
             i: atom.val
             for i, atom in enumerate(eqn.invars)
-            if isinstance(atom, core.Literal) and not atom.aval.shape
+            if isinstance(atom, core.Literal) and not np.ndim(atom.val)
         }
         rest = [value for i, value in enumerate(inputs) if i not in literals]
         run = functools.partial(_bound, eqn, literals)

@@ -107,7 +107,7 @@ class Sweep:
             plan = Plan("native") if bases is None else self._plan
             own = bases or dict.fromkeys(self._weights, Basis(None, False))
             handler = simulating(plan, own, see, masked)
-            params, weights = self._tree.unflatten(leaves), self._plan.weights
+            params, weights = jax.tree.unflatten(self._tree, leaves), self._plan.weights
             masks.following(
                 lambda *args: interpret(self._fn, (params, *args), {}, handler, weights, True),
                 keep,

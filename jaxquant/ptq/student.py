@@ -158,7 +158,7 @@ class Student:
             q = dataclasses.replace(q, **placed)
             for position in positions:
                 leaves[position] = q
-        return self._tree.unflatten(leaves)
+        return jax.tree.unflatten(self._tree, leaves)
 
     def losses(self, candidates: Sequence[Changes], numbers: Sequence[int]) -> list[float]:
         """The mean loss of each on some batches, as the decorated function computes it."""
@@ -186,7 +186,10 @@ class Student:
                 bases[leaf], leaves[leaf] = Basis(q.balance, q.rotated), floats[leaf]
 
         def run(leaves: list[Any], batch: Batch, target: Any) -> jax.Array:
-            handler, args = simulating(self._plan, bases), (self._tree.unflatten(leaves), *batch)
+            handler, args = (
+                simulating(self._plan, bases),
+                (jax.tree.unflatten(self._tree, leaves), *batch),
+            )
             output = interpret(self._fn, args, {}, handler, self._plan.weights, True)
             return losses.measure(self._loss, output, *target)
 
@@ -200,7 +203,7 @@ class Student:
         if (shape := signature(call)) not in self._routes:
             self._routes[shape] = self._route(call)
         gradient, arguments, numbers = self._routes[shape]
-        given = {}
+        given: dict[int, Any] = {}
         for (fixed, trained), unit, own in zip(numbers, self.units, latents, strict=True):
             given[fixed], given[trained] = unit.start, own
         found = gradient(dict(zip(arguments, arrays_of(call), strict=True)), given.__getitem__)
