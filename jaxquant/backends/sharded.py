@@ -86,17 +86,17 @@ class _Split:
 
     def rule(self, shapes: Sequence[tuple[int, ...]]) -> tuple[str, dict[str, Any]]:
         """Shardy's description: an axis is its name's pieces, times a rest that stays whole."""
-        most, rests, terms = self.pieces(shapes), {}, []
+        most, terms = self.pieces(shapes), []
+        rests: dict[str, int] = {}
         for shape, names in zip(shapes, self.factors(shapes), strict=True):
             words = []
             for size, name in zip(shape, names, strict=True):
-                rest = f"r{len(rests)}"
-                if name is None or most[name] in (1, size):
-                    words.append(name if name and most[name] > 1 else rest)
-                    rests |= {} if name and most[name] > 1 else {rest: 0}
-                else:
-                    words.append(f"({name} {rest})")
-                    rests[rest] = size // most[name]
+                count = most[name] if name else 1
+                if name and count == size:
+                    words.append(name)
+                    continue
+                rests[rest := f"r{len(rests)}"] = size // count
+                words.append(rest if count == 1 else f"({name} {rest})")
             terms.append(" ".join(words))
         alone = {word for term in terms for word in term.split()}
         sizes = {name: n for name, n in (most | rests).items() if n > 1 and name not in alone}

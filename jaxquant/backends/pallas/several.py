@@ -115,8 +115,8 @@ class ShardedPasses(Passes):
         own = self.kernels._own
 
         def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Any) -> jax.Array:
-            kind = _SummedPasses if add else KernelPasses
-            passes = kind(c, self.recipe, own.target, own.device, own.launch, *[add] * bool(add))
+            parts = c, self.recipe, own.target, own.device, own.launch
+            passes = _SummedPasses(*parts, add) if add else KernelPasses(*parts)
             planes = (x[0].reshape(-1, *c.matrix_shape(side)) for side, x in enumerate((lhs, rhs)))
             return passes.multiply(*planes).reshape(-1, *c.out_shape)
 

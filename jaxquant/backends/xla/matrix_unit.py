@@ -231,8 +231,8 @@ def multiply(products: Products, c: Contraction, *operands: Operand) -> jax.Arra
     if (side := streamed_side(c, formats, target)) is not None:
         (weight, step), other = row_step(sides[side].rounded()), decoded(sides[1 - side], dtype)
         total = fused.product(c, weight, side, other.values, dtype, target)
-        steps = jax.tree.map(functools.partial(c.from_matrix, side=side), step), other.step
-        return finish(c, total, steps[::-1] if side else steps)
+        pair = jax.tree.map(functools.partial(c.from_matrix, side=side), step), other.step
+        return finish(c, total, pair[::-1] if side else pair)
     if _scaled_natively(c, formats, target):
         return _scaled_dot(c, sides)
     wide = [bool(f and f.bits > 8 and not exact_in_bfloat16(f, c.k)) for f in formats]

@@ -88,7 +88,7 @@ def lookup_assembly(table: np.ndarray) -> str:
 def _looked_up(codes: jax.Array, table: np.ndarray) -> tuple[jax.Array, jax.Array]:
     """11 operations for four codes. A tree of selections would take 76."""
     layout = plgpu.Layout.WGMMA
-    result = plgpu.ShapeDtypeStruct(codes.shape, jnp.bfloat16, layout=layout)
+    result = plgpu.ShapeDtypeStruct(codes.shape, np.dtype(jnp.bfloat16), layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=(result, result))
     def look_up(_: Any, x: Any) -> tuple[Any, ...]:

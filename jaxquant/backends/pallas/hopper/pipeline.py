@@ -246,7 +246,10 @@ class Product:
         if tiles.alternate and not self.alternates:
             raise ValueError(f"{self.name} cannot use {tiles}: it has no registers to alternate.")
         blocks = min(max(launch.cores // tiles.cluster, 1), self._counts[2])
-        readers = {"num_arrivals": 1 if tiles.alternate else self._groups, "num_barriers": stages}
+        readers: Any = {
+            "num_arrivals": 1 if tiles.alternate else self._groups,
+            "num_barriers": stages,
+        }
         cluster: Any = {"cluster": (tiles.cluster,), "cluster_names": ("cluster",)}
         scratch = [
             [_shared((stages, *s.shape), s.array.dtype, s.swizzle) for s in self.streams],

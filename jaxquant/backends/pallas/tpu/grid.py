@@ -80,7 +80,8 @@ def run(
     """Runs `body` on each block. The first three grid axes are independent; others run in order."""
 
     # XLA schedules transfers around a kernel by this.
-    moved = sum(x.size * x.dtype.itemsize for x, _ in (*inputs, *outputs))
+    arrays: list[Any] = [x for x, _ in (*inputs, *outputs)]
+    moved = sum(x.size * x.dtype.itemsize for x in arrays)
     cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)
 
     def build(types: Any, interpret: Any) -> Any:

@@ -90,4 +90,6 @@ def weight_product(
         (packed, weights),  # What hangs over its end meets zeros.
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
-    return run_product(launch, "int4_product", body, t, (batch, m, n, steps), inputs, jnp.float32)
+    return run_product(
+        launch, "int4_product", body, t, (batch, m, n, steps), inputs, jnp.float32, phases=2
+    )

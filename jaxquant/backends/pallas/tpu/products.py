@@ -132,12 +132,16 @@ def run_product(
     inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
     dtype: DTypeLike,
     exact: bool = False,
+    phases: int = 1,
 ) -> jax.Array:
-    """Runs `body(*inputs, result, total)`, given `sizes` of (batch, M, N, steps)."""
+    """Runs `body(*inputs, result, total)`, given `sizes` of (batch, M, N, steps).
+
+    Each of `t.terms` stands for `phases` terms.
+    """
     batch, m, n, steps = sizes
     block = pl.BlockSpec((None, t.rows, t.columns), lambda b, i, j, s: (b, i, j))
     output = jax.ShapeDtypeStruct((batch, m, n), dtype), block
     total = pltpu.VMEM((t.rows, t.columns), jnp.int32 if exact else jnp.float32)
     blocks = batch, ceil_div(m, t.rows), ceil_div(n, t.columns), steps
-    flops = 2 * batch * m * n * steps * t.terms * (1 + (name == "int4_product"))
+    flops = 2 * batch * m * n * steps * t.terms * phases
     return grid.run(launch, name, body, blocks, inputs, [output], [total], flops)[0]
