@@ -82,7 +82,10 @@ def sums_in_float32(line):
         for i, case in enumerate(cases(1, {"w=fp8", "w=int8"}))
     ],
 )
-def test_few_rows_write_no_float_copy_of_the_weight(gpu, spec, rows):
+def test_few_rows_write_no_float_copy_of_the_weight(request, gpu, spec, rows):
+    if spec == "mxfp6":
+        reason = "XLA leaves one of its four phases out of the fusion"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     program = compiled(gpu, spec, *arguments(spec, rows, K, N))
     # XLA unpacks the indices of vectors into bytes, one for every two weights.
     allowed = 0.55 if spec == "w=vq" else 0.15
