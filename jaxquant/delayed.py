@@ -219,9 +219,11 @@ class DelayedScaling:
                 "This plan has static scales, which delayed scaling would replace. Pass the plan "
                 "as it was before calibration."
             )
-        self._length, self._margin = int(length), float(margin)
-        self._argnums, self._has_aux = argnums, has_aux
-        self._compiled = staged(self._step, lambda traced, args, kwargs: traced(*args, **kwargs))
+        self._length: int = int(length)
+        self._margin: float = float(margin)
+        self._argnums: int | Sequence[int] = argnums
+        self._has_aux: bool = has_aux
+        self._compiled: Any = staged(self._step, lambda fn, args, kwargs: fn(*args, **kwargs))
 
     def _survey(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Handler:
         handler = _Handler(self._plan, self._margin)

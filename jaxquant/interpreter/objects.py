@@ -38,7 +38,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def _members(node: Any) -> dict[Any, Any] | None:
     """A copy of a container's entries or an object's attributes. None if it is not looked into."""
-    kind = type(node)
+    kind: Any = type(node)
     if isinstance(node, dict):
         return dict(node)
     if isinstance(node, _SEQUENCES):
@@ -114,10 +114,10 @@ class Fingerprint:
         inside = self._of_graph(leaf)
         return inside if len(self.objects) + len(self.arrays) > count else (type(leaf), leaf)
 
-    def _of_graph(self, root: Any) -> Hashable:
+    def _of_graph(self, root: Any) -> Any:
         nodes, numbers = [root], {id(root): 0}
 
-        def refer(x: Any) -> Hashable:
+        def refer(x: Any) -> Any:
             if _is_scalar(x):
                 return _scalar(x)
             if id(x) not in numbers:
@@ -127,7 +127,7 @@ class Fingerprint:
 
         return tuple(self._of_node(node, refer) for node in nodes)  # The list grows meanwhile.
 
-    def _of_node(self, node: Any, refer: Callable[[Any], Hashable]) -> Hashable:
+    def _of_node(self, node: Any, refer: Callable[[Any], Any]) -> Any:
         if isinstance(node, _ARRAYS):
             self.arrays.append(node)
             return id(node)
@@ -150,11 +150,11 @@ class Fingerprint:
         return [weakref.ref(x, callback) for x in self.objects]
 
 
-def _scalar(x: Any) -> Hashable:
+def _scalar(x: Any) -> Any:
     return type(x), x if type(x) in _EXACT else repr(x)  # -0.0 is not 0.0, and NaN is NaN.
 
 
-def _hashable(node: Any) -> Hashable:
+def _hashable(node: Any) -> Any:
     if isinstance(node, set):
         return frozenset(node)
     try:

@@ -23,5 +23,6 @@ def _sparsify(*args: Any, call: Any) -> NoReturn:
 
 
 def register(primitive: Any) -> None:
-    jet.jet_rules[primitive] = _jet
+    rules: Any = jet.jet_rules
+    rules[primitive] = _jet
     transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = _sparsify
