@@ -116,7 +116,7 @@ def _times_q(
 
 
 def householder_product(blocks: Blocks, a: jax.Array, taus: jax.Array) -> list[jax.Array]:
-    identity = jnp.zeros_like(a) + jnp.eye(*a.shape, dtype=a.dtype)
+    identity = jnp.zeros_like(a) + jnp.eye(len(a), a.shape[1], dtype=a.dtype)
     return [_times_q(blocks, a, taus, identity, inverse=False, identity=True)]
 
 

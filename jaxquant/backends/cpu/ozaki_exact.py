@@ -39,8 +39,8 @@ def _band(f: Function, residues: Residues, code: Moduli, dtype: np.dtype, width:
             limbs += [zero] * (limb_count(code.bits) - len(limbs))
             for i, plane in enumerate(residues(limbs, code)):
                 (_near(f, i) + term).store(plane)
-        for i in f.loop(code.count):
-            f.copy(f.buffer("planes") + (f.size("plane_bytes") * i + row * k), _near(f, i), k)
+        for j in f.loop(code.count):
+            f.copy(f.buffer("planes") + (f.size("plane_bytes") * j + row * k), _near(f, j), k)
 
 
 def band(
@@ -58,8 +58,8 @@ def _accumulate(f: Function, code: Moduli) -> None:
     """A phase, whose units are the rows of the result."""
     n, held = f.size("n"), range(code.wide_digits(exact.DIGIT_BITS))
     for row in f.loop(f.size("stop"), start=f.size("start")):
-        for i in f.loop(code.count):
-            f.copy(_near(f, i), f.buffer("digits") + (f.size("plane_bytes") * i + row * n), n)
+        for j in f.loop(code.count):
+            f.copy(_near(f, j), f.buffer("digits") + (f.size("plane_bytes") * j + row * n), n)
         for column in f.whole_vectors(n):
             at = row * n + column
             digits = [(_near(f, i) + column).load(I8, f.lanes) for i in range(code.count)]

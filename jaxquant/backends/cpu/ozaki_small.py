@@ -181,7 +181,8 @@ def _attempt(f: Function, recipe: Recipe, dtype: np.dtype, again: bool) -> None:
 
     def record(row: Value) -> Any:
         start = f.buffer("records") + _RECORD * row
-        return tree.unflatten((start + _SLOT * i).load(x.dtype) for i, x in enumerate(fields))
+        loaded = [(start + _SLOT * i).load(x.dtype) for i, x in enumerate(fields)]
+        return jax.tree.unflatten(tree, loaded)
 
     refused = f.variable(f.constant(0, I32))
     for i in f.loop(m):

@@ -68,7 +68,10 @@ class LaterStages:
 
     def finish(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, made: Attempts) -> jax.Array:
         """The product, given both attempts."""
-        branches = [lambda x: x, functools.partial(self._fall_back, c, lhs, rhs)]
+        branches: list[Callable[..., jax.Array]] = [
+            lambda x: x,
+            functools.partial(self._fall_back, c, lhs, rhs),
+        ]
         return lax.switch(made.refused, branches, self._marked(made.result, made.stages))
 
     def _tile(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
