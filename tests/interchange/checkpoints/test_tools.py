@@ -134,6 +134,9 @@ def loaded(folder, torch):
 )
 def test_transformers_loads_what_we_write(specs, llama, torch, tmp_path):
     tensors, config = llama
+    if "w=nvfp4" in specs:  # compressed-tensors always decodes these to bfloat16.
+        tensors = {name: x.astype("bfloat16").astype("f4") for name, x in tensors.items()}
+        config["dtype"] = "bfloat16"
     names = [name for name in tensors if "_proj" in name]
     rules = {f"*{name}": specs[i % len(specs)] for i, name in enumerate(names)}
     for name in names:
