@@ -19,7 +19,7 @@ from jaxquant.backends.xla.decoding import decode_through_float16, phases
 from jaxquant.backends.xla.streaming import Decode, add_each
 from jaxquant.backends.xla.tiles import materialize, matrix_dot
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Float, Vectors, blocks, codec, packing, scales
+from jaxquant.formats import Codebook, Float, Vectors, blocks, codec, packing, scales
 
 # A reduction spends one operation on each weight for each row. With more rows than this, that
 # takes longer than writing a decoded copy and reading it back.
@@ -38,7 +38,7 @@ def block_scales(x: Rounded, length: int | None) -> jax.Array:
     return x.per_block(fine * coarse, "scale", length)
 
 
-def _decoder(x: Rounded, total: DTypeLike) -> tuple[list[jax.Array], Decode]:
+def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Array], Decode]:
     """Arrays of shape (..., rows, any), and a function from some of their rows to the phases."""
     format, k = x.format, x.shape[-1]
     element, length = format.element, block_length(format, k, "floats")
@@ -58,6 +58,10 @@ def _decoder(x: Rounded, total: DTypeLike) -> tuple[list[jax.Array], Decode]:
             levels = [decode_through_float16(element, codes) for codes in each]
         elif format.integer:
             levels = [format.integer.decode(codes, total, zero) for codes in each]
+        elif isinstance(element, Codebook) and target.platform != "tpu":
+            # One load, where `decode`'s tree of selections is too large to be fused.
+            table = jnp.asarray(element.levels, jnp.float32)
+            levels = [table.at[codes].get(mode="clip") for codes in each]
         else:
             levels = [element.decode(codes, jnp.float32) for codes in each]
         return [sum(offset, level * scale) for level in levels]
@@ -76,7 +80,7 @@ def product(
 
     It is float32, unless `dtype` is int32, which integers with a scale of 1 may ask for.
     """
-    arrays, decode = _decoder(weight, jnp.int32 if dtype == jnp.int32 else jnp.float32)
+    arrays, decode = _decoder(weight, jnp.int32 if dtype == jnp.int32 else jnp.float32, target)
     arrays = [a.reshape(*c.matrix_shape(side)[:2], -1) for a in arrays]
     count = len(jax.eval_shape(decode, *arrays))
     x = blocks.pad_last(c.matrix(other, 1 - side).astype(dtype), count)

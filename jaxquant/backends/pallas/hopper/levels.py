@@ -33,7 +33,8 @@ def decode(element: Element, codes: jax.Array, simulated: bool) -> tuple[list[ja
     if isinstance(element, Integer):
         return _integers_times_16(codes, element.signed), 1 / 16
     if simulated:  # The interpreter runs no assembly.
-        return [jnp.asarray(table_of(element))[x] for x in (codes & 15, codes >> 4)], 1
+        nibbles = codes & 15, codes >> 4
+        return [element.decode(x, jnp.float32).astype(jnp.bfloat16) for x in nibbles], 1  # type: ignore[union-attr]
     return list(_looked_up(codes, table_of(element))), 1
 
 
