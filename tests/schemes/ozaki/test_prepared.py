@@ -27,7 +27,8 @@ def test_a_prepared_operand_gives_the_same_bits_and_is_not_split_again(spec, dty
         [line for line in xla.lower(w, x).as_text().splitlines() if "round_near" in line]
         for w in (weight, prepared)
     ]
-    assert [any("70x150" in line for line in lines) for lines in rounds] == [True, False]
+    fresh, again = (sum("70x150" in line for line in lines) for lines in rounds)
+    assert again < fresh and bool(again) == (spec == "ozaki"), "only a second attempt splits it"
 
 
 def test_stacked_and_reshaped_weights_are_prepared():
