@@ -138,6 +138,8 @@ def _scale(grid: Grid, format: Format) -> tuple[jax.Array, list[jax.Array]]:
     """Right unless a factor is very large or small. Also returns those that might be."""
     factors = [x for x in (grid.scale, grid.outer) if x is not None]
     risky = [scales.read(x) for x in factors if x.dtype in _WIDE_RANGE]
+    if format.divided:
+        return scales.read(grid.scale) / scales.read(grid.outer), risky
     return math.prod(map(scales.read, factors) if risky else _step(grid, format)), risky  # type: ignore[return-value]
 
 
