@@ -43,11 +43,11 @@ def check_values(folder, case):
         assert_array_equal(values.astype(np.float32), expected, strict=True)
 
 
-def check_output(folder):
+def check_output(folder, backend="auto"):
     checkpoint, expected = hf.read(folder), np.load(folder / "expected.npz")
     x, w = expected["x"], expected["weight"]
     with warnings.catch_warnings(action="error"):
-        result = jq.with_precision(checkpoint.plan)(layer)(checkpoint, x)
+        result = jq.with_precision(checkpoint.plan.replace(backend=backend))(layer)(checkpoint, x)
     # K roundings of the sum; and where the tool has rounded the weights to bfloat16, that too.
     rounded = not np.array_equal(checkpoint["proj.weight"], w)
     bound = (2.0**-8 * rounded + (x.shape[1] + 8) * 2.0**-23) * (np.abs(x) @ np.abs(w).T)

@@ -9,6 +9,7 @@ import pytest
 
 import jaxquant as jq
 from jaxquant.interchange import hf
+from tests.interchange.checkpoints.common import check_output
 from tests.interchange.checkpoints.test_gguf import NAMES, Types, random_blocks, read, save
 from tests.interchange.checkpoints.tools import FIXTURES
 
@@ -50,3 +51,8 @@ def test_hugging_face(case):
     """In float32, since the kernels do not round a decoded weight to the model's type."""
     q = dataclasses.replace(hf.read(FIXTURES / case)["proj.weight"], dtype=np.dtype("float32"))
     check(q, q.dequantize(), ROUTES[FOLDERS.index(case) % 2])
+
+
+@pytest.mark.parametrize("case", ["ct-nvfp4-inputs", "ct-w8a8-static-zp", "ct-fp8-block"])
+def test_the_kernels_round_inputs_as_the_tool_does(case):
+    check_output(FIXTURES / case, backend="cpu")
