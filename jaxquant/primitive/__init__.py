@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.interpreter import compat
 from jaxquant.interpreter.remat import split_by_policy
-from jaxquant.primitive import derivatives, lowering, mapping, refusals, residuals
+from jaxquant.primitive import derivatives, lowering, mapping, residuals
 from jaxquant.primitive.call import Call, Recipe, describe, dot_p, multiply, replacing
 from jaxquant.primitive.lowering import rehearse
 
@@ -22,7 +22,6 @@ ad.primitive_jvps[dot_p] = derivatives.jvp
 ad.primitive_transposes[dot_p] = derivatives.transpose
 batching.primitive_batchers[dot_p] = mapping.batch
 compat.register_remat_rule(dot_p, split_by_policy)
-refusals.register(dot_p)
 dot_p.def_impl(lowering.execute)
 for _primitive, _rule in (dot_p, lowering.lower), (residuals.round_p, residuals.lower):
     mlir.register_lowering(_primitive, functools.partial(_rule, "other"))

@@ -12,6 +12,7 @@ from jaxquant.contraction import Contraction
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import REPLACEMENT, Product, interpret
 from jaxquant.precision import NATIVE, ContractionPrecision, Rescaling
+from jaxquant.primitive import refusals
 from jaxquant.schemes import Scheme, family
 
 dot_p = core.Primitive(REPLACEMENT)
@@ -145,6 +146,7 @@ def describe(
         static: The site's scales, if they were given ahead of time.
         **extras: The other fields of `Operands`.
     """
+    refusals.register(dot_p)
     pairs = list(zip(product.arrays, prepared, strict=True))
     lhs, rhs = (x if p is None else p for x, p in pairs)
     extras = {"sources": product.sources} | extras

@@ -1,9 +1,7 @@
 """The transformations that a replaced contraction does not pass through, and what to do instead."""
 
+import sys
 from typing import Any, NoReturn
-
-from jax.experimental import jet
-from jax.experimental.sparse import transform
 
 
 def _jet(*args: Any, call: Any) -> NoReturn:
@@ -23,6 +21,8 @@ def _sparsify(*args: Any, call: Any) -> NoReturn:
 
 
 def register(primitive: Any) -> None:
-    rules: Any = jet.jet_rules
-    rules[primitive] = _jet
-    transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = _sparsify
+    """With those that the program has imported by now: importing them here would take too long."""
+    if jet := sys.modules.get("jax.experimental.jet"):
+        jet.jet_rules[primitive] = _jet
+    if sparse := sys.modules.get("jax.experimental.sparse.transform"):
+        sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = _sparsify

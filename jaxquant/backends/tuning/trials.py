@@ -12,10 +12,10 @@ from jax import lax
 
 from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS
-from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.cases import SAMPLE, Case
 from jaxquant.backends.xla import Xla
 from jaxquant.backends.xla.matrix_unit import exact_in_bfloat16, level_bits
-from jaxquant.formats import Float, Format, codec, packing
+from jaxquant.formats import Float, Format, Grid, codec, packing
 from jaxquant.timing import race
 
 # Hopper truncates sums of fp8 products to about 14 bits: 2**-13 for each of the 4 instructions
@@ -202,12 +202,26 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
+def _sample_fault(backend: Backend, target: Target) -> str | None:
+    """Whole numbers with 127 in each row are their own int8 codes, so only the kernel compiles."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-127, 128, (n, SAMPLE.k), np.int8) for n in (SAMPLE.m, SAMPLE.n))
+    x[:, 0] = 127
+    format: Any = SAMPLE.formats[0]
+    scales = Grid(np.ones((1, SAMPLE.n, 1), np.float32))  # type: ignore[arg-type]
+    lhs, rhs = Floats(format, x.astype(np.float32)), Quantized(format, w[None], scales, True)  # type: ignore[arg-type]
+    [result] = _compiled(functools.partial(run, SAMPLE, backend, target), lhs, [rhs])()
+    return _counted(np.asarray(result) != x.astype(int) @ w.T, "the host's")
+
+
 def check(case: Case, backend: Backend, target: Target) -> str | None:
     """What is wrong with a backend on the small cases of this one's family, if anything."""
     declined, cases = [], case.small(target)
     for small in cases:
         try:
             with jax.enable_x64(True):
+                if small is SAMPLE:
+                    return _sample_fault(backend, target)
                 if fault := Trial(small, target).fault(backend):
                     return fault
         except NoKernel as reason:

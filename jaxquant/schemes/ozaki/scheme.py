@@ -101,9 +101,8 @@ class OzakiScheme(OzakiSpec):
         second = _second(first, c.k) if self.guarded else None
         plain, operands = _operands(c, lhs, rhs, first)
         values = operands[0].values, operands[1].values
-        made = (
-            backend.ozaki(plain, first).whole(*values, second) if backend.choice == "auto" else None
-        )
+        fresh = backend.choice == "auto" and all(x.split is None for x in operands)
+        made = backend.ozaki(plain, first).whole(*values, second) if fresh else None
         result = made.result if made else self.attempt(c, lhs, rhs, backend)
         if second is None:
             return result

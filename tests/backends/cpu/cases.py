@@ -14,6 +14,7 @@ from tests.formats.common import normal, same_bits
 EXACT = ["int8", "uint8", "int3", "w=s4:half,a=uint8", "w=e2m1,a=int7", "w=int4,a=int8/tensor"]
 BLOCKED = ["w=int4/128,a=int8", "mxfp4", "nvfp4", "mxfp6", "w=q4_k,a=int8", "w=q6_k,a=q8_0"]
 BLOCKED += ["w=uint8/32,a=int8", "w=iq4_xs,a=int8", "w=s1,a=int4/48", "w=u4:offset,a=int8"]
+BLOCKED += ["nvfp4:divided"]
 FLOATS = ["w=int4/128", "nf4", "fp8", "mxfp8_e5m2", "mxfp6_e3m2", "uint4/64", "w=uint8"]
 FLOATS += ["w=int5/16", "w=q2_k", "fp8/128x128", "w=e4m3fnuz", "w=e2m1fn/8", "w=s7:unscaled"]
 EVERY_ISA = [pytest.param(name, marks=pytest.mark.slow) for name in ISAS]
