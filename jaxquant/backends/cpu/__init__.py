@@ -49,7 +49,7 @@ def _weight_side(c: Contraction, lhs: Operand, rhs: Operand) -> int:
         return int(lhs.format is None)
     m, n = (c.matrix_shape(side)[1] for side in (0, 1))
     windows = isinstance(lhs, Floats) and lhs.source is not None
-    return int(windows or not (n < m and n <= product.FEW_ROWS))
+    return int(windows or not (n < m and n <= product.ROWS_WITHOUT_PANELS))
 
 
 def _quantize(isa: Isa, c: Contraction, side: int, rounding: Rounding, x: Floats) -> Quantized:

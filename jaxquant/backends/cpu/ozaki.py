@@ -282,7 +282,7 @@ class Passes(xla.Passes):
     def _product(
         self, lhs: jax.Array, rhs: jax.Array, scales: Any, dtype: np.dtype, epilogue: Any
     ) -> jax.Array:
-        if rhs.shape[1] < min(lhs.shape[1], product.FEW_ROWS + 1):
+        if rhs.shape[1] < min(lhs.shape[1], product.ROWS_WITHOUT_PANELS + 1):
             return self._product(rhs, lhs, scales, dtype, epilogue).swapaxes(1, 2)
         x, w = (
             Quantized(_BYTES, a, Grid(jnp.asarray(s)), True)

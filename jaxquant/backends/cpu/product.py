@@ -27,7 +27,7 @@ from jaxquant.strided import Strided
 
 _SHORTEST_BLOCK = 8
 # Up to this many rows, decoding the weight into panels costs more than it saves.
-FEW_ROWS = 12
+ROWS_WITHOUT_PANELS = 12
 # The arranged rows that should stay in the second cache beside a panel.
 _BAND_BYTES = 2**18
 
@@ -162,8 +162,8 @@ def multiply(
         values |= {"columns": w.columns, "columns_bytes": w.columns.size}
         values["column_bytes"] = w.columns.shape[2]
 
-    few = m <= FEW_ROWS and not columns
-    single, finite = m <= FEW_ROWS, np.isfinite(levels_of(weight.codes.element)).all()
+    few = m <= ROWS_WITHOUT_PANELS and not columns
+    single, finite = m <= ROWS_WITHOUT_PANELS, np.isfinite(levels_of(weight.codes.element)).all()
     streams = columns and single and not arithmetic.integer
     masked = (streams or bool(k % span)) and not finite
     if isinstance(w.source, Lines) and (w.columns is None or (columns and finite) or streams):
