@@ -1,5 +1,7 @@
 """Settings that the tests and the docstring examples share."""
 
+import collections
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -15,6 +17,8 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ["JAXQUANT_CACHE"] = os.path.join(_CACHE.name, "cache")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# Tracing makes many objects, and JAX's caches keep them, so frequent collections are mostly wasted.
+gc.set_threshold(50_000, 20, 20)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,6 +29,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            if counts[item.function] % 3:
+                item.add_marker("slow")
+            counts[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -235,6 +235,10 @@ def _spell_from(name: str, format: Format) -> str:
     return ":".join([name, *options]).replace("+", "")
 
 
+def _is_signed(format: Format) -> bool:
+    return format.scale is not None and format.scale.rule == "signed"
+
+
 @functools.lru_cache(maxsize=256)
 def spell(format: Format) -> str:
     """The spelling with the fewest options that parses back, by a name if there is one."""
@@ -243,6 +247,8 @@ def spell(format: Format) -> str:
     spellings = []
     # GGUF's names stand for types of its files, so variations are not spelled from them.
     for name in (*(name for name in NAMES if name not in _GGUF), _spell_element(format.element)):
+        if _is_signed(_parse_name(name)) and not _is_signed(format):
+            continue
         text = _spell_from(name, format)
         try:
             if _parse(text) == format:

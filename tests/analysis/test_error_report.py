@@ -117,6 +117,7 @@ def test_estimates_follow_the_true_harm_and_the_worst_are_measured(large):
     np.testing.assert_allclose(found, harms_by_layer(STACK["w"], X), rtol=4 / 128**0.5)
 
 
+@pytest.mark.slow
 def test_the_number_of_compilations_does_not_grow_with_the_sites(large):
     calls = []
 

@@ -43,6 +43,7 @@ X = normal(64, 16)
 THREE = {name: normal(16, 8, seed=ord(name)) for name in "abc"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tolerance", [0.003, 0.012, 0.03, 0.3])
 def test_it_finds_the_cheapest_of_all_mixes(tolerance):
     def outcome(bits):
@@ -60,6 +61,7 @@ def test_it_finds_the_cheapest_of_all_mixes(tolerance):
     assert found == min(mixes, key=sum)
 
 
+@pytest.mark.slow
 def test_a_deep_model_gets_a_few_rules_that_survive_saving(monkeypatch, tmp_path):
     monkeypatch.setattr(harm, "_CHEAP", 0)
     spread = np.where(np.arange(16), 1, 300).astype(np.float32)

@@ -75,6 +75,7 @@ def test_every_tile_is_visited(call, choice):
     np.testing.assert_array_equal(got, product(lhs, rhs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("m", "dtype"), [(33, jnp.bfloat16), (2, np.float16), (2, np.float64)])
 def test_scaled_dot_rounds_as_stated_for_any_axes(call, m, dtype):
     rng = np.random.default_rng(2)
@@ -155,6 +156,7 @@ def scaled(x, scale):
     return x.astype(np.float64) * np.repeat(scale, x.shape[2] // scale.shape[2], 2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "m", "block", "blocks"),
     [(np.int8, 70, 256, 2), (np.int8, 3, 13, 3), (E4M3, 70, 32, 5), (np.int8, 3, 64, 32)],
@@ -177,6 +179,7 @@ def packed_dot(call, choice, c, lhs, packed, left, right):
     return total if left is None else total * left
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "batch", "m", "n", "block", "blocks"),
     [
@@ -200,6 +203,7 @@ def test_packed_dot(call, choice, dtype, batch, m, n, block, blocks):
         assert_close(got, scaled(lhs, left), scaled(weights, right), blocks + 3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
 def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, choice, dtype):
     # Row i of the weights holds code i alone, once in a low nibble and once in a high one.

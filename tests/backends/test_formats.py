@@ -44,6 +44,7 @@ def cases():
                 yield pytest.param(spec, rows, backend, marks=() if quick else pytest.mark.slow)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("spec", "rows", "backend"), list(cases()))
 def test_the_product_is_that_of_the_rounded_operands(spec, rows, backend):
     plan, x = jq.Plan(spec, backend=backend), normal(rows, K, seed=2)

@@ -55,6 +55,7 @@ def power_of_two(exponents, dtype):
 CODES = [(Moduli(7), np.float32), (Slices(7, 100), np.float64)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("code", "dtype"), CODES, ids=str)
 def test_split(call, choice, code, dtype):
     c, rng = matrices(2, 3, 1, 260, dtype), np.random.default_rng(0)
@@ -66,6 +67,7 @@ def test_split(call, choice, code, dtype):
     np.testing.assert_array_equal(got, planes_of(x.astype(object), code, code.count))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("m", [3, 70])
 def test_multiply_residues(call, m):
     c, code, rng = matrices(2, m, 20, 200), Moduli(3), np.random.default_rng(1)
@@ -84,6 +86,7 @@ def digits_of_slices(lhs, rhs, code):
     return planes_of(exact, code, code.digits)
 
 
+@pytest.mark.sampled
 def test_multiply_slices(call, choice):
     c, code, rng = matrices(2, 70, 130, 200), Slices(3, 200), np.random.default_rng(2)
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))

@@ -154,7 +154,7 @@ def test_readers_see_whole_records_while_many_write(tmp_path):
 
 def test_a_kernel_for_an_absent_device_is_not_used():
     backend = Selector("auto", Target("tpu", "TPU v5 lite"))
-    case = Case("product", (INT8, INT8), np.dtype("float32"), 512, 512, 512)
+    case = Case("product", (None, jq.Format.parse("int4/128")), np.dtype("float32"), 8, 1024, 1024)
     jax.eval_shape(lambda *x: backend.matmul(case.contraction, *x), *trials.operand_types(case))
     assert backend.name == "xla" and "no such device is present" in backend.reason
 

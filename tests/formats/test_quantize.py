@@ -158,6 +158,7 @@ QNN = [(encoding, Mapping(0)) for encoding in E if encoding is not E.VECTOR]
 QNN += [(encoding, Mapping(m)) for encoding in E if "MAPPED" in encoding.name for m in (1, 2)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("encoding", "mapping"), QNN, ids=lambda x: x.name)
 def test_qnn_encodings_from_given_parameters_and_fitted(encoding, mapping):
     format, rng, name = encoding.format(mapping=mapping), np.random.default_rng(2), encoding.name

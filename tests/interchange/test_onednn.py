@@ -30,6 +30,7 @@ def evaluate(memory):
     return each(memory.scales) * (codes.astype(np.float32) - zero)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format", "types", "mask", "groups"),
     [

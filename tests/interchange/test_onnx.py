@@ -58,6 +58,7 @@ WIDENED = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format", [*SAME, *WIDENED, "s4/8:scale(u4):outer(row)", "vq"])
 def test_onnx_runtime_computes_our_values(format):
     q = jq.quantize(W, format, axis=0)

@@ -49,6 +49,7 @@ def evaluate(encoding, payload, codes):
     return s * q + o if "floatScaleOffset" in payload else s * (q + o)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("encoding", Encoding, ids=lambda e: e.name)
 def test_each_encoding_survives_the_struct(tmp_path, encoding):
     mapped = {"mapping": Mapping(2 - encoding % 2)} if "MAPPED" in encoding.name else {}

@@ -28,6 +28,7 @@ def dense(params, x):
 PARAMS = {"fc": {"kernel": W}}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format", "versions"),
     [

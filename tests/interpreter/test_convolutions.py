@@ -36,6 +36,7 @@ def test_each_window_is_one_row():
     assert_product(result, int_conv2d(x, kernel))
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_any_convolution(data):
     rank = data.draw(st.integers(0, 2))

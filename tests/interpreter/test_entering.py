@@ -26,6 +26,7 @@ def notes(f, *args):
     return [site.note for site in jq.contractions(f, "int4", *args)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("place", "gradient"),
     [
@@ -67,7 +68,7 @@ def test_a_prepared_weight_that_is_rounded_again_is_listed():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
     columns = P(None, "i")
     sharded = jax.shard_map(product, mesh=mesh, in_specs=(columns, P()), out_specs=columns)
-    for f in (sharded, PLACES["custom_vmap"], lambda w, x: x @ w[:, :4]):
+    for f in (sharded, PLACES["custom_vmap"], lambda w, x: x[:, :4] @ w[:4]):
         assert notes(f, COARSE, X) == ["its prepared weight is rounded again"]
         assert notes(f, W, X) == [None]
 

@@ -85,6 +85,7 @@ PLACES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", PLACES)
 def test_product_is_replaced_and_listed(place):
     assert_product(int4(PLACES[place])(W, X), ROUNDED)

@@ -44,6 +44,7 @@ def test_jvp_is_the_transpose_of_the_gradient():
     assert_close(tangent, X @ G + G @ W)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("backward", "bits"),
     [("int3", (3, 3)), (("int3", "native"), (3, None)), ({"*": ("native", "int5")}, (None, 5))],

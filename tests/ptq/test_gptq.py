@@ -51,6 +51,7 @@ def test_the_codes_are_those_of_the_published_algorithm(ordered):
     np.testing.assert_array_equal(small["w"].unpacked().T, published(PARAMS["w"], X, ordered))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format",
     ["uint3/32", "int4/8x32", "mxfp4", "nvfp4", "nf4", "int4/32+smooth+rotate", "u4/16:offset"],

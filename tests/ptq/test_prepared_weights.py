@@ -60,6 +60,7 @@ CASES = [(way, "int4") for way in WAYS]
 CASES += [("scan", spec) for spec in ("nvfp4", "w=uint4/8,a=int8", "ozaki2:8")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("way", "spec"), CASES)
 def test_same_output_as_on_the_fly(way, spec):
     shape, f = WAYS[way]

@@ -33,6 +33,7 @@ def contractions(draw):
     return *shapes, (tuple(contracted), tuple(batch))
 
 
+@pytest.mark.slow
 @given(
     contractions(),
     st.integers(2, 8),
@@ -99,6 +100,7 @@ def test_scales_neither_overflow_nor_vanish(a, b):
 
 @pytest.mark.parametrize("spec", ["int2", "int8", "ozaki", "ozaki1", "ozaki2:8"])
 class TestEdges:
+    @pytest.mark.sampled
     def test_zero_rows(self, spec):
         f, x = jq.with_precision(spec)(jnp.matmul), jnp.array([[0.0, 0], [2, 2]])
         value, pull = jax.vjp(f, x, jnp.ones(2))

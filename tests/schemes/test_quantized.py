@@ -68,6 +68,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("weights", "activations"), PAIRS)
 def test_the_product_is_that_of_the_rounded_operands_prepared_or_not(weights, activations):
     model = jq.with_precision(f"w={weights}" + (f",a={activations}" if activations else ""))(dense)
@@ -77,6 +78,7 @@ def test_the_product_is_that_of_the_rounded_operands_prepared_or_not(weights, ac
     assert same_bits(model(small, X), result)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("encoding", E, ids=lambda e: e.name)
 def test_every_qnn_encoding_runs(encoding):
     format = encoding.format()
@@ -102,6 +104,7 @@ def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, act
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("weights", "activations", "rows", "k"),
     [

@@ -69,8 +69,8 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "shift_right_arithmetic": operator.rshift,
     "shift_right_logical": lambda x, n: (_unsigned(x) >> n).view(x.dtype),
     "select_n": lambda which, no, yes: which.where(yes, no),
-    "copy": lambda x: x,
-    "stop_gradient": lambda x: x,
+    # The last two appear under a mesh.
+    **dict.fromkeys(("copy", "stop_gradient", "reshard", "pvary"), lambda x: x),
 }
 # Those that need one of their parameters.
 _WITH_PARAMETER: dict[str, tuple[Callable[..., Value], str]] = {

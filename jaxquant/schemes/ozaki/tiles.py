@@ -47,7 +47,7 @@ def choose_tile(c: Contraction, target: Target, planes: int, budget: int) -> Sha
 
 def small_tile(c: Contraction, target: Target) -> Shape:
     """A tile that wastes little on the entries beside a refused one, and fits any workspace."""
-    entries = traits(target.platform).workspace // (96 if c.dtype.kind == "c" else 32)
+    entries = traits(target.platform).workspace / (96 if c.dtype.kind == "c" else 32)
     return _halved(c, target, lambda m, n, k: max(m * n / _SMALL_TILE, (m + n) * k / entries))
 
 

@@ -16,6 +16,7 @@ from tests.formats.common import normal, same_bits
 SHAPES = [(3, 333, 21), (14, 520, 70), (50, 45, 19)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("index", "spec"), list(enumerate(EXACT + BLOCKED + FLOATS)))
 def test_every_kind_of_format(index, spec):
     result, x, w = check(spec, *SHAPES[index % 3])

@@ -38,6 +38,7 @@ NAMES = ["int8", "int2/32", "uint8", "uint4/16", "fp8", "fp8_e5m2/32", "mxfp4", 
 NAMES += ["nvfp4", "nf4", "q4_0", "s4/32:scale(f16)", "s5/48:scale(bf16)", "uint8/tensor"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_codes_and_parameters(name):
     x = awkward()[4 * ("tensor" in name or name == "nvfp4") :]

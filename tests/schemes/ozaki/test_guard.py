@@ -46,6 +46,7 @@ def attempt(modular, lhs, rhs):
     return np.asarray(scheme_matmul(OzakiScheme(modular, 0, False), "attempt")(lhs, rhs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("modular", "dtype", "k"), [*CASES, (True, "float64", 4096)])
 def test_ordinary_data_is_emulated_and_as_accurate_as_native(modular, dtype, k):
     dtype = jnp.dtype(dtype)
@@ -188,6 +189,7 @@ def stages(lhs, rhs, modular=True, count=0, direct=False):
     return [np.asarray(scheme_matmul(scheme, "multiply")(lhs, rhs)) for scheme in schemes]
 
 
+@pytest.mark.slow
 def test_structured_matrices_are_emulated_within_the_bound():
     for name, lhs, rhs in structured(256):
         result, stage = stages(lhs, rhs)
@@ -206,6 +208,7 @@ def test_bcsstk13_squared_is_emulated(shared):
     assert site.native < site.entries / 100 < site.widened + site.balanced
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "k", "direct"),
     [

@@ -66,6 +66,7 @@ def test_complex_products_take_few_real_ones(lhs, rhs, products):
     assert_bounded(dot(lhs, rhs), lhs, rhs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("lhs", "rhs", "result"),
     [
@@ -131,6 +132,7 @@ def test_empty_operands():
     assert matmul("ozaki1")(jnp.ones((2, 4)), jnp.ones((4, 0))).shape == (2, 0)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=5, phases=[hypothesis.Phase.generate])
 @hypothesis.given(
     seed=st.integers(0, 2**32),

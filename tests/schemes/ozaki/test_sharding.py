@@ -46,6 +46,7 @@ def check(spec, result, lhs, rhs):
         assert_same_bits(result, matmul(spec)(lhs, rhs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("spec", [*FIXED, "ozaki"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_every_axis_sharded_at_once(spec, kind):
@@ -64,6 +65,7 @@ def test_every_axis_sharded_at_once(spec, kind):
     check(spec, np.asarray(compiled(*args)), lhs, rhs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("spec", ["int8", "ozaki2:6", "ozaki"])
 def test_inner_axes_of_several_are_not_merged(spec):
     lhs, rhs = operands(2.0, M, K, N, np.float32)
@@ -124,6 +126,7 @@ def test_a_split_row_is_scaled_as_a_whole(spec, repeats):
     assert_same_bits(compiled(*args), matmul(spec)(row, np.ones_like(row)))
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_bits_of_one(tmp_path):
     lhs, rhs = operands(2.0, M, K, N, np.float32)
     lhs[3, K - 1] = np.nan
