@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, megabytes, product_error, session
-from benchmarks.timing import Row, installed, publish
+from benchmarks.timing import Row, installed, publish, race
 
 ONE_ROW = (1, 4096, 11008)
 SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), ONE_ROW)
@@ -72,11 +72,24 @@ def onnx_run(spec: str, small: jq.QArray, x: jax.Array) -> Candidate:
 
 
 def _operands(shape: Sequence[int]) -> tuple[jax.Array, jax.Array, dict[str, Candidate]]:
-    """Normal x and w, and their float32 product as the first candidate."""
+    """Normal x and w, and their float32 product as the first candidate.
+
+    XLA's product with a single row is very slow on some versions, so the fastest way is the one
+    to beat: with the weight stored either way, or with that row repeated.
+    """
     (m, k, n), rng = shape, np.random.default_rng(0)
     x, w = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in ((m, k), (k, n)))
-    native = jax.default_matmul_precision("highest")(dense)
-    return x, w, {"float32": Candidate.compiled(native, w, x)}
+    highest = jax.default_matmul_precision("highest")
+    ways = {
+        "(K, N)": Candidate.compiled(highest(dense), w, x),
+        "(N, K)": Candidate.compiled(highest(lambda w, x: x @ w.T), w.T, x),
+    }
+    if m == 1:
+        twice = highest(lambda w, x: jax.lax.optimization_barrier(jnp.tile(x, (2, 1)) @ w)[:1])
+        ways["as two rows"] = Candidate.compiled(twice, w, x)
+    times = race({name: way.run for name, way in ways.items()}, rounds=3)
+    name = min(times, key=lambda name: times[name].median)
+    return x, w, {"float32": Candidate(ways[name].run, {"backend": name, **ways[name].facts})}
 
 
 def measure(shape: Sequence[int], rounds: int, qwix: bool = False) -> list[Row]:

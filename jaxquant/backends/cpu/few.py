@@ -9,8 +9,9 @@ from jaxquant.backends.cpu.isa import Sum
 from jaxquant.backends.cpu.vectors import fold, spread
 from jaxquant.backends.cpu.weights import open_group, sum_bytes
 
-# How far prefetching runs ahead of the rows that come next, in bytes.
-_AHEAD = 1024
+# How far prefetching runs ahead of the rows that come next, in bytes. It aims at the second cache,
+# which can wait for more lines at once than the first.
+_AHEAD = 8192
 
 
 def _add_bytes(
@@ -73,7 +74,7 @@ def _prefetch(form: Form, done: Value, size: int) -> None:
     else:
         at = group + (row_bytes * f.lanes * (f.size("turn") + passes) + done) // passes
     for line in range(0, -(-size // passes), 64):
-        (at + line).prefetch(min(passes, 2))
+        (at + line).prefetch(2)
 
 
 @routine

@@ -157,7 +157,7 @@ def _power(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _read(f: Function, p: Parameter, index: Value, lanes: int) -> Value:
     at = f.buffer(p.name) + p.dtype.itemsize * index
-    (at + _AHEAD).prefetch()
+    (at + _AHEAD).prefetch(2)
     return at.load_first(f.size(f"{p.name}_size") - index, p.dtype, lanes)
 
 
