@@ -122,6 +122,12 @@ class _Split:
             free = tuple(axis for axis in axes if axis not in sum(chosen.values(), ()))
             if name not in chosen and free and most[name] % _size(mesh, free) == 0:
                 chosen[name] = free
+        # A split of K whose axes are taken moves to an idle one, which is cheaper than a gather.
+        for name, axes in sides:
+            count, used = _size(mesh, axes), sum(chosen.values(), ())
+            idle = [a for a, size in mesh.shape.items() if a not in used and size == count]
+            if name[0] == "k" and name not in chosen and idle and most[name] % count == 0:
+                chosen[name] = (idle[0],)
         *placed, out = (
             NamedSharding(mesh, PartitionSpec(*(chosen.get(name or "") for name in names)))
             for names in factors

@@ -80,10 +80,10 @@ def test_no_modules_import_each_other_in_a_circle():
 def code_outside(*folders):
     """Each node of the package's code, less docstrings, that lies outside these folders."""
     for path in ROOT.rglob("*.py"):
-        if path.relative_to(ROOT).parts[0] not in folders:
+        if (name := path.relative_to(ROOT)).parts[0] not in folders:
             nodes = nodes_of(path)
             prose = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
-            yield from ((path.relative_to(ROOT), node) for node in nodes if id(node) not in prose)
+            yield from ((name, node) for node in nodes if id(node) not in prose)
 
 
 def test_no_platform_is_named_outside_the_backends():

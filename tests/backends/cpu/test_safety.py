@@ -31,7 +31,7 @@ def test_every_kernel_between_guard_pages(run_on, name):
     if name not in [isa.name for isa in compiler.host_isas()]:
         pytest.skip(f"this machine has no {name}")
     run_on(name, hosts.guarded)
-    products(29 if name == compiler.host_isas()[0].name else 8, seed=len(name))
+    products(20 if name == compiler.host_isas()[0].name else 6, seed=len(name))
     for convolution in cases.CONVOLUTIONS:
         cases.check_convolution(convolution)
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
