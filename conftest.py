@@ -35,9 +35,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     counts = collections.Counter()
     for item in items:
-        if item.get_closest_marker("sampled"):
-            if counts[item.function] % 3:
-                item.add_marker("slow")
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            for marker in ("slow", "exhaustive")[: counts[item.function] % 3]:
+                item.add_marker(marker)
             counts[item.function] += 1
 
 

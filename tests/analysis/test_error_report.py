@@ -59,6 +59,7 @@ def test_own_error_and_harm_are_told_apart(report):
     assert report.total == pytest.approx(relative(both, exact), RTOL)
 
 
+@pytest.mark.slow
 def test_clipping_underflow_and_outliers():
     def layer(w, x):
         return x @ w
@@ -71,6 +72,7 @@ def test_clipping_underflow_and_outliers():
     assert (site.clipped, site.underflow, site.outliers) == ((0.2, 0), (0.4, 0), (100, 1))
 
 
+@pytest.mark.slow
 def test_shares_count_native_sites_too():
     def model(p, x):
         return x @ p["a"] @ p["b"]
@@ -100,6 +102,7 @@ def harms_by_layer(w, x):
 STACK = {"w": normal(12, 16, 16, seed=3) * np.geomspace(0.1, 0.001, 12, dtype="f4")[:, None, None]}
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_scan_is_measured():
     report = jq.error_report(stack, "int8", STACK, X)
     found = [site.harm for site in sorted(report, key=lambda site: site.layer)]
@@ -108,6 +111,7 @@ def test_each_layer_of_a_scan_is_measured():
     assert not any(site.estimated for site in report)
 
 
+@pytest.mark.slow
 def test_estimates_follow_the_true_harm_and_the_worst_are_measured(large):
     report = jq.error_report(stack, "int8", STACK, X)
     assert [site.estimated for site in report[:3]] == [False] * 3
@@ -131,6 +135,7 @@ def test_the_number_of_compilations_does_not_grow_with_the_sites(large):
     assert len(calls) <= 3
 
 
+@pytest.mark.slow
 def test_sites_that_no_gradient_reaches_are_measured(large):
     @jax.custom_vjp
     def sealed(w, x):
@@ -153,6 +158,7 @@ def test_sites_that_no_gradient_reaches_are_measured(large):
             assert sites[f":{name}"].harm == pytest.approx(expected, RTOL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimate", [False, True])
 def test_an_offset_common_to_each_row_hides_nothing(estimate, request):
     def model(p, x):
@@ -193,6 +199,7 @@ def test_it_serves_ozaki_in_complex128(x64):
     assert [site.harm, site.error] == pytest.approx([expected] * 2, rel=2.0**-50 / 1e-7, abs=0)
 
 
+@pytest.mark.slow
 def test_sharded_arguments_and_shard_map(report):
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
 
@@ -216,6 +223,7 @@ def test_a_result_that_stops_being_finite_comes_first():
     assert (report[0].path, report[0].harm) == (":lost", np.inf)
 
 
+@pytest.mark.slow
 def test_text_html_records_and_plot():
     pyplot = pytest.importorskip("matplotlib.pyplot")
     pyplot.switch_backend("agg")

@@ -100,6 +100,7 @@ def test_it_says_when_only_native_will_do():
     assert plan == jq.Plan("native")
 
 
+@pytest.mark.slow
 def test_every_batch_and_every_output_must_pass():
     def model(p, x):
         return {"large": 1e6 * (x @ p["a"]), "small": (x[:, 1:] @ p["b"][1:], x[:, 0] * 0)}

@@ -43,6 +43,7 @@ def assert_close(got, lhs, rhs, roundings):
     assert np.all(error <= roundings * EPS * product(np.abs(lhs), np.abs(rhs)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "shape",
     [(1, 1, 1, 1), (2, 70, 300, 200), (1, 3, 100, 2048)],
@@ -106,6 +107,7 @@ def test_a_long_sum_does_not_wrap(call, choice):
     assert call("scaled_dot", c, x, x, Step(one, one), Step(one, one)).item() == 2.0**31
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("m", "types"), [(70, (E4M3, E4M3)), (5, (E5M2, E4M3))])
 def test_fp8_scaled_dot(call, m, types):
     c, rng = matrices(1, m, 72, 700), np.random.default_rng(3)
@@ -116,6 +118,7 @@ def test_fp8_scaled_dot(call, m, types):
     assert_close(got, lhs * left.astype(np.float64), rhs * right.astype(np.float64), c.k + 2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "k", "limit"),
     [(np.float32, 2304, 127), (jnp.bfloat16, 100, 127), (np.float16, 13, 7)],

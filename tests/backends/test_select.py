@@ -163,6 +163,7 @@ def test_the_decorator_gives_xlas_bits(kernels, spec):
     assert site.backend == kernels[-3:]
 
 
+@pytest.mark.slow
 def test_kernels_run_inside_shard_map(kernels):
     x = np.random.default_rng(1).normal(size=(4, 8)).astype(np.float32)
     mesh = Mesh(jax.devices()[:2], ("k",))
@@ -186,6 +187,7 @@ def test_check_says_when_there_is_no_kernel(capsys, monkeypatch):
     assert "No kernel was checked" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_check_passes_a_sound_kernel_and_fails_a_broken_one(capsys, monkeypatch):
     assert run_check("--interpret", "tpu", "--only", "int8 product, many") == 0
     assert "1 of 1 kernels agree" in capsys.readouterr().out

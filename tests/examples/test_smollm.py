@@ -38,6 +38,7 @@ def stacked():
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), params)
 
 
+@pytest.mark.slow
 def test_the_cache_changes_no_logit_and_no_token(stacked):
     writer = chat.Writer(cached.arrange(stacked), None, len(PROMPT) + 9, burst=4)
     first = writer.read(PROMPT)

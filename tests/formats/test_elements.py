@@ -120,6 +120,7 @@ scales = valid(
 offsets = st.builds(Offset, st.sampled_from(["code", "s32", "f32", "f16"]), st.none() | blocks)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(valid(Format, elements, scales | st.none(), st.none() | offsets, st.none() | blocks))
 def test_every_format_has_a_name_that_fits_in_a_spec(format):

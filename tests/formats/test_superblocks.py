@@ -109,6 +109,7 @@ def check_product(name, rows, activations):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "rows", "activations"),
     [("q2_k", 1, ""), ("q4_k", 40, "int8"), ("q4_0", 1, "int8"), (PERMUTED, 2, "int8")],

@@ -71,6 +71,7 @@ def test_onnx_runtime_computes_our_values(format):
         assert (back.format, back.layout) == (q.format, q.layout)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "axis", "format", "dtype"),
     [

@@ -67,6 +67,7 @@ def test_each_encoding_survives_the_struct(tmp_path, encoding):
     assert_array_equal(params.quantize(W), q)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format",
     ["int8", "int3/16", "uint4/24", "fp8/32x32", "nvfp4", "mxint8", "int4/32:scale(f16)", "uint16"],

@@ -299,6 +299,7 @@ def stack(params, x):
     return x @ params["head"] + 2 * x @ params["head"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("version", "weights"), [("0.6.1", "s8"), ("2.0.0", LPBQ)])
 def test_a_calibrated_model_comes_back_from_its_file(tmp_path, version, weights):

@@ -198,6 +198,7 @@ def test_ordered_effects_survive():
     assert log == ["start", 0, 1, 2]
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks_and_jaxprs_type_check():
     with jax.checking_leaks(), jax.enable_checks(True):
         f = int4(lambda w, x: cond_in_scan_in_jit(w, x) + with_vjp()(w, x))

@@ -64,6 +64,7 @@ def test_residuals_are_kept_as_codes(backward, size):
     assert [(leaf.size, leaf.dtype == jnp.float32) for leaf in large] == [(3 * x.size, size == 4)]
 
 
+@pytest.mark.slow
 def test_second_derivatives_are_right_or_refused():
     signs = np.sign(X)
 
@@ -82,6 +83,7 @@ def test_second_derivatives_are_right_or_refused():
         jax.jacfwd(compiled, 1)(W, X)
 
 
+@pytest.mark.slow
 def test_per_example_gradients():
     f = jq.with_precision("int8", backward="int4")(lambda w, x, g: ((x @ w) * g).sum())
     xs, gs = X.reshape(2, 4, 8), G.reshape(2, 4, 8)
@@ -89,6 +91,7 @@ def test_per_example_gradients():
     assert_product(jax.vmap(jax.grad(f), (None, 0, 0))(W, xs, gs), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("spec", "value", "neighbours"),
     [
@@ -109,6 +112,7 @@ def test_stochastic_rounding_is_unbiased(spec, value, neighbours):
     assert abs(drawn.mean() - value) < 5 * np.sqrt((value - low) * (high - value) / DRAWS)
 
 
+@pytest.mark.slow
 def test_stochastic_gradients_are_unbiased_and_follow_the_key():
     f = jq.with_precision("native", backward="int3+stochastic")(jax.jit(product))
 

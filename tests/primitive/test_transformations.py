@@ -18,6 +18,7 @@ def product(w, x):
     return x @ w
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axes", [(None, 0), (None, 2), (1, None), (0, 0), (2, 1)])
 @pytest.mark.parametrize("inside", [False, True])
 def test_vmap_equals_a_loop(axes, inside):

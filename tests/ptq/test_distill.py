@@ -20,6 +20,7 @@ def nearest(spec):
     return jq.quantize_weights(scanned, spec, PARAMS, NEW)
 
 
+@pytest.mark.slow
 def test_it_lowers_the_error_by_scales_alone():
     start = jq.gptq(scanned, SPEC, PARAMS, BATCHES)
     small = jq.distill(scanned, SPEC, PARAMS, iter(BATCHES), steps=60, loss="mse")

@@ -82,6 +82,7 @@ def test_a_weight_on_the_left_gets_the_same_codes():
     np.testing.assert_array_equal(left["w"].unpacked().T, published(PARAMS["w"], X, True))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("memory", [2**30, 1])
 @pytest.mark.parametrize("walk", ["scan", "index", "unrolled", "batched"])
 def test_each_stacked_layer_is_fitted_to_its_own_inputs(walk, memory):
@@ -145,6 +146,7 @@ def test_a_grouped_convolution_in_bfloat16():
     assert error(wide, "w=int3", small, params, x) < error(wide, "w=int3", nearest, params, x) / 2
 
 
+@pytest.mark.slow
 def test_it_takes_the_balance_of_a_calibrated_plan():
     plan = jq.calibrate(layer, "w=int4,a=int8+smooth", PARAMS, [(X,)])
     small, nearest = (

@@ -74,6 +74,7 @@ def test_same_output_as_on_the_fly(way, spec):
     np.testing.assert_array_equal(decorated(small, X), decorated(params, X))
 
 
+@pytest.mark.slow
 def test_the_stored_codes_are_used_and_no_float_matrix_is_made():
     # With a scale twice too large, rounding again would give other codes.
     w = jq.quantize(normal(1, 16, 40), "int4", axis=0, scale=1.0)

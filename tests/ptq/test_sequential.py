@@ -14,6 +14,7 @@ SPEC, PARAMS, BATCHES = "w=int3", stack(6), inputs(4)
 (NEW,) = inputs(1, seed=50)[0]
 
 
+@pytest.mark.slow
 def test_it_makes_up_for_earlier_layers_however_they_are_written():
     small = jq.gptq(scanned, SPEC, PARAMS, iter(BATCHES), sequential=True)
     plain = jq.gptq(scanned, SPEC, PARAMS, BATCHES)

@@ -86,6 +86,7 @@ def test_every_qnn_encoding_runs(encoding):
     assert_is_product(run(f"w={format}", small, X), X, small)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("weights", "activations"),
     [("uint4/128", "uint16"), ("int4/128", None), ("uint8", "s8:zp"), ("nf4", None)],
@@ -182,6 +183,7 @@ def test_a_users_own_format_goes_where_a_name_does():
     assert float(run(ternary, jnp.array([4.0, 1.0, -3.0, 2.0]), jnp.ones(4))) == 4 + 0 - 3 + 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "spec",
     [
@@ -203,6 +205,7 @@ def test_gradients_at_zero_rows_are_finite():
     assert gradient.tolist() == [2, 2]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "spec", ["int8", "uint8", "int8/32", "mxfp8:rceil", "w=int4,a=int8", "nvfp4"]
 )
@@ -260,6 +263,7 @@ def test_a_traced_zero_point_out_of_range_never_wraps():
     assert np.isnan(quantize(300)).all() and np.isfinite(quantize(255)).all()
 
 
+@pytest.mark.slow
 def test_a_devices_scales_are_used_on_both_sides():
     scale = np.abs(W).reshape(3, 24, 40).max(1).T / np.float32(6)
     plan = static_plan("w=s4/24,a=uint16/tensor", Static(Grid(2.0**-12, 9000), Grid(scale)))

@@ -110,6 +110,7 @@ def test_a_nan_code_spoils_only_its_own_column(m):
     np.testing.assert_array_equal(result, [[70, np.nan, 70]] * m)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", cases.CONVOLUTIONS)
 def test_convolutions_have_xlas_bits(name):
     cases.check_convolution(name)
@@ -161,6 +162,7 @@ def test_experts_of_a_stack_are_read_in_place(spec):
     assert ours.memory_analysis().temp_size_in_bytes < 512 * 512
 
 
+@pytest.mark.slow
 def test_backward_and_ragged_products_reach_the_kernels():
     x, w, sizes = normal(20, 24), normal(3, 24, 17), jnp.array([5, 0, 15])
 
@@ -172,6 +174,7 @@ def test_backward_and_ragged_products_reach_the_kernels():
     assert all(map(same_bits, gradients("cpu"), gradients("xla")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "dtype", "shape"),
     [("ozaki", np.float64, (19, 150, 21)), ("ozaki1:3", np.float32, (17, 40, 33))],

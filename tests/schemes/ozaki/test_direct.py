@@ -56,6 +56,7 @@ def test_direct_slices_give_the_same_bits_over_the_whole_range():
         assert_same_bits(matmul("ozaki1:3", rescaling=DIRECT)(a, b), matmul("ozaki1:3")(a, b))
 
 
+@pytest.mark.slow
 def test_direct_is_guarded_and_keeps_float64_where_it_is_real(x64):
     lhs, rhs = operands("normal", 4, 3, 4, np.float64)
     lhs[0], rhs[:, 0] = [2.0**90, 3, 0], [0, 5, 2.0**90]

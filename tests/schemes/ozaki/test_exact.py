@@ -109,6 +109,7 @@ def test_infinities_and_nan_follow_ieee():
     assert_same_bits(result[:5], np.array(want))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.complex64, marks=slow)])
 def test_an_addend_and_a_second_word(dtype):
     rng = np.random.default_rng(1)

@@ -112,6 +112,7 @@ def test_zeros_do_not_fool_the_guard(spec):
     assert matmul(spec)(np.array([2.0**90, 3, 0]), np.array([0, 5, 2.0**90])) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["normal", 2.0])
 def test_the_identity_changes_nothing(kind):
     lhs, _ = operands(kind, ROWS, LONG, 1, np.float64)
@@ -131,6 +132,7 @@ def test_scaling_along_the_contracted_axis_does_no_harm():
     assert_bounded(result[:8, :8], lhs[:8], rhs[:, :8])
 
 
+@pytest.mark.slow
 def test_bcsstk13(shared):
     matrix = scipy.io.mmread(shared / "data/matrices/bcsstk13.mtx", spmatrix=False).toarray()
     lhs, rhs = matrix[-200:], matrix[:, -200:]

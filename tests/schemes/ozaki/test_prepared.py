@@ -11,6 +11,7 @@ from jaxquant.formats.ozaki import OzakiOperand
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spec", "dtype"), [("ozaki", "float32"), ("ozaki1:3", "complex64")])
 def test_a_prepared_operand_gives_the_same_bits_and_is_not_split_again(spec, dtype):
     weight, x = operands("normal", 70, 150, 9, dtype)

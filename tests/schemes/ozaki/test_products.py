@@ -23,6 +23,7 @@ def test_long_sums_never_wrap(spec):
     np.testing.assert_array_equal(matmul(spec)(lhs, lhs.T), expected.astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", ["ozaki1", "ozaki2"])
 def test_float64_keeps_its_last_bits(x64, spec):
     lhs = np.array([[1 + 2**-40, -1, 0], [2.0**54, 1, -(2.0**54)]])
@@ -178,6 +179,7 @@ def test_too_many_planes_are_refused(spec, most):
         OzakiScheme(spec.startswith("ozaki2"), most + 1, False).prepare(jnp.ones((2, 2)), 0)
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_are_exported():
     lhs, rhs = operands("normal", 3, 150, 4, np.float32)
 

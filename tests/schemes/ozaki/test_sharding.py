@@ -115,6 +115,7 @@ def test_tiles_of_complex_slices_inside_shard_map(monkeypatch):
     assert_bounded(jq.with_precision("ozaki1")(blocks)(lhs, rhs), lhs, rhs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("spec", ["int8", "ozaki2:3"])
 @pytest.mark.parametrize("repeats", [1, 70_000])
 def test_a_split_row_is_scaled_as_a_whole(spec, repeats):
