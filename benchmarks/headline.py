@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.timing import Row
 
-_OURS, _PEER, _NATIVE = "#1f6fb2", "#a9a9a9", "#dcdcdc"
+_OURS, _PEER = "#1f6fb2", "#a9a9a9"
 _MODELS = {"8-bit": ("int8,", "llama.cpp Q8_0"), "4-bit": ("w=s4", "llama.cpp Q4_0")}
 _PRODUCTS = {"W8A8": "int8", "W4A8": "w=int4/128,a=int8", "W4A16": "w=int4/128"}
 
@@ -24,7 +24,7 @@ def _model_bars(rows: Sequence[Row]) -> list[Bar]:
     def best(prefix: str) -> float:
         return max((r["tokens/s"] for r in rows if r["candidate"].startswith(prefix)), default=0)
 
-    bars = [("float32 JAX", best("float32"), _NATIVE)]
+    bars = []
     for name, (ours, peer) in _MODELS.items():
         bars += [(f"{name} llama.cpp", best(peer), _PEER), (f"{name} jaxquant", best(ours), _OURS)]
     return bars
@@ -57,7 +57,7 @@ def draw(folder: Path, path: Path) -> None:
     figure = Figure((10, 4.8), layout="constrained")
     top, bottom = figure.subplots(2, 2)
     for axes, (work, rows) in zip(top, works("smollm"), strict=True):
-        _panel(axes, f"SmolLM2-135M, {work}: tokens a second", _model_bars(rows), "{:.0f}")
+        _panel(axes, f"SmolLM2, {work.split()[0]}: tokens a second", _model_bars(rows), "{:.0f}")
     products = works("prepared")
     for axes, (work, rows) in zip(bottom, (products[1], products[3]), strict=True):
         _panel(axes, f"{work}: speed over float32", _product_bars(rows), "{:.1f}×")
