@@ -15,6 +15,7 @@ from jaxquant.backends.cpu.floats import convert
 from jaxquant.backends.cpu.ir import F32, I64, Function, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import Phase, launch
+from jaxquant.backends.cpu.matrix import grid_step
 from jaxquant.backends.cpu.operands import block_of
 from jaxquant.backends.cpu.product import Rows
 from jaxquant.backends.cpu.rounding import Extremes, Rounder, Rounding
@@ -39,10 +40,6 @@ def applies(isa: Isa, x: Rows, w: Format, shape: tuple[int, ...], n: int) -> boo
 def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
     one = jnp.ones((), jnp.float32)
     return codec.entry_value(format, codes, Step(one, one), grid.offset)
-
-
-def _step(grid: Grid, format: Format) -> Step:
-    return codec.block_step(format, grid.scale, grid.outer)
 
 
 class _Form(NamedTuple):
@@ -77,7 +74,7 @@ def _multiply(f: Function, form: _Form) -> None:
                 }
                 rounder = Rounder(rounding, extremes.bits(), given)
                 step = (
-                    traced(_step, rounder.grid, format=rounding.format)
+                    traced(grid_step, rounder.grid, format=rounding.format)
                     if rounding.format.scale
                     else step
                 )

@@ -130,7 +130,7 @@ class Matrix:
         return self.codes.floats(at, adjust, min(self.block or span, span), valid)
 
 
-def _step(grid: Grid, format: Format) -> Step:
+def grid_step(grid: Grid, format: Format) -> Step:
     return codec.block_step(format, grid.scale, grid.outer)
 
 
@@ -140,7 +140,7 @@ def _scale(grid: Grid, format: Format) -> tuple[jax.Array, list[jax.Array]]:
     risky = [scales.read(x) for x in factors if x.dtype in _WIDE_RANGE]
     if format.divided:
         return scales.read(grid.scale) / scales.read(grid.outer), risky
-    return math.prod(map(scales.read, factors) if risky else _step(grid, format)), risky  # type: ignore[return-value]
+    return math.prod(map(scales.read, factors) if risky else grid_step(grid, format)), risky  # type: ignore[return-value]
 
 
 def _offset(grid: Grid, format: Format) -> jax.Array:
@@ -186,7 +186,7 @@ def _whole_rows(f: Function, matrix: Matrix) -> None:
             (each + p.dtype.itemsize * i).store(_read(f, p, _index(f, p, row + i), 1))
         arrays[p.name] = each.load(p.dtype, f.lanes)
     one, grid = f.constant(1, F32, f.lanes), Grid(**arrays)
-    fine, coarse = traced(_step, grid, format=matrix.format) if arrays else (one, one)
+    fine, coarse = traced(grid_step, grid, format=matrix.format) if arrays else (one, one)
     (terms + FINE).store((fine * matrix.unit).cast(matrix.real))
     (terms + COARSE).store(coarse.splat(f.lanes).cast(matrix.real))
     if matrix.has_offset:
@@ -226,7 +226,7 @@ def _extreme_blocks(f: Function, matrix: Matrix) -> None:
     """As `parameters`, for scales of any size. float64 holds the product of a step's factors."""
 
     def wide(grid: Grid) -> Value:
-        fine, coarse = traced(_step, grid, format=matrix.format)
+        fine, coarse = traced(grid_step, grid, format=matrix.format)
         return fine.cast(F64) * coarse.cast(F64)
 
     for i in f.loop(f.size("count")):
