@@ -1,7 +1,7 @@
 """SmolLM2's weights under the names and in the order that llama.cpp and transformers expect."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,11 @@ def gguf_tensors(params: Params) -> dict[str, Any]:
     for i, name, weight in _layers(params):
         tensors[f"blk.{i}.{_LAYER[name][0]}.weight"] = _reordered(name, weight, halves=False)
     return tensors
+
+
+def gguf_layer(read: Callable[[str], Any], i: int) -> Params:
+    """The weights of layer `i`, from a function that reads a GGUF file's tensor by its name."""
+    return {n: _reordered(n, read(f"blk.{i}.{own}.weight"), True) for n, (own, _) in _LAYER.items()}
 
 
 def gguf_metadata(params: Params, tokenizer: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -117,15 +122,15 @@ def from_gguf(path: str | os.PathLike[str]) -> Params:
         raise ValueError(f"{path} is no SmolLM2: its heads are not {HEAD_WIDTH} wide.")
 
     def read(name: str) -> Any:
-        x = file[f"{name}.weight"]
+        x = file[name]
         return x if isinstance(x, jq.QArray) else np.asarray(x, np.float32)
 
     layers = []
     for i in depth:
-        layer = {n: _reordered(n, read(f"blk.{i}.{own}"), True) for n, (own, _) in _LAYER.items()}
+        layer = gguf_layer(read, i)
         joined = {name: _joined([layer.pop(n) for n in parts]) for name, parts in JOINED.items()}
         layers.append(layer | joined)
     base = sizes.get("rope.freq_base", 10000.0)
     frequencies = np.float32(base ** -(np.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH))
-    params = {"embed_tokens": read("token_embd"), "norm": read("output_norm"), "layers": layers}
-    return jax.tree.map(jnp.asarray, params | {"frequencies": frequencies})
+    params = {"embed_tokens": read("token_embd.weight"), "norm": read("output_norm.weight")}
+    return jax.tree.map(jnp.asarray, params | {"layers": layers, "frequencies": frequencies})
