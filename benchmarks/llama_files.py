@@ -33,7 +33,7 @@ def _run(program: str, *arguments: object) -> None:
 
 
 def _layers(path: Path, depth: int) -> tuple[model.Params, float]:
-    """The stacked layers as floats, decoded by llama.cpp's own package, and their matrices' bits."""
+    """The stacked layers, decoded by llama.cpp's own package, and their matrices' mean bits."""
     import gguf
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}

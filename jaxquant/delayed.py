@@ -158,7 +158,12 @@ class _Handler:
         recipe, _ = decide(self.plan, found)
         if recipe is None or not family(recipe.forward).rounds:
             return ordinary
-        if found.sealed or found.manual or any(found.prepared) or "ragged" in found.primitive:
+        if (
+            found.in_custom_rule
+            or found.manual
+            or any(found.prepared)
+            or "ragged" in found.primitive
+        ):
             self.current.append(found.name)
             return ordinary
         forward = [(recipe.forward.formats[not w], recipe.forward) for w in found.weights]

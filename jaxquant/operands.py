@@ -23,10 +23,10 @@ from jaxquant.schemes.quantized import QuantizedScheme
 def _in_place(access: Access) -> Prepared | None:
     """The matrices of a source that is stored in the order in which the product reads it."""
     source, wanted = access.source, access.layout
-    same_order = not access.cut and source.layout.reshape(wanted.stored) == wanted
-    if not same_order or source.layout.stored[-1:] != wanted.stored[-1:]:
+    same_order = not access.cut and source.layout.reshape(wanted.storage_shape) == wanted
+    if not same_order or source.layout.storage_shape[-1:] != wanted.storage_shape[-1:]:
         return None
-    part = source.regroup(wanted.stored)
+    part = source.regroup(wanted.storage_shape)
     for index in access.indices:
         part = part and part.take(index)
     return part
@@ -63,11 +63,11 @@ def _stack(product: Product, side: int, part: Any) -> Stacked | None:
     if cut and (not taken or rooted.shape != (1, *matrix)):
         return None
     whole = _in_place(dataclasses.replace(rooted, indices=()))
-    whole = whole and whole.regroup((math.prod(rooted.layout.stored[:-2]), *matrix))
+    whole = whole and whole.regroup((math.prod(rooted.layout.storage_shape[:-2]), *matrix))
     if not isinstance(whole, QArray) or whole.format != part.format:
         return None
     index = jnp.zeros(batch, jnp.int32)
-    for size, each in zip(rooted.layout.stored, rooted.indices, strict=False):
+    for size, each in zip(rooted.layout.storage_shape, rooted.indices, strict=False):
         index = index * size + jnp.clip(each, 0, size - 1).astype(jnp.int32)
     index = index * rooted.shape[0] + jnp.arange(batch, dtype=jnp.int32) % rooted.shape[0]
     stack = Stacked(Quantized(whole.format, whole.codes, whole.grid, packed=True), index)
@@ -86,7 +86,7 @@ def _lines(product: Product, side: int, part: Any) -> Lines | None:
     if whole is None or whole.cut or whole.shape[0] != batch or part.format.bits > 8:
         return None
     source = whole.source
-    layout, k = source.layout.undone().then(whole.layout), source.layout.stored[-1]
+    layout, k = source.layout.undone().then(whole.layout), source.layout.storage_shape[-1]
     if layout is None or layout.axes[-1] != ((k, 1),) or len(layout.axes[-2]) != 1:
         return None
     if jax.typeof(source.codes).sharding.mesh.explicit_axes or not isinstance(

@@ -56,7 +56,7 @@ def _as_matrix(c: Contraction, x: Any, side: int) -> Any:
         return None
     stored = c.matrix_shape(side)
     wanted = Layout.identity(x.shape).transpose(c.order(side)).reshape(stored)
-    aligned = x.layout.reshape(stored) == wanted and x.layout.stored[-1] == c.k
+    aligned = x.layout.reshape(stored) == wanted and x.layout.storage_shape[-1] == c.k
     return x.regroup(stored) if aligned else None
 
 

@@ -327,7 +327,7 @@ class Replacer:
         """A key of its own for each site, and for each iteration of the scans around it."""
         if self._key is None or not any(p.stochastic for p in (recipe.forward, *recipe.backward)):
             return None
-        if found.sealed:
+        if found.in_custom_rule:
             raise ValueError(
                 f"Cannot round {where(found)} stochastically: no key can be passed into a function "
                 "with custom rules. Give that site a rule without +stochastic."

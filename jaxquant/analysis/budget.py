@@ -25,9 +25,9 @@ _FRONT = 4096
 
 
 def _prepared_bytes(weight: Weight, leaf: Any) -> int:
-    part = jax.ShapeDtypeStruct(weight.layout.stored[-3:], jax.typeof(leaf).dtype)
+    part = jax.ShapeDtypeStruct(weight.layout.storage_shape[-3:], jax.typeof(leaf).dtype)
     one = jax.eval_shape(lambda x: weight.scheme.prepare(x, weight.side), part)
-    return one.nbytes * math.prod(weight.layout.stored[:-3])
+    return one.nbytes * math.prod(weight.layout.storage_shape[:-3])
 
 
 def _sizes(trials: Trials, mix: Mix) -> collections.Counter[int]:

@@ -127,7 +127,7 @@ class Switchboard:
         multiplies = _multiplies(self._plans, found) if found.name in modes else []
 
         def multiply(product: Product) -> jax.Array:
-            if found.sealed:  # No traced value can get in there, so the site asks the host.
+            if found.in_custom_rule:  # No traced value can get in there, so the site asks the host.
                 shape = jax.ShapeDtypeStruct((), np.int32)
                 mode = jax.pure_callback(lambda: self._modes[found.name], shape)
             else:
@@ -210,7 +210,8 @@ class Sensitivities:
                 np.float64 if jnp.finfo(found.result.dtype).bits == 64 else np.float32,
             )
             for found in sites
-            if not (found.sealed or found.manual) and any(replaces(p, found) for p in self.plans)
+            if not (found.in_custom_rule or found.manual)
+            and any(replaces(p, found) for p in self.plans)
         }
         try:
             probes = [self._gradient(slots, np.array([seed, 0]), call)]
@@ -238,7 +239,7 @@ class Sensitivities:
         return pull([_direction(key, y, self.with_spread) for key, y in pairs])[0]
 
     def _handle(self, slots: dict[str, jax.Array], found: Found) -> Multiply | None:
-        if found.sealed or found.name not in slots:
+        if found.in_custom_rule or found.name not in slots:
             return None
         multiplies = _multiplies(self.plans, found)
 

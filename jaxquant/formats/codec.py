@@ -34,7 +34,7 @@ from jaxquant.formats.rounding import Step, step_of, to_codes, widen
 Shape = tuple[int, ...]
 
 
-def _peak(x: jax.Array, block: Block) -> jax.Array:
+def _absmax(x: jax.Array, block: Block) -> jax.Array:
     """The largest magnitude of each block, or NaN."""
     return lax.bitcast_convert_type(blocks.reduce(jnp.max, magnitude_bits(x), block), x.dtype)
 
@@ -43,7 +43,7 @@ def _range(x: jax.Array, format: Format, block: Block) -> tuple[jax.Array, jax.A
     """The range that each block's levels must cover. Not finite if the block is not."""
     bottom, top = format.element.range
     if bottom == -top and not format.offset:
-        peak = _peak(x, block)
+        peak = _absmax(x, block)
         return -peak, peak
     # A float maximum may drop a NaN, but not an infinity.
     x = jnp.where(jnp.isnan(x), jnp.inf, x)
@@ -288,7 +288,7 @@ def fit_and_encode(
         grid = fit(x, format, given)
         return encode(x, format, grid), grid
     block = format.blocks["scale"]
-    peak = _peak(x, block)
+    peak = _absmax(x, block)
     dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
     codes = to_codes(x, blocks.expand(peak, block, x.shape), limit, dtype)
     return lax.bitcast_convert_type(codes, format.element.dtype), Grid(join(step_of(peak, limit)))

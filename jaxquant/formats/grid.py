@@ -101,7 +101,7 @@ def _check_values(name: str, value: np.ndarray, format: Format) -> None:
         )
 
 
-def _stored(name: str, value: jax.Array, format: Format) -> jax.Array:
+def _in_storage_type(name: str, value: jax.Array, format: Format) -> jax.Array:
     if bounds := _whole_range(name, format):
         return value.astype(bounds[2])
     if format.superblocks:
@@ -156,7 +156,7 @@ def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
                 f"{format} needs one that broadcasts to {full}. If it was calibrated, calibrate "
                 "again with this model and format."
             )
-        given[name] = _stored(name, value.reshape(sizes), format)
+        given[name] = _in_storage_type(name, value.reshape(sizes), format)
         if name == "offset" and isinstance(value, jax.core.Tracer) and _whole_range(name, format):
             lost = _out_of_range(value, given[name], format)
     if lost is not None and (name := next((n for n in ("outer", "scale") if n in given), "")):

@@ -5,7 +5,7 @@ index, most significant first. Neighbours that can merge are merged, so two chai
 elements in the same way give equal layouts.
 
     >>> layout = Layout.identity((4, 2, 8)).reshape((4, 16)).transpose((1, 0))
-    >>> layout.stored, layout.axes
+    >>> layout.storage_shape, layout.axes
     ((16, 4), (((16, 1),), ((4, 16),)))
 """
 
@@ -55,7 +55,7 @@ class Layout:
         return self == Layout.identity(self.shape)
 
     @property
-    def stored(self) -> tuple[int, ...]:
+    def storage_shape(self) -> tuple[int, ...]:
         return tuple(math.prod(size for size, _ in digits) for digits in self.axes)
 
     def transpose(self, order: Sequence[int]) -> "Layout":
@@ -88,7 +88,7 @@ class Layout:
         sizes, order = other._digits()
         moved = self.reshape([sizes[i] for i in order])
         inverse = [order.index(i) for i in range(len(order))]
-        return moved and moved.transpose(inverse).reshape(other.stored)
+        return moved and moved.transpose(inverse).reshape(other.storage_shape)
 
     def of_transposed(self, order: Sequence[int]) -> "Layout | None":
         """The layout that takes the transposed original to the same stored array."""
@@ -100,7 +100,7 @@ class Layout:
         sizes, order = self._digits()
         flat = Layout.identity(sizes).transpose(order).reshape([math.prod(sizes)])
         assert flat is not None
-        return Layout(self.stored, flat.axes)
+        return Layout(self.storage_shape, flat.axes)
 
     def following(self, stored: Any) -> "Layout":
         """Follows the leading axes that `vmap` or `scan` add to, or take from, a stored array.
@@ -127,7 +127,7 @@ class Layout:
         """Takes a JAX or NumPy array from `shape` to `stored`."""
         sizes, order = self._digits()
         inverse = [order.index(i) for i in range(len(order))]
-        return x.reshape([sizes[i] for i in order]).transpose(inverse).reshape(self.stored)
+        return x.reshape([sizes[i] for i in order]).transpose(inverse).reshape(self.storage_shape)
 
     def restore(self, x: Any) -> Any:
         """The inverse of `arrange`."""

@@ -41,7 +41,7 @@ class Prepared(abc.ABC):
 
     @abc.abstractmethod
     def with_layout(self, layout: Layout) -> Self:
-        """The same storage standing for another array; `layout.stored` must not change."""
+        """The same storage standing for another array; `layout.storage_shape` must not change."""
 
     @abc.abstractmethod
     def regroup(self, stored: tuple[int, ...]) -> Self | None:

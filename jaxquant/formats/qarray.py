@@ -103,10 +103,10 @@ class QArray(Prepared):
         codes = _checked_codes(codes, format)
         step = format.element.dimension if isinstance(format.element, Vectors) else 1
         layout = layout or Layout.identity((*codes.shape[:-1], codes.shape[-1] * step))
-        *lead, k = layout.stored
+        *lead, k = layout.storage_shape
         if codes.shape != (*lead, _code_count(format, k)):
-            raise ValueError(f"Codes of shape {codes.shape} do not fill {layout.stored}.")
-        grid = checked(grid, format, layout.stored)
+            raise ValueError(f"Codes of shape {codes.shape} do not fill {layout.storage_shape}.")
+        grid = checked(grid, format, layout.storage_shape)
         if missing := [name for name in format.blocks if name not in grid.arrays()]:
             raise ValueError(f"{format} needs its {' and '.join(missing)} to be given.")
         result = assemble(codes, format, grid, layout, dtype)
@@ -130,15 +130,15 @@ class QArray(Prepared):
         layout = self.layout.of_transposed(tuple(reversed(range(self.ndim))))
         if layout is None:
             raise ValueError(
-                f"{self} is stored as {self.layout.stored}, which cuts across its axes, so it has "
-                "no transposed view. Transpose it inside the decorated function."
+                f"{self} is stored as {self.layout.storage_shape}, which cuts across its axes, so "
+                "it has no transposed view. Transpose it inside the decorated function."
             )
         return dataclasses.replace(self, layout=layout)
 
     def unpacked(self) -> jax.Array:
         """One code to an entry, as (..., rows, K): what `from_codes` takes."""
         element = self.format.element
-        count = _code_count(self.format, self.layout.stored[-1])
+        count = _code_count(self.format, self.layout.storage_shape[-1])
         signed = isinstance(element, Integer) and element.signed
         return packing.unpack(jnp.asarray(self.codes), element.bits, count, signed)
 
@@ -160,12 +160,14 @@ class QArray(Prepared):
     __rmatmul__ = __matmul__
 
     def with_layout(self, layout: Layout) -> Self:
-        if layout.stored != self.layout.stored:
-            raise ValueError(f"{self} is stored as {self.layout.stored}, not {layout.stored}.")
+        if layout.storage_shape != self.layout.storage_shape:
+            raise ValueError(
+                f"{self} is stored as {self.layout.storage_shape}, not {layout.storage_shape}."
+            )
         return dataclasses.replace(self, layout=layout)
 
     def regroup(self, stored: tuple[int, ...]) -> Self | None:
-        old, stored = self.layout.stored, tuple(stored)
+        old, stored = self.layout.storage_shape, tuple(stored)
         if stored == old:
             return dataclasses.replace(self, layout=Layout.identity(stored))
         if len(stored) < 2 or stored[-1] != old[-1] or math.prod(stored) != math.prod(old):
@@ -188,7 +190,7 @@ class QArray(Prepared):
         return dataclasses.replace(self, layout=Layout.identity(stored), **arrays)
 
     def take(self, index: int | jax.Array) -> Self:
-        rank, arrays = len(self.layout.stored), {}
+        rank, arrays = len(self.layout.storage_shape), {}
         for name in array_names(self.format):
             if (x := getattr(self, name)) is not None:
                 block = self.format.blocks.get(name, ())
@@ -196,7 +198,7 @@ class QArray(Prepared):
                 at = 0 if size is None else index // size
                 arrays[name] = jax.lax.dynamic_index_in_dim(jnp.asarray(x), at, keepdims=False)
         format = _without_axis(self.format, rank)
-        layout = Layout.identity(self.layout.stored[1:])
+        layout = Layout.identity(self.layout.storage_shape[1:])
         return dataclasses.replace(self, format=format, layout=layout, **arrays)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
@@ -232,7 +234,7 @@ def _without_axis(format: Format, rank: int) -> Format:
 
 @jax.jit
 def _dequantize(q: QArray) -> jax.Array:
-    x = codec.decode(q.unpacked(), q.format, q.grid, q.layout.stored[-1])
+    x = codec.decode(q.unpacked(), q.format, q.grid, q.layout.storage_shape[-1])
     x = transforms.rotate(x, inverse=True) if q.rotated else x
     x = x if q.balance is None else x * transforms.reciprocal(q.balance).astype(x.dtype)
     return q.layout.restore(x.astype(q.dtype)) if x.size != 0 else jnp.zeros(q.shape, q.dtype)
@@ -269,7 +271,7 @@ def assemble(
     """Packs codes that are known to suit their grid."""
     arrays: dict[str, Any] = dict.fromkeys(_ARRAYS) | {"codes": packing.pack(codes, format.bits)}
     for name, x in grid.arrays().items():
-        arrays[name] = jnp.broadcast_to(x, full_shape(name, format, layout.stored))
+        arrays[name] = jnp.broadcast_to(x, full_shape(name, format, layout.storage_shape))
     return QArray(**arrays, format=format, layout=layout, dtype=np.dtype(dtype))
 
 
@@ -298,7 +300,7 @@ def layout_for(shape: tuple[int, ...], format: Format, axis: int | Sequence[int]
 def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid, sharding: Any) -> QArray:
     def rounded(x: jax.Array, sharding: Any, given: Grid) -> QArray:
         empty = x.size == 0
-        matrix = x.reshape(layout.stored) if empty else shards.arranged(x, layout, sharding)
+        matrix = x.reshape(layout.storage_shape) if empty else shards.arranged(x, layout, sharding)
         codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
         q = assemble(codes, format, grid, layout, x.dtype)
         return dataclasses.replace(q, given=tuple(given.arrays()))
@@ -309,7 +311,7 @@ def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid, shardin
 @jax.jit
 def with_static(q: QArray, grid: Grid) -> QArray:
     """`q` rounded again onto static parameters, which its updates then keep."""
-    x, given = q.dequantize(), checked(grid, q.format, q.layout.stored)
+    x, given = q.dequantize(), checked(grid, q.format, q.layout.storage_shape)
     return _quantize(x, q.format, q.layout, given, shards.sharding_of(x))
 
 
@@ -364,5 +366,5 @@ def quantize(
         block = format.blocks.get(name)
         if block and block[-1] is None and np.ndim(value) == 1:
             given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
-    grid = checked(Grid(**given), format, layout.stored)
+    grid = checked(Grid(**given), format, layout.storage_shape)
     return _quantize(x, format, layout, grid, shards.sharding_of(x))

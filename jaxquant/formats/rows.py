@@ -60,7 +60,7 @@ class Rows:
         """Its stored array. None for vectors, whose codebooks belong to tiles."""
         if isinstance(q.format.element, Vectors):
             return None
-        shape, arrays = q.layout.stored, {"codes": jnp.asarray(q.codes)}
+        shape, arrays = q.layout.storage_shape, {"codes": jnp.asarray(q.codes)}
         for name, block in _blocks(q).items():
             arrays[name] = blocks.expand(jnp.asarray(getattr(q, name)), (*block[:-1], 1), shape)
         return cls(q, shape, arrays)
@@ -120,7 +120,7 @@ class Rows:
 
     def rearranged(self, layout: Layout) -> "Rows | None":
         """As `layout` rearranges the values, if its last axis is K or the end of K."""
-        *lead, k = layout.stored
+        *lead, k = layout.storage_shape
         if layout == Layout.identity(self.shape):
             return self
         if layout.axes[-1] != Layout.identity([k]).axes[0] or 0 in self.shape:

@@ -139,14 +139,14 @@ def matrix_layout(shape: tuple[int, ...]) -> Layout:
     return layout if len(shape) > 1 else Layout(shape, ((), *layout.axes))
 
 
-def stored(format: Format, layout: Layout, dtype: DTypeLike, **arrays: np.ndarray) -> QArray:
+def packed_array(format: Format, layout: Layout, dtype: DTypeLike, **arrays: np.ndarray) -> QArray:
     """A `QArray` of packed codes and parameters that have their storage types and sizes."""
-    *lead, k = layout.stored
+    *lead, k = layout.storage_shape
     codes = arrays["codes"].reshape(*lead, packed_length(k, format.bits))
     fields: dict[str, Any] = dict.fromkeys(array_names(format))
     fields["codes"] = codes.view(format.element.dtype if format.bits == 8 else np.uint8)
     for name in format.blocks:
-        fields[name] = arrays[name].reshape(full_shape(name, format, layout.stored))
+        fields[name] = arrays[name].reshape(full_shape(name, format, layout.storage_shape))
     return QArray(**fields, format=format, layout=layout, dtype=np.dtype(dtype))
 
 
@@ -157,8 +157,8 @@ def as_matrix(q: QArray) -> QArray:
             "it is smoothed or rotated, so its codes are those of another matrix. Quantize it to "
             f"{q.format} without +smooth and +rotate."
         )
-    plain = Layout.identity(q.shape).reshape(q.layout.stored) == q.layout
-    if not (plain and q.ndim and q.layout.stored[-1] == q.shape[-1]):
+    plain = Layout.identity(q.shape).reshape(q.layout.storage_shape) == q.layout
+    if not (plain and q.ndim and q.layout.storage_shape[-1] == q.shape[-1]):
         raise ValueError(
             "it is not quantized along its last axis. Files hold weights as (out, in): for one "
             "of shape (in, out), pass its .T, and else quantize it with axis=-1."

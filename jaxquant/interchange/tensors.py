@@ -81,7 +81,10 @@ def common_block(*parts: Blocked | None) -> Block:
 
 def _moved(part: Blocked, layout: Layout, to_stored: bool) -> Blocked:
     """Carries a parameter from a layout's original axes to its stored ones, or back."""
-    sides = [(layout.shape, Layout.identity(layout.shape).axes), (layout.stored, layout.axes)]
+    sides = [
+        (layout.shape, Layout.identity(layout.shape).axes),
+        (layout.storage_shape, layout.axes),
+    ]
     (old, old_axes), (new, new_axes) = sides if to_stored else sides[::-1]
     if all(old_axes[axis] in new_axes for axis in part.axes):
         target = {new_axes.index(old_axes[axis]): axis for axis in part.axes}
@@ -159,7 +162,7 @@ class Tensor:
         if isinstance(q.format.element, Codebook):
             raise ValueError("its levels come from a table. Use an integer or float format.")
         check_shape(q.shape)
-        stored = q.layout.stored
+        stored = q.layout.storage_shape
         parts = {"scale": Blocked.of(np.float32(1), (None,) * q.ndim, q.shape)}
         for name, block in q.format.blocks.items():
             if name != "codebook":
@@ -226,17 +229,17 @@ class Tensor:
             raise ValueError(
                 f"contract={contract!r} does not name distinct axes of a tensor of {self.shape}."
             ) from None
-        *rows, k = layout.stored
+        *rows, k = layout.storage_shape
         varies = any(size is not None for size in block)
         return layout if varies else layout.reshape((math.prod(rows), k)) or layout
 
-    def stored(self, layout: Layout) -> tuple[Format, Grid]:
+    def in_layout(self, layout: Layout) -> tuple[Format, Grid]:
         """The format and grid of this tensor in an arrangement."""
         parts = {name: _moved(part, layout, to_stored=True) for name, part in self._parts().items()}
         blocks = {}
         for name, part in parts.items():
             # An axis of length 1 may be called whole or split: choose as `quantize` would.
-            lead = zip(part.block[:-1], layout.stored, strict=False)
+            lead = zip(part.block[:-1], layout.storage_shape, strict=False)
             split = (1 if n == 1 and part.axes else size for size, n in lead)
             blocks[name] = (*split, part.block[-1])
         offset = None
@@ -253,8 +256,8 @@ class Tensor:
 
     def quantize(self, x: jax.Array, contract: Axes = None) -> QArray:
         layout = self.layout(contract)
-        format, grid = self.stored(layout)
-        return _round(x, format, layout, checked(grid, format, layout.stored))
+        format, grid = self.in_layout(layout)
+        return _round(x, format, layout, checked(grid, format, layout.storage_shape))
 
     def with_codes(
         self, codes: np.ndarray, contract: Axes = None, dtype: DTypeLike = jnp.float32
@@ -266,7 +269,7 @@ class Tensor:
                 f"{np.dtype(dtype)}. Leave it out for float32."
             )
         layout = self.layout(contract)
-        format, grid = self.stored(layout)
+        format, grid = self.in_layout(layout)
         codes = layout.arrange(codes)
         if isinstance(self.element, Vectors):
             entries = jnp.asarray(codes.astype(self.element.entry.dtype))
@@ -292,7 +295,7 @@ def codes_of(q: QArray) -> np.ndarray:
     _check_qarray(q)
     codes, element = q.unpacked(), q.format.element
     if isinstance(element, Vectors):
-        codes = vectors.look_up(codes, q.codebook, element, q.layout.stored[-1])
+        codes = vectors.look_up(codes, q.codebook, element, q.layout.storage_shape[-1])
     return q.layout.restore(np.asarray(codes))
 
 

@@ -92,7 +92,7 @@ class Access:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the value."""
-        return self.layout.stored[len(self.indices) :]
+        return self.layout.storage_shape[len(self.indices) :]
 
     def transpose(self, order: Sequence[int]) -> "Access":
         n = len(self.indices)
@@ -100,7 +100,7 @@ class Access:
         return dataclasses.replace(self, layout=layout)
 
     def reshape(self, shape: Sequence[int]) -> "Access | None":
-        layout = self.layout.reshape((*self.layout.stored[: len(self.indices)], *shape))
+        layout = self.layout.reshape((*self.layout.storage_shape[: len(self.indices)], *shape))
         return dataclasses.replace(self, layout=layout) if layout else None
 
     def pick(self, axis: int, index: Any) -> "Access":
@@ -174,9 +174,9 @@ class Access:
                     result.append((size, stride // cut.size * length if above else stride))
             return (*whole, *result)
 
-        stack = Layout.identity(parent.layout.stored).axes[: len(parent.indices)]
+        stack = Layout.identity(parent.layout.storage_shape).axes[: len(parent.indices)]
         own = (lifted(digits, a == home) for a, digits in enumerate(axes))
-        layout = parent.layout.then(Layout(parent.layout.stored, (*stack, *own)))
+        layout = parent.layout.then(Layout(parent.layout.storage_shape, (*stack, *own)))
         joined = (*parent.indices, *indices)
         if layout is None:
             return None

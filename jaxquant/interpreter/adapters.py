@@ -49,13 +49,13 @@ def low_rank_sums(
 
 
 def _low_rank(makers: Mapping[Any, Any], atom: Any) -> Any:
-    """The variable of the thin product that `atom` is a multiple of, or None."""
+    """The variable of the low-rank product that `atom` is a multiple of, or None."""
     while not isinstance(atom, core.Literal) and (eqn := makers.get(atom)):
         name, shapes = eqn.primitive.name, [x.aval.shape for x in eqn.invars]
         if name == "dot_general":
             c = Contraction(*shapes, eqn.params["dimension_numbers"], atom.aval.dtype)  # type: ignore[call-arg]
-            thin = c.is_concrete and all(c.k < c.matrix_shape(side)[1] for side in (0, 1))
-            return atom if thin else None
+            low_rank = c.is_concrete and all(c.k < c.matrix_shape(side)[1] for side in (0, 1))
+            return atom if low_rank else None
         scalars = [math.prod(shape) == 1 for shape in shapes]
         if name in RESHAPING or (name in ("mul", "div") and scalars[1]):
             atom = eqn.invars[0]

@@ -55,7 +55,9 @@ def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | N
         lead += [(size * stride // k, k) for size, stride in rest if stride < k < size * stride]
         last = Layout.identity([k]).axes[0]
         lazy = Layout(layout.shape, (*layout.axes[:n], *((d,) for d in lead), last))
-        if math.prod(lazy.stored) == math.prod(rows.shape) and (whole := rows.rearranged(lazy)):
+        if math.prod(lazy.storage_shape) == math.prod(rows.shape) and (
+            whole := rows.rearranged(lazy)
+        ):
             after = lazy.undone().then(layout)
             part = functools.reduce(Rows.take, indices, whole)
             return part.rearranged(Layout(part.shape, after.axes[n:])) if after else None
@@ -87,7 +89,7 @@ def view_of(access: Access) -> View | None:
         return None
     outer = [a for a in range(len(shape)) if a not in inner]
     moved = layout.transpose([*range(n), *(n + a for a in outer + inner)])
-    merged = moved.reshape((*moved.stored[: n + len(outer)], k))
+    merged = moved.reshape((*moved.storage_shape[: n + len(outer)], k))
     found = merged and _arranged(rows, merged, access.indices)
     return View(found, tuple(inner), shape) if found else None
 
@@ -127,7 +129,7 @@ def from_view(view: View, layout: Layout | None = None) -> QArray | None:
     for choice in (layout or like.layout, natural):
         if (choice.shape, choice.axes[-1]) != (view.shape, natural.axes[-1]):
             continue
-        same = view.rows.shape == view.shape == choice.stored and choice == undone
+        same = view.rows.shape == view.shape == choice.storage_shape and choice == undone
         relative = None if same else undone and undone.then(choice)
         rows = view.rows if same else relative and view.rows.rearranged(relative)
         if rows and (q := rows.packed()):

@@ -31,7 +31,7 @@ class Walker(Protocol):
     bodies: dict[Any, Any]
     loops: tuple[Loop, ...]
     repeats: int
-    sealed: bool
+    in_custom_rule: bool
 
     def but(self, **changes: Any) -> Self: ...
 
@@ -140,7 +140,7 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
 
     def run(index: jax.Array, *args: Any) -> list[Any]:
         inner = walker.but(repeats=walker.repeats * length)
-        if not walker.sealed:
+        if not walker.in_custom_rule:
             inner = inner.but(loops=(*walker.loops, Loop(length, index, over_weights)))
         accesses = [None] * count + [
             x.access.pick(0, index) if x.access and length else None for x in xs

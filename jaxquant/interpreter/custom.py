@@ -1,8 +1,8 @@
 """Enters calls that carry rules of their own, and rewrites those rules when JAX traces them.
 
 A rule may be traced after the function around it, so nothing inside may close over an outer
-tracer: these calls are *sealed*. Loop counters stop at them. Access paths enter the calls with
-derivative rules as extra operands, and reach all but the backward rule.
+tracer. Loop counters stop at these calls. Access paths enter those with derivative rules as extra
+operands, and reach all but the backward rule.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.passing import Packed, pack
 
 
-class Sealed:
+class RuleScope:
     """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
     Attributes:
@@ -28,7 +28,7 @@ class Sealed:
     """
 
     def __init__(self, walker: Walker, eqn: Any, extras: list[Any], packed: Packed) -> None:
-        self.walker = walker.but(sealed=True, loops=())
+        self.walker = walker.but(in_custom_rule=True, loops=())
         self.params = eqn.params
         self.extras, self._packed = extras, packed
         self._seen = walker.seen.copy()
@@ -99,7 +99,7 @@ def _is_zero(node: Any) -> bool:
     return isinstance(node, jax.interpreters.ad.Zero)
 
 
-Changes = Callable[[Sealed, Any, list[Origin]], dict[str, Any]]
+Changes = Callable[[RuleScope, Any, list[Origin]], dict[str, Any]]
 
 
 def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
@@ -107,72 +107,72 @@ def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
 
     def rule(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
         extras, packed = pack([x.access for x in operands] if takes_accesses else [])
-        new = changes(Sealed(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
+        new = changes(RuleScope(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
 
     return rule
 
 
-def _custom_jvp(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_jvp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
     return {
-        "call_jaxpr": sealed.jaxpr(eqn.params["call_jaxpr"], origins),
-        "jvp_jaxpr_fun": sealed.thunk("jvp_jaxpr_fun", primals, tangents=True),
+        "call_jaxpr": scope.jaxpr(eqn.params["call_jaxpr"], origins),
+        "jvp_jaxpr_fun": scope.thunk("jvp_jaxpr_fun", primals, tangents=True),
     }
 
 
-def _custom_vjp(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vjp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
-    forward = compat.unwrapped(sealed.thunk("fwd_jaxpr_thunk", primals))
+    forward = compat.unwrapped(scope.thunk("fwd_jaxpr_thunk", primals))
     residuals: list[Origin] = []
 
     def fwd(*flags: Any) -> Any:
         jaxpr, consts = forward(*flags)
-        inputs = primals + [CONSTANT] * len(sealed.extras)
-        computed = iter(sealed.walker.origins.outputs(Program(jaxpr, consts), inputs))
+        inputs = primals + [CONSTANT] * len(scope.extras)
+        computed = iter(scope.walker.origins.outputs(Program(jaxpr, consts), inputs))
         forwarded = compat.forwarded_residuals(eqn)
         residuals[:] = [next(computed) if i is None else origins[i] for i in forwarded]
         return jaxpr, consts
 
     def bwd(*args: Any) -> Any:
-        result = sealed.call(compat.unwrapped(eqn.params["bwd"]), args, residuals)
-        return compat.with_zero_cotangents(result, sealed.extras) if sealed.extras else result
+        result = scope.call(compat.unwrapped(eqn.params["bwd"]), args, residuals)
+        return compat.with_zero_cotangents(result, scope.extras) if scope.extras else result
 
     return {
-        "call_jaxpr": sealed.jaxpr(eqn.params["call_jaxpr"], origins),
+        "call_jaxpr": scope.jaxpr(eqn.params["call_jaxpr"], origins),
         "fwd_jaxpr_thunk": compat.rewrapped(eqn.params["fwd_jaxpr_thunk"], fwd),
         "bwd": compat.rewrapped(eqn.params["bwd"], bwd),
     }
 
 
-def _remat_opt(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _remat_opt(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     return {
-        "fwd_jaxpr": sealed.jaxpr(eqn.params["fwd_jaxpr"], origins),
-        "fun_jaxpr_thunk": sealed.thunk("fun_jaxpr_thunk", origins[eqn.params["num_consts"] :]),
+        "fwd_jaxpr": scope.jaxpr(eqn.params["fwd_jaxpr"], origins),
+        "fun_jaxpr_thunk": scope.thunk("fun_jaxpr_thunk", origins[eqn.params["num_consts"] :]),
     }
 
 
-def _custom_vmap(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vmap(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     def rule(size: int, batched: Any, *args: Any) -> Any:
-        return sealed.call(functools.partial(eqn.params["rule"], size, batched), args, origins)
+        return scope.call(functools.partial(eqn.params["rule"], size, batched), args, origins)
 
-    return {"call": sealed.jaxpr(eqn.params["call"], origins), "rule": rule}
+    return {"call": scope.jaxpr(eqn.params["call"], origins), "rule": rule}
 
 
-def _linear_call(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _linear_call(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
     start = eqn.params["num_callee_consts"]
 
     def transpose() -> tuple[Any, Any]:
         jaxpr, consts = eqn.params["transpose_thunk"]()
         known = [CONSTANT] * len(consts) + origins[start : start + eqn.params["num_res"]]
-        return sealed.jaxpr(jaxpr, known), consts
+        return scope.jaxpr(jaxpr, known), consts
 
-    callee = sealed.jaxpr(eqn.params["callee"], origins)
+    callee = scope.jaxpr(eqn.params["callee"], origins)
     return {"callee": callee, "transpose_thunk": functools.cache(transpose)}
 
 
-def _plain(sealed: Sealed, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
-    return {"jaxpr": sealed.jaxpr(eqn.params["jaxpr"], origins)}
+def _plain(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+    return {"jaxpr": scope.jaxpr(eqn.params["jaxpr"], origins)}
 
 
 CUSTOM_RULES: dict[str, Rule] = {

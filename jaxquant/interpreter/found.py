@@ -48,7 +48,7 @@ class Found:
         flops: Operations in one run of it; None for an opaque call.
         loops: The scans around it, outermost first. Empty inside a call with custom rules.
         repeats: How often it runs: the product of the lengths of all scans around it.
-        sealed: Whether it is inside such a call, where a handler must close over no tracer.
+        in_custom_rule: Whether it is inside such a call, where a handler may close over no tracer.
         manual: Whether it is inside a shard_map.
         source: The user's file and line.
         obstacle: Why no `Multiply` can replace it, or None.
@@ -73,7 +73,7 @@ class Found:
     flops: int | None
     loops: tuple[Loop, ...]
     repeats: int
-    sealed: bool
+    in_custom_rule: bool
     manual: bool
     source: str
     obstacle: str | None

@@ -2,7 +2,7 @@
 
 That program may have loops that cannot be transposed, and differentiating it would not give the
 original's derivative. So a stand-in is differentiated and batched by the original's rules, and
-what those rules compute is interpreted again. Like a call with custom rules, it is sealed.
+what those rules compute is interpreted again. As in any custom rule, it may close over no tracer.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jaxquant.interpreter import compat
 from jaxquant.interpreter.access import Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.control import Walker
-from jaxquant.interpreter.custom import Sealed
+from jaxquant.interpreter.custom import RuleScope
 from jaxquant.interpreter.found import ENTERED, SUBSTITUTED, Substitute
 from jaxquant.interpreter.origins import Origin
 from jaxquant.interpreter.passing import pack
@@ -29,13 +29,13 @@ class Original:
     """An equation, and where the walk stood just before it."""
 
     eqn: Any
-    sealed: Sealed
+    scope: RuleScope
     origins: Sequence[Origin]
     answer: Substitute | None = None
 
     @classmethod
     def at(cls, walker: Walker, eqn: Any, origins: Sequence[Origin]) -> "Original":
-        return cls(eqn, Sealed(walker, eqn, *pack([])), origins)
+        return cls(eqn, RuleScope(walker, eqn, *pack([])), origins)
 
     def __repr__(self) -> str:
         return self.eqn.primitive.name
@@ -52,7 +52,7 @@ class Original:
         """Stands in with the primitive's own implementation, whose sites the handler gets."""
 
         def run(*args: Any) -> list[Any]:
-            results = self.sealed.walker.run(expansion, list(map(Value, args)), self.origins)
+            results = self.scope.walker.run(expansion, list(map(Value, args)), self.origins)
             return [x.array for x in results]
 
         return self._bind(entered_p, run, operands)
@@ -78,7 +78,7 @@ def _abstract_eval(*avals: Any, jaxpr: Any, original: Original) -> Any:
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, original: Original) -> Any:
     rule = original.rule(ad.primitive_jvps, "Differentiation")
-    results = original.sealed.call(rule, (list(primals), list(tangents)), original.origins)
+    results = original.scope.call(rule, (list(primals), list(tangents)), original.origins)
     return results if original.eqn.primitive.multiple_results else [[x] for x in results]
 
 
@@ -88,11 +88,11 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Any, original: Original) -> A
     known = [
         o for o, x in zip(original.origins, args, strict=True) if not ad.is_undefined_primal(x)
     ]
-    return original.sealed.call(lambda args, given: rule(given, *args), (args, given), known)
+    return original.scope.call(lambda args, given: rule(given, *args), (args, given), known)
 
 
 def _batch(args: Any, axes: Any, *, jaxpr: Any, original: Original) -> Any:
-    results = original.sealed.call(jax.vmap(original.native, tuple(axes)), args, original.origins)
+    results = original.scope.call(jax.vmap(original.native, tuple(axes)), args, original.origins)
     return results, [0] * len(results)
 
 

@@ -88,7 +88,7 @@ class Walker:
     scopes: tuple[str, ...] = ()
     loops: tuple[Loop, ...] = ()
     repeats: int = 1
-    sealed: bool = False
+    in_custom_rule: bool = False
     manual: bool = False
 
     def but(self, **changes: Any) -> "Walker":
@@ -243,7 +243,7 @@ class Walker:
             flops=flops,
             loops=self.loops,
             repeats=self.repeats,
-            sealed=self.sealed,
+            in_custom_rule=self.in_custom_rule,
             manual=self.manual,
             source=source_info_util.summarize(eqn.source_info),
             obstacle=obstacle,

@@ -133,7 +133,7 @@ def values(start: Start, latents: Latents) -> jax.Array:
     zero = {name: latents[name] - fixed[name] for name in latents}
     parameters = {name: x for name, x in fixed.items() if name != "codes"}
     q = dataclasses.replace(start.q, **_changes(start, parameters))  # type: ignore[arg-type]
-    (format, grid), (codes, other), shape = _plain(q), _codes(start, fixed), q.layout.stored
+    (format, grid), (codes, other), shape = _plain(q), _codes(start, fixed), q.layout.storage_shape
     decode = functools.partial(codec.decode, format=format, grid=grid, k=shape[-1])
 
     def spread(name: str) -> Any:

@@ -37,5 +37,5 @@ class Caches:
         return {
             name: SiteStatic(Static(grid_for_range(format, *choose(seen, format))))
             for (name, format), seen in self._seen.items()
-            if seen.peak
+            if seen.absmax
         }

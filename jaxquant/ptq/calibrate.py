@@ -44,7 +44,7 @@ class _Operand:
 
     def grid(self, choose: Callable[[Summary, Format], Range]) -> Grid | None:
         """None if it was always zero. A layer or block that was gets the range of all others."""
-        live = {layer: seen for layer, seen in self.seen.items() if seen.peak}
+        live = {layer: seen for layer, seen in self.seen.items() if seen.absmax}
         if not live:
             return None
         count = max(len(seen.low) for seen in live.values())
@@ -64,7 +64,7 @@ def _warn_of_underflow(
     for (name, _), operand in operands.items():
         for layer, seen in operand.seen.items() if not operand.format.outer else ():
             # The histogram is of all blocks together, so only the finest grid says anything sure.
-            block = np.argmin(np.maximum(-seen.low, seen.high)) if seen.peak else None
+            block = np.argmin(np.maximum(-seen.low, seen.high)) if seen.absmax else None
             if block is not None:
                 ends = np.clip([seen.low[block], seen.high[block]], *choose(seen, operand.format))
                 if (share := seen.underflow(operand.format, tuple(ends))) > 0.5:

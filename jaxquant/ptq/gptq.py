@@ -44,7 +44,9 @@ class _Gatherer:
 
     def __init__(self, weights: dict[int, Weight], parts: Sequence[Part]) -> None:
         self.weights, self.inputs = weights, dict[Part, Inputs]()
-        self.wanted = {leaf: np.zeros(weights[leaf].layout.stored[:-3], bool) for leaf, _ in parts}
+        self.wanted = {
+            leaf: np.zeros(weights[leaf].layout.storage_shape[:-3], bool) for leaf, _ in parts
+        }
         for leaf, index in parts:
             self.wanted[leaf][index] = True
 
@@ -99,7 +101,7 @@ def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) ->
     groups: list[list[Part]] = []
     used = math.inf
     for leaf, index in parts:
-        *_, batch, _, k = weights[leaf].layout.stored
+        *_, batch, _, k = weights[leaf].layout.storage_shape
         size = 4 * batch * k * k * _compensable(weights[leaf])
         if not groups or (used and used + size > memory):
             groups.append([])
@@ -166,13 +168,15 @@ def _prepare(
 
 def _unbalanced(plan: Plan, weight: Weight) -> bool:
     """Whether it is smoothed, and some part has no balance in the plan."""
-    statics = (weight.static(plan, index) for index in np.ndindex(*weight.layout.stored[:-3]))
+    statics = (
+        weight.static(plan, index) for index in np.ndindex(*weight.layout.storage_shape[:-3])
+    )
     return weight.precision.smooth and any(s is None or s.balance is None for s in statics)
 
 
 def _basis(plan: Plan, leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
     """The transforms of a weight, whose parts are `done` or have their balances in the plan."""
-    *stack, batch, _, k = weight.layout.stored
+    *stack, batch, _, k = weight.layout.storage_shape
 
     def factor(index: Index) -> Any:
         if (leaf, index) in done:
@@ -237,7 +241,7 @@ def gptq(
     stream = each_batch(batches)
     first = next(stream)
     weights = find_weights(fn, plan, params, *first)
-    parts = [(i, at) for i, w in weights.items() for at in np.ndindex(*w.layout.stored[:-3])]
+    parts = [(i, at) for i, w in weights.items() for at in np.ndindex(*w.layout.storage_shape[:-3])]
     unbalanced = any(_unbalanced(plan, weight) for weight in weights.values())
     if isinstance(batches, Iterator):
         batches = itertools.chain([first], stream)
@@ -289,7 +293,7 @@ def gptq(
                 finish(part, inputs)
     for leaf, weight in weights.items():
         whole = weight.assemble(
-            [done.pop((leaf, i)) for i in np.ndindex(*weight.layout.stored[:-3])]
+            [done.pop((leaf, i)) for i in np.ndindex(*weight.layout.storage_shape[:-3])]
         )
         sharding = shards.sharding_of(leaves[leaf])
         leaves[leaf] = (

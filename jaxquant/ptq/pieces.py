@@ -34,7 +34,7 @@ Box = tuple[int, ...]
 
 def prepare(weight: Weight, plan: Plan, leaf: Any) -> Prepared:
     """What stands for `leaf` at the sites that contract it."""
-    stack = weight.layout.stored[:-3]
+    stack = weight.layout.storage_shape[:-3]
     statics = {i: weight.static(plan, i) for i in itertools.product(*map(range, stack))}
     sharding = shards.sharding_of(leaf)
     if sharding is None and not isinstance(leaf, jax.core.Tracer):
@@ -63,7 +63,7 @@ def _cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
 
 def _whole(layout: Layout, parts: Any) -> Prepared:
     """What stands for the leaf, from all its parts. A batch axis with one entry is dropped."""
-    *stack, batch, rows, k = layout.stored
+    *stack, batch, rows, k = layout.storage_shape
     if batch == 1:
         parts = jax.tree.map(lambda x: x.squeeze(len(stack)), parts)
     stored = (*stack, *[batch] * (batch != 1), rows, k)
@@ -78,7 +78,7 @@ def _at_once(how: Any, sharding: Any, leaf: jax.Array, statics: Any) -> Prepared
         return scheme.prepare(_cast(part, casts), side, static)
 
     def whole(leaf: jax.Array, sharding: Any, statics: Any) -> Prepared:
-        parts, stack = shards.arranged(leaf, layout, sharding), layout.stored[:-3]
+        parts, stack = shards.arranged(leaf, layout, sharding), layout.storage_shape[:-3]
         if statics:
             each = [one(parts[index], static) for index, static in statics.items()]
             done = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *each)
@@ -107,7 +107,7 @@ def _extents(weight: Weight, statics: Sequence[Any]) -> Box:
         alone = not any(s.grid(weight.side) or np.ndim(s.balance) > 1 for s in given)
         balanced = all(static and static.balance is not None for static in statics)
         outer = _has_one_outer(format) and not (scheme.smooth or scheme.rotate)
-        outer &= weight.layout.stored[-3] == 1
+        outer &= weight.layout.storage_shape[-3] == 1
         by_batch = alone
         by_rows = alone and (outer or format.row_local) and (balanced or not scheme.smooth)
     cuts = {len(axes) - 3: by_batch, len(axes) - 2: by_rows, len(axes) - 1: False}
@@ -172,15 +172,17 @@ def _finite_peak(x: jax.Array) -> jax.Array:
 
 def _in_pieces(weight: Weight, leaf: Any, statics: dict[Box, Any]) -> Prepared:
     layout, side, scheme = weight.layout, weight.side, weight.scheme
-    extents, skip = _extents(weight, list(statics.values())), int(layout.stored[-3] == 1)
+    extents, skip = _extents(weight, list(statics.values())), int(layout.storage_shape[-3] == 1)
     cut = functools.partial(_cut, leaf, layout, weight.casts, extents)
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
 
     def outline(part: jax.Array) -> Prepared:
         one = scheme.prepare(part, side, statics[min(statics)])
-        return _whole(layout, jax.tree.map(lambda x: lax.broadcast(x, layout.stored[:-3]), one))
+        return _whole(
+            layout, jax.tree.map(lambda x: lax.broadcast(x, layout.storage_shape[:-3]), one)
+        )
 
-    shapes = jax.eval_shape(outline, jax.ShapeDtypeStruct(layout.stored[-3:], dtype))
+    shapes = jax.eval_shape(outline, jax.ShapeDtypeStruct(layout.storage_shape[-3:], dtype))
     arrays, tree = jax.tree.flatten(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
     for index, group in itertools.groupby(_boxes(layout, extents), lambda box: box[1][:-3]):
         boxes, static = list(group), statics[index]

@@ -93,7 +93,7 @@ class Summary:
         return float(self.low.min()), float(self.high.max())
 
     @property
-    def peak(self) -> float:
+    def absmax(self) -> float:
         return max(map(abs, self.extremes)) if self.low.size else 0.0
 
     def percentile(self, percent: float) -> Range:
@@ -114,7 +114,7 @@ class Summary:
 
     def least_squares(self, format: Format) -> Range:
         """The range with the least squared error, of rounding and clipping together."""
-        (low, high), peak = self.extremes, self.peak
+        (low, high), peak = self.extremes, self.absmax
         bins = (int(np.float32(peak).view(np.uint32)) >> 16) - np.arange(_WINDOW)
         middles = (_edges(bins) + _edges(bins + 1)) / 2
         values = np.clip(np.concatenate([middles, -middles]), low, high)

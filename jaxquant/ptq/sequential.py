@@ -98,7 +98,9 @@ class Sweep:
             for side in (0, 1):
                 if (access := product.weight_access(side)) and access.leaf in self._wanted:
                     products[access.leaf] += found.repeats
-                    if not (found.sealed or found.manual or any(map(jnp.ndim, access.indices))):
+                    if not (
+                        found.in_custom_rule or found.manual or any(map(jnp.ndim, access.indices))
+                    ):
                         seen = masks.without_padding(found, product) if masked else product
                         x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
                         tap_p.bind(x, *access.indices, label=access.leaf)
@@ -148,7 +150,7 @@ class Sweep:
         if entry is not None:
             floats, lead = entry_of(floats, entry), (entry,)
             layout = layer_layout(layout, 3) or layout
-        for index in np.ndindex(*layout.stored[:-3]):
+        for index in np.ndindex(*layout.storage_shape[:-3]):
             if (part := done.get((leaf, lead + index))) is not None:
                 floats = _with_part(layout, floats, index, part)
         return floats

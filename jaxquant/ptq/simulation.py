@@ -119,7 +119,7 @@ def simulating(
             if format and not found.weights[other]:
                 basis = bases[access.leaf]
                 if basis.balance is not None:
-                    *lead, _, k = access.layout.stored
+                    *lead, _, k = access.layout.storage_shape
                     own = jnp.asarray(basis.balance).reshape(*lead, 1, k)[access.indices]
                     basis = basis._replace(balance=own.reshape(-1, 1, k))
                 x = _rounded(product, other, format, basis, static_at(plan, found) or Static())

@@ -69,7 +69,7 @@ class Weight:
     def parts(self, leaf: Any) -> Iterator[tuple[Index, jax.Array]]:
         """Each part of the leaf, as (batch, rows, K), with the values that its product sees."""
         stack = self.layout.arrange(leaf)
-        for index in itertools.product(*map(range, self.layout.stored[:-3])):
+        for index in itertools.product(*map(range, self.layout.storage_shape[:-3])):
             part = jnp.asarray(stack[index])
             dtype = part.dtype
             for cast in self.casts:
@@ -94,14 +94,14 @@ class Weight:
 
     def assemble(self, parts: Sequence[Prepared]) -> Prepared:
         """Joins the prepared parts, in the order of `parts`, into what stands for the leaf."""
-        *stack, batch, rows, k = self.layout.stored
+        *stack, batch, rows, k = self.layout.storage_shape
         plain = [part.regroup((rows, k)) for part in parts] if batch == 1 else [None]
         chosen: Any = parts if None in plain else plain
 
         def stacked(*arrays: jax.Array) -> jax.Array:
             return jnp.stack(arrays).reshape(*stack, *arrays[0].shape) if stack else arrays[0]
 
-        layout = self.layout.reshape((*stack, *chosen[0].layout.stored))
+        layout = self.layout.reshape((*stack, *chosen[0].layout.storage_shape))
         return dataclasses.replace(jax.tree.map(stacked, *chosen), layout=layout)
 
 
@@ -145,7 +145,7 @@ def find_weights(
             native.update({source.leaf: reason} if source else {})
         elif access is None or recipe.adapted or (value.terms and not scheme.rounds):
             computed.update({found.name: found.keys[side]} if found.keys[side] else {})
-        elif 0 not in access.layout.stored:
+        elif 0 not in access.layout.storage_shape:
             walked = [[i for i, x in enumerate(access.indices) if x is at] for at in found.layer]
             picks = tuple(i if isinstance(i, int) else None for i in access.indices)
             use = Use(found.name, picks, tuple(axes[0] if axes else None for axes in walked))

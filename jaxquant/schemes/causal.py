@@ -135,7 +135,7 @@ class FoldedScheme(QuantizedScheme):
     ) -> tuple[Format, jax.Array, Grid]:
         """The values' unpacked codes as (batch..., positions..., columns), and their grid."""
         if isinstance(values, QArray):
-            stored, arrays = values.layout.stored, {}
+            stored, arrays = values.layout.storage_shape, {}
             for name, block in values.format.blocks.items():
                 x = blocks.expand(getattr(values, name), (*block[:-1], 1), stored)
                 arrays[name] = jnp.broadcast_to(x, (*stored[:-1], x.shape[-1]))

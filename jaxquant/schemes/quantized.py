@@ -118,7 +118,7 @@ class QuantizedScheme(QuantizedSpec):
                     factors[side], factors[1 - side] = x.balance, transforms.reciprocal(x.balance)
             if factors[0] is None:
                 if balance is None:
-                    balance = transforms.balance_for(*_peaks(c, operands))
+                    balance = transforms.balance_for(*_column_absmax(c, operands))
                 factors = [transforms.factor_of(balance, side) for side in (0, 1)]
         for side, (x, factor) in enumerate(zip(operands, factors, strict=True)):
             if not isinstance(x, QArray):
@@ -226,7 +226,7 @@ def _blocked(format: Format) -> bool:
     return any(block[-1] for block in format.blocks.values())
 
 
-def _peaks(c: Contraction, operands: Sequence[Any]) -> list[jax.Array]:
+def _column_absmax(c: Contraction, operands: Sequence[Any]) -> list[jax.Array]:
     """Each side's largest magnitudes along K, as (batch, 1, K)."""
     peaks = (transforms.column_peaks(x, c.free(side)) for side, x in enumerate(operands))
     return [c.matrix(x, side) for side, x in enumerate(peaks)]

@@ -127,7 +127,7 @@ def weight_in(model):
 def test_we_read_the_qdq_models_of_onnx_runtime(tmp_path, options):
     quantization.quantize_static(matmul(), tmp_path / "q.onnx", Batches(), **options)
     weights = interchange.read(tmp_path / "q.onnx")
-    assert list(weights) == ["w"] and weights["w"].layout.stored == (5, 72)
+    assert list(weights) == ["w"] and weights["w"].layout.storage_shape == (5, 72)
     assert_array_equal(weights["w"], weight_in(onnx.load(tmp_path / "q.onnx")))
 
 

@@ -136,6 +136,6 @@ def test_parameters_follow_their_entries_through_any_layout(data, shape):
         return part.values[tuple(index)]
 
     moved = _moved(part, layout, to_stored=True)
-    expected = each(part, shape).transpose(order).reshape(layout.stored)
-    assert_array_equal(each(moved, layout.stored), expected)
+    expected = each(part, shape).transpose(order).reshape(layout.storage_shape)
+    assert_array_equal(each(moved, layout.storage_shape), expected)
     assert_array_equal(each(_moved(moved, layout, to_stored=False), shape), each(part, shape))

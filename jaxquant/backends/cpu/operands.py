@@ -42,7 +42,7 @@ def _decoded(isa: Isa, block: int | None, k: int, padded: int) -> Values:
     return values | dict.fromkeys(("scales", "offsets"), Scratch(size * isa.lanes))
 
 
-def stored(
+def from_codes(
     isa: Isa, x: Quantized, k: int, padded: int, phases: int, *rest: Any
 ) -> tuple[Matrix, Values]:
     """Codes in memory, with the other fields of `Matrix` in `rest`."""

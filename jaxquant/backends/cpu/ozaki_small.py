@@ -69,7 +69,7 @@ def _entries(f: Function, dtype: np.dtype, row: Value, term: Value) -> list[tupl
     return [(at.load(_word(dtype), f.lanes),) for at in _floats(f, dtype, row, term)]
 
 
-def _peak(f: Function, dtype: np.dtype, row: Value) -> Value:
+def _absmax(f: Function, dtype: np.dtype, row: Value) -> Value:
     bits = np.dtype(f"i{_word(dtype).itemsize}")
     peak = f.variable(f.constant(0, bits, f.lanes))
     for term in f.loop(f.size("padded"), f.lanes):
@@ -111,7 +111,7 @@ def _sizes_at(f: Function, row: Value, term: Value) -> Pointer:
 def _split(f: Function, recipe: Recipe, dtype: np.dtype, row: Value) -> Any:
     """Writes a row's limbs and magnitudes, and returns its scale, exponent and bounds."""
     lanes, padded, parts = f.lanes, f.size("padded"), _parts(dtype)
-    peak, squares = _peak(f, dtype, row), f.variable(f.constant(0, I32, lanes))
+    peak, squares = _absmax(f, dtype, row), f.variable(f.constant(0, I32, lanes))
     scale = traced(rows.peak_scale, peak, recipe=recipe)
     for term in f.loop(padded, lanes):
         (square,) = traced(rows.square_terms, _entries(f, dtype, row, term), scale, recipe=recipe)
@@ -215,7 +215,7 @@ def _balance(f: Function, recipe: Recipe, dtype: np.dtype) -> None:
     for term in f.loop(2 * padded, lanes):
         levels(0, term).store(f.constant(-FAR, I32, lanes))
     for row in f.loop(m + f.size("n")):
-        peak = _peak(f, dtype, row)
+        peak = _absmax(f, dtype, row)
         for term in f.loop(padded, lanes):
             at = levels((row >= m).cast(I64), term)
             at.store(

@@ -124,7 +124,7 @@ def _by_columns(arithmetic: Arithmetic, x: Rows | Quantized, w: Quantized) -> bo
 
 def _rows(isa: Isa, x: Rows | Quantized, k: int, padded: int, *rest: Any) -> tuple[Any, Values]:
     if isinstance(x, Quantized):
-        return operands.stored(isa, x, k, padded, 1, *rest)
+        return operands.from_codes(isa, x, k, padded, 1, *rest)
     matrix, values = (
         operands.fresh(isa, x.rounding, x.outside, k, padded, *rest) if x.rounding else (None, {})
     )
@@ -152,7 +152,7 @@ def multiply(
     real = F64 if is_wide([w.params, x.params if isinstance(x, Quantized) else None]) else F32
     w_rest, x_rest = ((block, arithmetic.integer, real) for block in arithmetic.blocks)
 
-    weight, values = operands.stored(isa, w, k, padded, phases, *w_rest)
+    weight, values = operands.from_codes(isa, w, k, padded, phases, *w_rest)
     rows, own = _rows(isa, x, k, padded, *x_rest)
     values |= {f"x.{name}": value for name, value in own.items()}
     values |= {"m": m, "k": k, "padded": padded, "index": index, "entries": len(w.codes)}

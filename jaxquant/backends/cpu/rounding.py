@@ -83,14 +83,14 @@ def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
     block = block if block and block < shape[-1] else None
     if block and block % _SHORTEST_BLOCK:
         return Declined(f"blocks of {block} are no multiple of {_SHORTEST_BLOCK}")
-    types = [(name, np.dtype(_stored(format, name, given))) for name in format.blocks]
+    types = [(name, np.dtype(_storage_type(format, name, given))) for name in format.blocks]
     if any(dtype == jnp.float64 for _, dtype in types):
         return Declined("its static scales are float64")
     parts = (tuple(t for t in types if (t[0] in outside) == which) for which in (True, False))
     return Rounding(format, block, *parts)
 
 
-def _stored(format: Format, name: str, given: dict[str, Any]) -> Any:
+def _storage_type(format: Format, name: str, given: dict[str, Any]) -> Any:
     assert format.scale is not None
     if isinstance(given.get(name), jax.Array) and given[name].dtype == jnp.float64:
         return jnp.float64

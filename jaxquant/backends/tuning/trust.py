@@ -79,14 +79,14 @@ def _first_check(backend: Backend, case: Case, target: Target) -> Record:
         records.write(path, record := Record("a process ended while it was checking them"))
         return record
     with records.marked(path):
-        record = Record(_apart(device, lambda: trials.check(case, backend, target)))
+        record = Record(_in_thread(device, lambda: trials.check(case, backend, target)))
         # Other work may have filled the device, which says nothing of the kernel in a later run.
         if "RESOURCE_EXHAUSTED" not in (record.fault or "") and records.read(path) is None:
             records.write(path, record)
     return record
 
 
-def _apart(device: Any, check: Callable[[], str | None]) -> str | None:
+def _in_thread(device: Any, check: Callable[[], str | None]) -> str | None:
     """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
     fault: concurrent.futures.Future[str | None] = concurrent.futures.Future()
 

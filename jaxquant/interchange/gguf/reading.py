@@ -19,7 +19,7 @@ from jaxquant.interchange.checkpoint import (
     blaming,
     check_downloaded,
     matrix_layout,
-    stored,
+    packed_array,
 )
 from jaxquant.interchange.gguf.metadata import value_of
 from jaxquant.interchange.gguf.package import import_gguf
@@ -98,7 +98,7 @@ def _quantized(file: OpenFile, start: int, kind: Type, shape: tuple[int, ...]) -
         return kind.decode(file.read(start + part.start * kind.size, np.uint8, (count, kind.size)))
 
     arrays = bits.by_rows(convert, math.prod(shape) // kind.length, kind.length)
-    return stored(kind.format, matrix_layout(shape), np.float32, **arrays)
+    return packed_array(kind.format, matrix_layout(shape), np.float32, **arrays)
 
 
 def _entry(path: Path, file: OpenFile, tensor: Any) -> Entry:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxquant.formats import Format, Grid, QArray, blocks
 from jaxquant.formats.format import Block
 from jaxquant.formats.layout import Layout
-from jaxquant.interchange.checkpoint import Entry, stored
+from jaxquant.interchange.checkpoint import Entry, packed_array
 from jaxquant.interchange.hf.shards import Shards
 
 Shape = tuple[int, ...]
@@ -94,8 +94,10 @@ class Weight:
             parts = arrays()
             if scale and not scale.signed and (parts["scale"].astype(np.float32) < 0).any():
                 signed = dataclasses.replace(scale, rule="signed")
-                return stored(dataclasses.replace(format, scale=signed), layout, dtype, **parts)
-            return stored(format, layout, dtype, **parts)
+                return packed_array(
+                    dataclasses.replace(format, scale=signed), layout, dtype, **parts
+                )
+            return packed_array(format, layout, dtype, **parts)
 
         return Entry(self.file, layout.shape, dtype, format, self.nbytes, load)
 

@@ -71,7 +71,7 @@ class Graph:
         operators: How to compute further operators on constants, from this and their node.
 
     Attributes:
-        stored: The tensors that the file holds, by name.
+        tensors: Those that the file holds, by name.
         fixed: The names of all values that no input of the model affects.
         used: The stored tensors that have been read.
     """
@@ -97,9 +97,9 @@ class Graph:
                 self.fixed.update(filter(None, node.output))
             if node.op_type == "Constant":
                 named += [(node.output[0], t) for t in map(self._literal, node.attribute) if t]
-        self.stored = dict(named)
+        self.tensors = dict(named)
         # Sibling subgraphs, such as the branches of an If, may give one name to two tensors.
-        self._twice = {n for n, t in named if t is not self.stored[n] and t != self.stored[n]}
+        self._twice = {n for n, t in named if t is not self.tensors[n] and t != self.tensors[n]}
 
     def _literal(self, a: Any) -> Any:
         if a.name not in _LITERALS:
@@ -111,7 +111,7 @@ class Graph:
         """The stored tensor that a value is a cast, a rearrangement or a rounding of, or itself."""
         for _ in range(_MAX_CHAIN):
             maker = self.makers.get(name)
-            if name in self.stored or not (maker and self._folds(maker)):
+            if name in self.tensors or not (maker and self._folds(maker)):
                 break
             name = input_of(maker, 0)
         return name
@@ -121,7 +121,7 @@ class Graph:
 
     def array(self, name: str, field: str) -> np.ndarray:
         """The value of a constant. Messages call it the `field` of the tensor that is read."""
-        if name in self.stored:
+        if name in self.tensors:
             return self._read(name, field)
         maker = self.makers.get(name)
         if name not in self.fixed or maker is None:
@@ -158,7 +158,7 @@ class Graph:
         if name in self._twice:
             raise ValueError(f"its {field!r} ({name!r}) differs between subgraphs. Rename one.")
         self.used.add(name)
-        tensor = self.stored[name]
+        tensor = self.tensors[name]
         if self._onnx.external_data_helper.uses_external_data(tensor):
             tensor = self._fetched(tensor, field)
         try:

@@ -161,7 +161,7 @@ def _factors(graph: Graph, node: Any) -> Iterator[list[str]]:
 
 def _later_scale(graph: Graph, node: Any, name: str) -> np.ndarray:
     """MatMulInteger and ConvInteger take no scale: a Mul applies it, with the activation's."""
-    if f"{name}_scale" in graph.stored:
+    if f"{name}_scale" in graph.tensors:
         return _numbers(graph, f"{name}_scale", "scale")
     maker, theirs = graph.makers.get(input_of(node, 0)), ""
     if maker and maker.op_type == "QuantizeLinear" and input_of(maker, 1) in graph.fixed:

@@ -47,7 +47,7 @@ def _is_direct(graph: Graph, node: Any, name: str) -> bool:
     maker = graph.makers.get(name)
     if maker and (maker.op_type, node.op_type) == ("QuantizeLinear", "DequantizeLinear"):
         name = input_of(maker, 0)
-    return name in graph.stored
+    return name in graph.tensors
 
 
 def _tensor(graph: Graph, node: Any, stored: str, contract: Axes) -> QArray:
@@ -64,7 +64,7 @@ def _unread(graph: Graph) -> list[str]:
     small = {dtype for dtype in affine.ELEMENTS if dtype.itemsize == 1}
     return [
         name
-        for name, t in graph.stored.items()
+        for name, t in graph.tensors.items()
         if name not in graph.used
         and len(t.dims) > 1
         and math.prod(t.dims) > 1

@@ -47,7 +47,7 @@ def _own_layout(product: Product, side: int) -> Layout | None:
     whole, depth = access.layout, len(access.indices)
     if whole.axes[:depth] != Layout.identity(whole.shape).axes[:depth]:
         return None
-    batch, rows, k = whole.stored[depth:]
+    batch, rows, k = whole.storage_shape[depth:]
     return Layout(whole.shape[depth:], whole.axes[depth:]).reshape((batch * rows, k))
 
 

@@ -39,7 +39,7 @@ def _activation(p: QuantizeParams) -> tuple[Format, Grid]:
     if p.scales.size != 1 or p.block_scales is not None:
         raise ValueError(f"it has {p.scales.size} scales, but a static activation takes one.")
     whole = dataclasses.replace(p, block_size=None, scales=p.scales.ravel()).resolve((1, 1))
-    format, grid = tensor_of(whole, (1, 1)).stored(Layout.identity((1, 1)))
+    format, grid = tensor_of(whole, (1, 1)).in_layout(Layout.identity((1, 1)))
     assert format.scale is not None
     # One static scale serves every row, and the fast paths know formats with a scale to a row.
     offset = format.offset and Offset(format.offset.dtype)

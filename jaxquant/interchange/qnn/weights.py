@@ -62,13 +62,13 @@ def _fits(
 
 def _grid(p: QuantizeParams, layout: Layout, shape: tuple[int, ...]) -> tuple[Format, Grid]:
     """Resolved parameters as those of (batch, rows, K)."""
-    format, grid = tensor_of(p, layout.shape).stored(layout)
+    format, grid = tensor_of(p, layout.shape).in_layout(layout)
     batch, rows = shape[:2]
     arrays = {}
     for name, values in grid.arrays().items():
         if len(values) > 1 and batch > 1 and rows % (format.blocks[name][0] or 1):
             raise ValueError(f"its blocks cross the {batch} groups of the weight.")
-        needed = counts((batch, rows, layout.stored[-1]), format.blocks[name])
+        needed = counts((batch, rows, layout.storage_shape[-1]), format.blocks[name])
         arrays[name] = values.reshape(needed) if len(values) > 1 else values[None]
     return format, Grid(**arrays)
 

@@ -43,7 +43,7 @@ def quantize(
     height = grid.share(rows, round_up(max(_BLOCK_ENTRIES // size, 1), unit), unit)
     run = LANES * largest_divisor(size // LANES, _RUN_ENTRIES // height // LANES)
 
-    def stored(row: Any, term: Any) -> tuple[Any, Any]:
+    def in_axis_order(row: Any, term: Any) -> tuple[Any, Any]:
         return (term, row) if by_columns else (row, term)
 
     def turn(array: jax.Array) -> jax.Array:
@@ -51,7 +51,7 @@ def quantize(
 
     def body(source: Any, codes: Any, largest: Any) -> None:
         def window(i: Any) -> tuple[Any, Any]:
-            return stored(slice(None), pl.ds(pl.multiple_of(i * run, run), run))
+            return in_axis_order(slice(None), pl.ds(pl.multiple_of(i * run, run), run))
 
         def raise_top(i: Any, top: jax.Array) -> jax.Array:
             # Magnitudes order as their bits do, with NaN on top.
@@ -67,8 +67,10 @@ def quantize(
         loop(size // run, write)
 
     def output(terms: int, kind: DTypeLike) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
-        block = pl.BlockSpec((None, *stored(height, terms)), lambda b, i: (b, *stored(i, 0)))
-        return jax.ShapeDtypeStruct((batch, *stored(rows, terms)), kind), block
+        block = pl.BlockSpec(
+            (None, *in_axis_order(height, terms)), lambda b, i: (b, *in_axis_order(i, 0))
+        )
+        return jax.ShapeDtypeStruct((batch, *in_axis_order(rows, terms)), kind), block
 
     outputs = [output(size, dtype), output(1, jnp.float32)]
     inputs = [(turn(pad_to(x, size)), outputs[0][1])]
