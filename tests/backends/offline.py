@@ -18,14 +18,22 @@ GPUS = {
     "B200": ("NVIDIA B200", (10, 0), 232448, 148),
     "5090": ("NVIDIA GeForce RTX 5090", (12, 0), 101376, 170),
 }
+# What XLA weighs when it decides to fuse: GB/s of memory, GHz, and float32 units a multiprocessor.
+_RATES = {
+    "A100": (2039, 1.41, 64),
+    "L4": (300, 2.04, 128),
+    "H100": (3352, 1.98, 128),
+    "B200": (8000, 1.965, 128),
+    "5090": (1792, 2.41, 128),
+}
 # The rest is an H100's for all.
 _GPU = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
   shared_memory_per_block_optin: {shared} shared_memory_per_core: {per_core}
-  threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: 128
+  threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: {units}
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+  memory_bandwidth: {bandwidth}000000000 l2_cache_size: 52428800 clock_rate_ghz: {clock}
   device_memory_size: 84978434048 registers_per_core_limit: 65536 registers_per_block_limit: 65536
   cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
 }}
@@ -40,6 +48,7 @@ def gpu_devices(model):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.skip("needs JAX's CUDA plugin")
     name, (major, minor), shared, cores = GPUS[model]
+    bandwidth, clock, units = _RATES[model]
     features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     config = _GPU.format(per_core=shared + 1024, **locals())
     return topologies.get_topology_desc(

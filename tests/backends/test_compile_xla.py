@@ -37,11 +37,13 @@ SPECS = {
     "w=int4/128,a=int8": "bf16",
     "w=mxfp4": "bf16",
     "w=nf4": "bf16",
+    "w=nl3": "bf16",
     "w=q4_k": "bf16",
     "w=vq": "bf16",
 }
-# Their decoding is the longest, and so the first that XLA would not fuse.
-COSTLY = {"mxfp6", "nvfp4", "w=int3/64", "w=nf4"}
+# Their decoding is the longest, and so the first that XLA would not fuse. It is least willing on a
+# B200, which has the fastest memory.
+COSTLY = {"mxfp6", "mxfp4", "nvfp4", "w=int3/64", "w=nf4", "w=nl3", "w=q4_k", "w=vq"}
 NATIVE = {"mxfp8": "f8e4m3fn", "mxfp4": "f4e2m1fn", "nvfp4": "f4e2m1fn"}
 
 
@@ -77,18 +79,16 @@ def sums_in_float32(line):
 
 @pytest.mark.parametrize(
     ("gpu", "spec", "rows"),
-    [
-        (*case, 16 if case[1] in COSTLY else (1, 3, 16)[i % 3])
-        for i, case in enumerate(cases(1, {"w=fp8", "w=int8"}))
-    ],
+    sorted(
+        {(*case, (1, 3, 16)[i % 3]) for i, case in enumerate(cases(1, {"w=fp8", "w=int8"}))}
+        | {("B200", spec, 16) for spec in COSTLY}
+    ),
 )
-def test_few_rows_write_no_float_copy_of_the_weight(request, gpu, spec, rows):
-    if spec == "mxfp6":
-        reason = "XLA leaves one of its four phases out of the fusion"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_few_rows_write_no_float_copy_of_the_weight(gpu, spec, rows):
     program = compiled(gpu, spec, *arguments(spec, rows, K, N))
-    # XLA unpacks the indices of vectors into bytes, one for every two weights.
-    allowed = 0.55 if spec == "w=vq" else 0.15
+    # Bytes a weight that XLA may write: a float32 scale for each 32, and a little for the rows.
+    # Then vectors' indices as bytes; an offset for each 32; one of the three bytes of eight codes.
+    allowed = 0.15 + {"w=vq": 0.4, "w=q4_k": 4 / 32, "w=nl3": 1 / 8}.get(spec, 0)
     assert program.memory_analysis().temp_size_in_bytes < allowed * K * N
     assert " while(" not in program.as_text()
     assert not any("f8" in types for types, _ in products(program.as_text()))

@@ -36,6 +36,8 @@ def product(monkeypatch, target, spec, x, w):
         (A100, "w=uint4/32", 3, 101),
         pytest.param(A100, "nvfp4", 40, 128, marks=slow),
         (TPU, "w=int4/32,a=int8", 2, 96),
+        pytest.param(A100, "w=mxfp6", 11, 96, marks=slow),
+        pytest.param(A100, "w=vq(2;4;8x32;s8)", 5, 64, marks=slow),
         pytest.param(MI300, "fp8", 40, 72, marks=slow),
         pytest.param(A100, "fp8", 40, 72, marks=slow),
         pytest.param(A100, "w=fp8", 2, 72, marks=slow),

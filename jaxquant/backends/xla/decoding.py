@@ -27,19 +27,24 @@ def unpack_on_cpu(packed: jax.Array, bits: int, count: int, signed: bool = False
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * len(each))[..., :count]
 
 
-def phases(packed: jax.Array, bits: int, signed: bool = False) -> list[jax.Array]:
+def aliased(codes: jax.Array, alias: int) -> jax.Array:
+    """The same codes, which XLA takes for others under each `alias`. LLVM sees through it."""
+    return codes ^ alias ^ alias if alias else codes
+
+
+def phases(packed: jax.Array, bits: int, signed: bool = False, alias: int = 0) -> list[jax.Array]:
     """The codes of whole groups of bytes, as int32: the first of each group, the second, ...
 
     >>> [phase.tolist() for phase in phases(jnp.array([225, 7], jnp.uint8), 4, signed=True)]
     [[1, 7], [-2, 0]]
     """
     if bits in (8, 16, 32):
-        return [packed]
+        return [aliased(packed, alias)]
     if bits == 4 and signed:  # Read as signed, a byte gives its high nibble in one shift.
-        pairs = lax.bitcast_convert_type(packed, jnp.int8).astype(jnp.int32)
+        pairs = lax.bitcast_convert_type(aliased(packed, alias), jnp.int8).astype(jnp.int32)
         return [(pairs << 28) >> 28, pairs >> 4]
     width = math.lcm(bits, 8) // 8
-    columns = [packed[..., i::width].astype(jnp.int32) for i in range(width)]
+    columns = [aliased(packed[..., i::width], alias).astype(jnp.int32) for i in range(width)]
     result = []
     for start in range(0, 8 * width, bits):
         word = columns[start // 8] >> start % 8

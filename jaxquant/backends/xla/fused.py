@@ -7,6 +7,7 @@ holds several codes, they are multiplied by *phase*, as in `streaming`, and neve
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,8 @@ from jax.typing import DTypeLike
 
 from jaxquant.backends.base import Target
 from jaxquant.backends.int8_form import Rounded, block_length
-from jaxquant.backends.xla.decoding import decode_through_float16, phases
-from jaxquant.backends.xla.streaming import Decode, add_each
+from jaxquant.backends.xla.decoding import aliased, decode_through_float16, phases
+from jaxquant.backends.xla.streaming import add_each
 from jaxquant.backends.xla.tiles import materialize, matrix_dot
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Vectors, blocks, codec, packing, scales
@@ -28,6 +29,8 @@ MOST_ROWS = 16
 _ROWS_AT_ONCE, _SUMS_AT_ONCE = 4, 32
 # The products with decoded integers that XLA still fuses. Other codes take longer to decode.
 _MOST_TERMS = 64
+
+Decode = Callable[..., list[jax.Array]]
 
 
 def block_scales(x: Rounded, length: int | None) -> jax.Array:
@@ -44,12 +47,18 @@ def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Arr
     element, length = format.element, block_length(format, k, "floats")
     count = 8 // math.gcd(format.bits, 8)
     if isinstance(element, Vectors) or (length or 0) % count:
-        return [codec.decode(x.codes, format, x.grid, k)], lambda values: [values]
+
+        def decode_whole(codes: jax.Array, alias: int = 0) -> list[jax.Array]:
+            values = codec.decode(aliased(codes, alias).reshape(x.codes.shape), format, x.grid, k)
+            return [values.reshape(*codes.shape[:2], -1)]
+
+        return [x.codes], decode_whole
     packed = packing.pack(x.codes, format.bits) if x.packed is None else x.packed
     packed = blocks.pad_last(packed, packing.packed_length(count, format.bits))
+    signed = jnp.issubdtype(element.dtype, jnp.signedinteger)
 
-    def decode(packed: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        each = phases(packed, format.bits, jnp.issubdtype(element.dtype, jnp.signedinteger))
+    def decode(packed: jax.Array, *own: jax.Array, alias: int = 0) -> list[jax.Array]:
+        each = phases(packed, format.bits, signed, alias)
         block = (1, length and length // count)
         own = scales.read(own[0]), *own[1:]
         scale, *offset = (blocks.expand(p.astype(total), block, each[0].shape) for p in own)
@@ -109,17 +118,35 @@ def _reduce(
 ) -> jax.Array:
     """(phases, batch, M, any) by the weight, in at most `most` sums that advance together."""
     m, n, terms = x.shape[2], arrays[0].shape[1], []
-    # Cutting up values that are decoded already would make XLA write them out.
+    # Codes that come without their scales cannot be cut up.
     whole = target.partitioned or len(arrays) == 1
     room = min(most, _SUMS_AT_ONCE) // m
     parts = 1 if whole else math.gcd(n, _ROWS_AT_ONCE, 1 << room.bit_length() - 1)
     for part in zip(*(jnp.split(a, parts, 1) for a in arrays), strict=True):
-        planes = list(enumerate(decode(*part)))
-        for row in range(m):
-            terms.append(functools.reduce(jnp.add, (w * x[i, :, row, None] for i, w in planes)))
-    zero = jnp.zeros((), terms[0].dtype)
+        for first in range(0, m, 2):
+            # XLA reckons that each operand of a reduction decodes a shared weight anew, and writes
+            # the weight out where that seems cheaper. So no two operands seem to share it.
+            planes = list(enumerate(decode(*part, alias=first)))
+            pair = (
+                functools.reduce(jnp.add, (w * x[i, :, row, None] for i, w in planes))
+                for row in range(first, min(first + 2, m))
+            )
+            terms.append(tuple(pair))
     if target.partitioned:  # Devices add up plain sums, but gather those of a joint reduction.
-        sums = [term.sum(2, zero.dtype) for term in terms]
+        sums = [term.sum(2, term.dtype) for pair in terms for term in pair]
     else:
-        sums = lax.reduce(terms, [zero] * len(terms), add_each, (2,))
+        sums = _joint_sums(terms)
     return jnp.concatenate([jnp.stack(sums[i * m : (i + 1) * m], 1) for i in range(parts)], 2)
+
+
+def _joint_sums(pairs: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+    """The sum of each term over its last axis, in one reduction.
+
+    Two floats go as one complex number, so that they are one operand and can share an alias.
+    """
+    operands = []
+    for pair in pairs:
+        floats = len(pair) == 2 and pair[0].dtype == jnp.float32
+        operands += [lax.complex(*pair)] if floats else list(pair)
+    sums = lax.reduce(operands, [jnp.zeros((), x.dtype) for x in operands], add_each, (2,))
+    return [part for z in sums for part in ((z.real, z.imag) if jnp.iscomplexobj(z) else (z,))]

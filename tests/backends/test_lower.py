@@ -1,4 +1,4 @@
-"""What lowering alone shows of TPUs. It needs no libtpu, and so cannot show what that compiles."""
+"""What lowering alone shows of TPUs and AMD's GPUs: what their compilers are given."""
 
 import re
 
@@ -14,21 +14,39 @@ from tests.backends.test_compile_xla import SPECS
 pytestmark = pytest.mark.compile
 
 KINDS = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"]
+PRODUCT = r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)"
 
 
 def lowered(kind, model, *shapes):
-    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, "tpu"))
+    platform = "tpu" if kind in KINDS else "rocm"
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.jit(model).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
+        return jax.jit(model).trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(("i", "spec"), list(enumerate(SPECS)))
 def test_xla_is_given_one_narrow_product(i, spec):
     model = jq.with_precision(spec, backend="xla")(dense)
     program = lowered(KINDS[i % len(KINDS)], model, *arguments(spec, 2048, 8192, 4096))
-    [types] = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", program)
+    [types] = re.findall(PRODUCT, program)
     own = {"s8": "i8", "f8e4m3fn": "f8E4M3FN"}.get(SPECS[spec], "bf16")
     assert set(types) == {"f8E5M2" if spec == "fp8_e5m2" else own}
+    assert "stablehlo.while" not in program
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "operands"),
+    [
+        ("MI250X", "fp8", "bf16"),
+        ("MI300X", "fp8", "f8E4M3FNUZ"),
+        ("MI355X", "fp8", "f8E4M3FN"),
+        *(("MI300X", s, {"s8": "i8"}.get(own, own)) for s, own in SPECS.items() if s != "fp8"),
+    ],
+)
+def test_amd_is_given_one_narrow_product(kind, spec, operands):
+    model = jq.with_precision(spec)(dense)
+    program = lowered(f"AMD Instinct {kind}", model, *arguments(spec, 2048, 8192, 4096))
+    assert re.findall(PRODUCT, program) == [(operands, operands)]
     assert "stablehlo.while" not in program
 
 
