@@ -21,11 +21,12 @@ from jaxquant.interchange import gguf, hf, onnx, qnn
 from jaxquant.interchange.checkpoint import Checkpoint
 from jaxquant.interchange.hf import shards
 from jaxquant.interchange.qnn.encodings import span
-from jaxquant.interchange.qnn.records import is_json_object
 from jaxquant.interpreter.leaves import key_path
 from jaxquant.plan import Plan
 
 _HEADER = ("name", "shape", "dtype", "format", "bytes", "scales", "scale", "offset")
+# White space and byte-order marks, in any Unicode encoding.
+_BEFORE_JSON = b"\0 \t\r\n\xef\xbb\xbf\xfe\xff"
 _READINGS: dict[str, dict[str, Any]] = {
     "symmetric_zero": {
         "choices": ("signed", "unsigned"),
@@ -132,7 +133,7 @@ def _table(args: argparse.Namespace) -> str:
         if _is_hugging_face(path):
             return _checkpoint_table(hf.read(path.parent), args.html)
         tree = storage.load(args.file)
-    elif is_json_object(head):
+    elif head.lstrip(_BEFORE_JSON)[:1] in (b"{", b""):
         try:
             found = qnn.read(args.file, **{name: getattr(args, name) for name in _READINGS})
         except ValueError as error:

@@ -268,7 +268,7 @@ def test_malformed_entries_name_the_file_tensor_and_field(tmp_path, document, fi
     ("data", "message"),
     [
         ("", "empty"),
-        ("[1]", "does not start"),
+        ("[1]", "must be an object"),
         ('{"a": 1}', "none of"),
         ('{"a":\n 1,,}', "line 2, column 4"),
         (b'{"\xe9": 1}', "UTF-8"),

@@ -2,12 +2,11 @@
 
 An object is parsed to a tuple of (key, value) pairs, so that a repeated key is seen, not lost.
 
-    >>> record = Record(parse(b'{"Is_Symmetric": "False", "offset": "-128.0"}'))
+    >>> record = Record((("Is_Symmetric", "False"), ("offset", "-128.0")))
     >>> record.flag("is_symmetric"), record.whole("offset")
     (False, -128)
 """
 
-import codecs
 import enum
 import functools
 import itertools
@@ -17,6 +16,7 @@ import os
 import re
 import reprlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,50 +26,25 @@ from jaxquant.interchange.qnn.structs import MAX_RANK
 MAX_BYTES = 4 * 2**30
 
 E = TypeVar("E", bound=enum.IntEnum)
-_CHUNK = 2**20
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
-def is_json_object(head: bytes) -> bool:
-    """Whether a file that starts with these bytes may hold a JSON object."""
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(head))("replace")
-    return decoder.decode(head).lstrip("\ufeff \t\r\n")[:1] in ("{", "")
-
-
-def parse(data: bytes) -> Any:
-    encoding = json.detect_encoding(data)
+def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Any], ...]:
+    """The object that a file holds, unless it is past the limits."""
+    if os.stat(path).st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes.")
+    if not (data := Path(os.fsdecode(path)).read_bytes()):
+        raise ValueError("it is empty.")
     try:
-        text = data.decode(encoding).lstrip("\ufeff")
+        return pairs(json.loads(data, object_pairs_hook=tuple), "its content")
     except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not {encoding} text. Save it as UTF-8.") from None
-    del data
-    try:
-        return json.loads(text, object_pairs_hook=tuple)
+        raise ValueError(f"byte {error.start} is not text. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise ValueError(f"it is not valid JSON at {where}: {error.msg}.") from None
     except RecursionError:
         raise ValueError("it nests too deeply for a file of encodings.") from None
-
-
-def _bytes_of(path: str | os.PathLike[str]) -> bytes:
-    with open(path, "rb") as file:
-        size, data = os.fstat(file.fileno()).st_size, bytearray()
-        while max(size, len(data)) <= MAX_BYTES and (chunk := file.read(_CHUNK)):
-            if not data and not is_json_object(chunk[:4096]):
-                raise ValueError("it does not start with '{', as files of encodings do.")
-            data += chunk
-    if max(size, len(data)) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes.")
-    if not data:
-        raise ValueError("it is empty.")
-    return bytes(data)
-
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Parses a file, unless it is past the limits."""
-    return parse(_bytes_of(path))
 
 
 @functools.lru_cache(maxsize=1024)
