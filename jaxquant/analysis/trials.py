@@ -71,7 +71,7 @@ class Trials:
             if any(np.isnan(x).any() for x in numeric_leaves(output)):
                 raise ValueError(
                     f"The native output for batch {number} holds NaN, so nothing can be compared "
-                    "with it. Mend the data or the model, or leave that batch out."
+                    "with it. Fix the data or the model, or leave that batch out."
                 )
 
     def uniform(self, precision: ContractionPrecision) -> Mix:

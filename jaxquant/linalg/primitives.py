@@ -80,10 +80,10 @@ def blocked(
     each = (jnp.isfinite(x).reshape(*batch, -1).all(-1) for x in results)
     sound = functools.reduce(jnp.logical_and, each)
 
-    def mended() -> list[jax.Array]:
+    def redone() -> list[jax.Array]:
         return [
             jnp.where(sound.reshape(batch + (1,) * (ours.ndim - len(batch))), ours, theirs)
             for ours, theirs in zip(results, native(*operands), strict=True)
         ]
 
-    return lax.cond(sound.all(), lambda: results, mended)
+    return lax.cond(sound.all(), lambda: results, redone)

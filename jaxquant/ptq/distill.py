@@ -211,7 +211,7 @@ def distill(
         (first,) = student.losses([best], held)
         if not math.isfinite(first):
             raise ValueError(
-                f"The loss on the batches {held} is NaN or infinite before any training. Mend the "
+                f"The loss on the batches {held} is NaN or infinite before any training. Fix the "
                 "data or the model, or leave those batches out."
             )
         state = state._replace(first_loss=first, best_loss=first)

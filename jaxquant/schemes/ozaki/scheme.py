@@ -108,7 +108,7 @@ class OzakiScheme(OzakiSpec):
             return result
         # The listing names the backend of the first attempt, so the second asks a copy.
         later = LaterStages(second, copy.copy(backend), self.marks)
-        return later.finish(plain, *values, made) if made else later.mend(plain, *values, result)
+        return later.finish(plain, *values, made) if made else later.redo(plain, *values, result)
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
         """The three passes, with NaN in the entries that the guard refuses at first."""

@@ -27,10 +27,10 @@ def _refused(result: jax.Array) -> jax.Array:
     return jnp.isnan(result).any()
 
 
-def _if_refused(mend: Callable[[jax.Array], jax.Array], result: jax.Array) -> jax.Array:
+def _if_refused(redo: Callable[[jax.Array], jax.Array], result: jax.Array) -> jax.Array:
     # Without the barrier, XLA joins the digits twice: for the test and for the result.
     result = lax.optimization_barrier(result)
-    return lax.cond(_refused(result), mend, lambda result: result, result)
+    return lax.cond(_refused(result), redo, lambda result: result, result)
 
 
 def _native(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -57,7 +57,7 @@ class LaterStages:
     backend: Selector
     marks: bool = False
 
-    def mend(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
+    def redo(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
         """The product, given the first attempt."""
         tile = small_tile(c, self.backend.target)
 
