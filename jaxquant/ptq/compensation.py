@@ -6,7 +6,8 @@ With `H = XᵀX` of the inputs and `E` the rounding error, the products' squared
 GPTQ (Frantar et al., 2022) in a form that inverts nothing.
 
 Where the inputs `X̃` of the quantized model have drifted from the native `X`, the weight first moves
-to the least-squares solution of `X̃ W̃ᵀ = X Wᵀ`. Rounding that is the same problem as above.
+toward the least-squares solution of `X̃ W̃ᵀ = X Wᵀ`. Rounding that is the same problem as above.
+Both steps then take more damping, the fewer rows `X` has for each column.
 
 Scales are fitted before any column is rounded. Columns can therefore go in any order, and the
 result is an ordinary array of its format.
@@ -29,6 +30,10 @@ _CHUNK = 64
 _SHRINKS = np.linspace(1, 0.55, 16)
 # A power-of-two scale has only its neighbours to try, and the OCP rule already rounds down.
 _POWERS = np.array([1, 2, 0.5])
+# Damping, times columns over rows of the inputs, for rounding and for the move that undoes drift.
+# Without it each layer fits the last one's errors, and weights shrink along all that calibration
+# did not excite.
+_PRIOR, _DRIFT_PRIOR = 0.3, 4.0
 
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -50,12 +55,14 @@ class Inputs:
         hessian: `XᵀX / unit²`, as (batch, K, K). The unit keeps the squares within range.
         peaks: The largest magnitude of each column, as (batch, 1, K).
         drift: `W (X_native − X)ᵀ X / unit²` over each half of the inputs, as (batch, 2, rows, K).
+        count: With `drift`, the rows of `X` that are not zero.
     """
 
     hessian: Any
     peaks: Any
     unit: float
     drift: Any = None
+    count: int = 1
 
     def add(self, other: "Inputs") -> None:
         if other.unit > self.unit:
@@ -115,7 +122,7 @@ def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[For
     return dataclasses.replace(format, scale=scale, offset=offset, outer=outer), grid_of
 
 
-def _factor(hessian: jax.Array, damping: float) -> jax.Array:
+def _factor(hessian: jax.Array, damping: Any) -> jax.Array:
     """The damped matrix's factor `U √D`. Damping grows until there is one."""
     eye = jnp.eye(len(hessian), dtype=hessian.dtype)
 
@@ -126,7 +133,7 @@ def _factor(hessian: jax.Array, damping: float) -> jax.Array:
     def failed(state: Any) -> jax.Array:
         return ~(jnp.diagonal(state[1]) > 0).all() & jnp.isfinite(state[0])
 
-    first = jnp.asarray(max(damping, float(jnp.finfo(eye.dtype).eps)), eye.dtype)
+    first = jnp.maximum(damping, jnp.finfo(eye.dtype).eps).astype(eye.dtype)
     return lax.while_loop(failed, attempt, (first, 0 * eye))[1]
 
 
@@ -172,7 +179,13 @@ def _in_turn(
 
 
 def compensate(
-    w: jax.Array, hessian: jax.Array, drift: Any, format: Format, given: Grid, options: Options
+    w: jax.Array,
+    hessian: jax.Array,
+    drift: Any,
+    count: Any,
+    format: Format,
+    given: Grid,
+    options: Options,
 ) -> tuple[jax.Array, Grid]:
     """The codes and grid of `w`, of shape (rows, K), with the statistics of `Inputs`."""
     if format.permuted:
@@ -180,15 +193,19 @@ def compensate(
         order, plain = order.astype(jnp.int32), dataclasses.replace(format, permuted=False)
         given = dataclasses.replace(given, order=None)
         hessian, drift = hessian[order][:, order], None if drift is None else drift[..., order]
-        codes, grid = compensate(w[:, order], hessian, drift, plain, given, options)
+        codes, grid = compensate(w[:, order], hessian, drift, count, plain, given, options)
         return codes, dataclasses.replace(grid, order=order[None])
     level = jnp.diagonal(hessian).mean()
     level = jnp.where(level > 0, level, 1)
     hessian = (hessian / level).astype(w.dtype)
     order = jnp.argsort(-jnp.diagonal(hessian)) if options.ordered else jnp.arange(len(hessian))
-    back, upper = jnp.argsort(order), _factor(hessian[order][:, order], options.damping)
+    damping = options.damping
     if drift is not None:
-        w = w + _correction(upper, (drift[..., order] / level).astype(w.dtype))[:, back]
+        scarcity = len(hessian) / count
+        ridged = _factor(hessian, damping + _DRIFT_PRIOR * scarcity)
+        w = w + _correction(ridged, (drift / level).astype(w.dtype))
+        damping += _PRIOR * scarcity
+    back, upper = jnp.argsort(order), _factor(hessian[order][:, order], damping)
     roots = jnp.diagonal(upper)
     # What a column's rounding costs once later columns have made up for it is Dⱼ, not Hⱼⱼ.
     importance = jnp.square(roots)[back]

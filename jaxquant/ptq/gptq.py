@@ -119,6 +119,7 @@ def _compensated(
     matrix: jax.Array,
     hessian: jax.Array,
     drift: jax.Array | None,
+    count: int,
     given: Grid,
     balance: jax.Array | None,
 ) -> QArray:
@@ -139,7 +140,8 @@ def _compensated(
         )
     given = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(w), *x.shape[1:])), given)
     codes, grid = lax.map(
-        lambda x: compensate(x[0], x[1], x[2], format, x[3], options), (w, hessian, drift, given)
+        lambda x: compensate(x[0], x[1], x[2], count, format, x[3], options),
+        (w, hessian, drift, given),
     )
     result = assemble(codes, format, grid, Layout.identity(matrix.shape), matrix.dtype)
     return dataclasses.replace(result, balance=factor, rotated=scheme.rotate)
@@ -162,7 +164,7 @@ def _prepare(
         peaks: list[Any] = [floored(inputs.peaks, own).astype(own.dtype), own]
         balance = transforms.balance_for(peaks[1 - weight.side], peaks[weight.side])
     given = checked(static.grid(weight.side) or Grid(), scheme.formats[weight.side], matrix.shape)
-    statistics = inputs.hessian, inputs.drift
+    statistics = inputs.hessian, inputs.drift, inputs.count
     return _compensated(scheme, weight.side, options, matrix, *statistics, given, balance)
 
 
@@ -219,7 +221,7 @@ def gptq(
         ordered: Whether to round first the columns whose inputs are largest.
         clip: Whether to search, block by block, for a better scale than the one that clips nothing.
         damping: The share of their mean that is added to the inputs' squares. It grows by itself
-            where the statistics are singular.
+            where the statistics are singular, and with `sequential`, where the rows are few.
         memory: The bytes of statistics to hold at once, at 4K² for each weight. More weights
             than fit take more passes over the batches, with the same result.
         progress: Whether to show a progress bar, where tqdm is installed.

@@ -195,8 +195,10 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 @jax.jit
-def _extent(x: jax.Array, native: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return transforms.column_peaks(x), jnp.isfinite(x).all() & jnp.isfinite(native).all()
+def _extent(x: jax.Array, native: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The columns' peaks, the number of rows that are not zero, and whether all is finite."""
+    finite = jnp.isfinite(x).all() & jnp.isfinite(native).all()
+    return transforms.column_peaks(x), x.any((0, 2)).sum(), finite
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -217,11 +219,11 @@ def _halves(x: jax.Array) -> list[jax.Array]:
 
 
 def _statistics(xs: list[Any], natives: list[Any], matrix: Any, name: str) -> Inputs | None:
-    peaks, finite = zip(*map(_extent, xs, natives), strict=True)
+    peaks, counts, finite = zip(*map(_extent, xs, natives), strict=True)
     if not all(finite):
         raise ValueError(
             f"Batch {list(map(bool, finite)).index(False)} gives NaN or infinity in the inputs of "
-            f"site {name!r}. Statistics need finite values: mend the data or the model, or leave "
+            f"site {name!r}. Statistics need finite values: fix the data or the model, or leave "
             "that batch out."
         )
     peak = np.max(peaks, 0)
@@ -239,4 +241,4 @@ def _statistics(xs: list[Any], natives: list[Any], matrix: Any, name: str) -> In
         )
     drift = jnp.stack(drifts, 1)
     drift = drift.swapaxes(2, 3) if early else _einsum("bfij,bnj->bfni", drift, w)
-    return Inputs(hessian, peak, float(unit), drift)
+    return Inputs(hessian, peak, float(unit), drift, sum(map(int, counts)))

@@ -19,7 +19,10 @@ def test_it_makes_up_for_earlier_layers_however_they_are_written():
     small = jq.gptq(scanned, SPEC, PARAMS, iter(BATCHES), sequential=True)
     plain = jq.gptq(scanned, SPEC, PARAMS, BATCHES)
     assert jax.tree.structure(small) == jax.tree.structure(plain)
-    np.testing.assert_array_equal(small["w"].codes[0], plain["w"].codes[0])
+    # The first layer has no drift, so it differs only by the damping for few rows.
+    scarcity = NEW.shape[1] / (len(BATCHES) * len(NEW))
+    damped = jq.gptq(scanned, SPEC, PARAMS, BATCHES, damping=0.01 + 0.3 * scarcity)
+    np.testing.assert_array_equal(small["w"].codes[0], damped["w"].codes[0])
     errors = [error(scanned, SPEC, tree, PARAMS, NEW) for tree in (small, plain)]
     assert errors[0] < 0.75 * errors[1]
     for model in (toys.indexed, toys.unrolled):
@@ -44,7 +47,7 @@ def test_each_layer_runs_at_most_twice_for_each_batch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffixes", ["", "+smooth+rotate"])
-def test_a_fine_layer_reaches_the_least_squares_answer_to_a_coarse_one(suffixes):
+def test_a_fine_layer_reaches_the_ridge_answer_to_a_coarse_one(suffixes):
     def model(p, x):
         return x @ p["a"] @ p["b"]
 
@@ -53,7 +56,11 @@ def test_a_fine_layer_reaches_the_least_squares_answer_to_a_coarse_one(suffixes)
     # With equal halves, none of the correction is taken for noise.
     small = jq.gptq(model, plan, params, [(x,), (x,)], sequential=True, damping=1e-7)
     seen = x @ np.asarray(small["a"], float)
-    expected = np.linalg.lstsq(seen, model(params, x))[0]
+    # The ridge is 4 · columns / rows of the inputs' mean square, once they are smoothed.
+    balance = np.asarray(small["b"].balance, float).ravel() if suffixes else np.ones(4)
+    ridge = np.diag(balance**2) * 4 * 4 / 128 * np.square(seen / balance).sum(0).mean()
+    missing = model(params, x) - seen @ params["b"]
+    expected = params["b"] + np.linalg.solve(seen.T @ seen + ridge, seen.T @ missing)
     assert np.abs(expected - params["b"]).max() > 0.1, "inputs are too easy"
     # A few steps of int16, and float32's error times the statistics' condition number.
     bound = np.abs(expected).max() * (2.0**-13 + np.linalg.cond(seen) ** 2 * 2.0**-21)
