@@ -61,7 +61,7 @@ def prepare(task: Task, recipe: Recipe) -> tuple[jq.Plan, Any]:
     fn, params, batches = task.logits, task.params, task.batches
     plan = jq.Plan({"*" if recipe.everywhere else task.dense: recipe.spec})
     if recipe.method:
-        plan = jq.calibrate(fn, plan, params, batches[:_FEW], method=recipe.method)
+        plan = jq.calibrate(fn, plan, params, batches[:_FEW], method=recipe.method, loss="kl")
     if not recipe.gptq:
         return plan, jq.quantize_weights(fn, plan, params, *batches[0])
     return plan, jq.gptq(fn, plan, params, batches, sequential=True)

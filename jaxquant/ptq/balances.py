@@ -17,6 +17,7 @@ from jaxquant.plan import Plan, SiteStatic
 from jaxquant.ptq.columns import ROWS, Columns, floored
 from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, Layer, observe, send
+from jaxquant.ptq.sensitivity import curvatures
 from jaxquant.replacer import prepared_operand
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -67,6 +68,10 @@ class _Search:
         if len(self._shapes) == 1:
             self._seen[layer].add(x, *weight)
 
+    def weigh(self, curvatures: dict[Layer, np.ndarray]) -> None:
+        for layer, seen in self._seen.items():
+            seen.curvature = seen.curvature + curvatures.get(layer, 0)
+
     @functools.cached_property
     def _balance(self) -> np.ndarray | None:
         if len(self._shapes) != 1:
@@ -101,10 +106,12 @@ def find_balances(
     *,
     mask: Mask | None = None,
     static: bool = False,
+    loss: str | None = None,
 ) -> dict[str, SiteStatic]:
     """The balance of each smoothed site, but for products of two weights.
 
     A weight's is searched for the least error, with `static` or dynamic scales for its activations.
+    With a `loss`, each column's error counts as much as it would at the function's output.
     Sites that share a weight share a balance, since it is folded into that weight. Attention's
     scores, the product before one of softmax weights, get one for all heads. Any other product of
     two activations gets ones: its K may vary, and a dynamic balance would couple its rows.
@@ -145,6 +152,10 @@ def find_balances(
         return True
 
     observe(fn, plan, params, batches, look, "balancing", shown, warn, mask=mask)
+    if loss and by_weight:
+        for name, each in curvatures(fn, plan, params, batches, loss, shown, mask).items():
+            if isinstance(by_site.get(name), _Search):
+                by_site[name].weigh(each)
     balances = {name: columns.balance() for name, columns in by_site.items()}
     for name in unweighted:
         if name not in scores or balances[name] is None:

@@ -13,9 +13,9 @@ import numpy as np
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.static import Static, grid_for_range
 from jaxquant.interpreter import Found, Product
-from jaxquant.notices import warn
+from jaxquant.notices import brief, warn
 from jaxquant.plan import Plan, Precision, SiteStatic
-from jaxquant.ptq import masks
+from jaxquant.ptq import losses, masks
 from jaxquant.ptq.balances import find_balances, settled, smooths
 from jaxquant.ptq.caches import Caches
 from jaxquant.ptq.ranges import Range, Summary, has_static_scale, summarize
@@ -113,6 +113,7 @@ def calibrate(
     *,
     method: str = "minmax",
     percentile: float = 99.99,
+    loss: str | None = None,
     mask: masks.Mask | None = None,
     progress: bool = True,
 ) -> Plan:
@@ -127,10 +128,12 @@ def calibrate(
         precision: What it will be decorated with.
         params: Its first argument.
         batches: Tuples of its other arguments, of any shapes. They are streamed, except that
-            static ranges under `+smooth` take a second pass, for which an iterator is kept.
+            `+smooth` with static ranges or a `loss` takes more passes, so an iterator is kept.
         method: "minmax" clips nothing that was seen; "percentile" clips the largest magnitudes;
             "mse" minimizes the squared error; "dynamic" calibrates only the balances.
         percentile: How much of the values that are not zero "percentile" keeps, up to 100.
+        loss: "kl" for logits, or "mse". Balances then spare the channels that matter most to it.
+            That takes a backward pass for each batch.
         mask: `mask(*batch)` gives booleans, false at the positions to leave out, such as padding.
             They apply to each array of the batch that begins with their axes.
         progress: Whether to show a progress bar, where tqdm is installed.
@@ -150,13 +153,15 @@ def calibrate(
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}.")
     if not isinstance(percentile, numbers.Real) or not 0 < float(percentile) <= 100:
         raise ValueError(f"percentile must be above 0 and at most 100, but got {percentile!r}.")
+    if loss not in (None, *losses.NAMED):
+        raise ValueError(f"loss must be 'kl', 'mse' or None, but got {brief(loss)}.")
     if method == "percentile" and float(percentile) < 1:
         warn(f"percentile={percentile} clips over 99% of the values. It is in percent, as 99.9 is.")
     plan, fn = plan_for(fn, precision).with_statics({}), undecorated(fn)
     balanced = smooths(plan) or method == "dynamic"
     if balanced:
-        batches = batches if method == "dynamic" else replayable(batches)
-        how: Any = {"warn": True, "mask": mask, "static": method != "dynamic"}
+        batches = batches if method == "dynamic" and not loss else replayable(batches)
+        how: Any = {"warn": True, "mask": mask, "static": method != "dynamic", "loss": loss}
         plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, **how))
 
     operands: dict[tuple[str, int], _Operand] = {}

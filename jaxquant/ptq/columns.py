@@ -22,6 +22,8 @@ ROWS = 256
 # A candidate is (activations' size)**a / (weight's size)**b: by peaks, then by root mean squares.
 _BY_PEAKS = ((0.25, 0.75), (0.65, 0.35), (0.8, 0.2), (1, 0), (0.5, 0))
 _BY_SQUARES = ((0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.25, 0.5), (0.5, 0.5), (0.75, 0.25))
+# The least and the most that a column counts for, beside the median one.
+_WORTH = (1 / 8, 64)
 
 
 def floored(sizes: Any, other: Any) -> np.ndarray:
@@ -53,6 +55,7 @@ class Columns:
     Attributes:
         weight: The weight's peaks, its root mean squares, and some of its rows.
         sample: Up to `ROWS` rows of the activations.
+        curvature: That of the loss along each column of the activations, as (K,), if it is known.
     """
 
     weight: Any = None
@@ -60,6 +63,7 @@ class Columns:
     squares: Any = 0
     count: int = 0
     sample: Any = None
+    curvature: Any = 0
     _ranks: Any = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
 
     def add(self, x: np.ndarray, *weight: np.ndarray) -> None:
@@ -78,7 +82,8 @@ class Columns:
 
     def balance(self, scheme: QuantizedScheme, side: int, static: bool) -> np.ndarray:
         """For a weight on `side`, whose activations' scales will be `static` or not."""
-        w_peaks, w_sizes, w = self.weight
+        worth = _worth(self.curvature, self.weight[1])
+        w_peaks, w_sizes, w = (x * worth for x in self.weight)
         peaks = floored(self.peaks, w_peaks)
         even = np.asarray(transforms.balance_for(peaks.astype(w.dtype), w_peaks))
         candidates = [even]
@@ -92,6 +97,18 @@ class Columns:
         errors = _errors(formats, scheme.rotate, static, choices, x, w, peaks.astype(x.dtype))
         best = choices[np.argmin(np.nan_to_num(errors, nan=np.inf))]
         return best if side else 1 / best
+
+
+def _worth(curvature: Any, sizes: np.ndarray) -> np.ndarray:
+    """How much more each column of a weight moves the output than its size suggests.
+
+    A column that the gradients barely reached may yet matter, so none is far below the median.
+    """
+    squares = np.square(sizes, dtype=np.float64).sum((0, 1))
+    ratios = np.sqrt(np.divide(curvature, squares, out=np.zeros_like(squares), where=squares > 0))
+    if not ratios.any():
+        return np.ones((), sizes.dtype)
+    return np.clip(ratios / np.median(ratios[ratios > 0]), *_WORTH).astype(sizes.dtype)
 
 
 def _candidate(sizes: np.ndarray, weights: np.ndarray, a: float, b: float) -> np.ndarray:

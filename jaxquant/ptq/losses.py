@@ -16,12 +16,16 @@ def is_float(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _divergence(y: jax.Array, native: jax.Array, keep: jax.Array) -> tuple[Any, Any]:
+def check_logits(y: jax.Array) -> None:
     if y.ndim == 0 or y.shape[-1] < 2:
         raise ValueError(
             f"loss='kl' takes logits along the last axis, but an output has the shape {y.shape}. "
             "Use loss='mse'."
         )
+
+
+def _divergence(y: jax.Array, native: jax.Array, keep: jax.Array) -> tuple[Any, Any]:
+    check_logits(y)
     possible = native > -jnp.inf  # A class that is ruled out would give 0 · ∞.
     log_p, log_q = (jnp.where(possible, jax.nn.log_softmax(x), 0) for x in (native, y))
     return (jnp.exp(log_p) * (log_p - log_q)).sum(), keep.any(-1).sum()

@@ -82,7 +82,8 @@ def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> No
     jax.debug.callback(arrive, tuple(index), sent)
 
 
-def _gathered(x: jax.Array) -> jax.Array:
+def gathered(x: jax.Array) -> jax.Array:
+    """`x` with no explicit sharding."""
     if not any(jax.typeof(x).sharding.spec):
         return x
     return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
@@ -90,7 +91,7 @@ def _gathered(x: jax.Array) -> jax.Array:
 
 def unsharded(product: Product) -> Product:
     """The same product without explicit shardings, so that its operands' axes can be merged."""
-    lhs, rhs = (Value(_gathered(x.array), x.access) for x in (product.lhs, product.rhs))
+    lhs, rhs = (Value(gathered(x.array), x.access) for x in (product.lhs, product.rhs))
     return Product(lhs, rhs, {**product.params, "out_sharding": None})
 
 
@@ -202,6 +203,6 @@ def observe(
                 raise ValueError(
                     f"Batch {number} gives NaN or infinity in "
                     f"{observer.spoiled[min(observer.spoiled)]}. Statistics need finite values: "
-                    "mend the data or the model, or leave that batch out."
+                    "fix the data or the model, or leave that batch out."
                 )
             done()
