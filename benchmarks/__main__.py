@@ -151,7 +151,13 @@ def _recipes(model: str, o: Options) -> list[Row]:
     from benchmarks import recipes
 
     batches, windows, names = recipes.PUBLISHED[model]
-    return list(recipes.measure(_task(model, batches, windows, o), names))
+    return list(recipes.measure(_task(model, batches, windows, o), names, recipes.STEPS))
+
+
+def _llama_files(o: Options) -> list[Row]:
+    from benchmarks import llama_files
+
+    return list(llama_files.measure(_task("smollm", 16, 16, o), llama_files.PUBLISHED))
 
 
 STUDIES = {
@@ -194,6 +200,7 @@ STUDIES = {
         )
         for model in models
     },
+    "recipes-llama.cpp": Study(_llama_files, (*_HUB, "gguf"), _TEXTS, downloads=True),
 }
 
 
@@ -241,7 +248,7 @@ def main() -> None:
             continue
         draw(rows, options.out / f"{name}.png")
         if name.startswith("recipes-"):
-            draw_sizes({name.removeprefix("recipes-"): rows}, options.out / f"{name}.png")
+            draw_sizes(options.out, options.out / "sizes.png")
         if name == "specs":
             draw(rows, options.out / "speed-against-error.png")
 

@@ -54,7 +54,8 @@ def _nearest_and_gptq(task: Task, plain: str, best: str) -> Rows:
 
 def int4(task: Task) -> Rows:
     """4-bit weights in the dense layers."""
-    yield _prepared(task, "w=sint4/128, dense", {task.dense: "w=sint4/128"})
+    for spec in ("w=nl4", "w=sint4/128"):
+        yield _prepared(task, f"{spec}, dense", {task.dense: spec})
     yield from _nearest_and_gptq(task, "w=int4/128", "w=int4/128")
 
 

@@ -41,6 +41,7 @@ class Task:
     Attributes:
         dense: The pattern of its sites with weights, but for the first and last layers.
         batches: For calibration.
+        spare: Twice as many more, for distillation.
         is_text: Whether inputs are tokens, which then have a perplexity.
     """
 
@@ -48,6 +49,7 @@ class Task:
     params: Any
     dense: str
     batches: list[tuple[np.ndarray]]
+    spare: list[tuple[np.ndarray]]
     test: np.ndarray
     is_text: bool
 
@@ -76,18 +78,21 @@ class Task:
 def language(name: str, calibration: Path, test: Path, batches: int, windows: int) -> Task:
     model, dense = {"gpt2": (gpt2, "*:h/*"), "smollm": (smollm, "*:layers/*")}[name]
     params, tokenizer = model.load()
-    sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, batches)]
+    sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, 3 * batches)]
     unseen = read_windows(test, tokenizer, _TOKENS, windows)
-    return Task(model.logits, params, dense, sample, unseen, is_text=True)
+    return Task(
+        model.logits, params, dense, sample[:batches], sample[batches:], unseen, is_text=True
+    )
 
 
 def images(name: str, folder: Path | None, batches: int, windows: int) -> Task:
     """Every other photograph calibrates, and the rest test."""
     pictures, shape = photos.read(folder), (-1, _IMAGES, photos.SIZE, photos.SIZE, 3)
-    sample = [(x,) for x in photos.crops(pictures[1::2], batches * _IMAGES).reshape(shape)]
+    sample = [(x,) for x in photos.crops(pictures[1::2], 3 * batches * _IMAGES).reshape(shape)]
     unseen = photos.crops(pictures[::2], windows * _IMAGES).reshape(shape)
     model = {"resnet": resnet, "vit": vit}[name]
-    return Task(model.logits, model.load(), ":layer*", sample, unseen, is_text=False)
+    first, spare = sample[:batches], sample[batches:]
+    return Task(model.logits, model.load(), ":layer*", first, spare, unseen, is_text=False)
 
 
 def parser_for(program: str, about: str | None, windows: int) -> argparse.ArgumentParser:

@@ -22,6 +22,9 @@ from benchmarks import timing
 from benchmarks.accuracy_tasks import Task, parser_for, task_for
 from examples.smollm import export, files, model
 
+# The types that give SmolLM2's layers about four and a half bits.
+PUBLISHED = ("Q3_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q3_K_M", "Q4_K_S")
+
 
 def _run(program: str, *arguments: object) -> None:
     if not shutil.which(f"llama-{program}"):
@@ -61,7 +64,7 @@ def measure(task: Task, kinds: Sequence[str]) -> Iterator[timing.Row]:
             layers, bits = _layers(small, len(task.params["layers"]["q_proj"]))
             outputs = (task.logits(task.params | {"layers": layers}, x) for x in task.test)
             scores = task.score(outputs, natives)
-            yield {"recipe": f"llama.cpp {kind}", "bits": f"{bits:.3f}", **scores}
+            yield {"recipe": kind, "bits": f"{bits:.3f}", **scores}
 
 
 def main() -> None:

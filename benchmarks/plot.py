@@ -1,7 +1,8 @@
 """Speed against error, with one panel for each piece of work; and error against size."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -41,20 +42,26 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def draw_sizes(models: Mapping[str, Sequence[Row]], path: Path) -> None:
-    """Plots each model's rows of `benchmarks.recipes`: the loss against the bits of a weight."""
+def draw_sizes(results: Path, path: Path) -> None:
+    """Plots the loss against the bits of a weight, for each study of recipes in a folder."""
     from matplotlib.figure import Figure
 
-    figure = Figure((7, 4.2), layout="constrained")
-    axes = figure.add_subplot(
-        yscale="log", xlabel="bits a weight", ylabel="KL from native, in nats"
-    )
-    for model, rows in models.items():
-        points = [(float(row["bits"]), float(row["KL"])) for row in rows]
-        axes.plot(*zip(*points, strict=True), "o", label=model)
-        for row, point in zip(rows, points, strict=True):
-            axes.annotate(row["recipe"], point, (6, -3), textcoords="offset points", fontsize=8)
-    axes.margins(x=0.15)
-    axes.grid(alpha=0.3)
-    axes.legend()
+    panels: dict[str, dict[str, Sequence[Row]]] = {}
+    for file in sorted(results.glob("recipes-*.json"), reverse=True):
+        name = file.stem.removeprefix("recipes-")
+        model, tool = ("smollm", name) if name == "llama.cpp" else (name, "jaxquant")
+        panels.setdefault(model, {})[tool] = json.loads(file.read_text())["rows"]
+    lines = -(-len(panels) // 2)
+    figure = Figure((10, 3.6 * lines), layout="constrained")
+    for i, (model, tools) in enumerate(sorted(panels.items())):
+        axes = figure.add_subplot(lines, 2, i + 1, yscale="log", title=model)
+        for (tool, rows), marker in zip(tools.items(), "os", strict=False):
+            points = [(float(row["bits"]), float(row["KL"])) for row in rows]
+            axes.plot(*zip(*points, strict=True), marker, label=tool)
+            for row, point in zip(rows, points, strict=True):
+                axes.annotate(row["recipe"], point, (6, -3), textcoords="offset points", fontsize=7)
+        axes.set(xlabel="bits a weight", ylabel="KL from native, in nats")
+        axes.margins(x=0.2, y=0.1)
+        axes.grid(alpha=0.3)
+        axes.legend()
     figure.savefig(path, dpi=90)

@@ -7,7 +7,7 @@ python -m benchmarks.recipes resnet 4-bit --steps 100 [--photos FOLDER]
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,13 +45,19 @@ RECIPES = {
         for f in ("int4/128", "sint4/128", "nl4", "nl3")
     },
 }
-# For each model, the calibration batches, the test batches and the recipes of its study.
+# For each model's study, the calibration batches, the test batches, and the recipes.
 PUBLISHED = {
-    "gpt2": (16, 16, ["4-bit", "static-int8"]),
-    "smollm": (8, 16, ["4.3-bit"]),
-    "resnet": (4, 4, ["4-bit"]),
-    "vit": (2, 2, ["nearest-int4/128", "4-bit"]),
+    "gpt2": (
+        16,
+        16,
+        ["static-int8", "4-bit", "3-bit", "mxfp4", "nvfp4", "nearest-nl4", "nearest-nl3"],
+    ),
+    "smollm": (16, 16, ["4.3-bit", "nearest-nl4"]),
+    "resnet": (4, 4, ["int8", "4-bit", "nearest-nl4"]),
+    "vit": (4, 4, ["4-bit", "nearest-nl4"]),
 }
+# The steps of `distill` that follow a recipe in those studies.
+STEPS = {"3-bit": 40, "mxfp4": 120, "nvfp4": 100}
 # Balances and ranges need less data than GPTQ.
 _FEW = 4
 
@@ -77,19 +83,19 @@ def row(task: Task, name: str, plan: jq.Plan, small: Any, natives: Any, took: fl
     return {"recipe": name, "bits": f"{bits:.3f}", **scores, "core-seconds": f"{took:.0f}"}
 
 
-def measure(task: Task, names: Sequence[str], steps: int = 0) -> Iterator[timing.Row]:
+def measure(task: Task, names: Sequence[str], steps: Mapping[str, int]) -> Iterator[timing.Row]:
     natives = [jax.block_until_ready(task.logits(task.params, x)) for x in task.test]
     for name in names:
         start = time.process_time()
         plan, small = prepare(task, RECIPES[name])
         took = time.process_time() - start
         yield row(task, name, plan, small, natives, took)
-        if steps:
+        if count := steps.get(name):
             start = time.process_time()
             fn, params = task.logits, task.params
-            small = jq.distill(fn, plan, params, task.batches, steps=steps, start=small)
+            small = jq.distill(fn, plan, params, task.spare, steps=count, start=small)
             took += time.process_time() - start
-            yield row(task, f"{name}, {steps} steps", plan, small, natives, took)
+            yield row(task, f"{name}, {count} steps", plan, small, natives, took)
 
 
 def main() -> None:
@@ -97,7 +103,8 @@ def main() -> None:
     parser.add_argument("recipes", nargs="+", choices=list(RECIPES))
     parser.add_argument("--steps", type=int, default=0, help="of distill, after each recipe")
     args = parser.parse_args()
-    timing.publish(list(measure(task_for(parser, args), args.recipes, args.steps)), args.json)
+    steps = dict.fromkeys(args.recipes, args.steps)
+    timing.publish(list(measure(task_for(parser, args), args.recipes, steps)), args.json)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,9 @@ def begin(q: QArray, floats: Any, balance: bool, rounding: bool) -> tuple[Start,
     """What to train of a weight: its scales, and perhaps its `balance` and its `rounding`."""
     format = q.format
     names = ["outer"] * bool(format.outer) + ["balance"] * (balance and q.balance is not None)
-    if format.scale and format.scale.dtype != "e8m0" and not format.shares_byte:
+    # A coarse scale jumps as a code does, and as seldom for the better.
+    movable = format.scale and format.scale.dtype != "e8m0" and not format.shares_byte
+    if movable and (rounding or has_fine_scales(format)):
         names.append("scale")
     if format.offset and not (format.offset.is_zero_point or format.outer):
         names.append("offset")

@@ -34,6 +34,8 @@ _POWERS = np.array([1, 2, 0.5])
 # Without it each layer fits the last one's errors, and weights shrink along all that calibration
 # did not excite.
 _PRIOR, _DRIFT_PRIOR = 0.3, 4.0
+# However many rows there are, least squares on noisy inputs shrinks a weight, and that compounds.
+_LEAST_RIDGE = 1 / 3
 
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -202,7 +204,7 @@ def compensate(
     damping = options.damping
     if drift is not None:
         scarcity = len(hessian) / count
-        ridged = _factor(hessian, damping + _DRIFT_PRIOR * scarcity)
+        ridged = _factor(hessian, damping + jnp.maximum(_DRIFT_PRIOR * scarcity, _LEAST_RIDGE))
         w = w + _correction(ridged, (drift / level).astype(w.dtype))
         damping += _PRIOR * scarcity
     back, upper = jnp.argsort(order), _factor(hessian[order][:, order], damping)

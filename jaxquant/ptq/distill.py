@@ -152,13 +152,14 @@ def distill(
         fn: The function, decorated or not, called as `fn(params, *batch)`.
         precision: What it will be decorated with.
         params: Its float weights. They are left as they are.
-        batches: Tuples of its other arguments, of any shapes. They are kept in memory.
+        batches: Tuples of its other arguments, of any shapes. They are kept in memory. With
+            `start`, give others than it was fitted to: on those it looks better than it is.
         steps: How many to take, each on one batch.
         loss: "kl" for logits, "mse", or a function `loss(output, native_output)`.
         start: A quantized tree to begin from, such as an earlier result. By default `gptq`'s.
         mask: As in `calibrate`. Outputs that it leaves out are zeros to the loss.
         rounding: Whether to train the codes too, which takes four floats for each. By default they
-            are trained where scales are too coarse to be, as in mxfp4 and nvfp4.
+            are trained where nothing finer can be, as in mxfp4 and nvfp4 without `+smooth`.
         rate: A factor on the learning rate, which suits the format's bits and the `steps`.
         checkpoint: A file in which to keep the state of training. If it exists, the same call goes
             on from there, to the same result.

@@ -105,14 +105,15 @@ class Student:
         for i, (q, w) in enumerate(zip(self._leaves, floats, strict=True)):
             if isinstance(q, QArray) and is_array(w) and w.size:
                 ties.setdefault(id(q), []).append(i)
-        # Activations are rounded under the balance too, and their static scales depend on it.
-        balance = not any(precision.formats[1] for _, precision in plan.rules)
+        # Activations are rounded under the balance too, and static scales suit only the old one.
+        balance = not any(own.static.grid(side) for own in plan.statics.values() for side in (0, 1))
         self.units: list[Unit] = []
         self.latents: list[Latents] = []
         stacks = _stacks(fn, plan, params, batches[0])
         for leaves in ties.values():
             q = self._leaves[leaves[0]]
-            codes = not adjustments.has_fine_scales(q.format) if rounding is None else rounding
+            fine = adjustments.has_fine_scales(q.format) or (balance and q.balance is not None)
+            codes = not fine if rounding is None else rounding
             for entry, part, w in _layers(q, floats[leaves[0]], leaves[0] in stacks):
                 begun, latents = adjustments.begin(part, w, balance, codes)
                 like = jax.ShapeDtypeStruct(w.shape, q.dtype, sharding=jax.typeof(w).sharding)

@@ -45,6 +45,19 @@ def test_codes_are_trained_where_scales_are_powers_of_two():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["dynamic", "minmax"])
+def test_balances_are_trained_unless_static_scales_depend_on_them(method):
+    plan = jq.calibrate(scanned, "w=mxfp4,a=int8+smooth", PARAMS, BATCHES, method=method)
+    start = nearest(plan)
+    small = jq.distill(scanned, plan, PARAMS, BATCHES, steps=40, start=start, loss="mse")
+    same = [
+        np.array_equal(*(getattr(t["w"], n) for t in (small, start))) for n in ("balance", "codes")
+    ]
+    assert same == [method != "dynamic", method == "dynamic"]
+    assert error(scanned, plan, small, PARAMS, NEW) < error(scanned, plan, start, PARAMS, NEW)
+
+
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     def run(steps=10, **options):
         return jq.distill(scanned, SPEC, PARAMS, BATCHES, steps=steps, start=start, **options)

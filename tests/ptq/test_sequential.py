@@ -56,9 +56,9 @@ def test_a_fine_layer_reaches_the_ridge_answer_to_a_coarse_one(suffixes):
     # With equal halves, none of the correction is taken for noise.
     small = jq.gptq(model, plan, params, [(x,), (x,)], sequential=True, damping=1e-7)
     seen = x @ np.asarray(small["a"], float)
-    # The ridge is 4 · columns / rows of the inputs' mean square, once they are smoothed.
+    # With so many rows, the ridge is a third of the inputs' mean square, once they are smoothed.
     balance = np.asarray(small["b"].balance, float).ravel() if suffixes else np.ones(4)
-    ridge = np.diag(balance**2) * 4 * 4 / 128 * np.square(seen / balance).sum(0).mean()
+    ridge = np.diag(balance**2) / 3 * np.square(seen / balance).sum(0).mean()
     missing = model(params, x) - seen @ params["b"]
     expected = params["b"] + np.linalg.solve(seen.T @ seen + ridge, seen.T @ missing)
     assert np.abs(expected - params["b"]).max() > 0.1, "inputs are too easy"
