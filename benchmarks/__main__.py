@@ -195,7 +195,7 @@ STUDIES = {
     **{
         f"recipes-{model}": Study(functools.partial(_recipes, model), modules, files, False, True)
         for models, modules, files in (
-            (("gpt2", "smollm"), _HUB, _TEXTS),
+            (("gpt2", "distilgpt2", "smollm"), _HUB, _TEXTS),
             (("resnet", "vit"), (*_HUB, "skimage"), ()),
         )
         for model in models

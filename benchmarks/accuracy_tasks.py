@@ -76,8 +76,8 @@ class Task:
 
 
 def language(name: str, calibration: Path, test: Path, batches: int, windows: int) -> Task:
-    model, dense = {"gpt2": (gpt2, "*:h/*"), "smollm": (smollm, "*:layers/*")}[name]
-    params, tokenizer = model.load()
+    model, dense = (smollm, "*:layers/*") if name == "smollm" else (gpt2, "*:h/*")
+    params, tokenizer = gpt2.load("distilbert/distilgpt2") if name == "distilgpt2" else model.load()
     sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, 3 * batches)]
     unseen = read_windows(test, tokenizer, _TOKENS, windows)
     return Task(
@@ -100,7 +100,7 @@ def parser_for(program: str, about: str | None, windows: int) -> argparse.Argume
     parser = argparse.ArgumentParser(
         program, description=about, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", choices=["gpt2", "smollm", "resnet", "vit"])
+    parser.add_argument("model", choices=["gpt2", "distilgpt2", "smollm", "resnet", "vit"])
     parser.add_argument("--calibration", type=Path, help="a text file to calibrate on")
     parser.add_argument("--test", type=Path, help="a text file to measure on")
     parser.add_argument("--photos", type=Path, help="a folder of images; else scikit-image's")

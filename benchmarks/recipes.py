@@ -52,6 +52,7 @@ PUBLISHED = {
         16,
         ["static-int8", "4-bit", "3-bit", "mxfp4", "nvfp4", "nearest-nl4", "nearest-nl3"],
     ),
+    "distilgpt2": (16, 16, ["4-bit", "nearest-nl4"]),
     "smollm": (16, 16, ["4.3-bit", "nearest-nl4"]),
     "resnet": (4, 4, ["int8", "4-bit", "nearest-nl4"]),
     "vit": (4, 4, ["4-bit", "nearest-nl4"]),
