@@ -37,7 +37,7 @@ RECIPES = {
     "4.3-bit": Recipe("w=nl4/32+smooth+rotate"),
     "3-bit": Recipe("w=nl3+smooth+rotate"),
     "mxfp4": Recipe("mxfp4:even+smooth+rotate"),
-    "nvfp4": Recipe("nvfp4+smooth+rotate"),
+    "nvfp4": Recipe("nvfp4:mse+smooth+rotate"),
     "static-int8": Recipe("int8+smooth+rotate", "minmax", gptq=False),
     "int8": Recipe("int8+smooth+rotate", everywhere=True),
     **{

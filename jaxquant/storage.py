@@ -75,7 +75,8 @@ def _checksum(x: np.ndarray) -> int:
 def _version_of(format: Format | None) -> int:
     if format is None or format.scale is None:
         return 1
-    return 1 + (format.scale.signed or format.superblocks or format.permuted or format.divided)
+    new_rule = format.scale.signed or format.scale.rule == "mse"
+    return 1 + (new_rule or format.superblocks or format.permuted or format.divided)
 
 
 def _holds_data(leaf: Any) -> bool:

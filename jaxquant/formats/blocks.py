@@ -28,8 +28,8 @@ def counts(shape: Shape, block: Block) -> Shape:
     return tuple(1 if b is None else -(-n // b) for n, b in zip(shape, sizes, strict=True))
 
 
-def reduce(extreme: Callable[..., jax.Array], x: jax.Array, block: Block) -> jax.Array:
-    """`jnp.max` or `jnp.min` of each block, and 0 for an empty one."""
+def reduce(reduction: Callable[..., jax.Array], x: jax.Array, block: Block) -> jax.Array:
+    """`jnp.max`, `jnp.min` or `jnp.sum` of each block, and 0 for an empty one."""
     result = counts(x.shape, block)
     if x.size == 0:
         return jnp.zeros(result, x.dtype)
@@ -41,8 +41,8 @@ def reduce(extreme: Callable[..., jax.Array], x: jax.Array, block: Block) -> jax
         shape += [count] if size == 1 else [size] if count == 1 else [count, size]
         axes += [len(shape) - 1] * (size != 1)
     if any(extra != 0 for _, extra in padding):
-        x = jnp.pad(x, padding, mode="edge")
-    return extreme(x.reshape(shape), tuple(axes)).reshape(result)
+        x = jnp.pad(x, padding, mode="constant" if reduction is jnp.sum else "edge")
+    return reduction(x.reshape(shape), tuple(axes)).reshape(result)
 
 
 def expand(values: jax.Array, block: Block, shape: Shape) -> jax.Array:

@@ -33,6 +33,11 @@ from jaxquant.formats.rounding import Step, step_of, to_codes, widen
 
 Shape = tuple[int, ...]
 
+# The rule "mse" tries these E4M3 codes, counted from the nearest. The last two take a block's peak
+# to about 4 and not 6 in E2M1. For normal values, all the others together would gain under 2%.
+_RIVALS = (-1, 1, 4, 5)
+_LARGEST_E4M3 = 0x7E
+
 
 def _absmax(x: jax.Array, block: Block) -> jax.Array:
     """The largest magnitude of each block, or NaN."""
@@ -198,7 +203,32 @@ def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
     scale = scales.choose(format, low, high, factor)
     if format.offset:
         offset = _offset(format, low, block_step(format, scale, above))
-    return Grid(scale, offset, outer, given.codebook)
+    grid = Grid(scale, offset, outer, given.codebook)
+    return _least_error(x, format, grid) if format.scale and format.scale.rule == "mse" else grid
+
+
+def _least_error(x: jax.Array, format: Format, grid: Grid) -> Grid:
+    """`grid`, with the scale of each block replaced by one of its `_RIVALS` that does better."""
+    scale, element = format.scale, format.element
+    assert scale is not None
+    assert not isinstance(element, Vectors)
+    unit = max(map(abs, element.range)) / 2048
+
+    def cost(stored: jax.Array) -> jax.Array:
+        y, _ = in_levels(x, format, dataclasses.replace(grid, scale=stored))
+        error = y - element.decode(element.encode(jnp.clip(y, *element.range)), y.dtype)
+        # Whole numbers add exactly, so that the choice does not depend on the order of the sum.
+        total = blocks.reduce(jnp.sum, jnp.square(jnp.rint(error * (1 / unit))), scale.block)
+        return total * jnp.square(scales.read(stored))
+
+    best = nearest = lax.bitcast_convert_type(grid.scale, jnp.int8)
+    least = cost(grid.scale)
+    for distance in _RIVALS:
+        code = jnp.clip(nearest.astype(jnp.int32) + distance, 1, _LARGEST_E4M3).astype(jnp.int8)
+        stored = lax.bitcast_convert_type(code, grid.scale.dtype)
+        own = jnp.where(scales.read(stored) < scale.minimum, jnp.inf, cost(stored))
+        best, least = jnp.where(own < least, code, best), jnp.minimum(own, least)
+    return dataclasses.replace(grid, scale=lax.bitcast_convert_type(best, grid.scale.dtype))
 
 
 def permute(x: jax.Array, order: jax.Array) -> jax.Array:

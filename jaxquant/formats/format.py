@@ -63,9 +63,10 @@ class Scale:
         dtype: "f32" (float64 for float64 data), "f16", "bf16", "e4m3", "e5m2", "e8m0", or whole
             multipliers of an outer scale: "uK" from 1 to 2**K, "nK" from 0, or signed "sK".
         rule: "nearest" rounds the ideal scale to `dtype`. "signed" lets it be negative, so that a
-            block's largest value takes the longer end of lopsided levels. The others choose a
-            power of two for "e8m0": "floor" (the OCP rule, and the default), "ceil", "rceil" or
-            "even".
+            block's largest value takes the longer end of lopsided levels. "mse" tries five "e4m3"
+            scales, the nearest among them, and takes that with the least squared error. The others
+            choose a power of two for "e8m0": "floor" (the OCP rule, and the default), "ceil",
+            "rceil" or "even".
         minimum: A floor under fitted scales.
     """
 
@@ -83,7 +84,7 @@ class Scale:
                 f"not {self.dtype!r}."
             )
         rules: tuple[str, ...] = ("nearest",) if whole_range(self.dtype) else ("nearest", "signed")
-        rules = POWER_RULES if self.dtype == "e8m0" else rules
+        rules = {"e8m0": POWER_RULES, "e4m3": (*rules, "mse")}.get(self.dtype, rules)
         object.__setattr__(self, "rule", self.rule or rules[0])
         if self.rule not in rules:
             raise ValueError(f"{self.dtype} scales round by one of {rules}, not {self.rule!r}.")
@@ -180,6 +181,8 @@ class Format:
             return
         if isinstance(self.element, Float) and self.element.exponent == 8:
             raise ValueError("bf16 and f32 have the range of a scale already: pass scale=None.")
+        if self.scale.rule == "mse" and (self.offset or isinstance(self.element, Vectors)):
+            raise ValueError("The rule mse takes neither an offset nor vectors. Drop one of them.")
         if self.offset and self.offset.block == self.scale.block:
             object.__setattr__(self, "offset", Offset(self.offset.dtype))
         if self.offset and self.offset.is_zero_point and self.integer is None:

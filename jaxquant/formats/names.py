@@ -37,7 +37,7 @@ A format is NAME[/BLOCK][:OPTION]...
           q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0, sint2..sint8, nl3, nl4
   BLOCK   128, 128x128, 32xall, row, tensor
   OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
-          signed, permuted, divided, narrow, plus1, half, point(N)"""
+          signed, mse, permuted, divided, narrow, plus1, half, point(N)"""
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) chose.
 _NF4 = Codebook((
@@ -142,7 +142,7 @@ def _parse(text: str) -> Format:
     for option in options:
         match = re.fullmatch(r"([a-z0-9]+)(?:\(([^()]+)\))?", option)
         word, value = match.groups() if match else (None, None)
-        if option in (*POWER_RULES, "signed"):
+        if option in (*POWER_RULES, "signed", "mse"):
             scale["rule"] = option
         elif option in _MAPPINGS:
             element = _with_integer(element, option, mapping=_MAPPINGS[option])
@@ -221,7 +221,7 @@ def _spell_from(name: str, format: Format) -> str:
         if scale.block != old.block or not base.scale:
             name += "/" + _spell_block(scale.block)
         options += [f"scale({scale.dtype})"] * (scale.dtype != old.dtype)
-        options += [scale.rule] * (scale.rule in {*POWER_RULES[1:], "signed"} - {old.rule})
+        options += [scale.rule] * (scale.rule in {*POWER_RULES[1:], "signed", "mse"} - {old.rule})
         options += [f"min({scale.minimum})"] * (scale.minimum != old.minimum)
     elif base.scale:
         options.append("unscaled")

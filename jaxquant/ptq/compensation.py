@@ -23,11 +23,13 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import Format, Grid, Offset, blocks, codec
-from jaxquant.formats.format import ROW, Block
+from jaxquant.formats.format import ROW
 
 # Columns whose errors reach the later ones together, in one matrix product.
 _CHUNK = 64
 _SHRINKS = np.linspace(1, 0.55, 16)
+# Under the rule "mse" a scale may also grow, in steps that miss no E4M3 value.
+_AROUND = 2 ** (np.arange(-5, 11) / 11)
 # A power-of-two scale has only its neighbours to try, and the OCP rule already rounds down.
 _POWERS = np.array([1, 2, 0.5])
 # Damping, times columns over rows of the inputs, for rounding and for the move that undoes drift.
@@ -75,12 +77,6 @@ class Inputs:
         self.peaks = np.maximum(self.peaks, other.peaks)
 
 
-def _block_sums(x: jax.Array, block: Block) -> jax.Array:
-    sizes = [n if b is None else min(b, n) for n, b in zip(x.shape, block, strict=True)]
-    x = jnp.pad(x, [(0, -n % size) for n, size in zip(x.shape, sizes, strict=True)])
-    return x.reshape(-1, sizes[0], x.shape[1] // sizes[1], sizes[1]).sum((1, 3))
-
-
 def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Grid) -> Grid:
     """For each block, the scale with the least error, each column weighed by its importance."""
     grid = codec.fit(w, format, given)
@@ -89,18 +85,21 @@ def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Gr
     own_offset = format.offset is not None and format.offset.block is None and given.offset is None
     fixed = dataclasses.replace(grid, scale=None, offset=None if own_offset else grid.offset)
     block, peak = format.scale.block, jnp.maximum(jnp.abs(w).max(), jnp.finfo(w.dtype).tiny)
+    factors = _POWERS if format.scale.dtype == "e8m0" else _SHRINKS
+    if format.scale.rule == "mse":
+        nearest = dataclasses.replace(format.scale, rule="nearest")
+        format, factors = dataclasses.replace(format, scale=nearest), _AROUND
 
-    def attempt(best: Any, shrink: jax.Array) -> tuple[Any, None]:
-        new = codec.fit(w * shrink, format, fixed)
+    def attempt(best: Any, factor: jax.Array) -> tuple[Any, None]:
+        new = codec.fit(w * factor, format, fixed)
         error = (codec.decode(codec.encode(w, format, new), format, new) - w) / peak
-        cost = _block_sums(jnp.square(error) * importance[None], block)
+        cost = blocks.reduce(jnp.sum, jnp.square(error) * importance[None], block)
         trial = (cost, new.scale, new.offset if own_offset else None)
         return jax.tree.map(functools.partial(jnp.where, cost < best[0]), trial, best), None
 
     worst = jnp.full(blocks.counts(w.shape, block), jnp.inf, w.dtype)
-    shrinks = jnp.asarray(_POWERS if format.scale.dtype == "e8m0" else _SHRINKS, w.dtype)
     start = (worst, grid.scale, grid.offset if own_offset else None)
-    (_, scale, offset), _ = lax.scan(attempt, start, shrinks)
+    (_, scale, offset), _ = lax.scan(attempt, start, jnp.asarray(factors, w.dtype))
     return dataclasses.replace(grid, scale=scale, offset=offset if own_offset else grid.offset)
 
 

@@ -183,6 +183,7 @@ def test_only_files_that_need_it_have_version_2(path):
         ([jq.quantize(X, "int4"), jq.Plan("w=int4")], "1"),
         (jq.quantize(X, "q4_k"), "2"),
         (jq.Plan("w=q4_0"), "2"),
+        (jq.Plan("nvfp4:mse"), "2"),
     ]:
         jq.save(path, tree)
         metadata = safetensors.safe_open(path, "numpy").metadata()

@@ -71,6 +71,40 @@ def test_nvfp4_follows_its_recipe():
     np.testing.assert_array_equal(quantize(X, "nvfp4"), expected.reshape(X.shape))
 
 
+@pytest.mark.parametrize("k", [64, 53])
+def test_mse_scales_have_the_least_error_of_their_five(k):
+    x = X[:, :k] * np.float32([0, 1e-6, *[1] * 10])[:, None]
+    q, nearest = quantize(x, "nvfp4:mse"), quantize(x, "nvfp4")
+    blocks = np.pad(x, [(0, 0), (0, 64 - k)]).reshape(12, 4, 16) / float(nearest.outer.item())
+
+    def error(codes):
+        scale = codes.view(ml_dtypes.float8_e4m3fn).astype(float)[..., None]
+        rounded = cast(np.clip(blocks / scale, -6, 6), ml_dtypes.float4_e2m1fn) * scale
+        # Each of 16 errors is counted to within half of 6 / 2048 levels.
+        return np.linalg.norm(rounded - blocks, axis=-1), 4 * 3 / 2048 * scale[..., 0]
+
+    first, chosen = (np.asarray(a.scale).view(np.uint8) for a in (nearest, q))
+    tried = [np.clip(first.astype(int) + d, 8, 126).astype(np.uint8) for d in (-1, 0, 1, 4, 5)]
+    own, slack = error(chosen)
+    assert (
+        np.equal(tried, chosen).any(0) & (own - slack <= np.min([sum(error(c)) for c in tried], 0))
+    ).all()
+    assert np.linalg.norm(q.dequantize() - x) < np.linalg.norm(nearest.dequantize() - x)
+
+
+def test_mse_scales_keep_a_nan_to_its_block():
+    q = quantize(np.where(np.arange(64) == 20, np.nan, X), "nvfp4:mse")
+    np.testing.assert_array_equal(
+        np.isnan(q.dequantize()), np.tile(np.arange(64) // 16 == 1, (12, 1))
+    )
+
+
+@pytest.mark.parametrize("name", ["int4/16:mse", "mxfp4:mse", "uint4/16:scale(e4m3):mse"])
+def test_mse_scales_are_e4m3_with_no_offset(name):
+    with pytest.raises(ValueError, match="mse"):
+        quantize(X, name)
+
+
 def test_nf4_takes_the_nearest_level():
     levels, peak = np.float32(Format.parse("nf4").element.levels), np.abs(X).max(1, keepdims=True)
     nearest = np.abs((X / peak)[..., None] - levels).argmin(-1)

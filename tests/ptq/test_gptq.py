@@ -66,6 +66,15 @@ def test_it_halves_the_error_of_nearest_on_new_inputs_at_the_same_size(format):
     assert error(layer, spec, small, PARAMS, new) < error(layer, spec, nearest, PARAMS, new) / 2
 
 
+def test_under_mse_scales_the_search_also_tries_larger_ones():
+    w, x = normal(K, N), np.eye(K, dtype=np.float32)
+    rounded = jq.gptq(layer, "w=nvfp4:mse", {"w": w}, [(x,)])["w"].dequantize()
+    # With uncorrelated inputs nothing is made up for, and the search holds the rule's five scales.
+    assert np.linalg.norm(rounded - w) <= np.linalg.norm(
+        jq.quantize(w, "nvfp4:mse", axis=0).dequantize() - w
+    )
+
+
 def test_the_clipping_search_finds_each_blocks_best_scale():
     w, x = normal(K, N), np.eye(K, dtype=np.float32)
     rounded = jq.gptq(layer, "w=int3/40", {"w": w}, [(x,)])["w"].dequantize()

@@ -51,6 +51,7 @@ PAIRS = [
     ("mxfp6_e3m2", "mxfp8"),
     ("mxint8", "mxint8"),
     ("nvfp4", "nvfp4"),
+    ("nvfp4:mse", "nvfp4:mse"),
     ("nf4", "nf4"),
     ("int4/32", "int8"),
     ("int4/32", "fp8"),

@@ -66,6 +66,7 @@ def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
     if (
         format.superblocks
         or format.permuted
+        or (format.scale and format.scale.rule == "mse")
         or (offset and (offset.block or not offset.is_zero_point))
     ):
         return Declined(f"a block's extremes do not decide the parameters of {format}")
