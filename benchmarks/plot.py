@@ -52,16 +52,18 @@ def draw_sizes(results: Path, path: Path) -> None:
         model, tool = ("smollm", name) if name == "llama.cpp" else (name, "jaxquant")
         panels.setdefault(model, {})[tool] = json.loads(file.read_text())["rows"]
     lines = -(-len(panels) // 2)
-    figure = Figure((10, 3.6 * lines), layout="constrained")
-    for i, (model, tools) in enumerate(sorted(panels.items())):
+    figure = Figure((11, 2.8 * lines), layout="constrained")
+    for i, (model, tools) in enumerate(sorted(panels.items(), key=lambda p: (-len(p[1]), p[0]))):
         axes = figure.add_subplot(lines, 2, i + 1, yscale="log", title=model)
-        for (tool, rows), marker in zip(tools.items(), "os", strict=False):
-            points = [(float(row["bits"]), float(row["KL"])) for row in rows]
-            axes.plot(*zip(*points, strict=True), marker, label=tool)
-            for row, point in zip(rows, points, strict=True):
-                axes.annotate(row["recipe"], point, (6, -3), textcoords="offset points", fontsize=7)
+        for tool, rows in tools.items():
+            marker, prefix = ("o", "") if tool == "jaxquant" else ("s", f"{tool} ")
+            for row in rows:
+                name = f"{prefix}{row['recipe']}"
+                axes.plot(float(row["bits"]), float(row["KL"]), marker, label=name)
         axes.set(xlabel="bits a weight", ylabel="KL from native, in nats")
-        axes.margins(x=0.2, y=0.1)
+        # A least range, so that a hundredth of a bit does not look like a gap.
+        axes.update_datalim([(3, 1e-2), (5, 1)])
+        axes.autoscale_view()
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     figure.savefig(path, dpi=90)
