@@ -123,6 +123,8 @@ def main() -> None:
     parser.epilog = "\n".join(f"{name}: {figure.__doc__}" for name, figure in FIGURES.items())
     parser.add_argument("figures", nargs="+", choices=list(FIGURES))
     args = parser.parse_args()
+    if "qwix" in args.figures and not timing.installed("qwix"):
+        parser.error('qwix needs pip install ".[peers]", and a jax on which Qwix imports')
     timing.publish(measure(task_for(parser, args), args.figures), args.json)
 
 

@@ -21,6 +21,17 @@ def test_onnx_runtime_gets_our_codes_when_the_last_block_is_short(spec):
     np.testing.assert_allclose(prepared.onnx_run(spec, small, x).run(), x @ rounded, 0, bound)
 
 
+def test_a_missing_qwix_is_refused_before_anything_is_measured(monkeypatch, capsys):
+    from benchmarks import accuracy
+
+    monkeypatch.setattr("sys.argv", ["accuracy", "resnet", "int8", "qwix"])
+    monkeypatch.setattr(accuracy.timing, "installed", lambda module: False)
+    monkeypatch.delattr(accuracy, "task_for")
+    with pytest.raises(SystemExit):
+        accuracy.main()
+    assert "a jax on which Qwix imports" in capsys.readouterr().err
+
+
 @pytest.mark.model
 def test_the_onnx_resnet_is_ours():
     from benchmarks import resnet
