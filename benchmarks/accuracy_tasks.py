@@ -41,7 +41,7 @@ class Task:
     Attributes:
         dense: The pattern of its sites with weights, but for the first and last layers.
         batches: For calibration.
-        spare: Twice as many more, for distillation.
+        spare: More, for distillation: eight times as many of a text, and twice as many of images.
         is_text: Whether inputs are tokens, which then have a perplexity.
     """
 
@@ -78,7 +78,7 @@ class Task:
 def language(name: str, calibration: Path, test: Path, batches: int, windows: int) -> Task:
     model, dense = (smollm, "*:layers/*") if name == "smollm" else (gpt2, "*:h/*")
     params, tokenizer = gpt2.load("distilbert/distilgpt2") if name == "distilgpt2" else model.load()
-    sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, 3 * batches)]
+    sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, 9 * batches)]
     unseen = read_windows(test, tokenizer, _TOKENS, windows)
     return Task(
         model.logits, params, dense, sample[:batches], sample[batches:], unseen, is_text=True

@@ -58,7 +58,7 @@ PUBLISHED = {
     "vit": (4, 4, ["4-bit", "nearest-nl4"]),
 }
 # The steps of `distill` that follow a recipe in those studies.
-STEPS = {"mxfp4": 120, "nvfp4": 80}
+STEPS = {"mxfp4": 180, "nvfp4": 80}
 # Balances and ranges need less data than GPTQ.
 _FEW = 4
 
