@@ -75,7 +75,7 @@ def _serving(o: Options) -> list[Row]:
 def _serving_accuracy(o: Options) -> list[Row]:
     from benchmarks import serving_accuracy
 
-    return serving_accuracy.measure(o.test, _WINDOWS)
+    return serving_accuracy.measure(o.test)
 
 
 def _resnet(o: Options) -> list[Row]:

@@ -1,23 +1,19 @@
-"""What a quantized cache costs SmolLM2, and what causal int8 attention costs it and GPT-2.
+"""What a quantized cache costs SmolLM2.
 
-KL is that of each prediction from float32's, in nats, over windows of 512 tokens. A cache is
-measured on the first window.
+KL is that of each prediction from float32's, in nats, over the first 512 tokens of a text.
 """
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 import jaxquant as jq
 from benchmarks.accuracy_tasks import divergence
 from benchmarks.serving import CACHES
 from benchmarks.timing import Row
-from examples.gpt2 import model as gpt2
 from examples.gpt2.measure import read_windows
 from examples.smollm import model as smollm
 
@@ -47,32 +43,16 @@ def through_cache(params: Any, tokens: jax.Array, cache: jax.Array) -> tuple[jax
     return smollm.norm(params["norm"], x) @ params["embed_tokens"].T, cache
 
 
-def _mean_kl(run: Callable[[Any], jax.Array], windows: Any, natives: Sequence[jax.Array]) -> float:
-    return float(np.mean([divergence(run(w), y) for w, y in zip(windows, natives, strict=True)]))
-
-
-def _caches(params: Any, windows: Any, natives: Sequence[jax.Array]) -> list[Row]:
+def measure(text: Path) -> list[Row]:
+    params, tokenizer = smollm.load()
+    (window,) = read_windows(text, tokenizer, _TOKENS, 1)
+    native = smollm.logits(params, window)
     layers, width, _ = params["layers"]["k_proj"].shape
     empty = jnp.zeros((layers, 2, _TOKENS, width // smollm.HEAD_WIDTH, smollm.HEAD_WIDTH))
     run, rows = jq.with_precision("native", keep_quantized=True)(through_cache), list[Row]()
     for format in CACHES:
         cache = jq.quantize(empty, format)
-        kl = _mean_kl(lambda w, cache=cache: run(params, w, cache)[0], windows, natives)  # type: ignore[misc]
+        kl = float(divergence(run(params, window, cache)[0], native))
         share = {"share of float32's bytes": cache.nbytes / empty.nbytes}
         rows.append({"model": "SmolLM2", "rounded": f"the cache, to {format}", "KL": kl} | share)
     return rows
-
-
-def of_model(name: str, text: Path, count: int) -> list[Row]:
-    model: Any = {"GPT-2": gpt2, "SmolLM2": smollm}[name]
-    params, tokenizer = model.load()
-    windows = read_windows(text, tokenizer, _TOKENS, count)
-    natives = [model.logits(params, window) for window in windows]
-    run = jq.with_precision("int8")(model.logits)
-    kl = _mean_kl(lambda window: run(params, window), windows, natives)
-    rows: list[Row] = [{"model": name, "rounded": "every product, to int8", "KL": kl}]
-    return rows + (_caches(params, windows[:1], natives[:1]) if model is smollm else [])
-
-
-def measure(text: Path, count: int) -> list[Row]:
-    return of_model("SmolLM2", text, count) + of_model("GPT-2", text, count)
