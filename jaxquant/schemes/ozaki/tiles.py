@@ -124,4 +124,4 @@ def by_tiles(
         return lax.dynamic_update_slice(result, part, tuple(corner)), None
 
     arrays = [jax.tree.leaves(x)[0] for x in (lhs, rhs, *given)]
-    return lax.scan(fill, zeros_like_all(arrays, c.dtype, c.out_shape), corners)[0]
+    return lax.scan(fill, zeros_like_all(arrays, c.dtype, c.out_shape), jnp.asarray(corners))[0]
