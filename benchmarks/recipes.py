@@ -24,20 +24,22 @@ class Recipe(NamedTuple):
         method: That of `calibrate`; None for no calibration.
         gptq: Whether weights are rounded by sequential GPTQ, and not to nearest.
         everywhere: Whether the spec is for all sites, and not only the dense ones.
+        rate: That of `distill`.
     """
 
     spec: str
     method: str | None = "dynamic"
     gptq: bool = True
     everywhere: bool = False
+    rate: float = 1.0
 
 
 RECIPES = {
     "4-bit": Recipe("w=nl4+smooth+rotate"),
     "4.3-bit": Recipe("w=nl4/32+smooth+rotate"),
     "3-bit": Recipe("w=nl3+smooth+rotate"),
-    "mxfp4": Recipe("mxfp4:even+smooth+rotate"),
-    "nvfp4": Recipe("nvfp4:mse+smooth+rotate"),
+    "mxfp4": Recipe("mxfp4:even+smooth+rotate", rate=3),
+    "nvfp4": Recipe("nvfp4:mse+smooth+rotate", rate=3),
     "static-int8": Recipe("int8+smooth+rotate", "minmax", gptq=False),
     "int8": Recipe("int8+smooth+rotate", everywhere=True),
     **{
@@ -93,8 +95,8 @@ def measure(task: Task, names: Sequence[str], steps: Mapping[str, int]) -> Itera
         yield row(task, name, plan, small, natives, took)
         if count := steps.get(name):
             start = time.process_time()
-            fn, params = task.logits, task.params
-            small = jq.distill(fn, plan, params, task.spare, steps=count, start=small)
+            fn, params, rate = task.logits, task.params, RECIPES[name].rate
+            small = jq.distill(fn, plan, params, task.spare, steps=count, start=small, rate=rate)
             took += time.process_time() - start
             yield row(task, f"{name}, {count} steps", plan, small, natives, took)
 
