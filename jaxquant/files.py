@@ -1,4 +1,13 @@
-"""Reading part of a large file, and replacing files so that none is ever seen half written."""
+"""Reading part of a large file, and replacing files so that none is ever seen half written.
+
+Every write of the package goes through `replacing`, for one file, or `replacing_in`, for a set:
+
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with replacing(path := Path(folder, "notes")) as draft:
+    ...         _ = draft.write_text("whole")
+    ...     path.read_text()
+    'whole'
+"""
 
 import contextlib
 import os
@@ -6,7 +15,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -53,43 +62,105 @@ def _lock(folder: Path, held: contextlib.ExitStack) -> bool:
     return True
 
 
+def _discard(scratch: Path) -> None:
+    """Removes a scratch folder, unless old files lie in it that were never put back."""
+    if not next(scratch.glob("old/*"), None):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 @contextlib.contextmanager
-def draft_folder(parent: Path) -> Iterator[Path]:
+def _scratch(parent: Path) -> Iterator[Path]:
     """An empty folder in `parent`, removed afterwards, as are any that killed processes left."""
-    for old in parent.glob(_DRAFT + "*"):
+    for other in parent.glob(_DRAFT + "*"):
         with contextlib.ExitStack() as held:
             # A writer locks its folder before it puts anything in it.
-            if next(old.glob("*"), None) and _lock(old, held):
-                shutil.rmtree(old, ignore_errors=True)
+            if next(other.glob("*"), None) and _lock(other, held):
+                _discard(other)
     with contextlib.ExitStack() as held:
-        outer = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=_DRAFT, dir=parent)))
-        _lock(outer, held)
-        (draft := outer / "draft").mkdir()
-        yield draft
+        scratch = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=parent))
+        held.callback(_discard, scratch)
+        _lock(scratch, held)
+        yield scratch
 
 
-def settle(draft: Path, target: Path) -> None:
+def _check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot write {path}: it exists and is not a file. Give a file's name.")
+
+
+def _settle(draft: Path, target: Path) -> None:
     """Flushes a file, and gives it the permissions of `target`, or those of any new file."""
+    _check_replaceable(target)
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
     draft.chmod(target.stat().st_mode if target.exists() else draft.parent.stat().st_mode & 0o666)
 
 
+def _exchange(folder: Path, old: list[str], drafts: list[Path], scratch: Path) -> None:
+    """Moves all old files out and then the drafts in, or else moves everything back.
+
+    So even a killed process leaves no mixture of two sets, which a reader could take for one.
+    """
+    (aside := scratch / "old").mkdir()
+    moves = [(folder / name, aside / name) for name in sorted(old, reverse=True)]
+    moves += [(draft, folder / draft.name) for draft in drafts]
+    moves += [(aside, scratch / "replaced")]
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            os.replace(source, target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if os.path.lexists(target):
+                os.replace(target, source)
+        raise
+
+
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing_in(folder: Path, stale: Callable[[str], object] | None = None) -> Iterator[Path]:
+    """Gives an empty folder, whose files move to `folder` once the block has succeeded.
+
+    If anything fails, `folder` is as it was. One that does not exist appears whole.
+
+    Args:
+        folder: Where the files belong.
+        stale: Whether a file of this name belongs to the set that is replaced, and must go even
+            if no new file has its name.
+    """
+    exists = folder.exists()
+    if exists and not folder.is_dir():
+        raise NotADirectoryError(f"Cannot write in {folder}: it is a file. Give a folder's name.")
+    with _scratch(folder if exists else folder.parent) as scratch:
+        (new := scratch / "new").mkdir()
+        yield new
+        drafts = sorted(new.iterdir())
+        for draft in drafts:
+            _settle(draft, folder / draft.name)
+        if not exists:
+            os.replace(new, folder)
+            return
+        old = {name for name in os.listdir(folder) if stale(name)} if stale else set()
+        names = {draft.name for draft in drafts}
+        if len(old | names) == len(names) == 1:
+            os.replace(drafts[0], folder / drafts[0].name)
+        else:
+            present = [name for name in old | names if os.path.lexists(folder / name)]
+            _exchange(folder, [n for n in present if not (folder / n).is_dir()], drafts, scratch)
+
+
+@contextlib.contextmanager
+def replacing(
+    path: str | os.PathLike[str], stale: Callable[[str], object] | None = None
+) -> Iterator[Path]:
     """Gives the path to write in place of `path`, and renames it once the block has succeeded.
 
-    Other files written beside the draft are moved too, and first.
+    A link is followed. With `stale`, as in `replacing_in`, the path stands for a set of files that
+    are written beside the draft, and a link is replaced like any other of them.
     """
-    path = Path(path).resolve()
+    path = Path(path) if stale else Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
-    if path.exists() and not path.is_file():
-        raise OSError(f"Cannot write {path}: it exists and is not a file. Give a file's name.")
-    with draft_folder(path.parent) as folder:
+    _check_replaceable(path)
+    with replacing_in(path.parent, stale) as folder:
         yield folder / path.name
-        drafts = sorted(folder.iterdir(), key=lambda draft: draft.name == path.name)
-        for draft in drafts:
-            settle(draft, path.with_name(draft.name))
-        for draft in drafts:
-            os.replace(draft, path.with_name(draft.name))

@@ -6,13 +6,11 @@ and checksum of its tensor. Nothing is pickled, and a file cannot cause an impor
 
 import dataclasses
 import enum
-import functools
 import json
 import numbers
 import os
 import zlib
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -26,11 +24,10 @@ from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.qarray import QArray
 from jaxquant.interpreter.objects import arrays_in
-from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 
-# The newest that is read. A file has the oldest version that can describe it.
+# The version that is written. All up to it are read.
 _VERSION = 2
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "jaxquant.crc32"
 _SHOWN = 5
@@ -72,13 +69,6 @@ def _checksum(x: np.ndarray) -> int:
     return zlib.crc32(files.as_bytes(x).data, zlib.crc32(kind.encode()))
 
 
-def _version_of(format: Format | None) -> int:
-    if format is None or format.scale is None:
-        return 1
-    new_rule = format.scale.signed or format.scale.rule == "mse"
-    return 1 + (new_rule or format.superblocks or format.permuted or format.divided)
-
-
 def _holds_data(leaf: Any) -> bool:
     """Whether a leaf that cannot be stored is more than a function or a setting."""
     if isinstance(leaf, type | enum.Enum):
@@ -92,13 +82,9 @@ class _Writer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
-        self.version = 1
         self.scattered = False
         self.lost: list[tuple[Key, ...]] = []
         self._seen: dict[int, tuple[Any, Record]] = {}
-
-    def note(self, *formats: Format | None) -> None:
-        self.version = max([self.version, *map(_version_of, formats)])
 
     def array(self, x: Any, path: tuple[Key, ...]) -> Record:
         """One array under several keys is stored once."""
@@ -134,33 +120,22 @@ class _Writer:
                 self._seen[id(x)] = x, self._new_array(x[...], path) | {"ref": True}
             return self._seen[id(x)][1]
         if type(x) is complex:
-            self.version = max(self.version, 2)
             return {"kind": "complex", "value": [x.real, x.imag]}
         if x is None or type(x) in (bool, int, float, str):
             return {"kind": "value", "value": x}
         if isinstance(x, Prepared):
             names = [field.name for field in dataclasses.fields(x)]  # type: ignore[arg-type]
-            if isinstance(x, QArray):  # Version 1 knows only the fields that every format has.
-                unused = {"outer_offset", "order"} - x.format.blocks.keys()
-                unused |= set() if x.given else {"given"}
-                self.version = max(self.version, 2 if x.given else 1)
-                names = [name for name in names if name not in unused]
             fields = {name: self.record(getattr(x, name), (*path, name)) for name in names}
             return {"kind": "prepared", "class": type(x).__name__, "fields": fields}
         if isinstance(x, Plan):
             plan, arrays = x.to_dict()
-            backward = (p for _, pair in x.backward for p in pair)
-            for precision in (*(p for _, p in x.rules), *backward):
-                self.note(*precision.formats)
             tensors = {name: self.array(array, (*path, name)) for name, array in arrays.items()}
             return {"kind": "plan", "plan": plan, "arrays": tensors}
         if isinstance(x, Layout):
             return {"kind": "layout", "shape": x.shape, "axes": x.axes}
         if isinstance(x, ContractionPrecision):
-            self.note(*x.formats)
             return {"kind": "precision", "plan": Plan(x).to_dict()[0]}
         if isinstance(x, Format | np.dtype):
-            self.note(x if isinstance(x, Format) else None)
             return {"kind": "format" if isinstance(x, Format) else "dtype", "name": str(x)}
         if (children := _children(x)) is None:
             if _holds_data(x):
@@ -182,8 +157,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     Args:
         path: The file to write or replace.
         tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
-            functions, are left out, and `load` takes them from its `like`. A leaf that holds data
-            and is no pytree is left out too, with a warning.
+            functions, are left out, and `load` takes them from its `like`.
+
+    Raises:
+        TypeError: Before anything is written, if a leaf holds data and is no pytree.
 
     Example:
         >>> import tempfile
@@ -196,19 +173,22 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         raise TypeError(f"save takes the path first, then the tree, not a {type(path).__name__}.")
     writer = _Writer()
     record = writer.record(tree)
+    if writer.lost:
+        raise TypeError(
+            f"Cannot save {_some(writer.lost)}: save stores arrays, Python's numbers and strings, "
+            "and pytrees of them, and would lose the data in any other object. Convert each to one "
+            "of those, or register its class with jax.tree_util.register_dataclass."
+        )
     if record["kind"] == "omitted":
         raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
-    if writer.lost:
-        warn(
-            f"The file will lack {_some(writer.lost)}: save stores arrays, Python's numbers and "
-            "strings, and pytrees of them. Convert each to one of those, or register its class "
-            "with jax.tree_util.register_dataclass."
-        )
     text = json.dumps(record, separators=(",", ":"))
     checksum = zlib.crc32(text.encode())
-    metadata = {_VERSION_KEY: writer.version, _TREE_KEY: text, _CHECKSUM_KEY: checksum}
-    texts = {k: str(v) for k, v in metadata.items()}
-    write = functools.partial(tensorfile.write, Path(path), writer.tensors, texts)
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: text, _CHECKSUM_KEY: str(checksum)}
+
+    def write() -> None:
+        with files.replacing(path) as draft:
+            tensorfile.write(draft, writer.tensors, metadata)
+
     placing.once(write) if writer.scattered else write()
 
 

@@ -39,17 +39,16 @@ _CAUSES = {
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
-    """Writes beside `path` and then renames, so that `path` is never seen half written."""
+    """Writes in place, so `path` is a draft from `files.replacing`."""
     dense = {name: np.require(x, requirements="C") for name, x in tensors.items()}
-    with files.replacing(path) as draft:
-        try:
-            safetensors.numpy.save_file(dense, draft, dict(metadata))
-        except safetensors.SafetensorError as error:
-            if "header too large" in str(error):
-                raise ValueError(
-                    f"The header of {path} would pass safetensors' limit. Save it in parts."
-                ) from None
-            raise OSError(f"Cannot write {path}: {error}") from None
+    try:
+        safetensors.numpy.save_file(dense, path, dict(metadata))
+    except safetensors.SafetensorError as error:
+        if "header too large" in str(error):
+            raise ValueError(
+                f"The header of {path.name} would pass safetensors' limit. Save it in parts."
+            ) from None
+        raise OSError(f"Cannot write {path.name}: {error}") from None
 
 
 class Entry(NamedTuple):

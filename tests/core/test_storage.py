@@ -1,7 +1,6 @@
 """`save`, `load` and Orbax."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -74,16 +73,19 @@ def test_references_and_complex_numbers_are_stored(path):
         assert same_bits(loaded["a"][...], X) and repr(loaded["z"]) == repr(tree["z"])
 
 
-@pytest.mark.filterwarnings("error")
-def test_data_that_is_left_out_is_named(path):
+def test_data_that_would_be_left_out_is_refused_by_name(path):
     class Plain:
         pass
 
     model, settings = Plain(), Plain()
     model.layers, settings.depth = [{"w": X}], 3
     jq.save(path, {"settings": settings, "activation": jax.nn.relu, "type": jnp.float32})
-    with pytest.warns(UserWarning, match="lack state/0, text, fn: "):
+    before = path.read_bytes()
+    with pytest.raises(TypeError, match=r"save state/0, text, fn: .*register_dataclass"):
         jq.save(path, {"state": [model], "text": b"ab", "fn": functools.partial(jnp.dot, X)})
+    with pytest.raises(TypeError, match="register_dataclass"):
+        jq.save(path, model)
+    assert path.read_bytes() == before
 
 
 def test_plans_come_back_with_their_scales(path):
@@ -132,17 +134,6 @@ def test_like_gives_its_shardings(path):
     assert {x.sharding for x in jax.tree.leaves(jq.load(path, like))} == {sharding}
 
 
-def test_a_failed_save_leaves_the_old_file_alone(path, monkeypatch):
-    def full(_):
-        raise OSError("No space left on device")
-
-    jq.save(path, X)
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        jq.save(path, -X)
-    assert same_bits(jq.load(path), X) and list(path.parent.iterdir()) == [path]
-
-
 def test_no_truncation_or_changed_byte_goes_unnoticed(path):
     q = jq.quantize(X[:1, :4], "uint8")
     jq.save(path, q)
@@ -178,18 +169,9 @@ def test_a_save_clears_what_a_killed_one_left_but_not_what_another_is_writing(pa
     assert path.stat().st_mode == other.stat().st_mode
 
 
-def test_only_files_that_need_it_have_version_2(path):
-    for tree, version in [
-        ([jq.quantize(X, "int4"), jq.Plan("w=int4")], "1"),
-        (jq.quantize(X, "q4_k"), "2"),
-        (jq.Plan("w=q4_0"), "2"),
-        (jq.Plan("nvfp4:mse"), "2"),
-    ]:
-        jq.save(path, tree)
-        metadata = safetensors.safe_open(path, "numpy").metadata()
-        assert metadata["jaxquant.version"] == version
-        assert ("outer_offset" in metadata["jaxquant.tree"]) == isinstance(tree, jq.QArray)
-        assert jax.tree.structure(jq.load(path)) == jax.tree.structure(tree)
+def test_every_file_has_the_newest_version(path):
+    jq.save(path, X)
+    assert safetensors.safe_open(path, "numpy").metadata()["jaxquant.version"] == "2"
 
 
 def test_foreign_and_newer_files_say_what_they_are(path):

@@ -2,9 +2,11 @@
 
 llama.cpp insists on each key's type, so a value carries it. An `int` is a uint32, a `float` a
 float32, and a list of `int`s an array of int32, which is what most keys take. A value of any other
-type is a NumPy scalar, or a list of them.
+type is a NumPy scalar, or a list of them. An empty list is one of strings, so an empty array of
+numbers is a NumPy array.
 """
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,9 @@ def value_of(field: Any) -> Any:
         return _value(field.parts[-1], kinds[0], "UINT32")
     if "ARRAY" in kinds[1:]:
         raise ValueError(f"the metadata {field.name!r} is a nested array, which is not supported.")
+    if not field.data:  # Its parts end with the type of its items and their count.
+        kind = import_gguf().GGUFValueType(field.parts[-2][0]).name
+        return [] if kind in ("STRING", "ARRAY") else np.zeros(0, kind.lower())
     return [_value(field.parts[index], kinds[-1], "INT32") for index in field.data]
 
 
@@ -47,20 +52,32 @@ def _kind(items: list[Any], usual: str) -> str | None:
     return next((info.dtype.name.upper() for info in fitting), None)
 
 
-def add(writer: Any, key: str, value: Any) -> None:
-    """Gives a key to a `GGUFWriter`."""
+def text(value: str | bytes) -> bytes:
+    """A string as a file holds it."""
+    data = value.encode() if isinstance(value, str) else value
+    return struct.pack("<Q", len(data)) + data
+
+
+def encoded(key: str, value: Any) -> bytes:
+    """A key and its value as a file holds them."""
     kinds = import_gguf().GGUFValueType
     value = np.asarray(value)[()] if hasattr(value, "__array__") else value
     several = isinstance(value, list | tuple | np.ndarray)
     items = list(value) if several else [value]
     name = _kind(items, "int32" if several else "uint32")
-    if name not in kinds.__members__:
+    if isinstance(value, np.ndarray) and not items and value.dtype.kind in "biuf":
+        name = value.dtype.name.upper()
+    if name is None or name not in kinds.__members__:
         raise ValueError(
             f"the metadata {key!r} is {brief(value)}, but GGUF holds only numbers, booleans, "
             "strings, and flat lists of one of these."
         )
-    items = [x.item() if isinstance(x, np.generic) else x for x in items]
-    if several:
-        writer.add_key_value(key, items, kinds.ARRAY, kinds[name])
+    if name == "STRING":
+        data = b"".join(map(text, items))
     else:
-        writer.add_key_value(key, items[0], kinds[name])
+        data = np.array(items, np.dtype(name.lower()).newbyteorder("<")).tobytes()
+        if name == "FLOAT32" and (np.isinf(np.frombuffer(data, "<f4")) != np.isinf(items)).any():
+            raise ValueError(f"the metadata {key!r} overflows float32. Pass it as np.float64.")
+    if several:
+        return text(key) + struct.pack("<IIQ", kinds.ARRAY, kinds[name], len(items)) + data
+    return text(key) + struct.pack("<I", kinds[name]) + data

@@ -1,6 +1,7 @@
 """Opens a GGUF file, or the parts of a split one."""
 
 import functools
+import glob
 import math
 import os
 import re
@@ -27,6 +28,7 @@ from jaxquant.interchange.gguf.types import PLAIN, TYPES, Type
 from jaxquant.notices import brief
 
 _TRUNCATED = "the file is truncated or damaged. Copy or download it again"
+ALIGNMENT, USUAL_ALIGNMENT = "general.alignment", 32
 
 
 class File(Checkpoint):
@@ -101,8 +103,19 @@ def _quantized(file: OpenFile, start: int, kind: Type, shape: tuple[int, ...]) -
     return packed_array(kind.format, matrix_layout(shape), np.float32, **arrays)
 
 
-def _entry(path: Path, file: OpenFile, tensor: Any) -> Entry:
-    name, start = tensor.tensor_type.name, tensor.data_offset
+def _shift(reader: Any, alignment: int) -> int:
+    """How much later a part's tensors lie than its own header says.
+
+    The `gguf` package aligns all parts as the first, but says so only in the first. Such a part is
+    longer than the usual alignment would make it.
+    """
+    end = max((int(t.data_offset) + int(t.n_bytes) for t in reader.tensors), default=0)
+    longer = ALIGNMENT not in reader.fields and len(reader.data) >= end + USUAL_ALIGNMENT
+    return -int(reader.data_offset) % alignment if longer else 0
+
+
+def _entry(path: Path, file: OpenFile, tensor: Any, shift: int) -> Entry:
+    name, start = tensor.tensor_type.name, tensor.data_offset + shift
     shape = tuple(reversed(tensor.shape.tolist()))
     if name in PLAIN:
         load = functools.partial(file.read, start, PLAIN[name], shape)
@@ -118,6 +131,12 @@ def _entry(path: Path, file: OpenFile, tensor: Any) -> Entry:
 
 def _number(reader: Any, key: str, default: int) -> Any:
     return value_of(reader.fields[key]) if key in reader.fields else default
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The existing parts that are named after a file, as `write` names them."""
+    number = "[0-9]" * 5
+    return sorted(path.parent.glob(f"{glob.escape(path.stem)}-{number}-of-{number}.gguf"))
 
 
 def _parts(path: Path, reader: Any) -> dict[Path, Any]:
@@ -150,7 +169,7 @@ def read(path: str | os.PathLike[str]) -> File:
     those of the `gguf` package's `dequantize`. The result's `metadata` is a dict.
 
     Args:
-        path: The file, or any part of a split one.
+        path: The file, any part of a split one, or the path that `write` was given for the parts.
 
     Raises:
         ValueError: If the file is truncated or lacks a part, or a tensor's type is not supported.
@@ -158,15 +177,18 @@ def read(path: str | os.PathLike[str]) -> File:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"read takes the path of a file, but got {brief(path)}.")
     path = Path(path)
+    if not path.exists():
+        firsts = [part for part in parts_of(path) if part.name.startswith(f"{path.stem}-00001")]
+        path = firsts[0] if len(firsts) == 1 else path
     parts, entries = _parts(path, _parse(path)), dict[str, Entry]()
+    first = next(iter(parts.values()))
     for part, reader in parts.items():
-        file = OpenFile(part)
+        file, shift = OpenFile(part), _shift(reader, int(first.alignment))
         for tensor in reader.tensors:
             with blaming("read", part, tensor.name):
                 if tensor.name in entries:
                     raise ValueError("there are two tensors of that name.")
-                entries[tensor.name] = _entry(part, file, tensor)
-    first = next(iter(parts.values()))
+                entries[tensor.name] = _entry(part, file, tensor, shift)
     with blaming("read", path):
         if (listed := _number(first, "split.tensors.count", len(entries))) != len(entries):
             raise ValueError(f"its parts hold {len(entries)} tensors, but should hold {listed}.")

@@ -25,7 +25,7 @@ _METHODS: dict[str, tuple[Callable[[str], str | None], Callable[[Weight, Record]
     "mxfp4": (floats.mxfp4_name, floats.describe_mxfp4),
 }
 # Older tools kept their settings beside config.json.
-_OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Names that mean nothing but as parts of a quantized weight.
 _PARTS = (
     *(".qweight", ".qzeros", ".g_idx", ".SCB", ".absmax", "_scale_inv", "_proj_blocks"),
@@ -57,7 +57,7 @@ def _quantization(folder: Path, config: Record) -> tuple[Path, Record]:
                     old = found.get("load_in_4bit") or found.get("load_in_8bit")
                     method = {"quant_method": "bitsandbytes"} if old else {}
                     return folder / "config.json", method | found
-    for name, usual in _OWN_CONFIGS.items():
+    for name, usual in OWN_CONFIGS.items():
         if (folder / name).is_file():
             return folder / name, {"quant_method": usual} | read_json(folder / name)
     return folder / "config.json", {}

@@ -1,8 +1,8 @@
 """Writes a compressed-tensors checkpoint, or a plain one, one shard at a time."""
 
-import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from jaxquant.interchange.checkpoint import as_array, as_matrix, blaming, check_
 from jaxquant.interchange.hf import compressed
 from jaxquant.interchange.hf.arguments import arguments_of, group_for, input_format, is_embedding
 from jaxquant.interchange.hf.plans import Inputs
-from jaxquant.interchange.hf.reading import Folder
-from jaxquant.interchange.hf.shards import INDEX, PART, SINGLE
+from jaxquant.interchange.hf.reading import OWN_CONFIGS, Folder
+from jaxquant.interchange.hf.shards import INDEX, SINGLE
 from jaxquant.interchange.hf.weights import Arrays
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Precision
@@ -149,26 +149,10 @@ def _write_json(path: Path, record: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-@contextlib.contextmanager
-def _replacing_model(folder: Path) -> Iterator[Path]:
-    """A new folder appears whole. In an old one, only the model's own files are replaced."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"Cannot write {folder}: it is a file. Give a folder's name.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    exists = folder.exists()
-    with files.draft_folder(folder if exists else folder.parent) as draft:
-        yield draft
-        names = sorted((path.name for path in draft.iterdir()), key=lambda n: n.endswith(".json"))
-        for name in names:
-            files.settle(draft / name, folder / name)
-        if not exists:
-            draft.rename(folder)
-            return
-        for name in names:
-            os.replace(draft / name, folder / name)
-    for old in folder.glob("model*.safetensors*"):
-        if old.name not in names and (old.name in (SINGLE, INDEX) or PART.fullmatch(old.name)):
-            old.unlink()
+def _is_stale(name: str) -> bool:
+    """Whether a file belongs to the model that is replaced. Variants, as `model.fp16…`, do not."""
+    shard = re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name)
+    return bool(shard) or name in (SINGLE, INDEX, *OWN_CONFIGS)
 
 
 def write(
@@ -211,7 +195,8 @@ def write(
                 yield parts
                 advance()
 
-    with _replacing_model(folder.resolve()) as draft:
+    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing_in(folder.resolve(), _is_stale) as draft:
         _write_shards(draft, converted(), max_shard_bytes)
         with blaming("write", folder):
             _write_json(draft / "config.json", converter.finished_config())

@@ -95,7 +95,8 @@ def test_plain_tensors_and_every_kind_of_metadata_come_back_byte_for_byte(path):
         writer.add_key_value("tokens", [b"a", b"\xff"], Values.ARRAY, Values.STRING)
 
     tensors = {"BF16": (gguf.quantize(W, Types.BF16), "BF16")}
-    for kind, dtype in {"F16": "f2", "F32": "f4", "F64": "f8", "I8": "i1", "I64": "i8"}.items():
+    tensors["F16"] = (W.astype("f2"), "F16")
+    for kind, dtype in {"F32": "f4", "F64": "f8", "I8": "i1", "I64": "i8"}.items():
         tensors[kind] = (W[0, :5].astype(dtype), kind)
     save(path, tensors | {"vector": (random_blocks("Q8_0", (32,)), "Q8_0")}, prepare)
     file, before = read(path), path.read_bytes()
@@ -135,6 +136,55 @@ def test_split_files(path):
         read(parts[1].rename(path))
     with pytest.raises(ValueError, match=r"model-00002-of-00003\.gguf is missing"):
         read(parts[0])
+
+
+def test_empty_lists_keep_their_types(path):
+    write(path, {"w": W}, {"merges": [], "scores": np.zeros(0, "f4"), "last": 1})
+    before, fields = path.read_bytes(), gguf.GGUFReader(path).fields
+    heads = [[part[0] for part in fields[key].parts[2:]] for key in ("merges", "scores")]
+    assert heads == [[Values.ARRAY, Values.STRING, 0], [Values.ARRAY, Values.FLOAT32, 0]]
+    file = read(path)
+    write(path, file, file.metadata)
+    assert path.read_bytes() == before and file.metadata["last"] == 1
+
+
+def test_what_llama_cpp_adds_or_scales_by_is_widened_to_float32(path):
+    tensors = {
+        "output_norm.weight": W[0].astype(jnp.bfloat16),
+        "rope_freqs.weight": W[0].astype("f2"),
+        "blk.0.attn_q_norm.weight": W.astype("f2"),
+        "blk.0.attn_q.bias": jq.quantize(W[0], "q4_0"),
+        "blk.0.attn_q.weight": W.astype("f2"),
+    }
+    write(path, tensors, {})
+    assert [t.tensor_type.name for t in gguf.GGUFReader(path).tensors] == ["F32"] * 4 + ["F16"]
+    for name, x in decoded(path).items():
+        assert_array_equal(x, np.asarray(tensors[name], "f4"))
+
+
+@pytest.mark.parametrize("alignment", [64, 256])
+def test_every_part_of_a_split_file_has_its_alignment(path, alignment):
+    # Names of many lengths, so that headers end on either side of a multiple of 32.
+    tensors = {"w" * length: W[0, :length] for length in range(1, 60, 6)}
+    write(path, tensors, {"general.alignment": alignment}, max_shard_bytes=1)
+    ours = {name: x for part in path.parent.iterdir() for name, x in decoded(part).items()}
+    save(
+        theirs := path.with_name("theirs.gguf"),
+        {name: (x, "F32") for name, x in tensors.items()},
+        lambda writer: writer.add_custom_alignment(alignment),
+        split_max_tensors=1,
+    )
+    for found in (ours, read(path), read(theirs)):
+        np.testing.assert_equal({name: np.asarray(x) for name, x in found.items()}, tensors)
+
+
+def test_a_path_never_stands_for_two_models(path):
+    for n, (limit, count) in enumerate([(np.inf, 1), (1, 3), (8000, 2), (1e9, 1), (1, 3)]):
+        write(path, dict.fromkeys("abc", W + n), {}, max_shard_bytes=limit)
+        assert len(list(path.parent.iterdir())) == count
+        assert_array_equal(read(path)["c"], W + n)
+    with pytest.raises(FileExistsError, match=r"model-00001-of-00003\.gguf.*max_shard_bytes"):
+        write(path, {"c": W}, {})
 
 
 def test_bad_files_are_named_with_their_tensor(path):
