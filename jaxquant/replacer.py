@@ -287,7 +287,7 @@ class Replacer:
         if scheme is None:
             return primitive.multiply(product, recipe, key=key)
         for side, x in enumerate((product.lhs, product.rhs)):
-            if x.terms and x.base.qarray and scheme.rounds:
+            if x.terms and scheme.rounds:
                 pairs = ((product.lhs, t) if side else (t, product.rhs) for t in x.terms)
                 base, update = (Product(*pair, product.params) for pair in pairs)
                 return self._multiply(found, recipe, index, base) + update.native()

@@ -26,23 +26,28 @@ def declared(tree: Any) -> list[bool]:
     return [is_adapter(node) for node in nodes for _ in jax.tree.leaves(node, is_prepared)]
 
 
-def low_rank_sums(
-    program: Program, origins: dict[Any, Origin], any_weight: bool
-) -> tuple[dict[Any, int], set[Any]]:
-    """Finds each `W + A @ B` of weights, where W is prepared or `any_weight` is set.
+def low_rank_sums(program: Program, origins: dict[Any, Origin]) -> tuple[dict[Any, int], set[Any]]:
+    """Finds each `W + A @ B` of weights in which W is prepared, or which meets an activation.
 
     Returns:
         For each sum's variable, which of its operands is W; and the variables of the `A @ B`.
     """
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
+    applied = set()
+    for var, eqn in reversed(makers.items()):
+        name = eqn.primitive.name
+        if name == "dot_general" and not origins[var].is_weight:
+            applied.update(map(id, eqn.invars))
+        elif name in RESHAPING and id(var) in applied:
+            applied.add(id(eqn.invars[0]))
     sums, products = {}, set()
     for var, eqn in makers.items():
         if eqn.primitive.name != "add" or not origins[var].is_weight:
             continue
+        whole = all(atom.aval.shape == var.aval.shape for atom in eqn.invars)
         for side, origin in enumerate(read(origins, eqn.invars)):
-            named = origin.is_leaf_weight and (any_weight or origin.prepared)
-            whole = all(atom.aval.shape == var.aval.shape for atom in eqn.invars)
-            if named and whole and (product := _low_rank(makers, eqn.invars[1 - side])):
+            is_base = whole and (origin.prepared or id(var) in applied)
+            if is_base and (product := _low_rank(makers, eqn.invars[1 - side])):
                 sums[var] = side
                 products.add(product)
     return sums, products

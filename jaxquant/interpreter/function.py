@@ -131,7 +131,7 @@ def interpret(
     inputs = list(map(value, arguments, origins))
     compat.name_after(flat, fn, len(args), [a.path for a in arguments])
     program = Program.of(jax.make_jaxpr(flat)(*(x.array for x in inputs)))
-    walker = Walker(handler, follows=follow_weights, watcher=watcher)
+    walker = Walker(handler, watcher=watcher)
     # The outputs' numbers stand in for them, to find those that are written back.
     numbered = results[0].fill(range(len(program.jaxpr.outvars)))
     changes = numbered.changes if isinstance(numbered, Watched) else None

@@ -71,13 +71,11 @@ class Walker:
     """The handler, and where in the function the evaluation stands. See `Found`.
 
     Attributes:
-        follows: Whether float weights have access paths too.
         bodies: The rewritten bodies of jitted calls, by their fingerprints.
         state: The leaves that are `QArray`s which the function writes to.
     """
 
     handler: Handler
-    follows: bool = False
     watcher: Watcher | None = None
     state: frozenset[int] = frozenset()
     origins: Origins = dataclasses.field(default_factory=Origins)
@@ -98,14 +96,14 @@ class Walker:
         self, program: Program, args: Sequence[Value], origins: Sequence[Origin]
     ) -> list[Value]:
         table = self.origins.of(program, origins)
-        sums, products = adapters.low_rank_sums(program, table, self.follows)
+        sums, products = adapters.low_rank_sums(program, table)
 
         def apply(eqn: Any, operands: list[Value]) -> list[Value]:
             var, origins = next(iter(eqn.outvars), None), read(table, eqn.invars)
             if var in products:
                 origins = [origin._replace(adapter=True) for origin in origins]
             results = self._apply(eqn, operands, origins)
-            if var in sums and operands[sums[var]].access:
+            if var in sums:
                 terms = (operands[sums[var]], operands[1 - sums[var]])
                 return [Value(results[0].array, terms=terms)]
             if eqn.primitive.name in adapters.RESHAPING and operands[0].terms:

@@ -123,6 +123,25 @@ def test_a_low_rank_update_trains_beside_a_prepared_weight():
     assert_close(slope, 0.5 * X.T @ np.ones((2, 8)) @ floats["b"].T)
 
 
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_a_low_rank_update_is_not_rounded_on_the_fly(closed_over):
+    def layer(p, x):
+        return x @ (p["w"] + p["a"] @ p["b"]).T
+
+    p = {"w": normal(1, 8, 16), "a": 30 * normal(2, 8, 2), "b": normal(3, 2, 16)}
+    if closed_over:
+        arrays = jax.tree.map(jnp.asarray, p)
+        y = jq.with_precision("w=int4", weights=None)(lambda x: layer(arrays, x))(X)
+    else:
+        y = jq.with_precision("w=int4")(layer)(p, X)
+    assert_close(y, layer(p | {"w": round_rows(p["w"], [1], 4)}, X))
+
+
+def test_scores_with_a_bias_are_no_low_rank_update():
+    sites = jq.contractions(lambda p: jnp.exp(p[0] @ p[0].T + p[1]), "int8", [X.T, X.T @ X])
+    assert [site.reason for site in sites] == [None]
+
+
 def test_qlora_with_nnx():
     nnx = partner("flax.nnx")
     model = nnx.LoRALinear(16, 8, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))
