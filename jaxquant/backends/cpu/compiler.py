@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxquant.backends.base import Declined
 from jaxquant.backends.cpu.ir import Routine
-from jaxquant.backends.cpu.isa import ISAS, NEON, NEON_DOT, Isa
+from jaxquant.backends.cpu.isa import ISAS, NEON, NEON_DOT, Isa, undetected_features
 
 SETTING = "JAXQUANT_CPU_ISA"
 # The first in which the intrinsics have the signatures that the kernels call.
@@ -41,6 +41,7 @@ def host_isas() -> tuple[Isa, ...] | Declined:
     if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM lists no features there.
         return NEON_DOT, NEON
     features = llvm.get_host_cpu_features()
+    features.update(undetected_features())
     found = [isa for isa in ISAS.values() if all(features.get(name) for name in isa.features)]
     if not found:
         return Declined("the CPU kernels need AVX2 or 64-bit Arm")

@@ -3,6 +3,7 @@
 Every kernel is written once above these. A vector has `lanes` 32-bit lanes.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -166,6 +167,17 @@ NEON_DOT = Isa("dotprod", ("neon", "dotprod"))
 NEON = _PlainNeon("neon", ("neon",))
 # The fastest first.
 ISAS = {isa.name: isa for isa in (AVX512, AVX_VNNI, AVX2, NEON_DOT, NEON)}
+
+# Arm's features by Linux's names, and by LLVM's, which does not detect these itself.
+_LINUX_NAMES = {"asimddp": "dotprod", "i8mm": "i8mm"}
+
+
+def undetected_features(cpuinfo: str = "/proc/cpuinfo") -> dict[str, bool]:
+    """The features that Linux lists for this processor and that LLVM overlooks."""
+    listed: list[str] = []
+    with contextlib.suppress(OSError), open(cpuinfo, encoding="utf-8") as lines:
+        listed = next((line for line in lines if line.startswith("Features")), "").split()
+    return {name: True for own, name in _LINUX_NAMES.items() if own in listed}
 
 
 class Sum:

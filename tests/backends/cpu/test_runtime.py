@@ -135,3 +135,17 @@ def test_one_core_and_the_persistent_cache(tmp_path):
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     cold, warm = (run_script(first, **settings) for _ in range(2))
     assert cold.startswith("False 512.0") and warm.startswith("True 512.0") and " cpu " in warm
+
+
+@pytest.mark.parametrize(
+    ("listed", "names"), [("fp asimd asimddp i8mm", ["dotprod", "neon"]), ("fp asimd", ["neon"])]
+)
+def test_linux_on_arm_gets_the_dot_product_that_it_lists(monkeypatch, tmp_path, listed, names):
+    (cpuinfo := tmp_path / "cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {listed}\n")
+    llvm, read = compiler._llvm(), compiler.undetected_features
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True))
+    monkeypatch.setattr(compiler, "undetected_features", lambda: read(cpuinfo))
+    isas = compiler.host_isas.__wrapped__()
+    assert [isa.name for isa in isas] == names
+    assert ("+i8mm," in isas[0].tuning[1]) == ("i8mm" in listed)
