@@ -7,7 +7,7 @@ import jax
 from jaxquant.backends import select
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
-from jaxquant.backends.tuning.trials import NoKernel, Trial, describe
+from jaxquant.backends.tuning.trials import NoKernel, Trial, describe, plain_settings
 
 _INTERPRETED_SIZE = 128
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     faults, reason = [], f"there are no kernels for {target.platform}"
     for backend, (case, _) in ((backend, pair) for backend in backends for pair in chosen):
         try:
-            with jax.enable_x64(True):
+            with plain_settings():
                 trial = Trial(case.ragged(), target, timed=not args.interpret)
                 fault = trial.fault(backend)
                 speed = {} if fault or args.interpret else trial.speed(backend)

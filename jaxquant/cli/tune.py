@@ -5,8 +5,8 @@ A kernel that hangs or crashes is noted and passed over. Run it again to go on w
 
 import argparse
 import contextlib
-import json
 import math
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from typing import Any
 from jaxquant import tables
 from jaxquant.backends.tuning import records, worker
 from jaxquant.backends.tuning.cases import Case
-from jaxquant.backends.tuning.records import Record
-from jaxquant.backends.tuning.worker import Lost, Tiles, Worker
+from jaxquant.backends.tuning.records import Record, Tiles
+from jaxquant.backends.tuning.worker import Lost, Stopped, Worker
 from jaxquant.cli.check import add_case_arguments, matching
 
 STEP_SECONDS = 120.0
@@ -46,42 +46,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Journal:
-    """Every result so far, one JSON line each, and the records that follow from them."""
+    """Every result so far. Each family's are kept in its record, so that a later run goes on."""
 
     def __init__(self, folder: Path, fresh: bool) -> None:
         self.folder, self.kept = folder, True
-        self._path = folder / "tune.jsonl"
-        self._results: dict[tuple[str, str, int], Results] = {}
-        lines = []
-        with contextlib.suppress(OSError):
-            for path in folder.iterdir() if fresh else ():
-                path.unlink()
-            lines = self._path.read_bytes().splitlines()
-        for line in lines:
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # Damaged.
-                key, tiles, result = json.loads(line)
-                if result.keys() & {"declined", "fault"} or result["ms"] > 0 < result["xla"]:
-                    self._results.setdefault(tuple(key), {})[tuple(tiles)] = result
+        self._results: dict[tuple[str, Case], Results] = {}
+        if fresh:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def results(self, name: str, case: Case) -> Results:
-        return self._results.setdefault((name, case.family, case.size), {})
+        if (name, case) not in self._results:
+            record = records.read(records.path_of(self.folder, name, case.family)) or Record()
+            self._results[name, case] = dict(record.trials if record.size == case.size else ())
+        return self._results[name, case]
 
     def add(self, name: str, case: Case, tiles: Tiles, result: dict[str, Any]) -> None:
         self.results(name, case)[tiles] = result
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(f"\n{json.dumps([[name, case.family, case.size], tiles, result])}")
-        except OSError:
-            self.kept = False
-        self.keep(name, case)
-
-    def keep(self, name: str, case: Case) -> None:
-        """Writes the family's record, if there is anything to say."""
-        tiles, best = _best(self.results(name, case))
+        lasting = {t: r for t, r in self.results(name, case).items() if not _is_transient(r)}
+        tiles, best = _best(lasting)
         if "fault" in best or "xla" in best:
-            record = Record(best.get("fault"), case.size, best.get("xla", 0.0), tiles)
+            timing = case.size, best.get("xla", 0.0), tiles
+            record = Record(best.get("fault"), *timing, tuple(lasting.items()))
             self.kept &= records.write(records.path_of(self.folder, name, case.family), record)
+
+
+def _is_transient(result: dict[str, Any]) -> bool:
+    """Whether a step failed since its process was stopped from outside, or ran out of memory."""
+    fault = result.get("fault", "")
+    return "stopped" in result or "RESOURCE_EXHAUSTED" in fault or "MemoryError" in fault
 
 
 def _best(results: Results) -> tuple[Tiles, dict[str, Any]]:
@@ -115,6 +107,8 @@ def _tune(child: Worker, journal: Journal, steps: list[Any], deadline: float) ->
             print(title + (f", tiles {tiles}" if tiles else ""), file=sys.stderr, flush=True)
             try:
                 result = child.call(STEP_SECONDS, worker.measure, name, case, tiles)
+            except Stopped as error:
+                result = {"fault": str(error), "stopped": True}
             except Lost as error:
                 result = {"fault": str(error)}
             if "fault" in result:
@@ -144,8 +138,6 @@ def run(args: argparse.Namespace) -> int:
     done = [
         (n, case, r) for case, _ in cases for n in tilings if () in (r := journal.results(n, case))
     ]
-    for name, case, _ in done:
-        journal.keep(name, case)
     print(f"jaxquant tune on {found['about']}")
     print(tables.as_text(_HEADER, [_row(*entry) for entry in done]))
     faults = [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import time
 
 import jax
@@ -38,6 +39,8 @@ class Planted:
                 time.sleep(3600)
             if fault == "crashes":
                 os._exit(11)
+            if fault == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
             result = xla.run(lhs, rhs)
             if fault == "tunable" and not self.tiles:
                 result = jax.pure_callback(_slowly, jax.typeof(result), result)

@@ -1,10 +1,12 @@
 """Under "auto" no kernel is used unchecked, and the cache of verdicts can do no harm."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
 
 import jax
@@ -64,7 +66,7 @@ def test_a_wrong_kernel_warns_once_and_is_never_used(plant):
         [site] = jq.contractions(dense, "int8", W[:32], X[:, :32])
     assert len(caught) == 1 and site.backend == "xla" and "not passed its check" in site.note
     assert_product(result, int_matmul(X, W, 8))
-    assert "differ" in records.read(path).fault
+    assert records.read(path) is None
 
 
 def test_a_sound_kernel_is_checked_once(plant, monkeypatch):
@@ -81,14 +83,14 @@ def test_on_a_cpu_one_product_stands_for_every_family(plant, monkeypatch, name, 
     with warnings.catch_warnings(record=True, action="always") as caught:
         sites = [jq.contractions(dense, "int8", W, normal(1, m, 64))[0] for m in (1, 9, 99)]
     assert [site.backend for site in sites] == [backend] * 3
-    assert len(list(folder.iterdir())) == 1 and len(caught) == (name == "wrong")
+    assert len(list(folder.glob("*"))) == (name == "sound") and len(caught) == (name == "wrong")
 
 
 @pytest.mark.parametrize(
     ("name", "cause"), [("raises", "no such instruction"), ("sound", "finish")]
 )
-def test_a_kernel_that_raises_or_hangs_fails(plant, monkeypatch, name, cause):
-    plant(Planted(name))
+def test_a_kernel_that_raises_or_hangs_fails_in_this_process_alone(plant, monkeypatch, name, cause):
+    path = plant(Planted(name))
     release = threading.Event()
     if cause == "finish":
         monkeypatch.setattr(trust, "SECONDS", 0.01)
@@ -96,18 +98,71 @@ def test_a_kernel_that_raises_or_hangs_fails(plant, monkeypatch, name, cause):
     with pytest.warns(UserWarning, match=cause):
         assert site_in_a_new_process().backend == "xla"
     release.set()
+    assert not list(path.parent.glob("*"))
 
 
-def test_only_a_marker_that_nobody_holds_is_a_failure(plant, checks):
+def test_the_users_settings_do_not_reach_the_check(plant):
     path = plant(Planted("sound"))
-    with records.marked(path):
-        [marker] = path.parent.glob("*.running")
-        assert site_in_a_new_process().backend == "sound"
-    path.unlink()
-    assert not marker.exists()
-    marker.touch()
-    with pytest.warns(UserWarning, match="a process ended"):
-        assert site_in_a_new_process().backend == "xla"
+    strict = {"disable_jit": True, "debug_nans": True, "debug_infs": True, "no_tracing": True}
+    strict |= {"numpy_dtype_promotion": "strict", "numpy_rank_promotion": "raise"}
+    strict |= {f"transfer_guard_{way}": "disallow" for way in ("host_to_device", "device_to_host")}
+    before = {name: jax.config.values[f"jax_{name}"] for name in strict}
+    try:
+        for name, value in strict.items():  # As the environment sets them: for every thread.
+            jax.config.update(f"jax_{name}", value)
+        record = trust.record_for(select.BACKENDS[0], CASE, default_target(), True)
+    finally:
+        for name, value in before.items():
+            jax.config.update(f"jax_{name}", value)
+    assert record == records.read(path) == Record()
+
+
+def test_ctrl_c_is_raised_once_the_check_has_left_its_thread(plant, monkeypatch):
+    plant(Planted("sound"))
+    finished = []
+
+    def interrupted(*_):
+        for _ in range(2):
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.05)
+        finished.append(True)
+
+    monkeypatch.setattr(trials, "check", interrupted)
+    # A process that was started in the background ignores SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        site_in_a_new_process()
+    signal.signal(signal.SIGINT, handler)
+    assert finished
+
+
+ENDED = """
+import resource, signal, sys
+import numpy as np
+import jaxquant as jq
+from jaxquant.backends import select
+from jaxquant.backends.tuning import trials, trust
+from tests.backends.planted import Planted
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+select.BACKENDS, trust.SAMPLED = (Planted("sound"), select.BACKENDS[-1]), ()
+trials.check = lambda *_: signal.raise_signal(int(sys.argv[1]))
+jq.contractions(lambda w, x: x @ w, "int8", np.ones((64, 48), "f4"), np.ones((1, 64), "f4"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "backend"),
+    [(signal.SIGTERM, "sound"), pytest.param(signal.SIGILL, "xla", marks=pytest.mark.slow)],
+)
+def test_a_process_that_ends_in_the_check_counts_only_if_it_crashed(plant, checks, ending, backend):
+    plant(Planted("sound"))
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONFAULTHANDLER": ""}
+    ended = subprocess.run([sys.executable, "-c", ENDED, str(int(ending))], env=env, check=False)
+    assert ended.returncode == -ending
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert site_in_a_new_process().backend == backend
+    assert ["crashed" in str(w.message) for w in caught] == [True] * (backend == "xla")
 
 
 @pytest.mark.parametrize(

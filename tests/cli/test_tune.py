@@ -51,10 +51,17 @@ def test_tune_survives_every_fault_keeps_the_winner_and_resumes(monkeypatch, cap
         [site] = jq.contractions(lambda w, x: x @ w, "int8", w, x)
     assert site.backend == "tunable" and len(caught) == 3
 
-    with (records.folder(default_target()) / "tune.jsonl").open("ab") as journal:
-        journal.write(b'\n[["cut", "sho\xff')
     assert main(TUNE) == 1
     assert capsys.readouterr() == (first.out, "")
+
+
+@pytest.mark.slow
+def test_tune_keeps_no_failure_that_is_not_the_kernels(monkeypatch):
+    planted = map(Planted, ("killed", "sound"))
+    monkeypatch.setattr(select, "BACKENDS", (*planted, select.BACKENDS[-1]))
+    monkeypatch.setenv("JAX_DISABLE_JIT", "1")
+    assert main(TUNE) == 1
+    assert record("killed") is None and record("sound").fault is None
 
 
 def test_tune_stops_at_its_deadline(monkeypatch, capsys):

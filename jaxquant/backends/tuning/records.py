@@ -6,13 +6,13 @@ whole. Whatever cannot be read counts as absent, and whatever cannot be written 
 
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import hashlib
 import json
 import os
 import platform
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,39 +20,43 @@ from typing import Any
 import jax
 import jaxlib
 
+from jaxquant import files
 from jaxquant.backends.base import Target
 
-_VERSION = 1
+Tiles = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One family's.
+    """The verdict and timing that are stored for one family of kernels on one device.
 
     Attributes:
         fault: How it failed its check, or None if it passed.
         size: The `Case.size` at which it was timed, or 0 if it was not.
         speedup: Over XLA's path, at that size.
         tiles: The fastest tiling, if that is not the backend's own.
+        trials: Each tiling that `tune` has tried at that size, with its result.
     """
 
     fault: str | None = None
     size: int = 0
     speedup: float = 0.0
-    tiles: tuple[int, ...] = ()
+    tiles: Tiles = ()
+    trials: tuple[tuple[Tiles, dict[str, Any]], ...] = ()
 
     def to_text(self) -> str:
         fields = json.dumps(dataclasses.astuple(self))
-        return json.dumps({"version": _VERSION, "fields": fields, "digest": _digest(fields)})
+        return json.dumps({"fields": fields, "digest": _digest(fields)})
 
     @classmethod
     def from_text(cls, text: str) -> "Record | None":
         """None unless `to_text` wrote it, and it is undamaged."""
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             outer = json.loads(text)
-            if outer["version"] == _VERSION and outer["digest"] == _digest(outer["fields"]):
-                fault, size, speedup, tiles = json.loads(outer["fields"])
-                return cls(fault, size, speedup, tuple(tiles))
+            if outer["digest"] == _digest(outer["fields"]):
+                fault, size, speedup, tiles, trials = json.loads(outer["fields"])
+                trials = tuple((tuple(tiling), result) for tiling, result in trials)
+                return cls(fault, size, speedup, tuple(tiles), trials)
         return None
 
 
@@ -106,45 +110,38 @@ def read(path: Path) -> Record | None:
 
 def write(path: Path, record: Record) -> bool:
     """Returns whether the record was kept."""
-    own = path.with_suffix(f".{uuid.uuid4().hex}.new")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        own.write_text(record.to_text(), encoding="utf-8")
-        own.replace(path)
+        with files.replacing(path) as draft:
+            draft.write_text(record.to_text(), encoding="utf-8")
     except OSError:
-        _remove(own)
         return False
     return True
 
 
 @contextlib.contextmanager
-def marked(path: Path) -> Iterator[None]:
-    """Holds a locked marker beside a record. If this process dies, the marker stays, unlocked."""
-    own = path.with_suffix(f".{uuid.uuid4().hex}.new")
+def logging_crashes(path: Path) -> Iterator[None]:
+    """Leaves a traceback beside a record if this process crashes in the block.
+
+    A segmentation fault or an illegal instruction writes one. SIGTERM and SIGKILL, which come from
+    outside, do not. A program that has enabled `faulthandler` itself keeps its own output.
+    """
+    log = path.with_suffix(".crash")
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, ImportError):  # Windows has no `fcntl`.
-            import fcntl
-
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(own, "wb")), fcntl.LOCK_EX)
-            stack.callback(_remove, own.rename(own.with_suffix(".running")))
+        if not faulthandler.is_enabled():
+            with contextlib.suppress(OSError):
+                log.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(log.open("ab"))
+                stack.callback(faulthandler.disable)
+                faulthandler.enable(file)
         yield
-
-
-def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
-        path.unlink()
+        log.unlink()
 
 
-def abandoned(path: Path) -> bool:
-    """Whether a process died while it held a marker for this record."""
-    with contextlib.suppress(OSError, ImportError):
-        import fcntl
-
-        for marker in path.parent.glob(f"{path.stem}.*.running"):
-            with contextlib.suppress(OSError), open(marker, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                # An owner that finishes removes its marker before it lets go of the lock.
-                if marker.exists():
-                    return True
-    return False
+def crash_log(path: Path) -> Path | None:
+    """The traceback that `logging_crashes` left beside this record, if there is one."""
+    log = path.with_suffix(".crash")
+    with contextlib.suppress(OSError):
+        return log if log.stat().st_size else None
+    return None

@@ -1,8 +1,9 @@
 """One case on the default device: its data, its programs, and the check of their results."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,6 +34,24 @@ _BURST = 4
 
 class NoKernel(Exception):
     """The backend declines a case."""
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """64-bit types, and none of the settings with which a user debugs or restricts a program."""
+    with (
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
+        jax.check_tracer_leaks(False),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.default_matmul_precision(None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 def _values(x: Floats | Quantized, k: int) -> jax.Array:
@@ -95,7 +114,7 @@ def operand_types(case: Case) -> list[Any]:
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """A case with its data. Use it with 64-bit types enabled.
+    """A case with its data. Use it under `plain_settings`.
 
     Attributes:
         timed: Whether its programs will be timed, and so should read weights that are not cached.
@@ -219,7 +238,7 @@ def check(case: Case, backend: Backend, target: Target) -> str | None:
     declined, cases = [], case.small(target)
     for small in cases:
         try:
-            with jax.enable_x64(True):
+            with plain_settings():
                 if small is SAMPLE:
                     return _sample_fault(backend, target)
                 if fault := Trial(small, target).fault(backend):

@@ -1,8 +1,13 @@
-"""What "auto" knows of a family of kernels, and the check that it runs before first using one."""
+"""What "auto" knows of a family of kernels, and the check that it runs before first using one.
 
-import concurrent.futures
+A pass is kept for later processes. A failure may come from this process's settings, its memory or
+the machine's load, so it holds for this process alone. Only a crash is kept, since repeating that
+check would end every later process too.
+"""
+
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -43,8 +48,8 @@ def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Re
         if record and record.fault and record != _ABSENT:
             warn(
                 f"The {backend.name} kernels for {case.family} failed their check on "
-                f"{records.device_name(target)}: {record.fault}. XLA is used in their place. To "
-                "check them again, run `python -m jaxquant tune --fresh`."
+                f"{records.device_name(target)}: {record.fault}. XLA is used in their place. "
+                "`python -m jaxquant tune --fresh` checks them again, and keeps the verdict."
             )
         _known[(records.root(), *key)] = record
         return record
@@ -75,30 +80,37 @@ def _first_check(backend: Backend, case: Case, target: Target) -> Record:
     if (device := local_device(target)) is None:
         return _ABSENT
     path = _path(target, backend.name, case.family)
-    if records.abandoned(path):
-        records.write(path, record := Record("a process ended while it was checking them"))
-        return record
-    with records.marked(path):
+    if log := records.crash_log(path):
+        return Record(f"a process crashed while it was checking them, as {log} shows")
+    with records.logging_crashes(path):
         record = Record(_in_thread(device, lambda: trials.check(case, backend, target)))
-        # Other work may have filled the device, which says nothing of the kernel in a later run.
-        if "RESOURCE_EXHAUSTED" not in (record.fault or "") and records.read(path) is None:
-            records.write(path, record)
+    if record.fault is None and records.read(path) is None:
+        records.write(path, record)
     return record
 
 
 def _in_thread(device: Any, check: Callable[[], str | None]) -> str | None:
     """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
-    fault: concurrent.futures.Future[str | None] = concurrent.futures.Future()
+    faults: list[str | None] = [f"they did not finish in {SECONDS:g} seconds"]
+    done, deadline = threading.Event(), time.monotonic() + SECONDS
 
     def run() -> None:
-        with jax.default_device(device):
-            fault.set_result(check())
+        try:
+            with jax.default_device(device):
+                faults.append(check())
+        finally:
+            done.set()
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = threading.Thread(target=run, daemon=True)
     try:
-        return fault.result(SECONDS)
-    except TimeoutError:
-        return f"they did not finish in {SECONDS:g} seconds"
+        thread.start()
+        done.wait(SECONDS)
+    finally:
+        # Python crashes if it exits while the thread is compiling, so Ctrl-C waits for it too.
+        while thread.is_alive() and not done.is_set() and time.monotonic() < deadline:
+            with contextlib.suppress(KeyboardInterrupt):
+                done.wait(deadline - time.monotonic())
+    return faults[-1]
 
 
 def _agreed(name: str, find: Callable[[], Record | None]) -> Record | None:

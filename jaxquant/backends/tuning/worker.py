@@ -15,13 +15,19 @@ from jaxquant.backends.base import Tunable
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
+from jaxquant.backends.tuning.records import Tiles
 
-Tiles = tuple[int, ...]
 _START_SECONDS = 300.0
+# The exit codes of a child that SIGHUP, SIGINT, SIGKILL or SIGTERM ended, and of one that left.
+_FROM_OUTSIDE = (-1, -2, -9, -15, 0)
 
 
 class Lost(Exception):
     """The child hung or died."""
+
+
+class Stopped(Lost):
+    """Something outside ended the child, which says nothing of its kernel."""
 
 
 class Worker:
@@ -60,8 +66,9 @@ class Worker:
         except (EOFError, ConnectionError):
             child.join(5)
             cause = f"it ended the process with status {child.exitcode}"
+        error = Stopped if child.exitcode in _FROM_OUTSIDE else Lost
         self.close()
-        raise Lost(cause)
+        raise error(cause)
 
     def close(self) -> None:
         if self._child is not None:
@@ -73,9 +80,8 @@ class Worker:
 
 def _serve(pipe: Any, backends: tuple[Any, ...]) -> None:
     select.BACKENDS = backends
-    jax.config.update("jax_enable_x64", True)
     pipe.send(default_target())
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, KeyboardInterrupt), trials.plain_settings():
         while True:
             fn, args = pipe.recv()
             pipe.send(fn(*args))
@@ -114,7 +120,7 @@ def compile_ahead(name: str, case: Case, tilings: Sequence[Tiles]) -> None:
     ):
         trial = _trial(case)
         for tiles in tilings:
-            pool.submit(trial.program, _backend(name, tiles))
+            pool.submit(trials.plain_settings()(trial.program), _backend(name, tiles))
 
 
 def measure(name: str, case: Case, tiles: Tiles) -> dict[str, Any]:
