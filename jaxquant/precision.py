@@ -5,7 +5,9 @@
 ('OZAKI', 'SLICING', 6, 'ozaki1:6')
 """
 
+import contextlib
 import dataclasses
+import re
 
 from jaxquant import schemes
 from jaxquant.formats import Format
@@ -67,8 +69,10 @@ class ContractionPrecision(Fields):
     def parse(cls, spec: "str | Format | ContractionPrecision") -> "ContractionPrecision":
         """Reads a spec such as "int8", "ozaki2:14" or "w=int4/128,a=int8".
 
+        The names of llm-compressor's schemes, such as "W4A16_ASYM", are specs too.
+
         Raises:
-            ValueError: With the grammar and the nearest valid spec.
+            ValueError: With the cause, and the right spelling if the meaning is clear.
         """
         if isinstance(spec, ContractionPrecision):
             return spec
@@ -81,17 +85,20 @@ class ContractionPrecision(Fields):
             )
         text = spec.strip().lower()
         try:
-            readings = ((scheme.kind, scheme.read(text)) for scheme in schemes.SCHEMES)
-            return next(cls(kind, **options) for kind, options in readings if options is not None)
+            return cls._read("native" if text == "unquantized" else text)
         except ValueError as error:
             cause = str(error).partition("\n")[0].partition(" Try ")[0]
-            cause = cause.removeprefix(f"Cannot read the format {text!r}. ")
-            nearest = next(filter(None, (scheme.nearest(text) for scheme in schemes.SCHEMES)))
-            grammar = "\n".join(scheme.grammar() for scheme in schemes.SCHEMES)
-            raise ValueError(
-                f"{spec!r} is not a precision spec. {cause}\n"
-                f"The nearest valid spec is {nearest!r}. The grammar is:\n{grammar}"
-            ) from None
+            cause = re.sub(r"^Cannot read the format '.*?'\. ", "", cause)
+        hint = f"Specs are {' | '.join(scheme.grammar() for scheme in schemes.SCHEMES)}."
+        for meant in filter(None, (scheme.nearest(text) for scheme in reversed(schemes.SCHEMES))):
+            with contextlib.suppress(ValueError):
+                hint = f"Did you mean {str(cls._read(meant))!r}?"
+        raise ValueError(f"{spec!r} is not a precision spec. {cause} {hint}")
+
+    @classmethod
+    def _read(cls, text: str) -> "ContractionPrecision":
+        readings = ((scheme.kind, scheme.read(text)) for scheme in schemes.SCHEMES)
+        return next(cls(kind, **options) for kind, options in readings if options is not None)
 
     def __str__(self) -> str:
         return schemes.family(self).spell(self)

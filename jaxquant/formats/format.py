@@ -215,7 +215,7 @@ class Format:
         """The format with this name, or a `DataType`'s. A `Format` is returned as it is.
 
         Raises:
-            ValueError: With the grammar and the nearest name.
+            ValueError: With the cause and the grammar.
         """
         return text if isinstance(text, Format) else cls._read(text)
 

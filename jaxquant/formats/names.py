@@ -9,9 +9,9 @@ Every format has one canonical spelling, with no comma, plus sign, equals sign o
 """
 
 import dataclasses
-import difflib
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,9 @@ _NAMED = {
 }
 NAMES = tuple(_NAMED)
 _ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
+# What NumPy, PyTorch and papers call the same formats. These are only suggested.
+_SYNONYMS = {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
+_SYNONYMS |= {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32"}
 _FLAGS = ("divided", "permuted")
 _BLOCKS = {"row": ROW, "tensor": TENSOR}
 _MAPPINGS = {"plus1": Mapping.ASYMMETRIC_PLUS_ONE, "half": Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO}
@@ -121,8 +124,19 @@ def _parse_name(name: str) -> Format:
         dimension, index_bits, rows, columns, bits = map(_count, match.group(1, 2, 3, 4, 6))
         vectors = Vectors(dimension, index_bits, (rows, columns), Integer(bits, match[5] == "s"))
         return Format(vectors, Scale((rows, None)))
-    nearest = difflib.get_close_matches(name, NAMES, n=1, cutoff=0.4)
-    raise ValueError(f"No format is named {name!r}." + "".join(f" Try {n!r}." for n in nearest))
+    meant = respelled(name)
+    raise ValueError(f"No format is named {name!r}." + f" Try {meant!r}." * (meant != name))
+
+
+def respelled(name: str, more: Iterable[str] = ()) -> str:
+    """Our spelling of a format's name or of one of `more`, or else `name` as it is.
+
+    A name that differs in more than punctuation is no match, since one letter or digit more makes
+    another format.
+    """
+    bare = functools.partial(re.sub, r"[-_. ]", "")
+    known = {own: own for own in (*NAMES, *more)} | _ALIASES | _SYNONYMS
+    return next((own for other, own in known.items() if bare(other) == bare(name)), name)
 
 
 def _with_integer(element: Element, option: str, **changes: Any) -> Element:

@@ -96,8 +96,8 @@ class Scheme:
 
     @classmethod
     def grammar(cls) -> str:
-        """The lines that describe its specs."""
-        return f"  {cls.spell(Fields())}"
+        """Its specs in a few words, for the message about an invalid one."""
+        return cls.spell(Fields())
 
     @classmethod
     def read(cls, text: str) -> dict[str, Any] | None:
@@ -110,7 +110,7 @@ class Scheme:
 
     @classmethod
     def nearest(cls, text: str) -> str | None:
-        """The spec of this kind that an invalid one most likely means, if any."""
+        """An invalid spec respelled with its meaning kept. It is suggested if it is valid."""
         return None
 
     @classmethod

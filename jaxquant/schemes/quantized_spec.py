@@ -1,6 +1,5 @@
 """The specs that round to formats: `FORMAT` and `w=FORMAT[,a=FORMAT]`, with their suffixes."""
 
-import contextlib
 import difflib
 import re
 from collections.abc import Sequence
@@ -8,22 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant.formats import NAMES, Format, stochastic
-from jaxquant.formats.names import GRAMMAR
+from jaxquant.formats import Format, stochastic
+from jaxquant.formats.names import respelled
 from jaxquant.schemes.base import Fields, Kind, Scheme
 
 # A format, but not one of the single integer products that a bare intN promises.
 _WIDE = "int16"
 _STORED = "stored"
-# As papers and checkpoints write them. An a16 activation is left in the type that it has.
-_SPELLINGS = {"w4a16": "w=int4/128", "w4a8": "w=int4/128,a=int8", "w8a16": "w=int8", "w8a8": "int8"}
+# The names of llm-compressor's schemes. An a16 activation is left in the type that it has.
+_SCHEMES = {
+    **{f"w{w}a16": f"w=int{w}/128" for w in range(2, 8)},
+    **{f"w{w}a{a}": f"w=int{w}/128,a=int{a}" for a in (4, 8) for w in range(2, a + 1)},
+    "w8a16": "w=int8",
+    "w8a8": "int8",
+    "w4a16_asym": "w=uint4/128",
+    "w4afp8": "w=int4/128,a=fp8",
+    "fp8_dynamic": "fp8",
+    "fp8_block": "w=fp8/128x128,a=fp8/128",
+    "nvfp4a16": "w=nvfp4",
+    # Its scales round up from 1.75 times a power of two, which these two rules do.
+    "mxfp4a16": "w=mxfp4:even",
+    "mxfp8a16": "w=mxfp8:rceil",
+}
 _SUFFIXES = ("smooth", "rotate", "stochastic")
-_GRAMMAR = f"""\
-  int2 … int8
-  FORMAT | w=FORMAT[,a=FORMAT]                 (then any of +smooth, +rotate, +stochastic)
-  w=stored[,a=FORMAT]                          (each QArray in the format that it has)
-  w4a16 | w4a8 | w8a16 | w8a8
-{GRAMMAR}"""
+_SYNONYMS = {"hadamard": "rotate", "smoothquant": "smooth", "sr": "stochastic"}
 
 
 class QuantizedSpec(Scheme):
@@ -35,14 +42,14 @@ class QuantizedSpec(Scheme):
 
     @classmethod
     def grammar(cls) -> str:
-        return _GRAMMAR
+        return "FORMAT | w=FORMAT[,a=FORMAT], with a FORMAT such as int8, int4/128, fp8 or nvfp4"
 
     @classmethod
     def read(cls, text: str) -> dict[str, Any]:
         body, *suffixes = text.split("+")
         if len(set(suffixes)) < len(suffixes) or set(suffixes) - set(_SUFFIXES):
             raise ValueError("The suffixes are +smooth, +rotate and +stochastic, once each.")
-        body = _SPELLINGS.get(body, body)
+        body = _SCHEMES.get(body, body)
         match = re.fullmatch(r"w=([^,=\s]+)(?:,a=([^,=\s]+))?|([^,=\s]+)", body)
         if not match:
             raise ValueError("It is neither FORMAT nor w=FORMAT[,a=FORMAT].")
@@ -62,23 +69,13 @@ class QuantizedSpec(Scheme):
 
     @classmethod
     def nearest(cls, text: str) -> str:
-        if re.match(r"(w=)?stor", text):
-            return f"w={_STORED}"
-        if match := re.fullmatch(r"w([2-8])a(16|32|[2-8])", text):  # As papers write it.
-            return f"w=int{match[1]}" + f",a=int{match[2]}" * (len(match[2]) == 1)
         body, *suffixes = "".join(text.split()).replace(";a=", ",a=").split("+")
-        sides = {
-            part.rpartition("=")[0]: _nearest_format(part.rpartition("=")[2])
-            for part in body.split(",")
-        }
-        first = sides.get("w") or next(iter(sides.values()))
-        if first in ("native", "ozaki"):
-            return first
-        spec = first if sides.keys() == {""} else f"w={first}"
-        if sides.get("a", "native") not in ("native", "ozaki"):
-            spec += f",a={sides['a']}"
-        meant = {close for s in suffixes for close in difflib.get_close_matches(s, _SUFFIXES, 1)}
-        return spec + "".join(f"+{suffix}" for suffix in _SUFFIXES if suffix in meant)
+        if _mended(body, ("native", "ozaki", _STORED)) == _STORED:
+            body = f"w={_STORED}"
+        body = f"w={_WIDE},a={_WIDE}" if body == _WIDE else _mended(body, ("native", "ozaki"))
+        body = re.sub(r":(?=[0-9]{2,}(,|$))", "/", body)
+        body = re.sub(r"(?:^|(?<==))[\w.-]+(?![^/:,])", lambda m: respelled(m[0], _SCHEMES), body)
+        return "+".join([body, *(_SYNONYMS.get(s) or _mended(s, _SUFFIXES) for s in suffixes)])
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:
@@ -120,13 +117,6 @@ class QuantizedSpec(Scheme):
         return "complex product: only Ozaki serves complex types" if is_complex else None
 
 
-def _nearest_format(text: str) -> str:
-    with contextlib.suppress(ValueError):
-        if text != _WIDE:
-            return str(Format.parse(text))
-    name, _, block = re.sub(r":(?=[0-9]{2,}$)", "/", text).partition("/")
-    name = {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8"}.get(name, name)
-    if match := re.match(r"(u?int)([0-9]{1,9})", name):
-        name = f"{match[1]}{min(max(int(match[2]), 2), 8)}"
-        return f"{name}/{block}" if re.fullmatch("[1-9][0-9]{0,8}", block) else name
-    return (difflib.get_close_matches(name, ["native", "ozaki", *NAMES], 1, 0.4) or ["int8"])[0]
+def _mended(word: str, words: Sequence[str]) -> str:
+    """The one of `words` that is a slip of the finger away, or else `word` as it is."""
+    return (difflib.get_close_matches(word, words, 1, 0.8) or [word])[0]

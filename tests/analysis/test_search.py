@@ -163,7 +163,7 @@ def test_nothing_is_donated():
         ({"tolerance": -1}, ValueError, "0 or more"),
         ({"tolerance": float("nan")}, ValueError, "0 or more"),
         ({"candidates": []}, ValueError, "no candidates"),
-        ({"candidates": ["int9"]}, ValueError, "nearest valid spec"),
+        ({"candidates": ["int9"]}, ValueError, "not a precision spec"),
         ({"metric": jnp.subtract}, TypeError, "one real number"),
         ({"batches": [(X * np.nan,)]}, ValueError, "batch 0 holds NaN"),
     ],

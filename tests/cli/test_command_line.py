@@ -18,4 +18,4 @@ def test_the_main_job_prints_errors_and_speeds(capsys):
 
 def test_a_bad_spec_is_one_clear_error(capsys):
     assert main(["--spec", "int9"]) == 2
-    assert "nearest valid spec is 'int8'" in capsys.readouterr().err
+    assert "No format is named 'int9'" in capsys.readouterr().err

@@ -45,27 +45,26 @@ def test_specs(spec, kind, variant, parameter, text):
 @pytest.mark.parametrize(
     ("spec", "nearest"),
     [
-        ("int9", "int8"),
-        ("int16", "int8"),
-        ("int1", "int2"),
-        ("int8:3", "int8"),
+        *((spec, None) for spec in ("int9", "int8:3", "mxint4", "q4_k_m", "w=int4,a=fp9")),
+        *((spec, None) for spec in ("ozaki2:99", "ozaki+smooth", "int8+gptq", "w8a4")),
+        ("int16", "w=int16,a=int16"),
         ("ozaki:4", "ozaki2:4"),
         ("ozaki1:0", "ozaki1"),
-        ("ozaki2:99", "ozaki2:20"),
-        ("ozaki+smooth", "ozaki2"),
         ("natve", "native"),
-        ("w3a16", "w=int3"),
-        ("W3A8", "w=int3,a=int8"),
+        ("W4A16-ASYM", "w=uint4/128"),
         ("int4:128", "int4/128"),
-        ("float8_e4m3fn", "fp8"),
+        ("w=float8_e4m3fn/128,a=fp16", "w=fp8/128,a=f16"),
         ("int8+smoth", "int8+smooth"),
+        ("nvfp4+hadamard", "nvfp4+rotate"),
         ("w=int4/128, a=int8", "w=int4/128,a=int8"),
     ],
 )
-def test_bad_specs_show_the_grammar_and_the_nearest(spec, nearest):
-    with pytest.raises(ValueError, match=re.escape(f"nearest valid spec is '{nearest}'")) as error:
+def test_a_bad_spec_gets_a_short_message_and_no_suggestion_of_another_meaning(spec, nearest):
+    with pytest.raises(ValueError, match="is not a precision spec") as error:
         jq.with_precision(spec)
-    assert "ozaki1[:slices]" in str(error.value)
+    message = str(error.value)
+    assert re.findall("Did you mean '(.*)'", message) == [nearest] * bool(nearest)
+    assert len(message) < 300 and ("ozaki1[:slices]" in message) == (nearest is None)
 
 
 PIECES = ["int", "ozaki", "fp8", "mx", "w=", "a=", "smooth", "native", *"1280:/,+ x٣"]
@@ -77,7 +76,7 @@ def test_any_text_parses_back_or_suggests_what_does(text):
     try:
         p = parse(text)
     except ValueError as error:
-        p = parse(re.search("nearest valid spec is '(.*?)'", str(error))[1])
+        p = parse((re.findall("Did you mean '(.*?)'", str(error)) or ["native"])[0])
     assert parse(str(p)) == p
 
 

@@ -28,9 +28,11 @@ def test_spellings(spelling, spec):
     assert jq.Plan.from_dict(*jq.Plan(spelling).to_dict()) == jq.Plan(spec)
 
 
-@pytest.mark.parametrize("spec", ["stored", "w=stored+rotate"])
-def test_a_wrong_stored_spec_names_the_right_one(spec):
-    with pytest.raises(ValueError, match="nearest valid spec is 'w=stored'"):
+@pytest.mark.parametrize(
+    ("spec", "message"), [("stored", "mean 'w=stored'"), ("w=stored+rotate", "its own format")]
+)
+def test_a_wrong_stored_spec_says_what_is_right(spec, message):
+    with pytest.raises(ValueError, match=message):
         jq.ContractionPrecision.parse(spec)
 
 

@@ -138,8 +138,8 @@ def test_usual_names_are_canonical(name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("int9", "Try 'int"),
-        ("mxfp44", "Try 'mxfp4'"),
+        ("mxint4", r"named 'mxint4'\.\n"),
+        ("mx-fp4", "Try 'mxfp4'"),
         ("int8:3", "no option '3'"),
         ("int4/0", "block's size"),
         ("int4/", "not a whole number"),

@@ -30,8 +30,7 @@ class OzakiSpec(Scheme):
 
     @classmethod
     def grammar(cls) -> str:
-        counts = f"(1 to {MAX_SLICES} slices, 1 to {MAX_MODULI} moduli)"
-        return f"  ozaki | ozaki1[:slices] | ozaki2[:moduli]    {counts}, then +guard"
+        return "ozaki | ozaki1[:slices] | ozaki2[:moduli]"
 
     @classmethod
     def read(cls, text: str) -> dict[str, Any] | None:
@@ -50,12 +49,11 @@ class OzakiSpec(Scheme):
 
     @classmethod
     def nearest(cls, text: str) -> str | None:
-        match = re.match(r"ozaki([12])?\D*([0-9]{0,9})", text)
+        match = re.fullmatch(r"ozaki[-_ ]?([12])?(?:[-_:/ ]([0-9]+))?(\+g[a-z]*)?", text)
         if not match:
             return None
-        name, most = ("ozaki1", MAX_SLICES) if match[1] == "1" else ("ozaki2", MAX_MODULI)
-        count = min(int(match[2] or 0), most)
-        return f"{name}:{count}" + "+guard" * ("+g" in text) if count else name
+        count = f":{match[2]}" if match[2] and match[2] != "0" else ""
+        return f"ozaki{match[1] or 2}{count}" + "+guard" * bool(match[3])
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:
