@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxquant import primitive
 from jaxquant.interpreter import interpret
-from jaxquant.narrowing import warn_of_narrowing
+from jaxquant.narrowing import check_arguments
 from jaxquant.precision import ContractionPrecision
 from jaxquant.schemes.ozaki import ExactScheme
 
@@ -96,7 +96,7 @@ def exact_matmul(a: ArrayLike, b: ArrayLike, add: ArrayLike | None = None, words
     if words not in (1, 2):
         raise ValueError(f"exact_matmul gives 1 word, or 2 as (hi, lo), but got words={words!r}.")
     given = {"a": a, "b": b} | ({} if add is None else {"add": add})
-    warn_of_narrowing(given, "exact_matmul")
+    check_arguments(given)
     arrays = [jnp.asarray(float(x) if type(x) is int else x) for x in given.values()]
     for name, x in zip(given, arrays, strict=True):
         if not jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize == 1:

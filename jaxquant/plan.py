@@ -12,6 +12,7 @@ import numpy as np
 from jaxquant.backends import choices
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
+from jaxquant.interpreter.roles import Checked, Presumed
 from jaxquant.precision import NATIVE, ContractionPrecision, Rescaling
 from jaxquant.schemes import family
 
@@ -22,8 +23,9 @@ Pair: TypeAlias = tuple[ContractionPrecision, ContractionPrecision]
 T = TypeVar("T")
 
 _VERSION = 2
+_FIRST = Presumed((0,))
 _DEFAULTS = {"backward": (), "weights": (0,), "backend": "auto", "rescaling": None, "min_flops": 0}
-_DEFAULTS |= {"keep_quantized": None, "lookups": None}
+_DEFAULTS |= {"keep_quantized": True, "lookups": None}
 # Static scales under a name that begins so are those of a `QArray` argument, and not of a site.
 CACHE = "cache "
 
@@ -55,14 +57,15 @@ class Plan:
         backward: The precision of the backward products: one for both, a pair (input gradient,
             weight gradient), or a dict from globs to either. By default Ozaki is differentiated
             in Ozaki, and all else natively.
-        weights: The position or keyword of the argument that holds the weights, or several.
+        weights: The position or keyword of the argument that holds the weights, or several. None
+            if the function closes over them. By default it is the first argument, and a call that
+            casts doubt on that raises an error.
         backend: "auto", "xla", or "pallas", which raises where no kernel applies.
         rescaling: Overrides the `Rescaling` that the target would choose.
         min_flops: Sites with fewer operations stay native. With "auto", so do those that
             emulation would slow down on the default device.
         keep_quantized: Whether a `QArray` that goes into the function comes out as one, also
-            after a part of it is overwritten. If False it comes out as floats; if None, as floats
-            and with a warning.
+            after a part of it is overwritten. If False it comes out as floats.
         lookups: The format that `quantize_weights` gives to tables that are only looked up.
 
     Attributes:
@@ -82,7 +85,7 @@ class Plan:
     backend: str
     rescaling: Rescaling | None
     min_flops: float | Literal["auto"]
-    keep_quantized: bool | None
+    keep_quantized: bool
     lookups: Format | None
     statics: Mapping[str, SiteStatic]
 
@@ -91,11 +94,11 @@ class Plan:
         rules: Precision,
         *,
         backward: Backward | Mapping[str, Backward] | None = None,
-        weights: int | str | Sequence[int | str] | None = 0,
+        weights: int | str | Sequence[int | str] | None = _FIRST,
         backend: str = "auto",
         rescaling: Rescaling | str | None = None,
         min_flops: float | Literal["auto"] = 0,
-        keep_quantized: bool | None = None,
+        keep_quantized: bool = True,
         lookups: Format | str | None = None,
     ) -> None:
         fields: dict[str, Any] = {
@@ -107,7 +110,7 @@ class Plan:
             "keep_quantized": keep_quantized,
             "lookups": None if lookups is None else Format.parse(lookups),
         }
-        if not isinstance(keep_quantized, bool | None):
+        if not isinstance(keep_quantized, bool):
             raise TypeError(f"keep_quantized must be True or False, but got {keep_quantized!r}.")
         if backend not in choices():
             raise ValueError(f"backend must be one of {', '.join(choices())}, but got {backend!r}.")
@@ -117,10 +120,15 @@ class Plan:
                 f"min_flops must be 'auto' or a number, 0 or more, but got {min_flops!r}."
             )
         if isinstance(rules, Plan):
-            fields = vars(rules) | {k: v for k, v in fields.items() if v != _DEFAULTS[k]}
+            fields = vars(rules) | {k: v for k, v in fields.items() if not _is_default(k, v)}
         else:
             fields["rules"] = _read_rules(rules, ContractionPrecision.parse, "rule")
             fields["statics"] = types.MappingProxyType({})
+        if isinstance(fields["weights"], Presumed):
+            pairs = [pair for _, pair in fields["backward"]]
+            precisions = [p for _, p in fields["rules"]] + [p for pair in pairs for p in pair]
+            unlike = [p.formats for p in precisions if not p.stored] + pairs
+            fields["weights"] = Checked(_FIRST) if any(a != b for a, b in unlike) else _FIRST
         vars(self).update(fields)
 
     def replace(self, **options: Any) -> "Plan":
@@ -168,18 +176,18 @@ class Plan:
             sites.append({"name": name, "layers": list(entry.layers), "arrays": sorted(own)})
             arrays |= {f"{i}/{key}": np.asarray(value) for key, value in own.items()}
         record = {
-            "version": 1,
+            "version": _VERSION,
             "rules": [[pattern, *_spell(p)] for pattern, p in self.rules],
             "backward": [[pattern, *map(_spell, pair)] for pattern, pair in self.backward],
             "weights": list(self.weights),
+            "presumed": isinstance(self.weights, Presumed),
             "backend": self.backend,
             "rescaling": self.rescaling and self.rescaling.name,
             "min_flops": np.asarray(self.min_flops).item(),
+            "keep_quantized": self.keep_quantized,
+            "lookups": self.lookups and str(self.lookups),
             "statics": sites,
         }
-        if self.keep_quantized is not None or self.lookups:  # Version 1 has neither.
-            lookups = self.lookups and str(self.lookups)
-            record |= {"version": 2, "keep_quantized": self.keep_quantized, "lookups": lookups}
         return record, arrays
 
     @classmethod
@@ -190,11 +198,13 @@ class Plan:
                 f"This plan has format version {record['version']}, but this jaxquant reads up to "
                 f"{_VERSION}. Upgrade jaxquant."
             )
+        presumed = record.get("presumed", record["weights"] == [0])
         plan = cls(
             {pattern: _unspell(spelled) for pattern, *spelled in record["rules"]},
             backward={pattern: list(map(_unspell, pair)) for pattern, *pair in record["backward"]},
-            **{name: record[name] for name in ("weights", "backend", "rescaling", "min_flops")},
-            keep_quantized=record.get("keep_quantized"),
+            **{name: record[name] for name in ("backend", "rescaling", "min_flops")},
+            weights=_FIRST if presumed else record["weights"],
+            keep_quantized=record.get("keep_quantized") is not False,
             lookups=record.get("lookups"),
         )
         statics = {}
@@ -222,12 +232,16 @@ class Plan:
             "lookups": str(self.lookups),
         }
         parts = [repr(_unless_single({pattern: str(p) for pattern, p in self.rules}))]
-        for name, default in _DEFAULTS.items():
-            if getattr(self, name) != default:
+        for name in _DEFAULTS:
+            if not _is_default(name, getattr(self, name)):
                 parts.append(f"{name}={shown.get(name, getattr(self, name))!r}")
         count = len(self.statics)
         scales = f" with static scales for {count} site{'s' * (count > 1)}" if count else ""
         return f"Plan({', '.join(parts)}){scales}"
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return isinstance(value, Presumed) if name == "weights" else value == _DEFAULTS[name]
 
 
 def _first(rules: Sequence[tuple[str, T]], path: str, name: str) -> T | None:
@@ -275,6 +289,8 @@ def _pair(backward: Any) -> Pair:
 
 
 def _read_weights(weights: Any) -> tuple[int | str, ...]:
+    if isinstance(weights, Presumed):
+        return weights
     named = tuple(weights) if isinstance(weights, (tuple, list)) else (weights,)
     if weights is None:
         return ()

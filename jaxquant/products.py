@@ -10,16 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant import primitive
+from jaxquant import narrowing, primitive
 from jaxquant.contraction import Contraction
 from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import interpret
-from jaxquant.notices import warn
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.primitive import Recipe
+from jaxquant.replacer import in_own_formats
 from jaxquant.schemes import family
+from jaxquant.schemes.quantized import QuantizedScheme
 
 _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
@@ -64,11 +65,10 @@ def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> Recipe:
     """`precision` with the rhs as the weight, or else one that rounds nothing further."""
     if precision is not None:
         forward = ContractionPrecision.parse(precision)
-        if forward.stochastic:
-            warn(
-                f"dot_general takes no random key, so {forward} rounds to nearest. Decorate the "
-                "product with jq.with_precision instead, and pass it rounding_key."
-            )
+        stored = [x if isinstance(x, QArray) else None for x in operands]
+        if family(forward).rounds and any(stored):
+            forward, weights = in_own_formats(forward, stored, (False, True))
+            return Recipe(forward, weights=weights)
         backward = forward if family(forward).emulates else NATIVE
         return Recipe(forward, (backward, backward), (False, True))
     matrices = [
@@ -91,14 +91,20 @@ def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> Recipe:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _replaced(c: Contraction, recipe: Recipe, *operands: Any) -> jax.Array:
+def _replaced(c: Contraction, recipe: Recipe, key: Any, *operands: Any) -> jax.Array:
     scheme = recipe.scheme(jax.default_backend())
     matrices = [_as_matrix(c, x, side) for side, x in enumerate(operands)]
     prepared = [x if scheme and scheme.accepts(x, s) else None for s, x in enumerate(matrices)]
+    if isinstance(scheme, QuantizedScheme):  # Codes that cannot be read are not rounded again.
+        sides = zip(operands, prepared, scheme.formats, strict=True)
+        formats: Any = tuple(None if isinstance(x, QArray) and not p else f for x, p, f in sides)
+        scheme = dataclasses.replace(scheme, formats=formats)
+        recipe = dataclasses.replace(recipe, adapted=scheme) if any(formats) else Recipe(NATIVE)
+    key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
     common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
     arrays = [(x.dequantize() if isinstance(x, Prepared) else x).astype(common) for x in operands]
     product = functools.partial(_product, dimension_numbers=c.dimension_numbers, dtype=c.dtype)
-    multiply = functools.partial(primitive.multiply, recipe=recipe, prepared=prepared)
+    multiply = functools.partial(primitive.multiply, recipe=recipe, prepared=prepared, key=key)
     return interpret(product, arrays, {}, lambda found: multiply, weights=())
 
 
@@ -168,6 +174,7 @@ def dot_general(
     output: Format | str | DataType | DTypeLike | None = None,
     scale: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    key: jax.Array | None = None,
 ) -> jax.Array | QArray:
     """`lax.dot_general` for quantized operands and results.
 
@@ -175,14 +182,15 @@ def dot_general(
         lhs: A `QArray`, or an array of a float type or of 4 or 8-bit integers.
         rhs: The same. It is the weight, in a precision such as "w=int4/128,a=int8".
         dimension_numbers: As for `lax.dot_general`.
-        precision: How to compute the product. By default nothing is rounded: each operand is
-            used in the format that it has.
+        precision: How to compute the product. By default nothing is rounded. A `QArray` is
+            always used in the format that it has.
         accumulator: S32 (for integers), F16, F32 or F64: the type that the sum is rounded to
             before it becomes the output.
         output: A format or its name gives a `QArray` with blocks along the last axis. A
             `DataType` or dtype gives a plain array; F4_E3M0, which JAX lacks, a `QArray`.
         scale: The output's static scales, as for `quantize`. By default they are fitted.
         offset: The output's static zero points.
+        key: A JAX random key, which a precision with +stochastic needs.
 
     Example:
         >>> x = quantize(jnp.array([[1.0, 2.0]]), "mxfp8")
@@ -195,6 +203,14 @@ def dot_general(
     if not to_format and (scale is not None or offset is not None):
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
+    asked = ContractionPrecision.parse(NATIVE if precision is None else precision)
+    if asked.stochastic != (key is not None):
+        raise TypeError(
+            "Stochastic rounding takes both a precision with +stochastic and key=, a new "
+            f"jax.random.key on each call, but got {asked} and {'no' if key is None else 'a'} key."
+        )
+    if family(asked).emulates:
+        narrowing.check_arguments((lhs, rhs))
     given = [x if isinstance(x, Prepared) else jnp.asarray(x) for x in (lhs, rhs)]
     try:
         dims: Any = tuple(tuple(tuple(map(int, a)) for a in pair) for pair in dimension_numbers)
@@ -224,7 +240,7 @@ def dot_general(
         common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
         wide = jnp.promote_types(common, jnp.promote_types(dtype or common, jnp.float32))
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
-        total = _replaced(dataclasses.replace(c, dtype=wide), recipe, *operands)
+        total = _replaced(dataclasses.replace(c, dtype=wide), recipe, key, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:
         total = total if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(jnp.float32)

@@ -34,7 +34,7 @@ _ASKED = "the plan says native"
 _ADAPTER = "a low-rank adapter, which stays in floats"
 # The reasons for staying native that need no warning.
 MEANT = (_ASKED, _ADAPTER)
-_UNREAD = "its QArray is dequantized: no axis of the product is the quantized one"
+_UNREAD = "its QArray is dequantized: the product cannot read the codes as they are stored"
 _STORED = ContractionPrecision.parse("w=stored")
 _SHOWN = 12
 
@@ -57,7 +57,8 @@ def decide(plan: Plan, found: Found) -> tuple[Recipe | None, str | None]:
         precision, unasked = NATIVE, _ADAPTER
     weights = found.weights
     if any(own := _as_stored(plan, found)):
-        precision, weights = _in_own_formats(precision, found, own)
+        stored = [q if keeps else None for q, keeps in zip(found.qarrays, own, strict=True)]
+        precision, weights = in_own_formats(precision, stored, weights)
     elif unasked:
         return None, unasked
     elif precision.stored and (any(weights) or not precision.activations):
@@ -115,33 +116,33 @@ def _attended(found: Found) -> int | None:
 
 
 def _as_stored(plan: Plan, found: Found) -> tuple[bool, bool]:
-    """The sides that keep their own format: a cache, and under `w=stored` any `QArray`."""
+    """The sides that keep their own format: a cache, and any `QArray` at a site that rounds."""
     precision = plan.precision_at(found.path, found.name) or NATIVE
-    if precision != NATIVE and not family(precision).rounds:
+    rounds = family(precision).rounds
+    if precision != NATIVE and not rounds:
         return False, False
-    small = thresholds.under_count(plan, found.flops)
-    every = precision.stored and not small and not found.adapter
+    every = rounds and not thresholds.under_count(plan, found.flops) and not found.adapter
     lhs, rhs = (
         q is not None and (every or c) for q, c in zip(found.qarrays, found.cached, strict=True)
     )
     return lhs, rhs
 
 
-def _in_own_formats(
-    precision: ContractionPrecision, found: Found, own: tuple[bool, bool]
+def in_own_formats(
+    precision: ContractionPrecision, stored: Sequence[Any], weights: tuple[bool, bool]
 ) -> tuple[ContractionPrecision, tuple[bool, bool]]:
-    """The precision of a site with stored sides, and which side then counts as the weight."""
-    side = 1 if own[1] else 0
-    weight: Any = found.qarrays[side]
-    other: Any = found.qarrays[1 - side]
-    rounds_weight = found.weights[1 - side] and not precision.stored
+    """The precision of a site with a `QArray` among `stored`, and which side is then the weight."""
+    side = 0 if stored[1] is None or (stored[0] is not None and weights == (True, False)) else 1
+    weight, other = stored[side], stored[1 - side]
+    rounds_weight = weights[1 - side] and not precision.stored
     result = dataclasses.replace(
         _STORED,
         stored=False,
         weights=weight.format,
-        activations=other.format if own[1 - side] else precision.formats[not rounds_weight],
+        activations=precision.formats[not rounds_weight] if other is None else other.format,
         smooth=weight.balance is not None,
         rotate=weight.rotated,
+        stochastic=precision.stochastic and other is None,
     )
     return result, (side == 0, side == 1)
 
@@ -169,14 +170,19 @@ def _static_by_glob(plan: Plan, found: Found) -> SiteStatic | None:
     return SiteStatic(static, layers)
 
 
+def _transforms(x: Any) -> tuple[bool, bool]:
+    return getattr(x, "smooth", False), getattr(x, "rotate", False)
+
+
 def static_at(plan: Plan, found: Found) -> Any:
     """A site's static scales for the current layer, or None."""
     entry = plan.statics.get(found.name) or _static_by_glob(plan, found)
     if entry is None:
         return None
-    # These sites drop the plan's transforms, under which the scales may have been measured.
-    precision = plan.precision_at(found.path, found.name) or NATIVE
-    if (precision.smooth or precision.rotate) and (any(found.cached) or _is_folded(plan, found)):
+    # A stored or folded operand overrides the plan's transforms, under which scales are measured.
+    asked, (recipe, _) = plan.precision_at(found.path, found.name) or NATIVE, decide(plan, found)
+    used = recipe.forward if recipe and not asked.stored else asked
+    if _transforms(asked) != _transforms(used):
         return None
     if entry.layers and entry.layers != found.layers:
         raise ValueError(
@@ -185,11 +191,6 @@ def static_at(plan: Plan, found: Found) -> Any:
         )
     index = found.layer if entry.layers else ()
     return jax.tree.map(lambda x: jnp.asarray(x)[index], entry.static)
-
-
-def _is_folded(plan: Plan, found: Found) -> bool:
-    recipe, _ = decide(plan, found)
-    return recipe is not None and recipe.adapted is not None
 
 
 class Replacer:
@@ -213,7 +214,6 @@ class Replacer:
         self.platform = compat.default_platform()
         self.sites: list[Site] = []
         self._replaced = False
-        self._again: list[str] = []
 
     def __call__(self, found: Found) -> Any:
         blocks = found.primitive in linalg.ALGORITHMS
@@ -291,20 +291,24 @@ class Replacer:
                 pairs = ((product.lhs, t) if side else (t, product.rhs) for t in x.terms)
                 base, update = (Product(*pair, product.params) for pair in pairs)
                 return self._multiply(found, recipe, index, base) + update.native()
-        own = _as_stored(self.plan, found)
+        # What the function has computed from a prepared weight is not rounded a second time either.
+        own: Any = tuple(
+            kept
+            or (scheme.rounds and found.prepared[s] and not found.weights[1 - s] and not x.access)
+            for s, (kept, x) in enumerate(
+                zip(_as_stored(self.plan, found), (product.lhs, product.rhs), strict=True)
+            )
+        )
         adapted, prepared = read(product, scheme, own)
         if adapted is None:
             self.sites[index] = self._site(found, None, _UNREAD)
             return product.native()
+        # Static scales hold only under the transforms that they were measured with.
+        measured = scheme.rounds and _transforms(adapted) == _transforms(scheme)
         if adapted != scheme:
             scheme, recipe = adapted, dataclasses.replace(recipe, adapted=adapted)
-        again = [
-            derived and not own[side] and not prepared[side] and scheme.rounds
-            for side, derived in enumerate(found.prepared)
-        ]
-        self._again += [found.name] * (any(again) and found.repeats != 0)
         try:
-            static = static_at(self.plan, found) if scheme.rounds else None
+            static = static_at(self.plan, found) if measured else None
             product = with_stacks(product, prepared, found.cached)
             call, operands = primitive.describe(product, recipe, prepared, static, key=key)
             scheme.check(call.contraction)
@@ -366,15 +370,6 @@ class Replacer:
             warn(
                 f"The static scales for {some(unused)} match no site, so they are not used. The "
                 f"paths are: {some(names)}. Calibrate again with this function."
-            )
-
-    def warn_of_rounding_again(self) -> None:
-        """Warns of prepared weights that were decoded, and rounded once more."""
-        if self._again:
-            warn(
-                f"The prepared weights of {some(self._again)} are rounded again, which adds error "
-                "and time: the plan names another format, or the function computes with them or "
-                "contracts another axis. With w=stored, each keeps the format that it has."
             )
 
     def warn_if_idle(self, fn: Any) -> None:

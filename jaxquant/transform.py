@@ -1,30 +1,30 @@
 """The decorator, and the listing of what it does."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 
+from jaxquant import narrowing
 from jaxquant.backends.devices import default_target
 from jaxquant.formats.qarray import QArray, with_static
 from jaxquant.interpreter import compat, interpret, staged, trace_only
-from jaxquant.interpreter.function import Argument
-from jaxquant.interpreter.leaves import is_array, is_prepared
+from jaxquant.interpreter.leaves import is_array
+from jaxquant.interpreter.roles import Argument
 from jaxquant.layers import by_layer
-from jaxquant.narrowing import Watched
-from jaxquant.notices import brief, warn
+from jaxquant.notices import brief
 from jaxquant.plan import CACHE, Plan, Precision
 from jaxquant.replacer import Replacer
 from jaxquant.schemes import family
-from jaxquant.sites import Site, Sites
+from jaxquant.sites import Sites
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEY = "rounding_key"
-# Holds a decorated function's id and its original. `functools.wraps` copies attributes to further
-# wrappers, which the id tells uneven.
+# The attribute that holds a decorated function's id and its original. `functools.wraps` copies it
+# to any further wrapper, which is then known by its different id.
 _ORIGINAL = "_jaxquant_original"
 
 
@@ -57,6 +57,8 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
 
     backward = [p for _, pair in plan.backward for p in pair]
     stochastic = any(p.stochastic for p in (*dict(plan.rules).values(), *backward))
+    emulates = _emulates(plan)
+    rounds_backward = any(family(p).rounds for p in backward)
 
     def decorator(fn: F) -> F:
         if not callable(fn):
@@ -64,26 +66,56 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
                 f"Expected a function to decorate, but got {brief(fn)}. Decorate first, and then "
                 "call: jq.with_precision('int8')(fn)(params, x)."
             )
-        decorated = decorate(fn)
-        if any(family(p).emulates for _, p in plan.rules):
-            decorated = cast(F, Watched(decorated))
+        decorated = _replacing(fn, plan, stochastic, keeps_codes=False)
+        if emulates or rounds_backward:
+            lean = _replacing(fn, plan, stochastic, keeps_codes=True) if rounds_backward else None
+            decorated = _Dispatcher(decorated, lean or decorated, emulates)
         setattr(decorated, _ORIGINAL, (id(decorated), fn))
-        return decorated
-
-    def decorate(fn: F) -> F:
-        plain = _replacing(fn, plan, stochastic, keeps_codes=False)
-        if not any(family(p).rounds for p in backward):
-            return plain
-        lean = _replacing(fn, plan, stochastic, keeps_codes=True)
-
-        @functools.wraps(fn, updated=())
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (plain if compat.derivatives_being_taken() > 1 else lean)(*args, **kwargs)
-
-        vars(either).update(trace=lean.trace, lower=lean.lower)
-        return cast(F, either)
+        return cast(F, decorated)
 
     return decorator
+
+
+class _Dispatcher:
+    """A decorated function that has to look at each call before JAX does.
+
+    `trace` and `lower` must stay methods. `jax.grad` and its like copy a function's attributes to
+    their results, whose `lower` would then compile this function and not its gradient.
+
+    Args:
+        plain: The compiled function.
+        lean: The same, saving activations as codes, through which no second derivative can pass.
+        emulates: Whether float64 data must not be cut to float32.
+    """
+
+    def __init__(self, plain: Any, lean: Any, emulates: bool) -> None:
+        functools.update_wrapper(self, plain, updated=())
+        self._plain, self._lean, self._emulates = plain, lean, emulates
+
+    def _chosen(self, arguments: Any) -> Any:
+        if self._emulates:
+            narrowing.check_arguments(arguments)
+        nested = self._lean is not self._plain and compat.derivatives_being_taken() > 1
+        return self._plain if nested else self._lean
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._chosen((args, kwargs))(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_lean"), name)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._chosen((args, kwargs)).trace(*args, **kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
+
+
+def _emulates(plan: Plan) -> bool:
+    return any(family(p).emulates for _, p in plan.rules)
 
 
 def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -93,96 +125,46 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
         return with_static(q, entry.static.lhs) if entry and fitted else q
 
     options: dict[str, Any] = {"keep_quantized": plan.keep_quantized, "entering": entering}
+    if _emulates(plan):
+        options["inspecting"] = narrowing.check_constants
     return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)
 
 
 def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
-        if stochastic and _KEY not in kwargs:
+        if stochastic and kwargs.get(_KEY) is None:
             raise TypeError(
                 f"Stochastic rounding needs a random key: pass {_KEY}=key to the decorated "
                 "function, with a new key on each call."
             )
         key = kwargs.pop(_KEY) if stochastic else None
-        if stochastic and key is None:
-            warn(f"{_KEY} is None, so this call rounds to nearest. Pass a jax.random.key.")
         replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
         result = _interpret(plan, replacer, traced, args, kwargs)
-        replacer.warn_of_rounding_again()
         replacer.warn_of_idle_patterns()
         replacer.warn_if_idle(fn)
-        warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)
         return result
 
     return staged(fn, body)
 
 
-def plan_for(fn: Any, precision: Any) -> Plan:
+def plan_for(fn: Any, precision: Any, *arguments: Any) -> Plan:
     """The plan of a call such as `contractions(fn, precision, ...)`, if its order is right."""
     order = "The function comes first, then the precision, then the function's own arguments"
     if not callable(fn):
         raise TypeError(f"Expected a function, but got {brief(fn)}. {order}.")
     if any(is_array(leaf) for leaf in jax.tree.leaves(precision)):
         raise TypeError(f"Expected a precision such as 'int8', but got arrays. {order}.")
-    return Plan(precision)
+    plan = Plan(precision)
+    if _emulates(plan):
+        narrowing.check_arguments(arguments)
+    return plan
 
 
 def undecorated(fn: F) -> F:
     """What `with_precision` was applied to, if `fn` is its result, and else `fn`."""
     owner, original = getattr(fn, _ORIGINAL, (None, None))
     return cast(F, original) if owner == id(fn) else fn
-
-
-def warn_of_mistaken_weights(
-    plan: Plan, sites: Sequence[Site], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
-    """Warns where `plan.weights` seems to miss the weights, or to name the input."""
-    uneven = [site for site in sites if len(set(site.precision.formats)) > 1]
-    passed = {*range(-len(args), len(args)), *kwargs}
-    absent = [name for name in plan.weights if name not in passed]
-    # The default also serves a function with no arguments, or with weights in its closure.
-    by_default = plan.weights == (0,) and not (uneven and not any(any(s.weights) for s in sites))
-    if absent and not by_default:
-        warn(
-            f"The plan's weights are in argument {absent[0]!r}, but this call has {len(args)} "
-            f"positional arguments and the keywords {list(kwargs)}, so they count as activations. "
-            "Set weights= to the position or the keyword by which they are passed."
-        )
-    elif uneven and plan.weights == (0,) and args and all(all(s.weights) for s in uneven):
-        warn(
-            f"Both operands count as weights at every site of {uneven[0].precision}, so both get "
-            "the weights' format. If the function holds its weights and takes its input first, as "
-            "an Equinox or NNX model does, decorate `lambda model, x: model(x)` or pass "
-            "weights=None."
-        )
-    elif uneven and plan.weights == (0,) and (model := _likelier_weights(uneven, args, kwargs)):
-        warn(
-            f"Argument 0 is taken for the weights, but it looks like an input, and argument "
-            f"{model} like the model. So {uneven[0].precision} rounds the wrong operands. Pass "
-            f"weights={model}."
-        )
-
-
-def _likelier_weights(sites: Sequence[Site], args: Any, kwargs: Any) -> str | None:
-    """An argument that is a tree of matrices, if argument 0 is an array that is used as inputs are.
-
-    That is, it is multiplied only from the left or as a vector, if at all.
-    """
-
-    def is_matrix(x: Any) -> bool:
-        floats = is_prepared(x) or (is_array(x) and jnp.issubdtype(x.dtype, jnp.floating))
-        return floats and len(x.shape) > 1
-
-    if not args or not is_array(args[0]):
-        return None
-    if any(s.weights == (False, True) and len(s.rhs_shape or ()) > 1 for s in sites):
-        return None
-    for name, tree in (*enumerate(args), *kwargs.items()):
-        leaves = jax.tree.leaves(tree, is_prepared)
-        if any(is_matrix(x) and x is not tree for x in leaves):
-            return None if any(map(is_prepared, leaves)) else repr(name)
-    return None
 
 
 def contractions(
@@ -213,5 +195,4 @@ def contractions(
     body = functools.partial(_interpret, plan, replacer)
     trace_only(fn, body, *args, **kwargs)
     replacer.warn_of_idle_patterns()
-    warn_of_mistaken_weights(plan, replacer.sites, args, kwargs)
     return Sites(replacer.sites)

@@ -22,7 +22,7 @@ from jaxquant.precision import NATIVE
 from jaxquant.ptq.running import Layer, compiled, send, unsharded
 from jaxquant.replacer import Replacer, decide, static_at
 from jaxquant.schemes import family
-from jaxquant.transform import plan_for, undecorated, warn_of_mistaken_weights
+from jaxquant.transform import plan_for, undecorated
 
 # Estimates give way to measurements until this many of the worst are measured, or runs are spent.
 _CONFIRMED = 3
@@ -106,14 +106,13 @@ def error_report(
         >>> [(site.path, site.harm, site.underflow[1]) for site in report]
         [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
     """
-    plan, fn, call = plan_for(fn, precision), undecorated(fn), Call(args, kwargs)
+    plan, fn, call = plan_for(fn, precision, args, kwargs), undecorated(fn), Call(args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
         raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
     listing = Replacer(plan)
     sites = harms.survey(fn, plan, call, listing)
     listing.warn_of_idle_patterns()
     listing.warn_if_idle(fn)
-    warn_of_mistaken_weights(plan, listing.sites, args, kwargs)
     harms.warn_if_stochastic(site.precision for site in listing.sites)
     spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
 

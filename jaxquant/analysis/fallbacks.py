@@ -162,7 +162,7 @@ def fallbacks(
         >>> site.native, site.entries
         (1, 2)
     """
-    plan, fn = plan_for(fn, precision), undecorated(fn)
+    plan, fn = plan_for(fn, precision, args, kwargs), undecorated(fn)
     counter = _Counter(plan)
 
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """What every operand prepared ahead of time has in common."""
 
 import abc
-from typing import Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -34,6 +34,14 @@ class Prepared(abc.ABC):
     def nbytes(self) -> int:
         """The bytes of all arrays held."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self} is no plain array. Decorate the function that uses it with "
+            "jq.with_precision, or use jq.dot_general or .dequantize()."
+        )
+
+    __jax_array__ = __matmul__ = __rmatmul__ = _refuse
 
     @abc.abstractmethod
     def dequantize(self) -> jax.Array:

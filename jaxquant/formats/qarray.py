@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -150,14 +150,6 @@ class QArray(Prepared):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
-
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise TypeError(
-            f"{self} is no plain array. Decorate the function that multiplies it with "
-            "jq.with_precision, or use jq.dot_general or .dequantize()."
-        )
-
-    __rmatmul__ = __matmul__
 
     def with_layout(self, layout: Layout) -> Self:
         if layout.storage_shape != self.layout.storage_shape:

@@ -23,7 +23,8 @@ from jaxquant.interpreter.found import (
     Substitute,
     keep,
 )
-from jaxquant.interpreter.function import Weights, interpret
+from jaxquant.interpreter.function import interpret
+from jaxquant.interpreter.roles import Weights
 from jaxquant.interpreter.staging import staged, trace_only
 
 __all__ = [

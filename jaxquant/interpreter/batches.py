@@ -45,7 +45,7 @@ def _labels(product: Product) -> tuple[Labels, list[Any]]:
 def _einsum(
     product: Product, values: Sequence[Value], labels: Labels, wanted: list[Any], multiply: Multiply
 ) -> jax.Array:
-    summed = [(0, a) for a in product.contraction.contracted(0)]
+    summed = [(0, a) for a in product.contraction.contracted(0) if (0, a) not in wanted]
     batch = [name for name in wanted if name in labels[0] and name in labels[1]]
     dims = tuple(tuple(tuple(map(own.index, x)) for own in labels) for x in (summed, batch))
     params = {**product.params, "dimension_numbers": dims, "out_sharding": None}
@@ -68,20 +68,24 @@ def _by_expert(product: Product, side: int, multiply: Multiply) -> jax.Array | N
     digits = tuple(digit for a in own for digit in axes[a])
     rows = math.prod(c.shape(side)[a] for a in c.free(side) if a not in own)
     whole = all(map(cut.owns, digits)) and math.prod(size for size, _ in digits) == cut.size
-    if not whole or rows == 1 or set(own) & set(c.contracted(side)):
+    if not whole or rows == 1 or set(own) >= set(c.contracted(side)):
         return None
     labels, wanted = _labels(product)
+    # A sum over the experts is taken afterwards, since each has scales of its own.
+    later = [labels[side][a] for a in own if a in c.contracted(side)]
+    wanted, axes_later = later + wanted, tuple(range(len(later)))
     if added := [a for a in own if a in c.free(side)]:
         other = values[1 - side].array
         values[1 - side] = Value(lax.broadcast(other, [c.shape(side)[a] for a in added]))
         labels[1 - side] = [labels[side][a] for a in added] + labels[1 - side]
     result = _einsum(product, values, labels, wanted, multiply)
-    if cut.missing is None:
-        return result
-    missing = cut.per_entry(cut.missing, digits).reshape([c.shape(side)[a] for a in own])
-    places = [wanted.index(labels[side][a]) for a in own]
-    missing = missing.transpose(sorted(range(len(own)), key=places.__getitem__))
-    return jnp.where(lax.broadcast_in_dim(missing, result.shape, sorted(places)), jnp.nan, result)
+    if cut.missing is not None:
+        missing = cut.per_entry(cut.missing, digits).reshape([c.shape(side)[a] for a in own])
+        places = [wanted.index(labels[side][a]) for a in own]
+        missing = missing.transpose(sorted(range(len(own)), key=places.__getitem__))
+        missing = lax.broadcast_in_dim(missing, result.shape, sorted(places))
+        result = jnp.where(missing, jnp.nan, result)
+    return result.sum(axes_later) if later else result
 
 
 def _by_group(product: Product, side: int, multiply: Multiply) -> jax.Array | None:

@@ -1,14 +1,16 @@
 """Everything that depends on JAX's version or on the inner shape of its jaxprs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 import jax
-from jax import api_util
+from jax import ad_checkpoint, api_util
 from jax.extend import core, linear_util, source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -29,6 +31,10 @@ class Program:
 
     jaxpr: Any
     consts: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        if getattr(self.jaxpr, "is_high", False):
+            object.__setattr__(self, "jaxpr", _with_classic_calls(self.jaxpr))
 
     @classmethod
     def of(cls, param: Any) -> "Program":
@@ -193,20 +199,77 @@ def with_zero_cotangents(result: Any, avals: Sequence[Any]) -> Any:
     return [*result, *zeros]
 
 
-def without_hijax(eqn: Any) -> Program | None:
-    """A part of `lax.custom_root`, which is hijax from jax 0.11, in ordinary primitives."""
-    kind = type(eqn.params.get("_prim")).__name__
-    if kind not in ("CustomRoot", "_RootLinearMap") or (expansion := expand_hijax(eqn)) is None:
-        return None
-    if kind == "_RootLinearMap":  # It only delays a derivative, and has no rule of its own.
-        return expansion
+_classic_jaxprs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _with_classic_calls(jaxpr: Any) -> Any:
+    """`jaxpr` with each hijax call that has a classic twin spelled as that twin.
+
+    Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, those calls hide their bodies in
+    Python objects, as `lax.custom_root` does from jax 0.11. Every `Program` passes through here,
+    so nothing else needs rules for them.
+    """
+    if jaxpr not in _classic_jaxprs:
+        eqns = [_classic_twin(eqn) or eqn for eqn in jaxpr.eqns]
+        changed = any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True))
+        _classic_jaxprs[jaxpr] = jaxpr.replace(eqns=eqns) if changed else None
+    return _classic_jaxprs[jaxpr] or jaxpr
+
+
+def _classic_twin(eqn: Any) -> Any:
+    prim = eqn.params.get("_prim")
+    kind = type(prim).__name__
 
     def original(*args: Any) -> list[Any]:
         return bind(eqn, args)
 
-    root = jax.custom_jvp(lambda *args: expansion(*args))
-    root.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
-    return Program.of(jax.make_jaxpr(root)(*(var.aval for var in eqn.invars)))
+    def body(*args: Any) -> list[Any]:
+        return eqn.primitive.to_lojax(*args, **eqn.params)
+
+    def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
+        """The call as a function of a list of some operands. It may refuse the others' tangents."""
+        return lambda some: original(*(some[i] if flags[i] else x for i, x in enumerate(args)))
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
+        some = ([{i: x for i, x in enumerate(xs) if flags[i]}] for xs in (primals, tangents))
+        return jax.jvp(of_perturbed(primals, flags), *some)
+
+    def forward(*args: Any) -> Any:
+        fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])
+        return jax.vjp(fn, {i: x.value for i, x in enumerate(args) if x.perturbed})
+
+    def backward(pull: Any, cotangents: Any) -> tuple[Any, ...]:
+        zero = jax.custom_derivatives.SymbolicZero
+        (some,) = pull(
+            [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
+        )
+        return tuple(map(some.get, range(len(eqn.invars))))
+
+    twin: Any
+    if kind == "RematTraced":
+        options = {"policy": prim.policy, "prevent_cse": prim.prevent_cse}
+        twin = jax.checkpoint(lambda *args: Program.of(prim.jaxpr)(*args), **options)
+    elif kind == "CheckpointName":
+        twin = lambda x: [ad_checkpoint.checkpoint_name(x, prim.name)]  # noqa: E731
+    elif kind in ("CustomJVPTraced", "CustomRoot"):
+        twin = jax.custom_jvp(body)
+        twin.defjvp(jvp, symbolic_zeros=True)
+    elif kind == "CustomVJPTraced" and not (prim.with_logs or prim.bwd_accums):
+        twin = jax.custom_vjp(body)
+        twin.defvjp(forward, backward, symbolic_zeros=True)
+    elif kind in ("_RootLinearMap", "OptRemat"):  # They have no derivative rule of their own.
+        twin = jax.jit(body)
+    else:
+        return None
+    with contextlib.ExitStack() as classic, eqn.ctx.manager:
+        for name in ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"):
+            if (flag := jax.config._value_holders.get(name)) is not None:
+                classic.enter_context(flag(False))  # type: ignore[operator]
+        (new,) = jax.make_jaxpr(twin)(*(x.aval for x in eqn.invars)).eqns
+    if len(new.invars) != len(eqn.invars) or len(new.outvars) != len(eqn.outvars):
+        return None
+    return eqn.replace(primitive=new.primitive, params=new.params)
 
 
 def expand_hijax(eqn: Any) -> Program | None:

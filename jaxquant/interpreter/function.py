@@ -1,7 +1,6 @@
 """Traces one call of a Python function, and evaluates it with a handler."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +14,13 @@ from jaxquant.interpreter.access import Access, Value
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.found import Handler, Watcher
 from jaxquant.interpreter.keeping import Keeper, line_of
-from jaxquant.interpreter.leaves import is_array, is_prepared, key_path, split
+from jaxquant.interpreter.leaves import is_array, is_prepared, split
 from jaxquant.interpreter.lineage import Lineage, Mark, is_kept
-from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin
+from jaxquant.interpreter.origins import ACTIVATION, Origin, Origins
+from jaxquant.interpreter.roles import Argument, Weights, roles_of
 from jaxquant.interpreter.updates import Watched
 from jaxquant.interpreter.walk import Walker
 from jaxquant.notices import warn
-
-# Positions or keyword names of the arguments that hold weights.
-Weights = tuple[int | str, ...]
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -31,46 +28,10 @@ def _is_traced(leaf: Any) -> bool:
     return is_prepared(leaf) or (is_array(leaf) and not isinstance(leaf, np.generic))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Argument:
-    """A leaf of a call's arguments that is traced.
-
-    Attributes:
-        position: Among all the leaves, where a `Prepared` is one.
-        path: Its key path within (args, kwargs).
-        named: Whether it is in an argument that holds weights.
-    """
-
-    position: int
-    path: tuple[Any, ...]
-    leaf: Any
-    named: bool
-
-    @property
-    def key(self) -> str:
-        """The argument's position or keyword, and then the key path within it."""
-        return key_path(self.path[1:])
-
-    def __str__(self) -> str:
-        within = f"{key_path(self.path[2:])!r} of " * (len(self.path) > 2)
-        return f"{within}argument {key_path(self.path[1:2])}"
-
-
 # Is given a `QArray` argument that the function writes to, and returns what is to take its place.
 Entering = Callable[[Argument], QArray]
 # Is given such an argument, and the floats that the function returns for it.
 Leaving = Callable[[Argument, jax.Array], None]
-
-
-def _origin(argument: Argument, weights: Weights, adapter: bool) -> Origin:
-    leaf, path = argument.leaf, argument.path
-    if argument.named or is_prepared(leaf):
-        size = math.prod(n if isinstance(n, int) else 1 for n in leaf.shape)
-        inner = key_path(path[1:] if len(weights) > 1 else path[2:])
-        return Origin(size, inner, is_prepared(leaf), adapter)
-    # A Python scalar is a constant, also where a jit has made it a tracer.
-    aval = jax.typeof(leaf)
-    return CONSTANT if getattr(aval, "weak_type", False) and not aval.shape else ACTIVATION
 
 
 def interpret(
@@ -81,10 +42,11 @@ def interpret(
     weights: Weights = (0,),
     follow_weights: bool = False,
     *,
-    keep_quantized: bool | None = False,
+    keep_quantized: bool = False,
     watcher: Watcher | None = None,
     entering: Entering = lambda argument: argument.leaf,
     leaving: Leaving | None = None,
+    inspecting: Callable[[Program, Callable[[], Program]], None] | None = None,
 ) -> Any:
     """Returns `fn(*args, **kwargs)`, with its contractions computed as `handler` says.
 
@@ -102,21 +64,20 @@ def interpret(
         watcher: See `Watcher`.
         entering: See `Entering`; called under `keep_quantized`.
         leaving: See `Leaving`; called without `keep_quantized`.
+        inspecting: Is given the traced program, and a function that traces it again.
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)
-    named = {str(w % max(len(args), 1) if isinstance(w, int) and w < 0 else w) for w in weights}
+    declared = adapters.declared(call)
     arguments = [
-        Argument(i, path, leaf, key_path(path[1:2]) in named)
+        Argument(i, path, leaf, declared[i])
         for i, (path, leaf) in enumerate(jax.tree.flatten_with_path(call, is_prepared)[0])
         if i not in skeleton.rest
     ]
-    declared = adapters.declared(call)
-    origins = [_origin(a, weights, declared[a.position]) for a in arguments]
 
-    def value(argument: Argument, origin: Origin) -> Value:
+    def value(argument: Argument, followed: bool = False) -> Value:
         leaf = argument.leaf
-        followed = is_prepared(leaf) or (follow_weights and origin.is_leaf_weight)
+        followed |= is_prepared(leaf)
         access = Access(argument.position, leaf, Layout.identity(leaf.shape)) if followed else None
         return Value(leaf.dequantize() if is_prepared(leaf) else leaf, access)
 
@@ -128,10 +89,21 @@ def interpret(
         results.append(rest)
         return outputs
 
-    inputs = list(map(value, arguments, origins))
+    inputs = list(map(value, arguments))
     compat.name_after(flat, fn, len(args), [a.path for a in arguments])
-    program = Program.of(jax.make_jaxpr(flat)(*(x.array for x in inputs)))
-    walker = Walker(handler, watcher=watcher)
+
+    def trace() -> Program:
+        return Program.of(jax.make_jaxpr(flat)(*(x.array for x in inputs)))
+
+    program = trace()
+    if inspecting:
+        inspecting(program, trace)
+    roles = roles_of(fn, weights, len(args), kwargs, arguments, program)
+    origins = list(map(roles.origin, arguments))
+    for i, a in enumerate(arguments):
+        if follow_weights and origins[i].is_leaf_weight and not inputs[i].access:
+            inputs[i] = value(a, followed=True)
+    walker = Walker(handler, watcher=watcher, origins=Origins(roles.constants))
     # The outputs' numbers stand in for them, to find those that are written back.
     numbered = results[0].fill(range(len(program.jaxpr.outvars)))
     changes = numbered.changes if isinstance(numbered, Watched) else None
@@ -140,8 +112,12 @@ def interpret(
 
     by_leaf = {a.position: a for a in arguments}
     shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
-    lineage = Lineage(shapes, {a.position for a in arguments if not a.named})
     marks = [Mark(a.position, True) if isinstance(a.leaf, QArray) else None for a in arguments]
+    # A weight that is written to is state only if it leaves the function, as a cache does.
+    leaves = Lineage(shapes, shapes.keys()).outputs(program, marks)
+    state = {a.position for a in arguments if a.holder not in roles.holders}
+    state |= {m.leaf for m in leaves if m and is_kept(m) and not m.same}
+    lineage = Lineage(shapes, state)
     flow = lineage.of(program, marks)
     fates = flow.read(program.jaxpr.outvars)
     keeper = Keeper(lineage, {a.position: str(a) for a in arguments})
@@ -149,7 +125,7 @@ def interpret(
         for i, a in enumerate(arguments):
             if a.position in flow.written:
                 origins[i] = ACTIVATION
-                inputs[i] = value(dataclasses.replace(a, leaf=entering(a)), ACTIVATION)
+                inputs[i] = value(dataclasses.replace(a, leaf=entering(a)))
         outputs = _kept(walker.but(state=flow.written), keeper, program, inputs, origins, marks)
     else:
         outputs = [x.array for x in walker.run(program, inputs, origins)]
@@ -173,26 +149,21 @@ def interpret(
         whole = outputs[i].shape == a.leaf.shape
         if leaving and written and whole:
             leaving(a, outputs[i])
-        if keep_quantized is None and is_kept(mark) and (whole or written):
-            told.setdefault(_UNSAID, []).append(str(a))
-        elif keep_quantized and is_kept(mark):
+        if keep_quantized and is_kept(mark):
             why = keeper.losses.get(mark.leaf, "its format cannot be rearranged in that way")
-            told.setdefault(f"in spite of keep_quantized, because {why}.", []).append(str(a))
-        elif keep_quantized and whole and (written or not a.named):
+            told.setdefault(f"because {why}.", []).append(str(a))
+        elif keep_quantized and whole and (written or a.holder not in roles.holders):
             told.setdefault(_COMPUTED.format(line_of(mark.lost)), []).append(str(a))
     for why, names in told.items():
         more = f", and {len(set(names)) - 1} more," * (len(set(names)) > 1)
-        warn(f"The QArray {names[0]}{more} comes out as floats {why}")
+        warn(f"The QArray {names[0]}{more} comes out as floats, {why} {_MEANT}")
     result = results[0].fill(outputs)
     return result.without(unchanged) if unchanged else result
 
 
-_UNSAID = (
-    "and takes their room. Pass keep_quantized=True to with_precision to keep it quantized, or "
-    "keep_quantized=False to silence this."
-)
+_MEANT = "If floats are what you want, pass keep_quantized=False."
 _COMPUTED = (
-    "in spite of keep_quantized, because {} computes new values from it. Write entries with "
+    "because {} computes new values from it. To keep it quantized, write entries with "
     "dynamic_update_slice or .at[].set."
 )
 

@@ -68,6 +68,9 @@ class Keeper:
             results = compat.bind(eqn, [x.array for x in operands])
             accesses: list[Access | None] = [None] * len(results)
             accesses = follow(eqn, operands) if id(eqn) in flow.busy else accesses
+            moved = name in ("gather", "rev") and id(eqn) in flow.busy and not accesses[0]
+            if moved and (q := self._write(eqn, operands, wanted[0], makers)):
+                return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
             for i, mark in enumerate(wanted):
                 if mark and mark.same and not accesses[i]:  # It passed through a call with rules.
                     pairs = zip(operands, given, strict=True)
@@ -90,6 +93,8 @@ class Keeper:
         try:
             if name in UPDATES:
                 return writes.update(eqn, operands)
+            if name in ("gather", "rev", "pad"):
+                return writes.rearrange(eqn, operands, targets[0])
             if name == "select_n":
                 return writes.select(eqn, operands, targets[0], _varies(eqn.invars[0], makers))
             if len({x.qarray.format for x in operands if x.qarray}) > 1:

@@ -11,7 +11,7 @@ from jaxquant.interpreter.following import FORWARDING, MOVING, UNCHANGING
 from jaxquant.interpreter.origins import CALLS
 
 UPDATES = frozenset({"dynamic_update_slice", "scatter"})
-JOINS = frozenset({"concatenate", "stack", "select_n"})
+JOINS = frozenset({"concatenate", "stack", "select_n", "pad"})
 # The calls whose bodies can take and give codes.
 ENTERED = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "shard_map"})
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", "jaxquant_dot"})
@@ -60,7 +60,7 @@ class Lineage:
 
     Args:
         shapes: Of each input of the outermost program.
-        state: The inputs that are no weights. Only these take in floats that are joined to them.
+        state: The inputs that may be written to. Any other that is becomes floats.
     """
 
     def __init__(self, shapes: Mapping[int, tuple[int, ...]], state: Collection[int]) -> None:
@@ -129,11 +129,12 @@ class Lineage:
             return operands, none
         if name in UNCHANGING:
             return [first], none
-        if name in MOVING:
-            # A lookup gives an activation. A gather of the same shape reorders a cache.
-            looks_up = name == "gather" and eqn.outvars[0].aval.shape != eqn.invars[0].aval.shape
-            return [first._replace(same=False) if first and not looks_up else None] * count, none
-        if name in UPDATES and first:
+        if name in MOVING or name == "rev":
+            # A lookup in a table gives an activation. Other gathers pick or reorder sequences.
+            before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+            moves = name != "gather" or after.shape == before.shape or after.ndim >= before.ndim > 2
+            return [first._replace(same=False) if first and moves else None] * count, none
+        if name in UPDATES and first and first.leaf in self._state:
             return [first._replace(same=False)], frozenset([first.leaf] * is_kept(first))
         if name in JOINS:
             cases = operands[1:] if name == "select_n" else operands

@@ -13,6 +13,7 @@ import inspect
 import sys
 import types
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -20,7 +21,6 @@ import jax
 import numpy as np
 
 from jaxquant.formats.prepared import Prepared
-from jaxquant.notices import warn
 
 _EXACT = frozenset({type(None), bool, int, str, bytes})
 _ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, np.ndarray, Prepared)
@@ -93,12 +93,12 @@ class Fingerprint:
     Attributes:
         key: Their values, and those inside them. It names `arrays` and `objects` by their ids, so
             it holds only while those live.
-        arrays: The arrays inside them.
+        arrays: The arrays inside them, by their ids and, if they can change in place, checksums.
         objects: The objects that are known by their identity.
     """
 
     def __init__(self, leaves: dict[int, Any]) -> None:
-        self.arrays: list[Any] = []
+        self.arrays: dict[Hashable, Any] = {}
         self.objects: list[Any] = []
         self.key = tuple((i, self._of_leaf(x)) for i, x in leaves.items())
 
@@ -129,8 +129,10 @@ class Fingerprint:
 
     def _of_node(self, node: Any, refer: Callable[[Any], Any]) -> Any:
         if isinstance(node, _ARRAYS):
-            self.arrays.append(node)
-            return id(node)
+            mutable = isinstance(node, np.ndarray) and node.flags.writeable
+            stamp = id(node), zlib.crc32(node.tobytes()) if mutable else None
+            self.arrays[stamp] = node
+            return stamp
         kind, members, identity = type(node), _members(node), None
         if kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
             self.objects.append(node)
@@ -204,30 +206,24 @@ def _restore(node: Any, before: dict[Any, Any]) -> None:
 def no_leaks(fn: Any, arguments: Any) -> Iterator[None]:
     """Around a trace of `fn`: raises if it leaves a traced value in a plain object.
 
-    The object is put back as it was. One that `fn` only closes over gets a warning instead.
+    The object is put back as it was.
     """
     fn = inspect.unwrap(fn, stop=inspect.ismethod)
     roots = [getattr(fn, "__self__", fn), *jax.tree.leaves(arguments)]
     seen: set[int] = set()
-    passed = [entry for x in roots for entry in _walk(x, type(x).__name__, seen)]
-    named = [entry for name, x in _closed_over(fn).items() for entry in _walk(x, name, seen)]
-
-    def leaks(entries: list[tuple[str, Any, Any]]) -> list[tuple[str, Any, Any]]:
-        found = ((_new_tracer(x, path, before, seen), x, before) for path, x, before in entries)
-        return [(path, x, before) for path, x, before in found if path]
-
+    named = [(type(x).__name__, x) for x in roots] + list(_closed_over(fn).items())
+    entries = [entry for name, x in named for entry in _walk(x, name, seen)]
     try:
         yield
     finally:
-        leaked = leaks(passed)
+        found = [(_new_tracer(x, path, before, seen), x, before) for path, x, before in entries]
+        leaked = [(path, x, before) for path, x, before in found if path]
         for _, node, before in leaked:
             _restore(node, before)
-    remedy = (
-        "The function is compiled, so its arrays have no values while it runs. Return the array "
-        "and assign it outside, or pass the object as a pytree (jax.tree_util.register_dataclass), "
-        "whose updates are written back."
-    )
     if leaked:
-        raise TypeError(f"The function stores an array in {leaked[0][0]}, a plain object. {remedy}")
-    for path, _, _ in leaks(named)[:1]:
-        warn(f"The function stores an array in {path}, where it cannot be used. {remedy}")
+        raise TypeError(
+            f"The function stores an array in {leaked[0][0]}, a plain object. The function is "
+            "compiled, so its arrays have no values while it runs. Return the array and assign it "
+            "outside, or pass the object as a pytree (jax.tree_util.register_dataclass), whose "
+            "updates are written back."
+        )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend import core
 
 from jaxquant.interpreter import compat
@@ -57,16 +58,26 @@ _KEEPING_SOFTMAX = frozenset(
 
 
 class Origins:
-    """Propagates origins through programs, remembering what it has worked out."""
+    """Propagates origins through programs, remembering what it has worked out.
 
-    def __init__(self) -> None:
+    Args:
+        constants: The origin of the arrays that a program closes over.
+
+    Attributes:
+        products: The origins of the operands of each contraction that it has met.
+    """
+
+    def __init__(self, constants: Origin = CONSTANT) -> None:
+        self._constants = constants
+        self.products: dict[Any, list[Origin]] = {}
         self._known: dict[tuple[Any, ...], dict[Any, Origin]] = {}
 
     def of(self, program: Program, inputs: Sequence[Origin]) -> dict[Any, Origin]:
         """The origin of each variable of a program. Read it with `read`."""
         key = (program.jaxpr, *inputs)
         if key not in self._known:
-            origins = [CONSTANT] * len(program.consts) + list(inputs)
+            closure = (self._constants if np.ndim(x) else CONSTANT for x in program.consts)
+            origins = [*closure, *inputs]
             table = dict(zip(program.binders, origins, strict=True))
             for eqn in program.jaxpr.eqns:
                 results = self._results(eqn, read(table, eqn.invars))
@@ -113,6 +124,8 @@ class Origins:
             return [max(operands[0], *results) for results in zip(*branches, strict=True)]
         if name in CALLS and len(programs[0].jaxpr.outvars) == len(eqn.outvars):
             return self.outputs(programs[0], operands)
+        if name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
+            self.products[eqn] = operands
         if name == "optimization_barrier":
             return operands
         # An effect may bring in anything: a reference's contents, a callback's answer.

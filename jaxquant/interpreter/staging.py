@@ -34,7 +34,7 @@ class _Trace:
     def __init__(self, fn: Callable[..., Any], body: Body) -> None:
         self.calls = calls = weakref.WeakSet[Skeleton]()
         self.watches: list[Any] = []
-        self.arrays: list[Any] = []
+        self.arrays: dict[Any, Any] = {}
         self.owners: Any = None
 
         def run(*arrays: Any) -> Any:
@@ -76,7 +76,7 @@ class _Staged:
     def _make_room(self, new: _Trace) -> None:
         """Drops the traces of arrays that the same objects no longer hold, and the oldest."""
         for key, old in list(self._traces.items()):
-            replaced = old.owners == new.owners and {*map(id, old.arrays)} - {*map(id, new.arrays)}
+            replaced = old.owners == new.owners and old.arrays.keys() - new.arrays.keys()
             if replaced or len(self._traces) >= _MAX_TRACES:
                 self._traces.pop(key, None)
 
@@ -119,6 +119,10 @@ class _Staged:
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for a jitted function; every leaf is traced."""
         return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for a jitted function; every leaf is traced."""
+        return jax.jit(self).eval_shape(*args, **kwargs)
 
 
 # Bounds the memory held for a function called with ever new static values.

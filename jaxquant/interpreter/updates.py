@@ -4,6 +4,7 @@ A traced function works on copies of its arguments. Without this, a model that u
 (batch statistics, a random stream, an optimizer step in Flax NNX) would lose that in silence.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -12,9 +13,17 @@ import jax
 from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from jaxquant.interpreter.leaves import is_prepared, key_path
-from jaxquant.notices import warn
 
 Path = tuple[Any, ...]
+_REMOVED = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A place in the arguments that is given a new subtree, or is `removed`."""
+
+    path: Path
+    removed: bool = False
 
 
 class Changes(NamedTuple):
@@ -23,10 +32,12 @@ class Changes(NamedTuple):
     Attributes:
         leaves: The new leaves.
         replaced: The containers around them that are new objects, and not updated ones.
+        entries: Where the structure itself changed, each with what is there now.
     """
 
     leaves: dict[str, Any]
     replaced: frozenset[str]
+    entries: list[tuple[Entry, Any]]
 
 
 class Watched(NamedTuple):
@@ -39,7 +50,7 @@ class Watched(NamedTuple):
         """Less some leaves, which turned out to be what they were."""
         assert self.changes is not None
         leaves = {path: x for path, x in self.changes.leaves.items() if path not in paths}
-        return Watched(self.result, self.changes._replace(leaves=leaves) if leaves else None)
+        return Watched(self.result, self.changes._replace(leaves=leaves))
 
 
 def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
@@ -48,22 +59,34 @@ def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
     @functools.wraps(fn, updated=())
     def watched(*args: Any, **kwargs: Any) -> Watched:
         arguments = (args, kwargs)
-        before, containers = dict(jax.tree.flatten_with_path(arguments)[0]), dict(_nodes(arguments))
+        before = {path: (node, _keys(node)) for path, node in _nodes(arguments)}
         result = fn(*args, **kwargs)
-        after = dict(jax.tree.flatten_with_path(arguments)[0])
-        if after.keys() != before.keys():
-            changed = sorted(key_path(path[1:]) for path in after.keys() ^ before.keys())
-            warn(
-                f"The function added or removed entries of its arguments ({', '.join(changed)}). "
-                "It works on traced copies, so the caller will not see that: return them instead."
-            )
-        leaves = {keystr(p): after[p] for p, x in before.items() if after.get(p, x) is not x}
-        if not leaves:
-            return Watched(result, None)
-        replaced = (keystr(p) for p, node in _nodes(arguments) if containers.get(p) is not node)
-        return Watched(result, Changes(leaves, frozenset(replaced)))
+        leaves, replaced, entries = {}, set(), []
+
+        def compare(path: Path, node: Any) -> None:
+            (old, old_keys), keys = before.get(path, (None, False)), _keys(node)
+            if node is not old and keys != old_keys:
+                entries.append((Entry(path), node))
+            elif keys is None:
+                leaves.update({} if node is old else {keystr(path): node})
+            else:
+                replaced.update([] if node is old else [keystr(path)])
+                gone = [key for key in reversed(old_keys) if key not in keys]
+                entries.extend((Entry((*path, key), removed=True), None) for key in gone)
+                for step, child in _children(node)[0]:
+                    compare(path + step, child)
+
+        compare((), arguments)
+        changes = Changes(leaves, frozenset(replaced), entries)
+        return Watched(result, changes if leaves or entries else None)
 
     return watched
+
+
+def _keys(node: Any) -> list[Any] | None:
+    """Those of a node's children. None for a leaf."""
+    steps = [step for step, _ in _children(node)[0]]
+    return None if steps == [()] else [key for (key,) in steps]
 
 
 def _children(node: Any) -> tuple[list[tuple[Path, Any]], Any]:
@@ -80,22 +103,26 @@ def _nodes(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def write_back(arguments: Any, changes: Changes) -> None:
     """Does to the caller's own objects what `watching` saw done to their copies."""
+    entries = {entry.path: _REMOVED if entry.removed else x for entry, x in changes.entries}
     paths = (path for path, _ in jax.tree.flatten_with_path(arguments, is_prepared)[0])
-    touched = {p[:n] for p in paths if keystr(p) in changes.leaves for n in range(len(p) + 1)}
+    changed = [*entries, *(path for path in paths if keystr(path) in changes.leaves)]
+    touched = {p[:n] for p in changed for n in range(len(p) + 1)}
     writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
 
     def updated(node: Any, path: Path) -> Any:
         if path not in touched:
             return node
+        if path in entries:
+            return entries[path]
         if (name := keystr(path)) in changes.leaves:
             return changes.leaves[name]
         children, structure = _children(node)
         values = [updated(child, path + step) for step, child in children]
         if name in changes.replaced:
             return structure.unflatten(values)
-        for ((key,), child), value in zip(children, values, strict=True):
-            if value is child:
-                continue
+        pairs = zip(children, values, strict=True)
+        own = {p[-1]: x for p, x in entries.items() if p[:-1] == path}
+        for key, value in (own | {key: x for ((key,), old), x in pairs if x is not old}).items():
             if writes.setdefault((id(node), key), (node, key, value))[2] is not value:
                 raise ValueError(
                     f"The function updates {key_path((*path[1:], key))!r} in place, but its "
@@ -106,9 +133,18 @@ def write_back(arguments: Any, changes: Changes) -> None:
 
     updated(arguments, ())
     for parent, key, value in writes.values():
-        if not isinstance(key, GetAttrKey):
-            parent[key.idx if isinstance(key, SequenceKey) else key.key] = value
-        elif key.name == "value" and hasattr(parent, "set_raw_value"):  # A variable with hooks.
-            parent.set_raw_value(value)
-        else:
-            setattr(parent, key.name, value)
+        _assign(parent, key, value)
+
+
+def _assign(parent: Any, key: Any, value: Any) -> None:
+    if isinstance(key, SequenceKey) and isinstance(parent, list):
+        parent[key.idx : key.idx + 1] = [] if value is _REMOVED else [value]
+    elif not isinstance(key, GetAttrKey):
+        at = key.idx if isinstance(key, SequenceKey) else key.key
+        parent.__delitem__(at) if value is _REMOVED else parent.__setitem__(at, value)
+    elif value is _REMOVED:
+        delattr(parent, key.name)
+    elif key.name == "value" and hasattr(parent, "set_raw_value"):  # A variable with hooks.
+        parent.set_raw_value(value)
+    else:
+        setattr(parent, key.name, value)

@@ -126,8 +126,6 @@ class Walker:
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
             if rule := CONTROL_RULES.get(name) or CUSTOM_RULES.get(name):
                 return rule(inner, eqn, operands, origins)
-            if program := compat.without_hijax(eqn):
-                return inner.run(program, operands, origins)
             if program := self._expansion(eqn):
                 return Original.at(inner, eqn, origins).enter(program, operands)
             if name in _CONTRACTIONS:

@@ -238,3 +238,49 @@ def select(eqn: Any, operands: Sequence[Value], target: Access, varies: Sequence
         for name, x in view.rows.arrays.items()
     }
     return _finished(view, arrays, result.shape, result.dtype)
+
+
+def rearrange(eqn: Any, operands: Sequence[Value], target: Access) -> QArray:
+    """The result of a `gather`, a `rev` or a `pad` that leaves each row whole.
+
+    The operation is applied to the rows' numbers, with -1 for a row that it fills in.
+    """
+    name, p, result, view = eqn.primitive.name, eqn.params, eqn.outvars[0].aval, _writable(target)
+    rows, inner, filler = view.rows, view.inner, None
+    shape = [1 if a in inner else n for a, n in enumerate(view.shape)]
+    numbers = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+    if name == "gather":
+        dims = p["dimension_numbers"]
+        dropped = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
+        cut = [a for a in inner if a in dropped or p["slice_sizes"][a] != view.shape[a]]
+    elif name == "pad":
+        cut = [a for a in inner if any(p["padding_config"][a])]
+    else:
+        cut = [a for a in inner if a in p["dimensions"]]
+    if cut:
+        raise Refused(f"it moves entries along axis {cut[0]}, which is the quantized one")
+    if name == "gather":
+        sizes = tuple(1 if a in inner else n for a, n in enumerate(p["slice_sizes"]))
+        if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            filler = p["fill_value"]
+        numbers = lax.gather(numbers, operands[1].array, dims, sizes, mode=p["mode"], fill_value=-1)
+        kept = [a for a in range(len(shape)) if a not in dropped]
+        inner = tuple(dims.offset_dims[kept.index(a)] for a in inner)
+    elif name == "pad":
+        numbers, filler = lax.pad(numbers, jnp.int32(-1), p["padding_config"]), operands[1].array
+    else:
+        numbers = lax.rev(numbers, p["dimensions"])
+    numbers = lax.squeeze(numbers, inner)
+
+    def taken(name: str, x: jax.Array) -> jax.Array:
+        if name != "codes" and math.prod(x.shape[:-1]) == 1:
+            return x.reshape(*[1] * numbers.ndim, -1)
+        return rows.full(name).reshape(-1, x.shape[-1])[numbers]
+
+    arrays = {name: taken(name, x) for name, x in rows.arrays.items()}
+    if filler is not None:
+        row = jnp.full([1 if a not in view.inner else n for a, n in enumerate(view.shape)], filler)
+        (new,) = _all_rows(target, view, [Value(row.astype(result.dtype))])
+        for name in arrays.keys() - _shared(rows):
+            arrays[name] = jnp.where(numbers[..., None] < 0, new[name].reshape(-1), arrays[name])
+    return _finished(view._replace(inner=inner), arrays, result.shape, result.dtype)

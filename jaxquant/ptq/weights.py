@@ -36,7 +36,7 @@ def quantize_weights(
         >>> quantize_weights(layer, "int4", params, jnp.ones(64))["w"]
         QArray(float32[64,8], int4, 288 bytes)
     """
-    plan, fn = plan_for(fn, precision), undecorated(fn)
+    plan, fn = plan_for(fn, precision, params), undecorated(fn)
     leaves, tree = jax.tree.flatten(params, is_prepared)
     weights = find_weights(fn, plan, params, *args, **kwargs)
     for position, weight in weights.items():

@@ -10,8 +10,9 @@ import pytest
 
 import jaxquant as jq
 from tests.core.oracle import assert_product, int_matmul, normal
+from tests.partners import partner
 
-W, X = normal(0, 8, 8), normal(1, 8, 8)
+W, X, G = normal(0, 8, 8), normal(1, 8, 8), normal(2, 8, 8)
 ROUNDED = int_matmul(X, W)
 int4 = jq.with_precision("int4")
 
@@ -99,10 +100,40 @@ def test_updates_in_place_reach_the_caller():
     assert_product(state["sums"][0], 2 * ROUNDED)
 
 
-def test_updates_that_cannot_reach_the_caller_are_reported():
-    with pytest.warns(UserWarning, match="added or removed.*log/0"):
-        int4(lambda w, x, log: log.append(x @ w))(W, X, log=[])
+def test_entries_that_are_added_or_removed_reach_the_caller():
+    @int4
+    def f(w, batch, log):
+        log["sums"].append(batch.pop("x") @ w)
+        log["last"], log["kept"] = {"y": log["sums"][-1], "mode": "on"}, log["kept"][:1]
+        del log["queue"][0]
 
+    sums, batch = [G], {"x": X, "labels": 3}
+    log = {"sums": sums, "last": None, "kept": (X, W), "queue": [X, W]}
+    f(W, batch, log=log)
+    assert batch == {"labels": 3} and log["sums"] is sums and sums[0] is G
+    assert_product(sums[1], ROUNDED)
+    assert_product(log["last"]["y"], ROUNDED)
+    np.testing.assert_array_equal([*log["kept"], *log["queue"]], [X, W])
+
+
+def test_what_nnx_sows_reaches_the_caller():
+    nnx = partner("flax.nnx")
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.asarray(W))
+
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x @ self.w[...])
+
+    model, run = Model(), int4(lambda model, x: model(x))
+    run(model, X)
+    run(model, -X)
+    assert_product(jnp.stack(model.seen.get_value()), np.stack([ROUNDED, -ROUNDED]))
+    assert "seen" in nnx.pop(model, nnx.Intermediate)
+
+
+def test_an_update_of_an_object_that_is_passed_twice_is_refused():
     def update(w, first, second):
         first[0], second[0] = first[0] @ w, -second[0]
 

@@ -12,12 +12,12 @@ ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
 LAYERS = [
     ["files", "notices", "progress", "tables", "timing"],
-    ["formats", "narrowing"],
+    ["formats"],
     ["contraction", "multiword"],
     ["placing", "strided"],
     ["backends", "linalg"],
     ["interpreter", "schemes"],
-    ["precision"],
+    ["precision", "narrowing"],
     ["plan", "sites"],
     ["layers", "primitive", "operands"],
     ["thresholds"],

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +36,10 @@ ERRORS = {
     "Expected a DataType": lambda: jq.QuantizationMode.DYNAMIC_MX.format("mxfp4"),
     "Grid(scale, offset)": lambda: jq.QArray.from_codes([[1]], "int8", 0.5),
     "Decorate the function": lambda: layer({"w": jq.quantize(W, "int8")}, X),
+    "with jq.with_precision": lambda: jnp.einsum("ij,jk", X, jq.quantize(W, "int8")),
+    "pass rounding_key=": lambda: traced(layer, "int8+stochastic", PARAMS, X, rounding_key=None),
+    "and no key": lambda: jq.dot_general(X, W, MATMUL, "int8+stochastic"),
+    "and a key": lambda: jq.dot_general(X, W, MATMUL, "int8", key=jax.random.key(0)),
     "for two matrices": lambda: jq.dot_general(X, W, MATMUL[0]),
     "path first": lambda: jq.load(PARAMS, "model.safetensors"),
 }
@@ -54,13 +57,6 @@ def traced(fn, precision, *args, **kwargs):
 
 
 WARNINGS = {
-    "in argument 'params'": lambda: traced(layer, jq.Plan("int8", weights="params"), PARAMS, X),
-    "in argument 0": lambda: traced(layer, "w=int4,a=int8", params=PARAMS, x=X),
-    "weights=None": lambda: traced(lambda x: x @ W, "w=int4", X),
-    "rounding_key is None": lambda: traced(layer, "int8+stochastic", PARAMS, X, rounding_key=None),
-    "takes no random key": lambda: jax.eval_shape(
-        lambda: jq.dot_general(X, W, MATMUL, "int8+stochastic")
-    ),
     "measured with rounding to nearest": lambda: jq.error_report(
         layer, "int8+stochastic", PARAMS, X
     ),
@@ -74,16 +70,6 @@ WARNINGS = {
 def test_a_result_that_was_hardly_meant_warns(remedy):
     with pytest.warns(UserWarning, match=re.escape(remedy)):
         WARNINGS[remedy]()
-
-
-def test_weights_that_are_where_the_plan_says_do_not_warn():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        traced(lambda x: x @ W, jq.Plan("w=int4", weights=None), X)
-        traced(lambda x: x @ W, "w=int4", x=X)
-        traced(lambda x: x @ W, "int4", X)
-        traced(lambda p, x: x @ (p["w"] @ p["w"]), "w=int4", PARAMS, X)
-        traced(layer, jq.Plan("w=int4", weights="params"), params=PARAMS, x=X)
 
 
 @pytest.mark.parametrize("stage", [lambda fn: fn, jax.jit])

@@ -7,6 +7,7 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxquant as jq
@@ -100,5 +101,14 @@ def test_storing_in_self_or_in_the_closure():
         with pytest.raises(TypeError, match=r"Plain\.last"):
             int4(method)(X)
     assert not vars(model)
-    with pytest.warns(UserWarning, match=r"model\.last"):
+    with pytest.raises(TypeError, match=r"model\.last"):
         int4(lambda x: model.remember(x))(X)
+    assert not vars(model)
+
+
+def test_a_numpy_array_that_is_changed_in_place_is_noticed():
+    model, run = Plain(), int4(lambda m, x: x @ m.w)
+    model.w = np.eye(8, dtype=np.float32)
+    before = run(model, X)
+    model.w *= -2
+    np.testing.assert_array_equal(run(model, X), -2 * before)

@@ -53,6 +53,34 @@ def test_each_weight_keeps_its_own_format(bits):
     assert_close(results[2], X @ c)
 
 
+@pytest.mark.parametrize(
+    ("way", "axis"),
+    [(lambda w: w, 0), (lambda w: w, 1), (lambda w: 2 * w, 0)],
+    ids=["as stored", "along the other axis", "computed with"],
+)
+@pytest.mark.parametrize("spec", ["w=int3", "w=int3,a=int8"])
+def test_a_qarray_is_never_rounded_again(spec, way, axis):
+    w = normal(1, 16, 5)
+    q, rounded = jq.quantize(w, "int4", axis), way(round_rows(w, [axis], 4))
+    x = X if spec == "w=int3" else round_rows(X, [1], 8)
+    results = [jq.with_precision(spec)(lambda w, x: x @ way(w))(q, X)]
+    if way(1) == 1:
+        results.append(jq.dot_general(X, q, (((1,), (0,)), ((), ())), spec))
+    for result in results:
+        # Scales along the other axis are folded into x, which is then rounded, to half a step.
+        steps = np.abs(X).max(1, keepdims=True) / 127 * np.abs(rounded).max() * (x is not X) * axis
+        assert (np.abs(result - x @ rounded) <= 16 * steps + 1e-5).all()
+
+
+def test_the_listing_shows_the_format_of_a_qarray():
+    def f(w, cache, x):
+        return x @ w, x @ cache.T
+
+    w, cache = jq.quantize(normal(1, 32, 5), "q4_0", 0), jq.quantize(normal(2, 5, 32), "int8")
+    sites = jq.contractions(f, "w4a16", w, cache, normal(3, 32))
+    assert [str(site.precision) for site in sites] == ["w=q4_0", "w=int8"]
+
+
 def test_a_transposed_view_shares_its_codes():
     w = normal(1, 5, 16)
     q = jq.quantize(w, "int4")

@@ -95,7 +95,6 @@ def test_each_ragged_group_keeps_its_scales(sizes):
 RAGGED = int4(jax.jit(lambda w, x, sizes: lax.ragged_dot(x, w, sizes)))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("lhs", "rhs", "dims", "ragged", "group", "sizes"),
     [

@@ -26,13 +26,12 @@ def notes(f, *args):
     return [site.note for site in jq.contractions(f, "int4", *args)]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("place", "gradient"),
     [
         ("custom_jvp", G @ np.rint(W).T),
-        ("custom_vjp", int_matmul(G, np.rint(W).T)),
-        ("optimize_remat", int_matmul(G, np.rint(W).T)),
+        ("custom_vjp", round_rows(G, [1], 4) @ np.rint(W).T),
+        ("optimize_remat", round_rows(G, [1], 4) @ np.rint(W).T),
         ("shard_map", G @ np.rint(W).T),
     ],
 )
@@ -64,12 +63,12 @@ def test_stored_codes_enter_a_shard_map_over_explicit_axes():
         assert_product(int4(f)(w, jax.device_put(X, NamedSharding(mesh, P("i")))), STORED)
 
 
-def test_a_prepared_weight_that_is_rounded_again_is_listed():
+def test_a_prepared_weight_that_is_dequantized_is_listed():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
     columns = P(None, "i")
     sharded = jax.shard_map(product, mesh=mesh, in_specs=(columns, P()), out_specs=columns)
     for f in (sharded, PLACES["custom_vmap"], lambda w, x: x[:, :4] @ w[:4]):
-        assert notes(f, COARSE, X) == ["its prepared weight is rounded again"]
+        assert notes(f, COARSE, X) == ["its prepared weight is dequantized"]
         assert notes(f, W, X) == [None]
 
 

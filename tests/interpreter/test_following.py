@@ -12,7 +12,6 @@ from tests.core.oracle import assert_close, normal, round_rows
 from tests.partners import partner
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-slow = pytest.mark.slow
 
 X, CHOSEN = normal(0, 2, 16), np.array([[3, 0], [1, 3]])
 
@@ -23,14 +22,16 @@ MODELS = {
     "one token's experts": (lambda w, x, i: x[0] @ w[i[0]], (4, 16, 6)),
     "vmapped experts": (jax.vmap(lambda w, x, i: x @ w[i[0]], (None, 0, 0)), (4, 16, 6)),
     "taken experts": (lambda w, x, i: x @ jnp.take(w, i[0], axis=0), (4, 16, 6)),
+    "summed experts": (
+        lambda w, x, i: jnp.einsum("tek,tekn->tn", jnp.stack([x, -x * x], 1), jnp.take(w, i, 0)),
+        (4, 16, 6),
+    ),
     "scanned experts": (lambda w, x, i: lax.map(lambda w: x[0] @ w[i[0]], w), (2, 4, 16, 6)),
     "strided": (lambda w, x, i: [x @ w[:, ::2], x @ w[:, 1::2]], (16, 8)),
 }
 
 
-@pytest.mark.parametrize(
-    "name", [name if i < 2 else pytest.param(name, marks=slow) for i, name in enumerate(MODELS)]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_weight_is_prepared_through(name):
     f, shape = MODELS[name]
     w = normal(1, *shape)
@@ -80,11 +81,6 @@ def test_a_large_weight_that_stays_float_is_named():
         jq.quantize_weights(model, "w=int4", {"table": large, "bias": large, "w": X.T}, CHOSEN)
 
 
-def test_rounding_again_names_the_remedy():
-    with pytest.warns(UserWarning, match="rounded again.*w=stored"):
-        jq.with_precision("w=nf4")(lambda w, x: x @ w.T).trace(jq.quantize(X, "int4"), X)
-
-
 def test_a_narrower_cast_is_listed():
     def model(w, x):
         return x @ w.astype(jnp.bfloat16).T
@@ -101,13 +97,6 @@ def test_a_tree_that_was_cast_to_bfloat16():
     y = jq.with_precision("w=nvfp4")(lambda w, x: x @ w.T)(jax.tree.map(cast, q), X)
     # Only the outer scale is rounded, to 8 bits.
     np.testing.assert_allclose(y, X @ np.asarray(q).T, rtol=2**-8, atol=1e-5)
-
-
-def test_an_input_in_the_place_of_the_weights_warns():
-    w = {"w": normal(1, 16, 4)}
-    with pytest.warns(UserWarning, match="looks like an input.*weights=1"):
-        jq.contractions(lambda x, p: x @ p["w"], "w=int4", X, w)
-    jq.contractions(lambda w, batch: batch["x"] @ w, "w=int4", w["w"], {"x": X})
 
 
 def test_a_low_rank_update_trains_beside_a_prepared_weight():

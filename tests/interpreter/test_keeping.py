@@ -17,7 +17,7 @@ CACHE, NEW, AT = normal(0, 2, 6, 3, 16), normal(1, 2, 1, 3, 16), np.array([4, 1]
 
 
 def keeping(f, spec="native", **options):
-    return jq.with_precision(spec, keep_quantized=True, weights=None, **options)(f)
+    return jq.with_precision(spec, weights=None, **options)(f)
 
 
 def put(cache, new, at):
@@ -56,6 +56,7 @@ UPDATES = {
     "restacked": lambda c, new, at: jnp.stack([c[i].at[at[i]].set(new[i, 0]) for i in (0, 1)]),
     "transposed": lambda c, new, at: c.T.at[:, :, at[0]].set(new.T[:, :, 0]).T,
     "beams": lambda c, new, at: put(c[at % 2], new, at),
+    "flipped": lambda c, new, at: put(c[:, ::-1], new, at),
     "jit": jax.jit(put),
     "remat": jax.checkpoint(put),
     "cond": lambda c, new, at: lax.cond(at[0] > 0, put, lambda c, *_: c, c, new, at),
@@ -82,6 +83,40 @@ def test_an_update_rounds_only_the_new_entries(way, format, axis):
     assert jax.tree.structure(result) == jax.tree.structure(cache)
     expected = UPDATES[way](cache.dequantize(), jq.quantize(NEW, format, axis).dequantize(), AT)
     assert_array_equal(result.dequantize(), expected)
+
+
+MOVES = {
+    "pad": lambda c, at: jnp.pad(c, ((0, 0), (1, 3), (0, 0), (0, 0))),
+    "pad with a value": lambda c, at: jnp.pad(c, [(0, 1)] * 3 + [(0, 0)], constant_values=-7),
+    "drop": lambda c, at: c[at[1:]],
+    "repeat": lambda c, at: jnp.take(c, jnp.array([1, 1, 0]), 0),
+    "within each prompt": lambda c, at: c[jnp.arange(2)[:, None], jnp.stack([at, at + 1])],
+    "take along": lambda c, at: jnp.take_along_axis(c, at.reshape(2, 1, 1, 1) + 2, 1),
+    "vmapped": jax.vmap(lambda c, at: c[jnp.stack([at, 0, at])]),
+}
+
+
+@pytest.mark.parametrize("way", MOVES)
+def test_moved_rows_keep_their_codes(way):
+    cache = jq.quantize(CACHE, "int4")
+    result, _ = jq.with_precision("native")(lambda p, at: (MOVES[way](p["c"], at), 0))(
+        {"c": cache}, AT
+    )
+    assert isinstance(result, jq.QArray)
+    assert_array_equal(result.dequantize(), MOVES[way](cache.dequantize(), AT))
+
+
+def test_a_cache_beside_the_weights_grows_but_a_weight_is_not_written_to():
+    def step(model, new):
+        model["cache"] = jnp.concatenate([model["cache"], new], 1)
+        return jnp.concatenate([model["w"], new[0, 0]]).at[0, 0].set(0.123) @ new[0, 0, 0]
+
+    old, w = jq.quantize(CACHE, "int4"), jq.quantize(CACHE[0, 0], "int4")
+    model, floats = {"cache": old, "w": w}, {"cache": old.dequantize(), "w": w.dequantize()}
+    assert_close(jq.with_precision("native")(step)(model, NEW), step(floats, NEW))
+    assert model["w"] is w
+    assert_array_equal(model["cache"].codes[:, :6], old.codes)
+    assert_close(model["cache"].dequantize()[:, 6:], round_rows(NEW, [3], 4), roundings=3)
 
 
 def test_a_donated_cache_is_updated_in_place_with_no_float_copy():
@@ -117,18 +152,16 @@ def test_static_scales_are_kept(format, axis, scale, tmp_path):
     assert_array_equal(result.dequantize(), np.clip(np.rint(floats / scale), -127, 127) * scale)
 
 
-def test_a_returned_weight_is_kept_or_warned_of():
+def test_a_returned_weight_is_kept_unless_floats_are_asked_for():
     w, x = jq.quantize(normal(1, 16, 5), "int4", 0), normal(2, 3, 16)
 
     def f(w, x):
         return x @ w, w
 
-    kept = jq.with_precision("int4", keep_quantized=True)(f)(w, x)[1]
+    kept = jq.with_precision("int4")(f)(w, x)[1]
     assert (kept.format, kept.layout) == (w.format, w.layout)
     assert_array_equal(kept.codes, w.codes)
     assert_array_equal(jq.with_precision("int4", keep_quantized=False)(f)(w, x)[1], w.dequantize())
-    with pytest.warns(UserWarning, match="argument 0 comes out as floats.*keep_quantized=True"):
-        assert isinstance(jq.with_precision("int4")(f)(w, x)[1], jax.Array)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +178,7 @@ def test_what_cannot_be_kept_is_named_with_its_line(f, why):
         assert_close(keeping(f)(cache), f(cache.dequantize()), roundings=4)
 
 
-@pytest.mark.parametrize(("transform", "keep"), [("jit", None), ("jit", True), ("remat", None)])
+@pytest.mark.parametrize(("transform", "keep"), [("jit", False), ("jit", True), ("remat", True)])
 def test_an_nnx_model_is_not_dequantized_in_place(transform, keep):
     nnx = partner("flax.nnx")
     x, forward = normal(0, 3, 16), getattr(nnx, transform)(lambda model, x: model(x))
@@ -170,7 +203,7 @@ def test_the_cache_of_nnx_attention_is_written_back_as_codes():
     model, floats = build(), build()
     for cache in (model.cached_key, model.cached_value):
         cache.set_raw_value(jq.quantize(cache[...], "int8"))
-    step = jq.with_precision("native", keep_quantized=True)(lambda model, x: model(x))
+    step = jq.with_precision("native")(lambda model, x: model(x))
     for i in range(3):
         step(model, x[:, i : i + 1])
         floats(x[:, i : i + 1])

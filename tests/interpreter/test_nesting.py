@@ -85,7 +85,6 @@ PLACES = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("place", PLACES)
 def test_product_is_replaced_and_listed(place):
     assert_product(int4(PLACES[place])(W, X), ROUNDED)
@@ -136,6 +135,32 @@ def test_custom_vjp_keeps_its_own_gradient():
     value, gradient = jax.value_and_grad(int4(f))(W, X)
     assert_product(value, ROUNDED[0, 0])
     np.testing.assert_array_equal(gradient, np.full((8, 8), 7))
+
+
+@pytest.fixture
+def hijax():
+    """JAX's coming implementations of these calls, as far as this version has them."""
+    flags = [f"jax_{name}3" for name in ("remat", "custom_jvp", "custom_vjp")]
+    before = {flag: getattr(jax.config, flag) for flag in flags if hasattr(jax.config, flag)}
+    for flag in before:
+        jax.config.update(flag, True)
+    yield
+    for flag, value in before.items():
+        jax.config.update(flag, value)
+
+
+@pytest.mark.parametrize("place", ["remat", "custom_jvp", "custom_vjp", "optimize_remat"])
+def test_hijax_calls_are_entered(hijax, place):
+    def f(w, x):
+        return lax.map(lambda x: jax.nn.relu(jax.jit(PLACES[place])(w, x)), x[None])[0]
+
+    q = jq.quantize_weights(f, "int4", W, X)
+    assert isinstance(q, jq.QArray)
+    assert_product(int4(f)(q, X), np.maximum(ROUNDED, 0))
+    value, pull = jax.vjp(int4(f), W, X)
+    assert_product(value, np.maximum(ROUNDED, 0))
+    g = G * (ROUNDED > 0)
+    assert_close(pull(G)[1], int_matmul(g, W.T) if "vjp" in place or "opt" in place else g @ W.T)
 
 
 def test_while_condition_is_replaced():

@@ -91,7 +91,6 @@ def test_per_example_gradients():
     assert_product(jax.vmap(jax.grad(f), (None, 0, 0))(W, xs, gs), expected)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("spec", "value", "neighbours"),
     [

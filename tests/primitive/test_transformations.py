@@ -18,7 +18,6 @@ def product(w, x):
     return x @ w
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("axes", [(None, 0), (None, 2), (1, None), (0, 0), (2, 1)])
 @pytest.mark.parametrize("inside", [False, True])
 def test_vmap_equals_a_loop(axes, inside):
@@ -45,7 +44,6 @@ def test_jvp_is_the_transpose_of_the_gradient():
     assert_close(tangent, X @ G + G @ W)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("backward", "bits"),
     [("int3", (3, 3)), (("int3", "native"), (3, None)), ({"*": ("native", "int5")}, (None, 5))],
