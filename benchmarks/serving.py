@@ -60,7 +60,7 @@ def generation(size: int, rounds: int) -> list[Row]:
     """SmolLM2's architecture with `2 * size` tokens cached, and then with a quarter of them."""
     share = min(size / 2048, 1)
     floats = _random_model(max(int(_LAYERS * share), 1), int(_VOCABULARY * share))
-    plan = jq.Plan({"*_proj": "w4a8", "head*": "w4a8"}, keep_quantized=True)
+    plan = jq.Plan({"*_proj": "w4a8", "head*": "w4a8"})
     example = np.zeros(1, np.int32), cached.empty_cache(floats, _STEPS), 0
     params, rng, rows = jq.quantize_weights(cached.step, plan, floats, *example), np.random, []
     for length, formats in ((2 * size, CACHES), (size // 2, CACHES[:1])):

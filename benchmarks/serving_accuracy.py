@@ -49,7 +49,7 @@ def measure(text: Path) -> list[Row]:
     native = smollm.logits(params, window)
     layers, width, _ = params["layers"]["k_proj"].shape
     empty = jnp.zeros((layers, 2, _TOKENS, width // smollm.HEAD_WIDTH, smollm.HEAD_WIDTH))
-    run, rows = jq.with_precision("native", keep_quantized=True)(through_cache), list[Row]()
+    run, rows = jq.with_precision("native")(through_cache), list[Row]()
     for format in CACHES:
         cache = jq.quantize(empty, format)
         kl = float(divergence(run(params, window, cache)[0], native))

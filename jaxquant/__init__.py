@@ -28,7 +28,7 @@ from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
 from jaxquant.trees import Size, Sizes, dequantize, sizes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ContractionPrecision",

@@ -52,7 +52,7 @@ KINDS = {
     "decorated twice": (jq.with_precision("int2")(trained(product)), rounded),
     "prepared": (lambda w, x: trained(product)(Q, x), lambda w, x: rounded(jnp.rint(w), x)),
     "stochastic": (
-        functools.partial(drawn, rounding_key=jax.random.key(0)),
+        lambda w, x: drawn(w, x, rounding_key=jax.random.key(0)),
         lambda w, x: jnp.rint(x) @ jnp.rint(w),
     ),
 }
