@@ -175,7 +175,8 @@ class _Handler:
         site = _Site(dataclasses.replace(recipe, backward=(NATIVE, NATIVE)), formats, self.margin)
         past = self.history[found.name].max(0)[found.layer]
         probe = self.probes[found.name][tuple(loop.index for loop in found.loops)]
-        return functools.partial(_product, site, past=past, probe=probe)
+        multiply = functools.partial(_product, site, past=past, probe=probe)
+        return functools.partial(Product.with_native_update, multiply=multiply)
 
 
 class DelayedScaling:

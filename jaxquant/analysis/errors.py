@@ -70,7 +70,8 @@ def _inspect(
         tallies[found.name, layer].add(*values)
 
     recipe: Any = decide(plan, found)[0]
-    static = static_at(plan, found) if family(recipe.forward).rounds else None
+    rounds = family(recipe.forward).rounds
+    static, product = (static_at(plan, found), product.base) if rounds else (None, product)
     sides = statistics(unsharded(product), recipe.scheme(compat.default_platform()), static)
     send(receive, found.layer, gap(result, native), norm(native), sides)
 

@@ -124,6 +124,20 @@ class Product:
     def native(self) -> jax.Array:
         return lax.dot_general_p.bind(*self.arrays, **self.params)
 
+    @property
+    def base(self) -> "Product":
+        """Itself without a low-rank update of its weight: the product that is rounded."""
+        return dataclasses.replace(self, lhs=self.lhs.base, rhs=self.rhs.base)
+
+    def with_native_update(self, multiply: "Multiply") -> jax.Array:
+        """`x @ (W + A @ B)` as `multiply` of `x @ W`, plus the native `x @ (A @ B)`."""
+        for side, x in enumerate((self.lhs, self.rhs)):
+            if x.terms:
+                pairs = ((self.lhs, term) if side else (term, self.rhs) for term in x.terms)
+                base, update = (Product(*pair, self.params) for pair in pairs)
+                return base.with_native_update(multiply) + update.native()
+        return multiply(self)
+
     def part_access(self, side: int) -> Access | None:
         """The access path of one operand once it is merged into (batch, rows, K)."""
         access, c = (self.lhs, self.rhs)[side].access, self.contraction
@@ -136,7 +150,7 @@ class Product:
 
     def weight_access(self, side: int) -> Access | None:
         """The path of the whole matrices that an operand is cut from, less a low-rank update."""
-        access = Product(self.lhs.base, self.rhs.base, self.params).part_access(side)
+        access = self.base.part_access(side)
         return access and access.rooted()
 
 

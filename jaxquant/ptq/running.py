@@ -121,7 +121,8 @@ class _Observer:
 
     def _multiply(self, found: Found, scheme: QuantizedScheme, product: Product) -> jax.Array:
         product = masks.by_whole_windows(found, product) if self.masked else product
-        whole = unsharded(masks.without_padding(found, product) if self.masked else product)
+        base = product.base
+        whole = unsharded(masks.without_padding(found, base) if self.masked else base)
         if all(x.size for x in whole.arrays) and self.look(found, whole, scheme):
             own = self.positions.setdefault(found.name, len(self.positions))
             outer = self.positions.setdefault(id(found.loops[0]), own) if found.loops else own

@@ -5,6 +5,7 @@ its rounded values. Here the activations that meet it are rounded, and multiplie
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from jaxquant.plan import Plan
 from jaxquant.ptq import masks
 from jaxquant.ptq.uses import Index, Weight
 from jaxquant.replacer import Replacer, decide, static_at
+from jaxquant.schemes import family
 
 
 class Basis(NamedTuple):
@@ -106,6 +108,7 @@ def simulating(
         precision = plan.precision_at(found.path, found.name)
         applies = precision and (precision.stored or not decide(plan, found)[1])
         format = precision.formats[1] if precision and applies else None
+        split = not (precision and family(precision).emulates)
 
         def multiply(product: Product) -> jax.Array:
             product = masks.by_whole_windows(found, product) if masked else product
@@ -128,6 +131,8 @@ def simulating(
                 see(found, product)
             return product.native()
 
-        return multiply
+        return (
+            functools.partial(Product.with_native_update, multiply=multiply) if split else multiply
+        )
 
     return by_layer(plan, handler)

@@ -80,3 +80,12 @@ def test_mistakes_are_explained():
     custom.defjvps(None, None)
     with pytest.warns(UserWarning, match="fit their scales at each step"):
         assert jq.DelayedScaling(lambda w, x: custom(x, w), "fp8").init(W, X) == {}
+
+
+def test_a_low_rank_update_is_not_rounded():
+    a, b = 30 * normal(3, 8, 2), normal(4, 2, 4)
+    params = {"w": W, "a": a, "b": b}
+    scaling = jq.DelayedScaling(lambda p, x: (x @ (p["w"] + p["a"] @ p["b"]))[0, 0], HYBRID)
+    (value, _), _ = scaling.value_and_grad(scaling.init(params, X), params, X)
+    x, w = (rounded(y, E4M3, np.abs(y).max()) for y in (X, W))
+    assert_product(value, np.hstack([x, X])[:1], np.vstack([w, np.asarray(jnp.dot(a, b))])[:, :1])
