@@ -7,7 +7,22 @@ import jax
 
 from jaxquant import tables
 from jaxquant.formats import QArray
+from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
+from jaxquant.interpreter.objects import arrays_in
+
+
+def refuse_hidden_arrays(tree: Any, task: str, *kinds: type) -> None:
+    """Raises `TypeError` if a leaf is a plain object that holds arrays, or those of `kinds`."""
+    for leaf in jax.tree.leaves(tree, is_prepared):
+        if not is_array(leaf) and (paths := arrays_in(leaf, *kinds)):
+            kind = type(leaf).__name__
+            raise TypeError(
+                f"Cannot {task}: {kind}{paths[0]} is an array inside an object that is not passed "
+                "as a pytree, so it cannot be reached. Pass the arrays in a dict or a list, or "
+                "register the class with jax.tree_util.register_dataclass. For a Keras model, pass "
+                "[v.value for v in model.trainable_variables], and call model.stateless_call."
+            )
 
 
 def dequantize(tree: Any) -> Any:
@@ -20,6 +35,7 @@ def dequantize(tree: Any) -> Any:
         >>> dequantize({"w": quantize([7.0, 2.4], "int4"), "name": "up"})
         {'name': 'up', 'w': Array([7., 2.], dtype=float32)}
     """
+    refuse_hidden_arrays(tree, "dequantize the tree", Prepared)
     distinct = {id(x): x for x in jax.tree.leaves(tree, is_prepared) if is_prepared(x)}
     floats = {key: x.dequantize() for key, x in distinct.items()}
     return jax.tree.map(lambda x: floats.get(id(x), x), tree, is_leaf=is_prepared)
@@ -92,6 +108,7 @@ def sizes(tree: Any) -> Sizes:
         w     int4     64×128  4,352  4.25
         4,608 bytes, 4.47 bits a weight
     """
+    refuse_hidden_arrays(tree, "list the sizes")
     found: list[Size] = []
     first: dict[int, str] = {}
     for keys, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:

@@ -114,7 +114,6 @@ def error_report(
     sites = harms.survey(fn, plan, call, listing)
     listing.warn_of_idle_patterns()
     listing.warn_if_idle(fn)
-    harms.warn_if_stochastic(site.precision for site in listing.sites)
     spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
 
     tallies: dict[Spot, _Tally] = collections.defaultdict(_Tally)

@@ -7,7 +7,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +19,9 @@ from jax import lax
 from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
 from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
 from jaxquant.layers import by_layer
-from jaxquant.notices import warn
 from jaxquant.plan import Plan
-from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.running import Layer, compiled
-from jaxquant.replacer import Replacer, decide
+from jaxquant.ptq.running import Layer, compiled, seeded_replacer
+from jaxquant.replacer import decide
 
 # A site's name, and an iteration of the scans over layers around it.
 Spot = tuple[str, Layer]
@@ -57,11 +56,6 @@ def survey(
     return sites
 
 
-def warn_if_stochastic(precisions: Iterable[ContractionPrecision]) -> None:
-    if drawn := next((p for p in precisions if p.stochastic), None):
-        warn(f"{drawn} is measured with rounding to nearest, whose error is smaller in one run.")
-
-
 def replaces(plan: Plan, found: Found) -> bool:
     return decide(plan, found)[1] is None
 
@@ -83,7 +77,8 @@ def _multiplies(plans: Sequence[Plan], found: Found) -> list[Multiply]:
     """How each plan computes a site; nothing if all leave it native."""
     if not any(replaces(plan, found) for plan in plans):
         return []
-    return [Replacer(plan)(found) or Product.native for plan in plans]
+    seed = zlib.crc32(found.name.encode()) >> 1
+    return [seeded_replacer(plan, seed)(found) or Product.native for plan in plans]
 
 
 # Is given a site, its native operands, and its replaced and native results. It may `send`.

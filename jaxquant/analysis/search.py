@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxquant import progress as bars
 from jaxquant.analysis import budget, mixes
-from jaxquant.analysis.harm import Call, warn_if_stochastic
+from jaxquant.analysis.harm import Call
 from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
@@ -171,7 +171,6 @@ def search_precision(
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
     ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=mixes.price)
-    warn_if_stochastic(ranked)
     base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
     kept = list(each_batch(replayable(batches)))
     calls = [Call((params, *batch), {}) for batch in kept]

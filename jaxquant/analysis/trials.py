@@ -16,8 +16,7 @@ from jaxquant.analysis.stepwise import pays, stepwise
 from jaxquant.interpreter import Found, interpret
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.running import compiled, signature
-from jaxquant.replacer import Replacer
+from jaxquant.ptq.running import compiled, seeded_replacer, signature
 
 Metric = Callable[[Any, Any], Any]
 # The precision of each site, in program order.
@@ -110,7 +109,7 @@ class Trials:
 
     def _run(self, mix: Mix, stage: Callable[..., Any]) -> None:
         plan, scores = self.plan(mix), []
-        run = stage(lambda *args: interpret(self.fn, args, {}, Replacer(plan), plan.weights))
+        run = stage(lambda *args: interpret(self.fn, args, {}, seeded_replacer(plan), plan.weights))
         for call, native in zip(self.calls, self.natives, strict=True):
             scores.append(self.score(run(*call.args), native))
             if self.metric is None and scores[-1] > self.tolerance:

@@ -77,13 +77,13 @@ def _step(path: str, node: Any, key: Any) -> str:
     return f"{path}[{key!r}]" if isinstance(node, (dict, *_SEQUENCES)) else f"{path}.{key}"
 
 
-def arrays_in(node: Any) -> list[str]:
-    """Where a plain object holds arrays, as in `.layers[0].w`."""
+def arrays_in(node: Any, *kinds: type) -> list[str]:
+    """Where a plain object holds arrays, of any kind or of these, as in `.layers[0].w`."""
     return [
         _step(path, holder, key)
         for path, holder, members in _walk(node, "", set())
         for key, x in members.items()
-        if isinstance(x, _ARRAYS)
+        if isinstance(x, kinds or _ARRAYS)
     ]
 
 

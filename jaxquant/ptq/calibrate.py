@@ -151,12 +151,13 @@ def calibrate(
     """
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}.")
-    if not isinstance(percentile, numbers.Real) or not 0 < float(percentile) <= 100:
-        raise ValueError(f"percentile must be above 0 and at most 100, but got {percentile!r}.")
+    if not isinstance(percentile, numbers.Real) or not 1 < float(percentile) <= 100:
+        raise ValueError(
+            f"percentile must be above 1 and at most 100, but got {percentile!r}. It is in "
+            "percent, as 99.9 is."
+        )
     if loss not in (None, *losses.NAMED):
         raise ValueError(f"loss must be 'kl', 'mse' or None, but got {brief(loss)}.")
-    if method == "percentile" and float(percentile) < 1:
-        warn(f"percentile={percentile} clips over 99% of the values. It is in percent, as 99.9 is.")
     plan, fn = plan_for(fn, precision).with_statics({}), undecorated(fn)
     balanced = smooths(plan) or method == "dynamic"
     if balanced:

@@ -28,6 +28,7 @@ from jaxquant.plan import Plan, Precision
 from jaxquant.ptq.balances import find_balances
 from jaxquant.ptq.columns import floored
 from jaxquant.ptq.compensation import Inputs, Options, compensate
+from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.sequential import Part, Sweep
@@ -91,9 +92,7 @@ class _Gatherer:
 
 
 def _compensable(weight: Weight) -> bool:
-    scheme = weight.scheme
-    format = scheme.formats[weight.side] if isinstance(scheme, QuantizedScheme) else None
-    return format is not None and not isinstance(format.element, Vectors)
+    return weight.format is not None and not isinstance(weight.format.element, Vectors)
 
 
 def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) -> list[list[Part]]:
@@ -243,6 +242,7 @@ def gptq(
     stream = each_batch(batches)
     first = next(stream)
     weights = find_weights(fn, plan, params, *first)
+    share_outer_scales(weights, fn, plan, params, *first)
     parts = [(i, at) for i, w in weights.items() for at in np.ndindex(*w.layout.storage_shape[:-3])]
     unbalanced = any(_unbalanced(plan, weight) for weight in weights.values())
     if isinstance(batches, Iterator):
@@ -264,7 +264,8 @@ def gptq(
         weight, index = weights[part[0]], part[1]
         if inputs is None and _compensable(weight):
             unseen.append(label(weight.key, index))
-        matrix, static = part_of(weight, leaves[part[0]], index), weight.static(plan, index)
+        matrix = part_of(weight, leaves[part[0]], index)
+        static = weight.with_outer(weight.static(plan, index), index)
         try:
             result = _prepare(weight, matrix, static or Static(), inputs, options)
         except ValueError as error:
@@ -306,7 +307,6 @@ def gptq(
             f"No batch brought anything but zeros to the weights {some(unseen)}, so their errors "
             "are not compensated. Add batches that reach them."
         )
-    quantized = (w for w in weights.values() if isinstance(w.scheme, QuantizedScheme))
-    if vectors := [w.key for w in quantized if not _compensable(w)]:
+    if vectors := [w.key for w in weights.values() if w.format and not _compensable(w)]:
         warn(f"The weights {some(vectors)} have vector codebooks, so they are rounded to nearest.")
     return jax.tree.unflatten(tree, completed(leaves, weights, plan))

@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from jaxquant import tables
 from jaxquant.interpreter import Access
 from jaxquant.interpreter.following import FORWARDING, MOVING
+from jaxquant.replacer import some
 
 # A leaf with fewer entries, or with one axis, is not worth a warning.
 _LARGE = 2**16
@@ -67,9 +68,9 @@ class Leftovers:
         return self.others.get(leaf, "no product uses it")
 
 
-def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
-    """The keys that have each reason."""
+def listed(reasons: dict[str, str]) -> str:
+    """The keys that have each reason, for a message."""
     groups = collections.defaultdict(list)
     for key, reason in reasons.items():
         groups[reason].append(key)
-    return groups
+    return "; ".join(f"{some(keys)} ({reason})" for reason, keys in groups.items())

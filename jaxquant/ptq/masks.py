@@ -26,7 +26,7 @@ from jaxquant.interpreter import REPLACEMENT, Found, Product, Value, compat
 from jaxquant.interpreter.compat import Program
 from jaxquant.interpreter.leaves import is_array, split
 from jaxquant.interpreter.origins import CALLS
-from jaxquant.notices import brief, warn
+from jaxquant.notices import brief
 
 Mask = Callable[..., Any]
 
@@ -145,7 +145,11 @@ def _apply(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
     if body and name in CALLS - {"shard_map"} and fitting == (len(arrays), len(eqn.outvars)):
         return _run(body, operands)
     if any(map(_asks, compat.programs_in(eqn))):
-        warn(f"The mask cannot follow values into {name}, so the sites in it see every position.")
+        raise ValueError(
+            f"The mask cannot follow values into {name}, so the sites in it would see the "
+            "padding. Pass batches that have no padding and no mask=, or run the model without "
+            f"{name} for this call."
+        )
     results = compat.bind(eqn, arrays)
     return list(map(_Masked, results, _keeps(eqn, operands, results)))
 

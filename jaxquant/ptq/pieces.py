@@ -20,6 +20,7 @@ from jax import lax
 from jaxquant.formats import Format, Grid, quantize, shards
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.plan import Plan
 from jaxquant.precision import NATIVE
@@ -40,7 +41,27 @@ def prepare(weight: Weight, plan: Plan, leaf: Any) -> Prepared:
     if sharding is None and not isinstance(leaf, jax.core.Tracer):
         return _in_pieces(weight, leaf, statics)
     how = weight.scheme, weight.side, weight.layout, weight.casts
+    statics = {index: weight.with_outer(static, index) for index, static in statics.items()}
     return _at_once(how, sharding, leaf, statics if any(statics.values()) else None)
+
+
+def peaks(weight: Weight, leaf: Any) -> Any:
+    """The largest finite magnitude in each of a leaf's matrices, as (*stack, batch)."""
+    layout, sharding = weight.layout, shards.sharding_of(leaf)
+    if sharding or isinstance(leaf, jax.core.Tracer):
+        return on_host(_peaks_at_once(layout, weight.casts, sharding, leaf))
+    extents = _extents(weight, [None])
+    found = np.zeros(layout.storage_shape[:-2], jax.eval_shape(widen, leaf).dtype)
+    for box, at in _boxes(layout, extents):
+        own = np.asarray(_finite_peaks(_cut(leaf, layout, weight.casts, extents, box)))
+        window = found[at[:-3]][at[-3] : at[-3] + len(own)]
+        np.maximum(window, own, out=window)
+    return found
+
+
+def on_host(x: Any) -> Any:
+    """A small array that is bound to no device, unless it is traced."""
+    return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
 def table(leaf: Any, plan: Plan) -> Prepared:
@@ -91,7 +112,7 @@ def _at_once(how: Any, sharding: Any, leaf: jax.Array, statics: Any) -> Prepared
     return shards.prepared_like(whole, sharding, leaf, statics)
 
 
-def _has_one_outer(format: Format) -> bool:
+def has_one_outer(format: Format) -> bool:
     """Whether its rows share only an outer scale, which the largest magnitude decides."""
     shared = {name: block for name, block in format.blocks.items() if block[:-1] != (1,)}
     low, high = format.element.range
@@ -106,7 +127,7 @@ def _extents(weight: Weight, statics: Sequence[Any]) -> Box:
         given = [static for static in statics if static]
         alone = not any(s.grid(weight.side) or np.ndim(s.balance) > 1 for s in given)
         balanced = all(static and static.balance is not None for static in statics)
-        outer = _has_one_outer(format) and not (scheme.smooth or scheme.rotate)
+        outer = has_one_outer(format) and not (scheme.smooth or scheme.rotate)
         outer &= weight.layout.storage_shape[-3] == 1
         by_batch = alone
         by_rows = alone and (outer or format.row_local) and (balanced or not scheme.smooth)
@@ -166,8 +187,16 @@ def _written(skip: int, whole: list[jax.Array], piece: list[jax.Array], at: jax.
 
 
 @jax.jit
-def _finite_peak(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max()
+def _finite_peaks(x: jax.Array) -> jax.Array:
+    return widen(jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max((-2, -1)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _peaks_at_once(layout: Layout, casts: Any, sharding: Any, leaf: jax.Array) -> jax.Array:
+    def each(leaf: jax.Array) -> jax.Array:
+        return _finite_peaks(_cast(layout.arrange(leaf), casts))
+
+    return shards.computed(each, sharding.update(spec=jax.P()), leaf) if sharding else each(leaf)
 
 
 def _in_pieces(weight: Weight, leaf: Any, statics: dict[Box, Any]) -> Prepared:
@@ -185,14 +214,16 @@ def _in_pieces(weight: Weight, leaf: Any, statics: dict[Box, Any]) -> Prepared:
     shapes = jax.eval_shape(outline, jax.ShapeDtypeStruct(layout.storage_shape[-3:], dtype))
     arrays, tree = jax.tree.flatten(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
     for index, group in itertools.groupby(_boxes(layout, extents), lambda box: box[1][:-3]):
-        boxes, static = list(group), statics[index]
-        format = scheme.formats[side] if isinstance(scheme, QuantizedScheme) else None
-        if any(at[-2] for _, at in boxes) and format and not format.row_local:
-            largest = max((box for box, _ in boxes), key=lambda b: float(_finite_peak(cut(b))))
+        boxes, static, format = list(group), statics[index], weight.format
+        by_rows = any(at[-2] for _, at in boxes)
+        if by_rows and format and not format.row_local and weight.outers is None:
+            largest = max((box for box, _ in boxes), key=lambda b: _finite_peaks(cut(b)).item())
             grid = Grid(outer=scheme.prepare(cut(largest), side).outer)  # type: ignore[attr-defined]
             static = Static(grid, grid)
         for box, at in boxes:
-            piece = jax.tree.leaves(scheme.prepare(cut(box), side, static))
+            x = cut(box)
+            given = weight.with_outer(static, (*index, slice(at[-3], at[-3] + len(x))))
+            piece = jax.tree.leaves(scheme.prepare(x, side, given))
             starts = np.array([*index, *at[-3:][skip:]], np.int32)
             # Waiting keeps the float copies of many pieces from being alive at once.
             arrays = jax.block_until_ready(_written(skip, arrays, piece, starts))

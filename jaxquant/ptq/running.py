@@ -31,6 +31,12 @@ def compiled(fn: Callable[..., Any]) -> Any:
     return staged(fn, lambda traced, args, kwargs: traced(*args, **kwargs))
 
 
+def seeded_replacer(plan: Plan, seed: int = 0) -> Replacer:
+    """The decorator's handler, with a fixed key if the plan rounds stochastically."""
+    stochastic = any(precision.stochastic for _, precision in plan.rules)
+    return Replacer(plan, key=jax.random.key(seed) if stochastic else None)
+
+
 def signature(tree: Any) -> Any:
     """What must be equal for one trace to serve two calls whose leaves are all still alive."""
     leaves, structure = jax.tree.flatten(tree)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant.formats import QArray
+from jaxquant.formats.format import TENSOR
 from jaxquant.interpreter import Product, interpret, trace_only
 from jaxquant.interpreter.leaves import is_array, is_prepared
 from jaxquant.layers import by_layer
@@ -17,7 +19,7 @@ from jaxquant.plan import Plan
 from jaxquant.ptq import adjustments, losses, masks
 from jaxquant.ptq.adjustments import Latents, Start
 from jaxquant.ptq.gradients import Gradient
-from jaxquant.ptq.running import Batch, compiled, signature
+from jaxquant.ptq.running import Batch, compiled, seeded_replacer, signature
 from jaxquant.ptq.segments import Graph, arrays_of, traced
 from jaxquant.ptq.simulation import (
     Basis,
@@ -26,7 +28,6 @@ from jaxquant.ptq.simulation import (
     simulating,
     without_sharding_rules,
 )
-from jaxquant.replacer import Replacer
 
 # The shares of the parameters' bytes that native outputs, and values between layers, may take.
 _OUTPUTS, _BETWEEN = 1 / 8, 1 / 8
@@ -78,6 +79,19 @@ def _layers(q: QArray, floats: Any, stacked: bool) -> Any:
     return ((i, jax.tree.map(take, q), take(floats)) for i, take in enumerate(entries))
 
 
+def _shared_outers(units: Sequence[Unit]) -> dict[int, np.ndarray]:
+    """For each unit with an outer scale that is equal to another, a number for each of its own."""
+    outers = {
+        i: np.asarray(unit.start.q.outer)
+        for i, unit in enumerate(units)
+        if unit.start.q.format.outer == TENSOR
+    }
+    every = [x for own in outers.values() for x in own.flat]
+    values, counts = np.unique(every, return_counts=True)
+    numbers = {i: np.searchsorted(values, own) for i, own in outers.items()}
+    return {i: own for i, own in numbers.items() if (counts[own] > 1).any()}
+
+
 class Student:
     """See `distill` for the arguments.
 
@@ -119,6 +133,7 @@ class Student:
                 like = jax.ShapeDtypeStruct(w.shape, q.dtype, sharding=jax.typeof(w).sharding)
                 self.units.append(Unit(tuple(leaves), entry, begun, like))
                 self.latents.append(latents)
+        self._shared = _shared_outers(self.units)
         self._natives: dict[int, Any] = {}
         self._routes: dict[Any, Any] = {}
         self._compiled: dict[Any, Any] = {}
@@ -133,7 +148,7 @@ class Student:
         return masks.following(run, keep, batch)
 
     def _scored(self, tree: Any, batch: Batch, target: Any) -> jax.Array:
-        handler = by_layer(self._plan, Replacer(self._plan))
+        handler = by_layer(self._plan, seeded_replacer(self._plan))
         output = interpret(self._fn, (tree, *batch), {}, handler, self._plan.weights)
         return losses.measure(self._loss, output, *target)
 
@@ -208,7 +223,17 @@ class Student:
         for (fixed, trained), unit, own in zip(numbers, self.units, latents, strict=True):
             given[fixed], given[trained] = unit.start, own
         found = gradient(dict(zip(arguments, arrays_of(call), strict=True)), given.__getitem__)
-        return [found.get(trained) for _, trained in numbers]
+        return self._pooled([found.get(trained) for _, trained in numbers], latents)
+
+    def _pooled(self, gradients: list[Any], latents: list[Latents]) -> list[Latents | None]:
+        """Outer scales that are shared get the sum of their gradients, so they stay equal."""
+        totals = np.zeros(max((own.max() + 1 for own in self._shared.values()), default=0), "f4")
+        for i, own in self._shared.items():
+            gradients[i] = gradients[i] or jax.tree.map(jnp.zeros_like, latents[i])
+            np.add.at(totals, own, np.asarray(gradients[i]["outer"]))
+        for i, own in self._shared.items():
+            gradients[i] = gradients[i] | {"outer": totals[own]}
+        return gradients
 
 
 def _sharding(x: Any) -> Any:

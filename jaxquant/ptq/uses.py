@@ -10,19 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats import Format, Grid
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
+from jaxquant.formats.static import Static
 from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
 from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
 from jaxquant.layers import by_layer
 from jaxquant.notices import warn
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.leftovers import Leftovers, by_reason, is_large
-from jaxquant.replacer import MEANT, Replacer, decide, some
+from jaxquant.ptq.leftovers import Leftovers, is_large, listed
+from jaxquant.replacer import MEANT, Replacer, decide
 from jaxquant.schemes import Scheme
+from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.trees import refuse_hidden_arrays
 
 Index = tuple[int, ...]
+# What the entries of `Weight.how` are.
+_HOW = ("contracted axes", "casts", "precisions")
 
 
 class Use(NamedTuple):
@@ -51,6 +57,7 @@ class Weight:
         precision: That of its sites, and `scheme` their scheme.
         side: Whether it is the lhs (0) or the rhs (1).
         uses: The sites that contract it.
+        outers: The outer scales that it shares with other weights, as (*stack, batch, 1, 1).
     """
 
     key: str
@@ -60,6 +67,12 @@ class Weight:
     scheme: Scheme
     side: int
     uses: list[Use]
+    outers: Any = None
+
+    @property
+    def format(self) -> Format | None:
+        """None unless its scheme rounds it to one."""
+        return self.scheme.formats[self.side] if isinstance(self.scheme, QuantizedScheme) else None
 
     @property
     def how(self) -> tuple[Any, ...]:
@@ -92,6 +105,13 @@ class Weight:
                 return jax.tree.map(lambda x, layer=layer: x[layer], entry.static)
         return None
 
+    def with_outer(self, static: Any, index: tuple[int | slice, ...]) -> Any:
+        """A `Static` or None, with the outer scales that `index` picks, if it shares those."""
+        if self.outers is None:
+            return static
+        grid: Any = {("lhs", "rhs")[self.side]: Grid(outer=self.outers[index])}
+        return dataclasses.replace(static or Static(), **grid)
+
     def assemble(self, parts: Sequence[Prepared]) -> Prepared:
         """Joins the prepared parts, in the order of `parts`, into what stands for the leaf."""
         *stack, batch, rows, k = self.layout.storage_shape
@@ -120,7 +140,11 @@ class Weights(dict[int, Weight]):
 def find_weights(
     fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
 ) -> Weights:
-    """Warns of weights that the plan rounds, and of large ones, that must stay as they are."""
+    """Warns of weights that the plan rounds, and of large ones, that must stay as they are.
+
+    Raises:
+        TypeError: If the weights are in a plain object, out of reach.
+    """
     if 0 not in plan.weights:
         raise ValueError(
             f"The weights to prepare are the function's first argument, but the plan says "
@@ -131,8 +155,10 @@ def find_weights(
     replacer, platform, leftovers = Replacer(plan), compat.default_platform(), Leftovers()
     weights: dict[int, Weight] = {}
     native: dict[int, str | None] = {}
-    conflicts: set[int] = set()
+    # Why a leaf that is contracted cannot be prepared, by position and by key path.
+    conflicts: dict[int, str] = {}
     computed: dict[str, str] = {}
+    sites: list[Found] = []
 
     def record(found: Found, product: Product, side: int) -> None:
         recipe, reason = decide(plan, found)
@@ -144,7 +170,9 @@ def find_weights(
         if recipe is None or scheme is None or not scheme.prepares:
             native.update({source.leaf: reason} if source else {})
         elif access is None or recipe.adapted or (value.terms and not scheme.rounds):
-            computed.update({found.name: found.keys[side]} if found.keys[side] else {})
+            if key := found.keys[side]:
+                step = leftovers.others.get(keys.index(key)) if key in keys else None
+                computed.setdefault(key, _obstacle(found, product, side, scheme, step))
         elif 0 not in access.layout.storage_shape:
             walked = [[i for i, x in enumerate(access.indices) if x is at] for at in found.layer]
             picks = tuple(i if isinstance(i, int) else None for i in access.indices)
@@ -155,10 +183,12 @@ def find_weights(
             )
             first.uses.append(use)
             if first.how != how:
-                conflicts.add(access.leaf)
+                differing = next(i for i, x in enumerate(how) if x != first.how[i])
+                conflicts[access.leaf] = f"its sites differ in their {_HOW[differing]}"
 
     def handler(found: Found) -> Multiply:
         replacer(found)
+        sites.append(found)
 
         def multiply(product: Product) -> jax.Array:
             for side in (0, 1):
@@ -180,7 +210,12 @@ def find_weights(
         **kwargs,
     )
     replacer.warn_of_idle_patterns()
-    conflicts |= native.keys() & weights.keys()
+    # JAX takes the arrays in a plain object for constants.
+    constant = any(site.weights != site.named for site in sites)
+    if constant:
+        reached = any(any(site.named) and not all(site.weights) for site in sites)
+        refuse_hidden_arrays(params if reached else (params, fn), "prepare the weights")
+    conflicts |= dict.fromkeys(native.keys() & weights.keys(), "one of its sites stays native")
     result = Weights((leaf, weight) for leaf, weight in weights.items() if leaf not in conflicts)
     rest = [
         i
@@ -190,33 +225,46 @@ def find_weights(
     ]
     _tie(result, plan, leaves, [i for i in rest if i not in leftovers.others], leftovers)
 
-    if conflicts:
-        warn(
-            f"The weights {some([keys[i] for i in sorted(conflicts)])} are contracted in several "
-            "precisions or along several axes, so they stay as floats and are rounded on each call."
-        )
-    if computed:
-        warn(
-            f"The weights of {some(list(computed))} stay as floats and are rounded on each call: "
-            "they are computed, sliced along the contracted axis, split by shard_map, or inside "
-            "custom_vmap or linear_call."
-        )
-    if not (weights or conflicts or computed or result.tables):
-        warn(
-            "No weight was prepared: no replaced site contracts a float leaf of the parameters. "
-            "Prepared weights, and sites under an inner with_precision, are left as they are."
-        )
+    if unprepared := {keys[i]: why for i, why in sorted(conflicts.items())} | computed:
+        warn(f"These weights stay as floats, and are rounded on each call: {listed(unprepared)}.")
+    elif not (weights or result.tables):
+        why = "no product takes a float leaf of the first argument"
+        if whys := dict.fromkeys(filter(None, native.values())):
+            why = f"their sites stay native ({'; '.join(whys)})"
+        elif any(map(is_prepared, leaves)):
+            why = "they are prepared already"
+        elif constant:
+            why = "the function closes over them. Pass them in its first argument"
+        warn(f"No weight was prepared: {why}.")
         return result
     reasons = {i: leftovers.reason(i) for i in rest if i not in (*result.tables, *result.ties)}
     reasons |= {
         i: why for i, why in native.items() if why and why not in MEANT and i not in weights
     }
     large = {keys[i]: why for i, why in reasons.items() if is_large(leaves[i])}
-    groups = by_reason({key: why for key, why in large.items() if key not in computed.values()})
-    if groups:
-        listed = "; ".join(f"{some(names)} ({why})" for why, names in groups.items())
-        warn(f"These large weights stay as floats: {listed}.")
+    if large := {key: why for key, why in large.items() if key not in computed}:
+        warn(f"These large weights stay as floats: {listed(large)}.")
     return result
+
+
+def _obstacle(found: Found, product: Product, side: int, scheme: Scheme, step: str | None) -> str:
+    """Why a site cannot take a weight prepared. `step` is the first computation on that weight."""
+    value = (product.lhs, product.rhs)[side]
+    if value.terms and not scheme.rounds:
+        return "a low-rank update is added to it, and Ozaki multiplies their sum"
+    if product.weight_access(side):
+        return "it meets softmax weights, which need it rounded along another axis"
+    if product.base.part_access(side):
+        return "it is sliced along the contracted axis, or unevenly across heads"
+    if value.base.access:
+        return "it is reshaped across its stored axes"
+    if step:
+        return step
+    if found.manual:
+        return "shard_map splits it"
+    if found.in_custom_rule:
+        return "it enters a custom_vmap or a linear_call"
+    return "it is a loop's state, or the result of a loop or a branch"
 
 
 def _tie(

@@ -8,6 +8,7 @@ import jax
 from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.plan import Plan, Precision
 from jaxquant.ptq import pieces
+from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.uses import Weights, find_weights
 from jaxquant.transform import plan_for, undecorated
 
@@ -21,6 +22,9 @@ def quantize_weights(
     it does on the fly. Other uses of a prepared weight, such as an embedding lookup, see its
     rounded values. Leaves are converted a piece at a time, and `params` is left as it is. Codes and
     scales are sharded as their floats are.
+
+    In `nvfp4`, weights that meet the same input share the largest one's global scale, as servers
+    need. The smaller ones then round as accurately as on the fly, but not to the same bits.
 
     Args:
         fn: The function, decorated or not, called as `fn(params, *args, **kwargs)`.
@@ -45,6 +49,8 @@ def quantize_weights(
                 f"Cannot prepare {weight.key!r}: it is only a shape. Pass real weights, or call "
                 "quantize_weights under jax.eval_shape to get the result's shapes."
             )
+    share_outer_scales(weights, fn, plan, params, *args, **kwargs)
+    for position, weight in weights.items():
         try:
             leaves[position] = pieces.prepare(weight, plan, leaves[position])
         except ValueError as error:

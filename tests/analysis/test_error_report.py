@@ -244,3 +244,18 @@ def test_nothing_to_report_warns_and_shapes_are_refused():
         assert jq.error_report(jnp.sin, "int8", X) == ()
     with pytest.raises(TypeError, match="real arrays"):
         jq.error_report(pair, "int8", PAIR, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_stochastic_rounding_is_measured_with_its_own_noise_at_each_site():
+    # Each 0.25 rounds to 1 or 0. With the same noise, the two sites' errors would cancel.
+    w = np.full((2, 4096), 0.25, np.float32)
+    w[0] = 7
+
+    def model(p, x):
+        return 1 + x @ p["a"] - x @ p["b"]
+
+    x = np.array([0, 1], np.float32)
+    report = jq.error_report(model, "w=int4+stochastic", {"a": w, "b": w.copy()}, x)
+    # They differ with a chance of 3/8, and that share of 4,096 has a deviation of 0.008.
+    assert report.total**2 == pytest.approx(3 / 8, abs=4 * 0.008)

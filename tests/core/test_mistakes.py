@@ -56,22 +56,6 @@ def traced(fn, precision, *args, **kwargs):
     jax.eval_shape(jq.with_precision(precision)(fn), *args, **kwargs)
 
 
-WARNINGS = {
-    "measured with rounding to nearest": lambda: jq.error_report(
-        layer, "int8+stochastic", PARAMS, X
-    ),
-    "in percent": lambda: jq.calibrate(
-        layer, "int8", PARAMS, [(X,)], method="percentile", percentile=0.999
-    ),
-}
-
-
-@pytest.mark.parametrize("remedy", WARNINGS)
-def test_a_result_that_was_hardly_meant_warns(remedy):
-    with pytest.warns(UserWarning, match=re.escape(remedy)):
-        WARNINGS[remedy]()
-
-
 @pytest.mark.parametrize("stage", [lambda fn: fn, jax.jit])
 def test_workflows_see_through_the_decorator(stage):
     decorated = jq.with_precision("int4")(stage(layer))

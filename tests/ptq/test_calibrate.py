@@ -213,6 +213,7 @@ def test_nothing_to_calibrate_warns(spec):
         (np.ones((2, 3, 4)), {}, TypeError, "iterable of tuples"),
         ([np.ones((3, 4))], {}, TypeError, "batch 0 is of type ndarray"),
         ([padded(3, 1)], {"method": "max"}, ValueError, "minmax"),
+        ([padded(3, 1)], {"percentile": 0.999}, ValueError, "in percent"),
         ([padded(3, 1)], {"percentile": 101}, ValueError, "at most 100"),
     ],
 )

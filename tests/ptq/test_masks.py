@@ -82,3 +82,11 @@ def test_what_the_padding_holds_changes_neither_gptq_nor_distill():
 def test_bad_masks(mask, error, message):
     with pytest.raises(error, match=message):
         jq.calibrate(attending, "int8", PARAMS, [(TOKENS,)], mask=mask)
+
+
+def test_a_mask_that_cannot_reach_a_site_is_refused():
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    rows = jax.P("rows")
+    model = jax.shard_map(lambda w, x: x @ w, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)
+    with pytest.raises(ValueError, match="cannot follow values into shard_map"):
+        jq.calibrate(model, "int8", PARAMS["out"], [(PARAMS["table"],)], mask=lambda x: x[:, 0] > 0)

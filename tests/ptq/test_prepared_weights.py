@@ -1,5 +1,7 @@
 """A prepared weight reaches its product as it is stored, and gives what rounding there gives."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,16 +136,54 @@ def test_vmap_over_prepared_models():
 @pytest.mark.parametrize(
     ("f", "plan", "message"),
     [
-        (lambda p, x: x @ p["w"] @ p["w"].T, "int4", "'w' are contracted in several"),
-        (lambda p, x: x @ p["w"] @ p["w"], {"*#2": "native", "*": "int4"}, "in several"),
-        (lambda p, x: x @ jnp.tanh(p["w"]), "int4", "':w' stay as floats"),
-        (lambda p, x: x @ x.T, "int4", "No weight was prepared"),
+        (lambda p, x: x @ p["w"] @ p["w"].T, "int4", "'w' .its sites differ in their contracted"),
+        (lambda p, x: x @ p["w"] @ p["w"], {"*#2": "int8", "*": "int4"}, "in their precisions"),
+        (lambda p, x: x @ p["w"] @ p["w"], {"*#2": "native", "*": "int4"}, "sites stays native"),
+        (lambda p, x: x @ jnp.tanh(p["w"]), "int4", "'w' .it goes into tanh at test_prepared"),
+        (lambda p, x: x[:, :8] @ p["w"][:8], "int4", "sliced along the contracted axis"),
+        (lambda p, x: x @ lax.cond(True, lambda: p["w"], lambda: p["w"].T), "int4", "into cond"),
+        (lambda p, x: x @ x.T, "int4", "No weight was prepared: no product takes"),
+        (lambda p, x: x @ X.T, "int4", "No weight was prepared: the function closes over them"),
+        (lambda p, x: x @ p["w"], "native", "No weight was prepared: .*the plan says native"),
     ],
 )
-def test_what_cannot_be_prepared_is_reported(f, plan, message):
+def test_what_cannot_be_prepared_is_reported_with_its_cause(f, plan, message):
     params = {"w": normal(1, 16, 16)}
     with pytest.warns(UserWarning, match=message):
         assert jq.quantize_weights(f, plan, params, X)["w"] is params["w"]
+
+
+class Plain:
+    """Holds its weight as a Keras model does: it is no pytree."""
+
+    def __init__(self, w):
+        self.layers = [types.SimpleNamespace(w=w)]
+
+    def __call__(self, x):
+        return x @ self.layers[0].w
+
+
+@pytest.mark.parametrize(
+    "workflow",
+    [
+        lambda m: jq.quantize_weights(Plain.__call__, "w4a16", m, X),
+        lambda m: jq.quantize_weights(m, "int8", X),
+        lambda m: jq.gptq(lambda p, x: p["m"](x) @ p["w"], "int8", {"m": m, "w": X.T}, [(X,)]),
+        lambda m: jq.distill(Plain.__call__, "int8", m, [(X,)], steps=1),
+        lambda m: jq.search_precision(Plain.__call__, m, [(X,)], candidates="int8", max_bytes=9),
+        jq.sizes,
+        lambda m: jq.dequantize(Plain(jq.quantize(X, "int8"))),
+    ],
+)
+def test_weights_in_a_plain_object_are_refused(workflow):
+    with pytest.raises(TypeError, match=r"Plain.layers\[0\].w is an array inside.*stateless_call"):
+        workflow(Plain(normal(1, 16, 16)))
+
+
+def test_a_plain_object_that_holds_no_weight_passes():
+    params = {"w": X.T, "bias": Plain(np.ones(3))}
+    small = jq.quantize_weights(lambda p, x: x @ p["w"] + p["bias"].layers[0].w, "int8", params, X)
+    assert isinstance(small["w"], jq.QArray) and jq.dequantize(small)["bias"] is params["bias"]
 
 
 def test_weights_must_come_first():

@@ -1,0 +1,152 @@
+"""Gives one outer scale to the weights that meet the same input, as q, k and v do.
+
+Servers such as vLLM join those weights into one matrix, which has room for only one of NVFP4's
+global scales. So each takes the scale of the largest. That costs the others nothing but range in
+their block scales, since those are floats too.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
+from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter.leaves import is_prepared
+from jaxquant.interpreter.origins import CALLS
+from jaxquant.interpreter.sharing import parameters_of
+from jaxquant.plan import Plan
+from jaxquant.ptq import pieces
+from jaxquant.ptq.segments import tap_p
+from jaxquant.ptq.uses import Weight, Weights
+
+# NVFP4's block scales span a factor of 448 · 2**6. A weight that is more than this many times
+# smaller than the largest would have under 224 of that left, so it keeps an outer scale of its own.
+_REACH = 128
+
+# A leaf's position, and for each of its stacked axes the entry taken, or None if that varies.
+Pick = tuple[int, tuple[int | None, ...]]
+
+
+def share_outer_scales(
+    weights: Weights, fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    """Sets `Weight.outers` for each of `find_weights`' results that shares an input."""
+    fusable = {leaf for leaf, weight in weights.items() if _is_fusable(weight, plan)}
+    if not fusable:
+        return
+    # One entry for each matrix of each leaf, numbered in a row.
+    numbers, count = {}, itertools.count()
+    for leaf in sorted(fusable):
+        shape = weights[leaf].layout.storage_shape[:-2]
+        numbers[leaf] = np.array([next(count) for _ in np.ndindex(*shape)]).reshape(shape)
+    # Two stacks that are walked together pair up entry by entry.
+    alike = collections.defaultdict(list)
+    for value, (leaf, picks) in _inputs(fn, plan, (params, *args), kwargs):
+        if (leaf := weights.ties.get(leaf, leaf)) in fusable:
+            taken = numbers[leaf][tuple(slice(None) if i is None else i for i in picks)]
+            alike[value, weights[leaf].precision, taken.shape].append(taken)
+    groups = _components(next(count), [np.stack(each) for each in alike.values()])
+    shared = [i for i, own in numbers.items() if (np.bincount(groups)[groups[own]] > 1).any()]
+    if not shared:
+        return
+
+    leaves = jax.tree.leaves(params, is_prepared)
+    peaks = {leaf: pieces.peaks(weights[leaf], leaves[leaf]) for leaf in shared}
+    labels = groups[np.concatenate([numbers[leaf].ravel() for leaf in shared])]
+    every = jnp.concatenate([own.ravel() for own in peaks.values()])
+    largest = jax.ops.segment_max(every, labels, len(groups))
+    for leaf, own in peaks.items():
+        weight, top = weights[leaf], largest[groups[numbers[leaf]]].astype(own.dtype)
+        chosen = jnp.where((own * _REACH < top) & (own > 0), own, top)
+        outer = weight.scheme.prepare(chosen.reshape(-1, 1, 1), weight.side).outer  # type: ignore[attr-defined]
+        weight.outers = pieces.on_host(outer).reshape(*own.shape, 1, 1)
+
+
+def _is_fusable(weight: Weight, plan: Plan) -> bool:
+    """A smoothed or rotated weight transforms its input for itself, so no server joins it."""
+    format, precision = weight.format, weight.precision
+    if format is None or not pieces.has_one_outer(format) or precision.smooth or precision.rotate:
+        return False
+    statics = (weight.static(plan, i) for i in np.ndindex(*weight.layout.storage_shape[:-3]))
+    return not any(static and static.grid(weight.side) for static in statics)
+
+
+def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
+    """For each number, the least that it is joined to. A link joins along its first axis."""
+    groups = np.arange(count)
+    while any((groups[link] != groups[link[0]]).any() for link in links):
+        for link in links:
+            np.minimum.at(groups, link, np.broadcast_to(groups[link].min(0), link.shape))
+    return groups
+
+
+def _inputs(fn: Callable[..., Any], plan: Plan, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
+    """Each product of a weight, with a number that is the same for the same input."""
+    found: list[tuple[int, Pick]] = []
+
+    def multiply(product: Product) -> jax.Array:
+        for side in (0, 1):
+            if access := product.weight_access(side):
+                picks = tuple(i if isinstance(i, int) else None for i in access.indices)
+                tap_p.bind(product.arrays[1 - side], label=(access.leaf, picks))
+        return product.native()
+
+    def handler(site: Found) -> Multiply | None:
+        return None if site.primitive == "conv_general_dilated" else multiply
+
+    def body(traced: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        def run() -> None:
+            interpret(traced, args, kwargs, handler, plan.weights, follow_weights=True)
+
+        found.extend(_tapped_values(Program.of(jax.make_jaxpr(run)())))
+
+    trace_only(fn, body, *args, **kwargs)
+    return found
+
+
+def _tapped_values(program: Program) -> list[tuple[int, Any]]:
+    """The value number and the label of each tap. Equal steps on equal values get equal numbers.
+
+    So an input is recognized through the casts, reshapes and calls that each layer makes of it.
+    """
+    known: dict[Hashable, int] = {}
+    taps = []
+
+    def number(key: Hashable) -> int:
+        return known.setdefault(key, len(known))
+
+    def unknown(count: int) -> Iterator[int]:
+        return (number(object()) for _ in range(count))
+
+    def constant(x: Any) -> int:
+        """Scalars and indices are made anew for each layer, so they are known by their values."""
+        aval = jax.typeof(x)
+        plain = jnp.issubdtype(aval.dtype, jnp.integer if aval.shape else jnp.number)
+        by_value = plain and not isinstance(x, jax.core.Tracer | jax.Ref)
+        return number((aval, np.asarray(x).tobytes()) if by_value else id(x))
+
+    def apply(eqn: Any, operands: list[int]) -> list[int]:
+        name, bodies = eqn.primitive.name, list(compat.programs_in(eqn))
+        if eqn.primitive is tap_p:
+            taps.append((operands[0], eqn.params["label"]))
+        elif name in CALLS and len(bodies[0].jaxpr.outvars) == len(eqn.outvars):
+            return bodies[0].evaluate(operands, apply, constant)
+        elif name == "scan":
+            start, _ = compat.scan_counts(eqn)
+            steps = [number(("step", x)) for x in operands[start:]]
+            bodies[0].evaluate([*operands[:start], *steps], apply, constant)
+        elif bodies and not name.startswith("scatter"):
+            for body in bodies:
+                body.evaluate(list(unknown(len(body.in_avals))), apply, constant)
+        else:
+            step = name, parameters_of(eqn), *operands
+            return [number((step, i)) for i in range(len(eqn.outvars))]
+        return list(unknown(len(eqn.outvars)))
+
+    program.evaluate([], apply, constant)
+    return taps
