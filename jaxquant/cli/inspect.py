@@ -44,6 +44,9 @@ _READINGS: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="a checkpoint, encodings, an ONNX model or a saved tree")
     parser.add_argument("--html", action="store_true", help="print the table as HTML")
+    parser.add_argument(
+        "--skip", nargs="+", default=(), metavar="NAME", help="ONNX tensors to leave out"
+    )
     group = parser.add_argument_group("for ambiguous encodings")
     for name, options in _READINGS.items():
         group.add_argument("--" + name.replace("_", "-"), **options)
@@ -105,7 +108,8 @@ def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
         rows.append([name, shape, x.dtype, x.format or "", x.nbytes, bits([x])])
     summary = f"quantized tensors: {sum(x.format is not None for x in entries)}; "
     summary += f"{sum(x.nbytes for x in entries)} bytes, {bits(entries)} bits a weight"
-    if (plan := getattr(checkpoint, "plan", None)) and any(p.activations for _, p in plan.rules):
+    plan = getattr(checkpoint, "partial_plan", None)
+    if plan and any(p.activations for _, p in plan.rules):
         specs = ", ".join(dict.fromkeys(str(precision) for _, precision in plan.rules))
         summary += f"; plan: {specs}, with {len(plan.statics)} static scales"
     return _shown((*_HEADER[:5], "bits"), rows, summary, html)
@@ -141,7 +145,7 @@ def _table(args: argparse.Namespace) -> str:
             raise ValueError(message) from None
         return found._repr_html_() if args.html else repr(found)
     elif head[:1] in (b"\x08", b"\x12", b"\x3a"):
-        tree = onnx.read(args.file)
+        tree = onnx.read(args.file, skip=args.skip)
     else:
         raise ValueError(
             f"Cannot read {args.file}: it is not a JSON object, a GGUF file, an ONNX model or a "

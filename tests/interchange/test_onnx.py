@@ -58,7 +58,6 @@ WIDENED = [
 ]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("format", [*SAME, *WIDENED, "s4/8:scale(u4):outer(row)", "vq"])
 def test_onnx_runtime_computes_our_values(format):
     q = jq.quantize(W, format, axis=0)
@@ -71,7 +70,6 @@ def test_onnx_runtime_computes_our_values(format):
         assert (back.format, back.layout) == (q.format, q.layout)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "axis", "format", "dtype"),
     [
@@ -109,7 +107,6 @@ def weight_in(model):
     return run(model, x=EYE)
 
 
-@pytest.mark.filterwarnings("error:.*may be quantized")
 @pytest.mark.parametrize(
     "options",
     [
@@ -219,8 +216,9 @@ def test_what_cannot_be_read_or_written_is_named():
     node = helper.make_node("DequantizeLinear", ["w", "s"], ["y"], axis=0)
     with pytest.raises(ValueError, match=r"tensor 'w'.*'scale' has shape \(3,\)"):
         interchange.read(model_of([node], {}, w=np.ones((2, 3), np.int8), s=np.ones(3, "f4")))
-    with pytest.warns(UserWarning, match="'w' may be quantized"):
-        interchange.read(model_of([], {}, w=np.ones((2, 3), np.int8)))
+    with pytest.raises(ValueError, match=r"'w' may be quantized.*skip="):
+        interchange.read(unknown := model_of([], {}, w=np.ones((2, 3), np.int8)))
+    assert interchange.read(unknown, skip=["w"]) == {}
     with pytest.raises(ValueError, match=r"cannot express 'w'.*float offset"):
         interchange.from_qarray(jq.quantize(W, "u4:offset"), "w")
 

@@ -104,10 +104,12 @@ def test_weights_behind_other_operators(op, place):
     assert_same(model_of(*nodes, last, w=w, s=SCALES[0], z=np.int8(0), top=top, shape=[16, 64]))
 
 
-def test_a_weight_that_is_computed_is_listed():
+def test_a_weight_that_is_computed_is_refused_unless_skipped():
     nodes = node("Neg", ["v"], ["w"]), *pair(W, SCALES, np.int8(0)).graph.node
-    with pytest.warns(UserWarning, match="'w' were not read.*computed by Neg"):
-        assert not read(model_of(*nodes, v=W, s=SCALES, z=np.zeros(16, "i1")))
+    model = model_of(*nodes, v=W, s=SCALES, z=np.zeros(16, "i1"))
+    with pytest.raises(ValueError, match=r"'w'.*computed by Neg.*skip="):
+        read(model)
+    assert read(model, skip=["w"]) == {}
 
 
 @pytest.mark.parametrize("scale", [{"value_float": 0.3}, {"value_floats": SCALES.tolist()}])
@@ -150,8 +152,9 @@ def test_the_scale_of_matmul_integer_is_found_by_its_use(model):
 
 
 def test_matmul_integer_with_no_scale_or_with_two():
-    with pytest.warns(UserWarning, match="'w' has the scale 1"):
-        assert_array_equal(read(integer_product())["w"], CODES.astype(int) - 2)
+    with pytest.raises(ValueError, match=r"scale is unknown.*'w_scale'"):
+        read(integer_product())
+    assert_array_equal(read(integer_product(w_scale=np.float32(1)))["w"], CODES.astype(int) - 2)
     both = node("Mul", ["j", "k"], ["b"]), node("Mul", ["b", "f"], ["y"])
     with pytest.raises(ValueError, match=r"any of \['j', 'k'\]. Name it 'w_scale'"):
         read(integer_product(*both, j=SCALES[0], k=SCALES[1]))

@@ -28,7 +28,6 @@ def dense(params, x):
 PARAMS = {"fc": {"kernel": W}}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format", "versions"),
     [
@@ -144,7 +143,7 @@ def test_scales_by_input_channel_are_not_misread_in_silence(tmp_path, axis, bloc
     fields = {"axis": 1 - axis if block else axis, "block_size": block}
     found = read(tmp_path, v200(output_dtype="int4", y_scale=stated.tolist(), **fields))
     names, x = {"fc/kernel": "w", ":fc/kernel": None}, np.eye(64, dtype=np.float32)
-    with pytest.warns(UserWarning, match=r"'w'.*by_input="):
+    with pytest.raises(ValueError, match=r"'w'.*by_input="):
         qnn.plan(found, dense, PARAMS, x, names=names)
     plan = qnn.plan(found, dense, PARAMS, x, names=names, by_input=["w"])
     expected = rounded(W, np.repeat(scales, block or 64, 1), -8, 7)
@@ -167,7 +166,7 @@ def test_oblong_weights_show_which_axis_holds_the_output_channels(tmp_path):
     plan(0, (8, 0))
     plan(1, (8, 1))
     for oblong in ([(8, 1)], [(8, 0), (8, 1)]):
-        with pytest.warns(UserWarning, match="weights 'a' have"):
+        with pytest.raises(ValueError, match="weights 'a' have"):
             plan(0, *oblong)
     with pytest.raises(ValueError, match=r"fits its input channels.*by_input=\['b'\]"):
         plan(1, (64, 0))
@@ -327,8 +326,12 @@ def test_all_layers_of_a_stack_are_declined_by_one_name():
 
 def test_names_that_match_nothing_are_reported_on_both_sides(tmp_path):
     found = read(tmp_path, v061(**{"fc.weight": [item()], "<b>bias": [item()]}))
-    with pytest.warns(UserWarning, match=r"not rounded: ':fc/kernel'.*'<b>bias'.*'typo'"):
-        qnn.plan(found, dense, PARAMS, X, names={"typo": "x"})
+    with pytest.raises(ValueError, match=r"not rounded: ':fc/kernel'.*'<b>bias'"):
+        qnn.plan(found, dense, PARAMS, X)
+    with pytest.raises(ValueError, match="'typo'"):
+        qnn.plan(found, dense, PARAMS, X, names={":fc/kernel": None, "typo": "x"})
+    with pytest.warns(UserWarning, match="match no operand: '<b>bias'"):
+        qnn.plan(found, dense, PARAMS, X, names={":fc/kernel": None})
     match = qnn.match(found, dense, PARAMS, X)
     assert match.pairs == {"fc/kernel": "fc.weight"}
     assert (match.missing, match.unused) == ((":fc/kernel",), ("<b>bias",))
@@ -341,8 +344,11 @@ def test_names_that_match_nothing_are_reported_on_both_sides(tmp_path):
 
 def test_writing_reports_what_a_device_would_miss(tmp_path):
     path, weights = tmp_path / "out", {"a": jq.quantize(W, "int8"), "b": jq.quantize(W.T, "int8")}
-    with pytest.warns(UserWarning, match=r"match no tensor: 'c'.*keep our names: 'b'"):
+    with pytest.raises(ValueError, match="match no tensor: 'c'"):
         qnn.write(path, weights, names={"a": "x", "c": "y"})
+    assert not path.exists()
+    with pytest.warns(UserWarning, match="keep our names: 'b'"):
+        qnn.write(path, weights, names={"a": "x"})
     with pytest.raises(ValueError, match="both named 'x'"):
         qnn.write(path, weights, names=lambda _: "x")
     with pytest.raises(ValueError, match="calibrate"):

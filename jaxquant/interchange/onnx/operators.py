@@ -12,7 +12,6 @@ from jaxquant.interchange import affine
 from jaxquant.interchange.bits import unpack
 from jaxquant.interchange.onnx.graph import Graph, attribute, dtype_of, input_of
 from jaxquant.interchange.tensors import Axes, Blocked, Shape
-from jaxquant.notices import warn
 
 # For each integer operator, the inputs that are its weight, the scale and the zero point.
 INTEGER_OPS = {
@@ -169,8 +168,10 @@ def _later_scale(graph: Graph, node: Any, name: str) -> np.ndarray:
     stages = list(_factors(graph, node))
     own = ([x for x in stage if x in graph.fixed and x != theirs] for stage in stages)
     if not (found := next(filter(None, own), [])):
-        warn(f"No constant scales the result of {node.op_type}, so {name!r} has the scale 1.")
-        return np.ones((), np.float32)
+        raise ValueError(
+            f"no constant scales the result of {node.op_type}, so its scale is unknown. Add it to "
+            f"the model as the initializer {name + '_scale'!r}."
+        )
     scales = [_numbers(graph, x, "scale") for x in found]
     # An activation has one scale, so one for each channel is the weight's.
     scales = [x for x in scales if x.size > 1] or scales

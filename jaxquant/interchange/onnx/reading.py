@@ -4,7 +4,7 @@ import collections
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from jaxquant.notices import warn
 from jaxquant.replacer import some
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
+_SKIP = "To read the model without a tensor, list it in skip= (for inspect, --skip)."
 # For each operator, the input that is its weight.
 _WEIGHTS = {"DequantizeLinear": 0, "MatMulNBits": 1}
 _WEIGHTS |= {op: inputs[0] for op, inputs in operators.INTEGER_OPS.items()}
@@ -72,35 +73,40 @@ def _unread(graph: Graph) -> list[str]:
     ]
 
 
-def _weights(graph: Graph, contract: Mapping[str, Axes], source: str) -> dict[str, QArray]:
+def _weights(
+    graph: Graph, contract: Mapping[str, Axes], skip: Collection[str]
+) -> dict[str, QArray]:
     found = [
         (node, str(graph.origin(name)), _is_direct(graph, node, name))
         for node in graph.nodes
         if (name := _weight_of(graph, node))
     ]
     shortened = collections.Counter(_SUFFIX.sub("", name) for name in {n for _, n, _ in found})
-    weights, missed = dict[str, QArray](), []
+    weights: dict[str, QArray] = {}
     # A tensor's name goes first to a node that takes it as it is stored.
-    for node, stored, direct in sorted(found, key=lambda item: not item[2]):
+    for node, stored, _ in sorted(found, key=lambda item: not item[2]):
         name = _SUFFIX.sub("", stored)
         name = name if shortened[name] == 1 else stored
+        if name in skip or stored in skip:
+            graph.used.update(map(graph.origin, node.input))
+            continue
         try:
             q = _tensor(graph, node, stored, contract.get(name))
         except ValueError as error:
-            if direct:
-                raise ValueError(f"in tensor {name!r}, {error}") from None
-            missed.append((name, error))
-            continue
+            raise ValueError(f"in tensor {name!r}, {error} {_SKIP}") from None
         # One constant may feed several nodes. With other parameters it is another tensor.
         if not (name in weights and np.array_equal(weights[name], q, equal_nan=True)):
             weights[node.output[0] if name in weights else name] = q
-    if missed:
-        names = some([name for name, _ in missed])
-        warn(f"In {source}, the weights {names} were not read. In the first, {missed[0][1]}")
+    if unread := [name for name in _unread(graph) if name not in skip]:
+        raise ValueError(
+            f"{some(unread)} may be quantized, but no known operator takes them. {_SKIP}"
+        )
     return weights
 
 
-def read(model: Any, *, contract: Mapping[str, Axes] | None = None) -> dict[str, QArray]:
+def read(
+    model: Any, *, contract: Mapping[str, Axes] | None = None, skip: Collection[str] = ()
+) -> dict[str, QArray]:
     """The quantized constants of a model, with the values that its operators give them.
 
     Each has the shape in which its operator takes it, and the name of the stored tensor that it
@@ -110,9 +116,11 @@ def read(model: Any, *, contract: Mapping[str, Axes] | None = None) -> dict[str,
         model: A path, or a `ModelProto`.
         contract: The axes to be contracted, by name. They decide only how codes are stored, and
             by default are those of the operator that takes the tensor.
+        skip: The names of tensors to leave out.
 
     Raises:
-        ValueError: If the model is malformed. It names the file, tensor and field.
+        ValueError: If the model is malformed, or a tensor that is or may be quantized cannot be
+            read. It names the file, tensor and field.
 
     Example:
         >>> import jaxquant as jq
@@ -122,6 +130,8 @@ def read(model: Any, *, contract: Mapping[str, Axes] | None = None) -> dict[str,
     """
     if not isinstance(contract, Mapping | None):
         raise TypeError(f"contract maps names to axes, as in {{'w': 0}}, but got {contract!r}.")
+    if isinstance(skip, str) or not isinstance(skip, Collection):
+        raise TypeError(f"skip is a list of names, but got {skip!r}.")
     is_path = isinstance(model, str | os.PathLike)
     if not is_path and not isinstance(model, import_onnx().ModelProto):
         raise TypeError(f"read takes a path or a ModelProto, but got {type(model).__name__}.")
@@ -131,11 +141,9 @@ def read(model: Any, *, contract: Mapping[str, Axes] | None = None) -> dict[str,
         if not model.HasField("graph"):
             raise ValueError("it is not an ONNX model: it has no graph.")
         graph = Graph(model, Path(source).parent if is_path else None, _ON_CONSTANTS)
-        weights = _weights(graph, contract, source)
+        weights = _weights(graph, contract, skip)
     except ValueError as error:
         raise ValueError(f"Cannot read {source}: {error}") from None
     if unknown := [name for name in contract if name not in weights]:
         warn(f"The keys {some(unknown)} of contract= match none of {some(list(weights))}.")
-    if unread := _unread(graph):
-        warn(f"In {source}, {some(unread)} may be quantized, but no known operator takes them.")
     return weights

@@ -130,8 +130,9 @@ def plan(
     """A `Plan` that rounds the operands of each contraction with a file's own parameters.
 
     A weight is paired with the tensor of the same name, letter case, separators and a final
-    "weight" or "kernel" aside; its activation with that module's input in a `_torch` file. What
-    matches nothing, on either side, is reported in a warning and is not rounded.
+    "weight" or "kernel" aside; its activation with that module's input in a `_torch` file. An
+    operand that matches nothing is not rounded, provided that no tensor of the file is left over
+    that could be its own. What matches nothing is listed in a warning.
 
     Args:
         encodings: What `read` returned.
@@ -142,10 +143,11 @@ def plan(
             for no rounding. A dict needs only the names that do not pair up by themselves.
         by_input: The file's names of the weights that have scales for each input channel. All
             others have them for each output channel. Without it, a square weight that the file
-            leaves in doubt is reported in a warning; `()` says that there are none.
+            leaves in doubt is refused; `()` says that there are none.
 
     Raises:
-        ValueError: If nothing matches, or a tensor does not fit its operand.
+        ValueError: If operands and tensors are both left over, a key of `names` is no operand, or
+            a tensor does not fit its operand.
 
     Example:
         >>> import jaxquant as jq
@@ -199,13 +201,15 @@ def plan(
         "These operands match nothing in the file, and are not rounded": matched.missing,
         "These tensors of the file match no operand": matched.unused,
         "These keys of names= are no operand of the function": matched.unknown,
-        "These sites stay native, since only one of their two operands matches": halves,
+        "These sites need both of their operands paired, or neither": halves,
     }
     report = "".join(f"{text}: {some(found)}. " for text, found in problems.items() if found)
-    report += "Pair them with names=; qnn.match lists them all."
+    report += "Pair them with names=, or with None for no rounding; qnn.match lists them all."
     if not matched.pairs:
         raise ValueError(f"No name in the file matches an operand of the function. {report}")
+    if (matched.missing and matched.unused) or matched.unknown or halves:
+        raise ValueError(f"The plan might not compute as the device does. {report}")
+    reader.finish()
     if any(problems.values()):
         warn(report)
-    reader.finish()
     return Plan(rules).with_statics(statics)

@@ -12,7 +12,6 @@ from jaxquant.formats.layout import Layout
 from jaxquant.interchange.qnn.conversion import tensor_of
 from jaxquant.interchange.qnn.matching import Operand
 from jaxquant.interchange.qnn.params import QuantizeParams
-from jaxquant.notices import warn
 from jaxquant.replacer import some
 
 
@@ -126,7 +125,7 @@ class WeightReader:
             self._output_axes[rank].add(axis)
 
     def finish(self) -> None:
-        """Refuses names in `by_input` that were not read, and warns of what is in doubt."""
+        """Refuses names in `by_input` that were not read, and weights that are in doubt."""
         if unknown := [name for name in self._by_input or () if name not in self._read]:
             raise ValueError(
                 f"by_input= names {some(unknown)}, but it takes the file's names of the weights "
@@ -134,9 +133,8 @@ class WeightReader:
             )
         square = self._square.items()
         if doubtful := [name for name, (rank, axis) in square if self._output_axes[rank] != {axis}]:
-            warn(
+            raise ValueError(
                 f"The weights {some(doubtful)} have as many input as output channels, and the file "
-                "does not show which its axis counts. Their scales are taken to be for output "
-                "channels. List those that are for input channels in by_input=, or pass "
-                "by_input=() if none is."
+                "does not show which its axis counts. List those whose scales are for input "
+                "channels in by_input=, or pass by_input=() if none is."
             )

@@ -199,7 +199,8 @@ def write(
         version: "0.6.1", "1.0.0" or "2.0.0".
 
     Raises:
-        ValueError: Naming the tensor that the version cannot express.
+        ValueError: Naming the tensor that the version cannot express, or a key of `names` that
+            matches no tensor.
 
     Example:
         >>> import pathlib, tempfile, jaxquant as jq
@@ -240,13 +241,14 @@ def write(
             )
     if not tensors:
         raise ValueError("There is nothing to write. Pass what jq.quantize_weights returns.")
+    if unknown := rename.unused():
+        raise ValueError(
+            f"These keys of names= match no tensor: {some(unknown)}. Correct or drop them. The "
+            f"tensors are {some([ours for ours, _, _ in sources])}."
+        )
     document = _document(version, tensors) | labels.note(described)
     text = json.dumps(document, indent=1, allow_nan=False)
     with replacing(os.fsdecode(path)) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
-    problems = {
-        "These keys of names= match no tensor": rename.unused(),
-        "These tensors are not in names=, and keep our names": kept if names else [],
-    }
-    if any(problems.values()):
-        warn(" ".join(f"{text}: {some(found)}." for text, found in problems.items() if found))
+    if names and kept:
+        warn(f"These tensors are not in names=, and keep our names: {some(kept)}.")
