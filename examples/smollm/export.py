@@ -16,6 +16,7 @@ import numpy as np
 
 import jaxquant as jq
 from examples.smollm import files, model
+from jaxquant.files import replacing_in
 
 LENGTH = 256
 
@@ -47,12 +48,14 @@ def write(path: Path, params: model.Params, repository: str = model.REPOSITORY) 
         jq.interchange.gguf.write(path, files.gguf_tensors(params), metadata)
         return
     config = json.loads(hub_file("config.json", repository).read_bytes())
+    tokenizer_files = [hub_file(f"tokenizer{end}.json", repository) for end in ("", "_config")]
     tensors = files.hf_tensors(params)
     for name, x in tensors.items():  # They came as bfloat16, so this rounds nothing.
         tensors[name] = x if isinstance(x, jq.QArray) else np.asarray(x).astype("bfloat16")
     jq.interchange.hf.write(path, tensors, config)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hub_file(name, repository), path / name)
+    with replacing_in(path) as draft:
+        for source in tokenizer_files:
+            shutil.copyfile(source, draft / source.name)
 
 
 def check(path: Path, params: model.Params, format: str) -> None:

@@ -7,18 +7,13 @@ from typing import Any
 
 from jaxquant.formats import Codebook, Float, Format, Integer, Offset, Scale
 from jaxquant.formats.format import ROW, TENSOR, Block
+from jaxquant.interchange.hf.modules import is_embedding, unwrapped
 from jaxquant.interchange.hf.weights import matches, setting, tile
 
 Record = Mapping[str, Any]
 _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
 # The package has no floor under NVFP4's scales, but only rounding would notice ours.
 NVFP4 = Format.parse("nvfp4:divided")
-
-
-def is_embedding(module: str) -> bool:
-    """A file does not say what class a module has, so this goes by its usual names."""
-    last = module.rpartition(".")[2]
-    return last in ("wte", "wpe", "shared") or ("embed" in last and last != "embed_out")
 
 
 def _names(target: Any, module: str) -> bool:
@@ -40,6 +35,9 @@ def group_for(config: Record, module: str) -> Record | None:
         return targets[module]
     patterns = sorted(target for target in targets if target.startswith("re:"))
     found = [target for target in patterns if _names(target, module)]
+    own = unwrapped(module)
+    named = (target for target in targets if target.endswith(own[-1]))
+    found += [target for target in named if unwrapped(target) == own]
     classes = [target for target in targets if target.isidentifier() and target[0].isupper()]
     usual = "Embedding" if is_embedding(module) else "Linear"
     found += [usual] if usual in classes else classes
@@ -81,6 +79,17 @@ def input_format(args: Record) -> Format:
     if integer and not args.get("dynamic"):  # A static scale lets values reach the lowest code.
         format = dataclasses.replace(format, element=Integer(integer.bits))
     return dataclasses.replace(format, scale=dataclasses.replace(scale, minimum=0))
+
+
+def check_input_rule(format: Format, args: Record) -> None:
+    """Refuses inputs whose scales the tools would choose in another way: `args` has no rule."""
+    ours, theirs = format.scale, input_format(args).scale
+    if ours and theirs and (ours.rule, ours.dtype) != (theirs.rule, theirs.dtype):
+        scale = dataclasses.replace(ours, rule=theirs.rule, dtype=theirs.dtype)
+        raise ValueError(
+            f"compressed-tensors cannot record how {format} chooses the scales of its inputs, and "
+            f"would run another rule. Give the plan a={dataclasses.replace(format, scale=scale)}."
+        )
 
 
 def _nearest(format: Format, k: int | None) -> str:

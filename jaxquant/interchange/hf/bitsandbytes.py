@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from jaxquant.formats import Codebook, Format, Scale
-from jaxquant.formats.layout import Layout
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
 from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, setting
@@ -35,7 +34,7 @@ def _int8(weight: Weight, config: Mapping[str, Any]) -> Entry:
     def arrays() -> Arrays:
         return {"codes": codes.read(), "scale": peaks.read().astype(np.float32) / np.float32(127)}
 
-    return weight.entry(Format.parse("int8"), Layout.identity(codes.shape), np.float32, arrays)
+    return weight.entry(Format.parse("int8"), weight.linear_layout(codes.shape), np.float32, arrays)
 
 
 def _positive(state: Mapping[str, Any], key: str) -> int:
@@ -83,7 +82,7 @@ def _four_bits(weight: Weight, config: Mapping[str, Any]) -> Entry:
 
     format = Format(Codebook(tuple(levels)), Scale((1, block)))
     return weight.entry(
-        format, Layout.identity(shape), setting(state, "dtype", None, *FLOATS), arrays
+        format, weight.linear_layout(shape), setting(state, "dtype", None, *FLOATS), arrays
     )
 
 

@@ -19,7 +19,6 @@ from jaxquant.interchange.hf.arguments import Record, format_of, group_for, inpu
 from jaxquant.interchange.hf.floats import E8M0
 from jaxquant.interchange.hf.weights import FLOATS, Arrays, Shape, Weight, column_order, setting
 from jaxquant.interchange.tensors import scale_type_of
-from jaxquant.notices import warn
 
 _LAYOUTS = (
     *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp8")),
@@ -44,16 +43,20 @@ def check(config: Record) -> None:
                 raise ValueError(
                     f"its transform {name!r} runs with the model, which ours would not"
                 )
+
+
+def beyond_plan(config: Record) -> str | None:
+    """What the config rounds besides quantized weights and their inputs, which no plan follows."""
+    if config.get("activation"):
+        return "GPTQModel's setting 'activation' rounds inputs by recipes of its own"
     groups = setting(config, "config_groups", {}, dict)
     for name in groups:
         group = setting(groups, name, None, dict)
         weightless = group.get("input_activations") and not group.get("weights")
         if weightless or group.get("output_activations"):
             what = "the inputs of modules with no quantized weight" if weightless else "its outputs"
-            warn(
-                f"The group {name!r} rounds {what}. The checkpoint's plan leaves that out: it "
-                "rounds only the inputs of quantized weights."
-            )
+            return f"the group {name!r} rounds {what}"
+    return None
 
 
 def _inputs(weight: Weight, args: Record) -> None:
@@ -187,7 +190,8 @@ def _integers(q: QArray, integer: Integer, args: Record, packed: bool) -> Arrays
     if packed:
         parts |= {"weight_packed": _words(codes), "weight_shape": np.array(q.shape, np.int64)}
     else:
-        parts["weight"] = codes.view(np.int8)
+        spare = 8 - width
+        parts["weight"] = (bits.unpack(codes, width, k) << spare).view(np.int8) >> spare
     if q.format.offset:
         zeros = q.offset.view(np.uint8) + middle * integer.signed
         if packed and args["strategy"] in ("group", "channel"):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxquant.formats import Format, Integer, Offset, Scale
-from jaxquant.formats.layout import Layout
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
 from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, column_order, matches, setting
@@ -22,7 +21,7 @@ def weight_name(name: str) -> str | None:
     return name.removesuffix("qweight") + "weight" if name.endswith(".qweight") else None
 
 
-def _for_module(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
+def for_module(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
     """The config with the first of its `dynamic` overrides that matches."""
     for pattern in (overrides := setting(config, "dynamic", {}, dict)):
         if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
@@ -50,7 +49,7 @@ def _zero_points(words: np.ndarray, width: int, count: int, less_one: bool) -> n
 
 
 def describe_gptq(weight: Weight, config: Mapping[str, Any]) -> Entry:
-    config = _for_module(config, weight.module)
+    config = for_module(config, weight.module)
     width = setting(config, "bits", 4, 2, 3, 4, 8)
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
     less_one = setting(config, key, "gptq", "gptq", "gptq_v2") == "gptq"
@@ -96,7 +95,7 @@ def describe_gptq(weight: Weight, config: Mapping[str, Any]) -> Entry:
 
         return parts | bits.by_rows(convert, n, k)
 
-    return weight.entry(format, Layout.identity((n, k)), scales.dtype, arrays)
+    return weight.entry(format, weight.linear_layout((n, k)), scales.dtype, arrays)
 
 
 def _awq_columns(words: np.ndarray) -> np.ndarray:
@@ -106,7 +105,7 @@ def _awq_columns(words: np.ndarray) -> np.ndarray:
 
 
 def describe_awq(weight: Weight, config: Mapping[str, Any]) -> Entry:
-    config = _for_module(config, weight.module)
+    config = for_module(config, weight.module)
     setting(config, "bits", config.get("w_bit", 4), 4)
     for key in ("version", "format", "checkpoint_format"):
         setting(config, key, "gemm", "gemm")
@@ -128,4 +127,4 @@ def describe_awq(weight: Weight, config: Mapping[str, Any]) -> Entry:
         return parts | bits.by_rows(convert, n, k)
 
     format = Format(Integer(4, signed=False), scale, Offset())
-    return weight.entry(format, Layout.identity((n, k)), scales.dtype, arrays)
+    return weight.entry(format, weight.linear_layout((n, k)), scales.dtype, arrays)

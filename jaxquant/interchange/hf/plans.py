@@ -42,6 +42,11 @@ class Inputs:
     def of(self, name: str) -> tuple[Format | None, Grid | None]:
         site = self._sites.get(name, f":{name}")
         precision = self._plan.precision_at(site)
+        if precision and (precision.smooth or precision.rotate):
+            raise ValueError(
+                "the plan smooths or rotates its inputs, which a checkpoint cannot record. Drop "
+                "+smooth and +rotate."
+            )
         key = site if site in self._plan.statics else pattern_for(name)
         self.unused.discard(key)
         entry = self._plan.statics.get(key)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxquant.interchange.checkpoint import Checkpoint, Entry, blaming
 from jaxquant.interchange.hf import bitsandbytes, compressed, floats, gptq
+from jaxquant.interchange.hf.modules import is_conv1d
 from jaxquant.interchange.hf.plans import plan_of
 from jaxquant.interchange.hf.shards import Shards, read_json
 from jaxquant.interchange.hf.weights import Weight, float_dtype, setting
@@ -24,8 +25,15 @@ _METHODS: dict[str, tuple[Callable[[str], str | None], Callable[[Weight, Record]
     "fp8": (floats.fp8_name, floats.describe_fp8),
     "mxfp4": (floats.mxfp4_name, floats.describe_mxfp4),
 }
-# Older tools kept their settings beside config.json.
-OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Some tools keep their settings beside config.json.
+OWN_CONFIGS = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+# The keys of a config, or of its text_config, that hold settings. The last is MLX's.
+SETTINGS = ("quantization_config", "compression_config", "quantization")
+_REFUSED = {"mlx": "MLX", "modelopt": "NVIDIA's ModelOpt"}
 # Names that mean nothing but as parts of a quantized weight.
 _PARTS = (
     *(".qweight", ".qzeros", ".g_idx", ".SCB", ".absmax", "_scale_inv", "_proj_blocks"),
@@ -38,34 +46,82 @@ class Folder(Checkpoint):
 
     Attributes:
         config: Its config.json.
-        plan: Multiplies each weight as it is stored, and rounds its inputs as the config says.
+        partial_plan: Multiplies each weight as it is stored, and rounds its inputs as the config
+            says. It is `plan`, but leaves out whatever else the config rounds.
     """
 
     def __init__(
         self, path: Path, entries: Mapping[str, Entry], config: dict[str, Any], plan: Plan
     ) -> None:
         super().__init__(path, entries)
-        self.config, self.plan = config, plan
+        self.config, self.partial_plan = config, plan
+        self._beyond = compressed.beyond_plan(_quantization(path, config)[1])
+
+    @property
+    def plan(self) -> Plan:
+        """Computes as the config says, or raises `ValueError` if no plan can."""
+        if self._beyond:
+            raise ValueError(
+                f"No plan computes as {self._source} says: {self._beyond}. To leave that rounding "
+                "out, use the folder's partial_plan."
+            )
+        return self.partial_plan
+
+
+def settings_in(config: Record) -> Record:
+    """The settings of the quantization method that a config holds, if any."""
+    for part in (config, setting(config, "text_config", {}, dict)):
+        if isinstance(part.get("quantization"), Mapping) and part["quantization"]:
+            return {"quant_method": "mlx"}
+        for key in SETTINGS[:2]:
+            if found := setting(part, key, {}, dict):
+                if found.get("load_in_4bit") or found.get("load_in_8bit"):
+                    return {"quant_method": "bitsandbytes"} | found
+                return ({"quant_method": "modelopt"} if "quant_algo" in found else {}) | found
+    return {}
 
 
 def _quantization(folder: Path, config: Record) -> tuple[Path, Record]:
-    """The settings of the quantization method, if any, and the file that they are from."""
+    """The folder's settings, and the file that they are from."""
     with blaming("read", folder / "config.json"):
-        for part in (config, setting(config, "text_config", {}, dict)):
-            for key in ("quantization_config", "compression_config"):
-                if found := setting(part, key, {}, dict):
-                    old = found.get("load_in_4bit") or found.get("load_in_8bit")
-                    method = {"quant_method": "bitsandbytes"} if old else {}
-                    return folder / "config.json", method | found
+        settings = settings_in(config)
     for name, usual in OWN_CONFIGS.items():
-        if (folder / name).is_file():
+        if not settings and (folder / name).is_file():
             return folder / name, {"quant_method": usual} | read_json(folder / name)
-    return folder / "config.json", {}
+    return folder / "config.json", settings
+
+
+def _method(settings: Record) -> str:
+    """The method, unless its tool's model computes in a way that the weights do not show."""
+    if tool := _REFUSED.get(str(settings.get("quant_method")).lower().partition("_")[0]):
+        raise ValueError(
+            f"it was quantized by {tool}, whose layout is not supported. Use the float model, or "
+            f"one whose method is among {', '.join(_METHODS)}"
+        )
+    if settings.get("rotation"):
+        raise ValueError(
+            f"its rotation, {settings['rotation']!r}, runs with the model, which ours would not. "
+            "Use a checkpoint that was quantized without rotation"
+        )
+    method = setting(settings, "quant_method", None, *_METHODS)
+    if method == "compressed-tensors":
+        compressed.check(settings)
+    return method
+
+
+def _holds_codes(shards: Shards, name: str) -> bool:
+    kinds = ("int8", "uint8", "uint32", "float8")
+    return name in shards and shards.entry(name).dtype.name.startswith(kinds)
 
 
 def _plain(shards: Shards, name: str, source: Path, quantized: bool) -> Entry:
     _, dtype, shape = shards.entry(name)
-    codes = name.endswith(".weight") and dtype.name.startswith(("int8", "uint8", "float8"))
+    if quantized and name.endswith(("act.scales", "gelu_impl.scales")):
+        raise ValueError(
+            "AWQ divides an activation by these scales, which the float model's code would not. "
+            "Use a checkpoint of another method"
+        )
+    codes = name.endswith(".weight") and _holds_codes(shards, name)
     if name.endswith(_PARTS) or (codes and quantized):
         raise ValueError(f"it is part of a quantized weight that {source} does not describe")
     load = functools.partial(shards.read, name)
@@ -96,13 +152,14 @@ def read(folder: str | os.PathLike[str]) -> Folder:
     entries, weights, names = {}, [], list(shards.free)
     if settings:
         with blaming("read", source):
-            method = setting(settings, "quant_method", None, *_METHODS)
-            if method == "compressed-tensors":
-                compressed.check(settings)
+            method = _method(settings)
         weight_name, describe = _METHODS[method]
         for raw in names:
             if (name := weight_name(raw)) and name not in entries:
-                weights.append(Weight(shards, shards.file(raw), name, float_dtype(config)))
+                if raw.endswith(".scale") and not _holds_codes(shards, name):
+                    continue  # A norm's gain may have that name too.
+                conv1d = is_conv1d(config, name.removesuffix(".weight"))
+                weights.append(Weight(shards, shards.file(raw), name, float_dtype(config), conv1d))
                 with blaming("read", shards.file(raw), name):
                     entries[name] = describe(weights[-1], settings)
     for name in shards.free:
@@ -112,4 +169,5 @@ def read(folder: str | os.PathLike[str]) -> Folder:
             entries[name] = _plain(shards, name, source, bool(settings))
     if settings and not weights and not settings.get("kv_cache_scheme"):
         raise ValueError(f"Cannot read {folder}: {source.name} says {method}, but no tensor is so.")
-    return Folder(folder, dict(sorted(entries.items())), config, plan_of(weights))
+    with blaming("read", source):
+        return Folder(folder, dict(sorted(entries.items())), config, plan_of(weights))

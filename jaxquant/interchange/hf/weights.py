@@ -27,6 +27,7 @@ class Weight:
     Attributes:
         name: Its name in the float checkpoint.
         model_dtype: The type that the config gives to the model.
+        conv1d: Whether the float checkpoint holds it as (in, out).
         activations: The format that its inputs are rounded to, if any.
         static: Their static parameters, if any.
     """
@@ -35,6 +36,7 @@ class Weight:
     file: Path
     name: str
     model_dtype: np.dtype
+    conv1d: bool
     activations: Format | None = None
     static: Grid | None = None
     nbytes: int = 0
@@ -82,6 +84,12 @@ class Weight:
         if dtypes == FLOATS and not 0 < float(value) < np.inf:
             raise ValueError(f"{self.module + suffix!r} is {value}, which is no scale")
         return value.astype(np.float32) if dtypes == FLOATS else value
+
+    def linear_layout(self, shape: Shape) -> Layout:
+        """For codes of shape (out, in), from a tool that makes a linear layer of a `Conv1D`."""
+        if self.conv1d and len(shape) == 2:
+            return Layout.identity(shape[::-1]).transpose((1, 0))
+        return Layout.identity(shape)
 
     def entry(
         self, format: Format, layout: Layout, dtype: Any, arrays: Callable[[], Arrays]

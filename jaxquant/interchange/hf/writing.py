@@ -12,10 +12,15 @@ import numpy as np
 from jaxquant import files, progress
 from jaxquant.formats import Float, Format, Grid, QArray, tensorfile
 from jaxquant.interchange.checkpoint import as_array, as_matrix, blaming, check_arguments
-from jaxquant.interchange.hf import compressed
-from jaxquant.interchange.hf.arguments import arguments_of, group_for, input_format, is_embedding
+from jaxquant.interchange.hf import compressed, floats, modules
+from jaxquant.interchange.hf.arguments import (
+    arguments_of,
+    check_input_rule,
+    group_for,
+    input_format,
+)
 from jaxquant.interchange.hf.plans import Inputs
-from jaxquant.interchange.hf.reading import OWN_CONFIGS, Folder
+from jaxquant.interchange.hf.reading import OWN_CONFIGS, SETTINGS, Folder, settings_in
 from jaxquant.interchange.hf.shards import INDEX, SINGLE
 from jaxquant.interchange.hf.weights import Arrays
 from jaxquant.notices import warn
@@ -24,26 +29,65 @@ from jaxquant.plan import Plan, Precision
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 
 
+def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_settings(x) if key.endswith("_config") and isinstance(x, Mapping) else x
+        for key, x in config.items()
+        if not (key in SETTINGS and isinstance(x, Mapping | None))
+    }
+
+
 class _Converter:
     """Turns tensors into raw ones, and gathers the config that describes them."""
 
     def __init__(self, config: Mapping[str, Any], plan: Plan | None) -> None:
         self.config, self.inputs = config, plan and Inputs(plan)
-        self.old = config.get("quantization_config") or {}
+        self.old = settings_in(config)
         self.groups: dict[str, list[str]] = {}
         self.floats: list[str] = []
+        self.global_scales: dict[tuple[str, str], tuple[str, float]] = {}
         self.cache: dict[str, Any] | None = None
 
     def _inputs_of(self, module: str) -> tuple[Format | None, Grid | None]:
         if self.inputs:
             return self.inputs.of(f"{module}.weight")
-        args = (group_for(self.old, module) or {}).get("input_activations")
-        if args and args.get("dynamic") is not True:
+        format, static = None, False
+        if args := (group_for(self.old, module) or {}).get("input_activations"):
+            format, static = input_format(args), args.get("dynamic") is not True
+        elif self.old.get("quant_method") == "fp8" and "weight_scale_semantics" not in self.old:
+            format, static = floats.fp8_inputs(self.old)
+        if static:
             raise ValueError(
                 "the config gives it static input scales, which a plan holds. Pass plan=, or drop "
                 "the config's quantization_config."
             )
-        return input_format(args) if args else None, None
+        if beyond := compressed.beyond_plan(self.old):
+            raise ValueError(f"{beyond}, which would be lost. To leave that out, pass plan=.")
+        return format, None
+
+    def _check_loadable(self, module: str) -> None:
+        if modules.is_conv1d(self.config, module):
+            raise ValueError(
+                "its module is a Conv1D, which compressed-tensors cannot load quantized. Keep it "
+                "as floats, or store the model with jq.save."
+            )
+        if modules.is_tied(self.config, module):
+            raise ValueError(
+                "transformers cannot tie an embedding to a head if either is quantized. Keep it as "
+                "floats, or set the config's tie_word_embeddings to False and give each its own "
+                "tensor."
+            )
+
+    def _check_shared(self, module: str, parts: Arrays) -> None:
+        for part in sorted(parts.keys() & {"weight_global_scale", "input_global_scale"}):
+            key, value = (modules.fused_name(module), part), parts[part].item()
+            other, theirs = self.global_scales.setdefault(key, (module, value))
+            if theirs != value:
+                raise ValueError(
+                    f"its {part} is {value:.9g}, and that of {other!r} is {theirs:.9g}. vLLM joins "
+                    "them and takes the larger for both, which ruins the model. Prepare them "
+                    "together, with quantize_weights or gptq, so that they share one."
+                )
 
     def _quantized(self, name: str, q: QArray) -> Arrays:
         if not name.endswith(".weight") or q.ndim != 2:
@@ -52,9 +96,10 @@ class _Converter:
                 "layer or expert its own name, or dequantize it."
             )
         module, k = name.removesuffix(".weight"), q.shape[1]
+        self._check_loadable(module)
         q = as_matrix(q)
         weights, inputs, parts = arguments_of(q.format, k), None, Arrays()
-        format, static = (None, None) if is_embedding(module) else self._inputs_of(module)
+        format, static = (None, None) if modules.is_embedding(module) else self._inputs_of(module)
         if format:
             inputs = arguments_of(format, k, inputs=True) | {"dynamic": True}
             if static and any(np.size(x) != 1 for x in static.arrays().values()):
@@ -65,10 +110,22 @@ class _Converter:
                 inputs |= {"dynamic": "local"} if format.outer else whole
             elif format.outer:
                 raise ValueError(f"its inputs in {format} need a static outer scale: calibrate.")
+            if inputs["dynamic"]:
+                check_input_rule(format, inputs)
         layout = compressed.layout_name(weights, inputs)
+        if modules.is_embedding(module) and "pack" in layout:
+            # transformers fails on an embedding that has no tensor named "weight".
+            if not q.format.integer:
+                raise ValueError(
+                    f"transformers cannot load an embedding in {q.format}. Use int8 or fp8."
+                )
+            layout = "naive-quantized"
         group = {"weights": weights, "input_activations": inputs, "format": layout}
-        self.groups.setdefault(json.dumps(group), []).append(module)
+        # transformers renames GPT-NeoX's head.
+        names = [module, "lm_head"] if module == "embed_out" else [module]
+        self.groups.setdefault(json.dumps(group), []).extend(names)
         parts |= compressed.weight_tensors(q, weights, layout)
+        self._check_shared(module, parts)
         return {f"{module}.{part}": x for part, x in parts.items()}
 
     def raw(self, name: str, x: Any) -> Arrays:
@@ -93,26 +150,31 @@ class _Converter:
                 f"the plan's static scales for {min(self.inputs.unused)!r} belong to no quantized "
                 "weight. Calibrate with the weights under the names that they are written by."
             )
-        old = ("quantization_config", "compression_config")
-        config = {key: value for key, value in self.config.items() if key not in old}
+        config = _without_settings(self.config)
         if not self.groups and not self.cache:
             return config
+        quantized = [module for own in self.groups.values() for module in own]
+        every = {*quantized, *self.floats}
+        if router := next((m for m in quantized if modules.is_router(m, every)), None):
+            raise ValueError(
+                f"{router!r} is a router, which is no linear layer in transformers and cannot be "
+                "loaded quantized. Keep it as floats."
+            )
         groups: list[dict[str, Any]] = []
-        for text, modules in sorted(self.groups.items(), key=lambda item: -len(item[1])):
+        for text, own in sorted(self.groups.items(), key=lambda item: -len(item[1])):
             # Names are matched before classes, so the largest group can take all that are left.
-            named = modules if groups else [m for m in modules if is_embedding(m)]
-            groups.append({"targets": ["Linear"] * (named != modules) + named} | json.loads(text))
+            named = own if groups else [m for m in own if modules.is_embedding(m)]
+            targets = modules.targets(named, every - {*named})
+            groups.append({"targets": ["Linear"] * (named != own) + targets} | json.loads(text))
         if any("actorder" in group["weights"] for group in groups):
             warn("Recent releases of compressed-tensors refuse permuted weights, as 0.21 does.")
         layouts = {group["format"] for group in groups} or {"dense"}
-        # A head that is tied to the embedding has no tensor, but is a Linear all the same.
-        head = [] if any("lm_head" in modules for modules in self.groups.values()) else ["lm_head"]
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-            "ignore": sorted({*self.floats, *head}),
+            "ignore": modules.ignore(self.floats, quantized, self.old.get("ignore") or ()),
             "kv_cache_scheme": self.cache,
         }
         return config
@@ -177,6 +239,7 @@ def write(
 
     Raises:
         ValueError: If the format cannot hold a tensor. It names the nearest that it can hold.
+            Also if transformers or vLLM would not load the folder with these values.
     """
     check_arguments(folder, tensors, config, "config", max_shard_bytes)
     json.dumps(dict(config))  # Fails before the long part.

@@ -35,7 +35,7 @@ def check_values(folder, case):
     entry = checkpoint.entries[name]
     assert (entry.shape, entry.dtype, entry.format) == (expected.shape, q.dtype, q.format)
     assert q.nbytes <= 1.1 * entry.nbytes
-    if case == "bnb-int8":  # It rounds twice, and we do, in another order.
+    if case == "bnb-int8" or "divided" in case:  # Each side rounds at most twice, in its own order.
         assert_allclose(values, expected, rtol=4 * 2.0**-24, atol=0)
     elif case == "ct-nvfp4-inputs":  # The tool decodes to bfloat16, even for a float32 model.
         assert_array_equal(values.astype(jax.numpy.bfloat16).astype(np.float32), expected)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -115,7 +116,7 @@ def test_mixed_formats_shards_and_cache_scales(tmp_path):
     specs = [str(checkpoint.plan.precision_at(f"mlp:{name}.weight")) for name in "ab"]
     assert specs == ["w=stored", "w=stored,a=fp8"]
     settings = checkpoint.config["quantization_config"]
-    assert settings["ignore"] == ["lm_head", "router"] and settings["kv_cache_scheme"]
+    assert {*settings["ignore"]} >= {"lm_head", "router"} and settings["kv_cache_scheme"]
 
 
 def test_calibrated_scales_are_written(tmp_path):
@@ -171,6 +172,10 @@ def test_a_refused_write_changes_nothing(tmp_path, name, format, message):
         ("ct-fp8-static", {}, {"proj.input_scale": None}, "'proj.input_scale', which is missing"),
         ("ct-fp8-static", {}, {"proj.weight_scale": None}, "'proj.weight'.*does not describe"),
         ("fp8", {"weight_block_size": [128, 128]}, {}, "'proj.weight_scale_inv' of shape"),
+        ("gptq-4", {"rotation": "hadamard"}, {}, "its rotation, 'hadamard', runs with the model"),
+        ("awq", {}, {"mlp.act.scales": W[0]}, "'mlp.act.scales'.*AWQ divides"),
+        ("awq", {"quant_method": "modelopt"}, {}, "by NVIDIA's ModelOpt"),
+        ("fp8-divided", {"format": "float8_e4m3fnuz"}, {}, "format is 'float8_e4m3fnuz'"),
         ("bnb-fp4", {"bnb_4bit_quant_type": "nf4"}, {}, "bnb_4bit_quant_type is 'nf4'"),
         ("bnb-int8", {}, {"proj.weight_format": np.array(2, "u1")}, "tiled for a GPU"),
     ],
@@ -182,11 +187,63 @@ def test_a_config_that_disagrees_with_its_tensors(tmp_path, case, settings, tens
 
 
 @pytest.mark.parametrize("side", ["input", "output"])
-def test_rounding_that_the_plan_leaves_out_is_announced(tmp_path, side):
+def test_rounding_that_the_plan_cannot_follow_is_refused(tmp_path, side):
     groups = hf.read(FIXTURES / "ct-w4").config["quantization_config"]["config_groups"]
     groups["attention"] = {"targets": ["LlamaAttention"], f"{side}_activations": {"num_bits": 8}}
-    with pytest.warns(UserWarning, match=f"'attention' rounds .* {side}s"):
-        hf.read(edited("ct-w4", tmp_path, {"config_groups": groups}))
+    folder = hf.read(edited("ct-w4", tmp_path, {"config_groups": groups}))
+    with pytest.raises(ValueError, match=f"'attention' rounds .* {side}s.*partial_plan"):
+        _ = folder.plan
+    for tensors in (folder, dict(folder)):
+        with pytest.raises(ValueError, match="'attention' rounds"):
+            hf.write(tmp_path / "out", tensors, folder.config)
+    assert folder.partial_plan == hf.read(FIXTURES / "ct-w4").plan
+
+
+@pytest.mark.parametrize(
+    ("file", "tool"), [("config.json", "MLX"), ("hf_quant_config.json", "NVIDIA's ModelOpt")]
+)
+def test_layouts_of_other_tools_are_refused_by_name(tmp_path, file, tool):
+    hf.write(tmp_path, {"proj.weight": W.view("u4"), "proj.scales": W[:, :1]}, {})
+    (tmp_path / file).write_text('{"quantization": {"group_size": 64, "bits": 4}}')
+    with pytest.raises(ValueError, match=f"{file}: it was quantized by {tool}"):
+        hf.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "case", ["gptq-4-sym-ordered", "awq", "bnb-fp4", "bnb-int8", "fp8-divided"]
+)
+def test_a_conv1d_is_read_as_in_by_out(tmp_path, case):
+    config = hf.read(FIXTURES / case).config | {"model_type": "gpt2"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {f"h.0.attn.c_{name}": x for name, x in raw(FIXTURES / case).items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    folder, name = hf.read(tmp_path), "h.0.attn.c_proj.weight"
+    assert folder.entries[name].shape == (64, 32)
+    assert_array_equal(folder[name], np.asarray(hf.read(FIXTURES / case)["proj.weight"]).T)
+
+
+@pytest.mark.parametrize("suffix", ["scale", "qscale_weight"])
+def test_fp8_scales_under_other_names(tmp_path, suffix):
+    scales = raw(FIXTURES / "fp8")["proj.weight_scale_inv"]
+    tensors = {"proj.weight_scale_inv": None, f"proj.{suffix}": scales}
+    check_values(edited("fp8", tmp_path, {}, tensors), "fp8")
+    assert same_bits(hf.read(edited("fp8", tmp_path, {}, {"norm.scale": W}))["norm.scale"], W)
+
+
+def test_fp8_experts_round_their_inputs_by_the_largest_static_scale(tmp_path):
+    codes, x = W.reshape(2, 16, 64).astype(jnp.float8_e4m3fn), 100 * normal(2, 3, 64, seed=1)
+    scales, inputs = np.float32([1, 2, 4, 8]).reshape(2, 2, 1), np.float32([0.125, 0.25])
+    tensors = {"up": codes, "up_scale_inv": scales, "up_activation_scale": inputs}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    folder, w = hf.read(tmp_path), codes.astype("f8") * scales.repeat(8, 1)
+    assert_array_equal(folder["up"], w)
+    assert_array_equal(folder["up_activation_scale"], inputs)
+    product = jq.with_precision(folder.plan)(lambda p, x: x @ p["up"].swapaxes(1, 2))
+    rounded = (4 * x).clip(-448, 448).astype(jnp.float8_e4m3fn).astype("f8") / 4
+    bound = 72 * 2.0**-24 * np.abs(rounded) @ np.abs(w).swapaxes(1, 2)
+    assert (np.abs(product(folder, x) - rounded @ w.swapaxes(1, 2)) <= bound).all()
 
 
 def test_settings_as_other_releases_keep_them(tmp_path):

@@ -37,12 +37,14 @@ def decoded_by_llama_cpp(path):
     return {tensor.name: np.array(tensor.data) for tensor in tensors}
 
 
-def test_it_decodes_every_type_that_we_write_from_a_split_file(model, tmp_path):
+@pytest.mark.parametrize("alignment", [32, 64])
+def test_it_decodes_every_type_that_we_write_from_a_split_file(alignment, model, tmp_path):
     tensors = dict(model[0])
     matrices = [name for name, x in tensors.items() if name.startswith("blk") and x.ndim == 2]
     for name, kind in zip(matrices[: len(TYPES)], TYPES.values(), strict=True):
         tensors[name] = jq.quantize(tensors[name], kind.format)
-    write(tmp_path / "ours.gguf", tensors, model[1], max_shard_bytes=1e6)
+    metadata = model[1] | {"general.alignment": alignment}
+    write(tmp_path / "ours.gguf", tensors, metadata, max_shard_bytes=1e5)
     first, _, *_ = sorted(tmp_path.iterdir())
     theirs = decoded_by_llama_cpp(first)
     assert theirs.keys() == tensors.keys()
@@ -61,6 +63,13 @@ def test_we_read_what_it_quantizes_and_round_about_as_well(kind, model, tmp_path
     errors = [np.linalg.norm(np.asarray(q) - w) for q in (jq.quantize(w, theirs.format), theirs)]
     print(f"{kind}: our error over llama.cpp's is {errors[0] / errors[1]:.3f}")
     assert errors[0] < 1.1 * errors[1]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_it_runs_a_model_of_16_bit_norms_and_an_empty_list(dtype, model, tmp_path):
+    tensors = {name: x.astype(dtype) for name, x in model[0].items()}
+    write(path := tmp_path / "half.gguf", tensors, model[1] | {"general.tags": []})
+    llama_cpp("bench", "--model", path, "-p", 4, "-n", 1, "-r", 1, "--threads", 1)
 
 
 def test_we_read_what_it_splits(model, tmp_path):

@@ -129,7 +129,7 @@ def loaded(folder, torch):
         ["w=uint3/32", "w=s4/16:zp", "w=uint8/tensor"],
         ["int8", "w=uint8,a=uint8", "w=q4_0"],
         ["fp8", "w=fp8/32x32,a=fp8/32", "fp8/tensor"],
-        ["w=mxfp4", "mxfp8", "w=nvfp4"],
+        ["w=mxfp4", "w=mxfp8,a=mxfp8:rceil", "w=nvfp4"],
     ],
 )
 def test_transformers_loads_what_we_write(specs, llama, torch, tmp_path):

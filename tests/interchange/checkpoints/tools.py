@@ -191,6 +191,38 @@ def fp8(folder, n, k):
     save(folder, state, "bfloat16", config.to_dict(), weight=weight)
 
 
+def divided_fp8(folder, n, k, **settings):
+    """GPTQModel's fp8. It decodes in float32 here, as a float32 model does."""
+    import torch
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+    from gptqmodel.quantization.config import FP8Config
+
+    config = FP8Config(**settings)
+    module = TorchFP8Linear(8, -1, True, False, k, n, **config.quant_linear_init_kwargs())
+    module.pack_original(layer(n, k, "float32").proj, None, None)
+    state = {f"proj.{name}": x for name, x in module.state_dict().items()}
+    record = {key: value for key, value in config.to_dict().items() if key != "meta"}
+    save(folder, state, "float32", record, weight=module.dequantize_weight(dtype=torch.float32).T)
+
+
+def fp4_in_fp8(folder, n, k):
+    """DeepSeek-V4's experts, with its name for the scales. transformers decodes random codes."""
+    import types
+
+    import torch
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    torch.manual_seed(0)
+    config = FineGrainedFP8Config(scale_fmt="ue8m0")
+    codes = torch.randint(-128, 128, (n, k // 2), dtype=torch.int8)
+    scales = torch.randint(118, 126, (n, k // 32), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    decoder = Fp8Dequantize(types.SimpleNamespace(quantization_config=config))
+    weight = decoder._dequantize_one(codes, scales, torch.bfloat16)
+    state = {"proj.weight": codes, "proj.scale": scales}
+    save(folder, state, "bfloat16", config.to_dict(), weight=weight)
+
+
 def experts(folder, n, k):
     """transformers needs a GPU to quantize these, so it decodes random codes."""
     import torch
@@ -241,6 +273,11 @@ CASES = {
     "bnb-fp4": functools.partial(four_bits, kind="fp4", nested=False, storage="bfloat16"),
     "bnb-int8": eight_bits,
     "fp8": fp8,
+    "fp8-divided": divided_fp8,
+    "fp8-divided-e5m2-block": functools.partial(
+        divided_fp8, format="float8_e5m2", weight_scale_method="block", weight_block_size=[16, 32]
+    ),
+    "fp8-fp4": fp4_in_fp8,
     "mxfp4": experts,
 }
 

@@ -1,0 +1,133 @@
+"""What a tensor's name and the config say about its module in transformers and vLLM.
+
+A file records no classes, and a module's name there need not be its tensor's: loaders add, drop and
+reorder wrappers, so `language_model.model.layers.0` runs as `model.language_model.layers.0`. A
+config must name modules as they run, so its patterns leave the wrappers open.
+
+    >>> pattern = pattern_for(["language_model.model.layers.0.up"])
+    >>> bool(re.match(pattern.removeprefix("re:"), "model.language_model.layers.0.up"))
+    True
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_WRAPPER = r"\w*model|transformer"
+_WRAPPERS = rf"(?:(?:{_WRAPPER})\.)*"
+# The model types whose layers are `Conv1D`s, which hold a weight as (in, out).
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "btlm", "jais")
+_HEAD = re.compile(
+    r"(^|\.)(\w*lm_head|embed_out|proj_out|output_projection|(predictions|lm_head)\.decoder)$"
+)
+# Siblings that vLLM joins into one matrix.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+
+
+def sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A config, and those of its towers, such as `text_config`."""
+    return [config, *(part for part in config.values() if isinstance(part, Mapping))]
+
+
+def is_embedding(module: str) -> bool:
+    last = module.rpartition(".")[2]
+    usual = last in ("wte", "wpe", "shared") or last.endswith(("_emb", "relative_attention_bias"))
+    return usual or ("embed" in last and "proj" not in last and last != "embed_out")
+
+
+def is_conv1d(config: Mapping[str, Any], module: str) -> bool:
+    layer = module.rpartition(".")[2] in ("c_attn", "q_attn", "c_fc", "c_proj")
+    return layer and any(part.get("model_type") in _CONV1D_MODELS for part in sections(config))
+
+
+def is_tied(config: Mapping[str, Any], module: str) -> bool:
+    """Whether it is a token embedding or a head that transformers may tie to the other."""
+    last = module.rpartition(".")[2]
+    tokens = is_embedding(module) and not re.search("pos|wpe|type|bias|patch", last)
+    parts = (config, config.get("text_config") or {})
+    stated = [part["tie_word_embeddings"] for part in parts if "tie_word_embeddings" in part]
+    # Configs leave out what is the default of their class, and many classes tie.
+    tied = any(stated) if stated else "model_type" in config
+    return tied and (tokens or bool(_HEAD.search(module)))
+
+
+def is_router(module: str, modules: Iterable[str]) -> bool:
+    parent, _, last = module.rpartition(".")
+    return last in ("gate", "router") and any(m.startswith(f"{parent}.experts.") for m in modules)
+
+
+def fused_name(module: str) -> str:
+    """A name that the modules which vLLM joins have in common."""
+    parent, _, last = module.rpartition(".")
+    group = next((group for group in _FUSED if last in group), (last,))
+    # In cross-attention the queries have another input, and stay apart.
+    apart = last == group[0] and re.search("cross_?att|encoder_attn", parent)
+    return module if apart else f"{parent}.{'+'.join(group)}"
+
+
+def unwrapped(module: str) -> tuple[str, ...]:
+    """The parts of a name that loaders leave as they are."""
+    *parents, last = module.split(".")
+    return (*(part for part in parents if not re.fullmatch(_WRAPPER, part)), last)
+
+
+def pattern_for(modules: Iterable[str], end: str = "$") -> str:
+    """Matches these modules under any wrappers. Those come before the first layer's number."""
+
+    def spelled(parts: tuple[str, ...]) -> str:
+        first = next((i for i, part in enumerate(parts) if part.isdecimal()), len(parts))
+        dots = (r"\." + _WRAPPERS * (i + 1 < first) for i in range(len(parts) - 1))
+        return "".join(re.escape(part) + dot for part, dot in zip(parts, [*dots, ""], strict=True))
+
+    # transformers gives routed experts the group that has the word "experts" in a pattern.
+    names = "|".join(sorted({spelled(unwrapped(m)) for m in modules}))
+    return f"re:{_WRAPPERS}(?:{names.replace('_experts', '_expert[s]')}){end}"
+
+
+def targets(modules: Collection[str], others: Iterable[str]) -> list[str]:
+    """Targets that match `modules`, and none of `others`."""
+    taken = set(map(unwrapped, others))
+    distinct = [module for module in modules if unwrapped(module) not in taken]
+    return [*modules, pattern_for(distinct)] if distinct else list(modules)
+
+
+def ignore(
+    floats: Collection[str], quantized: Collection[str], earlier: Iterable[str]
+) -> list[str]:
+    """What keeps the target "Linear" from every module that is not quantized.
+
+    Args:
+        floats: The modules that have a float matrix.
+        quantized: Those that have a quantized one.
+        earlier: The source's entries. They are kept unless they match a quantized module.
+    """
+    names = set(map(unwrapped, quantized))
+    branches = {name[:depth] for name in names for depth in range(1, len(name) + 1)}
+    # A whole branch of floats, such as a vision tower, is named by its root, whatever lies below.
+    roots = {
+        next((name[:n] for n in range(1, len(name) + 1) if name[:n] not in branches), ())
+        for name in map(unwrapped, floats)
+    }
+    patterns = [pattern_for((".".join(r) for r in roots if r), r"(?:\.|$)")] if any(roots) else []
+    # A tied head has no tensor, and each architecture has its own name for it. But no head lies in
+    # a numbered layer.
+    outside = {re.escape(name[-1]) for name in names if not any(map(str.isdecimal, name[:-1]))}
+    unless = rf"(?!(?:.*\.)?(?:{'|'.join(sorted(outside))})$)" if outside else ""
+    patterns.append(rf"re:(?!(?:.*\.)?\d+\.){unless}.+")
+    wrappers = ("", "model.", "model.language_model.")
+    spellings = {*quantized, *(w + ".".join(name) for name in names for w in wrappers)}
+
+    def is_harmless(entry: str) -> bool:
+        if entry.startswith("re:"):
+            return not any(re.match(entry[3:], name) for name in spellings)
+        return unwrapped(entry) not in names and entry not in ("Linear", "Embedding")
+
+    kept = filter(is_harmless, ["lm_head", *map(str, earlier)])
+    return sorted({*floats, *kept, *patterns})
