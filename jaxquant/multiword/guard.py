@@ -102,12 +102,6 @@ def _dropped(recipe: Recipe, count: jax.Array, complex_: bool) -> jax.Array:
     return jnp.sqrt(count) * (math.sqrt(per_term) * (1.9 if complex_ else 1))
 
 
-def size_of(parts: Parts, unit: Scale) -> jax.Array:
-    """An entry's modulus in its row's units, as float32."""
-    sizes = [jnp.abs(unit.apply(words[0])).astype(jnp.float32) for words in parts]
-    return sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
-
-
 def present(word: jax.Array, direct: bool) -> jax.Array:
     """Whether a float is not zero."""
     if direct:
@@ -117,6 +111,19 @@ def present(word: jax.Array, direct: bool) -> jax.Array:
     return (word != 0) | ((magnitude_bits(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
 
 
+def _occupied(parts: Parts, recipe: Recipe) -> jax.Array:
+    return functools.reduce(operator.or_, (present(words[0], recipe.direct) for words in parts))
+
+
+def size_of(parts: Parts, unit: Scale, recipe: Recipe) -> jax.Array:
+    """An entry's modulus in its row's units, as float32. A sharp one is 0 only if the entry is."""
+    sizes = [jnp.abs(unit.apply(words[0])).astype(jnp.float32) for words in parts]
+    size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
+    if not recipe.sharp:
+        return size
+    return jnp.maximum(size, _occupied(parts, recipe).astype(jnp.float32) * _FLOOR)
+
+
 def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:
     """An entry's `size_of`, and as int32 whether it is not zero and whether rounding moves it."""
 
@@ -124,11 +131,8 @@ def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, 
         y = unit.apply(flush(word)) * 2.0**recipe.code.bits
         return present(word, recipe.direct) & ((y == 0) | (y != nearest(y)))
 
-    occupied = functools.reduce(operator.or_, (present(words[0], recipe.direct) for words in parts))
     lossy = functools.reduce(operator.or_, (rounded(word) for words in parts for word in words))
-    size = size_of(parts, unit)
-    if recipe.sharp:
-        size = jnp.maximum(size, occupied.astype(jnp.float32) * _FLOOR)
+    size, occupied = size_of(parts, unit, recipe), _occupied(parts, recipe)
     return size, occupied.astype(jnp.int32), lossy.astype(jnp.int32)
 
 

@@ -83,7 +83,7 @@ def _survey_terms(x: jax.Array, unit: Scale, recipe: Recipe) -> Any:
 
 
 def _magnitude(x: jax.Array, unit: Scale, step: jax.Array, recipe: Recipe) -> jax.Array:
-    return guard.magnitudes(guard.size_of([(x,)], unit), step, recipe)
+    return guard.magnitudes(guard.size_of([(x,)], unit, recipe), step, recipe)
 
 
 def _limbs(x: jax.Array, scale: Scale, recipe: Recipe) -> list[jax.Array]:
