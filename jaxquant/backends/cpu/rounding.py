@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant.backends.base import Declined, Floats
 from jaxquant.backends.cpu.floats import MAGIC
@@ -120,7 +121,8 @@ def round_entry(extremes: jax.Array, given: Grid, x: jax.Array, format: Format) 
     if limit and not given.arrays():
         dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
         peak = jnp.abs(extremes).max()
-        return to_codes(x, peak, limit, dtype), Grid(join(step_of(peak, limit)))
+        code = lax.bitcast_convert_type(to_codes(x, peak, limit, dtype), format.element.dtype)
+        return code, Grid(join(step_of(peak, limit)))
     grid = jax.tree.map(lambda value: value.reshape(1, 1), given)
     grid = grid if given.scale is not None else codec.fit(extremes.reshape(1, 2), format, grid)
     return codec.encode(x.reshape(1, 1), format, grid), grid
