@@ -106,6 +106,8 @@ def multiply(isa: Isa, shape: tuple[int, ...], x: Rows, w: Quantized, dtype: np.
     signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
     levels = _levels(packing.unpack(w.codes, format.bits, k, signed), w.params, format)
     step = codec.steps(format, w.params, (batch, n, k))
+    if not x.rounding:  # Floats times bare levels could leave float32's range.
+        levels, step = levels * step.fine * step.coarse, jax.tree.map(jnp.ones_like, step)
     values: dict[str, Any] = {
         name: jnp.broadcast_to(part, (batch, n, 1)).T for name, part in step._asdict().items()
     }

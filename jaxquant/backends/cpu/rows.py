@@ -10,8 +10,11 @@ from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, Pointer, Value,
 from jaxquant.backends.cpu.isa import sums_of_four
 from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
 from jaxquant.backends.cpu.rounding import round_rows
+from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import fold, joined
 from jaxquant.backends.cpu.views import load
+from jaxquant.formats.floats import invert
+from jaxquant.formats.rounding import split_step
 
 
 def _byte_order(form: Form, lanes: int) -> list[int]:
@@ -97,6 +100,23 @@ def _floats(f: Function, form: Form, codes: Pointer | None, i: Value, to: Pointe
             (to + LEVELS + 4 * (starts[0] + v * lanes)).store(vector)
 
 
+def _to_middle_range(f: Function, row: Pointer) -> Value:
+    """Divides very large or small floats, in place, by a power of two, and returns that.
+
+    A weight with one scale to a row is multiplied as bare levels. Without this, their sums with
+    the floats could overflow or underflow where the scaled result does not.
+    """
+    peak = f.variable(f.constant(0, I32, f.lanes))
+    for term in f.loop(f.size("k"), f.lanes):
+        peak.set(peak.get().max((row + 4 * term).load(I32, f.lanes) & 0x7FFFFFFF))
+    power = traced(split_step, peak.get().reduce("smax").view(F32)).coarse
+    with f.when(power.differs(1), rarely=True):
+        inverse = traced(invert, power)
+        for term in f.loop(f.size("k"), f.lanes):
+            (row + 4 * term).store((row + 4 * term).load(F32, f.lanes) * inverse)
+    return power
+
+
 @routine
 def _rows_of(f: Function, x: Matrix) -> None:
     f.buffer("found").store(x.rows(f, f.size("entry"), f.size("row"), f.size("count")))
@@ -122,6 +142,9 @@ def arrange(f: Function, form: Form) -> None:
         for own, term in (layout.ROW_FINE, FINE), (layout.ROW_COARSE, COARSE):
             found = x and (f.buffer("x.terms") + (term + real.itemsize * i)).load(real)
             (to + own).store(f.constant(1, real) if found is None else found)
+        if not x and not form.w.block:
+            power = _to_middle_range(f, f.buffer("x.floats") + 4 * i * f.size("padded"))
+            (to + layout.ROW_COARSE).store(power)
         if form.sums_weights:
             (to + layout.ROW_ZERO).store((f.buffer("x.terms") + (ZERO + 4 * i)).load(I32))
         row: Any = codes and codes.get() + i * f.size("x.row_bytes")

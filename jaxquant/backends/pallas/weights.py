@@ -17,6 +17,8 @@ from jaxquant.backends.int8_form import block_length, is_plain_int8
 from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.backends.xla import fused
 from jaxquant.backends.xla.matrix_unit import (
+    by_exponent,
+    confined,
     decoded,
     exact_in_bfloat16,
     finish,
@@ -55,9 +57,14 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
     c, sides = sides_of(c, operands, kernels)
     inner, other = kernels.inner(c), sides[1 - side]
     (w, step), x = row_step(sides[side].rounded()), decoded(other)
+    # The kernel multiplies by bare levels, whatever scales they have.
+    if not (levels := x.step is not None):
+        x, step = confined(c, 1 - side, x.values), step and by_exponent(step)
+    elif not step:
+        x = x._replace(step=by_exponent(x.step))
     format, element, own = w.format, w.format.element, other.x.format
     rows = x.values.transpose(c.order(1 - side)).reshape(inner.shape(1 - side))
-    if own and is_plain_int8(own) and x.step and own.element == Integer(own.bits, narrow=True):
+    if own and is_plain_int8(own) and levels and own.element == Integer(own.bits, narrow=True):
         rows = rows if block_length(own, c.k, "floats") else rows.astype(jnp.int8)
     if rows.dtype != jnp.int8 and (
         c.operand_dtype == jnp.bfloat16 or (own and exact_in_bfloat16(own, c.k))

@@ -29,6 +29,7 @@ from jaxquant.backends.xla.routes import MAX_SHIFTED_TERMS
 from jaxquant.backends.xla.rows import rescaled
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, packing, scales
+from jaxquant.formats.floats import exponent_of, invert, power_of_two
 from jaxquant.formats.rounding import Step
 
 _BFLOAT16_BITS = 8
@@ -37,6 +38,8 @@ _SCALE_BITS = {"e8m0": 0, "e5m2": 3, "e4m3": 4}
 _E2M1 = Float(2, 1)
 # From this many rows on both sides, a product no longer waits on memory.
 _LONG_SIDE = 256
+# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
+_SAFE = 90
 Formats = Sequence[Format | None]
 
 
@@ -118,6 +121,40 @@ def decoded(side: Side, dtype: DTypeLike = jnp.float32) -> Decoded:
         values = codec.decode(x.codes, format, x.grid, side.c.k)
     own = functools.partial(side.c.from_matrix, side=side.side)
     return Decoded(own(values), jax.tree.map(own, step))
+
+
+def by_exponent(step: Step) -> Step:
+    """The same step, with all of its exponent in `coarse` as far as that stays normal."""
+    exponent = exponent_of(jnp.abs(step.fine)) + exponent_of(step.coarse)
+    most = jnp.finfo(step.fine.dtype).maxexp - 2
+    coarse = power_of_two(jnp.clip(exponent, -most, most), step.fine.dtype)
+    return Step(step.fine * (step.coarse * invert(coarse)), coarse)
+
+
+def confined(c: Contraction, side: int, values: jax.Array) -> Decoded:
+    """Takes a power of two out of each row that could not be summed with bare levels."""
+    if values.dtype in (jnp.float16, jnp.float64):
+        return Decoded(values)
+    peak = jnp.abs(values).max(c.contracted(side), keepdims=True).astype(jnp.float32)
+    exponent = exponent_of(jnp.abs(peak))
+    power = power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
+    return Decoded(values * invert(power).astype(values.dtype), Step(jnp.ones_like(power), power))
+
+
+def _in_range(
+    c: Contraction, side: int, x: Decoded, other: Step | None
+) -> tuple[Decoded, Step | None]:
+    """`x`, and the other side's step, so that sums leave float32's range only if results do.
+
+    Levels by levels are small, and values by values are the result's own terms. Only levels by
+    values need care.
+    """
+    if other and not x.step:
+        return confined(c, side, x.values), by_exponent(other)
+    if x.step and not other:
+        fine, power = by_exponent(x.step)
+        x = Decoded(x.values * power, Step(fine, jnp.ones_like(fine)))
+    return x, other
 
 
 def finish(c: Contraction, total: jax.Array, steps: Sequence[Step | None]) -> jax.Array:
@@ -230,9 +267,10 @@ def multiply(products: Products, c: Contraction, *operands: Operand) -> jax.Arra
     dtype = np.dtype(np.int32) if sums_exactly(c, formats, target) else _operand_type(c, formats)
     if (side := streamed_side(c, formats, target)) is not None:
         (weight, step), other = row_step(sides[side].rounded()), decoded(sides[1 - side], dtype)
+        step = jax.tree.map(functools.partial(c.from_matrix, side=side), step)
+        other, step = _in_range(c, 1 - side, other, step)
         total = fused.product(c, weight, side, other.values, dtype, target)
-        pair = jax.tree.map(functools.partial(c.from_matrix, side=side), step), other.step
-        return finish(c, total, pair[::-1] if side else pair)
+        return finish(c, total, (other.step, step) if side else (step, other.step))
     if _scaled_natively(c, formats, target):
         return _scaled_dot(c, sides)
     wide = [bool(f and f.bits > 8 and not exact_in_bfloat16(f, c.k)) for f in formats]
@@ -243,6 +281,10 @@ def multiply(products: Products, c: Contraction, *operands: Operand) -> jax.Arra
         Decoded(x.values()) if whole and not (f and f.outer) else decoded(x, dtype)
         for x, f in zip(sides, formats, strict=True)
     ]
+    # Floats are changed rather than a weight's codes, whose conversion XLA would no longer fuse.
+    side = formats.index(None) if None in formats else int(both[1].step is not None)
+    both[side], step = _in_range(c, side, both[side], both[1 - side].step)
+    both[1 - side] = both[1 - side]._replace(step=step)
     steps, total_type = [x.step for x in both], jnp.promote_types(dtype, jnp.float32)
     if dtype == jnp.bfloat16 and any(wide):
         return finish(c, _two_terms(c, [x.values.astype(total_type) for x in both], wide), steps)

@@ -179,11 +179,12 @@ def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = T
 
     fine, coarse = map(matrix, x.step)
     bias = None if x.bias is None else matrix(x.bias)
-    row = None
-    if ranged:
-        row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
-        row = row.max(-1, keepdims=True)
-        coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
+    row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
+    row = row.max(-1, keepdims=True)
+    if not ranged:  # Against floats of any size, only scales that might be subnormal are raised.
+        size = jnp.abs(fine * coarse) + (0 if bias is None else jnp.abs(bias))
+        row = jnp.where(size.max(-1, keepdims=True) < 2.0**-80, row, 1)
+    coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
     scale = (fine * coarse).astype(jnp.float32)
     offset = None if bias is None else bias.astype(jnp.float32)
     if x.zero is not None:
@@ -207,9 +208,8 @@ def _finish(
     if lhs.offset is not None:
         sums = rhs.block_sums(length)
         total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
-    if lhs.coarse is not None and rhs.coarse is not None:
-        total *= c.spread(lhs.coarse, 0) * c.spread(rhs.coarse, 1)
-    return total.astype(c.dtype)
+    powers = (c.spread(x.coarse, side) for side, x in enumerate((lhs, rhs)) if x.coarse is not None)
+    return (total * math.prod(powers)).astype(c.dtype)
 
 
 def _padded(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> Contraction:
