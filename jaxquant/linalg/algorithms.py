@@ -18,6 +18,27 @@ def _unless_singular(factors: jax.Array, pivots: jax.Array, sources: jax.Array) 
     return jnp.where((pivots > noise * sources).all(), factors, jnp.full_like(factors, jnp.nan))
 
 
+def _lift(sizes: jax.Array) -> jax.Array:
+    """A power of four for each column that is near underflow, by its size, and 1 for the rest.
+
+    XLA flushes subnormal terms, which in such a column are not negligible. Scaling a column
+    changes no pivot and no rounding.
+    """
+    info = jnp.finfo(sizes.dtype)
+    small = sizes < float(info.tiny) / float(info.eps) ** 2
+    return jnp.where(small, 2.0 ** (info.maxexp // 2), jnp.ones_like(sizes))
+
+
+def _lifted(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` with each column's `_lift`, and what undoes that."""
+    lift = _lift(jnp.abs(x).max(0, keepdims=True))
+    return x * lift.astype(x.dtype), (1 / lift).astype(x.dtype)
+
+
+def _upper_times(x: jax.Array, factors: jax.Array) -> jax.Array:
+    return jnp.where(jnp.tri(*x.shape, -1, bool), x, x * factors)
+
+
 def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
     def step(j: Any, x: jax.Array) -> jax.Array:
         start, end = j * blocks.size, (j + 1) * blocks.size
@@ -27,9 +48,10 @@ def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
         x = _put(x, _put(adjoint(right), corner, start, 0), start, 1)
         return blocks.subtract(x, adjoint(right), right, (end, end), lower=True)
 
-    n = len(a)
+    n, lift = len(a), jnp.sqrt(_lift(jnp.diagonal(a).real))[:, None].astype(a.dtype)
+    a = a * lift * lift.T
     x = lax.fori_loop(0, blocks.steps(n), step, blocks.padded(a, identity=True))[:n, :n]
-    return [_unless_singular(x, jnp.diagonal(x).real ** 2, jnp.diagonal(a).real)]
+    return [_unless_singular(x, jnp.diagonal(x).real ** 2, jnp.diagonal(a).real) * (1 / lift)]
 
 
 def lu(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
@@ -45,12 +67,13 @@ def lu(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
         x = blocks.subtract(x, from_on(end, 0, panel), right, (end, end))
         return x, _put(pivots, swaps + offset, start, 0)
 
+    a, undo = _lifted(a)
     (m, n), k, x = a.shape, min(a.shape), blocks.padded(a)
     pivots = lax.full_like(a, 0, jnp.int32, (min(x.shape),))
     x, pivots = lax.fori_loop(0, blocks.steps(k), step, (x, pivots))
     sizes = jnp.abs(x[:k, :k])
     x = _unless_singular(x[:m, :n], jnp.diagonal(sizes), (jnp.tril(sizes, -1) * sizes.T).sum(1))
-    return [x, pivots[:k], lax.linalg.lu_pivots_to_permutation(pivots[:k], m)]
+    return [_upper_times(x, undo), pivots[:k], lax.linalg.lu_pivots_to_permutation(pivots[:k], m)]
 
 
 def triangular_solve(
@@ -68,7 +91,7 @@ def triangular_solve(
     a, b = a.conj() if conjugate_a else a, b if left_side else b.T
     a, lower = (a.T, not lower) if transpose_a == left_side else (a, lower)
     a, b = (a, b) if lower else (a[::-1, ::-1], b[::-1])
-    triangle = blocks.padded(a, identity=True)
+    triangle, (b, undo) = blocks.padded(a, identity=True), _lifted(b)
 
     def step(j: Any, x: jax.Array) -> jax.Array:
         start, end = j * blocks.size, (j + 1) * blocks.size
@@ -78,7 +101,7 @@ def triangular_solve(
         return blocks.subtract(_put(x, part, start, 0), from_on(end, 0, panel), part, (end, 0))
 
     x = lax.fori_loop(0, blocks.steps(len(a)), step, blocks.padded(b))[: len(b), : b.shape[1]]
-    x = x if lower else x[::-1]
+    x = (x if lower else x[::-1]) * undo
     return [x if left_side else x.T]
 
 
@@ -94,9 +117,10 @@ def geqrf(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
         x = blocks.reflect(x, panel, new, (start, start + blocks.size), inverse=True)
         return _put(x, panel, start, 1), _put(taus, new, start, 0)
 
+    a, undo = _lifted(a)
     (m, n), k, x = a.shape, min(a.shape), blocks.padded(a)
     x, taus = lax.fori_loop(0, blocks.steps(k), step, (x, jnp.zeros_like(jnp.diagonal(x))))
-    return [x[:m, :n], taus[:k]]
+    return [_upper_times(x[:m, :n], undo), taus[:k]]
 
 
 def _times_q(
@@ -123,7 +147,8 @@ def householder_product(blocks: Blocks, a: jax.Array, taus: jax.Array) -> list[j
 def ormqr(
     blocks: Blocks, a: jax.Array, taus: jax.Array, c: jax.Array, *, left: bool, transpose: bool
 ) -> list[jax.Array]:
-    x = _times_q(blocks, a, taus, c if left else adjoint(c), transpose == left, identity=False)
+    c, undo = _lifted(c if left else adjoint(c))
+    x = _times_q(blocks, a, taus, c, transpose == left, identity=False) * undo
     return [x if left else adjoint(x)]
 
 

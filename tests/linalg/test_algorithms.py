@@ -107,6 +107,26 @@ def test_qr(shape, full):
     assert_small(q.conj().T @ q - np.eye(len(q.T)), q)
 
 
+@pytest.mark.parametrize("every", [1, 2], ids=["all columns", "every other"])
+def test_columns_near_underflow_lose_no_accuracy(every):
+    """XLA flushes subnormal terms, which here are 2**-26 of the entries."""
+    sizes = np.where(np.arange(N) % every, 1, 2.0**-996)
+    a = normal(LONG, N)
+    (q, r), _ = blocked(lax.linalg.qr, full_matrices=False)(a * sizes)
+    assert_small(q @ (r / sizes) - a, a)
+    a, roots = normal(2, N, 2 * N), np.sqrt(sizes)[:, None]
+    a = a @ a.conj().mT / N
+    (x,), _ = blocked(lax.linalg.cholesky, symmetrize_input=False)(a * roots * roots.T)
+    assert_small((x / roots) @ (x / roots).conj().mT - a, a)
+    a = normal(N, N, dtype=float)
+    (x, _, order), _ = blocked(lax.linalg.lu)(a * sizes)
+    lower, upper = np.tril(x, -1) + np.eye(N), np.triu(x) / sizes
+    assert_small(lower @ upper - a[order], abs(lower) @ abs(upper))
+    a, b = np.tril(normal(N, N) / N + np.eye(N)), normal(N, 3, seed=1)
+    (x,), _ = blocked(lax.linalg.triangular_solve, left_side=True, lower=True)(a, b * sizes[:3])
+    assert_small(a @ (x / sizes[:3]) - b, b)
+
+
 @slow
 @pytest.mark.parametrize(("left", "transpose"), [(True, True), (False, True)])
 def test_ormqr(left, transpose):
