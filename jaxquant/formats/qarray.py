@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant.formats import codec, packing, shards, transforms
+from jaxquant.formats import codec, packing, ranges, shards, transforms
 from jaxquant.formats.elements import Codebook, Integer, Vectors
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid, checked, full_shape
@@ -359,4 +359,5 @@ def quantize(
         if block and block[-1] is None and np.ndim(value) == 1:
             given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
     grid = checked(Grid(**given), format, layout.storage_shape)
-    return _quantize(x, format, layout, grid, shards.sharding_of(x))
+    q = _quantize(x, format, layout, grid, shards.sharding_of(x))
+    return ranges.held(q, x) if scale is None and outer is None else q

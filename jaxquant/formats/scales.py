@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxquant.formats.elements import Float, Integer, container
 from jaxquant.formats.floats import bits_of, divide, exponent_of, invert, join, split
@@ -54,6 +55,19 @@ def is_lopsided(format: Format) -> bool:
 def far_level(format: Format) -> float:
     """The level of the largest magnitude."""
     return max(reversed(format.element.range), key=abs)
+
+
+def is_narrow(format: Format, dtype: DTypeLike) -> bool:
+    """Whether values of this type can need a scale that the format has no room for.
+
+    A format with a `minimum` is a vendor's, and defines its own clamping.
+    """
+    scale = format.scale
+    if scale is None or scale.minimum or scale.dtype == "f32":
+        return False
+    if scale.dtype in ("bf16", "e8m0"):
+        return dtype == jnp.float64
+    return format.superblocks or not format.outer
 
 
 def read(stored: jax.Array) -> jax.Array:
@@ -134,7 +148,10 @@ def _power(format: Format, rule: str, size: jax.Array) -> jax.Array:
 def choose(
     format: Format, low: jax.Array, high: jax.Array, outer: jax.Array | None = None
 ) -> jax.Array:
-    """The stored scale of blocks that range from `low` to `high`. NaN if either is not finite."""
+    """The stored scale of blocks that range from `low` to `high`.
+
+    It is NaN if either is not finite, or if its type cannot hold it.
+    """
     scale = format.scale
     assert scale is not None
     if scale.dtype == "e8m0":
@@ -146,7 +163,8 @@ def choose(
             exponent = _power(format, scale.rule, size)
         if scale.minimum:
             exponent = jnp.maximum(exponent, math.ceil(math.log2(scale.minimum)))
-        return _e8m0(exponent, jnp.isfinite(size))
+        fits = exponent <= 127 if is_narrow(format, size.dtype) else True
+        return _e8m0(exponent, jnp.isfinite(size) & fits)
     step = ideal(format, low, high)
     if outer is None:
         value = join(step)
@@ -155,6 +173,8 @@ def choose(
         value = divide(step.fine, jnp.where(above.fine == 0, 1, above.fine))
         value *= step.coarse * invert(above.coarse)
     value = jnp.maximum(value, scale.minimum) if scale.minimum else value
+    if outer is None and is_narrow(format, value.dtype):
+        value = jnp.where(value > largest(scale), jnp.nan, value)
     if is_lopsided(format):
         value = jnp.where((high > -low) == (far_level(format) < 0), -value, value)
     return store(value, scale)

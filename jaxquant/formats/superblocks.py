@@ -74,13 +74,13 @@ def _searched(
 
 
 def _unit(largest: jax.Array, dtype: str) -> jax.Array:
-    """The float16 of which `largest` is at most the furthest multiple that `dtype` holds."""
+    """The float16 of which `largest` is at most the furthest multiple in `dtype`, or NaN."""
     ideal = largest / max(whole_range(dtype) or (), key=abs)
     limit = float(np.finfo(np.float16).max)
-    clipped = jnp.where(jnp.isfinite(ideal), jnp.clip(ideal, -limit, limit), jnp.nan)
+    ideal = jnp.where(jnp.abs(ideal) <= limit, ideal, jnp.nan)
     # Outer scales are often subnormal in float16, where rounding down would clip a great deal.
-    bits = lax.bitcast_convert_type(clipped.astype(jnp.float16), jnp.uint16)
-    short = jnp.abs(lax.bitcast_convert_type(bits, jnp.float16)) < jnp.abs(clipped) * (1 - 2.0**-10)
+    bits = lax.bitcast_convert_type(ideal.astype(jnp.float16), jnp.uint16)
+    short = jnp.abs(lax.bitcast_convert_type(bits, jnp.float16)) < jnp.abs(ideal) * (1 - 2.0**-10)
     return lax.bitcast_convert_type(bits + short.astype(jnp.uint16), jnp.float16)
 
 

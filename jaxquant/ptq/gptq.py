@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import progress as bars
-from jaxquant.formats import Grid, QArray, Vectors, shards, transforms
+from jaxquant.formats import Grid, QArray, Vectors, ranges, shards, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
@@ -268,6 +268,7 @@ def gptq(
         static = weight.with_outer(weight.static(plan, index), index)
         try:
             result = _prepare(weight, matrix, static or Static(), inputs, options)
+            result = result if static and static.grid(weight.side) else ranges.held(result, matrix)
         except ValueError as error:
             raise ValueError(
                 f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"

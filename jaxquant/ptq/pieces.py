@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats import Format, Grid, quantize, shards
+from jaxquant.formats import Format, Grid, quantize, ranges, shards
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.rounding import widen
@@ -38,11 +38,14 @@ def prepare(weight: Weight, plan: Plan, leaf: Any) -> Prepared:
     stack = weight.layout.storage_shape[:-3]
     statics = {i: weight.static(plan, i) for i in itertools.product(*map(range, stack))}
     sharding = shards.sharding_of(leaf)
+    given = any(static and static.grid(weight.side) for static in statics.values())
     if sharding is None and not isinstance(leaf, jax.core.Tracer):
-        return _in_pieces(weight, leaf, statics)
-    how = weight.scheme, weight.side, weight.layout, weight.casts
-    statics = {index: weight.with_outer(static, index) for index, static in statics.items()}
-    return _at_once(how, sharding, leaf, statics if any(statics.values()) else None)
+        result = _in_pieces(weight, leaf, statics)
+    else:
+        how = weight.scheme, weight.side, weight.layout, weight.casts
+        statics = {index: weight.with_outer(static, index) for index, static in statics.items()}
+        result = _at_once(how, sharding, leaf, statics if any(statics.values()) else None)
+    return result if given or isinstance(leaf, Prepared) else ranges.held(result, leaf)
 
 
 def peaks(weight: Weight, leaf: Any) -> Any:

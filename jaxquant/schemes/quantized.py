@@ -12,7 +12,7 @@ from jax import lax
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Quantized
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, QArray, Vectors, codec, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
@@ -143,6 +143,8 @@ class QuantizedScheme(QuantizedSpec):
             if isinstance(x, Floats) and _hides_nans(x):
                 bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
                 product = jnp.where(c.spread(bad, side), jnp.nan, product)
+            elif isinstance(x, Floats) and x.format and ranges.least_peak(x.format, x.values.dtype):
+                product = jnp.where(ranges.underflows(x.values, x.format), jnp.nan, product)
         return product
 
     def operands(
@@ -181,7 +183,7 @@ class QuantizedScheme(QuantizedSpec):
             q.codes, q.format, q.params, Layout.identity(c.matrix_shape(1)), rhs.dtype
         )
         codes = q.codes if q.packed else result.codes
-        return dataclasses.replace(result, codes=codes, rotated=self.rotate)
+        return ranges.held(dataclasses.replace(result, codes=codes, rotated=self.rotate), x.values)
 
     def mask(
         self, c: Contraction, lhs: Any, rhs: Any, static: Static, side: int, tangent: jax.Array

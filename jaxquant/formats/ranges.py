@@ -1,0 +1,67 @@
+"""Refuses arrays that are too small or too large for a format's narrow scales, such as float16.
+
+A scale that overflows is NaN already. One that underflows becomes 0, which is right for a block
+that is tiny beside the others, as the dead rows of real models are. So an array is refused only if
+even its largest scale is lost. Where values are known that is an error, and under `jit` a NaN.
+
+    >>> from jaxquant.formats.format import Format
+    >>> [bool(underflows(jnp.array([1e-9, x]), Format.parse("q4_0"))) for x in (1e-7, 1e-3)]
+    [True, False]
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxquant.formats import scales
+from jaxquant.formats.format import Format
+from jaxquant.formats.rounding import widen
+
+
+def _peak(x: Any) -> jax.Array:
+    return widen(lax.stop_gradient(jnp.maximum(x.max(initial=0), -x.min(initial=0))))
+
+
+def _least(dtype: DTypeLike) -> float:
+    """A value of 16 subnormal units is rounded by up to 3%, and any smaller one by more."""
+    info = jnp.finfo(dtype)
+    return min(float(info.tiny), 16 * float(info.smallest_subnormal))
+
+
+def least_peak(format: Format, dtype: DTypeLike) -> float:
+    """What the largest magnitude of an array of this type must reach; 0 if any array fits."""
+    if format.scale and scales.is_narrow(format, dtype):
+        own = scales.FLOAT_TYPES["f16" if format.superblocks else format.scale.dtype]
+        return _least(own) * abs(scales.far_level(format))
+    return _least(jnp.float16) if format.offset and format.offset.dtype == "f16" else 0
+
+
+def underflows(x: Any, format: Format) -> jax.Array:
+    """Whether even the largest parameters that are fitted to `x` are lost."""
+    return (_peak(x) > 0) & (_peak(x) < least_peak(format, x.dtype))
+
+
+def held(q: Any, x: Any) -> Any:
+    """`q`, whose scales were fitted to `x`, if it is no `QArray` or those scales hold `x`.
+
+    Raises:
+        ValueError: If they do not. Under `jit` they become NaN instead.
+    """
+    format = getattr(q, "format", None)
+    if format is None or not least_peak(format, q.dtype):
+        return q
+    name, small = "outer" if format.superblocks else "scale", underflows(x, format)
+    if isinstance(q.codes, jax.core.Tracer):
+        return dataclasses.replace(q, **{name: jnp.where(small, jnp.nan, getattr(q, name))})
+    large = not all(jnp.isfinite(widen(a)).all() for a in q.grid.arrays().values())
+    if small or (large and jnp.isfinite(_peak(x))):
+        raise ValueError(
+            f"Values of up to {float(_peak(x)):.3g} are too {'small' if small else 'large'} for "
+            f"the narrow scales of {format}. Multiply them by a power of two first, or use a "
+            "format with float32 scales, such as int8, int4/128 or nf4."
+        )
+    return q
