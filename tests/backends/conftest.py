@@ -3,13 +3,19 @@ import pytest
 
 from jaxquant.backends import Target, select
 from jaxquant.backends.xla.blocks import Products
+from tests.backends.programs import CHOICES
 
 
-@pytest.fixture(params=["xla", "interpret:gpu", "interpret:tpu"])
+@pytest.fixture(params=CHOICES)
 def choice(request):
-    if request.param == "interpret:gpu" and jax.__version_info__ < (0, 11, 2):
-        pytest.skip("the GPU kernels need jax 0.11.2")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def needs_gpu_kernels(request):
+    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if given.get("choice") == "interpret:gpu" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("the GPU kernels need jax 0.11.2")
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 import jaxquant as jq
 
+# The backends whose products of plain arrays can be called one by one.
+CHOICES = ["xla", "interpret:gpu", "interpret:tpu"]
+
 
 def dense(w, x):
     return x @ w

@@ -12,6 +12,8 @@ import pytest
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Integer
 from jaxquant.formats.rounding import Step
+from tests.backends.programs import CHOICES
+from tests.pairs import pairwise
 
 EPS = 2.0**-24
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -43,12 +45,7 @@ def assert_close(got, lhs, rhs, roundings):
     assert np.all(error <= roundings * EPS * product(np.abs(lhs), np.abs(rhs)))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    "shape",
-    [(1, 1, 1, 1), (2, 70, 300, 200), (1, 3, 100, 2048)],
-    ids=["scalar", "ragged", "few rows and a split sum"],
-)
+@pairwise(choice=CHOICES, shape=[(1, 1, 1, 1), (2, 70, 300, 200), (1, 3, 100, 2048)])
 def test_dot_is_exact(call, shape):
     c, rng = matrices(*shape), np.random.default_rng(0)
     lhs, rhs = codes(rng, c.lhs_shape), codes(rng, c.rhs_shape)
@@ -76,9 +73,9 @@ def test_every_tile_is_visited(call, choice):
     np.testing.assert_array_equal(got, product(lhs, rhs))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("m", "dtype"), [(33, jnp.bfloat16), (2, np.float16), (2, np.float64)])
-def test_scaled_dot_rounds_as_stated_for_any_axes(call, m, dtype):
+@pairwise(choice=CHOICES, case=[(33, jnp.bfloat16), (2, np.float16), (2, np.float64)])
+def test_scaled_dot_rounds_as_stated_for_any_axes(call, case):
+    m, dtype = case
     rng = np.random.default_rng(2)
     dims = ((3, 0), (0, 2)), ((2,), (1,))
     c = Contraction((5, m, 2, 7, 2), (7, 2, 5, 90), dims, np.dtype(dtype))
@@ -107,9 +104,9 @@ def test_a_long_sum_does_not_wrap(call, choice):
     assert call("scaled_dot", c, x, x, Step(one, one), Step(one, one)).item() == 2.0**31
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("m", "types"), [(70, (E4M3, E4M3)), (5, (E5M2, E4M3))])
-def test_fp8_scaled_dot(call, m, types):
+@pairwise(choice=CHOICES, case=[(70, (E4M3, E4M3)), (5, (E5M2, E4M3))])
+def test_fp8_scaled_dot(call, case):
+    m, types = case
     c, rng = matrices(1, m, 72, 700), np.random.default_rng(3)
     lhs, rhs = codes(rng, c.lhs_shape, types[0]), codes(rng, c.rhs_shape, types[1])
     left, right = (rng.uniform(1, 2, (1, rows, 1)).astype(np.float32) for rows in (m, 72))
@@ -118,12 +115,11 @@ def test_fp8_scaled_dot(call, m, types):
     assert_close(got, lhs * left.astype(np.float64), rhs * right.astype(np.float64), c.k + 2)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("dtype", "k", "limit"),
-    [(np.float32, 2304, 127), (jnp.bfloat16, 100, 127), (np.float16, 13, 7)],
+@pairwise(
+    choice=CHOICES, case=[(np.float32, 2304, 127), (jnp.bfloat16, 100, 127), (np.float16, 13, 7)]
 )
-def test_quantize_rows_rounds_exactly(call, dtype, k, limit):
+def test_quantize_rows_rounds_exactly(call, case):
+    dtype, k, limit = case
     x = np.random.default_rng(4).normal(size=(1, 5, k)).astype(dtype)
     x[0, 0, :4] = 2 * limit, 1, 3, -5  # Ties.
     x[0, 1], x[0, 3, -1], x[0, 4, 0] = 0, np.nan, -np.inf
@@ -159,12 +155,12 @@ def scaled(x, scale):
     return x.astype(np.float64) * np.repeat(scale, x.shape[2] // scale.shape[2], 2)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("dtype", "m", "block", "blocks"),
-    [(np.int8, 70, 256, 2), (np.int8, 3, 13, 3), (E4M3, 70, 32, 5), (np.int8, 3, 64, 32)],
+@pairwise(
+    choice=CHOICES,
+    case=[(np.int8, 70, 256, 2), (np.int8, 3, 13, 3), (E4M3, 70, 32, 5), (np.int8, 3, 64, 32)],
 )
-def test_block_scaled_dot(call, dtype, m, block, blocks):
+def test_block_scaled_dot(call, case):
+    dtype, m, block, blocks = case
     batch = 1 if blocks > 8 else 2
     c, rng = matrices(batch, m, 66, block * blocks), np.random.default_rng(6)
     lhs, rhs = codes(rng, c.lhs_shape, dtype), codes(rng, c.rhs_shape, dtype)
@@ -182,10 +178,9 @@ def packed_dot(call, choice, c, lhs, packed, left, right):
     return total if left is None else total * left
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("dtype", "batch", "m", "n", "block", "blocks"),
-    [
+@pairwise(
+    choice=CHOICES,
+    case=[
         (np.int8, 1, 1, 200, 128, 3),
         (np.int8, 2, 3, 10, 32, 3),
         (np.int8, 1, 70, 10, 128, 2),
@@ -193,7 +188,8 @@ def packed_dot(call, choice, c, lhs, packed, left, right):
         (np.float32, 1, 1, 10, 2048, 2),
     ],
 )
-def test_packed_dot(call, choice, dtype, batch, m, n, block, blocks):
+def test_packed_dot(call, choice, case):
+    dtype, batch, m, n, block, blocks = case
     c, rng = matrices(batch, m, n, block * blocks), np.random.default_rng(7)
     weights = rng.integers(-8, 8, c.rhs_shape)
     packed = (weights[..., ::2] % 16 + weights[..., 1::2] % 16 * 16).astype(np.uint8)
@@ -206,8 +202,7 @@ def test_packed_dot(call, choice, dtype, batch, m, n, block, blocks):
         assert_close(got, scaled(lhs, left), scaled(weights, right), blocks + 3)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+@pairwise(choice=CHOICES, dtype=[jnp.bfloat16, np.float16, np.float32])
 def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, choice, dtype):
     # Row i of the weights holds code i alone, once in a low nibble and once in a high one.
     packed = np.zeros((1, 32, 16), np.uint8)

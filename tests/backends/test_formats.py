@@ -1,68 +1,41 @@
-"""One suite over format × rows × backend, through the decorator. The oracle is NumPy's float64."""
+"""Which formats each backend takes, and why it declines the rest. Their products are drawn."""
 
 import jax
 import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant.backends import choices
-from tests.formats.common import assert_is_product, normal, same_bits
+from tests.backends.differential import backends
+from tests.backends.programs import arguments, dense
+from tests.formats.common import assert_is_product
 
-# Those that only pick one of the others are left out.
-BACKENDS = [name for name in choices() if name not in ("auto", "pallas")]
-# One of each route, and whether both devices have a kernel for it.
-SPECS = {
-    "int8": True,
-    "uint8": True,
-    "fp8": True,
-    "mxfp4": True,
-    "int8/128": True,
-    "w=int4/32,a=int8": True,
-    "w=uint4/64": True,
-    "w=int3,a=int8": True,
-    "w=nf4": False,
-    "w=fp8,a=int8": False,
-    "w=vq(2;4;8x32;s8)": False,
+NO_PRODUCT = "no 8-bit product"
+# For the CPU's kernels, Hopper's and a TPU's: the reason for declining, or None.
+REASONS = {
+    "int8": (None, None, None),
+    "w=uint4/64": (None, None, None),
+    "w=int8": (None, None, NO_PRODUCT),
+    "w=nf4": (None, NO_PRODUCT, NO_PRODUCT),
+    "w=int3/20": ("no multiple of 8", NO_PRODUCT, NO_PRODUCT),
+    "w=int16,a=int8": ("of up to 8 bits", None, None),
+    "w=s4/64:scale(u4):outer(row),a=int8": ("more than one int8 product", None, None),
+    "w=vq(2;4;8x32;s8)": ("no scalar format", NO_PRODUCT, NO_PRODUCT),
 }
-K, N = 256, 40
-W = normal(K, N, seed=1)
 
 
-def dense(w, x):
-    return x @ w
-
-
-def cases():
-    """The default tests take a diagonal of the table, and the slow ones the rest of it."""
-    for i, spec in enumerate(SPECS):
-        for j, rows in enumerate((1, 6, 70)):
-            for k, backend in enumerate(BACKENDS):
-                simulated = backend.startswith("interpret")
-                if simulated and (i + j + k) % 3:
-                    continue
-                quick = not simulated and (i + j + k) % 3 == 0
-                yield pytest.param(spec, rows, backend, marks=() if quick else pytest.mark.slow)
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize(("spec", "rows", "backend"), list(cases()))
-def test_the_product_is_that_of_the_rounded_operands(spec, rows, backend):
-    plan, x = jq.Plan(spec, backend=backend), normal(rows, K, seed=2)
-    weights, activations = jq.ContractionPrecision.parse(spec).formats
-    small = jq.quantize(W, weights, axis=0)
-    try:
-        [site] = jq.contractions(dense, plan, small, x)
-    except ValueError as error:
-        old = backend == "interpret:gpu" and jax.__version_info__ < (0, 11, 2)
-        assert backend != "xla" and "no kernel computes" in str(error)
-        assert old or not (backend.startswith("interpret") and SPECS[spec])
-        return
-    assert site.backend == backend.removeprefix("interpret:")
-    model = jq.with_precision(plan)(dense)
-    result = model(small, x)
-    assert_is_product(result, jq.quantize(x, activations) if activations else x, small)
-    if rows == 6 and not backend.startswith("interpret"):
-        assert same_bits(model(W, x), result), "preparing a weight changes no bit"
+@pytest.mark.parametrize("spec", REASONS)
+@pytest.mark.parametrize(
+    ("column", "backend"), list(enumerate(["cpu", "interpret:gpu", "interpret:tpu"]))
+)
+def test_what_each_backend_accepts(column, backend, spec):
+    if not any(name.startswith(backend) for name in backends()):
+        pytest.skip(f"{backend} does not run on this machine, or on jax {jax.__version__}")
+    plan, shapes = jq.Plan(spec, backend=backend), arguments(spec, 6, 256, 40, np.float32)
+    if reason := REASONS[spec][column]:
+        with pytest.raises(ValueError, match=f"no kernel computes.*{reason}"):
+            jq.contractions(dense, plan, *shapes)
+    else:
+        assert [site.backend for site in jq.contractions(dense, plan, *shapes)] == [backend[-3:]]
 
 
 def test_the_bound_sees_one_wrong_code_in_a_long_sum():

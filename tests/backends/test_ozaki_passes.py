@@ -11,7 +11,9 @@ from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.xla import Xla
 from jaxquant.multiword import Moduli, Recipe, Scale, Slices
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
+from tests.backends.programs import CHOICES
 from tests.backends.test_backends import codes, matrices, product, small_tiles
+from tests.pairs import pairwise
 
 
 @pytest.fixture
@@ -55,9 +57,9 @@ def power_of_two(exponents, dtype):
 CODES = [(Moduli(7), np.float32), (Slices(7, 100), np.float64)]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("code", "dtype"), CODES, ids=str)
-def test_split(call, choice, code, dtype):
+@pairwise(choice=CHOICES, case=CODES)
+def test_split(call, choice, case):
+    code, dtype = case
     c, rng = matrices(2, 3, 1, 260, dtype), np.random.default_rng(0)
     x = rng.integers(-(2**23), 2**23, c.lhs_shape) << rng.integers(0, code.bits - 24, c.lhs_shape)
     shift = rng.integers(-20, 20, (2, 3, 1))
@@ -67,8 +69,7 @@ def test_split(call, choice, code, dtype):
     np.testing.assert_array_equal(got, planes_of(x.astype(object), code, code.count))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("m", [3, 70])
+@pairwise(choice=CHOICES, m=[3, 70])
 def test_multiply_residues(call, m):
     c, code, rng = matrices(2, m, 20, 200), Moduli(3), np.random.default_rng(1)
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))
@@ -86,7 +87,9 @@ def digits_of_slices(lhs, rhs, code):
     return planes_of(exact, code, code.digits)
 
 
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "choice", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in CHOICES[1:])]
+)
 def test_multiply_slices(call, choice):
     c, code, rng = matrices(2, 70, 130, 200), Slices(3, 200), np.random.default_rng(2)
     lhs, rhs = (codes(rng, (3, *c.shape(side))) for side in (0, 1))

@@ -147,7 +147,7 @@ def kernels(choice):
     return choice
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", ["int8", "ozaki2:5", "ozaki1:2"])
 def test_the_decorator_gives_xlas_bits(kernels, spec):
     rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.backends.cpu.isa import ISAS
-from tests.formats.common import normal, same_bits
+from tests.formats.common import assert_is_product, normal, same_bits
 
 # One or more of each way to decode, to scale and to sum.
 EXACT = ["int8", "uint8", "int3", "w=s4:half,a=uint8", "w=e2m1,a=int7", "w=int4,a=int8/tensor"]
@@ -29,19 +29,6 @@ def on(backend, spec, fn=dense):
     return jq.with_precision(spec, backend=backend)(lambda *args: fn(*args))
 
 
-def assert_close(result, x, w):
-    """`result` is `x @ w` but for float32's rounding.
-
-    Each term is rounded at most K times as it is added, and 8 more as it is decoded and scaled.
-    An offset makes a term as large as twice its row's largest value.
-    """
-    x, w = np.asarray(x, np.float64), np.asarray(w, np.float64)
-    size = np.abs(x).sum(-1, keepdims=True) * 2 * np.abs(w).max(-2, keepdims=True)
-    assert (
-        np.abs(np.asarray(result, np.float64) - x @ w) <= (x.shape[-1] + 8) * 2.0**-24 * size
-    ).all()
-
-
 def check(spec, m, k, n, seed=0):
     x, w = normal(m, k, seed=seed), normal(k, n, seed=seed + 1)
     weights, activations = jq.ContractionPrecision.parse(spec).formats
@@ -49,7 +36,7 @@ def check(spec, m, k, n, seed=0):
     result = on("cpu", spec)(small, x)
     if spec in EXACT:
         assert same_bits(result, on("xla", spec)(small, x))
-    assert_close(result, jq.quantize(x, activations) if activations else x, small)
+    assert_is_product(result, jq.quantize(x, activations) if activations else x, small)
     return result, x, w
 
 

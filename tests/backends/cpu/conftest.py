@@ -1,11 +1,10 @@
-import dataclasses
+import contextlib
 
 import jax
 import pytest
 
 from jaxquant.backends.base import Declined
-from jaxquant.backends.cpu import compiler, launch
-from jaxquant.backends.cpu.isa import ISAS
+from jaxquant.backends.cpu import compiler
 from tests.backends.cpu import hosts
 
 
@@ -16,25 +15,15 @@ def needs_kernels():
 
 
 @pytest.fixture
-def run_on(monkeypatch):
-    """Makes kernels for an instruction set, and runs them wherever they can be."""
+def run_on():
+    """`hosts.running_on`, for the rest of a test."""
 
     def choose(name, host=None):
-        own = {isa.name: isa for isa in compiler.host_isas()}
-        if "avx512vnni" in own and "avxvnni" not in own:
-            # The same instructions in AVX-512's encoding.
-            features = own["avx512vnni"].features
-            own["avxvnni"] = dataclasses.replace(ISAS["avxvnni"], features=features)
-        if name not in own:
-            if ISAS[name].architecture != "aarch64":
-                pytest.skip(f"this machine has no {name}")
-            if not hosts.has_emulator():
-                pytest.skip(f"needs {', '.join(hosts.TOOLS)}")
-            host = hosts.emulated
-        monkeypatch.setattr(compiler, "chosen_isa", lambda: own.get(name, ISAS[name]))
-        if host:
-            monkeypatch.setattr(launch, "custom_call", hosts.through(host))
+        if name not in hosts.instruction_sets():
+            pytest.skip(f"this machine has no {name}, nor {', '.join(hosts.TOOLS)} to emulate Arm")
+        stack.enter_context(hosts.running_on(name, host))
 
     jax.clear_caches()
-    yield choose
+    with contextlib.ExitStack() as stack:
+        yield choose
     jax.clear_caches()

@@ -1,16 +1,21 @@
 """Runs a kernel outside XLA: between guard pages, or under an emulator of Arm."""
 
+import contextlib
 import ctypes
+import dataclasses
 import mmap
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 
-from jaxquant.backends.cpu import compiler, ffi
+from jaxquant.backends.base import Declined
+from jaxquant.backends.cpu import compiler, ffi, launch
+from jaxquant.backends.cpu.isa import ISAS
 
 TOOLS = "qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld"
 FRAME_BYTES = 2**14
@@ -120,3 +125,30 @@ def through(host):
         return [x.view(y.dtype).reshape(y.shape) for x, y in zip(raw, outputs, strict=True)]
 
     return custom_call
+
+
+def instruction_sets():
+    """Those that can run here, by name, each with the host that it needs, if any."""
+    if isinstance(isas := compiler.host_isas(), Declined):
+        return {}
+    found = {isa.name: (isa, None) for isa in isas}
+    if "avx512vnni" in found and "avxvnni" not in found:
+        # The same instructions in AVX-512's encoding.
+        features = found["avx512vnni"][0].features
+        found["avxvnni"] = dataclasses.replace(ISAS["avxvnni"], features=features), None
+    for name, isa in ISAS.items():
+        if isa.architecture == "aarch64" and has_emulator():
+            found.setdefault(name, (isa, emulated))
+    return found
+
+
+@contextlib.contextmanager
+def running_on(name, host=None):
+    """Makes kernels for one of the `instruction_sets`, and runs them wherever they can be."""
+    isa, needed = instruction_sets()[name]
+    call = through(needed or host) if needed or host else launch.custom_call
+    with (
+        mock.patch.object(compiler, "chosen_isa", lambda: isa),
+        mock.patch.object(launch, "custom_call", call),
+    ):
+        yield

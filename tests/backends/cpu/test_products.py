@@ -9,15 +9,22 @@ import jaxquant as jq
 from jaxquant.backends.cpu import compiler
 from jaxquant.formats import Grid
 from tests.backends.cpu import cases
-from tests.backends.cpu.cases import BLOCKED, EXACT, FLOATS, assert_close, check, dense, on
-from tests.formats.common import normal, same_bits
+from tests.backends.cpu.cases import BLOCKED, EXACT, FLOATS, check, dense, on
+from tests.formats.common import assert_is_product, normal, same_bits
 
 # A few rows, more columns than rows, and more rows than columns.
 SHAPES = [(3, 333, 21), (14, 520, 70), (50, 45, 19)]
+QUICK = ["int8", "uint8", "w=int4/128,a=int8", "nvfp4", "w=q4_k,a=int8", "w=int4/128", "fp8"]
+QUICK += ["uint4/64"]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("index", "spec"), list(enumerate(EXACT + BLOCKED + FLOATS)))
+@pytest.mark.parametrize(
+    ("index", "spec"),
+    [
+        pytest.param(index, spec, marks=() if spec in QUICK else pytest.mark.slow)
+        for index, spec in enumerate(EXACT + BLOCKED + FLOATS)
+    ],
+)
 def test_every_kind_of_format(index, spec):
     result, x, w = check(spec, *SHAPES[index % 3])
     assert same_bits(result, on("cpu", spec)(w, x)), "preparing the weight changed a bit"
@@ -86,7 +93,7 @@ def test_scales_of_any_size(spec):
     formats = jq.ContractionPrecision.parse(spec).formats
     small = jq.quantize(w, formats[0], axis=0)
     exact = np.asarray(jq.quantize(w / sizes, formats[0], axis=0), np.float64) * sizes
-    assert_close(on("cpu", spec)(small, x), jq.quantize(x, formats[1]), exact)
+    assert_is_product(on("cpu", spec)(small, x), jq.quantize(x, formats[1]), exact)
 
 
 @pytest.mark.parametrize("spec", ["int8", "uint4", "mxfp4", "nvfp4", "fp8", "w=int4/32,a=int8"])
@@ -110,7 +117,7 @@ def test_a_nan_code_spoils_only_its_own_column(m):
     np.testing.assert_array_equal(result, [[70, np.nan, 70]] * m)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.CONVOLUTIONS)
 def test_convolutions_have_xlas_bits(name):
     cases.check_convolution(name)

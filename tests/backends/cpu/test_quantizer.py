@@ -34,15 +34,16 @@ def awkward():
     return x
 
 
-NAMES = ["int8", "int2/32", "uint8", "uint4/16", "fp8", "fp8_e5m2/32", "mxfp4", "mxfp8:rceil"]
-NAMES += ["nvfp4", "nf4", "q4_0", "s4/32:scale(f16)", "s5/48:scale(bf16)", "uint8/tensor"]
+NAMES = ["int8", "uint4/16", "fp8", "nvfp4", "q4_0"]
+MORE = ["int2/32", "uint8", "fp8_e5m2/32", "mxfp4", "mxfp8:rceil", "nf4", "s4/32:scale(f16)"]
+MORE += ["s5/48:scale(bf16)", "uint8/tensor"]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + [pytest.param(x, marks=pytest.mark.slow) for x in MORE])
 def test_codes_and_parameters(name):
     x = awkward()[4 * ("tensor" in name or name == "nvfp4") :]
-    ours, theirs = rounded(x, name), jq.quantize(x, name)
+    # Under jit, a block that is too large for its scale gives NaN, and no error.
+    ours, theirs = rounded(x, name), jax.jit(jq.quantize, static_argnums=1)(x, name)
     assert same_bits(ours.codes[0], theirs.unpacked())
     for key, value in theirs.grid.arrays().items():
         assert same_bits(getattr(ours.params, key)[0], value)

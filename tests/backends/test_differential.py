@@ -1,0 +1,85 @@
+"""The quick form of `tests.backends.differential`, and each fault that its long form has found."""
+
+import numpy as np
+import pytest
+
+from tests.backends import drawing
+from tests.backends.differential import TARGETS, backends, check
+from tests.backends.drawing import OPERATIONS, Case, draw
+
+OTHERS = ["interpret:gpu", "interpret:tpu", "cpu:avx2", "cpu:avxvnni", "cpu:dotprod", "cpu:neon"]
+OTHERS += [f"xla:{name}" for name in TARGETS]
+slow = pytest.mark.slow
+
+
+def run(case, *given):
+    if not any(name.startswith(case.backend) for name in backends()):
+        pytest.skip(f"{case.backend} does not run on this machine, or on this jax")
+    check(case, given)
+
+
+def name_of(case):
+    return f"{case.backend} {case.operation} {case.spec}"
+
+
+def drawn(seeds, emulated):
+    """Each operation on the CPU's two backends, and a turn of them on the others."""
+    pairs = [(backend, operation) for backend in ("cpu", "xla") for operation in OPERATIONS]
+    pairs += [(backend, OPERATIONS[i % len(OPERATIONS)]) for i, backend in enumerate(OTHERS)]
+    return [draw(seeds + i, *pair, emulated) for i, pair in enumerate(pairs)]
+
+
+@pytest.mark.parametrize("case", drawn(0, emulated=False), ids=name_of)
+def test_drawn_products(case):
+    run(case)
+
+
+@slow
+@pytest.mark.parametrize("case", drawn(100, emulated=True)[::3], ids=name_of)
+def test_drawn_emulated_products(case):
+    run(case)
+
+
+@slow
+@pytest.mark.parametrize("name", drawing.ONLY_XLA)
+def test_formats_that_only_xla_takes(name):
+    run(Case("xla", f"w={name},a=int8", prepared=True))
+
+
+FOUND = [
+    # fp8 codes were read as their values.
+    Case("cpu", "fp8", "depthwise", (32, 6, 9, 1)),
+    # Floats times bare levels left float32's range.
+    Case("cpu", "w=int8", "depthwise", (21, 6, 9, 2)),
+    Case("cpu", "w=uint4", sizes=(1, 14, 128, 37)),
+    Case("xla:a100", "w=int8", sizes=(1, 20, 128, 37)),
+    Case("xla:mi300", "w=u8:zp(s32)", sizes=(1, 3, 128, 37)),
+    Case("xla:a100", "w=int2/48,a=int8", sizes=(1, 20, 128, 9), dtype="bfloat16"),
+    pytest.param(Case("interpret:tpu", "w=int4", sizes=(1, 20, 128, 3)), marks=slow),
+]
+
+
+@pytest.mark.parametrize("case", FOUND, ids=name_of)
+def test_what_was_found(case):
+    run(case)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla", "xla:a100"])
+def test_floats_and_weights_at_the_ends_of_the_range(backend):
+    """The first row is too large to meet bare levels, and the last column's scale is subnormal."""
+    w, x = np.full((256, 3), [1e-3, 1e30, 3e-38]), np.full((256, 3), [1e35, 1e-37, 1]).T
+    run(Case(backend, "w=int4", sizes=(1, 3, 256, 3)), w.astype("f"), x.astype("f"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "n"),
+    [
+        ("ozaki", "float64", 150),
+        pytest.param("ozaki", "float32", 150, marks=slow),
+        pytest.param("ozaki1", "float64", 40, marks=slow),
+    ],
+)
+def test_an_entry_far_below_the_rest_of_its_column_is_not_taken_for_zero(spec, dtype, n):
+    w = np.full((n, n), 1e40 if dtype == "float64" else 1e30, dtype)
+    w[0, 0] = 1 if dtype == "float64" else 1e-10
+    run(Case("cpu", spec, sizes=(1, n, n, n), dtype=dtype), w, np.eye(n, dtype=dtype))
