@@ -81,10 +81,9 @@ def _assert_right(case, operation, result, *arrays):
         return _assert_exact(operation, result, w, x)
     w, x = map(oracle.rounded, (w, x), case.formats or (None, None))
     if case.formats:
-        # An accelerator multiplies a bfloat16 model's operands in that type.
-        narrow = case.dtype == "bfloat16" and case.backend.startswith(("xla:", "interpret"))
+        accelerator = case.backend.startswith(("xla:", "interpret")) and case.backend != "xla:cpus"
         unit = 2.0**-53 if _span(case) == "float64" else 2.0**-24
-        expected = oracle.product(x, w, case.dtype, unit, narrow * (2.0**-7 + 2.0**-16))
+        expected = oracle.product(x, w, case.dtype, unit, accelerator)
     else:
         unit = float(jnp.finfo(case.dtype).eps)
         expected = oracle.product(x, w, case.dtype, unit, scaled=False)

@@ -90,9 +90,9 @@ def draw(seed, backend, operation=None, emulated=None):
     """A case for this backend. What is not given is drawn."""
     rng = np.random.default_rng(seed)
     operation = operation or pick(rng, ["dot", *OPERATIONS])
-    emulated = rng.random() < 0.15 if emulated is None else emulated
-    dtype = pick(rng, ["float32", "float32", "float32", "bfloat16", "float16", "float64"])
     simulated = backend.startswith("interpret")
+    emulated = rng.random() < (0.04 if simulated else 0.15) if emulated is None else emulated
+    dtype = pick(rng, ["float32", "float32", "float32", "bfloat16", "float16", "float64"])
     sizes = _sizes(rng, operation, small=emulated or simulated or dtype == "float64")
     letters = [f"{'b' * (operation == 'batched')}{rows}k" for rows in "mn"]
     layout = ",".join(rng.permutation(["".join(rng.permutation(list(x))) for x in letters]))
@@ -104,6 +104,7 @@ def draw(seed, backend, operation=None, emulated=None):
         dtype = "float32" if backend.endswith("tpu") and jnp.finfo(dtype).bits == 64 else dtype
         if simulated:  # Each plane of each tile is a step of the interpreter.
             sizes = 1, min(sizes[1], 12), min(sizes[2], 140), min(sizes[3], 20)
+            dtype = jnp.finfo(dtype).dtype.name
         prepared &= spec != "exact"
         return Case(backend, spec, operation, sizes, dtype, prepared, layout, seed)
     w, x = _formats(rng, backend, dtype)

@@ -19,10 +19,11 @@ _look_up = jax.jit(vectors.look_up, static_argnums=(2, 3))
 
 
 class Operand(NamedTuple):
-    """Values of shape (batch, rows, K), and the size of each as it is summed."""
+    """Values of shape (batch, rows, K), the size of each as it is summed, and its scale."""
 
     values: np.ndarray
     sizes: np.ndarray
+    steps: np.ndarray | float = np.inf
 
 
 def _wider(x, like):
@@ -75,7 +76,7 @@ def rounded(x, format):
     # A backend may multiply by the codes, less their middle, and add the offsets' terms apart.
     folds = format.offset or (format.integer and (element.shift or element.bits > 8))
     reach = np.abs(step) * 2**element.bits + np.abs(offset) if folds else 0
-    return Operand(values, np.abs(values) + reach)
+    return Operand(values, np.abs(values) + reach, np.abs(step))
 
 
 def _outer(x, w):
@@ -85,7 +86,7 @@ def _outer(x, w):
     return np.where(good[0] & good[1].swapaxes(1, 2), total, np.nan)
 
 
-def product(x, w, dtype, unit, slack=0.0, scaled=True):
+def product(x, w, dtype, unit, accelerator=False, scaled=True):
     """The product of two `Operand`s, its bound, and where it may overflow.
 
     Args:
@@ -93,7 +94,8 @@ def product(x, w, dtype, unit, slack=0.0, scaled=True):
         w: The weight.
         dtype: The result's type.
         unit: The relative error of one rounding of a sum.
-        slack: What rounding the operands to a matrix unit's type may add to each term.
+        accelerator: Whether it multiplies a bfloat16 model's operands in that type, and may flush
+            a block's subnormal scale.
         scaled: Whether the operands are levels under scales.
     """
     k, size, exact = x.values.shape[2], _outer(x.sizes, w.sizes), _outer(x.values, w.values)
@@ -102,6 +104,7 @@ def product(x, w, dtype, unit, slack=0.0, scaled=True):
     tiny = float(wide.tiny)
     if scaled:
         # The format tests' bound, and then the rounding to the result's type.
+        slack = (accelerator and info.dtype == jnp.bfloat16) * (2.0**-7 + 2.0**-16)
         bound = ((np.sqrt(k) + 8) * unit + slack) * size
         bound += (np.abs(exact) + bound) * float(info.eps) / 2
         # Scales multiply before levels do. Their product can underflow while a term is larger by
@@ -113,7 +116,10 @@ def product(x, w, dtype, unit, slack=0.0, scaled=True):
         bound = max(4, np.sqrt(k)) * unit * size + 4 * k * tiny
     # A subnormal result or value may be flushed, except in float16.
     bound += float(info.smallest_subnormal if info.bits == 16 and info.nexp == 5 else info.tiny)
-    flushed = [np.where(np.abs(a.values) < 2 * tiny, a.sizes, 0) for a in (x, w)]
+    flushed = [
+        np.where((np.abs(a.values) < 2 * tiny) | accelerator & (a.steps < tiny), a.sizes, 0)
+        for a in (x, w)
+    ]
     bound += _outer(flushed[0], w.sizes) + _outer(x.sizes, flushed[1])
     return exact, bound, size + bound >= min(float(info.max), float(wide.max)) / 2
 
