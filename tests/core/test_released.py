@@ -1,6 +1,6 @@
-"""What version 0.1.0 stored still loads, and what it offered is still there.
+"""What released versions stored still loads, and what they offered is still there.
 
-Both files in `released/` were made by that version. Never write them again with a later one.
+The files in `released/` were made by those versions. Never write them again with a later one.
 """
 
 import enum
@@ -12,9 +12,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
+from tests.core.released import make
+from tests.formats.common import same_bits
 
 RELEASED = Path(__file__).parent / "released"
 FP4 = [-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -85,6 +88,61 @@ def test_a_stored_plan_keeps_its_rules_and_scales(stored):
     assert_array_equal(
         jq.with_precision(plan)(dense)({"w": stored["formats"]["int8"]}, x), expected
     )
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def old(request):
+    """A format version, and the tree that its release saved by `released/make.py`."""
+    path = RELEASED / f"version-{request.param}.safetensors"
+    with pytest.raises(ValueError, match="without layer/activation"):
+        jq.load(path)
+    record = json.loads(safetensors.safe_open(path, "numpy").metadata()["jaxquant.tree"])
+    return request.param, jq.load(path, like=outline(record))
+
+
+def outline(record):
+    """A `like` for a stored tree, with `abs` in place of each leaf."""
+    if "items" not in record:
+        return None if record.get("value", 0) is None else abs
+    items = {key: outline(child) for key, child in record["items"]}
+    return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[record["kind"]]
+
+
+def test_old_plain_leaves_and_plans_come_back(old):
+    version, tree = old
+    found, expected = dict(tree["plain"]), make.plain(version)
+    pairs = zip(found.pop("arrays"), expected.pop("arrays"), strict=True)
+    assert all(same_bits(*pair) for pair in pairs) and found == expected
+    assert tree["plans"] == make.plans(version) and tree["plans"][0].keep_quantized is True
+    assert tree["key"] == jax.random.key(7) and tree["layer"]["activation"] is abs
+    assert same_bits(tree["layer"]["bias"], make.W[0, :2])
+    if version > 1:
+        first, second = tree["references"]
+        assert isinstance(first, jax.Ref) and first is second and first[...].tolist() == [0, 1, 2]
+        assert tree["arrays"]["given"][0].given == ("scale",)
+
+
+def test_old_arrays_have_the_values_that_their_release_gave(old):
+    version, tree = old
+    formats = [name for n in range(1, version + 1) for name in make.FORMATS[n]]
+    assert [tree["arrays"][name][0].format for name in formats] == [*map(jq.Format.parse, formats)]
+    decoded = jax.jit(lambda arrays: {name: q.dequantize() for name, (q, _) in arrays.items()})
+    for name, found in decoded(tree["arrays"]).items():
+        # An offset may be added with or without rounding the product first.
+        q, expected = tree["arrays"][name]
+        slack = 2.0**-23 * np.ptp(make.W) * bool(q.format.offset)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=slack, err_msg=name)
+
+
+@pytest.mark.slow
+def test_old_prepared_weights_and_scales_give_the_products_that_their_release_gave(old):
+    tree, w, x = old[1], make.W[:, :32], make.W[:, 32:64]
+    cases = [(spec, *tree["prepared"][spec], x) for spec in make.PREPARED]
+    plan, product = tree["calibrated"]
+    for precision, weight, expected, inputs in [*cases, (plan, w, product, 2 * x)]:
+        found = jq.with_precision(precision)(make.dense)(weight, inputs)
+        # Two float32 sums of 32 terms, each with a few roundings of its scales.
+        assert (np.abs(found - expected) <= 80 * 2.0**-24 * np.abs(inputs) @ np.abs(w).T).all()
 
 
 def calls(parameters):
