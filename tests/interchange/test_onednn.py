@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import jaxquant as jq
 from jaxquant.interchange.onednn import Memory, Parameter, from_qarray
+from tests.interchange.cases import quick
 
 W = np.random.default_rng(4).normal(size=(96, 6)).astype(np.float32)
 
@@ -30,20 +31,24 @@ def evaluate(memory):
     return each(memory.scales) * (codes.astype(np.float32) - zero)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format", "types", "mask", "groups"),
-    [
-        ("int8", "S8 F32", 2, ()),
-        ("uint8/tensor", "U8 F32", 0, ()),
-        ("uint4/32", "U4 F32", 3, (32, 1)),
-        ("int4/64", "S4 F32", 3, (32, 1)),
-        ("int3/allx32:scale(bf16)", "S4 BF16", 3, (32, 6)),
-        ("u4/32:zp(code;tensor)", "U4 F32", 3, (32, 1)),
-        ("fp8/2x32", "F8_E4M3 F32", 3, (32, 2)),
-        ("mxfp4", "F4_E2M1 E8M0", 3, (32, 1)),
-        ("nvfp4", "F4_E2M1 F32", 3, (16, 1)),
-    ],
+    quick(
+        [
+            ("int8", "S8 F32", 2, ()),
+            ("uint8/tensor", "U8 F32", 0, ()),
+            ("uint4/32", "U4 F32", 3, (32, 1)),
+            ("int4/64", "S4 F32", 3, (32, 1)),
+            ("int3/allx32:scale(bf16)", "S4 BF16", 3, (32, 6)),
+            ("u4/32:zp(code;tensor)", "U4 F32", 3, (32, 1)),
+            ("fp8/2x32", "F8_E4M3 F32", 3, (32, 2)),
+            ("mxfp4", "F4_E2M1 E8M0", 3, (32, 1)),
+            ("nvfp4", "F4_E2M1 F32", 3, (16, 1)),
+        ],
+        "int8",
+        "uint4/32",
+        "mxfp4",
+    ),
 )
 def test_weights_go_there_and_back(format, types, mask, groups):
     q = jq.quantize(W, format, axis=0)

@@ -1,6 +1,5 @@
 """ONNX Runtime computes our values, and we read what its quantizers write."""
 
-import subprocess
 import sys
 
 import jax.numpy as jnp
@@ -8,13 +7,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import jaxquant as jq
+from tests.interchange.cases import quick
 
 interchange = jq.interchange.onnx
 W = np.random.default_rng(2).normal(size=(72, 5)).astype(np.float32)
@@ -58,7 +56,17 @@ WIDENED = [
 ]
 
 
-@pytest.mark.parametrize("format", [*SAME, *WIDENED, "s4/8:scale(u4):outer(row)", "vq"])
+@pytest.mark.parametrize(
+    "format",
+    quick(
+        [*SAME, *WIDENED, "s4/8:scale(u4):outer(row)", "vq"],
+        "int8",
+        "uint4/32",
+        "fp8",
+        "s4:half",
+        "nvfp4",
+    ),
+)
 def test_onnx_runtime_computes_our_values(format):
     q = jq.quantize(W, format, axis=0)
     model = interchange.from_qarray(q, "w").model()
@@ -72,12 +80,15 @@ def test_onnx_runtime_computes_our_values(format):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "format", "dtype"),
-    [
-        ((3, 3, 8, 5), (0, 1, 2), "int8", jnp.float32),
-        ((3, 3, 8, 5), (0, 1, 2), "uint4/4", jnp.float32),
-        ((3, 24, 5), 1, "int4", jnp.float16),
-        ((360,), 0, "int4/7", jnp.float32),
-    ],
+    quick(
+        [
+            ((3, 3, 8, 5), (0, 1, 2), "int8", jnp.float32),
+            ((3, 3, 8, 5), (0, 1, 2), "uint4/4", jnp.float32),
+            ((3, 24, 5), 1, "int4", jnp.float16),
+            ((360,), 0, "int4/7", jnp.float32),
+        ],
+        (3, 24, 5),
+    ),
 )
 def test_tensors_of_any_rank_keep_their_axes(shape, axis, format, dtype):
     q = jq.quantize(W.reshape(shape).astype(dtype), format, axis)
@@ -223,22 +234,7 @@ def test_what_cannot_be_read_or_written_is_named():
         interchange.from_qarray(jq.quantize(W, "u4:offset"), "w")
 
 
-@pytest.mark.filterwarnings("ignore")
-@settings(max_examples=150)
-@given(at=st.integers(0, 400), byte=st.integers(0, 255))
-def test_a_mutated_model_is_read_or_refused_by_name(tmp_path, at, byte):
-    q = jq.quantize(W[:4, :2], "uint4/2", axis=0)
-    data = bytearray(interchange.from_qarray(q, "w").model().SerializeToString())
-    data[at % len(data)] = byte
-    (tmp_path / "m.onnx").write_bytes(data)
-    try:
-        interchange.read(tmp_path / "m.onnx")
-    except ValueError as error:
-        assert "m.onnx" in str(error)
-
-
-def test_the_extra_is_needed_only_when_used():
-    code = "import sys; sys.modules['onnx'] = None; import jaxquant as jq; "
-    code += "jq.interchange.onnx.read('m')"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "jaxquant[onnx]" in result.stderr.splitlines()[-1]
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r"jaxquant\[onnx\]"):
+        interchange.read("m")

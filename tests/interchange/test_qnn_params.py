@@ -15,6 +15,7 @@ from jaxquant.formats.layout import Layout
 from jaxquant.interchange import qnn
 from jaxquant.interchange.qnn import QuantizeParams, TensorType
 from jaxquant.interchange.tensors import Blocked, _moved
+from tests.interchange.cases import quick
 from tests.interchange.files import net, read
 
 Encoding = jq.QuantizationEncoding
@@ -49,8 +50,17 @@ def evaluate(encoding, payload, codes):
     return s * q + o if "floatScaleOffset" in payload else s * (q + o)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("encoding", Encoding, ids=lambda e: e.name)
+@pytest.mark.parametrize(
+    "encoding",
+    quick(
+        Encoding,
+        Encoding.SCALE_OFFSET,
+        Encoding.BW_AXIS_SCALE_OFFSET,
+        Encoding.BLOCKWISE_EXPANSION,
+        Encoding.MICROSCALING,
+    ),
+    ids=lambda e: e.name,
+)
 def test_each_encoding_survives_the_struct(tmp_path, encoding):
     mapped = {"mapping": Mapping(2 - encoding % 2)} if "MAPPED" in encoding.name else {}
     q = jq.quantize(W, encoding.format(**mapped), axis=0)
@@ -67,10 +77,22 @@ def test_each_encoding_survives_the_struct(tmp_path, encoding):
     assert_array_equal(params.quantize(W), q)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format",
-    ["int8", "int3/16", "uint4/24", "fp8/32x32", "nvfp4", "mxint8", "int4/32:scale(f16)", "uint16"],
+    quick(
+        [
+            "int8",
+            "int3/16",
+            "uint4/24",
+            "fp8/32x32",
+            "nvfp4",
+            "mxint8",
+            "int4/32:scale(f16)",
+            "uint16",
+        ],
+        "int8",
+        "uint4/24",
+    ),
 )
 def test_our_formats_keep_their_values(format):
     w = W.copy()

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jaxquant as jq
 from jaxquant.interchange import qnn
+from tests.interchange.cases import quick
 from tests.interchange.files import item, read, rounded, v061, v100, v200
 
 RNG = np.random.default_rng(1)
@@ -30,22 +31,28 @@ PARAMS = {"fc": {"kernel": W}}
 
 @pytest.mark.parametrize(
     ("format", "versions"),
-    [
-        ("int8", VERSIONS),
-        ("uint4/tensor", VERSIONS),
-        ("s4:plus1", VERSIONS),
-        ("int3", VERSIONS[:2]),
-        ("f16", VERSIONS[:2]),
-        ("uint4/16", VERSIONS[1:]),
-        ("s2:half", VERSIONS[1:]),
-        (LPBQ, VERSIONS[1:]),
-        ("vq", VERSIONS[1:2]),
-        ("fp8", VERSIONS[2:]),
-        ("nvfp4", VERSIONS[2:]),
-        ("int8/16x16", VERSIONS[2:]),
-        ("int8/allx1", VERSIONS[2:]),
-        ("u4/16:offset", ()),
-    ],
+    quick(
+        [
+            ("int8", VERSIONS),
+            ("uint4/tensor", VERSIONS),
+            ("s4:plus1", VERSIONS),
+            ("int3", VERSIONS[:2]),
+            ("f16", VERSIONS[:2]),
+            ("uint4/16", VERSIONS[1:]),
+            ("s2:half", VERSIONS[1:]),
+            (LPBQ, VERSIONS[1:]),
+            ("vq", VERSIONS[1:2]),
+            ("fp8", VERSIONS[2:]),
+            ("nvfp4", VERSIONS[2:]),
+            ("int8/16x16", VERSIONS[2:]),
+            ("int8/allx1", VERSIONS[2:]),
+            ("u4/16:offset", ()),
+        ],
+        "int8",
+        "uint4/16",
+        LPBQ,
+        "fp8",
+    ),
 )
 def test_a_version_keeps_a_weight_or_refuses_it_by_name(tmp_path, format, versions):
     q = jq.quantize(W[:, :48], format, axis=0)

@@ -13,6 +13,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from jaxquant.interchange.hf.weights import matches
+
 _WRAPPER = r"\w*model|transformer"
 _WRAPPERS = rf"(?:(?:{_WRAPPER})\.)*"
 # The model types whose layers are `Conv1D`s, which hold a weight as (in, out).
@@ -126,7 +128,7 @@ def ignore(
 
     def is_harmless(entry: str) -> bool:
         if entry.startswith("re:"):
-            return not any(re.match(entry[3:], name) for name in spellings)
+            return not any(matches(entry[3:], name) for name in spellings)
         return unwrapped(entry) not in names and entry not in ("Linear", "Embedding")
 
     kept = filter(is_harmless, ["lm_head", *map(str, earlier)])

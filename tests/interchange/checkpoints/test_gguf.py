@@ -284,6 +284,6 @@ def test_inspect(path, capsys):
 
 
 @pytest.mark.slow
-def test_importing_jaxquant_imports_neither_gguf_nor_pytorch():
-    code = "import sys, jaxquant.interchange; sys.exit(bool({'gguf', 'torch'} & set(sys.modules)))"
+def test_importing_jaxquant_imports_no_extra_and_no_pytorch():
+    code = "import sys, jaxquant.interchange; assert not {'gguf', 'onnx', 'torch'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

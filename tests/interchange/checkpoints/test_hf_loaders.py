@@ -121,6 +121,23 @@ def test_siblings_that_vllm_joins_must_share_their_global_scales(tmp_path, pair)
         hf.write(tmp_path, {first: small, second: small}, {}, plan=plan)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", ["w=nvfp4,a=nvfp4", "w=mxfp4,a=mxfp4:even"])
+def test_what_the_refusals_ask_for_is_written(tmp_path, spec):
+    params = {f"attn.{name}_proj.weight": (i + 1) * W for i, name in enumerate("qkv")}
+
+    def attention(params, x):
+        return [x @ w.T for w in params.values()]
+
+    plan = jq.calibrate(attention, spec, params, [(W,)]) if "nvfp4" in spec else spec
+    small = jq.quantize_weights(attention, plan, params, W)
+    hf.write(tmp_path, small, {}, plan=plan)
+    folder = hf.read(tmp_path)
+    assert folder.plan.precision_at(":attn.q_proj.weight").activations.bits == 4
+    for name, x in small.items():  # The global scale is inverted, and then divided by.
+        np.testing.assert_allclose(folder[name], x, rtol=6 * 2.0**-24, atol=0)
+
+
 @pytest.mark.parametrize(
     ("plan", "message"),
     [
