@@ -45,3 +45,9 @@ def pairwise(**options):
         for row in rows
     ]
     return pytest.mark.parametrize(tuple(options), cases)
+
+
+def slow(*cases):
+    """Cases that CI runs and the README's tests do not. A tuple is one case's arguments."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]

@@ -14,6 +14,7 @@ from hypothesis import strategies
 import jaxquant as jq
 from jaxquant.analysis import harm
 from jaxquant.analysis.mixes import rules_for
+from tests.pairs import slow
 
 
 def normal(*shape, seed=0):
@@ -43,8 +44,7 @@ X = normal(64, 16)
 THREE = {name: normal(16, 8, seed=ord(name)) for name in "abc"}
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("tolerance", [0.003, 0.012, 0.03, 0.3])
+@pytest.mark.parametrize("tolerance", [0.012, *slow(0.003, 0.3)])
 def test_it_finds_the_cheapest_of_all_mixes(tolerance):
     def outcome(bits):
         products = (

@@ -15,6 +15,7 @@ from jaxquant import DataType, Format, QArray, QuantizationEncoding, Quantizatio
 from jaxquant.formats import Grid, Mapping, codec, transforms
 from jaxquant.formats.static import Static, grid_for_range
 from tests.formats.common import normal, repeated, same_bits
+from tests.pairs import slow
 
 X = normal(12, 64)
 E = QuantizationEncoding
@@ -188,12 +189,14 @@ def test_lpbq_follows_aimets_rule():
     np.testing.assert_array_equal(q.unpacked(), codes.reshape(X.shape))
 
 
-QNN = [(encoding, Mapping(0)) for encoding in E if encoding is not E.VECTOR]
-QNN += [(encoding, Mapping(m)) for encoding in E if "MAPPED" in encoding.name for m in (1, 2)]
+MAPPED = [encoding for encoding in E if "MAPPED" in encoding.name]
+QNN = [(encoding, Mapping(0)) for encoding in E if encoding not in (*MAPPED, E.VECTOR)]
+QNN += zip(MAPPED, map(Mapping, (1, 2, 0)), strict=True)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("encoding", "mapping"), QNN, ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    ("encoding", "mapping"), [*QNN[1::2], *slow(*QNN[::2])], ids=lambda x: x.name
+)
 def test_qnn_encodings_from_given_parameters_and_fitted(encoding, mapping):
     format, rng, name = encoding.format(mapping=mapping), np.random.default_rng(2), encoding.name
     blocked = "BLOCK" in name or encoding is E.MICROSCALING

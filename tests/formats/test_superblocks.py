@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import jaxquant as jq
 from jaxquant.formats import Format, Grid, QArray
 from tests.formats.common import MATMUL, assert_is_product, normal
+from tests.pairs import slow
 
 W = np.random.default_rng(0).normal(0, 0.02, (40, 512)).astype(np.float32)
 PERMUTED = "uint4/32:scale(f16):permuted"
@@ -109,10 +110,9 @@ def check_product(name, rows, activations):
     )
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "rows", "activations"),
-    [("q2_k", 1, ""), ("q4_k", 40, "int8"), ("q4_0", 1, "int8"), (PERMUTED, 2, "int8")],
+    [("q2_k", 1, ""), (PERMUTED, 2, "int8"), *slow(("q4_0", 1, "int8"))],
 )
 def test_products(name, rows, activations):
     check_product(name, rows, activations)

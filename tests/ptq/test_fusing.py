@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxquant as jq
 from jaxquant.ptq import pieces
+from tests.pairs import slow
 from tests.ptq import toys
 from tests.ptq.toys import WIDTH, normal
 
@@ -55,7 +56,7 @@ def assert_shared(small, params, names="qkvo"):
 
 @pytest.mark.parametrize(
     "model",
-    [scanned, *(pytest.param(f, marks=pytest.mark.slow) for f in (unrolled, ragged, batched))],
+    [scanned, *slow(unrolled, ragged, batched)],
 )
 def test_each_layer_or_expert_shares_its_own_scale(model, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE", WIDTH * 24)

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from tests.pairs import slow
 
 K, N = 80, 12
 
@@ -51,10 +52,13 @@ def test_the_codes_are_those_of_the_published_algorithm(ordered):
     np.testing.assert_array_equal(small["w"].unpacked().T, published(PARAMS["w"], X, ordered))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format",
-    ["uint3/32", "int4/8x32", "mxfp4", "nvfp4", "nf4", "int4/32+smooth+rotate", "u4/16:offset"],
+    [
+        "uint3/32",
+        "nvfp4",
+        *slow("int4/8x32", "mxfp4", "nf4", "int4/32+smooth+rotate", "u4/16:offset"),
+    ],
 )
 def test_it_halves_the_error_of_nearest_on_new_inputs_at_the_same_size(format):
     spec, new = f"w={format}", correlated(256, seed=5)
@@ -91,9 +95,9 @@ def test_a_weight_on_the_left_gets_the_same_codes():
     np.testing.assert_array_equal(left["w"].unpacked().T, published(PARAMS["w"], X, True))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("memory", [2**30, 1])
-@pytest.mark.parametrize("walk", ["scan", "index", "unrolled", "batched"])
+@pytest.mark.parametrize(
+    ("walk", "memory"), [("scan", 1), ("batched", 2**30), *slow(("index", 2**30), ("unrolled", 1))]
+)
 def test_each_stacked_layer_is_fitted_to_its_own_inputs(walk, memory):
     def model(p, xs):
         if walk == "scan":

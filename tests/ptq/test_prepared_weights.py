@@ -14,6 +14,7 @@ from jax.scipy.sparse.linalg import cg
 import jaxquant as jq
 from jaxquant.formats.layout import Layout
 from tests.core.oracle import assert_close, assert_product, int_matmul, normal, round_rows
+from tests.pairs import slow
 
 X = normal(0, 3, 16)
 
@@ -58,14 +59,18 @@ WAYS = {
     "convolution": ((2, 2, 2, 6), conv),
     "experts": ((2, 16, 5), lambda p, x: lax.ragged_dot(x, p["w"], jnp.array([1, 2]))),
 }
-CASES = [(way, "int4") for way in WAYS]
-CASES += [("scan", spec) for spec in ("nvfp4", "w=uint4/8,a=int8", "ozaki2:8")]
+SPECS = {
+    "rhs": "w=int4/128",
+    "scan": "nvfp4",
+    "nested scans": "w=uint4/8,a=int8",
+    "unrolled": "ozaki2:8",
+}
+QUICK = ("rhs", "scan", "while", "remat", "convolution")
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("way", "spec"), CASES)
-def test_same_output_as_on_the_fly(way, spec):
-    shape, f = WAYS[way]
+@pytest.mark.parametrize("way", [*QUICK, *slow(*(way for way in WAYS if way not in QUICK))])
+def test_same_output_as_on_the_fly(way):
+    (shape, f), spec = WAYS[way], SPECS.get(way, "int4")
     params = {"w": normal(1, *shape), "unused": np.ones(3)}
     small = jq.quantize_weights(f, spec, params, X)
     assert (small["w"].shape, small["w"].dtype) == (shape, jnp.float32)

@@ -14,6 +14,7 @@ import jaxquant as jq
 from jaxquant.backends.xla.rows import as_float32
 from jaxquant.formats import rounding
 from tests.core.oracle import assert_product, int_dot, int_matmul, normal, round_rows
+from tests.pairs import slow
 
 matmul = jq.with_precision("int8")(jnp.matmul)
 
@@ -98,15 +99,16 @@ def test_scales_neither_overflow_nor_vanish(a, b):
     assert_product(matmul(a, b), int_matmul(a, b, 8), roundings=6 + subnormal * 2**24)
 
 
+@pytest.mark.parametrize("spec", ["int8", "ozaki", *slow("ozaki1", "ozaki2:8")])
+def test_zero_rows(spec):
+    f, x = jq.with_precision(spec)(jnp.matmul), jnp.array([[0.0, 0], [2, 2]])
+    value, pull = jax.vjp(f, x, jnp.ones(2))
+    assert_product(value, np.array([0.0, 4]))
+    np.testing.assert_array_equal(pull(jnp.ones(2))[1], [2, 2])
+
+
 @pytest.mark.parametrize("spec", ["int2", "int8", "ozaki", "ozaki1", "ozaki2:8"])
 class TestEdges:
-    @pytest.mark.sampled
-    def test_zero_rows(self, spec):
-        f, x = jq.with_precision(spec)(jnp.matmul), jnp.array([[0.0, 0], [2, 2]])
-        value, pull = jax.vjp(f, x, jnp.ones(2))
-        assert_product(value, np.array([0.0, 4]))
-        np.testing.assert_array_equal(pull(jnp.ones(2))[1], [2, 2])
-
     def test_a_bad_row_spoils_only_itself(self, spec):
         x = jnp.array([[jnp.inf, 2], [1, 1], [1, jnp.nan]])
         result = jq.with_precision(spec)(jnp.matmul)(x, jnp.ones(2))

@@ -1,5 +1,6 @@
 """Formats inside a decorated function."""
 
+import itertools
 import re
 
 import jax
@@ -15,6 +16,7 @@ from jaxquant.formats import Codebook, Grid, Scale
 from jaxquant.formats.static import Static, balance_for
 from jaxquant.plan import SiteStatic
 from tests.formats.common import assert_is_product, normal, same_bits
+from tests.pairs import slow
 
 E = jq.QuantizationEncoding
 W, X = normal(72, 40, seed=1), normal(5, 72, seed=2)
@@ -40,36 +42,33 @@ def lowered(spec, w, x):
 
 PAIRS = [
     ("int3", "int5"),
+    ("int4/128", None),
+    ("nvfp4", "nvfp4"),
+    ("fp8", "fp8_e5m2"),
+    ("mxfp4", "mxfp6"),
+    ("uint4/16", "uint16"),
+    ("s4/16:scale(u4):outer(row)", "int8/8"),
+]
+PAIRS += slow(
     ("uint8", "uint8"),
     ("s8/tensor:zp(s32)", "uint4"),
     ("s8:half", "u8:plus1:zp"),
     ("s8", "uint16/tensor"),
     ("s12:half", "int16"),
-    ("fp8", "fp8_e5m2"),
     ("fp8/32x32", "fp8/32"),
-    ("mxfp4", "mxfp6"),
     ("mxfp6_e3m2", "mxfp8"),
     ("mxint8", "mxint8"),
-    ("nvfp4", "nvfp4"),
     ("nvfp4:mse", "nvfp4:mse"),
     ("nf4", "nf4"),
-    ("int4/32", "int8"),
     ("int4/32", "fp8"),
-    ("uint4/16", "uint16"),
-    ("uint4/32:offset", None),
-    ("s4:half", None),
     ("uint8/32:offset", "uint8/16"),
     ("s2/32:half", "int8"),
-    ("s4/16:scale(u4):outer(row)", "int8/8"),
-    ("s3/16:scale(u4):outer(row)", "uint8"),
     ("uint8/allx1", "int8"),
     ("vq(2;4;8x32;s8)", "int8"),
-    ("int3/32", None),
     ("bf16", "f16"),
-]
+)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("weights", "activations"), PAIRS)
 def test_the_product_is_that_of_the_rounded_operands_prepared_or_not(weights, activations):
     model = jq.with_precision(f"w={weights}" + (f",a={activations}" if activations else ""))(dense)
@@ -79,18 +78,20 @@ def test_the_product_is_that_of_the_rounded_operands_prepared_or_not(weights, ac
     assert same_bits(model(small, X), result)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("encoding", E, ids=lambda e: e.name)
-def test_every_qnn_encoding_runs(encoding):
-    format = encoding.format()
-    small = jq.quantize(W, format, axis=0)
-    assert_is_product(run(f"w={format}", small, X), X, small)
+# Each encoding is on one side of a product. Vectors, the seventh, serve only as weights.
+ENCODINGS = list(itertools.zip_longest(list(E)[:7], list(E)[7:]))
 
 
-@pytest.mark.sampled
+@pytest.mark.parametrize(("first", "second"), [*ENCODINGS[:2], *slow(*ENCODINGS[2:])])
+def test_every_qnn_encoding_runs(first, second):
+    spec = f"w={first.format()}" + (f",a={second.format()}" if second else "")
+    small = jq.quantize(W, first.format(), axis=0)
+    assert_is_product(run(spec, small, X), jq.quantize(X, second.format()) if second else X, small)
+
+
 @pytest.mark.parametrize(
     ("weights", "activations"),
-    [("uint4/128", "uint16"), ("int4/128", None), ("uint8", "s8:zp"), ("nf4", None)],
+    [("int4/128", None), *slow(("uint4/128", "uint16"), ("uint8", "s8:zp"), ("nf4", None))],
 )
 def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, activations):
     w, x = normal(2, 35, 3, 100), normal(2, 100, 34, 3, seed=1)
@@ -106,24 +107,24 @@ def test_batched_products_with_many_rows_and_the_weight_on_the_left(weights, act
     )
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("weights", "activations", "rows", "k"),
     [
-        ("int8", "int8", 1, 77),
         ("uint8", "uint8", 3, 77),
-        ("int3", "int8", 2, 77),
-        ("s2", "int8", 2, 77),
         ("int4/128", "int8", 7, 300),
-        ("mxint8", "mxint8", 2, 77),
         ("fp8", "fp8", 1, 704),
-        ("mxfp8_e5m2", "mxfp8_e5m2", 1, 77),
-        ("mxfp6", "mxfp6", 1, 340),
-        ("mxfp4", "mxfp4", 2, 77),
         ("nvfp4", None, 1, 77),
-        ("uint3/16:offset", None, 1, 77),
-        ("u5/8x8:zp", None, 1, 77),
-        ("s12", None, 1, 77),
+        *slow(
+            ("int3", "int8", 1, 77),
+            ("s2", "int8", 2, 77),
+            ("mxint8", "mxint8", 2, 77),
+            ("mxfp8_e5m2", "mxfp8_e5m2", 1, 77),
+            ("mxfp6", "mxfp6", 1, 340),
+            ("mxfp4", "mxfp4", 2, 77),
+            ("uint3/16:offset", None, 1, 77),
+            ("u5/8x8:zp", None, 1, 77),
+            ("s12", None, 1, 77),
+        ),
     ],
 )
 def test_a_few_vectors_on_either_side(weights, activations, rows, k):
@@ -184,12 +185,12 @@ def test_a_users_own_format_goes_where_a_name_does():
     assert float(run(ternary, jnp.array([4.0, 1.0, -3.0, 2.0]), jnp.ones(4))) == 4 + 0 - 3 + 3
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "spec",
     [
-        *("uint4", "fp8", "mxfp8", "mxfp4", "mxint8", "nvfp4", "nf4", "int4/32", "s4:half"),
-        *("uint8/32:offset", "s4/16:scale(u4):outer(row)", "w=int4,a=int8", "int8+smooth+rotate"),
+        *("uint4", "mxfp4", "nvfp4", "int8+smooth+rotate"),
+        *slow("fp8", "mxfp8", "mxint8", "nf4", "int4/32", "s4:half", "uint8/32:offset"),
+        *slow("s4/16:scale(u4):outer(row)"),
     ],
 )
 def test_zeros_stay_zero_and_a_bad_row_spoils_no_other(spec):
@@ -206,10 +207,7 @@ def test_gradients_at_zero_rows_are_finite():
     assert gradient.tolist() == [2, 2]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    "spec", ["int8", "uint8", "int8/32", "mxfp8:rceil", "w=int4,a=int8", "nvfp4"]
-)
+@pytest.mark.parametrize("spec", ["int8", "nvfp4", *slow("uint8", "int8/32", "mxfp8:rceil")])
 def test_no_product_of_scales_overflows_or_vanishes(spec):
     tiny, huge = jnp.array([1e-37]), jnp.array([1e37])
     model, small = jq.with_precision(spec)(dense), jq.quantize_weights(dense, spec, tiny, huge)

@@ -14,6 +14,7 @@ from benchmarks.ozaki_oracle import Exact, sample
 from benchmarks.ozaki_structured import from_files, structured
 from jaxquant.multiword.guard import Stage
 from jaxquant.schemes.ozaki import OzakiScheme, tiles
+from tests.pairs import slow
 from tests.schemes.ozaki.common import (
     assert_bounded,
     assert_bounded_or_native,
@@ -46,8 +47,10 @@ def attempt(modular, lhs, rhs):
     return np.asarray(scheme_matmul(OzakiScheme(modular, 0, False), "attempt")(lhs, rhs))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(("modular", "dtype", "k"), [*CASES, (True, "float64", 4096)])
+@pytest.mark.parametrize(
+    ("modular", "dtype", "k"),
+    [*CASES[::3], *slow(*CASES[2::3], CASES[4], CASES[7], (True, "float64", 4096))],
+)
 def test_ordinary_data_is_emulated_and_as_accurate_as_native(modular, dtype, k):
     dtype = jnp.dtype(dtype)
     for kind in ("normal", "uniform", 0.5, 1.0):

@@ -12,6 +12,7 @@ import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from jaxquant.multiword import Moduli
 from jaxquant.schemes.ozaki import OzakiScheme, slices_like
+from tests.pairs import slow
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
 
 
@@ -67,13 +68,11 @@ def test_complex_products_take_few_real_ones(lhs, rhs, products):
     assert_bounded(dot(lhs, rhs), lhs, rhs)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("lhs", "rhs", "result"),
     [
         ("bfloat16", "bfloat16", "float32"),
-        ("float32", "float32", "float64"),
-        ("float64", "complex64", "complex128"),
+        *slow(("float32", "float32", "float64"), ("float64", "complex64", "complex128")),
     ],
 )
 def test_mixed_types_reach_the_precision_of_the_result(x64, lhs, rhs, result):

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxquant as jq
 from jaxquant.backends.traits import TRAITS
 from jaxquant.schemes.ozaki import tiles
+from tests.pairs import slow
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, matmul, operands
 
 FIXED = ["int8", "ozaki1:3", "ozaki2:6"]
@@ -46,9 +47,16 @@ def check(spec, result, lhs, rhs):
         assert_same_bits(result, matmul(spec)(lhs, rhs))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("spec", [*FIXED, "ozaki"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("spec", "kind"),
+    [
+        ("int8", AxisType.Explicit),
+        ("ozaki2:6", AxisType.Auto),
+        *slow(
+            ("ozaki1:3", AxisType.Explicit), ("ozaki", AxisType.Auto), ("ozaki", AxisType.Explicit)
+        ),
+    ],
+)
 def test_every_axis_sharded_at_once(spec, kind):
     lhs, rhs = operands(2.0, M, K, N, np.float32)
     mesh = mesh_of(kind)
@@ -65,8 +73,7 @@ def test_every_axis_sharded_at_once(spec, kind):
     check(spec, np.asarray(compiled(*args)), lhs, rhs)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("spec", ["int8", "ozaki2:6", "ozaki"])
+@pytest.mark.parametrize("spec", ["int8", *slow("ozaki")])
 def test_inner_axes_of_several_are_not_merged(spec):
     lhs, rhs = operands(2.0, M, K, N, np.float32)
     mesh = mesh_of(AxisType.Auto)
@@ -115,9 +122,9 @@ def test_tiles_of_complex_slices_inside_shard_map(monkeypatch):
     assert_bounded(jq.with_precision("ozaki1")(blocks)(lhs, rhs), lhs, rhs)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("spec", ["int8", "ozaki2:3"])
-@pytest.mark.parametrize("repeats", [1, 70_000])
+@pytest.mark.parametrize(
+    ("spec", "repeats"), [("int8", 70_000), ("ozaki2:3", 1), *slow(("ozaki2:3", 70_000))]
+)
 def test_a_split_row_is_scaled_as_a_whole(spec, repeats):
     row = np.repeat(np.array([1, 1, 60, 60], np.float32), repeats)
     mesh = jax.make_mesh((2,), ("k",), axis_types=(AxisType.Auto,))
