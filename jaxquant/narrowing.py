@@ -56,7 +56,7 @@ def check_constants(program: Program, trace_again: Callable[[], Program]) -> Non
     # JAX remembers how it converted each live array, by a weak reference to it, and gives that
     # answer again even with 64-bit types on. Those references lead back to the originals.
     live = (x() for x in gc.get_objects() if type(x) is weakref.ref)
-    originals = [
+    originals: list[Any] = [
         x
         for x in filter(_is_cut, live)
         if cut & set(map(id, _constants(Program.of(jax.make_jaxpr(lambda x=x: jax.lax.neg(x))()))))

@@ -33,7 +33,7 @@ def low_rank_sums(program: Program, origins: dict[Any, Origin]) -> tuple[dict[An
         For each sum's variable, which of its operands is W; and the variables of the `A @ B`.
     """
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
-    applied = set()
+    applied: set[int] = set()
     for var, eqn in reversed(makers.items()):
         name = eqn.primitive.name
         if name == "dot_general" and not origins[var].is_weight:

@@ -217,7 +217,7 @@ def _with_classic_calls(jaxpr: Any) -> Any:
 
 
 def _classic_twin(eqn: Any) -> Any:
-    prim = eqn.params.get("_prim")
+    prim: Any = eqn.params.get("_prim")
     kind = type(prim).__name__
 
     def original(*args: Any) -> list[Any]:
@@ -227,13 +227,13 @@ def _classic_twin(eqn: Any) -> Any:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
     def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
-        """The call as a function of a list of some operands. It may refuse the others' tangents."""
+        """The call as a function of some operands, by number. It may refuse the others' tangents."""
         return lambda some: original(*(some[i] if flags[i] else x for i, x in enumerate(args)))
 
     def jvp(primals: Any, tangents: Any) -> Any:
         flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
-        some = ([{i: x for i, x in enumerate(xs) if flags[i]}] for xs in (primals, tangents))
-        return jax.jvp(of_perturbed(primals, flags), *some)
+        at, along = ({i: x for i, x in enumerate(xs) if flags[i]} for xs in (primals, tangents))
+        return jax.jvp(of_perturbed(primals, flags), [at], [along])
 
     def forward(*args: Any) -> Any:
         fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])

@@ -129,8 +129,9 @@ class Fingerprint:
 
     def _of_node(self, node: Any, refer: Callable[[Any], Any]) -> Any:
         if isinstance(node, _ARRAYS):
-            mutable = isinstance(node, np.ndarray) and node.flags.writeable
-            stamp = id(node), zlib.crc32(node.tobytes()) if mutable else None
+            stamp = id(node), 0
+            if isinstance(node, np.ndarray) and node.flags.writeable:
+                stamp = id(node), zlib.crc32(node.tobytes())
             self.arrays[stamp] = node
             return stamp
         kind, members, identity = type(node), _members(node), None

@@ -108,7 +108,7 @@ def roles_of(
     """The roles in a call of `fn` with `count` positional arguments, traced as `program`."""
     names, holders = _parameters(fn) if weights else [], {}
     for name in weights:
-        at = names.index(name) if name in names else name
+        at: int | str | None = names.index(name) if name in names else name
         if isinstance(at, int):
             at = at % count if -count <= at < count else names[at] if 0 <= at < len(names) else None
         if at is not None and (isinstance(at, int) or at in keywords or at in names):

@@ -64,14 +64,14 @@ def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
         leaves, replaced, entries = {}, set(), []
 
         def compare(path: Path, node: Any) -> None:
-            (old, old_keys), keys = before.get(path, (None, False)), _keys(node)
-            if node is not old and keys != old_keys:
+            (old, old_keys), keys = before.get(path, (None, None)), _keys(node)
+            if path not in before or (node is not old and keys != old_keys):
                 entries.append((Entry(path), node))
             elif keys is None:
                 leaves.update({} if node is old else {keystr(path): node})
             else:
                 replaced.update([] if node is old else [keystr(path)])
-                gone = [key for key in reversed(old_keys) if key not in keys]
+                gone = [key for key in reversed(old_keys or []) if key not in keys]
                 entries.extend((Entry((*path, key), removed=True), None) for key in gone)
                 for step, child in _children(node)[0]:
                     compare(path + step, child)

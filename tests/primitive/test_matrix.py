@@ -63,8 +63,11 @@ def around(how):
     return lambda f: functools.wraps(f)(lambda w, x: how(f, w, x))
 
 
-def mesh():
-    return jax.sharding.Mesh(np.array(jax.devices()[:1]), ("i",))
+def on_a_mesh(f, w, x):
+    if jax.sharding.get_abstract_mesh().manual_axes:  # JAX cannot map one axis twice.
+        return f(w, x)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("i",))
+    return jax.shard_map(f, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(w, x)
 
 
 # Each takes a function of (w, x) with a result shaped as x, and gives another.
@@ -83,7 +86,7 @@ TRANSFORMS = {
     "named_call": jax.named_call,
     "scan": around(lambda f, w, x: lax.map(lambda x: f(w, x), x[None])[0]),
     "cond": around(lambda f, w, x: lax.cond(x[0, 0] != 0, f, lambda w, x: x, w, x)),
-    "shard_map": lambda f: jax.shard_map(f, mesh=mesh(), in_specs=jax.P(), out_specs=jax.P()),
+    "shard_map": around(on_a_mesh),
     "checkify": lambda f: around(lambda f, w, x: f(w, x)[1])(checkify.checkify(f)),
 }
 STAGES = {
