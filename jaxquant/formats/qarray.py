@@ -294,7 +294,7 @@ def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid, shardin
         empty = x.size == 0
         matrix = x.reshape(layout.storage_shape) if empty else shards.arranged(x, layout, sharding)
         codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
-        q = assemble(codes, format, grid, layout, x.dtype)
+        q = assemble(codes, format, ranges.with_nans(grid, matrix, format, given), layout, x.dtype)
         return dataclasses.replace(q, given=tuple(given.arrays()))
 
     return shards.prepared_like(rounded, sharding, x, given)

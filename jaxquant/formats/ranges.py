@@ -1,8 +1,9 @@
-"""Refuses arrays that are too small or too large for a format's narrow scales, such as float16.
+"""Values that a format cannot hold, which must not pass for others.
 
-A scale that overflows is NaN already. One that underflows becomes 0, which is right for a block
-that is tiny beside the others, as the dead rows of real models are. So an array is refused only if
-even its largest scale is lost. Where values are known that is an error, and under `jit` a NaN.
+A narrow scale, such as float16, that overflows is NaN already. One that underflows becomes 0,
+which is right for a block that is tiny beside the others, as the dead rows of real models are. So
+an array is refused only if even its largest scale is lost. Where values are known that is an
+error, and under `jit` a NaN.
 
     >>> from jaxquant.formats.format import Format
     >>> [bool(underflows(jnp.array([1e-9, x]), Format.parse("q4_0"))) for x in (1e-7, 1e-3)]
@@ -17,8 +18,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.formats import scales
+from jaxquant.formats import blocks, scales
+from jaxquant.formats.elements import Float
 from jaxquant.formats.format import Format
+from jaxquant.formats.grid import Grid
 from jaxquant.formats.rounding import widen
 
 
@@ -43,6 +46,15 @@ def least_peak(format: Format, dtype: DTypeLike) -> float:
 def underflows(x: Any, format: Format) -> jax.Array:
     """Whether even the largest parameters that are fitted to `x` are lost."""
     return (_peak(x) > 0) & (_peak(x) < least_peak(format, x.dtype))
+
+
+def with_nans(grid: Grid, x: jax.Array, format: Format, given: Grid) -> Grid:
+    """Under static scales, makes that of each block with a NaN one too, if no code can be."""
+    has_nan = isinstance(format.element, Float) and format.element.specials != "finite"
+    if has_nan or given.scale is None or not jnp.issubdtype(grid.scale.dtype, jnp.floating):
+        return grid
+    bad = blocks.reduce(jnp.max, jnp.isnan(x), format.blocks["scale"])
+    return dataclasses.replace(grid, scale=jnp.where(bad, jnp.nan, grid.scale))
 
 
 def held(q: Any, x: Any) -> Any:

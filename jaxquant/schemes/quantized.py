@@ -247,6 +247,7 @@ def _prepare(
     factor = None if balance is None else transforms.factor_of(balance, side)
     x = transforms.transformed(lax.stop_gradient(matrix), factor, scheme.rotate)
     codes, grid = codec.fit_and_encode(x, format, given)
+    grid = ranges.with_nans(grid, x, format, given)
     result = assemble(codes, format, grid, Layout.identity(matrix.shape), matrix.dtype)
     return dataclasses.replace(
         result, balance=factor, rotated=scheme.rotate, provisional=provisional

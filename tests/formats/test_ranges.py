@@ -58,3 +58,12 @@ def test_preparing_raises_and_a_compiled_program_gives_nan():
         assert np.isnan(prepare(W * size).dequantize()).all()
         assert np.isnan(jq.with_precision("w=q8_0")(dense)(W * size, W)).all()
         assert np.isnan(jq.with_precision("w=int8,a=q8_0")(dense)(W, W * size)).all()
+
+
+@pytest.mark.parametrize("name", ["int8/32", "mxfp4"])
+def test_a_static_scale_does_not_hide_a_nan(name):
+    x = np.ones((2, 64), np.float32)
+    x[1, 40] = np.nan
+    expected = np.ones_like(x)
+    expected[1, 32:] = np.nan
+    np.testing.assert_array_equal(jq.quantize(x, name, scale=0.5), expected)
