@@ -9,8 +9,8 @@ import argparse
 import collections
 import contextlib
 import itertools
+import os
 import sys
-import time
 from unittest import mock
 
 import jax
@@ -120,6 +120,11 @@ def check(case, given=None):
         assert not failures, "\n".join(failures)
 
 
+def _cpu_seconds():
+    """An emulator's count too."""
+    return sum(os.times()[:4])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=3600, help="of CPU time")
@@ -135,20 +140,20 @@ def main():
     for index in itertools.count(1):
         backend = drawing.pick(rng, families[drawing.pick(rng, turns)])
         case = drawing.draw(int(rng.integers(2**31)), backend)
-        print(f"{time.process_time():.0f} s {case}", flush=True)
+        print(f"{_cpu_seconds():.0f} s {case}", flush=True)
         try:
             check(case)
             counts[backend]["passed"] += 1
         except Exception as error:
             print(f"FAILED {case}\n{type(error).__name__}: {str(error)[:1200]}", flush=True)
             counts[backend]["failed"] += 1
-        if time.process_time() >= options.seconds:
+        if _cpu_seconds() >= options.seconds:
             break
         if index % 100 == 0:
             jax.clear_caches()
     for backend, count in sorted(counts.items()):
         print(f"{backend}: {count['passed']} passed, {count['failed']} failed")
-    print(f"{time.process_time():.0f} seconds of CPU")
+    print(f"{_cpu_seconds():.0f} seconds of CPU")
     return any(count["failed"] for count in counts.values())
 
 
