@@ -101,13 +101,13 @@ def check(case, given=None):
     """Compiles a case once, and runs it on each kind of data, or on the `given` w and x."""
     wide = jnp.finfo(case.dtype).bits == 64
     with _choice(case.backend) as backend, jax.enable_x64(wide), np.errstate(all="ignore"):
-        plan = jq.Plan(case.spec, backend=backend)
+        plan = jq.Plan(case.spec, backend=backend, weights=0)
         if case.operation in ("dx", "dw") and case.formats:
-            plan = jq.Plan("int8", backward=case.spec, backend=backend)
+            plan = jq.Plan("int8", backward=case.spec, backend=backend, weights=0)
         operation, model = operation_of(case, jq.with_precision(plan))
         model = jax.jit(model)
         # Under `jit`, a weight that its format cannot hold gives NaN, and no error.
-        prepare = jax.jit(lambda w, x: jq.quantize_weights(operation.fn, case.spec, w, x))
+        prepare = jax.jit(lambda w, x: jq.quantize_weights(operation.fn, plan, w, x))
         rng, failures = np.random.default_rng(case.seed), []
         rounds = 1 if case.backend.startswith("interpret") else 3
         for exponents in ["given"] if given else drawing.EXPONENTS * rounds:

@@ -6,6 +6,7 @@ import pytest
 from tests.backends import drawing
 from tests.backends.differential import TARGETS, backends, check
 from tests.backends.drawing import OPERATIONS, Case, draw
+from tests.backends.operations import operation_of
 
 OTHERS = ["interpret:gpu", "interpret:tpu", "cpu:avx2", "cpu:avxvnni", "cpu:dotprod", "cpu:neon"]
 OTHERS += [f"xla:{name}" for name in TARGETS]
@@ -50,12 +51,10 @@ FOUND = [
     # fp8 codes were read as their values.
     Case("cpu", "fp8", "depthwise", (32, 6, 9, 1)),
     # Floats times bare levels left float32's range.
-    Case("cpu", "w=int8", "depthwise", (21, 6, 9, 2)),
     Case("cpu", "w=uint4", sizes=(1, 14, 128, 37)),
     Case("xla:a100", "w=int8", sizes=(1, 20, 128, 37)),
     Case("xla:mi300", "w=u8:zp(s32)", sizes=(1, 3, 128, 37)),
     Case("xla:a100", "w=int2/48,a=int8", sizes=(1, 20, 128, 9), dtype="bfloat16"),
-    pytest.param(Case("interpret:tpu", "w=int4", sizes=(1, 20, 128, 3)), marks=slow),
 ]
 
 
@@ -64,11 +63,21 @@ def test_what_was_found(case):
     run(case)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla", "xla:a100"])
-def test_floats_and_weights_at_the_ends_of_the_range(backend):
+@pytest.mark.parametrize(
+    ("backend", "spec"),
+    [("cpu", "w8a16"), ("xla", "w=int4"), ("xla:a100", "w8a16"), ("interpret:tpu", "w=int4")],
+)
+def test_floats_and_weights_at_the_ends_of_the_range(backend, spec):
     """The first row is too large to meet bare levels, and the last column's scale is subnormal."""
-    w, x = np.full((256, 3), [1e-3, 1e30, 3e-38]), np.full((256, 3), [1e35, 1e-37, 1]).T
-    run(Case(backend, "w=int4", sizes=(1, 3, 256, 3)), w.astype("f"), x.astype("f"))
+    w = np.full((256, 3), [1e-3, 1e30, 3e-38])
+    x = np.full((256, 3), [2.0**120, 2.0**-123, 1]).T
+    run(Case(backend, spec, sizes=(1, 3, 256, 3)), w.astype("f"), x.astype("f"))
+
+
+def test_a_depthwise_convolution_of_floats_too_large_to_meet_bare_levels():
+    case = Case("cpu", "w8a16", "depthwise", (21, 6, 9, 1), seed=1)
+    shapes = operation_of(case, lambda fn: fn)[0].shapes
+    run(case, *(np.full(s, value, "f") for s, value in zip(shapes, (1e-3, 1e37), strict=True)))
 
 
 @pytest.mark.parametrize(
