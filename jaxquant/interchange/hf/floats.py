@@ -46,7 +46,7 @@ def _static_scale(weight: Weight, experts: tuple[int, ...]) -> np.ndarray:
     # A site has one static scale: as in vLLM, the largest. If they differ, they stay a tensor too.
     if scales.min() != scales.max():
         weight.shards.free[weight.module + suffix] = None
-    return scales.max()
+    return np.asarray(scales.max())
 
 
 def _divided(weight: Weight, config: Mapping[str, Any]) -> Entry:

@@ -32,6 +32,8 @@ def model():
 def decoded_by_llama_cpp(path):
     floats = path.with_name("decoded.gguf")
     llama_cpp("quantize", "--allow-requantize", "--pure", path, floats, "F32", 1)
+    # It copies its input's alignment into the header, but aligns its output to the usual 32.
+    floats.write_bytes(floats.read_bytes().replace(b"general.alignment", b"ignored.alignment", 1))
     tensors = gguf.GGUFReader(floats).tensors
     assert {tensor.tensor_type.name for tensor in tensors} == {"F32"}
     return {tensor.name: np.array(tensor.data) for tensor in tensors}
