@@ -66,5 +66,6 @@ def test_we_compute_its_product_from_its_file(tmp_path, version, format):
     sim = simulation(format)
     sim.compute_encodings([{"x": X}])
     sim.export(str(tmp_path), "theirs", encoding_version=version)
-    plan = qnn.plan(qnn.read(tmp_path / "theirs.encodings"), dense, PARAMS, X, names=NAMES)
+    theirs = qnn.read(tmp_path / "theirs.encodings")
+    plan = qnn.plan(theirs, dense, PARAMS, X, names=NAMES, by_input=())
     assert_same_product(sim, plan, PARAMS)
