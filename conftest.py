@@ -1,6 +1,5 @@
 """Settings that the tests and the docstring examples share."""
 
-import collections
 import gc
 import os
 import tempfile
@@ -29,16 +28,6 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    counts = collections.Counter()
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
-            for marker in ("slow", "exhaustive")[: counts[item.function] % 3]:
-                item.add_marker(marker)
-            counts[item.function] += 1
 
 
 def pytest_runtest_setup(item):

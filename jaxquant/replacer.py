@@ -128,6 +128,16 @@ def _as_stored(plan: Plan, found: Found) -> tuple[bool, bool]:
     return lhs, rhs
 
 
+def _unrounded(plan: Plan, found: Found, product: Product) -> tuple[bool, bool]:
+    """Those sides, and any that the function has computed from a prepared weight."""
+    values = product.lhs, product.rhs
+    lhs, rhs = (
+        kept or (found.prepared[side] and not found.weights[1 - side] and not values[side].access)
+        for side, kept in enumerate(_as_stored(plan, found))
+    )
+    return lhs, rhs
+
+
 def in_own_formats(
     precision: ContractionPrecision, stored: Sequence[Any], weights: tuple[bool, bool]
 ) -> tuple[ContractionPrecision, tuple[bool, bool]]:
@@ -286,19 +296,11 @@ class Replacer:
         scheme, key = recipe.scheme(self.platform), self._key_at(found, recipe, index)
         if scheme is None:
             return primitive.multiply(product, recipe, key=key)
-        for side, x in enumerate((product.lhs, product.rhs)):
-            if x.terms and scheme.rounds:
-                pairs = ((product.lhs, t) if side else (t, product.rhs) for t in x.terms)
-                base, update = (Product(*pair, product.params) for pair in pairs)
-                return self._multiply(found, recipe, index, base) + update.native()
-        # What the function has computed from a prepared weight is not rounded a second time either.
-        own: Any = tuple(
-            kept
-            or (scheme.rounds and found.prepared[s] and not found.weights[1 - s] and not x.access)
-            for s, (kept, x) in enumerate(
-                zip(_as_stored(self.plan, found), (product.lhs, product.rhs), strict=True)
+        if scheme.rounds and (product.lhs.terms or product.rhs.terms):
+            return product.with_native_update(
+                functools.partial(self._multiply, found, recipe, index)
             )
-        )
+        own = _unrounded(self.plan, found, product) if scheme.rounds else (False, False)
         adapted, prepared = read(product, scheme, own)
         if adapted is None:
             self.sites[index] = self._site(found, None, _UNREAD)

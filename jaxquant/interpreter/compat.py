@@ -227,7 +227,7 @@ def _classic_twin(eqn: Any) -> Any:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
     def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
-        """The call as a function of some operands, by number. It may refuse the others' tangents."""
+        """The call as a function of some operands. It may refuse tangents for the others."""
         return lambda some: original(*(some[i] if flags[i] else x for i, x in enumerate(args)))
 
     def jvp(primals: Any, tangents: Any) -> Any:

@@ -23,7 +23,7 @@ _ANYWHERE = Target("", partitioned=True, portable=True)
 
 def _rounded(target: Target, x: jax.Array, *key: jax.Array, c: Contraction, recipe: Recipe) -> Any:
     scheme: Any = recipe.scheme(target.platform)
-    scheme = scheme.keyed(*key or [None]) if recipe.forward.stochastic else scheme
+    scheme = scheme.keyed(*key) if key else scheme
     return scheme.residual(c, x, Selector(recipe.backend if target.platform else "xla", target))
 
 

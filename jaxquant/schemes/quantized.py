@@ -49,8 +49,9 @@ class QuantizedScheme(QuantizedSpec):
         return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate)
 
     def keyed(self, key: jax.Array | None) -> "QuantizedScheme":
-        # Only a measurement of errors comes here with no key: the decorator insists on one.
-        return dataclasses.replace(self, key=jnp.zeros(2, jnp.uint32) if key is None else key)
+        if key is None:
+            raise TypeError("Stochastic rounding needs a random key, but this product has none.")
+        return dataclasses.replace(self, key=key)
 
     @property
     def row_local(self) -> bool:
