@@ -36,7 +36,7 @@ def _lifted(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _upper_times(x: jax.Array, factors: jax.Array) -> jax.Array:
-    return jnp.where(jnp.tri(*x.shape, -1, bool), x, x * factors)
+    return jnp.where(jnp.tri(len(x), x.shape[1], -1, bool), x, x * factors)
 
 
 def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:

@@ -55,6 +55,10 @@ FOUND = [
     Case("xla:a100", "w=int8", sizes=(1, 20, 128, 37)),
     Case("xla:mi300", "w=u8:zp(s32)", sizes=(1, 3, 128, 37)),
     Case("xla:a100", "w=int2/48,a=int8", sizes=(1, 20, 128, 9), dtype="bfloat16"),
+    # So did the floats' own sums, which meet a weight's offsets.
+    Case("xla", "w=s4:half", "ragged", (2, 70, 128, 128), seed=954509687),
+    # The power of two that blocks give up was applied before that of the other side's rows.
+    Case("cpu", "w=int4/32,a=u8/32:offset", "depthwise", (16, 22, 9, 5), seed=1104059239),
 ]
 
 

@@ -103,8 +103,12 @@ class Form:
         fine, coarse = ((terms + at).load(real, f.lanes) for at in (FINE, COARSE))
         own_fine, own_coarse = ((row + at).load(real) for at in (ROW_FINE, ROW_COARSE))
         total = total.cast(real) * (fine * own_fine)
-        # The first order is that of `rounding.rescale`. Blocks may give up far larger powers.
-        whole = not self.w.block and not (self.x and self.x.block)
-        return convert(
-            total * (coarse * own_coarse) if whole else total * own_coarse * coarse, self.dtype
-        )
+        # Blocks may give up far larger powers, which must come last. Rows alone are rescaled in
+        # the order of `rounding.rescale`.
+        if self.w.block:
+            total = total * own_coarse * coarse
+        elif self.x and self.x.block:
+            total = total * coarse * own_coarse
+        else:
+            total = total * (coarse * own_coarse)
+        return convert(total, self.dtype)

@@ -25,7 +25,7 @@ from jaxquant.backends.traits import units
 from jaxquant.backends.xla import fused
 from jaxquant.backends.xla.blocks import Products
 from jaxquant.backends.xla.operands import Side, sides_of
-from jaxquant.backends.xla.routes import MAX_SHIFTED_TERMS
+from jaxquant.backends.xla.routes import MAX_SHIFTED_TERMS, excess_power
 from jaxquant.backends.xla.rows import rescaled
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, packing, scales
@@ -38,8 +38,6 @@ _SCALE_BITS = {"e8m0": 0, "e5m2": 3, "e4m3": 4}
 _E2M1 = Float(2, 1)
 # From this many rows on both sides, a product no longer waits on memory.
 _LONG_SIDE = 256
-# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
-_SAFE = 90
 Formats = Sequence[Format | None]
 
 
@@ -135,9 +133,7 @@ def confined(c: Contraction, side: int, values: jax.Array) -> Decoded:
     """Takes a power of two out of each row that could not be summed with bare levels."""
     if values.dtype in (jnp.float16, jnp.float64):
         return Decoded(values)
-    peak = jnp.abs(values).max(c.contracted(side), keepdims=True).astype(jnp.float32)
-    exponent = exponent_of(jnp.abs(peak))
-    power = power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
+    power = excess_power(values, c.contracted(side))
     return Decoded(values * invert(power).astype(values.dtype), Step(jnp.ones_like(power), power))
 
 

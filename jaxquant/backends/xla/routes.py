@@ -27,7 +27,7 @@ from jaxquant.backends.xla.tiles import FEW_ROWS
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Format, Integer, packing
 from jaxquant.formats.blocks import pad_last
-from jaxquant.formats.floats import invert
+from jaxquant.formats.floats import exponent_of, invert, power_of_two
 from jaxquant.formats.rounding import Step, split_step
 
 # Below this, scaling each block's product costs more than dequantizing.
@@ -35,6 +35,8 @@ SHORTEST_BLOCK = 8
 # Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
 # still add up to it.
 MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
+# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
+_SAFE = 90
 
 
 class Route(NamedTuple):
@@ -60,6 +62,12 @@ def has_few_rows(c: Contraction, side: int) -> bool:
     if not c.is_concrete:
         return False
     return c.matrix_shape(side)[1] <= FEW_ROWS < c.matrix_shape(1 - side)[1]
+
+
+def excess_power(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The power of two that each row of floats must give up, to be summed without scales."""
+    exponent = exponent_of(jnp.abs(x).max(tuple(axes), keepdims=True).astype(jnp.float32))
+    return power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
 
 
 def _has_bias(format: Format) -> bool:
@@ -244,7 +252,11 @@ def by_nibbles(
     if isinstance(other, Linear):
         x = _blocked(c, other, 1 - side, length)
     else:
-        x = _Blocked([(1, pad_last(other.reshape(c.matrix_shape(1 - side)), length))], None)
+        rows, power = pad_last(other.reshape(c.matrix_shape(1 - side)), length), None
+        if w.offset is not None:  # It meets the rows' bare sums.
+            power = excess_power(rows, (2,))
+            rows = rows * invert(power)
+        x = _Blocked([(1, rows)], None, coarse=power)
     packed = packing.pack(weight.codes, 4) if weight.packed is None else weight.packed
     if weight.format.integer and not weight.format.integer.signed:
         packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
