@@ -13,7 +13,7 @@ import jaxquant as jq
 from tests.partners import partners_of
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 
 
 def read(page):
@@ -26,9 +26,10 @@ def blocks(page):
 
 # A page that starts by importing JAX is a whole program. The others show fragments.
 PROGRAMS = [p for p in PAGES if re.match(r"import jax\b", "".join(blocks(p)))]
+PROGRAMS.remove("docs/guide/recipes.md")  # test_recipes.py runs each recipe on its own.
 
 
-@pytest.mark.parametrize("page", [p for p in PROGRAMS if p != "docs/recipes.md"])  # test_recipes
+@pytest.mark.parametrize("page", PROGRAMS)
 def test_a_page_runs_without_warnings(page, tmp_path, monkeypatch):
     partners_of("".join(blocks(page)))
     monkeypatch.chdir(tmp_path)
@@ -49,7 +50,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_table_spells_every_mode_and_encoding():
-    table = read("docs/formats.md").partition("| oneDNN mode or QNN")[2].partition("\n\n")[0]
+    table = (
+        read("docs/reference/formats.md").partition("| oneDNN mode or QNN")[2].partition("\n\n")[0]
+    )
     members = {*jq.QuantizationMode.__members__, *jq.QuantizationEncoding.__members__}
     assert members - set(re.findall(r"\w+", table.upper())) == {"UNDEF"}
     x = jax.ShapeDtypeStruct((32, 256), jnp.float32)

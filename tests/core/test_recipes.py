@@ -11,7 +11,7 @@ import pytest
 import jaxquant as jq
 from tests.partners import partner, partners_of
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs" / "guide"
 
 
 def sections(page):

@@ -1,4 +1,4 @@
-"""Our formats against oneDNN itself and AIMET's LPBQ. docs/formats.md says how to run these."""
+"""Our formats against oneDNN itself and AIMET's LPBQ. `.ci/partners` runs these."""
 
 import ctypes
 
