@@ -84,7 +84,7 @@ class _Dispatcher:
 
     Args:
         plain: The compiled function.
-        lean: The same, saving activations as codes, through which no second derivative can pass.
+        lean: The same, saving activations for the backward pass as codes.
         emulates: Whether float64 data must not be cut to float32.
     """
 
@@ -95,8 +95,9 @@ class _Dispatcher:
     def _chosen(self, arguments: Any) -> Any:
         if self._emulates:
             narrowing.check_arguments(arguments)
-        nested = self._lean is not self._plain and compat.derivatives_being_taken() > 1
-        return self._plain if nested else self._lean
+        # Codes are rounded for the backward product, so they serve one reverse pass and no other.
+        lean = self._lean is self._plain or compat.derivatives_being_taken() in ([], ["reverse"])
+        return self._lean if lean else self._plain
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._chosen((args, kwargs))(*args, **kwargs)

@@ -329,11 +329,11 @@ def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -
     return mlir.lower_fun(plain, multiple_results=False)(ctx.replace(avals_in=avals), *operands)
 
 
-def derivatives_being_taken() -> int:
-    """How many differentiations enclose the running code, as far as JAX's traces show."""
+def derivatives_being_taken() -> list[str]:
+    """Each differentiation around this call, "forward" or "reverse", as JAX's traces show."""
+    modes, found = {"JVPTrace": "forward", "LinearizeTrace": "reverse"}, []
     with core.take_current_trace() as trace:
-        count = 0
         while trace is not None:
-            count += type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
+            found += filter(None, [modes.get(type(trace).__name__)])
             trace = getattr(trace, "parent_trace", None)
-    return count
+    return found

@@ -44,6 +44,11 @@ def test_jvp_is_the_transpose_of_the_gradient():
     assert_close(tangent, X @ G + G @ W)
 
 
+def test_a_product_with_a_tangent_rounds_each_operand_once():
+    f = jq.with_precision("int8", backward="int4")(product)
+    assert_product(jax.jvp(lambda w: f(w, X), (W,), (G,))[1], int_matmul(X, G))
+
+
 @pytest.mark.parametrize(
     ("backward", "bits"),
     [("int3", (3, 3)), (("int3", "native"), (3, None)), ({"*": ("native", "int5")}, (None, 5))],
