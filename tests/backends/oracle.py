@@ -109,8 +109,10 @@ def product(x, w, dtype, unit, accelerator=False, scaled=True):
         bound += (np.abs(exact) + bound) * float(info.eps) / 2
         # Scales multiply before levels do. Their product can underflow while a term is larger by
         # two levels, each under 2**16. Rows are first scaled towards 1, so that it is at worst
-        # half of the exponents' range under the product of the two rows' largest.
-        peaks = _outer(*(a.sizes.max(2, keepdims=True) for a in (x, w)))
+        # half of the exponents' range under the product of the two rows' largest entries or
+        # scales. A scale is the larger only if other rows share it.
+        largest = (np.maximum(a.sizes, np.nan_to_num(a.steps, posinf=0)) for a in (x, w))
+        peaks = _outer(*(a.max(2, keepdims=True) for a in largest))
         bound += k * (tiny * 2**32 + np.sqrt(tiny) * peaks)
     else:
         bound = max(4, np.sqrt(k)) * unit * size + 4 * k * tiny

@@ -59,6 +59,8 @@ FOUND = [
     Case("xla", "w=s4:half", "ragged", (2, 70, 128, 128), seed=954509687),
     # The power of two that blocks give up was applied before that of the other side's rows.
     Case("cpu", "w=int4/32,a=u8/32:offset", "depthwise", (16, 22, 9, 5), seed=1104059239),
+    # A row's power of two is that of the largest scale, which here other rows decide.
+    pytest.param(Case("xla", "fp8/128x128", "dw", (1, 9, 1152, 4), seed=2053200334), marks=slow),
 ]
 
 
