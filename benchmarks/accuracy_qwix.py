@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant.interpreter import Found, Multiply, Product, interpret, staged, trace_only
+from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, staged, trace_only
 
 
 def _multiply(types: list[str | None], tile: int | None, product: Product) -> jax.Array:
@@ -40,10 +40,10 @@ def wrap(
 ) -> Any:
     """`fn`, with the sites that match `pattern` computed by Qwix."""
 
-    def handler(found: Found) -> Multiply | None:
-        if not fnmatch.fnmatchcase(found.path, pattern):
+    def handler(info: SiteInfo) -> Multiply | None:
+        if not fnmatch.fnmatchcase(info.path, pattern):
             return None
-        types = [weights if is_weight else activations for is_weight in found.weights]
+        types = [weights if is_weight else activations for is_weight in info.weights]
         return functools.partial(_multiply, types, tile)
 
     return staged(fn, lambda *call: interpret(*call, handler))
@@ -57,8 +57,8 @@ def can_tile(fn: Callable[..., Any], pattern: str, tile: int, *args: Any) -> boo
         lengths.append(product.contraction.k)
         return product.native()
 
-    def handler(found: Found) -> Multiply | None:
-        return measure if fnmatch.fnmatchcase(found.path, pattern) else None
+    def handler(info: SiteInfo) -> Multiply | None:
+        return measure if fnmatch.fnmatchcase(info.path, pattern) else None
 
     trace_only(fn, lambda *call: interpret(*call, handler), *args)
     return all(k % tile == 0 for k in lengths)

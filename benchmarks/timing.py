@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxquant.timing import Timing, race
+from jaxquant._util.timing import Timing, race
 
 __all__ = ["Row", "Timing", "cores", "environment", "installed", "publish", "race"]
 

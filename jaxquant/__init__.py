@@ -5,8 +5,11 @@ from jaxquant.analysis.errors import error_report
 from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
 from jaxquant.analysis.report import ErrorReport, SiteError
 from jaxquant.analysis.search import search_precision
-from jaxquant.delayed import DelayedScaling
-from jaxquant.exact import exact_matmul
+from jaxquant.api.delayed import DelayedScaling
+from jaxquant.api.exact import exact_matmul
+from jaxquant.api.products import dot_general
+from jaxquant.api.storage import load, save
+from jaxquant.api.trees import Size, Sizes, dequantize, sizes
 from jaxquant.formats import (
     DataType,
     Format,
@@ -18,15 +21,12 @@ from jaxquant.formats import (
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
-from jaxquant.products import dot_general
 from jaxquant.ptq.calibrate import calibrate
 from jaxquant.ptq.distill import distill
 from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.sites import Site, Sites
-from jaxquant.storage import load, save
 from jaxquant.transform import contractions, with_precision
-from jaxquant.trees import Size, Sizes, dequantize, sizes
 
 __version__ = "0.2.0"
 

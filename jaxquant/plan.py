@@ -60,7 +60,7 @@ class Plan:
         weights: The position or keyword of the argument that holds the weights, or several. None
             if the function closes over them. By default it is the first argument, and a call that
             casts doubt on that raises an error.
-        backend: "auto", "xla", or "pallas", which raises where no kernel applies.
+        backend: "auto" or "xla"; or "cpu" or "pallas", which raise where no kernel applies.
         rescaling: Overrides the `Rescaling` that the target would choose.
         min_flops: Sites with fewer operations stay native. With "auto", so do those that
             emulation would slow down on the default device.

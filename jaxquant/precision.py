@@ -10,8 +10,8 @@ import dataclasses
 import re
 
 from jaxquant import schemes
+from jaxquant._util.warnings import brief
 from jaxquant.formats import Format
-from jaxquant.notices import brief
 from jaxquant.schemes.base import Fields, Kind, OzakiVariant, Rescaling
 
 __all__ = ["NATIVE", "ContractionPrecision", "Kind", "OzakiVariant", "Rescaling"]

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxquant import tables
-from jaxquant.interpreter import REPLACEMENT
+from jaxquant._util import tables
+from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.precision import ContractionPrecision
 
 
@@ -25,7 +25,7 @@ class Site:
             array, or the work is not known.
         weights: Whether the lhs and the rhs are weights.
         source: The user's file and line.
-        backend: "xla", "gpu" or "tpu".
+        backend: "xla", "cpu", "gpu" or "tpu".
         native_flops: Those of `flops` that stay native although it is replaced.
     """
 

@@ -7,18 +7,20 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxquant import narrowing
+from jaxquant._util.warnings import brief
 from jaxquant.backends.devices import default_target
 from jaxquant.formats.qarray import QArray, with_static
-from jaxquant.interpreter import compat, interpret, staged, trace_only
-from jaxquant.interpreter.leaves import is_array
-from jaxquant.interpreter.roles import Argument
-from jaxquant.layers import by_layer
-from jaxquant.notices import brief
+from jaxquant.interpreter import interpret, staged, trace_only
+from jaxquant.jaxprs import compat
 from jaxquant.plan import CACHE, Plan, Precision
-from jaxquant.replacer import Replacer
+from jaxquant.replace import x64
+from jaxquant.replace.diagnostics import warn_if_idle, warn_of_idle_patterns
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 from jaxquant.sites import Sites
+from jaxquant.tracking.arguments import Argument, Keeping
+from jaxquant.tracking.leaves import is_array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -94,7 +96,7 @@ class _Dispatcher:
 
     def _chosen(self, arguments: Any) -> Any:
         if self._emulates:
-            narrowing.check_arguments(arguments)
+            x64.check_arguments(arguments)
         # Codes are rounded for the backward product, so they serve one reverse pass and no other.
         lean = self._lean is self._plain or compat.derivatives_being_taken() in ([], ["reverse"])
         return self._lean if lean else self._plain
@@ -125,9 +127,9 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
         fitted = entry and not q.given and not q.format.row_local
         return with_static(q, entry.static.lhs) if entry and fitted else q
 
-    options: dict[str, Any] = {"keep_quantized": plan.keep_quantized, "entering": entering}
+    options: dict[str, Any] = {"keeping": Keeping(plan.keep_quantized, entering)}
     if _emulates(plan):
-        options["inspecting"] = narrowing.check_constants
+        options["inspecting"] = x64.check_constants
     return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)
 
 
@@ -142,8 +144,8 @@ def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes
         key = kwargs.pop(_KEY) if stochastic else None
         replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
         result = _interpret(plan, replacer, traced, args, kwargs)
-        replacer.warn_of_idle_patterns()
-        replacer.warn_if_idle(fn)
+        warn_of_idle_patterns(replacer.plan, replacer.sites)
+        warn_if_idle(replacer.plan, replacer.sites, fn, replacer.replaced)
         return result
 
     return staged(fn, body)
@@ -158,7 +160,7 @@ def plan_for(fn: Any, precision: Any, *arguments: Any) -> Plan:
         raise TypeError(f"Expected a precision such as 'int8', but got arrays. {order}.")
     plan = Plan(precision)
     if _emulates(plan):
-        narrowing.check_arguments(arguments)
+        x64.check_arguments(arguments)
     return plan
 
 
@@ -195,5 +197,5 @@ def contractions(
     replacer = Replacer(plan, listing=target)
     body = functools.partial(_interpret, plan, replacer)
     trace_only(fn, body, *args, **kwargs)
-    replacer.warn_of_idle_patterns()
+    warn_of_idle_patterns(replacer.plan, replacer.sites)
     return Sites(replacer.sites)

@@ -15,7 +15,7 @@ import jax
 import jaxquant as jq
 from examples.gpt2 import measure, model
 from examples.plans import read_plan
-from jaxquant import tables
+from jaxquant._util import tables
 
 _DEFAULT = '{"*head*": "native", "*": "int8"}'
 _CONTEXT = 1024

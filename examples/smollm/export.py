@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxquant as jq
 from examples.smollm import files, model
-from jaxquant.files import replacing_in
+from jaxquant._util.files import replacing_in
 
 LENGTH = 256
 

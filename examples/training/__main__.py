@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from jaxquant import tables
+from jaxquant._util import tables
 
 try:
     from examples.training import losses

@@ -15,9 +15,9 @@ import numpy as np
 
 from jaxquant.analysis.trials import Mix, Trials
 from jaxquant.formats import quantize
-from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
 from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.ptq.uses import Weight, find_weights
+from jaxquant.tracking.leaves import is_array, is_prepared, key_path
 
 _RUNS = 4
 # The most partial answers that are kept, evenly spread over their sizes.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant.interpreter.leaves import is_array
+from jaxquant.tracking.leaves import is_array
 
 # Shorter rows have too little spread to judge by.
 _SHORTEST_ROW = 16

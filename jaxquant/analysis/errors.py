@@ -9,18 +9,21 @@ from typing import Any
 
 import jax
 
-from jaxquant import progress
+from jaxquant._util import progress
 from jaxquant.analysis import harm as harms
 from jaxquant.analysis.distance import distances, gap, norm
-from jaxquant.analysis.harm import Call, Sensitivities, Spot, Switchboard
+from jaxquant.analysis.harm import Invocation, Sensitivities, Spot, Switchboard
 from jaxquant.analysis.operands import statistics
 from jaxquant.analysis.report import ErrorReport, Pair, SiteError
 from jaxquant.analysis.stepwise import pays, stepwise
-from jaxquant.interpreter import Found, Product, compat
+from jaxquant.backends.devices import default_platform
+from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, Precision
 from jaxquant.precision import NATIVE
 from jaxquant.ptq.running import Layer, compiled, send, unsharded
-from jaxquant.replacer import Replacer, decide, static_at
+from jaxquant.replace.diagnostics import warn_if_idle, warn_of_idle_patterns
+from jaxquant.replace.policy import decide, static_at
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 from jaxquant.transform import plan_for, undecorated
 
@@ -61,23 +64,23 @@ class _Tally:
 def _inspect(
     plan: Plan,
     tallies: dict[Spot, _Tally],
-    found: Found,
+    info: SiteInfo,
     product: Product,
     result: jax.Array,
     native: jax.Array,
 ) -> None:
     def receive(layer: Layer, *values: Any) -> None:
-        tallies[found.name, layer].add(*values)
+        tallies[info.name, layer].add(*values)
 
-    recipe: Any = decide(plan, found)[0]
-    rounds = family(recipe.forward).rounds
-    static, product = (static_at(plan, found), product.base) if rounds else (None, product)
-    sides = statistics(unsharded(product), recipe.scheme(compat.default_platform()), static)
-    send(receive, found.layer, gap(result, native), norm(native), sides)
+    config: Any = decide(plan, info)[0]
+    rounds = family(config.forward).rounds
+    static, product = (static_at(plan, info), product.base) if rounds else (None, product)
+    sides = statistics(unsharded(product), config.scheme(default_platform()), static)
+    send(receive, info.layer, gap(result, native), norm(native), sides)
 
 
-def _bytes_of(found: Found) -> int:
-    return found.repeats * sum(x.size * x.dtype.itemsize for x in (*found.operands, found.result))
+def _bytes_of(info: SiteInfo) -> int:
+    return info.repeats * sum(x.size * x.dtype.itemsize for x in (*info.operands, info.result))
 
 
 def error_report(
@@ -107,13 +110,17 @@ def error_report(
         >>> [(site.path, site.harm, site.underflow[1]) for site in report]
         [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
     """
-    plan, fn, call = plan_for(fn, precision, args, kwargs), undecorated(fn), Call(args, kwargs)
+    plan, fn, call = (
+        plan_for(fn, precision, args, kwargs),
+        undecorated(fn),
+        Invocation(args, kwargs),
+    )
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
         raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
     listing = Replacer(plan)
     sites = harms.survey(fn, plan, call, listing)
-    listing.warn_of_idle_patterns()
-    listing.warn_if_idle(fn)
+    warn_of_idle_patterns(listing.plan, listing.sites)
+    warn_if_idle(listing.plan, listing.sites, fn, listing.replaced)
     spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
 
     tallies: dict[Spot, _Tally] = collections.defaultdict(_Tally)
@@ -146,8 +153,8 @@ def error_report(
     all_flops, all_bytes = (max(sum(map(f, sites)), 1) for f in (harms.flops_of, _bytes_of))
     rows = []
     for found in sites:
-        recipe, reason = decide(plan, found)
-        used = recipe.precision(listing.platform) if recipe and not reason else NATIVE
+        config, reason = decide(plan, found)
+        used = config.precision(listing.platform) if config and not reason else NATIVE
         layers = len(found.iterations)
         rows += [
             SiteError(

@@ -8,12 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant import primitive, tables
-from jaxquant.interpreter import REPLACEMENT, SUBSTITUTED, Found, Product, interpret, staged
-from jaxquant.layers import by_layer
+from jaxquant._util import tables
+from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo, interpret, staged
+from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.multiword.guard import Stage
 from jaxquant.plan import Plan, Precision
-from jaxquant.replacer import Replacer, where
+from jaxquant.replace import primitive
+from jaxquant.replace.diagnostics import warn_of_idle_patterns
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.policy import where
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.ozaki import OzakiScheme
 from jaxquant.transform import plan_for, undecorated
@@ -78,7 +82,7 @@ class Fallbacks(tuple[Fallback, ...]):
         return tables.as_html(self._HEADER, self._rows())
 
 
-class _Marking(primitive.Recipe):
+class _Marking(primitive.SiteConfig):
     """Gives each entry's `Stage` in place of its value."""
 
     def scheme(self, platform: str) -> Scheme | None:
@@ -87,8 +91,8 @@ class _Marking(primitive.Recipe):
         return dataclasses.replace(scheme, marks=True)
 
 
-def _is_guarded(recipe: primitive.Recipe) -> bool:
-    return isinstance(recipe.nominal, OzakiScheme) and recipe.nominal.guarded
+def _is_guarded(config: primitive.SiteConfig) -> bool:
+    return isinstance(config.nominal, OzakiScheme) and config.nominal.guarded
 
 
 class _Counter(Replacer):
@@ -97,45 +101,50 @@ class _Counter(Replacer):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         # Each site, with the counts of each of its runs.
-        self.runs: dict[Found, list[list[int]]] = {}
-        self.redone: collections.Counter[Found] = collections.Counter()
+        self.runs: dict[SiteInfo, list[list[int]]] = {}
+        self.redone: collections.Counter[SiteInfo] = collections.Counter()
 
-    def __call__(self, found: Found) -> Any:
-        replaced = found.primitive == REPLACEMENT and _is_guarded(found.params["call"].recipe)
-        if replaced or found.primitive == SUBSTITUTED:
+    def __call__(self, info: SiteInfo) -> Any:
+        replaced = info.primitive == REPLACEMENT and _is_guarded(info.params["call"].config)
+        if replaced or info.primitive == SUBSTITUTED:
             raise ValueError(
-                f"fallbacks cannot look into {where(found)}, which an inner decorator has already "
+                f"fallbacks cannot look into {where(info)}, which an inner decorator has already "
                 "replaced. Call that function without with_precision."
             )
-        return super().__call__(found)
+        return super().__call__(info)
 
-    def _count(self, found: Found, recipe: primitive.Recipe, product: Product) -> None:
-        if _is_guarded(recipe):
-            runs = self.runs.setdefault(found, [])
-            marks = primitive.multiply(product, _Marking(**vars(recipe)))
+    def _count(self, info: SiteInfo, config: primitive.SiteConfig, product: Product) -> None:
+        if _is_guarded(config):
+            runs = self.runs.setdefault(info, [])
+            marks = primitive.multiply(product, _Marking(**vars(config)))
             counts = jnp.stack([(marks == stage).sum() for stage in Stage])
             jax.debug.callback(lambda counts: runs.append(counts.tolist()), counts)
 
     def _multiply(
-        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
+        self, info: SiteInfo, config: primitive.SiteConfig, index: int, product: Product
     ) -> jax.Array:
-        self._count(found, recipe, product)
-        return super()._multiply(found, recipe, index, product)
+        self._count(info, config, product)
+        return super()._multiply(info, config, index, product)
 
     def _update(
-        self, found: Found, recipe: primitive.Recipe, index: int, product: Product
+        self, info: SiteInfo, config: primitive.SiteConfig, index: int, product: Product
     ) -> jax.Array:
-        self._count(found, recipe, product)
-        return super()._update(found, recipe, index, product)
+        self._count(info, config, product)
+        return super()._update(info, config, index, product)
 
     def _factorize(
-        self, found: Found, recipe: primitive.Recipe, index: int, native: Any, *operands: jax.Array
+        self,
+        info: SiteInfo,
+        config: primitive.SiteConfig,
+        index: int,
+        native: Any,
+        *operands: jax.Array,
     ) -> list[jax.Array]:
         def counted(*operands: jax.Array) -> list[jax.Array]:
-            jax.debug.callback(lambda: self.redone.update([found]))
+            jax.debug.callback(lambda: self.redone.update([info]))
             return native(*operands)
 
-        return super()._factorize(found, recipe, index, counted, *operands)
+        return super()._factorize(info, config, index, counted, *operands)
 
 
 def fallbacks(
@@ -167,7 +176,7 @@ def fallbacks(
 
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = interpret(traced, args, kwargs, by_layer(plan, counter), plan.weights)
-        counter.warn_of_idle_patterns()
+        warn_of_idle_patterns(counter.plan, counter.sites)
         if not counter.runs:
             raise ValueError(
                 "No site is guarded, so none can fall back. The guard belongs to 'ozaki', 'ozaki1' "

@@ -17,11 +17,11 @@ import numpy as np
 from jax import lax
 
 from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
-from jaxquant.interpreter import Found, Handler, Multiply, Product, interpret, trace_only
-from jaxquant.layers import by_layer
+from jaxquant.interpreter import Handler, Multiply, Product, SiteInfo, interpret, trace_only
 from jaxquant.plan import Plan
 from jaxquant.ptq.running import Layer, compiled, seeded_replacer
-from jaxquant.replacer import decide
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.policy import decide
 
 # A site's name, and an iteration of the scans over layers around it.
 Spot = tuple[str, Layer]
@@ -35,54 +35,54 @@ _TERMS = 64
 _MAX_PROBES = 16
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
 
 def survey(
-    fn: Callable[..., Any], plan: Plan, call: Call, handler: Handler | None = None
-) -> list[Found]:
+    fn: Callable[..., Any], plan: Plan, call: Invocation, handler: Handler | None = None
+) -> list[SiteInfo]:
     """The sites whose sizes are known, by tracing alone. `handler` is shown all of them."""
     sites = []
 
-    def record(found: Found) -> None:
-        sites.extend([found] if found.flops is not None else [])
+    def record(info: SiteInfo) -> None:
+        sites.extend([info] if info.flops is not None else [])
         if handler:
-            handler(found)
+            handler(info)
 
     body = functools.partial(interpret, handler=by_layer(plan, record), weights=plan.weights)
     trace_only(fn, body, *call.args, **call.kwargs)
     return sites
 
 
-def replaces(plan: Plan, found: Found) -> bool:
-    return decide(plan, found)[1] is None
+def replaces(plan: Plan, info: SiteInfo) -> bool:
+    return decide(plan, info)[1] is None
 
 
-def spots_of(found: Found) -> list[Spot]:
-    return [(found.name, layer) for layer in found.iterations]
+def spots_of(info: SiteInfo) -> list[Spot]:
+    return [(info.name, layer) for layer in info.iterations]
 
 
-def flops_of(found: Found) -> int:
-    return (found.flops or 0) * found.repeats
+def flops_of(info: SiteInfo) -> int:
+    return (info.flops or 0) * info.repeats
 
 
-def is_cheap(sites: Sequence[Found], runs: int) -> bool:
+def is_cheap(sites: Sequence[SiteInfo], runs: int) -> bool:
     """Whether to measure rather than estimate, if that takes `runs` runs."""
     return (sum(map(flops_of, sites)) + _OVERHEAD) * runs <= _CHEAP
 
 
-def _multiplies(plans: Sequence[Plan], found: Found) -> list[Multiply]:
+def _multiplies(plans: Sequence[Plan], info: SiteInfo) -> list[Multiply]:
     """How each plan computes a site; nothing if all leave it native."""
-    if not any(replaces(plan, found) for plan in plans):
+    if not any(replaces(plan, info) for plan in plans):
         return []
-    seed = zlib.crc32(found.name.encode()) >> 1
-    return [seeded_replacer(plan, seed)(found) or Product.native for plan in plans]
+    seed = zlib.crc32(info.name.encode()) >> 1
+    return [seeded_replacer(plan, seed)(info) or Product.native for plan in plans]
 
 
 # Is given a site, its native operands, and its replaced and native results. It may `send`.
-Inspect = Callable[[Found, Product, jax.Array, jax.Array], None]
+Inspect = Callable[[SiteInfo, Product, jax.Array, jax.Array], None]
 _INSPECT = -1
 
 
@@ -95,38 +95,38 @@ class Switchboard:
         self._plans, self._inspect = plans, inspect
         self._modes: dict[str, np.ndarray] = {}
 
-        def run(modes: dict[str, jax.Array], call: Call) -> Any:
+        def run(modes: dict[str, jax.Array], call: Invocation) -> Any:
             handler = functools.partial(self._handle, modes)
             return interpret(fn, *call, by_layer(plans[0], handler), plans[0].weights)
 
         self._run = compiled(run)
 
-    def run(self, sites: Sequence[Found], call: Call, chosen: Mapping[Spot, int]) -> Any:
+    def run(self, sites: Sequence[SiteInfo], call: Invocation, chosen: Mapping[Spot, int]) -> Any:
         """The output with some spots as the plan of a given position says, and the rest native."""
         modes = {found.name: np.zeros(found.layers, np.int32) for found in sites}
         for (name, layer), position in chosen.items():
             modes[name][layer] = position + 1
         return self._finished(modes, call)
 
-    def inspect(self, sites: Sequence[Found], call: Call) -> Any:
+    def inspect(self, sites: Sequence[SiteInfo], call: Invocation) -> Any:
         """The native output. On the way, each site is inspected as the first plan computes it."""
         return self._finished({f.name: np.full(f.layers, _INSPECT, np.int32) for f in sites}, call)
 
-    def _finished(self, modes: dict[str, np.ndarray], call: Call) -> Any:
+    def _finished(self, modes: dict[str, np.ndarray], call: Invocation) -> Any:
         self._modes = modes
         output = jax.block_until_ready(self._run(modes, call))
         jax.effects_barrier()
         return output
 
-    def _handle(self, modes: dict[str, jax.Array], found: Found) -> Multiply | None:
-        multiplies = _multiplies(self._plans, found) if found.name in modes else []
+    def _handle(self, modes: dict[str, jax.Array], info: SiteInfo) -> Multiply | None:
+        multiplies = _multiplies(self._plans, info) if info.name in modes else []
 
         def multiply(product: Product) -> jax.Array:
-            if found.in_custom_rule:  # No traced value can get in there, so the site asks the host.
+            if info.in_custom_rule:  # No traced value can get in there, so the site asks the host.
                 shape = jax.ShapeDtypeStruct((), np.int32)
-                mode = jax.pure_callback(lambda: self._modes[found.name], shape)
+                mode = jax.pure_callback(lambda: self._modes[info.name], shape)
             else:
-                mode = modes[found.name][found.layer]
+                mode = modes[info.name][info.layer]
             branches = [functools.partial(f, product) for f in (Product.native, *multiplies)]
             result = lax.switch(jnp.abs(mode), branches)
             if (inspect := self._inspect) is None:
@@ -134,7 +134,7 @@ class Switchboard:
 
             def inspected() -> jax.Array:
                 native = product.native()
-                inspect(found, product, result, native)
+                inspect(info, product, result, native)
                 return native
 
             return lax.cond(mode == _INSPECT, inspected, lambda: result)
@@ -160,11 +160,11 @@ def _tap_backward(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax
 _tap.defvjp(lambda axes, y, errors, slot: (y, errors), _tap_backward)
 
 
-def _row_axes(found: Found, product: Product) -> tuple[int, ...]:
+def _row_axes(info: SiteInfo, product: Product) -> tuple[int, ...]:
     """The axes of the result that one row of the activations gives."""
     c = product.contraction
     start, middle = len(c.batch(0)), len(c.batch(0) + c.free(0))
-    on_left = found.weights == (True, False)
+    on_left = info.weights == (True, False)
     return tuple(range(start, middle) if on_left else range(middle, len(c.out_shape)))
 
 
@@ -197,7 +197,9 @@ class Sensitivities:
         self._gradient = self.stage(self._squares)
         self._rows: dict[str, int] = {}
 
-    def estimate(self, sites: Sequence[Found], call: Call, seed: int = 0) -> dict[Spot, np.ndarray]:
+    def estimate(
+        self, sites: Sequence[SiteInfo], call: Invocation, seed: int = 0
+    ) -> dict[Spot, np.ndarray]:
         """One error for each plan. Spots that no gradient reaches are left out."""
         slots = {
             found.name: np.zeros(
@@ -222,7 +224,7 @@ class Sensitivities:
             if harm[layer].any() and np.isfinite(harm[layer]).all()
         }
 
-    def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Call) -> Any:
+    def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Invocation) -> Any:
         def tapped(slots: dict[str, jax.Array]) -> list[jax.Array]:
             handler = by_layer(self.plans[0], functools.partial(self._handle, slots))
             leaves = numeric_leaves(interpret(self.fn, *call, handler, self.plans[0].weights))
@@ -233,15 +235,15 @@ class Sensitivities:
         pairs = zip(keys, outputs, strict=True)
         return pull([_direction(key, y, self.with_spread) for key, y in pairs])[0]
 
-    def _handle(self, slots: dict[str, jax.Array], found: Found) -> Multiply | None:
-        if found.in_custom_rule or found.name not in slots:
+    def _handle(self, slots: dict[str, jax.Array], info: SiteInfo) -> Multiply | None:
+        if info.in_custom_rule or info.name not in slots:
             return None
-        multiplies = _multiplies(self.plans, found)
+        multiplies = _multiplies(self.plans, info)
 
         def multiply(product: Product) -> jax.Array:
-            axes, shape = _row_axes(found, product), product.contraction.out_shape
+            axes, shape = _row_axes(info, product), product.contraction.out_shape
             rows = math.prod(n for axis, n in enumerate(shape) if axis not in axes)
-            self._rows[found.name] = max(rows, 1)
+            self._rows[info.name] = max(rows, 1)
 
             # The errors are worked out on the way back, so that they are never all in memory.
             @jax.checkpoint
@@ -249,6 +251,6 @@ class Sensitivities:
                 errors = [lax.stop_gradient(wide(f(product)) - wide(y)) for f in multiplies]
                 return _tap(axes, y, errors, slot)
 
-            return tap(product.native(), slots[found.name][found.layer])
+            return tap(product.native(), slots[info.name][info.layer])
 
         return multiply

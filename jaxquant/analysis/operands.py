@@ -10,7 +10,7 @@ from jaxquant.formats import Format, Grid, QArray, codec, transforms
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product
-from jaxquant.replacer import prepared_operand
+from jaxquant.replace.operands import prepared_operand
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.quantized import QuantizedScheme
 

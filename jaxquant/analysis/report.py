@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
-from jaxquant import tables
+from jaxquant._util import tables
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.running import label
 

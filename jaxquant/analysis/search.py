@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant import progress as bars
+from jaxquant._util import progress as bars
+from jaxquant._util.warnings import warn
 from jaxquant.analysis import budget, mixes
-from jaxquant.analysis.harm import Call
+from jaxquant.analysis.harm import Invocation
 from jaxquant.analysis.trials import Metric, Mix, Trials
-from jaxquant.notices import warn
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision
-from jaxquant.ptq.balances import find_balances
 from jaxquant.ptq.running import Batch, each_batch, replayable
+from jaxquant.ptq.smoothing import find_balances
 from jaxquant.schemes import family
 from jaxquant.transform import plan_for, undecorated
 
@@ -173,7 +173,7 @@ def search_precision(
     ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=mixes.price)
     base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
     kept = list(each_batch(replayable(batches)))
-    calls = [Call((params, *batch), {}) for batch in kept]
+    calls = [Invocation((params, *batch), {}) for batch in kept]
     bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)
     trials = (
         Trials(fn, calls, base, ranked or [NATIVE], metric, bound)

@@ -15,17 +15,19 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jaxquant.interpreter import REPLACEMENT, Found, compat
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import split
+from jaxquant.interpreter import SiteInfo
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.ptq.running import signature
+from jaxquant.tracking.leaves import split
 
 # Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
 _REPEATS = 4
 _MAX_BATCHES = 8
 
 
-def pays(sites: Sequence[Found], batches: int) -> bool:
+def pays(sites: Sequence[SiteInfo], batches: int) -> bool:
     """Whether `stepwise` is likely to be quicker than compiling, for a program used only once."""
     kinds = {(found.primitive, found.operands) for found in sites if not found.loops}
     unrolled = sum(not found.loops for found in sites)

@@ -11,9 +11,9 @@ import numpy as np
 from jaxquant.analysis import harm as harms
 from jaxquant.analysis import mixes
 from jaxquant.analysis.distance import distances, numeric_leaves
-from jaxquant.analysis.harm import Call, Sensitivities, Switchboard
+from jaxquant.analysis.harm import Invocation, Sensitivities, Switchboard
 from jaxquant.analysis.stepwise import pays, stepwise
-from jaxquant.interpreter import Found, interpret
+from jaxquant.interpreter import SiteInfo, interpret
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.running import compiled, seeded_replacer, signature
@@ -37,7 +37,7 @@ class Trials:
     def __init__(
         self,
         fn: Callable[..., Any],
-        calls: list[Call],
+        calls: list[Invocation],
         base: Plan,
         candidates: Sequence[ContractionPrecision],
         metric: Metric | None,
@@ -54,7 +54,7 @@ class Trials:
         surveys = {shape: harms.survey(fn, base, call) for shape, call in distinct.items()}
         self.surveys = [surveys[shape] for shape in shapes]
         plans = [base.replace(rules=candidate) for candidate in candidates]
-        sites: dict[str, Found] = {}
+        sites: dict[str, SiteInfo] = {}
         flops: dict[str, float] = {}
         for found in (found for survey in self.surveys for found in survey):
             if any(harms.replaces(plan, found) for plan in plans):

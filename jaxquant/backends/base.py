@@ -13,7 +13,7 @@ import jax
 
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid
-from jaxquant.multiword import Recipe
+from jaxquant.multiword import OzakiConfig
 from jaxquant.strided import Strided
 
 _STATIC = {"static": True}
@@ -110,6 +110,8 @@ class Floats:
 
 
 Operand = Quantized | Floats
+# Where an operand's entries lie within a larger array.
+Source = Stacked | Lines | Strided
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +159,8 @@ class Backend(Protocol):
         change no bit of it.
         """
 
-    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Any:
-        """An `xla.ozaki.Passes` for an emulated product, or `Declined`."""
+    def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Any:
+        """A `common.ozaki.Passes` for an emulated product, or `Declined`."""
 
 
 @runtime_checkable

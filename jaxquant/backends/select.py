@@ -4,25 +4,24 @@
 ('auto', 'xla', 'pallas')
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxquant.backends.base import TOO_SMALL, Backend, Declined, Floats, Operand, Quantized, Target
+from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.cpu import Cpu
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.xla import Xla
-from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import Recipe
+from jaxquant.multiword import OzakiConfig
 
 # The first that accepts a job gets it. The last accepts everything.
-BACKENDS: tuple[Any, ...] = (
+BACKENDS: tuple[Backend, ...] = (
     Cpu(),
     Hopper(),
     Tpu(),
@@ -67,7 +66,6 @@ class Selector:
         name: The backend that multiplied.
         note: What its kernel said of itself.
         passed_over: Why each backend before it did not multiply, by name.
-        sources: Pairs of an operand's arrays and its `source`, which is given to kernels.
     """
 
     def __init__(self, choice: str, target: Target) -> None:
@@ -75,7 +73,6 @@ class Selector:
         self._backends = [*candidates(choice, target), BACKENDS[-1]]
         self.name, self.note = "xla", None
         self.passed_over: dict[str, str] = {}
-        self.sources: list[tuple[Any, Any]] = []
 
     @property
     def reason(self) -> str:
@@ -101,7 +98,6 @@ class Selector:
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
-        lhs, rhs = map(self._with_source, (lhs, rhs))
         case = Case.product(c, lhs, rhs)
 
         def ask(backend: Backend) -> Any:
@@ -111,21 +107,10 @@ class Selector:
 
         return self._choose(case, ask).run(lhs, rhs)
 
-    def ozaki(self, c: Contraction, recipe: Recipe) -> Passes:
+    def ozaki(self, c: Contraction, config: OzakiConfig) -> Passes:
         """The passes of an emulated product."""
-        case = Case.ozaki(c, recipe)
-        return self._choose(case, lambda backend: backend.ozaki(c, recipe, self.target))
-
-    def _with_source(self, x: Operand) -> Operand:
-        """A source holds only for the very arrays that it came with, not for new ones."""
-        source = self.source_of((x.codes, x.params) if isinstance(x, Quantized) else x.values)
-        return dataclasses.replace(x, source=source) if source else x
-
-    def source_of(self, arrays: Any) -> Any:
-        """Where an operand's arrays can be read in place, or None."""
-        wanted = list(map(id, jax.tree.leaves(arrays)))
-        found = (s for own, s in self.sources if list(map(id, jax.tree.leaves(own))) == wanted)
-        return next(found, None)
+        case = Case.ozaki(c, config)
+        return self._choose(case, lambda backend: backend.ozaki(c, config, self.target))
 
     def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
         self.name, answer, self.passed_over = self._first(case, ask)

@@ -14,15 +14,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant import storage, tables
+from jaxquant._util import tables
+from jaxquant.api import storage
 from jaxquant.formats import QArray, tensorfile
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interchange import gguf, hf, onnx, qnn
 from jaxquant.interchange.checkpoint import Checkpoint
 from jaxquant.interchange.hf import shards
 from jaxquant.interchange.qnn.encodings import span
-from jaxquant.interpreter.leaves import key_path
 from jaxquant.plan import Plan
+from jaxquant.tracking.leaves import key_path
 
 _HEADER = ("name", "shape", "dtype", "format", "bytes", "scales", "scale", "offset")
 # White space and byte-order marks, in any Unicode encoding.

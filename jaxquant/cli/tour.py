@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._util.timing import race
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.cases import usual_size
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.weights import quantize_weights
-from jaxquant.timing import race
 from jaxquant.transform import contractions, with_precision
 
 _SPECS = {

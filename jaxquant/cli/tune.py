@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxquant import tables
+from jaxquant._util import tables
 from jaxquant.backends.tuning import records, worker
 from jaxquant.backends.tuning.cases import Case
-from jaxquant.backends.tuning.records import Record, Tiles
+from jaxquant.backends.tuning.records import Tiles, Verdict
 from jaxquant.backends.tuning.worker import Lost, Stopped, Worker
 from jaxquant.cli.check import add_case_arguments, matching
 
@@ -56,7 +56,7 @@ class Journal:
 
     def results(self, name: str, case: Case) -> Results:
         if (name, case) not in self._results:
-            record = records.read(records.path_of(self.folder, name, case.family)) or Record()
+            record = records.read(records.path_of(self.folder, name, case.family)) or Verdict()
             self._results[name, case] = dict(record.trials if record.size == case.size else ())
         return self._results[name, case]
 
@@ -66,7 +66,7 @@ class Journal:
         tiles, best = _best(lasting)
         if "fault" in best or "xla" in best:
             timing = case.size, best.get("xla", 0.0), tiles
-            record = Record(best.get("fault"), *timing, tuple(lasting.items()))
+            record = Verdict(best.get("fault"), *timing, tuple(lasting.items()))
             self.kept &= records.write(records.path_of(self.folder, name, case.family), record)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.warnings import brief
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import (
     FLOAT_SCALES,
@@ -28,7 +29,6 @@ from jaxquant.formats.format import (
     Scale,
 )
 from jaxquant.formats.vendors import DataType, QuantizationEncoding, QuantizationMode
-from jaxquant.notices import brief
 
 GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant._util.warnings import brief
 from jaxquant.formats import codec, packing, ranges, shards, transforms
 from jaxquant.formats.elements import Codebook, Integer, Vectors
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid, checked, full_shape
 from jaxquant.formats.layout import Layout, LayoutKey
 from jaxquant.formats.prepared import Prepared
-from jaxquant.notices import brief
 
 _ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxquant import files
+from jaxquant._util import files
 
 _NAMES = {
     "BOOL": "bool",
@@ -51,7 +51,7 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
         raise OSError(f"Cannot write {path.name}: {error}") from None
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """Where a tensor lies in its file."""
 
     start: int
@@ -78,14 +78,14 @@ class Reader:
             raise ValueError(f"{cause} ({error}).") from None
         # The package makes no NumPy arrays of 8-bit floats. But it has checked that the tensors
         # follow each other in this order up to the file's end, which says where each one is.
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorInfo] = {}
         start = self._file.size
         for name, (code, shape) in reversed(kinds.items()):
             if code not in _READABLE:
                 raise ValueError(f"holds the tensor {name!r} as {code}, which is not supported.")
             dtype = jnp.dtype(_READABLE[code])
             start -= math.prod(shape) * dtype.itemsize
-            self.entries[name] = Entry(start, dtype, shape)
+            self.entries[name] = TensorInfo(start, dtype, shape)
 
     def read(self, name: str) -> np.ndarray:
         return self._file.read(*self.entries[name])

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant._util.warnings import brief
 from jaxquant.formats.elements import Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import ROW, TENSOR, Block, Format, Offset, Scale
-from jaxquant.notices import brief
 
 
 class DataType(enum.IntEnum):

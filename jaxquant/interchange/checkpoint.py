@@ -15,13 +15,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant import progress
+from jaxquant._util import progress
+from jaxquant._util.warnings import brief
 from jaxquant.formats import Format, QArray
 from jaxquant.formats.grid import full_shape
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.packing import packed_length
 from jaxquant.formats.qarray import array_names
-from jaxquant.notices import brief
 
 # Seconds of reading after which a progress bar is opened.
 _LONG = 0.5

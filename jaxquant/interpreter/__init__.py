@@ -4,7 +4,7 @@ The interpreter knows nothing of quantization. Replacing, listing, calibrating a
 all handlers. This one doubles every product:
 
     >>> import jax.numpy as jnp
-    >>> def doubling(found):
+    >>> def doubling(info):
     ...     return lambda product: 2 * product.native()
     >>> f = lambda w, x: jnp.dot(w, x) + 1
     >>> run = staged(f, lambda fn, args, kwargs: interpret(fn, args, kwargs, doubling))
@@ -12,29 +12,27 @@ all handlers. This one doubles every product:
     7.0
 """
 
-from jaxquant.interpreter.access import Access, Value
-from jaxquant.interpreter.found import (
-    REPLACEMENT,
+from jaxquant.interpreter.function import interpret
+from jaxquant.interpreter.handlers import (
     SUBSTITUTED,
-    Found,
     Handler,
     Multiply,
     Product,
+    SiteInfo,
     Substitute,
     keep,
 )
-from jaxquant.interpreter.function import interpret
 from jaxquant.interpreter.roles import Weights
-from jaxquant.interpreter.staging import staged, trace_only
+from jaxquant.interpreter.staging.jit import staged, trace_only
+from jaxquant.tracking.access import Access, Value
 
 __all__ = [
-    "REPLACEMENT",
     "SUBSTITUTED",
     "Access",
-    "Found",
     "Handler",
     "Multiply",
     "Product",
+    "SiteInfo",
     "Substitute",
     "Value",
     "Weights",

@@ -8,9 +8,9 @@ import jax
 from jax.extend import core
 
 from jaxquant.contraction import Contraction
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.interpreter.origins import Origin, read
+from jaxquant.jaxprs.compat import Program
+from jaxquant.tracking.leaves import is_prepared
 
 # Between `A @ B` and the sum, or between the sum and its product.
 RESHAPING = frozenset({"transpose", "reshape", "convert_element_type"})

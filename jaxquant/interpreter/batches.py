@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.interpreter.access import Access, Cut, Value
-from jaxquant.interpreter.found import Multiply, Product
+from jaxquant.interpreter.handlers import Multiply, Product
+from jaxquant.jaxprs.compat import Equation
+from jaxquant.tracking.access import Access, Cut, Value
 
 Labels = list[list[Any]]
 
 
-def dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
+def dot(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     """Computes a `dot_general` equation with one call of `multiply`."""
     product = Product(operands[0], operands[1], eqn.params)
     # Explicit sharding has no rule for splitting or adding a batch axis.

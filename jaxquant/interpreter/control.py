@@ -13,17 +13,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxquant.interpreter import compat
-from jaxquant.interpreter.access import Access, Value
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.found import Loop
+from jaxquant.interpreter.handlers import Loop
+from jaxquant.interpreter.operand_threading import pack
 from jaxquant.interpreter.origins import ACTIVATION, Origin, Origins
-from jaxquant.interpreter.passing import pack
-from jaxquant.interpreter.sharing import fingerprint
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.fingerprints import fingerprint
+from jaxquant.tracking.access import Access, Value
 
 
 @dataclasses.dataclass(frozen=True, match_args=False)
-class Walker(Protocol):
+class WalkerProtocol(Protocol):
     """What a rule needs of `walk.Walker`, which calls it."""
 
     origins: Origins
@@ -40,7 +41,7 @@ class Walker(Protocol):
     ) -> list[Value]: ...
 
 
-Rule = Callable[[Walker, Any, list[Value], list[Origin]], list[Value]]
+Rule = Callable[[WalkerProtocol, Any, list[Value], list[Origin]], list[Value]]
 
 
 def _arrays(values: Sequence[Value]) -> list[Any]:
@@ -52,7 +53,7 @@ def _accesses(values: Sequence[Value]) -> list[Access | None]:
 
 
 def _rewrite(
-    walker: Walker, param: Any, accesses: Sequence[Access | None], origins: Sequence[Origin]
+    walker: WalkerProtocol, param: Any, accesses: Sequence[Access | None], origins: Sequence[Origin]
 ) -> tuple[Program, list[Access | None]]:
     """The rewritten body, and those access paths of its results that are still valid outside."""
     body, leaving = Program.of(param), []
@@ -84,7 +85,9 @@ def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
     return consts, opened
 
 
-def _jit(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _jit(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
     body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
@@ -93,7 +96,9 @@ def _jit(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin])
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), accesses))
 
 
-def _remat(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _remat(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
     body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     prevent_cse = eqn.params["prevent_cse"]
@@ -103,12 +108,16 @@ def _remat(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin
     return list(map(Value, compat.bind(eqn, consts + _arrays(operands), **changes), accesses))
 
 
-def _inline(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _inline(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
     """A composite's name would let a compiler put the native product back, so it is dropped."""
     return walker.run(next(compat.programs_in(eqn)), operands, origins)
 
 
-def _cond(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+def _cond(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
     branches = eqn.params["branches"]
     bodies = [_rewrite(walker, b, _accesses(operands[1:]), origins[1:])[0] for b in branches]
     consts, opened = _open(bodies, branches[0])
@@ -116,27 +125,28 @@ def _cond(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
     return list(map(Value, compat.bind(eqn, [index, *consts, *args], branches=tuple(opened))))
 
 
-def _while(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
-    origins = walker.origins.while_inputs(eqn, origins)
-    carried = len(operands) - len(eqn.outvars)
-    split = eqn.params["cond_nconsts"]
+def _while(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
+    loop, origins = loop_of(eqn), walker.origins.of_loop(eqn, origins)
     args, changes = [], {}
-    for part, own in (("cond", slice(0, split)), ("body", slice(split, carried))):
+    for part, own in (("cond", loop.test_consts), ("body", loop.consts)):
         param = eqn.params[f"{part}_jaxpr"]
         accesses = _accesses(operands[own]) + [None] * len(eqn.outvars)
-        body, _ = _rewrite(walker, param, accesses, origins[own] + origins[carried:])
+        body, _ = _rewrite(walker, param, accesses, origins[own] + origins[loop.carry])
         consts, (changes[f"{part}_jaxpr"],) = _open([body], param)
         changes[f"{part}_nconsts"] = len(consts) + len(operands[own])
         args += consts + _arrays(operands[own])
-    return list(map(Value, compat.bind(eqn, args + _arrays(operands[carried:]), **changes)))
+    return list(map(Value, compat.bind(eqn, args + _arrays(operands[loop.carry]), **changes)))
 
 
-def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
-    start, count = compat.scan_counts(eqn)
-    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
-    body, length = Program.of(eqn.params["jaxpr"]), eqn.params["length"]
-    origins = walker.origins.scan_inputs(eqn, origins)
-    over_weights = any(origin.is_leaf_weight for origin in origins[start + count :])
+def _scan(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> list[Value]:
+    loop, length, origins = loop_of(eqn), eqn.params["length"], walker.origins.of_loop(eqn, origins)
+    consts, init, xs = (operands[part] for part in (loop.consts, loop.carry, loop.xs))
+    body, count = loop.body, loop.carried
+    over_weights = any(origin.is_leaf_weight for origin in origins[loop.xs])
 
     def run(index: jax.Array, *args: Any) -> list[Any]:
         inner = walker.but(repeats=walker.repeats * length)
@@ -149,7 +159,7 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
 
     # Staged first because lax.scan may trace its body twice, and a site is handed over once.
     counter = jnp.arange(length, dtype=jnp.int32)
-    avals = [jax.typeof(jnp.zeros((), jnp.int32)), *body.in_avals[start:]]
+    avals = [jax.typeof(jnp.zeros((), jnp.int32)), *body.in_avals[len(consts) :]]
     staged = compat.stage(run, avals, body)
 
     def step(carry: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -162,7 +172,7 @@ def _scan(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
 
 
 def _linear_solve(
-    walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
     jaxprs, lengths = eqn.params["jaxprs"], eqn.params["const_lengths"]
     args, parts, counts, start = [], {}, {}, 0
@@ -183,7 +193,7 @@ def _linear_solve(
 
 
 def _shard_map(
-    walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
     p, count = eqn.params, len(operands)
     # A shard of a weight is rounded with scales of its own, which a stored weight does not have.

@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.layout import merged
-from jaxquant.interpreter.access import Value
-from jaxquant.interpreter.found import Multiply, Product
+from jaxquant.interpreter.handlers import Multiply, Product
+from jaxquant.jaxprs.compat import Equation
 from jaxquant.strided import Strided, strides_of
+from jaxquant.tracking.access import Value
 
 # Slices compile to faster code than a gather, but each one is an operation to compile.
 _MAX_SLICES = 16
@@ -53,7 +54,7 @@ def _in_place(
     return Strided(x, *map(merged, (groups, [(batch, image), *windows], [*taps, (channels, 1)])))
 
 
-def convolve(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
+def convolve(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     """Computes a `conv_general_dilated` equation with one call of `multiply`."""
     p, result = eqn.params, eqn.outvars[0].aval
     lhs_spec, rhs_spec, out_spec = p["dimension_numbers"]

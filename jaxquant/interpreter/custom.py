@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 
-from jaxquant.interpreter import compat
-from jaxquant.interpreter.access import Value
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.control import Rule, Walker
-from jaxquant.interpreter.leaves import is_array
+from jaxquant.interpreter.control import Rule, WalkerProtocol
+from jaxquant.interpreter.operand_threading import Packed, pack
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
-from jaxquant.interpreter.passing import Packed, pack
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.tracking.access import Value
+from jaxquant.tracking.leaves import is_array
 
 
 class RuleScope:
@@ -27,17 +27,23 @@ class RuleScope:
         extras: The types of the operands that are appended to the call's own, to carry `packed`.
     """
 
-    def __init__(self, walker: Walker, eqn: Any, extras: list[Any], packed: Packed) -> None:
+    def __init__(
+        self, walker: WalkerProtocol, eqn: Equation, extras: list[Any], packed: Packed
+    ) -> None:
         self.walker = walker.but(in_custom_rule=True, loops=())
         self.params = eqn.params
         self.extras, self._packed = extras, packed
         self._seen = walker.seen.copy()
 
-    def _for_rule(self) -> Walker:
+    def _for_rule(self) -> WalkerProtocol:
         return self.walker.but(seen=self._seen.copy())
 
     def _rewrite(
-        self, walker: Walker, body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
+        self,
+        walker: WalkerProtocol,
+        body: Program,
+        origins: Sequence[Origin],
+        unused: Sequence[Any] = (),
     ) -> Program:
         """`origins` are those of the last operands. Inputs beyond them are tangents or cotangents.
 
@@ -105,7 +111,9 @@ Changes = Callable[[RuleScope, Any, list[Origin]], dict[str, Any]]
 def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
     """Makes a rule of a function that gives the equation's new parameters."""
 
-    def rule(walker: Walker, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    def rule(
+        walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+    ) -> list[Value]:
         extras, packed = pack([x.access for x in operands] if takes_accesses else [])
         new = changes(RuleScope(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
@@ -113,7 +121,7 @@ def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
     return rule
 
 
-def _custom_jvp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_jvp(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
     return {
         "call_jaxpr": scope.jaxpr(eqn.params["call_jaxpr"], origins),
@@ -121,7 +129,7 @@ def _custom_jvp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, 
     }
 
 
-def _custom_vjp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vjp(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     primals = origins[eqn.params["num_consts"] :]
     forward = compat.unwrapped(scope.thunk("fwd_jaxpr_thunk", primals))
     residuals: list[Origin] = []
@@ -145,21 +153,21 @@ def _custom_vjp(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, 
     }
 
 
-def _remat_opt(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _remat_opt(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     return {
         "fwd_jaxpr": scope.jaxpr(eqn.params["fwd_jaxpr"], origins),
         "fun_jaxpr_thunk": scope.thunk("fun_jaxpr_thunk", origins[eqn.params["num_consts"] :]),
     }
 
 
-def _custom_vmap(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vmap(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     def rule(size: int, batched: Any, *args: Any) -> Any:
         return scope.call(functools.partial(eqn.params["rule"], size, batched), args, origins)
 
     return {"call": scope.jaxpr(eqn.params["call"], origins), "rule": rule}
 
 
-def _linear_call(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _linear_call(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     start = eqn.params["num_callee_consts"]
 
     def transpose() -> tuple[Any, Any]:
@@ -171,7 +179,7 @@ def _linear_call(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str,
     return {"callee": callee, "transpose_thunk": functools.cache(transpose)}
 
 
-def _plain(scope: RuleScope, eqn: Any, origins: list[Origin]) -> dict[str, Any]:
+def _plain(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
     return {"jaxpr": scope.jaxpr(eqn.params["jaxpr"], origins)}
 
 

@@ -11,15 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from jaxquant.interpreter import compat
-from jaxquant.interpreter.compat import Program
+from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import (
+    CONTRACTIONS,
+    data_operands,
+)
 
 
 class Origin(NamedTuple):
     """`key` is the key path of the largest weight leaf that a value derives from.
 
     `prepared` says whether that leaf was prepared ahead of time, and `adapter` whether it is a
-    low-rank adapter. `softmax` is about the value itself: see `Found`.
+    low-rank adapter. `softmax` is about the value itself: see `SiteInfo`.
     """
 
     rank: float
@@ -41,20 +45,6 @@ class Origin(NamedTuple):
 CONSTANT = Origin(-1)
 ACTIVATION = Origin(math.inf)
 DERIVATIVE = Origin(math.inf, "derivative")
-
-# Primitives whose one jaxpr takes their operands and gives their results.
-CALLS = frozenset(
-    {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "shard_map", "composite"}
-    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "linear_call", "remat_opt"}
-    | {"compute_on", "run_state"}
-)
-
-_KEEPING_SOFTMAX = frozenset(
-    {"mul", "div", "select_n", "convert_element_type", "reduce_precision", "stop_gradient"}
-    | {"reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "split"}
-    | {"concatenate", "stack", "unstack", "pad", "copy", "name", "sharding_constraint", "reshard"}
-    | {"pvary"}
-)
 
 
 class Origins:
@@ -88,43 +78,24 @@ class Origins:
     def outputs(self, program: Program, inputs: Sequence[Origin]) -> list[Origin]:
         return read(self.of(program, inputs), program.jaxpr.outvars)
 
-    def scan_inputs(self, eqn: Any, operands: Sequence[Origin]) -> list[Origin]:
-        """The origins of a scan body's inputs, over all iterations."""
-        start, count = compat.scan_counts(eqn)
-        return self._settle(Program.of(eqn.params["jaxpr"]), list(operands), start, count)
+    def of_loop(self, eqn: Equation, operands: Sequence[Origin]) -> list[Origin]:
+        """The origins of a loop's operands, over all iterations."""
+        return loop_of(eqn).settled(operands, self.outputs, max)
 
-    def while_inputs(self, eqn: Any, operands: Sequence[Origin]) -> list[Origin]:
-        """The origins of a while loop's operands, over all iterations."""
-        skip, start = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-        body, inputs = Program.of(eqn.params["body_jaxpr"]), list(operands[skip:])
-        return [*operands[:skip], *self._settle(body, inputs, start, len(inputs) - start)]
-
-    def _settle(self, body: Program, inputs: list[Origin], start: int, count: int) -> list[Origin]:
-        carry = slice(start, start + count)
-        while (joined := list(map(max, inputs[carry], self.outputs(body, inputs)))) != inputs[
-            carry
-        ]:
-            inputs[carry] = joined
-        return inputs
-
-    def _results(self, eqn: Any, operands: list[Origin]) -> list[Origin]:
-        name, programs = eqn.primitive.name, list(compat.programs_in(eqn))
-        if name == "scan":
-            inputs = self.scan_inputs(eqn, operands)
-            start, count = compat.scan_counts(eqn)
-            return inputs[start : start + count] + self.outputs(programs[0], inputs)[count:]
-        if name == "while":
-            inputs = self.while_inputs(eqn, operands)
-            carry = inputs[len(inputs) - len(eqn.outvars) :]
-            test = Program.of(eqn.params["cond_jaxpr"])
-            (trips,) = self.outputs(test, inputs[: eqn.params["cond_nconsts"]] + carry)
-            return [max(trips, origin) for origin in carry]
+    def _results(self, eqn: Equation, operands: list[Origin]) -> list[Origin]:
+        name = eqn.primitive.name
+        if name in LOOPS:
+            loop, inputs = loop_of(eqn), self.of_loop(eqn, operands)
+            if loop.test:  # The results depend on whatever decides the number of trips.
+                (trips,) = self.outputs(loop.test, loop.test_inputs(inputs))
+                return [max(trips, origin) for origin in inputs[loop.carry]]
+            return inputs[loop.carry] + self.outputs(loop.body, inputs)[loop.carried :]
         if name == "cond":
-            branches = [self.outputs(branch, operands[1:]) for branch in programs]
+            branches = [self.outputs(branch, operands[1:]) for branch in branches_of(eqn)]
             return [max(operands[0], *results) for results in zip(*branches, strict=True)]
-        if name in CALLS and len(programs[0].jaxpr.outvars) == len(eqn.outvars):
-            return self.outputs(programs[0], operands)
-        if name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
+        if body := call_of(eqn):
+            return self.outputs(body, operands)
+        if name in CONTRACTIONS:
             self.products[eqn] = operands
         if name == "optimization_barrier":
             return operands
@@ -136,7 +107,7 @@ class Origins:
         return [origin] * len(eqn.outvars)
 
 
-def _picks_matrices(eqn: Any, operands: Sequence[Origin]) -> bool:
+def _picks_matrices(eqn: Equation, operands: Sequence[Origin]) -> bool:
     """Whether it takes experts from a stack. They are weights, whatever chooses them."""
     if eqn.primitive.name not in ("gather", "dynamic_slice") or not operands[0].is_leaf_weight:
         return False
@@ -144,13 +115,14 @@ def _picks_matrices(eqn: Any, operands: Sequence[Origin]) -> bool:
     return sum(size == whole != 1 for size, whole in pairs) >= 2
 
 
-def _is_softmax(eqn: Any, operands: Sequence[Origin]) -> bool:
+def _is_softmax(eqn: Equation, operands: Sequence[Origin]) -> bool:
     name = eqn.primitive.name
     if name in ("exp", "exp2"):
         return True
-    if name not in _KEEPING_SOFTMAX:
+    scaling = {"mul": slice(2), "div": slice(1), "reduce_precision": slice(1)}
+    if not (data := scaling.get(name) or data_operands(name)):
         return False
-    pairs = list(zip(operands, eqn.invars, strict=True))[: 1 if name == "div" else None]
+    pairs = list(zip(operands, eqn.invars, strict=True))[data]
     sizes = [math.prod(atom.aval.shape) for origin, atom in pairs if origin.softmax]
     # What is broadcast is a factor, such as a learned temperature, and not the weights themselves.
     whole = math.prod(eqn.outvars[0].aval.shape)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxquant.contraction import Contraction
-from jaxquant.interpreter.access import Value
-from jaxquant.interpreter.found import Multiply, Product
+from jaxquant.interpreter.handlers import Multiply, Product
+from jaxquant.jaxprs.compat import Equation
+from jaxquant.tracking.access import Value
 
 
 def _numbers(params: Mapping[str, Any]) -> tuple[Any, int, tuple[int, ...]]:
@@ -26,7 +27,7 @@ def flops(params: Mapping[str, Any], lhs: Any, rhs: Any) -> int:
     return Contraction(lhs.shape, rhs_shape, dims, lhs.dtype).flops
 
 
-def ragged_dot(eqn: Any, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
+def ragged_dot(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     """Computes a `ragged_dot_general` equation with one call of `multiply`."""
     lhs, rhs, sizes = operands[0], operands[1], operands[2].array.astype(jnp.int32)
     dims, ragged, group = _numbers(eqn.params)

@@ -4,7 +4,6 @@ A caller who names them is believed. Otherwise the first argument is presumed to
 changes the result, as under `w4a16`, the traced program is checked against the presumption.
 """
 
-import dataclasses
 import inspect
 import math
 import re
@@ -14,9 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import is_prepared, key_path
 from jaxquant.interpreter.origins import ACTIVATION, CONSTANT, Origin, Origins
+from jaxquant.jaxprs.compat import Program
+from jaxquant.tracking.arguments import Argument
+from jaxquant.tracking.leaves import is_prepared, key_path
 
 # Positions or keyword names of the arguments that hold weights.
 Weights = tuple[int | str, ...]
@@ -32,36 +32,6 @@ class Presumed(tuple[int | str, ...]):
 
 class Checked(Presumed):
     """The same, where weights and activations are treated differently."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Argument:
-    """A leaf of a call's arguments that is traced.
-
-    Attributes:
-        position: Among all the leaves, where a `Prepared` is one.
-        path: Its key path within (args, kwargs).
-        adapter: Whether its library declares it a low-rank adapter.
-    """
-
-    position: int
-    path: tuple[Any, ...]
-    leaf: Any
-    adapter: bool
-
-    @property
-    def holder(self) -> str:
-        """The position or the keyword of the argument that it is in."""
-        return key_path(self.path[1:2])
-
-    @property
-    def key(self) -> str:
-        """The holder, and then the key path within it."""
-        return key_path(self.path[1:])
-
-    def __str__(self) -> str:
-        within = f"{key_path(self.path[2:])!r} of " * (len(self.path) > 2)
-        return f"{within}argument {self.holder}"
 
 
 class Roles(NamedTuple):

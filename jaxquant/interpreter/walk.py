@@ -12,30 +12,29 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from jaxquant.contraction import Contraction
-from jaxquant.formats import QArray
-from jaxquant.formats.layout import Layout
-from jaxquant.interpreter import adapters, batches, compat, convolution, foreign, ragged
-from jaxquant.interpreter.access import Access, Value
-from jaxquant.interpreter.compat import Program
+from jaxquant.interpreter import adapters, batches, convolution, ragged, third_party
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
-from jaxquant.interpreter.following import follow
-from jaxquant.interpreter.found import (
+from jaxquant.interpreter.handlers import (
     ENTERED,
-    REPLACEMENT,
     SUBSTITUTED,
-    Found,
     Handler,
     Loop,
     Multiply,
+    SiteInfo,
     Substitute,
     Watcher,
     keep,
 )
-from jaxquant.interpreter.keeping import decode_p
-from jaxquant.interpreter.lookup import look_up
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
-from jaxquant.interpreter.standins import Original
+from jaxquant.interpreter.substitution import Original
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import REPLACEMENT
+from jaxquant.tracking.access import Value
+from jaxquant.tracking.access_rules import follow
+from jaxquant.tracking.keep_quantized import decode_p, value_of_codes
+from jaxquant.tracking.lookup import look_up
 
 # A site's source is the innermost line outside JAX and this package.
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
@@ -68,7 +67,7 @@ _OPAQUE = frozenset(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Walker:
-    """The handler, and where in the function the evaluation stands. See `Found`.
+    """The handler, and where in the function the evaluation stands. See `SiteInfo`.
 
     Attributes:
         bodies: The rewritten bodies of jitted calls, by their fingerprints.
@@ -98,7 +97,7 @@ class Walker:
         table = self.origins.of(program, origins)
         sums, products = adapters.low_rank_sums(program, table)
 
-        def apply(eqn: Any, operands: list[Value]) -> list[Value]:
+        def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
             var, origins = next(iter(eqn.outvars), None), read(table, eqn.invars)
             if var in products:
                 origins = [origin._replace(adapter=True) for origin in origins]
@@ -113,11 +112,10 @@ class Walker:
 
         return program.evaluate(args, apply, Value)
 
-    def _apply(self, eqn: Any, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    def _apply(self, eqn: Equation, operands: list[Value], origins: list[Origin]) -> list[Value]:
         name = eqn.primitive.name
         if eqn.primitive is decode_p:
-            q = eqn.params["tree"].unflatten(x.array for x in operands)
-            return [Value(q.dequantize(), Access(eqn.params["leaf"], q, Layout.identity(q.shape)))]
+            return [value_of_codes(eqn, operands)]
         followed = name == "jit" and any(operand.access for operand in operands)
         if followed and not self._is_relevant(eqn) and compat.is_plain_jit(eqn):
             # Inlined, so that an access path may leave with an index that was computed inside.
@@ -156,7 +154,7 @@ class Walker:
     def _is_state(self, x: Value) -> bool:
         return x.access is not None and x.access.leaf in self.state
 
-    def _is_relevant(self, eqn: Any, rules: bool = True) -> bool:
+    def _is_relevant(self, eqn: Equation, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
         name = eqn.primitive.name
         if name in _CONTRACTIONS or name in _OPAQUE or name in _OWN:
@@ -173,16 +171,16 @@ class Walker:
         entered = rules and name in CONTROL_RULES
         if any(self._holds(program, entered) for program in compat.programs_in(eqn)):
             return True
-        return foreign.is_foreign(eqn.primitive) and foreign.may_multiply(eqn)
+        return third_party.is_foreign(eqn.primitive) and third_party.may_multiply(eqn)
 
-    def _expansion(self, eqn: Any) -> Program | None:
+    def _expansion(self, eqn: Equation) -> Program | None:
         """What another library's primitive computes, if it can be entered."""
         if eqn.primitive.name == ENTERED:
             return Program.of(eqn.params["jaxpr"])
-        if eqn.primitive.name in _OPAQUE or not foreign.is_foreign(eqn.primitive):
+        if eqn.primitive.name in _OPAQUE or not third_party.is_foreign(eqn.primitive):
             return None
         if eqn not in self.expansions:
-            self.expansions[eqn] = foreign.expansion(eqn)
+            self.expansions[eqn] = third_party.expansion(eqn)
         return self.expansions[eqn]
 
     def _holds(self, program: Program, rules: bool) -> bool:
@@ -191,14 +189,16 @@ class Walker:
             self.relevant[key] = any(self._is_relevant(eqn, rules) for eqn in program.jaxpr.eqns)
         return self.relevant[key]
 
-    def _describe(self, eqn: Any, operands: Sequence[Value], origins: Sequence[Origin]) -> Found:
+    def _describe(
+        self, eqn: Equation, operands: Sequence[Value], origins: Sequence[Origin]
+    ) -> SiteInfo:
         name = eqn.primitive.name
         avals = tuple(atom.aval for atom in eqn.invars)
         result = eqn.outvars[0].aval if eqn.outvars else None
         weights = named = prepared = cached = softmax = (False, False)
         adapter = False
         keys, flops = ("", ""), None
-        qarrays: tuple[QArray | None, QArray | None] = (None, None)
+        sources: tuple[object, object] = (None, None)
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         if name in _CONTRACTIONS:
             avals, origins = avals[:2], origins[:2]
@@ -206,7 +206,7 @@ class Walker:
             named = (origins[0].is_leaf_weight, origins[1].is_leaf_weight)
             prepared = (origins[0].prepared, origins[1].prepared)
             lhs, rhs = operands[:2]
-            qarrays = (lhs.base.qarray, rhs.base.qarray)
+            sources = (lhs.base.source, rhs.base.source)
             cached = (self._is_state(lhs), self._is_state(rhs))
             softmax = (origins[0].softmax, origins[1].softmax)
             adapter = origins[0].adapter or origins[1].adapter
@@ -221,7 +221,7 @@ class Walker:
         else:
             self.seen[path] += 1
             unique = path if self.seen[path] == 1 else f"{path}#{self.seen[path]}"
-        return Found(
+        return SiteInfo(
             path=path,
             name=unique,
             primitive=name,
@@ -232,7 +232,7 @@ class Walker:
             named=named,
             keys=keys,
             prepared=prepared,
-            qarrays=qarrays,
+            sources=sources,
             cached=cached,
             softmax=softmax,
             adapter=adapter,
@@ -247,7 +247,7 @@ class Walker:
         )
 
 
-def _flops(eqn: Any, lhs: Any, rhs: Any) -> int:
+def _flops(eqn: Equation, lhs: Any, rhs: Any) -> int:
     result = eqn.outvars[0].aval
     if eqn.primitive.name == "conv_general_dilated":
         return convolution.flops(eqn.params, rhs, result)
@@ -256,7 +256,7 @@ def _flops(eqn: Any, lhs: Any, rhs: Any) -> int:
     return Contraction(lhs.shape, rhs.shape, eqn.params["dimension_numbers"], result.dtype).flops
 
 
-def _obstacle(eqn: Any, lhs: Any, rhs: Any) -> str | None:
+def _obstacle(eqn: Equation, lhs: Any, rhs: Any) -> str | None:
     result = eqn.outvars[0].aval
     inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in (lhs, rhs, result)]
     if not (any(inexact[:2]) and inexact[2]):
@@ -272,7 +272,7 @@ def _obstacle(eqn: Any, lhs: Any, rhs: Any) -> str | None:
     return None
 
 
-def _replace(eqn: Any, operands: list[Value], multiply: Multiply) -> jax.Array:
+def _replace(eqn: Equation, operands: list[Value], multiply: Multiply) -> jax.Array:
     result = eqn.outvars[0].aval
     compute = _CONTRACTIONS[eqn.primitive.name]
     operands = [

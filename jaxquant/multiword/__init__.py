@@ -8,9 +8,9 @@ Every step is exact or a lone IEEE addition, in int32 and the operand's own floa
 fusion, reciprocal or flushed subnormal changes a bit.
 """
 
+from jaxquant.multiword.config import Code, OzakiConfig
 from jaxquant.multiword.moduli import MAX_MODULI, Moduli
-from jaxquant.multiword.recipe import Code, Recipe
-from jaxquant.multiword.scales import Scale
+from jaxquant.multiword.scales import PowerOfTwo
 from jaxquant.multiword.slices import MAX_SLICES, Slices
 
-__all__ = ["MAX_MODULI", "MAX_SLICES", "Code", "Moduli", "Recipe", "Scale", "Slices"]
+__all__ = ["MAX_MODULI", "MAX_SLICES", "Code", "Moduli", "OzakiConfig", "PowerOfTwo", "Slices"]

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.multiword.config import OzakiConfig
 from jaxquant.multiword.exact import FAR
 from jaxquant.multiword.guard import present
-from jaxquant.multiword.recipe import Recipe
 from jaxquant.multiword.scales import bit_length, scale_of
 
 # A term that would move by fewer bits stays as it is.
@@ -31,12 +31,12 @@ def shift_between(left: jax.Array, right: jax.Array, word: np.dtype) -> jax.Arra
     return jnp.where(moves, shift, np.int32(0))
 
 
-def shifted(part: jax.Array, shift: jax.Array, recipe: Recipe) -> jax.Array:
+def shifted(part: jax.Array, shift: jax.Array, config: OzakiConfig) -> jax.Array:
     """`part * 2**shift`, with NaN where that loses a bit, so that the guard refuses the row."""
-    pair = recipe.paired and part.dtype == jnp.float64
+    pair = config.paired and part.dtype == jnp.float64
     word = np.dtype(np.float32) if pair else part.dtype
-    moved = scale_of(shift, word, recipe.direct).apply(part)
+    moved = scale_of(shift, word, config.direct).apply(part)
     least = float(jnp.finfo(word).tiny) * (2.0**53 if pair else 1)
     lost = jnp.minimum(jnp.abs(part), jnp.abs(moved)) < least
-    lost &= present(part, recipe.direct or pair)
+    lost &= present(part, config.direct or pair)
     return jnp.where(shift == 0, part, jnp.where(lost, np.float32(np.nan), moved))

@@ -8,8 +8,8 @@
 
 import math
 
+from jaxquant.multiword.config import Code
 from jaxquant.multiword.moduli import MODULI, Moduli
-from jaxquant.multiword.recipe import Code
 from jaxquant.multiword.slices import Slices
 
 # Row norms and tallies are summed in int32.

@@ -25,10 +25,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant.formats.floats import magnitude_bits
+from jaxquant.multiword.config import OzakiConfig, Parts
 from jaxquant.multiword.limbs import HEADROOM, nearest
-from jaxquant.multiword.recipe import Parts, Recipe
-from jaxquant.multiword.rows import Rows
-from jaxquant.multiword.scales import Scale, flush
+from jaxquant.multiword.rows import RowScaling
+from jaxquant.multiword.scales import PowerOfTwo, flush
 from jaxquant.multiword.slices import Slices
 
 # Up to this K, magnitudes are float32. In a short sum every term may be small by chance, which
@@ -91,9 +91,9 @@ def _tolerance(precision: int, count: jax.Array) -> jax.Array:
     return jnp.where(count > 1, tolerance, jnp.zeros_like(tolerance))
 
 
-def _dropped(recipe: Recipe, count: jax.Array, complex_: bool) -> jax.Array:
+def _dropped(config: OzakiConfig, count: jax.Array, complex_: bool) -> jax.Array:
     """`Bounds.dropped` of rows with `count` entries that are not zero."""
-    code = recipe.code
+    code = config.code
     if not isinstance(code, Slices):
         return jnp.zeros_like(count)
     # The top level left out has count - 1 products of at most 2**14, and the levels below add
@@ -111,67 +111,72 @@ def present(word: jax.Array, direct: bool) -> jax.Array:
     return (word != 0) | ((magnitude_bits(word) & (2 ** jnp.finfo(word.dtype).nmant - 1)) != 0)
 
 
-def _occupied(parts: Parts, recipe: Recipe) -> jax.Array:
-    return functools.reduce(operator.or_, (present(words[0], recipe.direct) for words in parts))
+def _occupied(parts: Parts, config: OzakiConfig) -> jax.Array:
+    return functools.reduce(operator.or_, (present(words[0], config.direct) for words in parts))
 
 
-def size_of(parts: Parts, unit: Scale, recipe: Recipe) -> jax.Array:
+def size_of(parts: Parts, unit: PowerOfTwo, config: OzakiConfig) -> jax.Array:
     """An entry's modulus in its row's units, as float32. A sharp one is 0 only if the entry is."""
     sizes = [jnp.abs(unit.apply(words[0])).astype(jnp.float32) for words in parts]
     size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
-    if not recipe.sharp:
+    if not config.sharp:
         return size
-    return jnp.maximum(size, _occupied(parts, recipe).astype(jnp.float32) * _FLOOR)
+    return jnp.maximum(size, _occupied(parts, config).astype(jnp.float32) * _FLOOR)
 
 
-def survey_terms(parts: Parts, unit: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:
+def survey_terms(parts: Parts, unit: PowerOfTwo, config: OzakiConfig) -> tuple[jax.Array, ...]:
     """An entry's `size_of`, and as int32 whether it is not zero and whether rounding moves it."""
 
     def rounded(word: jax.Array) -> jax.Array:
-        y = unit.apply(flush(word)) * 2.0**recipe.code.bits
-        return present(word, recipe.direct) & ((y == 0) | (y != nearest(y)))
+        y = unit.apply(flush(word)) * 2.0**config.code.bits
+        return present(word, config.direct) & ((y == 0) | (y != nearest(y)))
 
     lossy = functools.reduce(operator.or_, (rounded(word) for words in parts for word in words))
-    size, occupied = size_of(parts, unit, recipe), _occupied(parts, recipe)
+    size, occupied = size_of(parts, unit, config), _occupied(parts, config)
     return size, occupied.astype(jnp.int32), lossy.astype(jnp.int32)
 
 
 def surveyed(
-    sums: Sequence[jax.Array], rows: Rows, recipe: Recipe, parts: int, words: int, dtype: DTypeLike
+    sums: Sequence[jax.Array],
+    rows: RowScaling,
+    config: OzakiConfig,
+    parts: int,
+    words: int,
+    dtype: DTypeLike,
 ) -> Bounds:
     """The bounds of a row whose entries have so many parts, of so many words of `dtype`."""
     total, count, lossy = sums[0], sums[1].astype(jnp.float32), sums[2] > 0
-    bits = recipe.code.bits
+    bits = config.code.bits
     loss = words * math.sqrt(parts) * 2.0 ** -(bits + 1)
     # A float32 sum falls short by at most one rounding for each term. Squares that underflow
     # hide at most 2**-62.
-    mass = total * math.exp(recipe.terms * 2.0**-23) + count * (loss + 2.0**-62)
+    mass = total * math.exp(config.terms * 2.0**-23) + count * (loss + 2.0**-62)
     # Subnormal entries are read as 0, which is only their rounding if the unit is larger still.
     normal = rows.exponent - bits > jnp.finfo(dtype).minexp
     losses = jnp.where(normal, lossy.astype(jnp.float32) * loss, np.float32(np.nan))
     step = jnp.ones_like(total)
-    if recipe.terms > _SHORT_TERMS and not recipe.sharp:
+    if config.terms > _SHORT_TERMS and not config.sharp:
         step = jnp.maximum(total / (jnp.maximum(count, 1) * _STEPS_PER_MEAN), 2.0**-60)
-    dropped = _dropped(recipe, count, parts == 2)
-    return Bounds(losses, mass, dropped, _tolerance(recipe.precision, count), step)
+    dropped = _dropped(config, count, parts == 2)
+    return Bounds(losses, mass, dropped, _tolerance(config.precision, count), step)
 
 
-def magnitudes(size: jax.Array, step: jax.Array, recipe: Recipe) -> jax.Array:
+def magnitudes(size: jax.Array, step: jax.Array, config: OzakiConfig) -> jax.Array:
     """A lower bound on an entry's `size_of`, in its row's steps: int8, or float32 in short rows."""
-    if recipe.terms <= _SHORT_TERMS or recipe.sharp:
+    if config.terms <= _SHORT_TERMS or config.sharp:
         return size
     return jnp.minimum(size / step, 127).astype(jnp.int32).astype(jnp.int8)
 
 
 def account(
-    lhs: Bounds, rhs: Bounds, magnitude: jax.Array, recipe: Recipe
+    lhs: Bounds, rhs: Bounds, magnitude: jax.Array, config: OzakiConfig
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each entry: whether every term is 0, the bound on its error, and what that may be."""
     lower = magnitude * (lhs.step * rhs.step)
     zero = (lhs.mass == 0) | (rhs.mass == 0)
-    if recipe.sharp:
+    if config.sharp:
         # Take off what rounding the sum, and raising sizes to the floor, may have added.
-        lower = lower * math.exp(-recipe.terms * 2.0**-23) - 2 * _FLOOR * (lhs.mass + rhs.mass)
+        lower = lower * math.exp(-config.terms * 2.0**-23) - 2 * _FLOOR * (lhs.mass + rhs.mass)
         lower, zero = jnp.maximum(lower, 0), magnitude == 0
     allowed = lower * jnp.minimum(lhs.tolerance, rhs.tolerance) * (_PRODUCT_SLACK * 3 / 4)
     error = lhs.loss * rhs.mass + lhs.mass * rhs.loss + lhs.dropped * rhs.dropped
@@ -184,8 +189,8 @@ def accepted(
     rhs: Bounds,
     magnitude: jax.Array,
     exponent: jax.Array,
-    scale: Scale,
-    recipe: Recipe,
+    scale: PowerOfTwo,
+    config: OzakiConfig,
 ) -> jax.Array:
     """Which entries provably meet the bound. All arrays broadcast against the result.
 
@@ -196,19 +201,19 @@ def accepted(
         magnitude: The product of the two sides' `magnitudes`, as float32.
         exponent: The sum of the two rows' exponents.
         scale: The scale that `code.join` was given.
-        recipe: How both sides were split.
+        config: How both sides were split.
     """
-    zero, error, allowed = account(lhs, rhs, magnitude, recipe)
+    zero, error, allowed = account(lhs, rhs, magnitude, config)
     dtype = result[0].dtype
-    info = jnp.finfo(recipe.word if recipe.words(dtype) == 2 else dtype)
+    info = jnp.finfo(config.word if config.words(dtype) == 2 else dtype)
     # Native sums, which are in float32 at least, might overflow on the way: leave that to them.
     widest = max(info.maxexp, jnp.finfo(jnp.float32).maxexp)
-    in_range = exponent < widest - 1 - recipe.terms.bit_length()
+    in_range = exponent < widest - 1 - config.terms.bit_length()
     # Underflow costs at most `tiny`, or in float16 half a subnormal. It is harmless if that is
     # 1/16 of what is allowed, and impossible if the smallest nonzero result is normal.
     underflow = float(info.tiny) * (float(info.eps) / 2 if info.dtype == jnp.float16 else 1)
     spare = scale.apply(allowed.astype(scale.fine.dtype) * 2.0 ** (2 * HEADROOM - 4))
-    all_normal = exponent - 2 * recipe.code.bits >= info.minexp
+    all_normal = exponent - 2 * config.code.bits >= info.minexp
     verdict = zero | (error <= allowed) & in_range & (all_normal | (spare >= underflow))
     for part in result:
         # Close to the largest float, only native knows whether it overflows.

@@ -3,7 +3,7 @@
 A value may be given as several float *words* that add up to it, as where float64 is a pair.
 
     >>> one = jnp.float32(1)
-    >>> limbs = to_limbs([jnp.float32(2.5)], Scale(one, one), count=2)
+    >>> limbs = to_limbs([jnp.float32(2.5)], PowerOfTwo(one, one), count=2)
     >>> [int(limb) for limb in limbs]       # 2.5 * 2**16
     [32768, 2]
 """
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.multiword.scales import Scale, flush
+from jaxquant.multiword.scales import PowerOfTwo, flush
 
 LIMB_BITS = 16
 # Products are joined at 2**HEADROOM times their size for each operand, which keeps their
@@ -30,7 +30,7 @@ def limb_count(bits: int) -> int:
     return -(-bits // LIMB_BITS)
 
 
-def to_limbs(words: Sequence[jax.Array], scale: Scale, count: int) -> list[jax.Array]:
+def to_limbs(words: Sequence[jax.Array], scale: PowerOfTwo, count: int) -> list[jax.Array]:
     """Rounds each word to `count` limbs and adds them up.
 
     `scale` takes a word to the size of the top limb, at most 2**16. The other limbs are at most
@@ -54,7 +54,7 @@ def carry(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
 
 
 def to_words(
-    limbs: Sequence[jax.Array], exponent: int, scale: Scale, words: int
+    limbs: Sequence[jax.Array], exponent: int, scale: PowerOfTwo, words: int
 ) -> tuple[jax.Array, ...]:
     """Rounds `limbs * 2**exponent * scale` to one or two words of the type of `scale`.
 

@@ -22,7 +22,7 @@ from jaxquant.multiword.limbs import (
     to_limbs,
     to_words,
 )
-from jaxquant.multiword.scales import Scale
+from jaxquant.multiword.scales import PowerOfTwo
 
 MODULI = (
     256, 255, 253, 251, 247, 241, 239, 233, 229, 227,
@@ -116,7 +116,7 @@ class Moduli:
         places = [1 << (LIMB_BITS * i) for i in range(limb_count(self.bits))]
         return tuple(tuple(_signed(place, m) for place in places) for m in self.moduli)
 
-    def split(self, words: Sequence[jax.Array], scale: Scale) -> list[jax.Array]:
+    def split(self, words: Sequence[jax.Array], scale: PowerOfTwo) -> list[jax.Array]:
         """The planes of up to four words' sum, as int32 values that fit int8."""
         limbs = to_limbs(words, scale, limb_count(self.bits))
         return [residue(limbs, m, w) for m, w in zip(self.moduli, self.weights, strict=True)]
@@ -154,7 +154,9 @@ class Moduli:
         columns = zip(*(_constant_limbs(x, count, bits) for x in constants), strict=True)
         return [_combination(values, column) for column in columns]
 
-    def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+    def join(
+        self, digits: Sequence[jax.Array], scale: PowerOfTwo, words: int
+    ) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""
         values, constants = self._terms(digits)
         columns = zip(*(_constant_limbs(x, self._product_limbs) for x in constants), strict=True)
@@ -164,7 +166,7 @@ class Moduli:
     def _product_limbs(self) -> int:
         return limb_count(math.prod(self.moduli).bit_length())
 
-    def rounded(self, limbs: Sequence[Any], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+    def rounded(self, limbs: Sequence[Any], scale: PowerOfTwo, words: int) -> tuple[jax.Array, ...]:
         """`join`, for a product that is given as limbs which have not carried."""
         limbs = [*limbs, *[0] * (self._product_limbs - len(limbs))]
         for i in range(len(limbs) - 1):

@@ -18,34 +18,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant.multiword.config import OzakiConfig, Parts
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
 from jaxquant.multiword.moduli import Moduli
-from jaxquant.multiword.recipe import Parts, Recipe
-from jaxquant.multiword.scales import Scale, bit_length, flush, scale_of
+from jaxquant.multiword.scales import PowerOfTwo, bit_length, flush, scale_of
 
 # This many complex entries have 16-bit squares that sum within int32, and overshoot by 1/4.
 _ONE_SUM_TERMS = 2**13
 
 
-class Rows(NamedTuple):
+class RowScaling(NamedTuple):
     """For each row, its int32 exponent and whether it is finite."""
 
     exponent: jax.Array
     finite: jax.Array
 
-    def inward(self, recipe: Recipe, dtype: DTypeLike) -> Scale:
+    def inward(self, config: OzakiConfig, dtype: DTypeLike) -> PowerOfTwo:
         """The scale for `code.split`."""
-        top_bits = recipe.code.bits - LIMB_BITS * (limb_count(recipe.code.bits) - 1)
-        return scale_of(top_bits - self.exponent, dtype, recipe.direct)
+        top_bits = config.code.bits - LIMB_BITS * (limb_count(config.code.bits) - 1)
+        return scale_of(top_bits - self.exponent, dtype, config.direct)
 
-    def unit(self, recipe: Recipe, dtype: DTypeLike) -> Scale:
+    def unit(self, config: OzakiConfig, dtype: DTypeLike) -> PowerOfTwo:
         """The scale for the guard's `survey_terms`."""
-        return scale_of(-self.exponent, dtype, recipe.direct)
+        return scale_of(-self.exponent, dtype, config.direct)
 
-    def outward(self, recipe: Recipe) -> Scale:
+    def outward(self, config: OzakiConfig) -> PowerOfTwo:
         """This side's factor of the scale for `code.join`."""
-        fine, coarse = scale_of(self.exponent - HEADROOM, recipe.word, recipe.direct)
-        return Scale(jnp.where(self.finite, fine, jnp.full_like(fine, np.nan)), coarse)
+        fine, coarse = scale_of(self.exponent - HEADROOM, config.word, config.direct)
+        return PowerOfTwo(jnp.where(self.finite, fine, jnp.full_like(fine, np.nan)), coarse)
 
 
 def peak_term(parts: Parts) -> jax.Array:
@@ -61,47 +61,47 @@ def _usable(peak: jax.Array) -> jax.Array:
     return jnp.where((peak < np.inf) & (peak > 0), peak, jnp.ones_like(peak))
 
 
-def peak_scale(peak: jax.Array, recipe: Recipe) -> Scale:
+def peak_scale(peak: jax.Array, config: OzakiConfig) -> PowerOfTwo:
     """The power of two that takes a row's entries below 1."""
-    return scale_of(-bit_length(_usable(peak), recipe.direct), peak.dtype, recipe.direct)
+    return scale_of(-bit_length(_usable(peak), config.direct), peak.dtype, config.direct)
 
 
 def _square_width(terms: int) -> int:
     return 8 if terms <= _ONE_SUM_TERMS else min(12, 29 - (terms - 1).bit_length())
 
 
-def square_terms(parts: Parts, scale: Scale, recipe: Recipe) -> tuple[jax.Array, ...]:
+def square_terms(parts: Parts, scale: PowerOfTwo, config: OzakiConfig) -> tuple[jax.Array, ...]:
     """An entry's scaled square, rounded up to an integer. Slices need none.
 
     In a long row it comes in two halves, so that their sums fit int32.
     """
-    if not isinstance(recipe.code, Moduli):
+    if not isinstance(config.code, Moduli):
         return ()
-    width, squares = _square_width(recipe.terms), []
+    width, squares = _square_width(config.terms), []
     for words in parts:
         word = flush(words[0])
         y = scale.apply(word).astype(jnp.float32)
         squares.append((y * y * 4.0**width).astype(jnp.int32) + (word != 0).astype(jnp.int32))
     total = sum(squares[1:], squares[0])
-    return (total,) if recipe.terms <= _ONE_SUM_TERMS else (total >> width, total & (2**width - 1))
+    return (total,) if config.terms <= _ONE_SUM_TERMS else (total >> width, total & (2**width - 1))
 
 
 def measured(
-    peak: jax.Array, sums: Sequence[jax.Array], recipe: Recipe, parts: int, words: int
-) -> Rows:
+    peak: jax.Array, sums: Sequence[jax.Array], config: OzakiConfig, parts: int, words: int
+) -> RowScaling:
     """The smallest exponent with which the code holds a row of so many parts and words."""
-    code, size = recipe.code, _usable(peak)
-    exponent = bit_length(size, recipe.direct)
+    code, size = config.code, _usable(peak)
+    exponent = bit_length(size, config.direct)
     if not isinstance(code, Moduli):
         # Signed bytes stop just short of 2**bits, and the sum of two parts needs a bit more.
-        crowded = (peak_scale(peak, recipe).apply(size) > 0.99).astype(jnp.int32)
-        return Rows(exponent + crowded + (parts - 1), peak < np.inf)
-    width = _square_width(recipe.terms)
+        crowded = (peak_scale(peak, config).apply(size) > 0.99).astype(jnp.int32)
+        return RowScaling(exponent + crowded + (parts - 1), peak < np.inf)
+    width = _square_width(config.terms)
     norm, *low = (x.astype(jnp.float32) * 4.0**-width for x in sums)
     norm = jnp.maximum(norm * 2.0**width + low[0] if low else norm, 0.25)
     # Rounding adds at most 1/2 to each word, and the float32 arithmetic errs by under 2**-18.
-    growth = math.sqrt(recipe.terms * parts) * words / 2
+    growth = math.sqrt(config.terms * parts) * words / 2
     # It also never more than doubles an entry, which is the better bound for the fewest moduli.
     room = max(code.radius - growth, code.radius / 2) * 2.0**-code.bits
-    excess = bit_length(norm * ((1 + 2.0**-18) / room**2), recipe.direct)
-    return Rows(exponent + ((excess + 1) >> 1), peak < np.inf)
+    excess = bit_length(norm * ((1 + 2.0**-18) / room**2), config.direct)
+    return RowScaling(exponent + ((excess + 1) >> 1), peak < np.inf)

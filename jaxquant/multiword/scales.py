@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxquant.formats.floats import exponent_of, power_of_two
 
 
-class Scale(NamedTuple):
+class PowerOfTwo(NamedTuple):
     """The power of two `fine * coarse**3`. A `fine` of NaN marks a row that is not finite."""
 
     fine: jax.Array
@@ -30,8 +30,8 @@ class Scale(NamedTuple):
         """Scales `x` in steps, none of which overflows or underflows unless the result does."""
         return x * self.fine * self.coarse * self.coarse * self.coarse
 
-    def times(self, other: "Scale") -> "Scale":
-        return Scale(self.fine * other.fine, self.coarse * other.coarse)
+    def times(self, other: "PowerOfTwo") -> "PowerOfTwo":
+        return PowerOfTwo(self.fine * other.fine, self.coarse * other.coarse)
 
 
 def flush(x: jax.Array) -> jax.Array:
@@ -72,8 +72,8 @@ def two_to(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> jax.Array:
     return result
 
 
-def scale_of(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> Scale:
-    """`2**exponent` as a `Scale`, for up to 1.4 times the largest exponent of `dtype`."""
+def scale_of(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> PowerOfTwo:
+    """`2**exponent` as a `PowerOfTwo`, for up to 1.4 times the largest exponent of `dtype`."""
     # A third, rounded toward zero, leaves both factors on the same side of 1. XLA would give a
     # true division a kernel of its own, which costs compile time.
     third = (exponent * 21846 + ((exponent >> 31) & 0xFFFF)) >> 16
@@ -82,4 +82,4 @@ def scale_of(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> Scale:
     fine = jnp.where(rest == 0, number(1), jnp.where(jnp.abs(rest) == 2, fine * fine, fine))
     coarse = two_to(third, dtype, direct)
     # The barrier keeps XLA from repeating all those comparisons for each entry of a row.
-    return Scale(fine, lax.optimization_barrier(coarse) if direct else coarse)
+    return PowerOfTwo(fine, lax.optimization_barrier(coarse) if direct else coarse)

@@ -26,7 +26,7 @@ from jaxquant.multiword.limbs import (
     to_limbs,
     to_words,
 )
-from jaxquant.multiword.scales import Scale
+from jaxquant.multiword.scales import PowerOfTwo
 
 # More would put the lowest limb below float32's normal range.
 MAX_SLICES = 16
@@ -83,7 +83,7 @@ class Slices:
         """The planes of the lhs and the rhs whose products make up one level."""
         return [(i, self.count - 1 + level - i) for i in range(level, self.count)]
 
-    def split(self, words: Sequence[jax.Array], scale: Scale) -> list[jax.Array]:
+    def split(self, words: Sequence[jax.Array], scale: PowerOfTwo) -> list[jax.Array]:
         """The planes of up to four words' sum, as int32 values that fit int8."""
         return to_bytes(to_limbs(words, scale, limb_count(self.bits)), self.count)
 
@@ -100,7 +100,9 @@ class Slices:
 
         return lax.scan(step, jnp.zeros_like(digits[0]), digits)[1]
 
-    def join(self, digits: Sequence[jax.Array], scale: Scale, words: int) -> tuple[jax.Array, ...]:
+    def join(
+        self, digits: Sequence[jax.Array], scale: PowerOfTwo, words: int
+    ) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""
         digits = [digit.astype(jnp.int32) for digit in digits]
         limbs = digits[::2]

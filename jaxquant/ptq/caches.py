@@ -12,10 +12,10 @@ import jax
 
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static, grid_for_range
-from jaxquant.interpreter.roles import Argument
 from jaxquant.plan import CACHE, SiteStatic
 from jaxquant.ptq.ranges import Range, Summary, summarize
 from jaxquant.ptq.running import send
+from jaxquant.tracking.arguments import Argument
 
 
 class Caches:

@@ -10,17 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._util.warnings import brief, some, warn
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.static import Static, grid_for_range
-from jaxquant.interpreter import Found, Product
-from jaxquant.notices import brief, warn
+from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, Precision, SiteStatic
 from jaxquant.ptq import losses, masks
-from jaxquant.ptq.balances import find_balances, settled, smooths
 from jaxquant.ptq.caches import Caches
 from jaxquant.ptq.ranges import Range, Summary, has_static_scale, summarize
 from jaxquant.ptq.running import Batch, Layer, label, observe, replayable, send
-from jaxquant.replacer import some, static_at
+from jaxquant.ptq.smoothing import find_balances, settled, smooths
+from jaxquant.replace.policy import static_at
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated
 
@@ -83,25 +83,25 @@ def _measure(
     operands: dict[tuple[str, int], _Operand],
     plan: Plan,
     masked: bool,
-    found: Found,
+    info: SiteInfo,
     product: Product,
     scheme: QuantizedScheme,
 ) -> bool:
-    sides = [s for s in (0, 1) if not found.weights[s] and has_static_scale(scheme.formats[s])]
+    sides = [s for s in (0, 1) if not info.weights[s] and has_static_scale(scheme.formats[s])]
     if not sides:
         return False
     c = product.contraction
     given: Any = [settled(product, side, scheme) or x for side, x in enumerate(product.arrays)]
-    transformed: Any = scheme.transform(c, given[0], given[1], static_at(plan, found))
+    transformed: Any = scheme.transform(c, given[0], given[1], static_at(plan, info))
     for side in sides:
         format: Any = scheme.formats[side]
         # Only a weight fixes the contracted length, and with it the number of blocks.
-        block = format.scale.block[-1] if any(found.weights) and not format.outer else None
+        block = format.scale.block[-1] if any(info.weights) and not format.outer else None
         block = None if format.offset and format.offset.block else block
-        operand = operands.setdefault((found.name, side), _Operand(format, found.layers))
+        operand = operands.setdefault((info.name, side), _Operand(format, info.layers))
         x = c.matrix(transformed[side], side)
         summary = summarize(x, block, True, masks.kept(x) if masked else True)
-        send(operand.add, found.layer, *summary)
+        send(operand.add, info.layer, *summary)
     return True
 
 

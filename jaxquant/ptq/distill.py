@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import progress as bars
-from jaxquant import storage
+from jaxquant._util import progress as bars
+from jaxquant._util.warnings import brief, warn
+from jaxquant.api import storage
 from jaxquant.formats import QArray
-from jaxquant.interpreter.leaves import is_prepared, key_path
-from jaxquant.notices import brief, warn
 from jaxquant.plan import Precision
 from jaxquant.ptq import adjustments, losses
 from jaxquant.ptq.adjustments import Latents
@@ -25,6 +24,7 @@ from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, each_batch, replayable
 from jaxquant.ptq.segments import arrays_of
 from jaxquant.ptq.student import Changes, Student
+from jaxquant.tracking.leaves import is_prepared, key_path
 from jaxquant.transform import plan_for, undecorated
 
 _HELD_OUT = 8  # One batch in this many.

@@ -14,15 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import is_prepared
-from jaxquant.interpreter.origins import CALLS
-from jaxquant.interpreter.sharing import parameters_of
+from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import call_of, loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.fingerprints import parameters_of
 from jaxquant.plan import Plan
 from jaxquant.ptq import pieces
 from jaxquant.ptq.segments import tap_p
 from jaxquant.ptq.uses import Weight, Weights
+from jaxquant.tracking.leaves import is_prepared
 
 # NVFP4's block scales span a factor of 448 · 2**6. A weight that is more than this many times
 # smaller than the largest would have under 224 of that left, so it keeps an outer scale of its own.
@@ -96,7 +97,7 @@ def _inputs(fn: Callable[..., Any], plan: Plan, args: Any, kwargs: Any) -> list[
                 tap_p.bind(product.arrays[1 - side], label=(access.leaf, picks))
         return product.native()
 
-    def handler(site: Found) -> Multiply | None:
+    def handler(site: SiteInfo) -> Multiply | None:
         return None if site.primitive == "conv_general_dilated" else multiply
 
     def body(traced: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -130,14 +131,14 @@ def _tapped_values(program: Program) -> list[tuple[int, Any]]:
         by_value = plain and not isinstance(x, jax.core.Tracer | jax.Ref)
         return number((aval, np.asarray(x).tobytes()) if by_value else id(x))
 
-    def apply(eqn: Any, operands: list[int]) -> list[int]:
+    def apply(eqn: Equation, operands: list[int]) -> list[int]:
         name, bodies = eqn.primitive.name, list(compat.programs_in(eqn))
         if eqn.primitive is tap_p:
             taps.append((operands[0], eqn.params["label"]))
-        elif name in CALLS and len(bodies[0].jaxpr.outvars) == len(eqn.outvars):
-            return bodies[0].evaluate(operands, apply, constant)
+        elif called := call_of(eqn):
+            return called.evaluate(operands, apply, constant)
         elif name == "scan":
-            start, _ = compat.scan_counts(eqn)
+            start = loop_of(eqn).carry.start
             steps = [number(("step", x)) for x in operands[start:]]
             bodies[0].evaluate([*operands[:start], *steps], apply, constant)
         elif bodies and not name.startswith("scatter"):

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant import progress as bars
+from jaxquant._util import progress as bars
+from jaxquant._util.warnings import some, warn
 from jaxquant.formats import Grid, QArray, Vectors, ranges, shards, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
@@ -21,11 +22,8 @@ from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
-from jaxquant.interpreter import Found, Product
-from jaxquant.interpreter.leaves import is_prepared
-from jaxquant.notices import warn
+from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, Precision
-from jaxquant.ptq.balances import find_balances
 from jaxquant.ptq.columns import floored
 from jaxquant.ptq.compensation import Inputs, Options, compensate
 from jaxquant.ptq.fusing import share_outer_scales
@@ -33,10 +31,11 @@ from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
 from jaxquant.ptq.sequential import Part, Sweep
 from jaxquant.ptq.simulation import Basis, part_of
+from jaxquant.ptq.smoothing import find_balances
 from jaxquant.ptq.uses import Index, Weight, find_weights
 from jaxquant.ptq.weights import completed
-from jaxquant.replacer import some
 from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.tracking.leaves import is_prepared
 from jaxquant.transform import plan_for, undecorated
 
 
@@ -51,7 +50,7 @@ class _Gatherer:
         for leaf, index in parts:
             self.wanted[leaf][index] = True
 
-    def __call__(self, found: Found, product: Product, scheme: QuantizedScheme) -> bool:
+    def __call__(self, info: SiteInfo, product: Product, scheme: QuantizedScheme) -> bool:
         looked = False
         for side in (0, 1):
             access = product.weight_access(side)

@@ -1,4 +1,4 @@
-"""Differentiates a `Graph` one layer at a time, in little more memory than running it takes.
+"""Differentiates a `Dataflow` one layer at a time, in little more memory than running it takes.
 
 Only what passes between layers is kept on the way forward, and each layer is computed again on
 the way back. Where even that exceeds a budget, the layers are halved, and halved again.
@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.ptq.segments import Graph
+from jaxquant.ptq.segments import Dataflow
 
 # A cut is made where it keeps at most this much more than the best of its neighbours on each side.
 _SLACK, _NEIGHBOURS = 1.5, 3
 
 
-def _narrows(graph: Graph, result: int) -> list[int]:
+def _narrows(graph: Dataflow, result: int) -> list[int]:
     """The positions between layers: those between two weights at which least is alive."""
     held = graph.held_bytes([result])
     uses = [n for n, step in enumerate(graph.steps) if graph.reads_weights(step)]
@@ -65,10 +65,12 @@ class Gradient:
         graph: The program.
         result: The value to differentiate.
         budget: The bytes that may be kept between layers.
-        compiled: As in `Graph.cut`.
+        compiled: As in `Dataflow.cut`.
     """
 
-    def __init__(self, graph: Graph, result: int, budget: float, compiled: dict[Any, Any]) -> None:
+    def __init__(
+        self, graph: Dataflow, result: int, budget: float, compiled: dict[Any, Any]
+    ) -> None:
         ends = [*((position, ()) for position in _narrows(graph, result))]
         self._segments = graph.cut([*ends, (len(graph.steps), [result])], compiled)
         self._result, self._budget, self._varies = result, budget, graph.weighted

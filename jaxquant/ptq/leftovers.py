@@ -9,10 +9,11 @@ from typing import Any
 
 from jax.extend import source_info_util
 
-from jaxquant import tables
+from jaxquant._util import tables
+from jaxquant._util.warnings import some
 from jaxquant.interpreter import Access
-from jaxquant.interpreter.following import FORWARDING, MOVING
-from jaxquant.replacer import some
+from jaxquant.jaxprs.compat import Equation
+from jaxquant.jaxprs.primitives import FORWARDING, MOVING
 
 # A leaf with fewer entries, or with one axis, is not worth a warning.
 _LARGE = 2**16
@@ -47,7 +48,7 @@ class Leftovers:
         self.others: dict[int, str] = {}
 
     def __call__(
-        self, eqn: Any, operands: Sequence[Access | None], results: Sequence[Access | None]
+        self, eqn: Equation, operands: Sequence[Access | None], results: Sequence[Access | None]
     ) -> None:
         name = eqn.primitive.name
         self.looked_up.update(t.leaf for t in results if t and _is_looked_up(t))

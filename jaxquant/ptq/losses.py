@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.rounding import widen
-from jaxquant.interpreter.leaves import is_array
+from jaxquant.tracking.leaves import is_array
 
 Loss = str | Callable[[Any, Any], Any]
 

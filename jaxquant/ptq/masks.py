@@ -21,12 +21,18 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jaxquant._util.warnings import brief
 from jaxquant.contraction import Contraction
-from jaxquant.interpreter import REPLACEMENT, Found, Product, Value, compat
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import is_array, split
-from jaxquant.interpreter.origins import CALLS
-from jaxquant.notices import brief
+from jaxquant.interpreter import Product, SiteInfo, Value
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import branches_of, call_of, loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import (
+    FORWARDING,
+    REPLACEMENT,
+    data_operands,
+)
+from jaxquant.tracking.leaves import is_array, split
 
 Mask = Callable[..., Any]
 
@@ -75,20 +81,20 @@ def mask_of(mask: Mask | None, batch: Sequence[Any]) -> Any:
     return keep
 
 
-def by_whole_windows(found: Found, product: Product) -> Product:
+def by_whole_windows(info: SiteInfo, product: Product) -> Product:
     """Inside `following`, the same product; but a convolution's window is kept whole or not."""
-    if found.primitive != "conv_general_dilated":
+    if info.primitive != "conv_general_dilated":
         return product
     x = product.lhs.array
     keep = kept(x) & kept(x).all(product.contraction.contracted(0), keepdims=True)
     return Product(Value(_only_p.bind(x, keep), product.lhs.access), product.rhs, product.params)
 
 
-def without_padding(found: Found, product: Product) -> Product:
+def without_padding(info: SiteInfo, product: Product) -> Product:
     """Inside `following`, a product whose activations are zero where they are left out."""
     lhs, rhs = (
         value if is_weight else Value(jnp.where(kept(value.array), value.array, 0))
-        for value, is_weight in zip((product.lhs, product.rhs), found.weights, strict=True)
+        for value, is_weight in zip((product.lhs, product.rhs), info.weights, strict=True)
     )
     return Product(lhs, rhs, product.params)
 
@@ -130,7 +136,7 @@ def _run(program: Program, inputs: Sequence[_Masked]) -> list[_Masked]:
     return program.evaluate(inputs, _apply, _Masked)
 
 
-def _apply(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
+def _apply(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
     name, arrays = eqn.primitive.name, [value.x for value in operands]
     if eqn.primitive is _kept_p:
         return [_Masked(operands[0].full())]
@@ -140,9 +146,7 @@ def _apply(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
         return list(map(_Masked, compat.bind(eqn, arrays)))
     if name in _CONTROL:
         return _CONTROL[name](eqn, operands)
-    body = next(compat.programs_in(eqn), None)
-    fitting = body and (len(body.in_avals), len(body.jaxpr.outvars))
-    if body and name in CALLS - {"shard_map"} and fitting == (len(arrays), len(eqn.outvars)):
+    if name != "shard_map" and (body := call_of(eqn)):
         return _run(body, operands)
     if any(map(_asks, compat.programs_in(eqn))):
         raise ValueError(
@@ -159,17 +163,12 @@ def _asks(program: Program) -> bool:
     return any(e.primitive is _kept_p or any(map(_asks, compat.programs_in(e))) for e in eqns)
 
 
-# How many of the first operands hold entries that are moved. The others are indices.
-_MOVING = dict.fromkeys(("reshape", "transpose", "squeeze", "broadcast_in_dim", "rev", "tile"), 1)
-_MOVING |= dict.fromkeys(("slice", "dynamic_slice", "split", "unstack", "reshard"), 1)
-_MOVING |= {"pad": 2, "dynamic_update_slice": 2, "concatenate": 2**31, "stack": 2**31}
-
-
-def _keeps(eqn: Any, operands: list[_Masked], results: list[Any]) -> list[Any]:
+def _keeps(eqn: Equation, operands: list[_Masked], results: list[Any]) -> list[Any]:
     name, p, first = eqn.primitive.name, eqn.params, operands[0]
-    if name in _MOVING:
-        count = _MOVING[name]
-        return compat.bind(eqn, [v.full() if i < count else v.x for i, v in enumerate(operands)])
+    data = data_operands(name)
+    if data and name not in FORWARDING | {"gather", "scatter", "select_n", "convert_element_type"}:
+        moved = range(len(operands))[data]
+        return compat.bind(eqn, [v.full() if i in moved else v.x for i, v in enumerate(operands)])
     if name == "gather":
         keep = compat.bind(eqn, [first.full(), operands[1].x], fill_value=True)[0]
         return [keep & jnp.expand_dims(operands[1].full().all(-1), p["dimension_numbers"][0])]
@@ -187,7 +186,7 @@ def _keeps(eqn: Any, operands: list[_Masked], results: list[Any]) -> list[Any]:
         return [sign * compat.bind(eqn, [jnp.where(first.keep, 0.0, sign)])[0] < 0.5]
     if name.startswith(("reduce_", "argm")) and "axes" in p:
         return [first.keep.any(p["axes"])]
-    if name == "optimization_barrier":
+    if name in FORWARDING:
         return [value.keep for value in operands]
     return [_by_leading_axes(operands, y) for y in results]
 
@@ -217,39 +216,39 @@ def _carried(arrays: Sequence[Any], initial: Sequence[_Masked]) -> list[_Masked]
     return [_Masked(x, value.keep) for x, value in zip(arrays, initial, strict=True)]
 
 
-def _scan(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
-    (start, count), body = compat.scan_counts(eqn), Program.of(eqn.params["jaxpr"])
-    initial = operands[start : start + count]
+def _scan(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
+    loop = loop_of(eqn)
+    initial, count = operands[loop.carry], loop.carried
 
     def step(carry: list[Any], xs: list[_Masked]) -> tuple[list[Any], list[_Masked]]:
-        results = _run(body, [*operands[:start], *_carried(carry, initial), *xs])
+        results = _run(loop.body, [*operands[loop.consts], *_carried(carry, initial), *xs])
         return [value.x for value in results[:count]], results[count:]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, [v.x for v in initial], operands[start + count :], **options)
+    carry, ys = lax.scan(step, [v.x for v in initial], operands[loop.xs], **options)
     return _carried(carry, initial) + ys
 
 
-def _while(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
-    middle, start = eqn.params["cond_nconsts"], len(operands) - len(eqn.outvars)
+def _while(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
+    loop = loop_of(eqn)
+    initial = operands[loop.carry]
 
-    def call(part: str, consts: list[_Masked], carry: list[Any]) -> list[Any]:
-        inputs = consts + _carried(carry, operands[start:])
-        return [value.x for value in _run(Program.of(eqn.params[f"{part}_jaxpr"]), inputs)]
+    def call(program: Any, consts: slice, carry: list[Any]) -> list[Any]:
+        return [value.x for value in _run(program, operands[consts] + _carried(carry, initial))]
 
     carry = lax.while_loop(
-        lambda carry: call("cond", operands[:middle], carry)[0],
-        functools.partial(call, "body", operands[middle:start]),
-        [value.x for value in operands[start:]],
+        lambda carry: call(loop.test, loop.test_consts, carry)[0],
+        functools.partial(call, loop.body, loop.consts),
+        [value.x for value in initial],
     )
-    return _carried(carry, operands[start:])
+    return _carried(carry, initial)
 
 
-def _cond(eqn: Any, operands: list[_Masked]) -> list[_Masked]:
-    def branch(param: Any) -> list[_Masked]:
-        return [_Masked(v.x, v.full()) for v in _run(Program.of(param), operands[1:])]
+def _cond(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
+    def branch(body: Program) -> list[_Masked]:
+        return [_Masked(v.x, v.full()) for v in _run(body, operands[1:])]
 
-    return lax.switch(operands[0].x, [functools.partial(branch, b) for b in eqn.params["branches"]])
+    return lax.switch(operands[0].x, [functools.partial(branch, b) for b in branches_of(eqn)])
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

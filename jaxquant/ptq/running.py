@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant import progress
-from jaxquant.interpreter import Found, Multiply, Product, Value, compat, interpret, staged
-from jaxquant.interpreter.leaves import is_array
-from jaxquant.layers import by_layer
+from jaxquant._util import progress
+from jaxquant.backends.devices import default_platform
+from jaxquant.interpreter import Multiply, Product, SiteInfo, Value, interpret, staged
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
-from jaxquant.replacer import Replacer, decide, where
+from jaxquant.replace.diagnostics import warn_of_idle_patterns
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.policy import decide, where
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.tracking.arguments import Keeping
+from jaxquant.tracking.leaves import is_array
 
 Batch = tuple[Any, ...]
 Layer = tuple[int, ...]
@@ -107,7 +111,7 @@ def label(name: str, layer: Layer) -> str:
 
 
 # Is traced at each quantized site. It may `send` statistics, and says whether it did.
-Look = Callable[[Found, Product, QuantizedScheme], bool]
+Look = Callable[[SiteInfo, Product, QuantizedScheme], bool]
 
 
 class _Observer:
@@ -118,30 +122,30 @@ class _Observer:
         self.positions: dict[Any, int] = {}
         self.spoiled: dict[tuple[Any, ...], str] = {}
 
-    def __call__(self, found: Found) -> Multiply | None:
-        recipe, _ = decide(self.plan, found)
-        scheme = recipe and recipe.scheme(compat.default_platform())
+    def __call__(self, info: SiteInfo) -> Multiply | None:
+        config, _ = decide(self.plan, info)
+        scheme = config and config.scheme(default_platform())
         if not isinstance(scheme, QuantizedScheme):
             return None
-        return functools.partial(self._multiply, found, scheme)
+        return functools.partial(self._multiply, info, scheme)
 
-    def _multiply(self, found: Found, scheme: QuantizedScheme, product: Product) -> jax.Array:
-        product = masks.by_whole_windows(found, product) if self.masked else product
+    def _multiply(self, info: SiteInfo, scheme: QuantizedScheme, product: Product) -> jax.Array:
+        product = masks.by_whole_windows(info, product) if self.masked else product
         base = product.base
-        whole = unsharded(masks.without_padding(found, base) if self.masked else base)
-        if all(x.size for x in whole.arrays) and self.look(found, whole, scheme):
-            own = self.positions.setdefault(found.name, len(self.positions))
-            outer = self.positions.setdefault(id(found.loops[0]), own) if found.loops else own
+        whole = unsharded(masks.without_padding(info, base) if self.masked else base)
+        if all(x.size for x in whole.arrays) and self.look(info, whole, scheme):
+            own = self.positions.setdefault(info.name, len(self.positions))
+            outer = self.positions.setdefault(id(info.loops[0]), own) if info.loops else own
             finite = [jnp.isfinite(x).all() for x in whole.arrays]
-            send(functools.partial(self._check, found, outer, own), found.layer, *finite)
+            send(functools.partial(self._check, info, outer, own), info.layer, *finite)
         return product.native()
 
-    def _check(self, found: Found, outer: int, own: int, layer: Layer, *finite: Any) -> None:
+    def _check(self, info: SiteInfo, outer: int, own: int, layer: Layer, *finite: Any) -> None:
         if not all(finite):
             side = 1 if finite[0] else 0
-            operand = "weight" if found.weights[side] else ("lhs", "rhs")[side]
+            operand = "weight" if info.weights[side] else ("lhs", "rhs")[side]
             within = f", in layer {', '.join(map(str, layer))}" if layer else ""
-            self.spoiled[outer, layer, own] = f"the {operand} of {where(found)}{within}"
+            self.spoiled[outer, layer, own] = f"the {operand} of {where(info)}{within}"
 
 
 def observe(
@@ -178,9 +182,9 @@ def observe(
     def run(*args: Any) -> None:
         listing = Replacer(plan)
 
-        def handler(found: Found) -> Multiply | None:
-            listing(found)
-            return observer(found)
+        def handler(info: SiteInfo) -> Multiply | None:
+            listing(info)
+            return observer(info)
 
         interpret(
             fn,
@@ -189,10 +193,10 @@ def observe(
             by_layer(plan, handler),
             plan.weights,
             follow_weights=True,
-            leaving=leaving,
+            keeping=Keeping(leaving=leaving),
         )
         if warn:
-            listing.warn_of_idle_patterns()
+            warn_of_idle_patterns(listing.plan, listing.sites)
 
     step = compiled(
         lambda params, keep, batch: masks.following(functools.partial(run, params), keep, batch)

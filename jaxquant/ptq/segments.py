@@ -4,7 +4,7 @@ Calls are opened and scans over layers are unrolled. What depends on weights alo
 segment: each segment that needs such a value computes it again, so no decoded weight is ever kept.
 Segments that do the same share one compilation, as those of like layers do.
 
-    >>> graph = Graph()
+    >>> graph = Dataflow()
     >>> program = Program.of(jax.make_jaxpr(lambda w, x: jnp.sin(x) * -w)(1.0, 1.0))
     >>> results = graph.call(program, [graph.given(), graph.argument()])
     >>> [(len(p.arguments), len(p.given)) for p in graph.cut([(1, []), (2, results)], {})]
@@ -16,7 +16,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,11 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxquant.interpreter import compat
-from jaxquant.interpreter.compat import Program
-from jaxquant.interpreter.leaves import split
-from jaxquant.interpreter.sharing import parameters_of
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.fingerprints import parameters_of
+from jaxquant.tracking.leaves import split
 
 # Marks its operands for whoever cuts the program, and computes nothing.
 tap_p = core.Primitive("jaxquant_tap")
@@ -41,7 +42,7 @@ _SMALL = 4096
 _COUNTERS = tuple(map(np.dtype, ("bool", "int32", "int64", "uint32")))
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One operation on numbered values. Steps with equal keys compute the same function."""
 
     key: Hashable
@@ -91,14 +92,14 @@ def _entry(stack: Any, index: Any) -> list[Any]:
     return [lax.dynamic_index_in_dim(stack, index, keepdims=False)]
 
 
-def _bound(eqn: Any, literals: Mapping[int, Any], *args: Any) -> list[Any]:
+def _bound(eqn: Equation, literals: Mapping[int, Any], *args: Any) -> list[Any]:
     rest = iter(args)
     operands = [literals[i] if i in literals else next(rest) for i in range(len(eqn.invars))]
     with eqn.ctx.manager:
         return compat.bind(eqn, operands)
 
 
-def _key(eqn: Any, literals: Mapping[int, Any]) -> Hashable:
+def _key(eqn: Equation, literals: Mapping[int, Any]) -> Hashable:
     scalars = ((i, eqn.invars[i].aval, np.asarray(x).tobytes()) for i, x in literals.items())
     return eqn.primitive, parameters_of(eqn), tuple(scalars)
 
@@ -107,7 +108,7 @@ def _is_array(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray)
 
 
-class Graph:
+class Dataflow:
     """A flat program. Its values are numbers.
 
     Attributes:
@@ -118,14 +119,14 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self.taps: list[Tap] = []
         self.constants: dict[int, Any] = {}
         self.weighted: set[int] = set()
         self.sizes: dict[int, float] = {}
         self._numbers = itertools.count()
         self._active: set[int] = set()
-        self._lazy: dict[int, Step] = {}
+        self._lazy: dict[int, Operation] = {}
         self._stacks: dict[int, Sequence[int]] = {}
 
     def argument(self) -> int:
@@ -149,9 +150,9 @@ class Graph:
     def apply(
         self, key: Hashable, run: Any, inputs: Sequence[int], count: int = 1, effects: bool = False
     ) -> list[int]:
-        """Adds a `Step` with `count` results."""
+        """Adds a `Operation` with `count` results."""
         outputs = tuple(itertools.islice(self._numbers, count))
-        step = Step(key, run, tuple(inputs), outputs, effects)
+        step = Operation(key, run, tuple(inputs), outputs, effects)
         if effects or self._active.intersection(inputs):
             self._active.update(outputs)
             self.steps.append(step)
@@ -161,7 +162,7 @@ class Graph:
             self.weighted.update(outputs)
         return list(outputs)
 
-    def reads_weights(self, step: Step) -> bool:
+    def reads_weights(self, step: Operation) -> bool:
         return any(i in self.weighted and i not in self._active for i in step.inputs)
 
     def constant(self, x: Any) -> int:
@@ -185,7 +186,7 @@ class Graph:
             env.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, program.jaxpr.outvars))
 
-    def _equation(self, eqn: Any, inputs: list[int]) -> list[int]:
+    def _equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
         name = eqn.primitive.name
         if eqn.primitive is tap_p:
             self.taps.append(Tap(len(self.steps), eqn.params["label"], tuple(inputs)))
@@ -202,7 +203,7 @@ class Graph:
             known = _bound(eqn, {}, *(self.constants[i] for i in inputs))
             return list(map(self.constant, known))
         literals = {
-            i: atom.val
+            i: cast(core.Literal, atom).val
             for i, atom in enumerate(eqn.invars)
             if isinstance(atom, core.Literal) and not np.ndim(atom.val)
         }
@@ -213,7 +214,7 @@ class Graph:
             self.sizes[value] = aval.size * aval.dtype.itemsize if _is_array(aval) else math.inf
         return results
 
-    def _of_stack(self, eqn: Any, inputs: list[int]) -> list[int] | None:
+    def _of_stack(self, eqn: Equation, inputs: list[int]) -> list[int] | None:
         """The results of an equation that casts a stack or takes entries, from its parts."""
         name, p, parts = eqn.primitive.name, eqn.params, self._stacks[inputs[0]]
         if name == "convert_element_type":
@@ -228,19 +229,19 @@ class Graph:
             return None
         return self.apply(_stacked, _stacked, [parts[np.clip(int(start), 0, len(parts) - 1)]])
 
-    def _walks_layers(self, eqn: Any, inputs: list[int]) -> bool:
-        (start, count), length = compat.scan_counts(eqn), eqn.params["length"]
-        scanned = any(i in self.weighted and i not in self._active for i in inputs[start + count :])
-        indexed = any(len(self._stacks.get(i, ())) == length for i in inputs[:start])
+    def _walks_layers(self, eqn: Equation, inputs: list[int]) -> bool:
+        loop, length = loop_of(eqn), eqn.params["length"]
+        scanned = any(i in self.weighted and i not in self._active for i in inputs[loop.xs])
+        indexed = any(len(self._stacks.get(i, ())) == length for i in inputs[loop.consts])
         return length > 0 and (scanned or indexed)
 
-    def _unrolled(self, eqn: Any, inputs: list[int]) -> list[int]:
-        (start, count), order = compat.scan_counts(eqn), range(eqn.params["length"])
-        body, carry, ys = Program.of(eqn.params["jaxpr"]), inputs[start : start + count], {}
+    def _unrolled(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        loop, order = loop_of(eqn), range(eqn.params["length"])
+        carry, ys = inputs[loop.carry], {}
         for i in reversed(order) if eqn.params["reverse"] else order:
-            xs = [self._entry(x, i) for x in inputs[start + count :]]
-            results = self.call(body, [*inputs[:start], *carry, *xs])
-            carry, ys[i] = results[:count], results[count:]
+            xs = [self._entry(x, i) for x in inputs[loop.xs]]
+            results = self.call(loop.body, [*inputs[loop.consts], *carry, *xs])
+            carry, ys[i] = results[: loop.carried], results[loop.carried :]
         return carry + [self.stack(parts) for parts in zip(*(ys[i] for i in order), strict=True)]
 
     def _entry(self, stack: int, index: int) -> int:
@@ -284,13 +285,17 @@ class Graph:
         return segments[::-1]
 
     def _segment(
-        self, own: list[Step], outputs: list[int], alive: frozenset[int], compiled: dict[Any, Any]
+        self,
+        own: list[Operation],
+        outputs: list[int],
+        alive: frozenset[int],
+        compiled: dict[Any, Any],
     ) -> Segment:
-        steps: list[Step] = []
+        steps: list[Operation] = []
         local: dict[int, int] = {}
         arguments, given, constants = groups = list[int](), list[int](), list[int]()
 
-        def add(step: Step) -> None:
+        def add(step: Operation) -> None:
             inputs = tuple(map(number, step.inputs))
             results = tuple(local.setdefault(i, len(local)) for i in step.outputs)
             steps.append(step._replace(inputs=inputs, outputs=results))
@@ -320,7 +325,7 @@ def arrays_of(tree: Any) -> list[Any]:
 
 
 def traced(
-    graph: Graph, fn: Callable[..., Any], leaves: list[Any], given: Mapping[int, int], call: Any
+    graph: Dataflow, fn: Callable[..., Any], leaves: list[Any], given: Mapping[int, int], call: Any
 ) -> tuple[list[int], list[int]]:
     """Adds `fn(leaves, *call)` to a graph. Returns the values of `call`'s arrays, and its results.
 
@@ -346,7 +351,7 @@ def _cast(dtype: Any, x: Any) -> list[Any]:
 
 
 def _evaluate(
-    steps: Sequence[Step], inputs: Sequence[int], results: Sequence[int], *groups: list[Any]
+    steps: Sequence[Operation], inputs: Sequence[int], results: Sequence[int], *groups: list[Any]
 ) -> list[Any]:
     env = dict(zip(inputs, itertools.chain(*groups), strict=True))
     for step in steps:

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import progress
+from jaxquant._util import progress
 from jaxquant.formats import transforms
 from jaxquant.formats.rounding import widen
-from jaxquant.interpreter import Found, Multiply, Product, Value, interpret
+from jaxquant.interpreter import Multiply, Product, SiteInfo, Value, interpret
 from jaxquant.plan import Plan
 from jaxquant.ptq import losses, masks
 from jaxquant.ptq.running import Batch, Layer, compiled, each_batch, gathered, send
@@ -70,25 +70,25 @@ def curvatures(
     def receive(name: str, layer: Layer, norms: np.ndarray) -> None:
         sums[name][layer] += np.square(np.nan_to_num(norms, posinf=0), dtype=np.float64)
 
-    def multiply(probe: jax.Array, found: Found, product: Product) -> jax.Array:
-        side, contraction = found.weights.index(False), product.contraction
+    def multiply(probe: jax.Array, info: SiteInfo, product: Product) -> jax.Array:
+        side, contraction = info.weights.index(False), product.contraction
 
         def report(layer: Any, g: jax.Array) -> None:
             g = widen(contraction.matrix(gathered(g), side))
             unit = transforms.column_peaks(g, (0, 1))
             scaled = g / jnp.where(unit > 0, unit, 1)
             norms = unit.ravel() * jnp.sqrt(jnp.square(scaled).sum((0, 1)))
-            send(functools.partial(receive, found.name), layer, norms)
+            send(functools.partial(receive, info.name), layer, norms)
 
         operands = [product.lhs, product.rhs]
-        operands[side] = Value(_tap(report, product.arrays[side], found.layer, probe))
+        operands[side] = Value(_tap(report, product.arrays[side], info.layer, probe))
         return Product(operands[0], operands[1], product.params).native()
 
     def outputs(params: Any, batch: Batch, probe: jax.Array) -> list[jax.Array]:
-        def handler(found: Found) -> Multiply | None:
-            closed = found.obstacle or found.in_custom_rule or found.manual
-            plain = not closed and sum(found.weights) == 1
-            return functools.partial(multiply, probe, found) if plain else None
+        def handler(info: SiteInfo) -> Multiply | None:
+            closed = info.obstacle or info.in_custom_rule or info.manual
+            plain = not closed and sum(info.weights) == 1
+            return functools.partial(multiply, probe, info) if plain else None
 
         return _floats(interpret(fn, (params, *batch), {}, handler, plan.weights))
 

@@ -20,13 +20,12 @@ from jaxquant.formats import QArray, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rounding import widen
-from jaxquant.interpreter import Found, Product, interpret
-from jaxquant.interpreter.leaves import is_prepared
+from jaxquant.interpreter import Product, SiteInfo, interpret
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
 from jaxquant.ptq.compensation import Inputs
 from jaxquant.ptq.running import Batch, label, signature, unsharded
-from jaxquant.ptq.segments import Graph, Segment, arrays_of, tap_p, traced
+from jaxquant.ptq.segments import Dataflow, Segment, arrays_of, tap_p, traced
 from jaxquant.ptq.simulation import (
     Basis,
     entry_of,
@@ -36,6 +35,7 @@ from jaxquant.ptq.simulation import (
     without_sharding_rules,
 )
 from jaxquant.ptq.uses import Index, Weight
+from jaxquant.tracking.leaves import is_prepared
 
 # A leaf's position among the parameters, and an entry of its stack.
 Part = tuple[int, Index]
@@ -50,7 +50,7 @@ class _Route(NamedTuple):
         stops: For each part in turn, where its inputs are ready and the value that they are.
     """
 
-    graph: Graph
+    graph: Dataflow
     arguments: list[int]
     sources: dict[int, tuple[int, int | None]]
     stops: dict[Part, tuple[int, int]]
@@ -94,14 +94,14 @@ class Sweep:
         """The quantized function's, or without `bases` the native one's."""
         products = collections.Counter[int]()
 
-        def see(found: Found, product: Product) -> None:
+        def see(info: SiteInfo, product: Product) -> None:
             for side in (0, 1):
                 if (access := product.weight_access(side)) and access.leaf in self._wanted:
-                    products[access.leaf] += found.repeats
+                    products[access.leaf] += info.repeats
                     if not (
-                        found.in_custom_rule or found.manual or any(map(jnp.ndim, access.indices))
+                        info.in_custom_rule or info.manual or any(map(jnp.ndim, access.indices))
                     ):
-                        seen = masks.without_padding(found, product) if masked else product
+                        seen = masks.without_padding(info, product) if masked else product
                         x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
                         tap_p.bind(x, *access.indices, label=access.leaf)
 
@@ -116,7 +116,7 @@ class Sweep:
                 batch,
             )
 
-        graph, sources, masked = Graph(), {}, call[0] is not None
+        graph, sources, masked = Dataflow(), {}, call[0] is not None
 
         def given(leaf: int, entry: int | None = None) -> int:
             sources[value := graph.given(watched=True)] = leaf, entry

@@ -17,12 +17,13 @@ from jax import lax
 from jaxquant.formats import Format, codec, shards, transforms
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
-from jaxquant.interpreter import Found, Handler, Product, Value
-from jaxquant.layers import by_layer
+from jaxquant.interpreter import Handler, Product, SiteInfo, Value
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
 from jaxquant.ptq.uses import Index, Weight
-from jaxquant.replacer import Replacer, decide, static_at
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.policy import decide, static_at
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 
 
@@ -88,7 +89,7 @@ def _rounded(
 def simulating(
     plan: Plan,
     bases: Mapping[int, Basis],
-    see: Callable[[Found, Product], None] | None = None,
+    see: Callable[[SiteInfo, Product], None] | None = None,
     masked: bool = False,
 ) -> Handler:
     """A handler for `interpret` with `follow_weights`.
@@ -101,17 +102,17 @@ def simulating(
     """
     replacer = Replacer(plan)
 
-    def handler(found: Found) -> Any:
-        replaced = replacer(found)
-        if found.obstacle:
+    def handler(info: SiteInfo) -> Any:
+        replaced = replacer(info)
+        if info.obstacle:
             return replaced
-        precision = plan.precision_at(found.path, found.name)
-        applies = precision and (precision.stored or not decide(plan, found)[1])
+        precision = plan.precision_at(info.path, info.name)
+        applies = precision and (precision.stored or not decide(plan, info)[1])
         format = precision.formats[1] if precision and applies else None
         split = not (precision and family(precision).emulates)
 
         def multiply(product: Product) -> jax.Array:
-            product = masks.by_whole_windows(found, product) if masked else product
+            product = masks.by_whole_windows(info, product) if masked else product
             accesses: Sequence[Any] = [product.weight_access(side) for side in (0, 1)]
             sides = [
                 side for side, access in enumerate(accesses) if access and access.leaf in bases
@@ -119,16 +120,16 @@ def simulating(
             if not sides:
                 return (replaced or Product.native)(product)
             access, other = accesses[sides[0]], 1 - sides[0]
-            if format and not found.weights[other]:
+            if format and not info.weights[other]:
                 basis = bases[access.leaf]
                 if basis.balance is not None:
                     *lead, _, k = access.layout.storage_shape
                     own = jnp.asarray(basis.balance).reshape(*lead, 1, k)[access.indices]
                     basis = basis._replace(balance=own.reshape(-1, 1, k))
-                x = _rounded(product, other, format, basis, static_at(plan, found) or Static())
+                x = _rounded(product, other, format, basis, static_at(plan, info) or Static())
                 product = dataclasses.replace(product, **{("lhs", "rhs")[other]: Value(x)})  # type: ignore[arg-type]
             if see:
-                see(found, product)
+                see(info, product)
             return product.native()
 
         return (

@@ -13,14 +13,12 @@ import numpy as np
 from jaxquant.formats import QArray
 from jaxquant.formats.format import TENSOR
 from jaxquant.interpreter import Product, interpret, trace_only
-from jaxquant.interpreter.leaves import is_array, is_prepared
-from jaxquant.layers import by_layer
 from jaxquant.plan import Plan
 from jaxquant.ptq import adjustments, losses, masks
 from jaxquant.ptq.adjustments import Latents, Start
 from jaxquant.ptq.gradients import Gradient
 from jaxquant.ptq.running import Batch, compiled, seeded_replacer, signature
-from jaxquant.ptq.segments import Graph, arrays_of, traced
+from jaxquant.ptq.segments import Dataflow, arrays_of, traced
 from jaxquant.ptq.simulation import (
     Basis,
     entry_of,
@@ -28,6 +26,8 @@ from jaxquant.ptq.simulation import (
     simulating,
     without_sharding_rules,
 )
+from jaxquant.replace.layers import by_layer
+from jaxquant.tracking.leaves import is_array, is_prepared
 
 # The shares of the parameters' bytes that native outputs, and values between layers, may take.
 _OUTPUTS, _BETWEEN = 1 / 8, 1 / 8
@@ -186,7 +186,7 @@ class Student:
         return [math.inf if math.isnan(total) else total / len(numbers) for total in totals]
 
     def _route(self, call: Any) -> Any:
-        graph, bases, leaves = Graph(), {}, list(self._leaves)
+        graph, bases, leaves = Dataflow(), {}, list(self._leaves)
         parts: dict[tuple[int, ...], list[int]] = {}
         numbers = [(graph.given(), graph.given(watched=True)) for _ in self.units]
         for unit, inputs in zip(self.units, numbers, strict=True):

@@ -10,21 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._util.warnings import warn
+from jaxquant.api.trees import refuse_hidden_arrays
+from jaxquant.backends.devices import default_platform
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.static import Static
-from jaxquant.interpreter import Found, Multiply, Product, compat, interpret, trace_only
-from jaxquant.interpreter.leaves import is_array, is_prepared, key_path
-from jaxquant.layers import by_layer
-from jaxquant.notices import warn
+from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.leftovers import Leftovers, is_large, listed
-from jaxquant.replacer import MEANT, Replacer, decide
+from jaxquant.replace.diagnostics import warn_of_idle_patterns
+from jaxquant.replace.layers import by_layer
+from jaxquant.replace.policy import MEANT, decide
+from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.quantized import QuantizedScheme
-from jaxquant.trees import refuse_hidden_arrays
+from jaxquant.tracking.leaves import is_array, is_prepared, key_path
 
 Index = tuple[int, ...]
 # What the entries of `Weight.how` are.
@@ -152,32 +155,32 @@ def find_weights(
         )
     paths = jax.tree.flatten_with_path(params, is_prepared)[0]
     keys, leaves = [key_path(path) for path, _ in paths], [leaf for _, leaf in paths]
-    replacer, platform, leftovers = Replacer(plan), compat.default_platform(), Leftovers()
+    replacer, platform, leftovers = Replacer(plan), default_platform(), Leftovers()
     weights: dict[int, Weight] = {}
     native: dict[int, str | None] = {}
     # Why a leaf that is contracted cannot be prepared, by position and by key path.
     conflicts: dict[int, str] = {}
     computed: dict[str, str] = {}
-    sites: list[Found] = []
+    sites: list[SiteInfo] = []
 
-    def record(found: Found, product: Product, side: int) -> None:
-        recipe, reason = decide(plan, found)
-        scheme = recipe.scheme(platform) if recipe else None
+    def record(info: SiteInfo, product: Product, side: int) -> None:
+        config, reason = decide(plan, info)
+        scheme = config.scheme(platform) if config else None
         value = (product.lhs, product.rhs)[side]
         access, source = product.weight_access(side), value.base.access
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
-        if recipe is None or scheme is None or not scheme.prepares:
+        if config is None or scheme is None or not scheme.prepares:
             native.update({source.leaf: reason} if source else {})
-        elif access is None or recipe.adapted or (value.terms and not scheme.rounds):
-            if key := found.keys[side]:
+        elif access is None or config.adapted or (value.terms and not scheme.rounds):
+            if key := info.keys[side]:
                 step = leftovers.others.get(keys.index(key)) if key in keys else None
-                computed.setdefault(key, _obstacle(found, product, side, scheme, step))
+                computed.setdefault(key, _obstacle(info, product, side, scheme, step))
         elif 0 not in access.layout.storage_shape:
-            walked = [[i for i, x in enumerate(access.indices) if x is at] for at in found.layer]
+            walked = [[i for i, x in enumerate(access.indices) if x is at] for at in info.layer]
             picks = tuple(i if isinstance(i, int) else None for i in access.indices)
-            use = Use(found.name, picks, tuple(axes[0] if axes else None for axes in walked))
-            how = (access.layout, access.casts, recipe.precision(platform))
+            use = Use(info.name, picks, tuple(axes[0] if axes else None for axes in walked))
+            how = (access.layout, access.casts, config.precision(platform))
             first = weights.setdefault(
                 access.leaf, Weight(keys[access.leaf], *how, scheme, side, [])
             )
@@ -186,13 +189,13 @@ def find_weights(
                 differing = next(i for i, x in enumerate(how) if x != first.how[i])
                 conflicts[access.leaf] = f"its sites differ in their {_HOW[differing]}"
 
-    def handler(found: Found) -> Multiply:
-        replacer(found)
-        sites.append(found)
+    def handler(info: SiteInfo) -> Multiply:
+        replacer(info)
+        sites.append(info)
 
         def multiply(product: Product) -> jax.Array:
             for side in (0, 1):
-                record(found, product, side)
+                record(info, product, side)
             return product.native()
 
         return multiply
@@ -209,7 +212,7 @@ def find_weights(
         *args,
         **kwargs,
     )
-    replacer.warn_of_idle_patterns()
+    warn_of_idle_patterns(replacer.plan, replacer.sites)
     # JAX takes the arrays in a plain object for constants.
     constant = any(site.weights != site.named for site in sites)
     if constant:
@@ -247,7 +250,7 @@ def find_weights(
     return result
 
 
-def _obstacle(found: Found, product: Product, side: int, scheme: Scheme, step: str | None) -> str:
+def _obstacle(info: SiteInfo, product: Product, side: int, scheme: Scheme, step: str | None) -> str:
     """Why a site cannot take a weight prepared. `step` is the first computation on that weight."""
     value = (product.lhs, product.rhs)[side]
     if value.terms and not scheme.rounds:
@@ -260,9 +263,9 @@ def _obstacle(found: Found, product: Product, side: int, scheme: Scheme, step: s
         return "it is reshaped across its stored axes"
     if step:
         return step
-    if found.manual:
+    if info.manual:
         return "shard_map splits it"
-    if found.in_custom_rule:
+    if info.in_custom_rule:
         return "it enters a custom_vmap or a linear_call"
     return "it is a loop's state, or the result of a loop or a branch"
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from jaxquant.interpreter.leaves import is_prepared
 from jaxquant.plan import Plan, Precision
 from jaxquant.ptq import pieces
 from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.uses import Weights, find_weights
+from jaxquant.tracking.leaves import is_prepared
 from jaxquant.transform import plan_for, undecorated
 
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxquant.backends import Selector
+from jaxquant.backends.base import Source
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format
 from jaxquant.formats.prepared import Prepared
@@ -177,6 +178,10 @@ class Scheme:
         64-bit types enabled, so it must name every dtype. It is never differentiated or batched.
         """
         raise NotImplementedError
+
+    def located(self, sources: Sequence[Source | None]) -> "Scheme":
+        """The scheme that tells a backend where each operand can be read in place, if it does."""
+        return self
 
     def keyed(self, key: jax.Array | None) -> "Scheme":
         """The scheme that makes its random draws, if it has any, with this key's data."""

@@ -124,7 +124,7 @@ class FoldedScheme(QuantizedScheme):
         own = self.formats[p]
         own = by_row(own) if own and own.outer and not _couples_rows(own) else own
         left = self._drawn(folded, 0, Floats(own, x), backend, keys.fold(self.key, 3 + p))
-        stored = isinstance(values, QArray) and backend.source_of((values.codes, values.grid))
+        stored = isinstance(values, QArray) and self.sources[v]
         result = backend.matmul(folded, left, _operand(folded, format, levels, stored, count))
         result = jnp.moveaxis(result, len(batch), -2).reshape(*batch, *rows, count * length)
         result = jax.lax.slice_in_dim(result, 0, width, axis=-1)

@@ -40,7 +40,7 @@ def unpermuted(c: Contraction, operands: list[Operand]) -> list[Operand]:
             other = _as_floats(c, 1 - side, operands[1 - side])
             gathered = codec.permute(c.matrix(other.values, 1 - side), x.params.order)
             values = c.from_matrix(gathered, 1 - side)
-            operands[1 - side] = dataclasses.replace(other, values=values)
+            operands[1 - side] = dataclasses.replace(other, values=values, source=None)
             format = dataclasses.replace(x.format, permuted=False)
             params = dataclasses.replace(x.params, order=None)
             operands[side] = Quantized(format, x.codes, params, x.packed)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends import Selector
-from jaxquant.backends.base import Floats, Quantized
+from jaxquant.backends.base import Floats, Quantized, Source
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
 from jaxquant.formats.grid import checked
@@ -36,17 +36,22 @@ class QuantizedScheme(QuantizedSpec):
             weight's own, else the site's static one, else it is fitted to both operands.
         rotate: Whether to rotate both sides first.
         key: The data of a random key, if rounding is stochastic and about to be traced.
+        sources: Where the lhs and the rhs can be read in place, once they are about to be traced.
     """
 
     formats: tuple[Format | None, Format | None]
     smooth: bool = False
     rotate: bool = False
-    key: Any = None
+    key: jax.Array | None = None
+    sources: tuple[Source | None, ...] = (None, None)
 
     @classmethod
     def of(cls, p: Fields, weights: tuple[bool, bool]) -> "QuantizedScheme | None":
         lhs, rhs = (p.formats[0 if is_weight else 1] for is_weight in weights)
         return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate)
+
+    def located(self, sources: Sequence[Source | None]) -> "QuantizedScheme":
+        return dataclasses.replace(self, sources=tuple(sources))
 
     def keyed(self, key: jax.Array | None) -> "QuantizedScheme":
         if key is None:
@@ -153,12 +158,14 @@ class QuantizedScheme(QuantizedSpec):
     ) -> list[Quantized | Floats]:
         """Both operands, transformed, as a backend takes them."""
         static = static or Static()
-        operands: list[Quantized | Floats] = [
-            Quantized(x.format, x.codes, x.grid, packed=True)
-            if isinstance(x, QArray)
-            else Floats(self.formats[side], static.saturated(x, side), static.grid(side) or Grid())
-            for side, x in enumerate(self.transform(c, lhs, rhs, static))
-        ]
+        operands: list[Quantized | Floats] = []
+        for side, x in enumerate(self.transform(c, lhs, rhs, static)):
+            x = x if isinstance(x, QArray) else static.saturated(x, side)
+            source: Any = self.sources[side] if x is (lhs, rhs)[side] else None
+            if isinstance(x, QArray):
+                operands.append(Quantized(x.format, x.codes, x.grid, packed=True, source=source))
+            else:
+                operands.append(Floats(self.formats[side], x, static.grid(side) or Grid(), source))
         return unpermuted(c, operands)
 
     def _drawn(self, c: Contraction, side: int, x: Any, backend: Selector, key: Any) -> Any:

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxquant.backends import Target, select
-from jaxquant.backends.xla.blocks import Products
+from jaxquant.backends.xla.blocks import XlaProducts
 from tests.backends.programs import CHOICES
 
 
@@ -23,7 +23,7 @@ def call(choice, capfd):
     """Makes one backend call as a lowering rule would, and insists that a kernel made it."""
 
     def make(name, c, *args, tiles=()):
-        products = Products(Target("cpu"))
+        products = XlaProducts(Target("cpu"))
         for backend in select.candidates(choice, Target("cpu")):
             products = backend.tiled(tiles).kernels(Target("cpu"))
         with jax.enable_x64(True):

@@ -19,7 +19,7 @@ import numpy as np
 
 import jaxquant as jq
 from jaxquant.backends import Target
-from jaxquant.primitive import lowering
+from jaxquant.replace.primitive import lowering
 from tests.backends import drawing, oracle
 from tests.backends.cpu import hosts
 from tests.backends.operations import operation_of

@@ -52,7 +52,7 @@ class Planted:
     def quantizer(self, c, side, x, target):
         return Declined("it has no quantizer")
 
-    def ozaki(self, c, recipe, target):
+    def ozaki(self, c, config, target):
         return Declined("it has no passes")
 
 

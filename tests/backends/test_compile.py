@@ -16,7 +16,7 @@ from jaxquant.backends import Target, select
 from jaxquant.backends.base import Declined, Floats
 from jaxquant.backends.tuning import trials, trust
 from jaxquant.backends.tuning.cases import catalogue
-from jaxquant.backends.tuning.records import Record
+from jaxquant.backends.tuning.records import Verdict
 from tests.backends import offline
 from tests.backends.programs import arguments, dense
 
@@ -120,7 +120,7 @@ def operand_kind(case, platform):
 @pytest.fixture
 def checked(monkeypatch):
     """No kernel can be checked on a stand-in, so "auto" is told that all have passed."""
-    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Record())
+    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Verdict())
 
 
 class TestHopper:

@@ -7,10 +7,10 @@ import pytest
 
 import jaxquant as jq
 from jaxquant.backends import Target
+from jaxquant.backends.common.decoded import exact_in_bfloat16
 from jaxquant.backends.traits import Units, units
 from jaxquant.backends.xla import gpu
-from jaxquant.backends.xla.matrix_unit import exact_in_bfloat16
-from jaxquant.primitive import lowering
+from jaxquant.replace.primitive import lowering
 from tests.backends.programs import dense
 from tests.formats.common import assert_is_product, normal, same_bits
 

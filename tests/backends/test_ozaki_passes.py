@@ -9,7 +9,7 @@ import pytest
 from jaxquant.backends import Target
 from jaxquant.backends.pallas import Hopper, Tpu
 from jaxquant.backends.xla import Xla
-from jaxquant.multiword import Moduli, Recipe, Scale, Slices
+from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, Slices
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
 from tests.backends.programs import CHOICES
 from tests.backends.test_backends import codes, matrices, product, small_tiles
@@ -23,9 +23,9 @@ def call(choice, capfd):
     def make(name, c, code, *args, kernel=True, tiles=None):
         kind = {"interpret:gpu": Hopper, "interpret:tpu": Tpu}.get(choice)
         backend = kind(interpret=True, tiles=tiles) if kind else Xla()
-        recipe = Recipe(code, c.k, 0, False, False, c.dtype == np.float64)
+        config = OzakiConfig(code, c.k, 0, False, False, c.dtype == np.float64)
         with jax.enable_x64(True):
-            step = getattr(backend.ozaki(c, recipe, Target("cpu")), name)
+            step = getattr(backend.ozaki(c, config, Target("cpu")), name)
             traced = jax.jit(lambda: step(*args)).trace()
             result = jax.device_get(traced.lower().compile()())
         assert ("callback" in str(traced.jaxpr)) == (kernel and choice != "xla")
@@ -51,7 +51,7 @@ def planes_of(x, code, count):
 
 
 def power_of_two(exponents, dtype):
-    return Scale((2.0**exponents).astype(dtype), np.ones(exponents.shape, dtype))
+    return PowerOfTwo((2.0**exponents).astype(dtype), np.ones(exponents.shape, dtype))
 
 
 CODES = [(Moduli(7), np.float32), (Slices(7, 100), np.float64)]

@@ -15,7 +15,7 @@ from jaxquant.backends import Selector, Target, select
 from jaxquant.backends.base import Floats
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case, catalogue
-from jaxquant.backends.tuning.records import Record
+from jaxquant.backends.tuning.records import Verdict
 from jaxquant.backends.tuning.trials import operand_types
 from jaxquant.cli import check
 
@@ -25,7 +25,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 @pytest.fixture(autouse=True)
 def checked(monkeypatch):
-    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Record())
+    monkeypatch.setattr(trust, "record_for", lambda *_, **__: Verdict())
 
 
 def traced(choice, target, size=128, formats=("int8", "int8"), rows=None, k=512):

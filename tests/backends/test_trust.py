@@ -18,7 +18,7 @@ from jaxquant.backends import Selector, Target, select
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning import records, trials, trust
 from jaxquant.backends.tuning.cases import Case
-from jaxquant.backends.tuning.records import Record
+from jaxquant.backends.tuning.records import Verdict
 from tests.backends.planted import Planted, Tunable
 from tests.core.oracle import assert_product, int_matmul, normal
 
@@ -114,7 +114,7 @@ def test_the_users_settings_do_not_reach_the_check(plant):
     finally:
         for name, value in before.items():
             jax.config.update(f"jax_{name}", value)
-    assert record == records.read(path) == Record()
+    assert record == records.read(path) == Verdict()
 
 
 def test_ctrl_c_is_raised_once_the_check_has_left_its_thread(plant, monkeypatch):
@@ -172,8 +172,8 @@ def test_a_process_that_ends_in_the_check_counts_only_if_it_crashed(plant, check
         b"\xff\x00",
         b"[]",
         b'{"version": 2}',
-        Record("bad").to_text().encode()[:-9],
-        Record(None, 1, 0.5).to_text().replace("0.5", "0.7").encode(),
+        Verdict("bad").to_text().encode()[:-9],
+        Verdict(None, 1, 0.5).to_text().replace("0.5", "0.7").encode(),
     ],
 )
 def test_a_damaged_record_is_checked_again(plant, checks, damage):
@@ -181,7 +181,7 @@ def test_a_damaged_record_is_checked_again(plant, checks, damage):
     path.parent.mkdir(parents=True)
     path.write_bytes(damage)
     assert site_in_a_new_process().backend == "sound" and checks == [CASE.family]
-    assert records.read(path) == Record()
+    assert records.read(path) == Verdict()
 
 
 def test_a_cache_that_cannot_be_written_costs_one_check_a_process(plant, checks, tmp_path):
@@ -194,7 +194,7 @@ def test_a_cache_that_cannot_be_written_costs_one_check_a_process(plant, checks,
 
 
 def test_readers_see_whole_records_while_many_write(tmp_path):
-    path, versions = tmp_path / "a.json", [Record("x" * 9000 * i) for i in range(4)]
+    path, versions = tmp_path / "a.json", [Verdict("x" * 9000 * i) for i in range(4)]
     records.write(path, versions[0])
     writers = [
         threading.Thread(target=lambda r=r: [records.write(path, r) for _ in range(30)])
@@ -216,7 +216,7 @@ def test_a_kernel_for_an_absent_device_is_not_used():
 
 @pytest.mark.parametrize(
     ("record", "backend"),
-    [(Record(None, W.size, 0.5), "xla"), (Record(None, 17 * W.size, 0.5), "sound")],
+    [(Verdict(None, W.size, 0.5), "xla"), (Verdict(None, 17 * W.size, 0.5), "sound")],
 )
 def test_a_timing_decides_for_products_of_about_its_size(plant, record, backend):
     records.write(plant(Planted("sound")), record)
@@ -225,7 +225,7 @@ def test_a_timing_decides_for_products_of_about_its_size(plant, record, backend)
 
 
 def test_tuned_tiles_are_used(plant):
-    records.write(plant(Tunable("sound")), Record(None, W.size, 2.0, (1,)))
+    records.write(plant(Tunable("sound")), Verdict(None, W.size, 2.0, (1,)))
     jax.clear_caches()
     result = np.array(jq.with_precision("int8")(dense)(W, X))
     result[-1, -1] *= 2  # These tiles show themselves by halving it.

@@ -1,30 +1,30 @@
-"""Imports point one way, and what is particular to a platform or a kind stays in one place."""
+"""The boundaries that docs/internals.md describes are the code's."""
 
 import ast
+import collections
 import functools
 import graphlib
 import re
 from pathlib import Path
+
+import pytest
 
 import jaxquant
 
 ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
 LAYERS = [
-    ["files", "notices", "progress", "tables", "timing"],
+    ["_util", "jaxprs"],
     ["formats"],
-    ["contraction", "multiword"],
-    ["placing", "strided"],
-    ["backends", "linalg"],
-    ["interpreter", "schemes"],
-    ["precision", "narrowing"],
+    ["contraction", "multiword", "tracking"],
+    ["strided"],
+    ["backends", "linalg", "interpreter"],
+    ["schemes"],
+    ["precision"],
     ["plan", "sites"],
-    ["layers", "primitive", "operands"],
-    ["thresholds"],
-    ["factorizations"],
-    ["replacer"],
+    ["replace"],
     ["transform"],
-    ["delayed", "exact", "storage", "products", "trees"],
+    ["api"],
     ["ptq"],
     ["analysis", "interchange"],
     ["cli"],
@@ -60,6 +60,77 @@ def test_imports_point_downwards():
             if upward or (name.startswith("jax._src") and name not in PRIVATE):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not wrong
+
+
+# Each folder, what it may not import, and the exceptions to that.
+SEAMS = [
+    ("interpreter", "formats", ["formats.layout", "formats.prepared"]),
+    ("schemes", "jaxprs", []),
+    ("schemes", "interpreter", []),
+    ("schemes", "tracking", []),
+    ("backends/common", "backends", ["backends.base", "backends.common", "backends.traits"]),
+    ("backends/pallas", "backends.xla", []),
+    ("backends/pallas", "backends.cpu", []),
+    ("backends/xla", "backends.cpu", []),
+    ("backends/xla", "backends.pallas", []),
+    ("backends/cpu", "backends.pallas", []),
+    # What its kernels cannot do, it hands to XLA's backend as a whole.
+    ("backends/cpu", "backends.xla", ["backends.xla.Xla", "backends.xla.XlaPasses"]),
+    *(
+        (folder, f"backends.{own}", [])
+        for folder in ("schemes", "replace", "api", "ptq", "analysis", "interchange")
+        for own in ("xla", "cpu", "pallas")
+    ),
+]
+
+
+@pytest.mark.parametrize(("folder", "forbidden", "allowed"), SEAMS)
+def test_a_seam_is_not_crossed(folder, forbidden, allowed):
+    def within(name, package):
+        return f"{name}.".startswith(f"jaxquant.{package}.")
+
+    paths = list((ROOT / folder).rglob("*.py"))
+    wrong = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in paths
+        for name in imports(path)
+        if within(name, forbidden) and not any(within(name, each) for each in allowed)
+    ]
+    assert paths and not wrong
+
+
+def test_the_interpreter_neither_rounds_nor_decodes():
+    used = {
+        getattr(node, "attr", None) or getattr(node, "id", "")
+        for path in (ROOT / "interpreter").rglob("*.py")
+        for node in nodes_of(path)
+    }
+    assert not used & {"QArray", "quantize", "dequantize", "codes", "format"}
+
+
+def test_only_one_module_knows_where_a_loop_keeps_its_operands():
+    wrong = [
+        f"{path}:{node.lineno}"
+        for path, node in code_outside("jaxprs")
+        if getattr(node, "value", None) in ("num_carry", "ft_in", "cond_nconsts", "body_nconsts")
+    ]
+    assert not wrong
+
+
+def test_few_modules_lie_loose_and_each_says_what_it_is_for():
+    assert len(list(ROOT.glob("*.py"))) <= 8
+    assert not [path for path in ROOT.rglob("*.py") if not ast.get_docstring(nodes_of(path)[0])]
+
+
+def test_a_class_name_has_one_meaning():
+    names = collections.Counter(
+        node.name
+        for path in ROOT.rglob("*.py")
+        for node in nodes_of(path)[0].body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    # Each Pallas device provides its own `Tiles`, as `pallas/kernels.py` says.
+    assert [name for name, count in names.items() if count > 1] == ["Tiles"]
 
 
 def module_of(path):

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant import files
+from jaxquant._util import files
 from jaxquant.formats import Grid
 from jaxquant.formats.static import Static
 from jaxquant.plan import SiteStatic

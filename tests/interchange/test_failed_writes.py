@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant import files
+from jaxquant._util import files
 from jaxquant.interchange import gguf, hf, qnn
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from jaxquant.backends.base import TOO_SMALL, Declined, Floats, Kernel, Operand, Quantized, Target
 from jaxquant.backends.cpu import compiler, depthwise, ffi, operands, ozaki_small, product
 from jaxquant.backends.cpu.isa import Isa
-from jaxquant.backends.cpu.ozaki import Passes
+from jaxquant.backends.cpu.ozaki import CpuPasses
 from jaxquant.backends.cpu.rounding import Rounding, outside_values, rounding_for
 from jaxquant.backends.cpu.views import FLOATS, view_of
 from jaxquant.backends.xla import Xla
 from jaxquant.contraction import Contraction
 from jaxquant.formats import packing
-from jaxquant.multiword import Recipe
+from jaxquant.multiword import OzakiConfig
 
 # "auto" leaves to XLA what reads fewer entries than these, counting 16 multiplications as one.
 _LEAST_WORK, _LEAST_OZAKI_WORK = 2**15, 2**17
@@ -66,17 +66,19 @@ def _quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
     return _quantize(isa, c, side, rounding, x)
 
 
-def _rows(isa: Isa, c: Contraction, side: int, x: Operand) -> product.Rows | Quantized:
+def _rows(isa: Isa, c: Contraction, side: int, x: Operand) -> product.FloatRows | Quantized:
     """Floats are rounded within the product where that can be."""
     if isinstance(x, Quantized):
         return x
     view = view_of(c, x.values, side, x.source)
     if x.format is None:
-        return product.Rows(view, None, {})
+        return product.FloatRows(view, None, {})
     rounding = rounding_for(x, c.matrix_shape(side))
     if isinstance(rounding, Declined) or (rounding.block or 1).bit_count() > 1:
         return _quantized(isa, c, side, x)
-    return product.Rows(view, rounding, outside_values(rounding, c.matrix(x.values, side), x.given))
+    return product.FloatRows(
+        view, rounding, outside_values(rounding, c.matrix(x.values, side), x.given)
+    )
 
 
 def _multiply(
@@ -88,7 +90,9 @@ def _multiply(
         w = dataclasses.replace(w, codes=packing.pack(w.codes, w.format.bits), packed=True)
     shape, n = c.matrix_shape(1 - side), c.matrix_shape(side)[1]
     dtype = c.dtype if c.dtype in FLOATS else np.dtype(np.float32)
-    narrow = isinstance(x, product.Rows) and dtype != jnp.float64 and not product.is_wide(sides)
+    narrow = (
+        isinstance(x, product.FloatRows) and dtype != jnp.float64 and not product.is_wide(sides)
+    )
     if narrow and depthwise.applies(isa, x, w.format, shape, n):  # type: ignore[arg-type]
         result = depthwise.multiply(isa, shape, x, w, dtype)  # type: ignore[arg-type]
         return _in_order(c, result, (1 + side, 2 - side, 0))
@@ -134,9 +138,9 @@ class Cpu:
         note = None if arithmetic.integer else "decoded to float32 in the kernel"
         return Kernel(functools.partial(_multiply, isa, c, side, arithmetic), note, _too_small(c))
 
-    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Passes | Declined:
+    def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> CpuPasses | Declined:
         if isinstance(isa := isa_for(c, target), Declined):
             return isa
-        whole = ozaki_small.applies(c, recipe, c.dtype)
+        whole = ozaki_small.applies(c, config, c.dtype)
         slower = None if whole else _too_small(c, _LEAST_OZAKI_WORK)
-        return Passes(c, recipe, target, isa, slower=slower)
+        return CpuPasses(c, config, target, isa, slower=slower)

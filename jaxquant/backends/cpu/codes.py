@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxquant.backends.cpu.floats import as_halves, convert, half_unit
-from jaxquant.backends.cpu.ir import F32, I8, I32, U8, U16, Pointer, Value, type_of
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, U16, IrValue, Pointer, type_of
 from jaxquant.backends.cpu.vectors import pieces
 from jaxquant.formats import Codebook, Float, Integer
 
@@ -95,7 +95,7 @@ class Codes:
             return 2.0**-element.point
         return (isinstance(element, Float) and element.bits > 4 and half_unit(element)) or 1.0
 
-    def _bytes(self, at: Pointer, valid: Value | None) -> Callable[[int], list[Value]]:
+    def _bytes(self, at: Pointer, valid: IrValue | None) -> Callable[[int], list[IrValue]]:
         """Returns a function that gives a span as vectors of some bytes, with 0 after `valid`."""
         f, size = at.f, 4 * at.f.lanes
         direct = self.width * self.phases == 8
@@ -107,7 +107,7 @@ class Codes:
             whole = (f.constant(range(size), U8) < count.cast(U8)).where(whole, 0)
         return lambda lanes: pieces(whole, lanes)
 
-    def _unpacked(self, stream: Value) -> Value:
+    def _unpacked(self, stream: IrValue) -> IrValue:
         """Each pair of codes is shifted out of the two bytes that hold it, or each code is."""
         f, bits, pairs = stream.f, self.width, range(stream.lanes // 2)
         halves = []
@@ -123,7 +123,7 @@ class Codes:
             halves.append(words & ((2**bits - 1) << 8 * odd))
         return (halves[0] | halves[1]).view(U8)
 
-    def integers(self, at: Pointer, bias: int = 0) -> list[Value]:
+    def integers(self, at: Pointer, bias: int = 0) -> list[IrValue]:
         """The bytes of `bytes_of`, plus `bias`: one vector for each phase."""
         form, bits = bytes_of(self.element), self.element.bits
         assert form is not None
@@ -144,10 +144,10 @@ class Codes:
     def floats(
         self,
         at: Pointer,
-        adjust: Callable[[Value, list[int]], Value],
+        adjust: Callable[[IrValue, list[int]], IrValue],
         block: int,
-        valid: Value | None,
-    ) -> list[Value]:
+        valid: IrValue | None,
+    ) -> list[IrValue]:
         """The levels of a span, each vector passed through `adjust`.
 
         Args:
@@ -179,7 +179,7 @@ class Codes:
             found = [f.isa.look_up_floats(table, index) for index in indices]
         return [adjust(x, places) for x, places in zip(found, order, strict=True)]
 
-    def _integer_floats(self, codes: Value, element: Integer) -> list[Value]:
+    def _integer_floats(self, codes: IrValue, element: Integer) -> list[IrValue]:
         words = codes.view(I8 if element.signed else U8).cast(I32)
         if self.phases == 2:
             parts = [(words << 28) >> 28 if element.signed else words & 15, words >> 4]
@@ -192,7 +192,7 @@ class Codes:
         ]
 
 
-def _gathered(levels: Sequence[float], codes: Value) -> Value:
+def _gathered(levels: Sequence[float], codes: IrValue) -> IrValue:
     """The table has an entry for every byte, so no code can lead outside it."""
     f, whole = codes.f, list(levels) * (256 // len(levels))
     table = f.declare("levels", f"private constant {f.constant(whole, F32)}")

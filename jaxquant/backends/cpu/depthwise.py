@@ -17,10 +17,10 @@ from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import Phase, launch
 from jaxquant.backends.cpu.matrix import grid_step
 from jaxquant.backends.cpu.operands import block_of
-from jaxquant.backends.cpu.product import Rows
+from jaxquant.backends.cpu.product import FloatRows
 from jaxquant.backends.cpu.rounding import Extremes, Rounder, Rounding
 from jaxquant.backends.cpu.tracing import traced
-from jaxquant.backends.cpu.views import Kind, kind_of, place, values_of
+from jaxquant.backends.cpu.views import ViewKind, kind_of, place, values_of
 from jaxquant.formats import Format, Grid, codec, packing
 from jaxquant.formats.rounding import Step, rescale
 
@@ -30,7 +30,7 @@ _MOST_TERMS = 256
 _MOST_COLUMNS = 4
 
 
-def applies(isa: Isa, x: Rows, w: Format, shape: tuple[int, ...], n: int) -> bool:
+def applies(isa: Isa, x: FloatRows, w: Format, shape: tuple[int, ...], n: int) -> bool:
     batch, _, k = shape
     if x.view.batch != ((batch, 1),) or batch < isa.lanes or k > _MOST_TERMS or n > _MOST_COLUMNS:
         return False
@@ -43,7 +43,7 @@ def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
 
 
 class _Form(NamedTuple):
-    view: Kind
+    view: ViewKind
     rounding: Rounding | None
     dtype: np.dtype
 
@@ -100,7 +100,9 @@ def _multiply(f: Function, form: _Form) -> None:
                 out.store(convert(traced(rescale, total.get(), step, own), form.dtype))
 
 
-def multiply(isa: Isa, shape: tuple[int, ...], x: Rows, w: Quantized, dtype: np.dtype) -> jax.Array:
+def multiply(
+    isa: Isa, shape: tuple[int, ...], x: FloatRows, w: Quantized, dtype: np.dtype
+) -> jax.Array:
     """As `product.multiply`, but of shape (N, M, batch). XLA decodes the weight, which is tiny."""
     (batch, m, k), n, format = shape, w.codes.shape[1], w.format
     signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends.cpu.ir import F32, I8, I16, U16, U32, Value, type_of
+from jaxquant.backends.cpu.ir import F32, I8, I16, U16, U32, IrValue, type_of
 from jaxquant.formats import Float, scales
 
 F16, BF16 = np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -22,7 +22,7 @@ def half_unit(element: Float) -> float | None:
     return 2.0 ** (element.min_exponent + 14) if fits else None
 
 
-def as_halves(codes: Value, element: Float) -> Value:
+def as_halves(codes: IrValue, element: Float) -> IrValue:
     """Small floats, one to a byte, moved into float16's fields: hardware converts those."""
     spare, wide = 5 - element.exponent, codes.view(I8).cast(I16)
     half = wide << (8 - spare) if element.bits == 8 else (wide << (16 - element.bits)) >> spare
@@ -34,7 +34,7 @@ def as_halves(codes: Value, element: Float) -> Value:
     return half.view(F16)
 
 
-def convert(x: Value, dtype: np.dtype) -> Value:
+def convert(x: IrValue, dtype: np.dtype) -> IrValue:
     """As `astype`, to any type but fp8."""
     f, half = x.f, _halves(x.lanes)
     if x.dtype == dtype:

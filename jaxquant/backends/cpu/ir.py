@@ -48,7 +48,7 @@ def _literal(value: Any, dtype: np.dtype) -> str:
 
 
 def _binary(integer: str, real: str = "", unsigned: str = "", swap: bool = False) -> Any:
-    def operator(self: "Value", other: Any) -> "Value":
+    def operator(self: "IrValue", other: Any) -> "IrValue":
         a, b = self.paired(other)[:: -1 if swap else 1]
         name = real if a.dtype in _FLOATS else (a.dtype.kind == "u" and unsigned) or integer
         return a.f.emit(f"{name} {a}, {b.text}", a.dtype, a.lanes)
@@ -57,7 +57,7 @@ def _binary(integer: str, real: str = "", unsigned: str = "", swap: bool = False
 
 
 def _comparison(name: str) -> Any:
-    def operator(self: "Value", other: Any) -> "Value":
+    def operator(self: "IrValue", other: Any) -> "IrValue":
         a, b = self.paired(other)
         sign = "" if name in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
         test = f"fcmp {_COMPARISONS[name]}" if a.dtype in _FLOATS else f"icmp {sign}{name}"
@@ -66,7 +66,7 @@ def _comparison(name: str) -> Any:
     return operator
 
 
-class Value:
+class IrValue:
     """A scalar (0 lanes) or a vector. Numbers and scalars broadcast against vectors."""
 
     __slots__ = ("dtype", "f", "lanes", "text")
@@ -90,8 +90,8 @@ class Value:
         element = f"f{8 * self.dtype.itemsize}" if self.dtype in _FLOATS else _element(self.dtype)
         return f"v{self.lanes}{element}" if self.lanes else element
 
-    def paired(self, other: Any) -> tuple["Value", "Value"]:
-        if not isinstance(other, Value):
+    def paired(self, other: Any) -> tuple["IrValue", "IrValue"]:
+        if not isinstance(other, IrValue):
             return self, self.f.constant(other, self.dtype, self.lanes)
         lanes = max(self.lanes, other.lanes)
         return self.splat(lanes), other.splat(lanes)
@@ -107,54 +107,54 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
     equals, differs = _comparison("eq"), _comparison("ne")
 
-    def apply(self, intrinsic: str, *others: Any) -> "Value":
+    def apply(self, intrinsic: str, *others: Any) -> "IrValue":
         """One of LLVM's elementwise intrinsics, such as "fabs"."""
         lanes = max(getattr(x, "lanes", 0) for x in (self, *others))
         first = self.splat(lanes)
         rest = [first.paired(x)[1] for x in others]
         return self.f.extern(f"llvm.{intrinsic}.{first.suffix}", self.dtype, lanes, first, *rest)
 
-    def min(self, other: Any) -> "Value":
+    def min(self, other: Any) -> "IrValue":
         return self.apply({"f": "minimum", "i": "smin"}.get(self.dtype.kind, "umin"), other)
 
-    def max(self, other: Any) -> "Value":
+    def max(self, other: Any) -> "IrValue":
         return self.apply({"f": "maximum", "i": "smax"}.get(self.dtype.kind, "umax"), other)
 
-    def fma(self, factor: Any, addend: Any) -> "Value":
+    def fma(self, factor: Any, addend: Any) -> "IrValue":
         return self.apply("fma", factor, addend)
 
-    def reduce(self, operation: str) -> "Value":
+    def reduce(self, operation: str) -> "IrValue":
         """Combines integer lanes by "add", "or", "smax" and so on."""
         return self.f.extern(f"llvm.vector.reduce.{operation}.{self.suffix}", self.dtype, 0, self)
 
-    def where(self, yes: "Value", no: Any) -> "Value":
+    def where(self, yes: "IrValue", no: Any) -> "IrValue":
         yes, no = yes.splat(max(self.lanes, yes.lanes)).paired(no)
         return self.f.emit(f"select {self}, {yes}, {no}", yes.dtype, yes.lanes)
 
-    def splat(self, lanes: int) -> "Value":
+    def splat(self, lanes: int) -> "IrValue":
         if self.lanes == lanes:
             return self
         assert not self.lanes, f"{self.lanes} lanes meet {lanes}"
         one = f"insertelement {type_of(self.dtype, 1)} poison, {self}, i32 0"
         return self.f.emit(one, self.dtype, 1).shuffle([0] * lanes)
 
-    def shuffle(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, order: Iterable[int], other: "IrValue | None" = None) -> "IrValue":
         """Picks lanes, numbering those of `other` after its own."""
         mask = self.f.constant(list(order), I32)
         second = f"{self.type} poison" if other is None else other
         return self.f.emit(f"shufflevector {self}, {second}, {mask}", self.dtype, mask.lanes)
 
-    def lane(self, index: int) -> "Value":
+    def lane(self, index: int) -> "IrValue":
         return self.f.emit(f"extractelement {self}, i32 {index}", self.dtype)
 
-    def view(self, dtype: np.dtype) -> "Value":
+    def view(self, dtype: np.dtype) -> "IrValue":
         """The same bits."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         if type_of(dtype, lanes) == self.type:
-            return Value(self.f, self.text, dtype, lanes)
+            return IrValue(self.f, self.text, dtype, lanes)
         return self.f.emit(f"bitcast {self} to {type_of(dtype, lanes)}", dtype, lanes)
 
-    def cast(self, dtype: np.dtype) -> "Value":
+    def cast(self, dtype: np.dtype) -> "IrValue":
         """Converts between integers, float32 and float64. A float must fit its integer."""
         old, new, wider = self.dtype.kind, dtype.kind, dtype.itemsize > self.dtype.itemsize
         if type_of(dtype) == type_of(self.dtype):
@@ -172,29 +172,29 @@ class Value:
         result = self.f.emit(f"{name} {self} to {type_of(dtype, self.lanes)}", dtype, self.lanes)
         return result.frozen() if name.startswith("fpto") else result
 
-    def frozen(self) -> "Value":
+    def frozen(self) -> "IrValue":
         """The same, but that lanes which hold nothing defined cannot spoil the others."""
         return self.f.emit(f"freeze {self}", self.dtype, self.lanes)
 
 
-class Pointer(Value):
+class Pointer(IrValue):
     """An address. Adding to it counts bytes."""
 
     def __add__(self, offset: Any) -> "Pointer":
-        index = offset if isinstance(offset, Value) else f"i64 {offset}"
+        index = offset if isinstance(offset, IrValue) else f"i64 {offset}"
         return self.f.emit(f"getelementptr i8, {self}, {index}", POINTER)
 
-    def distance_to(self, end: "Pointer") -> Value:
+    def distance_to(self, end: "Pointer") -> IrValue:
         first, last = (self.f.emit(f"ptrtoint {p} to i64", I64) for p in (self, end))
         return last - first
 
     def load(self, dtype: np.dtype, lanes: int = 0) -> Any:
         return self.f.emit(f"load {type_of(dtype, lanes)}, {self}, align 1", dtype, lanes)
 
-    def store(self, value: Value) -> None:
+    def store(self, value: IrValue) -> None:
         self.f.line(f"store {value}, {self}, align 1")
 
-    def load_first(self, count: Value, dtype: np.dtype, lanes: int) -> Value:
+    def load_first(self, count: IrValue, dtype: np.dtype, lanes: int) -> IrValue:
         """Reads only `count` lanes, if that is fewer than all. The others are 0."""
         f, zeros = self.f, self.f.constant(0, np.dtype(f"u{dtype.itemsize}"), lanes)
         result = f.variable(zeros)
@@ -205,7 +205,7 @@ class Pointer(Value):
             result.set(f.extern(name, zeros.dtype, lanes, self, mask, zeros))
         return result.get().view(dtype)
 
-    def store_first(self, count: Value, value: Value) -> None:
+    def store_first(self, count: IrValue, value: IrValue) -> None:
         f = self.f
         with f.when(count >= value.lanes):
             self.store(value)
@@ -230,7 +230,7 @@ class Variable:
     def get(self) -> Any:
         return self.slot.load(self.dtype, self.lanes)
 
-    def set(self, value: Value) -> None:
+    def set(self, value: IrValue) -> None:
         self.slot.store(value)
 
 
@@ -255,7 +255,7 @@ class Function:
 
     def __init__(self, isa: Any) -> None:
         self.isa, self.lanes = isa, isa.lanes
-        self.arguments: dict[str, Value] = {}
+        self.arguments: dict[str, IrValue] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
         self._globals: dict[str, str] = {}
@@ -267,28 +267,28 @@ class Function:
     def emit(self, text: str, dtype: np.dtype, lanes: int = 0) -> Any:
         name = f"%v{len(self._body)}"
         self._body.append(f"{name} = {text}")
-        return (Pointer if dtype == POINTER else Value)(self, name, dtype, lanes)
+        return (Pointer if dtype == POINTER else IrValue)(self, name, dtype, lanes)
 
     def _argument(self, name: str, dtype: np.dtype) -> Any:
-        kind = Pointer if dtype == POINTER else Value
+        kind = Pointer if dtype == POINTER else IrValue
         return self.arguments.setdefault(name, kind(self, f"%a{len(self.arguments)}", dtype))
 
-    def size(self, name: str) -> Value:
+    def size(self, name: str) -> IrValue:
         return self._argument(name, I64)
 
     def buffer(self, name: str) -> Pointer:
         return self._argument(name, POINTER)
 
-    def constant(self, value: Any, dtype: np.dtype, lanes: int = 0) -> Value:
+    def constant(self, value: Any, dtype: np.dtype, lanes: int = 0) -> IrValue:
         """A number in every lane, or a list with one for each."""
         element = _element(dtype)
         if isinstance(value, Sequence):
             items = ", ".join(f"{element} {_literal(x, dtype)}" for x in value)
-            return Value(self, f"<{items}>", dtype, len(value))
+            return IrValue(self, f"<{items}>", dtype, len(value))
         text = _literal(value, dtype)
-        return Value(self, f"splat ({element} {text})" if lanes else text, dtype, lanes)
+        return IrValue(self, f"splat ({element} {text})" if lanes else text, dtype, lanes)
 
-    def first_lanes(self, count: Value, lanes: int) -> Value:
+    def first_lanes(self, count: IrValue, lanes: int) -> IrValue:
         return self.constant(range(lanes), I32) < count.max(0).min(lanes).cast(I32)
 
     def declare(self, name: str, definition: str) -> Pointer:
@@ -305,21 +305,21 @@ class Function:
         self._entry.append(f"{name} = alloca [{size} x i8], align 64")
         return Pointer(self, name, POINTER)
 
-    def variable(self, value: Value) -> Variable:
+    def variable(self, value: IrValue) -> Variable:
         name = f"%s{len(self._entry)}"
         self._entry.append(f"{name} = alloca {value.type}")
         variable = Variable(Pointer(self, name, POINTER), value.dtype, value.lanes)
         variable.set(value)
         return variable
 
-    def extern(self, name: str, dtype: np.dtype | None, lanes: int, *args: Value) -> Any:
+    def extern(self, name: str, dtype: np.dtype | None, lanes: int, *args: IrValue) -> Any:
         """Calls an intrinsic or a function of another module."""
         result = "void" if dtype is None else type_of(dtype, lanes)
         self.declare_function(name, result, [a.type for a in args])
         call = f"call {result} @{name}({', '.join(map(str, args))})"
         return self.line(call) if dtype is None else self.emit(call, dtype, lanes)
 
-    def copy(self, to: Pointer, source: Pointer, size: Value) -> None:
+    def copy(self, to: Pointer, source: Pointer, size: IrValue) -> None:
         self.extern("llvm.memcpy.p0.p0.i64", None, 0, to, source, size, self.constant(0, BOOL))
 
     def address_of(self, callee: Routine) -> Pointer:
@@ -336,11 +336,11 @@ class Function:
             given[name] if name in given else self._argument(of + name, dtype)
             for name, dtype in callee.arguments.items()
         )
-        texts = (str(x) if isinstance(x, Value) else f"i64 {x}" for x in args)
+        texts = (str(x) if isinstance(x, IrValue) else f"i64 {x}" for x in args)
         self.line(f"call void {self.address_of(callee).text}({', '.join(texts)})")
 
     @contextlib.contextmanager
-    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: IrValue, rarely: bool = False) -> Iterator[None]:
         label, odds = (
             f"b{len(self._body)}",
             ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely,
@@ -349,7 +349,7 @@ class Function:
         yield
         self.line(f"br label %{label}.end\n{label}.end:")
 
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], IrValue]) -> Iterator[None]:
         """`while`: the body of a `for` over this is written once."""
         label = f"b{len(self._body)}"
         self.line(f"br label %{label}\n{label}:")
@@ -357,19 +357,19 @@ class Function:
         yield
         self.line(f"br label %{label}\n{label}.end:")
 
-    def loop(self, stop: Any, step: Any = 1, start: Any = 0) -> Iterator[Value]:
+    def loop(self, stop: Any, step: Any = 1, start: Any = 0) -> Iterator[IrValue]:
         """`range`: the body of a `for` over this is written once."""
-        index = self.variable(start if isinstance(start, Value) else self.constant(start, I64))
+        index = self.variable(start if isinstance(start, IrValue) else self.constant(start, I64))
         for _ in self.repeat(lambda: index.get() < stop):
             yield (current := index.get())
             index.set(current + step)
 
-    def whole_vectors(self, count: Value) -> Iterator[Value]:
+    def whole_vectors(self, count: IrValue) -> Iterator[IrValue]:
         """Loops over `count` entries, a vector's at least. The last overlaps the one before."""
         for first in self.loop(count, self.lanes):
             yield first.min(count - self.lanes)
 
-    def finished(self, kind: str, result: Value | None = None) -> Routine:
+    def finished(self, kind: str, result: IrValue | None = None) -> Routine:
         signature = ", ".join(map(str, self.arguments.values()))
         returned = "void" if result is None else result.type
         lines = [
@@ -386,7 +386,7 @@ class Function:
         return Routine(name, text.replace("@ROUTINE", f"@{name}"), types, callees, self.isa)
 
 
-def routine(write: Callable[..., Value | None]) -> Callable[..., Routine]:
+def routine(write: Callable[..., IrValue | None]) -> Callable[..., Routine]:
     """Turns `write(f, *static)` into a cached function of an instruction set and `static`."""
 
     @functools.cache

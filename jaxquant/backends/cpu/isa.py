@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxquant.backends.cpu.ir import BOOL, F32, I8, I16, I32, U8, Function, Value
+from jaxquant.backends.cpu.ir import BOOL, F32, I8, I16, I32, U8, Function, IrValue
 
 
 class Range(NamedTuple):
@@ -40,7 +40,7 @@ class Isa:
         """What to add to the weights' levels. The sums then exceed the truth by `bias · Σx`."""
         return 0
 
-    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+    def dot(self, total: IrValue, w: IrValue, x: IrValue, range: Range) -> IrValue:
         """Adds four products of bytes to each lane. `w` has its `bias`, and `x` is signed."""
         return total.f.extern("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
 
@@ -48,25 +48,25 @@ class Isa:
         """How many results of `pairs` may be added before they are `widened`; 0 to use `dot`."""
         return 0
 
-    def pairs(self, w: Value, x: Value) -> Value:
+    def pairs(self, w: IrValue, x: IrValue) -> IrValue:
         raise NotImplementedError
 
-    def widened(self, pairs: Value) -> Value:
+    def widened(self, pairs: IrValue) -> IrValue:
         raise NotImplementedError
 
-    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+    def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
         """`table[index]`, for indices within a table of 16, 32 or 64 bytes."""
         f = index.f
         return self._table(
             [f.constant(table[i : i + 16], I8) for i in range(0, len(table), 16)], index
         )
 
-    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+    def look_up_floats(self, table: Sequence[IrValue], index: IrValue) -> IrValue:
         """The entries of 16 floats, held in vectors, that the low four bits of each lane pick."""
         bytes_ = ((index & 15) * 0x04040404 + 0x03020100).view(I8)
         return self._table([part.view(I8) for part in table], bytes_).view(F32)
 
-    def _table(self, parts: Sequence[Value], index: Value) -> Value:
+    def _table(self, parts: Sequence[IrValue], index: IrValue) -> IrValue:
         return index.f.extern(f"llvm.aarch64.neon.tbl{len(parts)}.v16i8", I8, 16, *parts, index)
 
     def pause(self, f: Function) -> None:
@@ -75,7 +75,7 @@ class Isa:
 
 
 class _PlainNeon(Isa):
-    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+    def dot(self, total: IrValue, w: IrValue, x: IrValue, range: Range) -> IrValue:
         f, halves = total.f, []
         for half in ([0, 1, 2, 3, 4, 5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15]):
             a, b = (y.view(I8).shuffle(half).cast(I16) for y in (w, x))
@@ -92,11 +92,11 @@ class _AvxVnni(Isa):
     def bias(self, range: Range) -> int:
         return -range.low
 
-    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+    def dot(self, total: IrValue, w: IrValue, x: IrValue, range: Range) -> IrValue:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
         return total.f.extern(name, I32, self.lanes, total, w, x)
 
-    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+    def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
         f, half = index.f, len(table) // 2
         if len(table) > 16:
             low, high = (self.look_up_bytes(part, index) for part in (table[:half], table[half:]))
@@ -104,7 +104,7 @@ class _AvxVnni(Isa):
         repeated = f.constant(list(table) * (self.lanes // 4), I8)
         return f.extern(self._shuffle, I8, index.lanes, repeated, index)
 
-    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+    def look_up_floats(self, table: Sequence[IrValue], index: IrValue) -> IrValue:
         low, high = (index.f.extern("llvm.x86.avx2.permps", F32, 8, part, index) for part in table)
         return ((index.view(I32) << 28) < 0).where(high, low)
 
@@ -117,13 +117,13 @@ class _Avx512(_AvxVnni):
     attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
     _shuffle = "llvm.x86.avx512.pshuf.b.512"
 
-    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+    def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
         if len(table) == 16 or "+avx512vbmi," not in self.tuning[1]:
             return super().look_up_bytes(table, index)
         whole = index.f.constant(list(table) * (64 // len(table)), I8)
         return index.f.extern("llvm.x86.avx512.permvar.qi.512", I8, 64, whole, index)
 
-    def look_up_floats(self, table: Sequence[Value], index: Value) -> Value:
+    def look_up_floats(self, table: Sequence[IrValue], index: IrValue) -> IrValue:
         return index.f.extern("llvm.x86.avx512.permvar.sf.512", F32, 16, table[0], index)
 
 
@@ -138,16 +138,16 @@ class _Avx2(_AvxVnni):
     def bias(self, range: Range) -> int:
         return -range.low if self.terms_in_16_bits(range) else 0
 
-    def pairs(self, w: Value, x: Value) -> Value:
+    def pairs(self, w: IrValue, x: IrValue) -> IrValue:
         return w.f.extern("llvm.x86.avx2.pmadd.ub.sw", I16, 16, w, x)
 
-    def widened(self, pairs: Value) -> Value:
+    def widened(self, pairs: IrValue) -> IrValue:
         return self._words(pairs, pairs.f.constant(1, I16, 16))
 
-    def _words(self, a: Value, b: Value) -> Value:
+    def _words(self, a: IrValue, b: IrValue) -> IrValue:
         return a.f.extern("llvm.x86.avx2.pmadd.wd", I32, 8, a, b)
 
-    def dot(self, total: Value, w: Value, x: Value, range: Range) -> Value:
+    def dot(self, total: IrValue, w: IrValue, x: IrValue, range: Range) -> IrValue:
         f = total.f
         if range.other < 128:  # The weight's sign can move to the row, and 2·128·127 fits.
             size = f.extern("llvm.abs.v32i8", U8, 32, w, f.constant(0, BOOL))
@@ -183,12 +183,12 @@ def undetected_features(cpuinfo: str = "/proc/cpuinfo") -> dict[str, bool]:
 class Sum:
     """A running sum of products of bytes, within straight-line code."""
 
-    def __init__(self, start: Value, range: Range) -> None:
+    def __init__(self, start: IrValue, range: Range) -> None:
         self._total, self._range, self._isa = start, range, start.f.isa
-        self._pending: Value | None = None
+        self._pending: IrValue | None = None
         self._count = 0
 
-    def add(self, w: Value, x: Value) -> None:
+    def add(self, w: IrValue, x: IrValue) -> None:
         room = self._isa.terms_in_16_bits(self._range)
         if not room:
             self._total = self._isa.dot(self._total, w, x, self._range)
@@ -199,14 +199,14 @@ class Sum:
         if self._count == room:
             self.total()
 
-    def total(self) -> Value:
+    def total(self) -> IrValue:
         if self._pending is not None:
             self._total += self._isa.widened(self._pending)
             self._pending, self._count = None, 0
         return self._total
 
 
-def sums_of_four(x: Value) -> Value:
+def sums_of_four(x: IrValue) -> IrValue:
     """Adds the four signed bytes of each lane."""
     f = x.f
     total = Sum(f.constant(0, I32, f.lanes), Range(0, 1, 128))

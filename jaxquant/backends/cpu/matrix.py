@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxquant.backends.cpu.codes import Codes, bytes_of
 from jaxquant.backends.cpu.floats import BF16
-from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U32, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U32, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import spread
 from jaxquant.formats import Format, Grid, codec, scales
@@ -34,7 +34,7 @@ _AHEAD = 2048
 _WIDE_RANGE = F32, BF16, np.dtype(jnp.float8_e8m0fnu)
 
 
-class Parameter(NamedTuple):
+class GridParameter(NamedTuple):
     """An array of a `Grid`, and how many rows and terms share each value; None for all."""
 
     name: str
@@ -56,7 +56,7 @@ class Matrix:
 
     format: Format
     codes: Codes
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[GridParameter, ...]
     block: int | None
     integer: bool
     real: np.dtype = F32
@@ -82,11 +82,11 @@ class Matrix:
     def has_zero_point(self) -> bool:
         return self.has_offset and (not self.format.offset or self.format.offset.is_zero_point)
 
-    def start(self, f: Function, entry: Value, size: Value) -> Value:
+    def start(self, f: Function, entry: IrValue, size: IrValue) -> IrValue:
         """The offset of an entry's codes, which take `size` bytes unless they are scattered."""
         return (f.buffer("starts") + 8 * entry).load(I64) if self.scattered else entry * size
 
-    def rows(self, f: Function, entry: Value, row: Value, count: Any) -> Pointer:
+    def rows(self, f: Function, entry: IrValue, row: IrValue, count: Any) -> Pointer:
         """The codes of some rows, each of which may be read for `reach` bytes.
 
         Such reads run on into the next row, and past the last there is none: so that is copied.
@@ -99,7 +99,9 @@ class Matrix:
             codes.set(f.buffer("spare"))
         return codes.get()
 
-    def floats(self, at: Pointer, row: Value, term: Value, where: Any, masked: bool) -> list[Value]:
+    def floats(
+        self, at: Pointer, row: IrValue, term: IrValue, where: Any, masked: bool
+    ) -> list[IrValue]:
         """The values of one span, but for its row's terms.
 
         Args:
@@ -111,12 +113,12 @@ class Matrix:
         """
         f, span = at.f, self.codes.span(at.f.lanes)
 
-        def array(name: str, places: list[int]) -> Value:
+        def array(name: str, places: list[int]) -> IrValue:
             assert self.block
             start = f.buffer(where + name) + row * f.size(where + "block_bytes")
             return spread(start + 4 * (term // self.block), [p // self.block for p in places])
 
-        def adjust(levels: Value, places: list[int]) -> Value:
+        def adjust(levels: IrValue, places: list[int]) -> IrValue:
             if not self.block:
                 zero = f.buffer(where + "terms") + (ZERO + 4 * row)
                 return levels - zero.load(I32).cast(F32) if self.has_offset else levels
@@ -155,18 +157,18 @@ def _power(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
     return power_of_two(excess, jnp.float32), power_of_two(-excess, jnp.float64)
 
 
-def _read(f: Function, p: Parameter, index: Value, lanes: int) -> Value:
+def _read(f: Function, p: GridParameter, index: IrValue, lanes: int) -> IrValue:
     at = f.buffer(p.name) + p.dtype.itemsize * index
     (at + _AHEAD).prefetch(2)
     return at.load_first(f.size(f"{p.name}_size") - index, p.dtype, lanes)
 
 
-def _index(f: Function, p: Parameter, row: Value) -> Value:
+def _index(f: Function, p: GridParameter, row: IrValue) -> IrValue:
     start = f.size("entry") * f.size(f"{p.name}_entry")
     return start if p.rows is None else start + row // p.rows * f.size(f"{p.name}_row")
 
 
-def _zero_point(matrix: Matrix, grid: Grid, f: Function) -> Value:
+def _zero_point(matrix: Matrix, grid: Grid, f: Function) -> IrValue:
     """In the units of the decoded levels."""
     zero = f.constant(0, I32, f.lanes)
     if matrix.format.offset:
@@ -193,7 +195,7 @@ def _whole_rows(f: Function, matrix: Matrix) -> None:
         (terms + ZERO).store(_zero_point(matrix, grid, f))
 
 
-def _blocks(f: Function, matrix: Matrix, i: Value) -> Iterator[tuple[Value, Grid, Value]]:
+def _blocks(f: Function, matrix: Matrix, i: IrValue) -> Iterator[tuple[IrValue, Grid, IrValue]]:
     """Lanes are the blocks of row `i`. Yields the first's place, their grid, and which exist."""
     assert matrix.block
     starts = {p.name: _index(f, p, f.size("row") + i) for p in matrix.parameters}
@@ -207,7 +209,9 @@ def _blocks(f: Function, matrix: Matrix, i: Value) -> Iterator[tuple[Value, Grid
         yield i * f.size("block_bytes") + at, Grid(**arrays), exists
 
 
-def _store(matrix: Matrix, at: Value, grid: Grid, exists: Value, scale: Value, shrink: Any) -> None:
+def _store(
+    matrix: Matrix, at: IrValue, grid: Grid, exists: IrValue, scale: IrValue, shrink: Any
+) -> None:
     f = at.f
     scale = exists.where(scale * matrix.unit, 0)
     (f.buffer("scales") + at).store(scale)
@@ -225,7 +229,7 @@ def _store(matrix: Matrix, at: Value, grid: Grid, exists: Value, scale: Value, s
 def _extreme_blocks(f: Function, matrix: Matrix) -> None:
     """As `parameters`, for scales of any size. float64 holds the product of a step's factors."""
 
-    def wide(grid: Grid) -> Value:
+    def wide(grid: Grid) -> IrValue:
         fine, coarse = traced(grid_step, grid, format=matrix.format)
         return fine.cast(F64) * coarse.cast(F64)
 
@@ -258,7 +262,7 @@ def parameters(f: Function, matrix: Matrix) -> None:
         (f.buffer("terms") + factor).store(one)
     bounds = [np.float32(2.0**n).view(np.uint32).item() for n in (-_SAFE, _SAFE)]
     least, most = (f.variable(f.constant(bound, U32, f.lanes)) for bound in bounds)
-    risky: list[Value] = []
+    risky: list[IrValue] = []
     for i in f.loop(f.size("count")):
         for at, grid, exists in _blocks(f, matrix, i):
             scale, risky = (

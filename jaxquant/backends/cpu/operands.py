@@ -12,9 +12,9 @@ from jaxquant.backends.cpu.codes import Codes
 from jaxquant.backends.cpu.ir import Function, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
-from jaxquant.backends.cpu.matrix import TERMS_BYTES, Matrix, Parameter
+from jaxquant.backends.cpu.matrix import TERMS_BYTES, GridParameter, Matrix
 from jaxquant.backends.cpu.rounding import Rounding, round_rows
-from jaxquant.backends.cpu.views import Kind, kind_of, load, values_of
+from jaxquant.backends.cpu.views import ViewKind, kind_of, load, values_of
 from jaxquant.formats import Format, Grid, blocks
 from jaxquant.strided import Strided
 
@@ -25,13 +25,13 @@ _FLOATS_AT_ONCE = 4096
 
 def _parameter(
     name: str, shape: tuple[int, ...], rows: int | None, terms: int | None, dtype: Any
-) -> tuple[Parameter, Values]:
+) -> tuple[GridParameter, Values]:
     sizes = {
         "size": math.prod(shape),
         "entry": math.prod(shape[1:]) * (shape[0] > 1),
         "row": shape[2],
     }
-    described = Parameter(name, np.dtype(dtype), rows, terms)
+    described = GridParameter(name, np.dtype(dtype), rows, terms)
     return described, {f"{name}_{key}": size for key, size in sizes.items()}
 
 
@@ -105,7 +105,7 @@ def fresh(
 
 
 @routine
-def _quantize(f: Function, view: Kind, rounding: Rounding) -> None:
+def _quantize(f: Function, view: ViewKind, rounding: Rounding) -> None:
     """A phase, whose units are `height` rows of one entry."""
     m, k, padded, height = (f.size(name) for name in ("m", "k", "padded", "height"))
     groups, block = (m + height - 1) // height, rounding.block

@@ -15,25 +15,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import Quantized
+from jaxquant.backends.common.ozaki import Split
 from jaxquant.backends.cpu import operands, ozaki_exact, ozaki_small, product
+from jaxquant.backends.cpu.config import ROW_FINE
 from jaxquant.backends.cpu.floats import MAGIC
-from jaxquant.backends.cpu.form import ROW_FINE
-from jaxquant.backends.cpu.ir import BOOL, F32, F64, I8, I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import (
+    BOOL,
+    F32,
+    F64,
+    I8,
+    I32,
+    U8,
+    Function,
+    IrValue,
+    Pointer,
+    routine,
+)
 from jaxquant.backends.cpu.isa import Isa, Range, Sum
 from jaxquant.backends.cpu.launch import Phase, launch, round_up
 from jaxquant.backends.cpu.matrix import FINE
 from jaxquant.backends.cpu.tracing import traced
-from jaxquant.backends.cpu.views import FLOATS, Kind, kind_of, load, view_of
-from jaxquant.backends.xla import ozaki as xla
+from jaxquant.backends.cpu.views import FLOATS, ViewKind, kind_of, load, view_of
+from jaxquant.backends.xla import XlaPasses
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Format, Grid, Integer
-from jaxquant.multiword import Moduli, Recipe, Scale, guard, rows
+from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, guard, rows
 from jaxquant.multiword.limbs import LIMB_BITS, limb_count, to_limbs
 
 _BYTES = Format(Integer(8))
 
 
-def _residue(small: Value, modulus: Any, inverse: Any) -> Value:
+def _residue(small: IrValue, modulus: Any, inverse: Any) -> IrValue:
     """`moduli.reduce` of an int32 below 2**20, as a byte.
 
     An odd modulus leaves the quotient at least 1/510 from a tie, and the estimate errs by under
@@ -44,7 +56,7 @@ def _residue(small: Value, modulus: Any, inverse: Any) -> Value:
     return quotient.fma(0 - modulus, x + MAGIC).view(I32).cast(I8)
 
 
-def _residues(limbs: Sequence[Value], code: Moduli) -> Iterator[Value]:
+def _residues(limbs: Sequence[IrValue], code: Moduli) -> Iterator[IrValue]:
     """A residue is that of the integer's bytes times those of their place values."""
     f, words = limbs[0].f, []
     # With 2**bits added, the integer's bytes are unsigned.
@@ -69,25 +81,25 @@ def _peak_term(x: jax.Array) -> jax.Array:
     return rows.peak_term([(x,)])
 
 
-def _square_terms(x: jax.Array, scale: Scale, recipe: Recipe) -> Any:
-    return rows.square_terms([(x,)], scale, recipe)
+def _square_terms(x: jax.Array, scale: PowerOfTwo, config: OzakiConfig) -> Any:
+    return rows.square_terms([(x,)], scale, config)
 
 
-def _measured(peak: jax.Array, sums: Sequence[jax.Array], recipe: Recipe) -> Any:
-    found = rows.measured(peak, sums, recipe, 1, 1)
-    return found, found.inward(recipe, peak.dtype), found.unit(recipe, peak.dtype)
+def _measured(peak: jax.Array, sums: Sequence[jax.Array], config: OzakiConfig) -> Any:
+    found = rows.measured(peak, sums, config, 1, 1)
+    return found, found.inward(config, peak.dtype), found.unit(config, peak.dtype)
 
 
-def _survey_terms(x: jax.Array, unit: Scale, recipe: Recipe) -> Any:
-    return guard.survey_terms([(x,)], unit, recipe)
+def _survey_terms(x: jax.Array, unit: PowerOfTwo, config: OzakiConfig) -> Any:
+    return guard.survey_terms([(x,)], unit, config)
 
 
-def _magnitude(x: jax.Array, unit: Scale, step: jax.Array, recipe: Recipe) -> jax.Array:
-    return guard.magnitudes(guard.size_of([(x,)], unit, recipe), step, recipe)
+def _magnitude(x: jax.Array, unit: PowerOfTwo, step: jax.Array, config: OzakiConfig) -> jax.Array:
+    return guard.magnitudes(guard.size_of([(x,)], unit, config), step, config)
 
 
-def _limbs(x: jax.Array, scale: Scale, recipe: Recipe) -> list[jax.Array]:
-    code = recipe.code
+def _limbs(x: jax.Array, scale: PowerOfTwo, config: OzakiConfig) -> list[jax.Array]:
+    code = config.code
     return (
         to_limbs([x], scale, limb_count(code.bits))
         if isinstance(code, Moduli)
@@ -96,8 +108,8 @@ def _limbs(x: jax.Array, scale: Scale, recipe: Recipe) -> list[jax.Array]:
 
 
 def _row_sums(
-    row: Pointer, word: np.dtype, terms: Callable[[Value], Sequence[Value]]
-) -> list[Value]:
+    row: Pointer, word: np.dtype, terms: Callable[[IrValue], Sequence[IrValue]]
+) -> list[IrValue]:
     """The zeros that pad a row add nothing to any of these sums."""
     f = row.f
     zeros = [f.constant(0, x.dtype, f.lanes) for x in terms(f.constant(0, word, f.lanes))]
@@ -110,36 +122,38 @@ def _row_sums(
     return [functools.reduce(operator.add, map(x.get().lane, range(f.lanes))) for x in totals]
 
 
-def _split_row(f: Function, recipe: Recipe, word: np.dtype, row: Pointer, number: Value) -> None:
+def _split_row(
+    f: Function, config: OzakiConfig, word: np.dtype, row: Pointer, number: IrValue
+) -> None:
     lanes, k, bits = f.lanes, f.size("k"), np.dtype(f"i{word.itemsize}")
     peak = f.variable(f.constant(0, bits, lanes))
     for term in f.loop(f.size("padded"), lanes):
         size = traced(_peak_term, (row + word.itemsize * term).load(word, lanes))
         peak.set(peak.get().max(size.view(bits)))
     largest = peak.get().reduce("smax").view(word)
-    scale = traced(rows.peak_scale, largest, recipe=recipe)
-    sums = _row_sums(row, word, lambda x: traced(_square_terms, x, scale, recipe=recipe))
-    found, inward, unit = traced(_measured, largest, sums, recipe=recipe)
+    scale = traced(rows.peak_scale, largest, config=config)
+    sums = _row_sums(row, word, lambda x: traced(_square_terms, x, scale, config=config))
+    found, inward, unit = traced(_measured, largest, sums, config=config)
     results = {"exponent": found.exponent, "finite": found.finite.cast(U8)}
-    if recipe.precision:
-        sums = _row_sums(row, word, lambda x: traced(_survey_terms, x, unit, recipe=recipe))
-        bounds = traced(guard.surveyed, sums, found, recipe=recipe, parts=1, words=1, dtype=word)
+    if config.precision:
+        sums = _row_sums(row, word, lambda x: traced(_survey_terms, x, unit, config=config))
+        bounds = traced(guard.surveyed, sums, found, config=config, parts=1, words=1, dtype=word)
         results |= bounds._asdict()
     for name, value in results.items():
         (f.buffer(name) + value.dtype.itemsize * number).store(value)
     for term in f.whole_vectors(k):
         x, at = (row + word.itemsize * term).load(word, lanes), number * k + term
-        limbs = traced(_limbs, x, inward, recipe=recipe)
-        planes = _residues(limbs, recipe.code) if isinstance(recipe.code, Moduli) else limbs
+        limbs = traced(_limbs, x, inward, config=config)
+        planes = _residues(limbs, config.code) if isinstance(config.code, Moduli) else limbs
         for i, plane in enumerate(planes):
             (f.buffer("planes") + (f.size("plane_bytes") * i + at)).store(plane.cast(I8))
-        if recipe.precision:
-            size = traced(_magnitude, x, unit, bounds.step, recipe=recipe)
+        if config.precision:
+            size = traced(_magnitude, x, unit, bounds.step, config=config)
             (f.buffer("magnitudes") + size.dtype.itemsize * at).store(size)
 
 
 @routine
-def _split(f: Function, view: Kind, recipe: Recipe) -> None:
+def _split(f: Function, view: ViewKind, config: OzakiConfig) -> None:
     """A phase, whose units are `height` rows of one entry."""
     m, height = f.size("m"), f.size("height")
     groups = (m + height - 1) // height
@@ -149,29 +163,29 @@ def _split(f: Function, view: Kind, recipe: Recipe) -> None:
         f.call(load, view, entry=entry, row=row, count=count)
         for i in f.loop(count):
             floats = f.buffer("floats") + view.word.itemsize * i * f.size("padded")
-            _split_row(f, recipe, view.word, floats, entry * m + row + i)
+            _split_row(f, config, view.word, floats, entry * m + row + i)
 
 
 def _joined(
-    digits: Any, lhs: Any, rhs: Any, magnitude: Any, recipe: Recipe, dtype: Any
+    digits: Any, lhs: Any, rhs: Any, magnitude: Any, config: OzakiConfig, dtype: Any
 ) -> jax.Array:
     """Each side is its scale, its exponent and its bounds."""
     scale = lhs[0].times(rhs[0])
-    result = recipe.code.join(digits, scale, 1)[0].astype(dtype)
-    if not recipe.precision:
+    result = config.code.join(digits, scale, 1)[0].astype(dtype)
+    if not config.precision:
         return result
-    verdict = guard.accepted([result], lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, recipe)
+    verdict = guard.accepted([result], lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, config)
     return jnp.where(verdict, result, jnp.full_like(result, np.nan))
 
 
 @routine
 def _join(
-    f: Function, recipe: Recipe, dtype: np.dtype, tree: Any, types: tuple[np.dtype, ...]
+    f: Function, config: OzakiConfig, dtype: np.dtype, tree: Any, types: tuple[np.dtype, ...]
 ) -> None:
     """A phase, whose units are the rows of the result."""
     n, lanes = f.size("n"), f.lanes
 
-    def side(name: str, index: Value, lanes: int) -> Any:
+    def side(name: str, index: IrValue, lanes: int) -> Any:
         return tree.unflatten(
             [
                 (f.buffer(f"{name}{i}") + t.itemsize * index).load(t, lanes)
@@ -185,11 +199,11 @@ def _join(
             at = row * n + column
             planes = (
                 f.buffer("digits") + (f.size("plane_bytes") * i + at)
-                for i in range(recipe.code.digits)
+                for i in range(config.code.digits)
             )
             digits = [plane.load(I8, lanes) for plane in planes]
             magnitude = (
-                (f.buffer("magnitude") + 4 * at).load(F32, lanes) if recipe.precision else None
+                (f.buffer("magnitude") + 4 * at).load(F32, lanes) if config.precision else None
             )
             result = traced(
                 _joined,
@@ -197,13 +211,13 @@ def _join(
                 lhs,
                 side("rhs", first + column, lanes),
                 magnitude,
-                recipe=recipe,
+                config=config,
                 dtype=dtype,
             )
             (f.buffer("out") + dtype.itemsize * at).store(result)
 
 
-def _reduced(total: Value, row: Pointer, terms: Pointer) -> Value:
+def _reduced(total: IrValue, row: Pointer, terms: Pointer) -> IrValue:
     """The rows' scale is their modulus, and the weight's its inverse."""
     modulus, inverse = (row + ROW_FINE).load(F32), (terms + FINE).load(F32, total.lanes)
     return _residue(
@@ -211,45 +225,47 @@ def _reduced(total: Value, row: Pointer, terms: Pointer) -> Value:
     )
 
 
-def _unchanged(total: Value, row: Pointer, terms: Pointer) -> Value:
+def _unchanged(total: IrValue, row: Pointer, terms: Pointer) -> IrValue:
     return total
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes(xla.Passes):
+class CpuPasses(XlaPasses):
     """XLA does the rest: complex operands' splits, and rows shorter than a vector."""
 
     isa: Isa
 
-    def whole(self, lhs: jax.Array, rhs: jax.Array, second: Recipe | None) -> guard.Attempts | None:
-        if not ozaki_small.applies(self.c, self.recipe, lhs.dtype, rhs.dtype):
+    def whole(
+        self, lhs: jax.Array, rhs: jax.Array, second: OzakiConfig | None
+    ) -> guard.Attempts | None:
+        if not ozaki_small.applies(self.c, self.config, lhs.dtype, rhs.dtype):
             return None
-        return ozaki_small.multiply(self.isa, self.c, self.recipe, second, lhs, rhs)
+        return ozaki_small.multiply(self.isa, self.c, self.config, second, lhs, rhs)
 
-    def split(self, values: jax.Array, side: int) -> xla.Split:
-        isa, recipe, (batch, m, k) = self.isa, self.recipe, self.inner.shape(side)
+    def split(self, values: jax.Array, side: int) -> Split:
+        isa, config, (batch, m, k) = self.isa, self.config, self.inner.shape(side)
         if values.dtype not in FLOATS or k < isa.lanes:
             return super().split(values, side)
         view, padded = view_of(self.c, values, side), round_up(k, isa.lanes)
         height, one = operands.height_for(isa, view, padded), jax.ShapeDtypeStruct((), F32)
-        sizes = jax.eval_shape(functools.partial(guard.magnitudes, recipe=recipe), one, one).dtype
+        sizes = jax.eval_shape(functools.partial(guard.magnitudes, config=config), one, one).dtype
         types = {"exponent": I32, "finite": BOOL} | dict.fromkeys(guard.Bounds._fields, F32)
         given = {name: jax.ShapeDtypeStruct((batch, m, 1), dtype) for name, dtype in types.items()}
-        given["planes"] = jax.ShapeDtypeStruct((recipe.code.count, batch, m, k), I8)
+        given["planes"] = jax.ShapeDtypeStruct((config.code.count, batch, m, k), I8)
         given["magnitudes"] = jax.ShapeDtypeStruct((batch, m, k), sizes)
         numbers = {"m": m, "k": k, "padded": padded, "height": height, "plane_bytes": values.size}
-        phase = Phase(_split(isa, kind_of(view), recipe), batch * -(-m // height))
+        phase = Phase(_split(isa, kind_of(view), config), batch * -(-m // height))
         found = launch(
             [phase],
             given | numbers | operands.loaded(isa, view, padded),
-            recipe.code.count * values.size,
+            config.code.count * values.size,
         )
-        bounds = guard.Bounds(*map(found.get, guard.Bounds._fields)) if recipe.precision else None  # type: ignore[arg-type]
-        measured = rows.Rows(found["exponent"], found["finite"])
-        return xla.Split((found["planes"],), measured, bounds, found.get("magnitudes"))
+        bounds = guard.Bounds(*map(found.get, guard.Bounds._fields)) if config.precision else None  # type: ignore[arg-type]
+        measured = rows.RowScaling(found["exponent"], found["finite"])
+        return Split((found["planes"],), measured, bounds, found.get("magnitudes"))
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        code, c = self.recipe.code, self.inner
+        code, c = self.config.code, self.inner
         if not isinstance(code, Moduli) or c.k > MAX_EXACT_TERMS:
             return super().multiply(lhs, rhs)
         moduli = np.repeat(np.array(code.moduli, F32), len(lhs[0])).reshape(-1, 1, 1)
@@ -259,13 +275,13 @@ class Passes(xla.Passes):
     def band(self, values: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
         if values.dtype not in (F32, F64) or self.c.k < self.isa.lanes:
             return super().band(values, start, width)
-        code: Any = self.recipe.code
+        code: Any = self.config.code
         return [ozaki_exact.band(self.isa, _residues, code, values, start, width)]
 
     def accumulate(self, total: Sequence[jax.Array], digits: jax.Array) -> list[jax.Array]:
         if digits.shape[-1] < self.isa.lanes:
             return super().accumulate(total, digits)
-        code: Any = self.recipe.code
+        code: Any = self.config.code
         return ozaki_exact.accumulate(self.isa, code, total, digits)
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -291,20 +307,20 @@ class Passes(xla.Passes):
         exact = product.Arithmetic(True, (None, None))
         return product.multiply(self.isa, exact, lhs.shape, x, w, dtype, epilogue=epilogue)  # type: ignore[arg-type]
 
-    def join(self, digits: Sequence[jax.Array], lhs: xla.Split, rhs: xla.Split) -> jax.Array:
-        recipe, dtype, (batch, m, n) = self.recipe, np.dtype(self.c.dtype), self.inner.out_shape
+    def join(self, digits: Sequence[jax.Array], lhs: Split, rhs: Split) -> jax.Array:
+        config, dtype, (batch, m, n) = self.config, np.dtype(self.c.dtype), self.inner.out_shape
         if dtype.kind == "c" or dtype.itemsize < 4 or n < self.isa.lanes:
             return super().join(digits, lhs, rhs)
         given = {"m": m, "n": n, "plane_bytes": batch * m * n, "digits": digits[0]}
         given["out"] = jax.ShapeDtypeStruct(self.c.out_shape, dtype)
         given["magnitude"] = (
-            self.magnitude(lhs.magnitudes, rhs.magnitudes) if recipe.precision else None
+            self.magnitude(lhs.magnitudes, rhs.magnitudes) if config.precision else None
         )
         for name, x in ("lhs", lhs), ("rhs", rhs):
-            arrays, tree = jax.tree.flatten((x.rows.outward(recipe), x.rows.exponent, x.bounds))
+            arrays, tree = jax.tree.flatten((x.rows.outward(config), x.rows.exponent, x.bounds))
             given |= {f"{name}{i}": array for i, array in enumerate(arrays)}
         phase = Phase(
-            _join(self.isa, recipe, dtype, tree, tuple(np.dtype(x.dtype) for x in arrays)),
+            _join(self.isa, config, dtype, tree, tuple(np.dtype(x.dtype) for x in arrays)),
             batch * m,
         )
-        return launch([phase], given, recipe.code.digits * batch * m * n)["out"]
+        return launch([phase], given, config.code.digits * batch * m * n)["out"]

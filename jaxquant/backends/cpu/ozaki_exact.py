@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.backends.cpu.ir import I8, I32, I64, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import I8, I32, I64, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.multiword import Moduli, exact
 from jaxquant.multiword.limbs import limb_count
 
-Residues = Callable[[Sequence[Value], Moduli], Iterable[Value]]
+Residues = Callable[[Sequence[IrValue], Moduli], Iterable[IrValue]]
 
 
 def _near(f: Function, plane: Any) -> Pointer:

@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import Phase, Scratch, launch, round_up
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import Moduli, Recipe, Scale, balance, guard, rows
+from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, balance, guard, rows
 from jaxquant.multiword.exact import FAR
 from jaxquant.multiword.guard import Attempts, Stage
 from jaxquant.multiword.limbs import limb_count, to_limbs
@@ -48,28 +48,28 @@ def _word(dtype: np.dtype) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 
 
-def applies(c: Contraction, recipe: Recipe, *dtypes: np.dtype) -> bool:
-    plain = isinstance(recipe.code, Moduli) and {*dtypes} == {c.dtype}
+def applies(c: Contraction, config: OzakiConfig, *dtypes: np.dtype) -> bool:
+    plain = isinstance(config.code, Moduli) and {*dtypes} == {c.dtype}
     return plain and _word(c.dtype) in (F32, F64) and c.k <= _TERMS and _cycles(c) <= _CYCLES
 
 
-def _total(x: Value) -> Value:
+def _total(x: IrValue) -> IrValue:
     while (half := x.lanes // 2) > 0:
         x = x.shuffle(range(half)) + x.shuffle(range(half, 2 * half))
     return x.lane(0)
 
 
-def _floats(f: Function, dtype: np.dtype, row: Value, term: Value) -> list[Pointer]:
+def _floats(f: Function, dtype: np.dtype, row: IrValue, term: IrValue) -> list[Pointer]:
     """Where each part of an entry lies."""
     places = ((row * _parts(dtype) + i) * f.size("padded") + term for i in range(_parts(dtype)))
     return [f.buffer("floats") + _word(dtype).itemsize * place for place in places]
 
 
-def _entries(f: Function, dtype: np.dtype, row: Value, term: Value) -> list[tuple[Value]]:
+def _entries(f: Function, dtype: np.dtype, row: IrValue, term: IrValue) -> list[tuple[IrValue]]:
     return [(at.load(_word(dtype), f.lanes),) for at in _floats(f, dtype, row, term)]
 
 
-def _absmax(f: Function, dtype: np.dtype, row: Value) -> Value:
+def _absmax(f: Function, dtype: np.dtype, row: IrValue) -> IrValue:
     bits = np.dtype(f"i{_word(dtype).itemsize}")
     peak = f.variable(f.constant(0, bits, f.lanes))
     for term in f.loop(f.size("padded"), f.lanes):
@@ -89,62 +89,64 @@ def _gather(f: Function, dtype: np.dtype) -> None:
                 to.store((term < k).where((source + part * word.itemsize).load(word), 0))
 
 
-def _measured(peak: jax.Array, squares: jax.Array, recipe: Recipe, parts: int) -> Any:
-    found = rows.measured(peak, [squares], recipe, parts, 1)
-    scales = found.inward(recipe, peak.dtype), found.unit(recipe, peak.dtype)
-    return found, *scales, found.outward(recipe)
+def _measured(peak: jax.Array, squares: jax.Array, config: OzakiConfig, parts: int) -> Any:
+    found = rows.measured(peak, [squares], config, parts, 1)
+    scales = found.inward(config, peak.dtype), found.unit(config, peak.dtype)
+    return found, *scales, found.outward(config)
 
 
-def _limbs(parts: Any, scale: Scale, recipe: Recipe) -> list[jax.Array]:
-    return [x for words in parts for x in to_limbs(words, scale, limb_count(recipe.code.bits))]
+def _limbs(parts: Any, scale: PowerOfTwo, config: OzakiConfig) -> list[jax.Array]:
+    return [x for words in parts for x in to_limbs(words, scale, limb_count(config.code.bits))]
 
 
-def _limbs_at(f: Function, count: int, row: Value, term: Value) -> list[Pointer]:
+def _limbs_at(f: Function, count: int, row: IrValue, term: IrValue) -> list[Pointer]:
     start = f.buffer("limbs") + 8 * count * (row * f.size("padded") + term)
     return [start + 8 * f.lanes * i for i in range(count)]
 
 
-def _sizes_at(f: Function, row: Value, term: Value) -> Pointer:
+def _sizes_at(f: Function, row: IrValue, term: IrValue) -> Pointer:
     return f.buffer("sizes") + 4 * (row * f.size("padded") + term)
 
 
-def _split(f: Function, recipe: Recipe, dtype: np.dtype, row: Value) -> Any:
+def _split(f: Function, config: OzakiConfig, dtype: np.dtype, row: IrValue) -> Any:
     """Writes a row's limbs and magnitudes, and returns its scale, exponent and bounds."""
     lanes, padded, parts = f.lanes, f.size("padded"), _parts(dtype)
     peak, squares = _absmax(f, dtype, row), f.variable(f.constant(0, I32, lanes))
-    scale = traced(rows.peak_scale, peak, recipe=recipe)
+    scale = traced(rows.peak_scale, peak, config=config)
     for term in f.loop(padded, lanes):
-        (square,) = traced(rows.square_terms, _entries(f, dtype, row, term), scale, recipe=recipe)
+        (square,) = traced(rows.square_terms, _entries(f, dtype, row, term), scale, config=config)
         squares.set(squares.get() + square)
     found, inward, unit, outward = traced(
-        _measured, peak, _total(squares.get()), recipe=recipe, parts=parts
+        _measured, peak, _total(squares.get()), config=config, parts=parts
     )
     totals = [f.variable(f.constant(0, t, lanes)) for t in (F32, I32, I32)]
     for term in f.loop(padded, lanes):
         entries = _entries(f, dtype, row, term)
-        limbs = traced(_limbs, entries, inward, recipe=recipe)
+        limbs = traced(_limbs, entries, inward, config=config)
         for at, limb in zip(_limbs_at(f, len(limbs), row, term), limbs, strict=True):
             at.store(limb.cast(F64))
-        if recipe.precision:
-            terms = traced(guard.survey_terms, entries, unit, recipe=recipe)
+        if config.precision:
+            terms = traced(guard.survey_terms, entries, unit, config=config)
             _sizes_at(f, row, term).store(terms[0])
             for total, x in zip(totals, terms, strict=True):
                 total.set(total.get() + x)
-    if not recipe.precision:
+    if not config.precision:
         return outward, found.exponent, None
     sums, facts = [_total(x.get()) for x in totals], {"parts": parts, "dtype": _word(dtype)}
-    bounds = traced(guard.surveyed, sums, found, recipe=recipe, words=1, **facts)
+    bounds = traced(guard.surveyed, sums, found, config=config, words=1, **facts)
     for term in f.loop(padded, lanes):
         at = _sizes_at(f, row, term)
         at.store(
-            traced(guard.magnitudes, at.load(F32, lanes), bounds.step, recipe=recipe).cast(F32)
+            traced(guard.magnitudes, at.load(F32, lanes), bounds.step, config=config).cast(F32)
         )
     return outward, found.exponent, bounds
 
 
-def _multiply(f: Function, recipe: Recipe, parts: int, i: Value, j: Value) -> tuple[Any, Value]:
+def _multiply(
+    f: Function, config: OzakiConfig, parts: int, i: IrValue, j: IrValue
+) -> tuple[Any, IrValue]:
     """The integer product of two rows, as limbs for each part, and that of their magnitudes."""
-    lanes, count = f.lanes, limb_count(recipe.code.bits)
+    lanes, count = f.lanes, limb_count(config.code.bits)
     zero, magnitude = f.constant(0, F64, lanes), f.variable(f.constant(0, F32, lanes))
     levels = [[f.variable(zero) for _ in range(2 * count - 1)] for _ in range(parts)]
     for term in f.loop(f.size("padded"), lanes):
@@ -155,31 +157,31 @@ def _multiply(f: Function, recipe: Recipe, parts: int, i: Value, j: Value) -> tu
             power = a // count + b // count  # Of the imaginary unit.
             level = levels[power % 2][a % count + b % count]
             level.set((0 - left[a] if power == 2 else left[a]).fma(right[b], level.get()))
-        if recipe.precision:
+        if config.precision:
             p, q = (_sizes_at(f, row, term).load(F32, lanes) for row in (i, j))
             magnitude.set(p.fma(q, magnitude.get()))
     return [[_total(x.get()).cast(I64) for x in part] for part in levels], _total(magnitude.get())
 
 
-def _joined(limbs: Any, lhs: Any, rhs: Any, magnitude: Any, recipe: Any) -> Sequence[jax.Array]:
+def _joined(limbs: Any, lhs: Any, rhs: Any, magnitude: Any, config: Any) -> Sequence[jax.Array]:
     scale = lhs[0].times(rhs[0])
-    parts = [recipe.code.rounded(part, scale, 1)[0] for part in limbs]
-    if not recipe.precision:
+    parts = [config.code.rounded(part, scale, 1)[0] for part in limbs]
+    if not config.precision:
         return parts
-    verdict = guard.accepted(parts, lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, recipe)
+    verdict = guard.accepted(parts, lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, config)
     return [jnp.where(verdict, part, jnp.full_like(part, np.nan)) for part in parts]
 
 
 @routine
-def _attempt(f: Function, recipe: Recipe, dtype: np.dtype, again: bool) -> None:
+def _attempt(f: Function, config: OzakiConfig, dtype: np.dtype, again: bool) -> None:
     """Computes one matrix of the result; `again`, only the entries that are NaN."""
     m, n, word, first = f.size("m"), f.size("n"), _word(dtype), f.size("entry") * f.size("m")
     for row in f.loop(m + n):
-        fields, tree = jax.tree.flatten(_split(f, recipe, dtype, row))
+        fields, tree = jax.tree.flatten(_split(f, config, dtype, row))
         for slot, value in enumerate(fields):
             (f.buffer("records") + (_RECORD * row + _SLOT * slot)).store(value)
 
-    def record(row: Value) -> Any:
+    def record(row: IrValue) -> Any:
         start = f.buffer("records") + _RECORD * row
         loaded = [(start + _SLOT * i).load(x.dtype) for i, x in enumerate(fields)]
         return jax.tree.unflatten(tree, loaded)
@@ -191,8 +193,8 @@ def _attempt(f: Function, recipe: Recipe, dtype: np.dtype, again: bool) -> None:
             out = f.buffer("out") + dtype.itemsize * at
             old = out.load(word) if again else f.constant(np.nan, word)
             with f.when(old.differs(old)):
-                limbs, magnitude = _multiply(f, recipe, _parts(dtype), i, m + j)
-                parts = traced(_joined, limbs, record(i), record(m + j), magnitude, recipe=recipe)
+                limbs, magnitude = _multiply(f, config, _parts(dtype), i, m + j)
+                parts = traced(_joined, limbs, record(i), record(m + j), magnitude, config=config)
                 for index, part in enumerate(parts):
                     (out + index * word.itemsize).store(part)
                 (f.buffer("stages") + at).store(f.size("stage").cast(U8))
@@ -205,11 +207,11 @@ def _relative(parts: Any, peak: jax.Array) -> jax.Array:
 
 
 @routine
-def _balance(f: Function, recipe: Recipe, dtype: np.dtype) -> None:
+def _balance(f: Function, config: OzakiConfig, dtype: np.dtype) -> None:
     """Balances `floats` in place, and sets `left` to whether that moved any term."""
     m, lanes, padded, word = f.size("m"), f.lanes, f.size("padded"), _word(dtype)
 
-    def levels(side: Any, term: Value) -> Pointer:
+    def levels(side: Any, term: IrValue) -> Pointer:
         return f.buffer("levels") + 4 * (padded * side + term)
 
     for term in f.loop(2 * padded, lanes):
@@ -229,12 +231,12 @@ def _balance(f: Function, recipe: Recipe, dtype: np.dtype) -> None:
         for row in f.loop(m + f.size("n")):
             own = (row < m).where(shift, 0 - shift)
             for at in _floats(f, dtype, row, term):
-                at.store(traced(balance.shifted, at.load(word, lanes), own, recipe=recipe))
+                at.store(traced(balance.shifted, at.load(word, lanes), own, config=config))
     f.buffer("left").store(moved.get().reduce("or"))
 
 
 @routine
-def _whole(f: Function, first: Recipe, second: Recipe | None, dtype: np.dtype) -> None:
+def _whole(f: Function, first: OzakiConfig, second: OzakiConfig | None, dtype: np.dtype) -> None:
     """A phase of one unit."""
     left, refused = f.local(4), f.variable(f.constant(0, I32))
     for entry in f.loop(f.size("batch")):
@@ -263,7 +265,12 @@ def _source(c: Contraction, x: jax.Array, side: int) -> dict[str, Any]:
 
 
 def multiply(
-    isa: Isa, c: Contraction, first: Recipe, second: Recipe | None, lhs: jax.Array, rhs: jax.Array
+    isa: Isa,
+    c: Contraction,
+    first: OzakiConfig,
+    second: OzakiConfig | None,
+    lhs: jax.Array,
+    rhs: jax.Array,
 ) -> Attempts:
     (batch, m, k), n, dtype = c.matrix_shape(0), c.matrix_shape(1)[1], np.dtype(c.dtype)
     padded, shaped = round_up(k, isa.lanes), functools.partial(jax.ShapeDtypeStruct, c.out_shape)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends import int8_form
 from jaxquant.backends.base import Declined, Lines, Quantized, Stacked
-from jaxquant.backends.cpu import operands, panels
+from jaxquant.backends.common import int8_form
+from jaxquant.backends.cpu import gemm, operands
 from jaxquant.backends.cpu.codes import bytes_of, levels_of
-from jaxquant.backends.cpu.few import multiply_few
-from jaxquant.backends.cpu.form import LEVELS, Form
+from jaxquant.backends.cpu.config import LEVELS, KernelConfig
+from jaxquant.backends.cpu.gemv import multiply_few
 from jaxquant.backends.cpu.ir import F32, F64
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, cores, launch, round_up
@@ -105,7 +105,7 @@ def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
+class FloatRows:
     """Floats that are to be a product's rows, and what rounds them, if anything does."""
 
     view: Strided
@@ -113,7 +113,7 @@ class Rows:
     outside: Values
 
 
-def _by_columns(arithmetic: Arithmetic, x: Rows | Quantized, w: Quantized) -> bool:
+def _by_columns(arithmetic: Arithmetic, x: FloatRows | Quantized, w: Quantized) -> bool:
     """Whether to read the weight's transposed codes, where that saves transposing them."""
     other = x.format if isinstance(x, Quantized) else x.rounding and x.rounding.format
     formats: Any = [w.format, other] if arithmetic.integer else [w.format]
@@ -122,7 +122,9 @@ def _by_columns(arithmetic: Arithmetic, x: Rows | Quantized, w: Quantized) -> bo
     return w.columns is not None and plain and not arithmetic.blocks[0]
 
 
-def _rows(isa: Isa, x: Rows | Quantized, k: int, padded: int, *rest: Any) -> tuple[Any, Values]:
+def _rows(
+    isa: Isa, x: FloatRows | Quantized, k: int, padded: int, *rest: Any
+) -> tuple[Any, Values]:
     if isinstance(x, Quantized):
         return operands.from_codes(isa, x, k, padded, 1, *rest)
     matrix, values = (
@@ -135,7 +137,7 @@ def multiply(
     isa: Isa,
     arithmetic: Arithmetic,
     shape: tuple[int, ...],
-    x: Rows | Quantized,
+    x: FloatRows | Quantized,
     w: Quantized,
     dtype: np.dtype,
     epilogue: Any = None,
@@ -145,7 +147,7 @@ def multiply(
     (batch, m, k), n, columns = shape, w.codes.shape[1], _by_columns(arithmetic, x, w)
     phases = 2 if w.format.bits == 4 and not columns else 1
     span = 4 * isa.lanes * phases
-    view, rounding = (x.view, x.rounding) if isinstance(x, Rows) else (None, None)
+    view, rounding = (x.view, x.rounding) if isinstance(x, FloatRows) else (None, None)
     padded = round_up(
         k, max(span, *(b or 1 for b in (*arithmetic.blocks, rounding and rounding.block)))
     )
@@ -172,7 +174,7 @@ def multiply(
     tile = _tile(isa, arithmetic, few, m, n)
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
     kind = kind_of(view) if view else None
-    form = Form(weight, rows, kind, rounding, dtype, few, *options, single)
+    form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single)
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
     return launch((_few if few else _many)(isa, form, values, batch), values, cycles)["out"]
@@ -188,7 +190,7 @@ def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
     return values | {"starts": starts, "spare": Scratch(stride * isa.lanes + reach)}
 
 
-def _arranged_row(isa: Isa, form: Form, padded: int, block_bytes: int) -> Values:
+def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -> Values:
     """Where each part of one lies."""
     starts = LEVELS + padded * (1 if form.integer else 4)
     if not form.integer or form.exact:
@@ -207,18 +209,18 @@ def _arranged_row(isa: Isa, form: Form, padded: int, block_bytes: int) -> Values
     }
 
 
-def _arranging(isa: Isa, form: Form, values: Values, batch: int) -> Phase:
+def _arranging(isa: Isa, form: KernelConfig, values: Values, batch: int) -> Phase:
     m = values["m"]
     values["arranged"] = Scratch((batch * m + form.tile[0]) * values["stride"], own=False)
     return Phase(arrange_all(isa, form), batch * -(-m // values["height"]))
 
 
-def _few(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
+def _few(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phase]:
     groups = batch * -(-values["rows"] // isa.lanes)
     return [_arranging(isa, form, values, batch), Phase(multiply_few(isa, form), groups)]
 
 
-def _many(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
+def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phase]:
     """The smaller operand is decoded whole, and shared. The other passes through a cache."""
     (height, width), m, n, k = form.tile, values["m"], values["rows"], values["k"]
     line, count = 4 * isa.lanes * width, -(-n // (isa.lanes * width))
@@ -244,15 +246,15 @@ def _many(isa: Isa, form: Form, values: Values, batch: int) -> list[Phase]:
         units = batch * count * -(-m // band)
         return [
             _arranging(isa, form, values, batch),
-            Phase(panels.multiply_by_panels(isa, form), units),
+            Phase(gemm.multiply_by_panels(isa, form), units),
         ]
     unit = math.lcm(height, values["height"]) if values["height"] == isa.lanes else 4 * height
     most = _BAND_BYTES // values["stride"] if count > 1 else 0
     band = max(min(most, batch * m // wanted) // unit, 1) * unit
     values |= {"band": band, "arranged": Scratch(band * values["stride"]), "panel_bytes": size}
     values["panels"] = Scratch(batch * count * size, own=False)
-    packing = Phase(panels.pack_all(isa, form), batch * count)
-    return [packing, Phase(panels.multiply_by_bands(isa, form), batch * -(-m // band))]
+    packing = Phase(gemm.pack_all(isa, form), batch * count)
+    return [packing, Phase(gemm.multiply_by_bands(isa, form), batch * -(-m // band))]
 
 
 def is_wide(x: Any) -> bool:

@@ -26,8 +26,8 @@ from jaxquant.backends.cpu.ir import (
     U8,
     U32,
     Function,
+    IrValue,
     Pointer,
-    Value,
     routine,
 )
 from jaxquant.backends.cpu.tracing import Staged
@@ -132,7 +132,7 @@ class Extremes:
     """The least and the greatest of 0 and some floats, lane by lane. A NaN is one of them.
 
     As signed integers the largest positive float wins, and as unsigned the most negative. So
-    `bits` can be combined by `Value.max`. A symmetric format needs only the greatest magnitude.
+    `bits` can be combined by `IrValue.max`. A symmetric format needs only the greatest magnitude.
     """
 
     def __init__(self, f: Function, format: Format) -> None:
@@ -140,12 +140,12 @@ class Extremes:
         starts = [(0, I32)] + [(2**31, U32)] * bool(bottom != -top or format.offset)
         self._bests = [f.variable(f.constant(*start, f.lanes)) for start in starts]
 
-    def add(self, x: Value) -> None:
+    def add(self, x: IrValue) -> None:
         for best in self._bests:
             bits = x.view(best.dtype)
             best.set(best.get().max(bits if len(self._bests) > 1 else bits & 0x7FFFFFFF))
 
-    def bits(self) -> list[Value]:
+    def bits(self) -> list[IrValue]:
         return [best.get() for best in self._bests]
 
 
@@ -156,7 +156,9 @@ class Rounder:
         early: What rounding needs of the fit.
     """
 
-    def __init__(self, rounding: Rounding, bits: Sequence[Value], given: dict[str, Value]) -> None:
+    def __init__(
+        self, rounding: Rounding, bits: Sequence[IrValue], given: dict[str, IrValue]
+    ) -> None:
         format, pair = rounding.format, np.array([bits[-1].view(F32), bits[0].view(F32)], object)
         self._staged = Staged(round_entry, pair, Grid(**given), late=F32, format=format)
         self._limit = scales.plain_limit(format) if format.integer and not given else None
@@ -166,7 +168,7 @@ class Rounder:
             inverse = pair[1].f.constant(self._limit, F32) / pair[1]
             self.early.append((pair[1] < 2.0**100).where(inverse, np.nan))
 
-    def code(self, x: Value) -> Value:
+    def code(self, x: IrValue) -> IrValue:
         """Rounds each lane to its own grid."""
         early = self.early
         if not self._limit:
@@ -177,7 +179,7 @@ class Rounder:
             code.set(self._staged(x, early)[0])
         return code.get()
 
-    def store(self, floats: Pointer, to: Pointer, count: int, early: Sequence[Value]) -> None:
+    def store(self, floats: Pointer, to: Pointer, count: int, early: Sequence[IrValue]) -> None:
         """Rounds `count` floats, a whole number of vectors, to the grid of `early`."""
         f = floats.f
 
@@ -193,17 +195,17 @@ class Rounder:
             exactly()
 
 
-def _estimate(x: Value, inverse: Value) -> tuple[Value, Value]:
+def _estimate(x: IrValue, inverse: IrValue) -> tuple[IrValue, IrValue]:
     """Integer codes, and whether all are far enough from a tie to be right, as is nearly always."""
     rounded = x.fma(inverse, MAGIC)
     distances = pieces(x.fma(inverse, MAGIC - rounded).apply("fabs").view(I32), x.f.lanes)
-    worst = functools.reduce(Value.max, distances).view(F32)  # As an integer, a NaN is greatest.
+    worst = functools.reduce(IrValue.max, distances).view(F32)  # As an integer, a NaN is greatest.
     return rounded.view(I32).cast(I8), (worst < _SURE).reduce("and")
 
 
 def _extremes(
-    f: Function, format: Format, floats: Pointer, size: Value, step: int, count: Value
-) -> list[Value]:
+    f: Function, format: Format, floats: Pointer, size: IrValue, step: int, count: IrValue
+) -> list[IrValue]:
     """Those of `count` blocks, one in each lane."""
     line, types = 4 * f.lanes, [x.dtype for x in Extremes(f, format).bits()]
     tiles = [f.local(line * f.lanes) for _ in types]
@@ -215,7 +217,7 @@ def _extremes(
         for tile, bits in zip(tiles, extremes.bits(), strict=True):
             (tile + line * i).store(bits)
     return [
-        fold([(tile + line * i).load(dtype, f.lanes).frozen() for i in range(f.lanes)], Value.max)
+        fold([(tile + line * i).load(dtype, f.lanes).frozen() for i in range(f.lanes)], IrValue.max)
         for tile, dtype in zip(tiles, types, strict=True)
     ]
 
@@ -251,6 +253,6 @@ def round_rows(f: Function, rounding: Rounding) -> None:
                 rounder.store(floats + 4 * (i * size + term), to, step, early)
 
 
-def _lane(slot: Pointer, dtype: np.dtype, i: Value) -> Value:
+def _lane(slot: Pointer, dtype: np.dtype, i: IrValue) -> IrValue:
     value = (slot + dtype.itemsize * i).load(U8 if dtype == BOOL else dtype)
     return (value.cast(BOOL) if dtype == BOOL else value).splat(slot.f.lanes)

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from jaxquant.backends.cpu import form as layout
-from jaxquant.backends.cpu.form import LEVELS, Form
-from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu import config as layout
+from jaxquant.backends.cpu.config import LEVELS, KernelConfig
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import sums_of_four
 from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
 from jaxquant.backends.cpu.rounding import round_rows
@@ -17,7 +17,7 @@ from jaxquant.formats.floats import invert
 from jaxquant.formats.rounding import split_step
 
 
-def _byte_order(form: Form, lanes: int) -> list[int]:
+def _byte_order(form: KernelConfig, lanes: int) -> list[int]:
     """A panel keeps the phases of each lane together, and so each block."""
     order = form.w.codes.order(lanes)
     if form.few:
@@ -30,13 +30,13 @@ def _byte_order(form: Form, lanes: int) -> list[int]:
     ]
 
 
-def _spans(f: Function, form: Form) -> Iterator[list[Value]]:
+def _spans(f: Function, form: KernelConfig) -> Iterator[list[IrValue]]:
     """Where the rows' own spans begin, within each span of the weight."""
     for term in f.loop(f.size("padded"), form.w.codes.span(f.lanes)):
         yield [term + 4 * f.lanes * phase for phase in range(form.w.codes.phases)]
 
 
-def _run_sums(f: Function, size: int, count: Value) -> Iterator[tuple[Value, Value]]:
+def _run_sums(f: Function, size: int, count: IrValue) -> Iterator[tuple[IrValue, IrValue]]:
     """Yields vectors of the sums of each `size` bytes of a row, and their offsets in bytes."""
     quads, parts = f.buffer("quads"), size // 4
     for at in f.loop(4 * count, 4 * f.lanes):
@@ -46,7 +46,9 @@ def _run_sums(f: Function, size: int, count: Value) -> Iterator[tuple[Value, Val
         yield at, fold(vectors, operator.add)
 
 
-def _bytes(f: Function, form: Form, x: Matrix, codes: Pointer, i: Value, to: Pointer) -> None:
+def _bytes(
+    f: Function, form: KernelConfig, x: Matrix, codes: Pointer, i: IrValue, to: Pointer
+) -> None:
     size, block = 4 * f.lanes, form.w.block
     total = f.variable(f.constant(0, I32, f.lanes))
     for starts in _spans(f, form):
@@ -79,7 +81,9 @@ def _bytes(f: Function, form: Form, x: Matrix, codes: Pointer, i: Value, to: Poi
             (to + f.size("sums_at") + at).store(sums)
 
 
-def _floats(f: Function, form: Form, codes: Pointer | None, i: Value, to: Pointer) -> None:
+def _floats(
+    f: Function, form: KernelConfig, codes: Pointer | None, i: IrValue, to: Pointer
+) -> None:
     lanes, phases = f.lanes, form.w.codes.phases
     for starts in _spans(f, form):
         vectors = []
@@ -100,7 +104,7 @@ def _floats(f: Function, form: Form, codes: Pointer | None, i: Value, to: Pointe
             (to + LEVELS + 4 * (starts[0] + v * lanes)).store(vector)
 
 
-def _to_middle_range(f: Function, row: Pointer) -> Value:
+def _to_middle_range(f: Function, row: Pointer) -> IrValue:
     """Divides very large or small floats, in place, by a power of two, and returns that.
 
     A weight with one scale to a row is multiplied as bare levels. Without this, their sums with
@@ -123,7 +127,7 @@ def _rows_of(f: Function, x: Matrix) -> None:
 
 
 @routine
-def arrange(f: Function, form: Form) -> None:
+def arrange(f: Function, form: KernelConfig) -> None:
     """Writes `count` rows, a group at most, from `row` of `entry` on. They lie `stride` apart."""
     x, count, real = form.x, f.size("count"), form.w.real
     place = {"entry": f.size("entry"), "row": f.size("row"), "count": count}
@@ -155,7 +159,7 @@ def arrange(f: Function, form: Form) -> None:
 
 
 def arrange_range(
-    f: Function, form: Form, entry: Value, start: Value, stop: Value, to: Pointer
+    f: Function, form: KernelConfig, entry: IrValue, start: IrValue, stop: IrValue, to: Pointer
 ) -> None:
     """Any number of rows, `height` at a time."""
     for row in f.loop(stop, f.size("height"), start=start):
@@ -164,7 +168,7 @@ def arrange_range(
 
 
 @routine
-def arrange_all(f: Function, form: Form) -> None:
+def arrange_all(f: Function, form: KernelConfig) -> None:
     """A phase, whose units are `height` rows of one entry. It writes them all to `arranged`."""
     m, height = f.size("m"), f.size("height")
     groups = (m + height - 1) // height

@@ -10,7 +10,7 @@ boards for a short while before it returns to the pool.
 from collections.abc import Iterator
 
 from jaxquant.backends.cpu import ffi
-from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, IrValue, Pointer, routine
 
 # Calls beyond this many at once run on their own thread alone.
 _BOARDS, _BOARD_BYTES = 16, 128
@@ -23,26 +23,26 @@ _PATIENCE = 4096
 _HELPERS = _BOARDS * _BOARD_BYTES
 
 
-def _read(at: Pointer) -> Value:
+def _read(at: Pointer) -> IrValue:
     return at.f.emit(f"load atomic i64, {at} acquire, align 8", I64)
 
 
-def _write(at: Pointer, value: Value | int) -> None:
-    text = value if isinstance(value, Value) else f"i64 {value}"
+def _write(at: Pointer, value: IrValue | int) -> None:
+    text = value if isinstance(value, IrValue) else f"i64 {value}"
     at.f.line(f"store atomic {text}, {at} release, align 8")
 
 
-def _update(at: Pointer, operation: str, value: Value | int) -> Value:
+def _update(at: Pointer, operation: str, value: IrValue | int) -> IrValue:
     """Returns what was there before."""
-    text = value if isinstance(value, Value) else f"i64 {value}"
+    text = value if isinstance(value, IrValue) else f"i64 {value}"
     return at.f.emit(f"atomicrmw {operation} {at}, {text} acq_rel, align 8", I64)
 
 
-def _run(work: Pointer, frame: Pointer, start: Value, stop: Value, seat: Value) -> None:
+def _run(work: Pointer, frame: Pointer, start: IrValue, stop: IrValue, seat: IrValue) -> None:
     work.f.line(f"call void {work.text}({frame}, {start}, {stop}, {seat})")
 
 
-def _take_units(board: Pointer, seat: Value) -> None:
+def _take_units(board: Pointer, seat: IrValue) -> None:
     """Long runs of units stream best, and short ones at the end finish together."""
     f, units, seats = board.f, _read(board + _UNITS), _read(board + _SEATS)
     for _ in f.repeat(lambda: _read(board + _NEXT) < units):
@@ -78,7 +78,7 @@ def _helper(f: Function) -> None:
     _update(state + _HELPERS, "sub", 1)
 
 
-def _succeeds(frame: Pointer, name: str, **fields: Pointer) -> Value:
+def _succeeds(frame: Pointer, name: str, **fields: Pointer) -> IrValue:
     error, f = ffi.call_api(frame, name, **fields), frame.f
     none = Pointer(f, "null", POINTER)
     with f.when(error.differs(none)):
@@ -86,7 +86,7 @@ def _succeeds(frame: Pointer, name: str, **fields: Pointer) -> Value:
     return error.equals(none)
 
 
-def _summon(frame: Pointer, state: Pointer, seats: Value) -> None:
+def _summon(frame: Pointer, state: Pointer, seats: IrValue) -> None:
     """Asks the pool for as many helpers as are missing. There may be no pool."""
     f = frame.f
     with f.when(_read(state + _HELPERS) < seats - 1):

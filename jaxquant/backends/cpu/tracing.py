@@ -15,47 +15,48 @@ import numpy as np
 from jax.extend import core
 
 from jaxquant.backends.cpu.floats import FP8, convert
-from jaxquant.backends.cpu.ir import F32, F64, Function, Value
+from jaxquant.backends.cpu.ir import F32, F64, Function, IrValue
+from jaxquant.jaxprs.compat import Equation
 
 
-def _convert(x: Value, dtype: Any) -> Value:
+def _convert(x: IrValue, dtype: Any) -> IrValue:
     dtype = np.dtype(dtype)
     if dtype in FP8 and x.dtype != dtype:
         return traced(FP8[dtype].encode, convert(x, F32)).view(dtype)
     return convert(x, dtype)
 
 
-def _unsigned(x: Value) -> Value:
+def _unsigned(x: IrValue) -> IrValue:
     return x.view(np.dtype(f"u{x.dtype.itemsize}"))
 
 
-def _absolute(x: Value) -> Value:
+def _absolute(x: IrValue) -> IrValue:
     return x.apply("fabs") if x.dtype in (F32, F64) else x.max(0 - x)
 
 
-def _negative(x: Value) -> Value:
+def _negative(x: IrValue) -> IrValue:
     return x.f.emit(f"fneg {x}", x.dtype, x.lanes) if x.dtype in (F32, F64) else 0 - x
 
 
-def _round(x: Value, rounding_method: Any) -> Value:
+def _round(x: IrValue, rounding_method: Any) -> IrValue:
     return x.apply("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
 
 
-def _power(x: Value, y: int) -> Value:
+def _power(x: IrValue, y: int) -> IrValue:
     return functools.reduce(operator.mul, [x] * y)
 
 
-_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+_ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "not": lambda x: x ^ (1 if x.dtype.kind == "b" else -1),
-    "eq": Value.equals,
-    "ne": Value.differs,
-    "min": Value.min,
-    "max": Value.max,
+    "eq": IrValue.equals,
+    "ne": IrValue.differs,
+    "min": IrValue.min,
+    "max": IrValue.max,
     "abs": _absolute,
     "neg": _negative,
     "sqrt": lambda x: x.apply("sqrt"),
@@ -73,13 +74,13 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("copy", "stop_gradient", "reshard", "pvary"), lambda x: x),
 }
 # Those that need one of their parameters.
-_WITH_PARAMETER: dict[str, tuple[Callable[..., Value], str]] = {
+_WITH_PARAMETER: dict[str, tuple[Callable[..., IrValue], str]] = {
     "convert_element_type": (_convert, "new_dtype"),
     "bitcast_convert_type": (lambda x, dtype: x.view(np.dtype(dtype)), "new_dtype"),
     "round": (_round, "rounding_method"),
     "integer_pow": (_power, "y"),
 }
-_REDUCTIONS = {"max": Value.max, "min": Value.min, "sum": operator.add, "or": operator.or_}
+_REDUCTIONS = {"max": IrValue.max, "min": IrValue.min, "sum": operator.add, "or": operator.or_}
 
 
 def _each(fn: Callable[..., Any], *arrays: Any) -> np.ndarray:
@@ -95,7 +96,7 @@ def _array(x: Any) -> np.ndarray:
     return np.array(x, object)
 
 
-def _apply(f: Function, eqn: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     name, p = eqn.primitive.name, eqn.params
     shape = eqn.outvars[0].aval.shape
     if name in _ELEMENTWISE:
@@ -193,7 +194,7 @@ class Staged:
             env.update({(number, i): x for i, x in enumerate(results)})
         return waiting
 
-    def __call__(self, last: Value | None = None, early: Sequence[Value] | None = None) -> Any:
+    def __call__(self, last: IrValue | None = None, early: Sequence[IrValue] | None = None) -> Any:
         """The results, with other values in place of `early` if they are given."""
         rest = iter(self.early if early is None else early)
         env = {k: _each(lambda v: next(rest) if v.lanes else v, x) for k, x in self._known.items()}

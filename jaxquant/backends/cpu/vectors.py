@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from jaxquant.backends.cpu.ir import F32, I32, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import F32, I32, Function, IrValue, Pointer, routine
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[IrValue]) -> IrValue:
     """One vector from 1, 2, 4, ... equal ones."""
     if len(parts) == 1:
         return parts[0]
@@ -13,11 +13,11 @@ def joined(parts: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.lanes), high)
 
 
-def pieces(x: Value, lanes: int) -> list[Value]:
+def pieces(x: IrValue, lanes: int) -> list[IrValue]:
     return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
 
 
-def fold(parts: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+def fold(parts: Sequence[IrValue], combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
     """Of 1, 2, 4, ... vectors laid end to end, combines each run of that many neighbours.
 
     So with as many vectors as lanes, lane `i` of the result stands for all of vector `i`.
@@ -28,7 +28,7 @@ def fold(parts: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Va
     return combine(*(low.shuffle(range(first, 2 * low.lanes, 2), high) for first in (0, 1)))
 
 
-def spread(at: Pointer, order: Sequence[int]) -> Value:
+def spread(at: Pointer, order: Sequence[int]) -> IrValue:
     """The floats at these places, which rise, and span 1, 2, 4, ... neighbours."""
     count = order[-1] - order[0] + 1
     return (at + 4 * order[0]).load(F32, count).shuffle(i - order[0] for i in order)

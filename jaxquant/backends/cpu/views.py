@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxquant.backends.cpu.floats import BF16, F16, convert
-from jaxquant.backends.cpu.ir import F32, F64, I64, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.ir import F32, F64, I64, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.vectors import transpose
 from jaxquant.contraction import Contraction
 from jaxquant.formats.layout import Digits
@@ -17,7 +17,7 @@ FLOATS = BF16, F16, F32, F64
 _GROUPS = "batch", "row", "run"
 
 
-class Kind(NamedTuple):
+class ViewKind(NamedTuple):
     """What is fixed about a view: its type, its digits' counts, and whether rows are neighbours."""
 
     dtype: np.dtype
@@ -37,10 +37,10 @@ def _parts(view: Strided) -> tuple[int, tuple[Digits, Digits, Digits]]:
     return 1, (view.batch, view.rows, view.terms)
 
 
-def kind_of(view: Strided) -> Kind:
+def kind_of(view: Strided) -> ViewKind:
     counts: Any = tuple(max(len(digits), 1) for digits in _parts(view)[1])
     across = len(view.rows) == len(view.terms) == 1 and view.rows[0][1] == 1 != view.terms[0][1]
-    return Kind(np.dtype(view.array.dtype), counts, across)
+    return ViewKind(np.dtype(view.array.dtype), counts, across)
 
 
 def values_of(view: Strided) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def view_of(c: Contraction, x: jax.Array, side: int, source: Strided | None = No
     return view if x.dtype in FLOATS else dataclasses.replace(view, array=view.array.astype(F32))
 
 
-def place(f: Function, name: str, count: int, number: Value) -> Value:
+def place(f: Function, name: str, count: int, number: IrValue) -> IrValue:
     place = f.constant(0, I64)
     for i in reversed(range(1, count)):
         size = f.size(f"{name}_size{i}")
@@ -69,7 +69,7 @@ def place(f: Function, name: str, count: int, number: Value) -> Value:
     return place + number * f.size(f"{name}_step0")
 
 
-def _load_across(f: Function, kind: Kind, source: Pointer) -> None:
+def _load_across(f: Function, kind: ViewKind, source: Pointer) -> None:
     """Lines that run across the rows are gathered into squares, which are transposed."""
     lanes, size, padded = f.lanes, kind.word.itemsize, f.size("padded")
     tile, step = f.local(size * lanes * lanes), f.size("run_step0")
@@ -94,7 +94,7 @@ def _load_across(f: Function, kind: Kind, source: Pointer) -> None:
 
 
 @routine
-def load(f: Function, kind: Kind) -> None:
+def load(f: Function, kind: ViewKind) -> None:
     """Copies `count` rows, from `row` of `entry` on, to `floats`, and pads them with zeros.
 
     Rows lie `padded` words apart, and a vector may be written past the last. If they are

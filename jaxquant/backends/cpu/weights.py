@@ -2,15 +2,15 @@
 
 import operator
 
-from jaxquant.backends.cpu.form import Form
-from jaxquant.backends.cpu.ir import I32, U8, Function, Pointer, Value, routine
+from jaxquant.backends.cpu.config import KernelConfig
+from jaxquant.backends.cpu.ir import I32, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Sum
 from jaxquant.backends.cpu.matrix import SUM, parameters
 from jaxquant.backends.cpu.vectors import fold
 
 
 @routine
-def sum_bytes(f: Function, form: Form) -> None:
+def sum_bytes(f: Function, form: KernelConfig) -> None:
     """Adds up each row of the `group`, bias and all, for its `terms`."""
     codes, lanes = form.w.codes, f.lanes
     order, span, tile = codes.order(lanes), codes.span(lanes), f.local(4 * lanes * lanes)
@@ -28,7 +28,9 @@ def sum_bytes(f: Function, form: Form) -> None:
     (f.buffer("terms") + SUM).store(fold(rows, operator.add))
 
 
-def open_group(f: Function, form: Form, entry: Value, row: Value, terms: Pointer) -> Pointer:
+def open_group(
+    f: Function, form: KernelConfig, entry: IrValue, row: IrValue, terms: Pointer
+) -> Pointer:
     """Decodes its parameters, and returns its codes. Rows past the last hold anything."""
     count = (f.size("rows") - row).min(f.lanes)
     f.call(parameters, form.w, entry=entry, row=row, count=count, terms=terms)

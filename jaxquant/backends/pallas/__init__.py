@@ -15,19 +15,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.backends.base import Declined, Floats, Kernel, Operand, Target
-from jaxquant.backends.int8_form import block_length
+from jaxquant.backends.common.decoded import MOST_ROWS, streamed_side
+from jaxquant.backends.common.int8_form import block_length
+from jaxquant.backends.common.operands import Side, by_absmax, sides_of
+from jaxquant.backends.common.ozaki import Passes
+from jaxquant.backends.common.routes import Route, by_blocks, by_rows, choose_route
 from jaxquant.backends.pallas import weights
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS, Kernels
+from jaxquant.backends.pallas.multi_device import ShardedKernels, ShardedPasses
 from jaxquant.backends.pallas.ozaki import KernelPasses
-from jaxquant.backends.pallas.several import ShardedKernels, ShardedPasses
-from jaxquant.backends.xla import fused, matrix_unit
-from jaxquant.backends.xla.matmul import multiply
-from jaxquant.backends.xla.operands import Side, by_absmax
-from jaxquant.backends.xla.ozaki import Passes
-from jaxquant.backends.xla.routes import Route, choose_route
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format
-from jaxquant.multiword import Recipe
+from jaxquant.multiword import OzakiConfig
 
 # With fewer terms than this, or fewer rows on both sides, a tile would be nearly all padding.
 _TINY = 32
@@ -136,11 +135,11 @@ class Pallas:
         else:
             # Against many rows, unpacking once is cheaper than unpacking for every tile.
             route = route._replace(kind="blocks") if route.kind == "packed" else route
-            run, note = functools.partial(multiply, kernels, c, route), None
+            run, note = functools.partial(_multiply, kernels, c, route), None
         gains = self.gains(c, formats, route, target)
         return Kernel(run, note, self.slower(c, target) or (None if gains else _UNTIMED))
 
-    def ozaki(self, c: Contraction, recipe: Recipe, target: Target) -> Passes | Declined:
+    def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Passes | Declined:
         kernels = self.kernels(target)
         if isinstance(kernels, Declined):
             return kernels
@@ -148,10 +147,17 @@ class Pallas:
             return Declined("its shapes are symbolic")
         slower = self.slower(c, target)
         if isinstance(kernels, ShardedKernels):
-            return ShardedPasses(c, recipe, kernels.target, kernels, slower=slower)
+            return ShardedPasses(c, config, kernels.target, kernels, slower=slower)
         return KernelPasses(
-            c, recipe, kernels.target, kernels.device, kernels.launch, slower=slower
+            c, config, kernels.target, kernels.device, kernels.launch, slower=slower
         )
+
+
+def _multiply(kernels: Kernels, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
+    c, (lhs, rhs) = sides_of(c, operands, kernels)
+    if route.kind == "rows":
+        return by_rows(c, lhs.by_rows(route.carrier), rhs.by_rows(route.carrier), kernels)
+    return by_blocks(c, [lhs.rounded(), rhs.rounded()], route, kernels)
 
 
 def _rows(c: Contraction) -> int:
@@ -177,8 +183,8 @@ class Hopper(Pallas):
             size = (block_length(format, c.k, "floats") or 128) * format.bits // 8
             in_place = c.k * format.bits % 256 == 0 and n % 8 == 0 and size % 8 == 0
             # XLA reads whole bytes as fast if it can fuse them, or has one row to multiply by.
-            streamed = matrix_unit.streamed_side(c, formats, target) is not None
-            copies = rows > fused.MOST_ROWS and bool(block_length(format, c.k, "floats"))
+            streamed = streamed_side(c, formats, target) is not None
+            copies = rows > MOST_ROWS and bool(block_length(format, c.k, "floats"))
             costly = format.bits == 4 or copies or (streamed and rows > 1)
             return rows <= MEMORY_BOUND_ROWS and in_place and costly
         if route.kind == "blocks":

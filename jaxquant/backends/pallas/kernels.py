@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.backends.common.products import Products
 from jaxquant.backends.pallas.launch import Launcher
-from jaxquant.backends.xla.blocks import Products
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.elements import Element
 from jaxquant.formats.rounding import Step, rescale
@@ -38,8 +38,8 @@ _Vectors = Sequence[jax.Array]
 class Kernels(Products):
     """The products of int8 and fp8 arrays, by kernels. wgmma would take uint8 as signed.
 
-    It extends the reference for sums too long for int32 and results that a kernel cannot store.
-    There the reference does the rest, around this class's `dot`.
+    For sums too long for int32, and results that a kernel cannot store, its base does the rest
+    around this class's `dot`.
     """
 
     device: Any

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.jaxprs.compat import vary
+
 # Pallas's interpreters simulate one device in memory that the whole process shares.
 _ONE_INTERPRETER = threading.Lock()
 
@@ -52,12 +54,6 @@ class Launcher:
 
 def _varying_axes(x: jax.Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
-
-
-def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
-    """Inside a `shard_map`, types `x` as varying over these axes too."""
-    missing = tuple(axes - _varying_axes(x))
-    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def _on_host(

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.pallas.launch import Launcher
-from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.multiword import Scale, Slices
+from jaxquant.multiword import PowerOfTwo, Slices
 from jaxquant.multiword.moduli import reduce_product
 
 _Vectors = Sequence[jax.Array]
@@ -23,13 +23,13 @@ class KernelPasses(Passes):
     device: Any
     launch: Launcher
 
-    def planes(self, words: _Vectors, scale: Scale, side: int) -> jax.Array:
-        code = self.recipe.code
+    def planes(self, words: _Vectors, scale: PowerOfTwo, side: int) -> jax.Array:
+        code = self.config.code
         if words[0].dtype not in self.device.FLOATS:
             return super().planes(words, scale, side)
 
         def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
-            return code.split(words, Scale(*rows))
+            return code.split(words, PowerOfTwo(*rows))
 
         stacks, vectors = [word[None] for word in words], ([x[..., 0] for x in scale], ())
         return self.device.elementwise(
@@ -37,7 +37,7 @@ class KernelPasses(Passes):
         )
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        code, (count, batch, m, k) = self.recipe.code, lhs.shape
+        code, (count, batch, m, k) = self.config.code, lhs.shape
         if k > MAX_EXACT_TERMS:
             return super().multiply(lhs, rhs)
         if isinstance(code, Slices):
@@ -55,13 +55,13 @@ class KernelPasses(Passes):
         digits = self.device.product(self.launch, *planes, finish, (constants, []), jnp.int8)
         return digits.reshape(count, *self.inner.out_shape)
 
-    def words(self, digits: jax.Array, lhs: Scale, rhs: Scale) -> tuple[jax.Array, ...]:
-        code, word, count = self.recipe.code, self.recipe.word, self.recipe.words(self.c.dtype)
+    def words(self, digits: jax.Array, lhs: PowerOfTwo, rhs: PowerOfTwo) -> tuple[jax.Array, ...]:
+        code, word, count = self.config.code, self.config.word, self.config.words(self.c.dtype)
         if word not in self.device.FLOATS:
             return super().words(digits, lhs, rhs)
 
         def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
-            return code.join(digits, Scale(*rows).times(Scale(*columns)), count)
+            return code.join(digits, PowerOfTwo(*rows).times(PowerOfTwo(*columns)), count)
 
         scales = tuple([x[..., 0] for x in scale] for scale in (lhs, rhs))
         return tuple(

@@ -13,10 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends.base import Operand
-from jaxquant.backends.int8_form import block_length, is_plain_int8
-from jaxquant.backends.pallas.kernels import Kernels
-from jaxquant.backends.xla import fused
-from jaxquant.backends.xla.matrix_unit import (
+from jaxquant.backends.common.decoded import (
+    block_scales,
     by_exponent,
     confined,
     decoded,
@@ -25,8 +23,10 @@ from jaxquant.backends.xla.matrix_unit import (
     level_bits,
     row_step,
 )
-from jaxquant.backends.xla.operands import sides_of
-from jaxquant.backends.xla.routes import SHORTEST_BLOCK, Route
+from jaxquant.backends.common.int8_form import block_length, is_plain_int8
+from jaxquant.backends.common.operands import sides_of
+from jaxquant.backends.common.routes import SHORTEST_BLOCK, Route
+from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Integer, blocks, packing, scales
 
@@ -78,21 +78,19 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
     shift, unit = (element.shift, 2.0**-element.point) if isinstance(element, Integer) else (0, 1)
     length, scale = block_length(dataclasses.replace(format, offset=None), c.k, "floats"), None
     if length:
-        scale = lead(fused.block_scales(w, length))
+        scale = lead(block_scales(w, length))
         scale = scales.read(scale) if scale.dtype == jnp.float8_e5m2 else scale
     codes = lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)
     total = kernels.weight_dot(inner, side, rows, codes, element, scale, length)
     if not length and not step and format.scale:  # With a float offset, it stays in `w`.
-        total *= inner.spread(lead(scales.read(fused.block_scales(w, None))), side)
+        total *= inner.spread(lead(scales.read(block_scales(w, None))), side)
     total = total if unit == 1 else total * unit
 
     if format.offset or shift:
         length = block_length(format, c.k, "floats")
         is_zero = not format.offset or format.offset.is_zero_point
         given = w.offsets(length).astype(jnp.float32) if format.offset else 0
-        offset = scales.read(fused.block_scales(w, length)) * (
-            (shift - (given if is_zero else 0)) * unit
-        )
+        offset = scales.read(block_scales(w, length)) * ((shift - (given if is_zero else 0)) * unit)
         offset = lead(offset if is_zero else offset + given)
         sums = blocks.pad_last(rows.astype(jnp.float32), length or c.k)
         sums = sums.reshape(*sums.shape[:-1], offset.shape[-1], -1).sum(-1)

@@ -15,9 +15,9 @@ from jaxquant.backends.base import Operand, Target
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format
-from jaxquant.multiword import Recipe, Slices
+from jaxquant.multiword import OzakiConfig, Slices
+from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import automatic
-from jaxquant.multiword.recipe import PAIR_PRECISION
 
 # For each class of rows: the most that it has, its name, and the rows with which it is checked.
 _CLASSES = ((1, "1 row", 1), (16, "2 to 16 rows", 13), (64, "17 to 64 rows", 40))
@@ -75,10 +75,10 @@ class Case:
         return cls("quantizer", (x.format, None), x.values.dtype, c.matrix_shape(side)[1], 1, c.k)
 
     @classmethod
-    def ozaki(cls, c: Contraction, recipe: Recipe) -> "Case":
-        job = "ozaki1" if isinstance(recipe.code, Slices) else "ozaki2"
+    def ozaki(cls, c: Contraction, config: OzakiConfig) -> "Case":
+        job = "ozaki1" if isinstance(config.code, Slices) else "ozaki2"
         m, n = sorted(c.matrix_shape(side)[1] for side in (0, 1)) if c.is_concrete else (c.k, c.k)
-        return cls(job, (None, None), np.dtype("float64" if recipe.wide else "float32"), m, n, c.k)
+        return cls(job, (None, None), np.dtype("float64" if config.wide else "float32"), m, n, c.k)
 
     @property
     def _rows(self) -> tuple[str, int]:
@@ -106,12 +106,12 @@ class Case:
         dims = (((1,), (axis,)), ((), ()))
         return Contraction((self.m, self.k), shape, dims, self.dtype, self.dtype)
 
-    def recipe(self, target: Target) -> Recipe:
+    def config(self, target: Target) -> OzakiConfig:
         """That of guarded Ozaki."""
         paired, bits = traits(target.platform).pairs_float64, jnp.finfo(self.dtype).nmant + 1
         bits = min(bits, PAIR_PRECISION) if paired else bits
         code = automatic(self.job == "ozaki2", bits, self.k)
-        return Recipe(code, self.k, bits, paired and self.job == "ozaki1", paired, bits > 24)
+        return OzakiConfig(code, self.k, bits, paired and self.job == "ozaki1", paired, bits > 24)
 
     def ragged(self) -> "Case":
         """Nearly the same, with a partial last tile of rows and of columns."""

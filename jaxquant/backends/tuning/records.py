@@ -20,14 +20,14 @@ from typing import Any
 import jax
 import jaxlib
 
-from jaxquant import files
+from jaxquant._util import files
 from jaxquant.backends.base import Target
 
 Tiles = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class Verdict:
     """The verdict and timing that are stored for one family of kernels on one device.
 
     Attributes:
@@ -49,7 +49,7 @@ class Record:
         return json.dumps({"fields": fields, "digest": _digest(fields)})
 
     @classmethod
-    def from_text(cls, text: str) -> "Record | None":
+    def from_text(cls, text: str) -> "Verdict | None":
         """None unless `to_text` wrote it, and it is undamaged."""
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             outer = json.loads(text)
@@ -101,14 +101,14 @@ def path_of(folder: Path, backend: str, family: str) -> Path:
     return folder / f"{backend}-{_digest(family)}.json"
 
 
-def read(path: Path) -> Record | None:
+def read(path: Path) -> Verdict | None:
     try:
-        return Record.from_text(path.read_text(encoding="utf-8"))
+        return Verdict.from_text(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
 
 
-def write(path: Path, record: Record) -> bool:
+def write(path: Path, record: Verdict) -> bool:
     """Returns whether the record was kept."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

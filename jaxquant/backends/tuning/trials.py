@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._util.timing import race
 from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
+from jaxquant.backends.common.decoded import exact_in_bfloat16, level_bits
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS
 from jaxquant.backends.tuning.cases import SAMPLE, Case
 from jaxquant.backends.xla import Xla
-from jaxquant.backends.xla.matrix_unit import exact_in_bfloat16, level_bits
 from jaxquant.formats import Float, Format, Grid, codec, packing
-from jaxquant.timing import race
 
 # Hopper truncates sums of fp8 products to about 14 bits: 2**-13 for each of the 4 instructions
 # before a sum moves to float32, and as much again within them.
@@ -97,7 +97,7 @@ def run(case: Case, backend: Backend, target: Target, lhs: Any, rhs: Any) -> Any
     elif case.job == "quantizer":
         answer = backend.quantizer(c, 0, lhs, target)
     else:
-        answer = backend.ozaki(c, case.recipe(target), target)
+        answer = backend.ozaki(c, case.config(target), target)
     if isinstance(answer, Declined):
         raise NoKernel(answer.reason)
     if case.job in ("product", "quantizer"):
@@ -168,7 +168,7 @@ class Trial:
         # The norms bound the sum of the terms' magnitudes, and K roundings of either sign err by
         # about the root of K. An offset that is folded in makes terms some 4 times as large.
         wide = case.dtype == np.float64 and case.job != "product"
-        unit = 2.0 ** -case.recipe(self.target).precision if wide else 2.0**-24
+        unit = 2.0 ** -case.config(self.target).precision if wide else 2.0**-24
         error = (np.sqrt(case.k) + 8) * unit * 4 ** sum(map(_has_offset, case.formats))
         if all(case.formats) and any(isinstance(f.element, Float) for f in case.formats if f):
             error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR

@@ -14,24 +14,24 @@ from typing import Any
 
 import jax
 
+from jaxquant._util.warnings import warn
 from jaxquant.backends.base import Backend, Declined, Floats, Target
 from jaxquant.backends.devices import local_device
 from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import SAMPLE, Case
-from jaxquant.backends.tuning.records import Record
-from jaxquant.notices import warn
+from jaxquant.backends.tuning.records import Verdict
 
-# The platforms on which one small product stands for all of a backend's kernels. The tests run
-# every family of a CPU's, so all that is left to learn is whether they work on this machine, and
-# a check for each family would cost a short program more time than the kernels save it.
+# The platforms on which one small product stands for all of a backend's kernels. A CPU's share
+# their generator, which the differential test covers, so what is left to learn is whether they run
+# on this machine. A check for each family would cost a short program more than the kernels save.
 SAMPLED = ("cpu",)
 SECONDS = 180.0
 
 _lock = threading.RLock()
-_known: dict[tuple[Any, ...], Record | None] = {}
+_known: dict[tuple[Any, ...], Verdict | None] = {}
 
 
-def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Record | None:
+def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Verdict | None:
     """The family's record. If it has none and its kernel is `wanted`, it may be checked first."""
     target = Target(target.platform, target.device_kind)
     key = target, backend.name, case.family
@@ -55,7 +55,7 @@ def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Re
         return record
 
 
-_ABSENT = Record("no such device is present to check it on")
+_ABSENT = Verdict("no such device is present to check it on")
 
 
 def _takes_sample(backend: Backend, target: Target) -> bool:
@@ -69,21 +69,21 @@ def _path(target: Target, backend: str, family: str) -> Path:
     return records.path_of(records.folder(target), backend, family)
 
 
-def _kept(*key: Any) -> Record | None:
+def _kept(*key: Any) -> Verdict | None:
     with contextlib.suppress(OSError):
         if records.root().is_dir():
             return records.read(_path(*key))
     return None
 
 
-def _first_check(backend: Backend, case: Case, target: Target) -> Record:
+def _first_check(backend: Backend, case: Case, target: Target) -> Verdict:
     if (device := local_device(target)) is None:
         return _ABSENT
     path = _path(target, backend.name, case.family)
     if log := records.crash_log(path):
-        return Record(f"a process crashed while it was checking them, as {log} shows")
+        return Verdict(f"a process crashed while it was checking them, as {log} shows")
     with records.logging_crashes(path):
-        record = Record(_in_thread(device, lambda: trials.check(case, backend, target)))
+        record = Verdict(_in_thread(device, lambda: trials.check(case, backend, target)))
     if record.fault is None and records.read(path) is None:
         records.write(path, record)
     return record
@@ -113,7 +113,7 @@ def _in_thread(device: Any, check: Callable[[], str | None]) -> str | None:
     return faults[-1]
 
 
-def _agreed(name: str, find: Callable[[], Record | None]) -> Record | None:
+def _agreed(name: str, find: Callable[[], Verdict | None]) -> Verdict | None:
     """`find()`, or in a job of several hosts what the first of them found.
 
     No host waits for another, since only some of them may ever lower this product.
@@ -126,11 +126,11 @@ def _agreed(name: str, find: Callable[[], Record | None]) -> Record | None:
         client: Any = global_state.client
         put, get = client.key_value_set, client.key_value_try_get
     except (ImportError, AttributeError):
-        return Record("the hosts of this job have no way to agree on them")
+        return Verdict("the hosts of this job have no way to agree on them")
     name = f"jaxquant/{name}"
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        return Record.from_text(get(name))
+        return Verdict.from_text(get(name))
     record = find()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host came first.
         put(name, record.to_text() if record else "none")
-    return Record.from_text(get(name))
+    return Verdict.from_text(get(name))

@@ -108,7 +108,7 @@ def _trial(case: Case) -> trials.Trial:
 
 
 def _backend(name: str, tiles: Tiles) -> Any:
-    backend = next(backend for backend in select.BACKENDS if backend.name == name)
+    backend: Any = next(backend for backend in select.BACKENDS if backend.name == name)
     return backend.tiled(tiles) if tiles else backend
 
 

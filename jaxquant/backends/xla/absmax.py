@@ -1,9 +1,9 @@
-"""The largest magnitude along some axes, with NaN on top.
+"""The largest magnitude along some axes, in forms that XLA vectorizes on a CPU.
 
 A float maximum may drop a NaN, within a vectorized loop or between devices. So these compare
 bits, which order as magnitudes do.
 
-    >>> absmax(jax.numpy.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
+    >>> absmax_on_cpu(jax.numpy.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
     [[3.0], [nan]]
 """
 
@@ -13,15 +13,11 @@ from collections.abc import Sequence
 import jax
 from jax import lax
 
+from jaxquant.backends.common.products import absmax
 from jaxquant.formats.floats import bits_of, magnitude_bits
 
 # XLA fuses a reduction with its operand only if it is short, or has several results.
 _SHORT = 16
-
-
-def absmax(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """For float32 or float64. The axes are kept, with size 1."""
-    return lax.bitcast_convert_type(magnitude_bits(x).max(tuple(axes), keepdims=True), x.dtype)
 
 
 def absmax_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:

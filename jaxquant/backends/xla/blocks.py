@@ -12,24 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends.xla import streaming
-from jaxquant.backends.xla.decoding import phases, unpack_on_cpu
+from jaxquant.backends.common.tiles import FEW_ROWS, LONG_BLOCK, map_rows, materialize, matrix_dot
+from jaxquant.backends.xla import cpu_gemv
+from jaxquant.backends.xla.decoding import phases
 from jaxquant.backends.xla.rows import RowProducts, as_float32, few_rows_dot
-from jaxquant.backends.xla.tiles import FEW_ROWS, LONG_BLOCK, map_rows, materialize, matrix_dot
 from jaxquant.contraction import Contraction
-from jaxquant.formats.packing import unpack
 
 # 8 MiB of int32 stay in a last-level cache.
 _PRODUCTS_PER_TILE = 2**21
 _nibbles = functools.partial(phases, bits=4, signed=True)
 
 
-class Products(RowProducts):
-    """Adds products of (batch, rows, K) matrices, with scales of shape (batch, rows, blocks)."""
-
-    def inner(self, c: Contraction) -> Contraction:
-        """`c` as the products with blocks take it, with K last."""
-        return c.as_matrices()
+class XlaProducts(RowProducts):
+    """All of XLA's products: those of its base, and those with blocks."""
 
     def block_scaled_dot(
         self,
@@ -39,16 +34,12 @@ class Products(RowProducts):
         lhs_scale: jax.Array,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        """Sums each block's product times its two float32 scales, as (batch, M, N) of `c.dtype`.
-
-        Both operands are int8 or both fp8, with K a whole number of blocks.
-        """
         if self.has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
             swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
             return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
         length = c.k // rhs_scale.shape[2]
         if lhs.dtype == jnp.int8 and self.sums_by_blocks(c, 0, length):
-            sums = streaming.integer_dot(lhs, rhs, rhs_scale.shape[2])
+            sums = cpu_gemv.integer_dot(lhs, rhs, rhs_scale.shape[2])
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
         if lhs.dtype == jnp.int8 and length >= LONG_BLOCK and not self.target.partitioned:
@@ -66,9 +57,7 @@ class Products(RowProducts):
 
     def sums_by_blocks(self, c: Contraction, side: int, length: int) -> bool:
         """Whether this side's int8 rows are so few that each block gets an integer sum."""
-        return self.has_few_rows(c, side) and streaming.suits_blocks(
-            c.matrix_shape(side)[1], length
-        )
+        return self.has_few_rows(c, side) and cpu_gemv.suits_blocks(c.matrix_shape(side)[1], length)
 
     def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         blocks = as_float32(x).reshape(*scale.shape, x.size // scale.size)
@@ -132,18 +121,13 @@ class Products(RowProducts):
         lhs_scale: jax.Array | None,
         rhs_scale: jax.Array,
     ) -> jax.Array:
-        """The product with signed 4-bit weights, as (batch, M, N) of `c.dtype`.
-
-        `rhs` is uint8 of shape (batch, N, K / 2), with K a whole number of blocks of even length.
-        `lhs` is float with no scale, or int8 with a float32 scale of shape (batch, M, 1).
-        """
         if lhs_scale is not None and self.sums_by_blocks(c, 0, c.k // rhs_scale.shape[2]):
-            sums = streaming.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
+            sums = cpu_gemv.integer_dot(lhs, rhs, rhs_scale.shape[2], _nibbles)
             return _scale_and_add(sums, lhs_scale, rhs_scale).astype(c.dtype)
         if self.has_few_rows(c):
             x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
-            return streaming.float_dot(x, rhs, [rhs_scale], _scaled_nibbles).astype(c.dtype)
-        codes = (unpack_on_cpu if self.target.one_cpu else unpack)(rhs, 4, c.k, signed=True)
+            return cpu_gemv.float_dot(x, rhs, [rhs_scale], _scaled_nibbles).astype(c.dtype)
+        codes = self.unpack(rhs, 4, c.k, signed=True)
         if lhs_scale is not None:
             lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
             return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)

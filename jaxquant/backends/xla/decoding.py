@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.backends.xla.tiles import materialize
+from jaxquant.backends.common.tiles import materialize
 from jaxquant.formats.elements import Float, container
 from jaxquant.formats.packing import unpack
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxquant.backends.int8_form import Linear, Rounded, block_length
+from jaxquant.backends.common.int8_form import Linear, Rounded, block_length
+from jaxquant.backends.common.products import rescaled
+from jaxquant.backends.common.routes import SHORTEST_BLOCK, common_steps, has_few_rows
+from jaxquant.backends.xla.cpu_gemv import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.backends.xla.decoding import decode_through_float16, phases
-from jaxquant.backends.xla.routes import SHORTEST_BLOCK, common_steps, has_few_rows
-from jaxquant.backends.xla.rows import rescaled
-from jaxquant.backends.xla.streaming import MOST_INTEGER_ROWS, float_dot, integer_dot
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
 from jaxquant.formats.floats import invert

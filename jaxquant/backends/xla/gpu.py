@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends.base import Target
+from jaxquant.backends.common.tiles import FEW_ROWS, matrix_dot
 from jaxquant.backends.traits import units
-from jaxquant.backends.xla.tiles import FEW_ROWS, matrix_dot
 from jaxquant.contraction import Contraction
 
 # cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.

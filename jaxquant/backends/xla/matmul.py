@@ -1,4 +1,4 @@
-"""The product of two operands in any formats, made of a `Products`' calls."""
+"""The product of two operands in any formats, made of a `XlaProducts`' calls."""
 
 import functools
 from collections.abc import Sequence
@@ -8,24 +8,25 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends.base import Operand, Quantized
-from jaxquant.backends.int8_form import is_plain_int8
-from jaxquant.backends.xla import few_rows, routes
-from jaxquant.backends.xla.blocks import Products
-from jaxquant.backends.xla.operands import Side, sides_of
-from jaxquant.backends.xla.routes import Route
-from jaxquant.backends.xla.tiles import LONG_BLOCK
+from jaxquant.backends.common import routes
+from jaxquant.backends.common.int8_form import is_plain_int8
+from jaxquant.backends.common.operands import Side, sides_of
+from jaxquant.backends.common.routes import Route
+from jaxquant.backends.common.tiles import LONG_BLOCK
+from jaxquant.backends.xla import few_rows
+from jaxquant.backends.xla.blocks import XlaProducts
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format
 
 
-def multiply(products: Products, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
+def multiply(products: XlaProducts, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
     """What a kernel of `Backend.matmul` runs."""
     product = functools.partial(_multiply, products, c, route)
     # A product by rows stays inline, so that its rescaling fuses with what follows.
     return (product if route.kind == "rows" else products.compiled_once(product))(*operands)
 
 
-def _multiply(products: Products, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
+def _multiply(products: XlaProducts, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
     c, sides = sides_of(c, operands, products)
     if route.kind == "packed":
         weight, other = sides[route.weight], sides[1 - route.weight]
@@ -47,7 +48,7 @@ def _multiply(products: Products, c: Contraction, route: Route, *operands: Opera
     return routes.by_blocks(c, rounded, route, products)
 
 
-def _dequantized(c: Contraction, sides: Sequence[Side], products: Products) -> jax.Array:
+def _dequantized(c: Contraction, sides: Sequence[Side], products: XlaProducts) -> jax.Array:
     exact = any(side.x.format and side.format.bits > 8 for side in sides)
     dtype = c.dtype if c.operand_dtype is None else c.operand_dtype
     dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
@@ -60,7 +61,7 @@ def _dequantized(c: Contraction, sides: Sequence[Side], products: Products) -> j
 
 
 def note_on(
-    products: Products, c: Contraction, route: Route, formats: Sequence[Format | None]
+    products: XlaProducts, c: Contraction, route: Route, formats: Sequence[Format | None]
 ) -> str | None:
     """Says where XLA on a CPU does not compute a contraction by 8-bit products."""
     if route.kind == "dequantized":

@@ -1,6 +1,5 @@
 """Products of operands with one scale per row, in the forms that XLA runs fastest."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,24 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.backends.base import Target
-from jaxquant.backends.xla import gpu, streaming
-from jaxquant.backends.xla.absmax import absmax, absmax_on_cpu
-from jaxquant.backends.xla.decoding import decode_through_float16
-from jaxquant.backends.xla.tiles import FEW_ROWS, materialize, matrix_dot
+from jaxquant.backends.common.products import Products, absmax
+from jaxquant.backends.common.tiles import FEW_ROWS, materialize, matrix_dot
+from jaxquant.backends.xla import cpu_gemv, gpu
+from jaxquant.backends.xla.absmax import absmax_on_cpu
+from jaxquant.backends.xla.decoding import decode_through_float16, unpack_on_cpu
 from jaxquant.contraction import Contraction
-from jaxquant.formats.rounding import Step, rescale, to_codes, widen
+from jaxquant.formats.rounding import widen
 from jaxquant.formats.scales import FP8
 
 
-@dataclasses.dataclass(frozen=True)
-class RowProducts:
-    """Products of plain arrays. A device's kernels override those that they can make."""
-
-    target: Target
+class RowProducts(Products):
+    """XLA's products of operands that have no blocks."""
 
     def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, with the hint that all sites of one shape may share its compiled code."""
         # XLA's passes over inlined copies would be most of a deep model's compilation.
         inline = getattr(jax, "Inline", None)  # From jax 0.11.
         if inline is None or not self.target.one_cpu:
@@ -35,19 +30,9 @@ class RowProducts:
         return jax.jit(fn, inline=inline.XLA_LATE)
 
     def absmax(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
-        """Each row's largest magnitude, in the axes of `x`, as float32 or wider."""
         return (absmax_on_cpu if self.target.one_cpu else absmax)(widen(x), c.contracted(side))
 
-    def quantize_rows(
-        self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns `to_codes` of each row, in the axes of `x`, and its `absmax`."""
-        x = widen(x)
-        amax = self.absmax(c, x, side)
-        return to_codes(x, amax, limit, dtype), amax
-
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        """Of int8, the exact int32 product, if `c.fits_int32`. Of fp8, float32."""
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
         if self.target.platform in ("cuda", "rocm"):
             return gpu.dot(c, lhs, rhs, self.target)
@@ -55,31 +40,13 @@ class RowProducts:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
         return _cpu_dot(c, lhs, rhs, total).reshape(c.out_shape)
 
-    def scaled_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
-    ) -> jax.Array:
-        """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
-        if lhs.dtype != jnp.int8 or c.fits_int32:
-            total = self.dot(c, lhs, rhs)
-        else:
-            total = self._long_dot(c, lhs, rhs, lhs_step.fine.dtype)
-        return rescaled(c, total, lhs_step, rhs_step)
+    def stored(self, codes: jax.Array) -> jax.Array:
+        return materialize(codes) if self.target.one_cpu else codes
 
-    def _long_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike
-    ) -> jax.Array:
-        """A product too long for int32: summed exactly in two words, then rounded to `dtype`."""
-        pieces = self.dot(*c.chunks(lhs, rhs)).reshape(-1, *c.out_shape)
-        # Each low word is below 2**16, so 2**15 pieces (K up to 2**31) cannot wrap.
-        low = (pieces & 0xFFFF).sum(0, dtype=jnp.int32)
-        high = (pieces >> 16).sum(0, dtype=jnp.int32) + (low >> 16)
-        return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
-
-
-def rescaled(c: Contraction, total: jax.Array, *steps: Step) -> jax.Array:
-    """`rescale` to `c.dtype`. Each side's step has one value per row, in that side's axes."""
-    spread = (Step(*(c.spread(part, side) for part in step)) for side, step in enumerate(steps))
-    return rescale(total, *spread).astype(c.dtype)
+    def unpack(self, packed: jax.Array, bits: int, count: int, signed: bool) -> jax.Array:
+        return (unpack_on_cpu if self.target.one_cpu else super().unpack)(
+            packed, bits, count, signed
+        )
 
 
 def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -98,7 +65,7 @@ def few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None)
 
     # XLA would widen fp8 in order to slice it.
     bits = codes if codes.dtype == jnp.int8 else lax.bitcast_convert_type(codes, jnp.uint8)
-    return streaming.float_dot(x, bits, [] if scale is None else [scale], decode)
+    return cpu_gemv.float_dot(x, bits, [] if scale is None else [scale], decode)
 
 
 def _pad(matrix: jax.Array, rows: int) -> jax.Array:
@@ -113,10 +80,8 @@ def _cpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, total: DTypeLike) -
         if min(m, n) > FEW_ROWS:
             return lax.dot_general(as_float32(lhs), as_float32(rhs), c.dimension_numbers)
         result = few_rows_dot(as_float32(x), w)
-    elif (
-        min(m, n) <= streaming.MOST_INTEGER_ROWS and max(m, n) > FEW_ROWS and _in_order(c, 1 - few)
-    ):
-        result = streaming.integer_dot(x, w)[..., 0]
+    elif min(m, n) <= cpu_gemv.MOST_INTEGER_ROWS and max(m, n) > FEW_ROWS and _in_order(c, 1 - few):
+        result = cpu_gemv.integer_dot(x, w)[..., 0]
     else:
         return _library_dot(c, c.matrix(lhs, 0), c.matrix(rhs, 1), total)
     return result.swapaxes(1, 2) if few else result

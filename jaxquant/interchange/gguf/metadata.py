@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.warnings import brief
 from jaxquant.interchange.gguf.package import import_gguf
-from jaxquant.notices import brief
 
 
 def _value(part: np.ndarray, kind: str, usual: str) -> Any:

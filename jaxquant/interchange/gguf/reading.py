@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant.files import OpenFile
+from jaxquant._util.files import OpenFile
+from jaxquant._util.warnings import brief
 from jaxquant.formats import QArray
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import (
@@ -25,7 +26,6 @@ from jaxquant.interchange.checkpoint import (
 from jaxquant.interchange.gguf.metadata import value_of
 from jaxquant.interchange.gguf.package import import_gguf
 from jaxquant.interchange.gguf.types import PLAIN, TYPES, Type
-from jaxquant.notices import brief
 
 _TRUNCATED = "the file is truncated or damaged. Copy or download it again"
 ALIGNMENT, USUAL_ALIGNMENT = "general.alignment", 32

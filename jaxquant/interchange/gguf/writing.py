@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant import files, progress
+from jaxquant._util import files, progress
 from jaxquant.formats import Float, QArray
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import (

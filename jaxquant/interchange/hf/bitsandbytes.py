@@ -10,7 +10,7 @@ import numpy as np
 from jaxquant.formats import Codebook, Format, Scale
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, setting
+from jaxquant.interchange.hf.weights import FLOATS, Arrays, PackedWeight, setting
 
 _STATE = ".quant_state.bitsandbytes__"
 
@@ -22,7 +22,7 @@ def weight_name(name: str) -> str | None:
     return name.partition(_STATE)[0] if _STATE in name else None
 
 
-def _int8(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def _int8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     codes = weight.take_matrix(".weight", ("int8",))
     peaks = weight.take(".SCB", FLOATS, codes.shape[:1])
     if weight.has(".weight_format") and weight.take(".weight_format", ("uint8",)).read().any():
@@ -43,7 +43,7 @@ def _positive(state: Mapping[str, Any], key: str) -> int:
     return value
 
 
-def _four_bits(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     own = weight.name.removeprefix(weight.module)
     kind = "fp4" if weight.has(f"{own}{_STATE}fp4") else "nf4"
     setting(config, "bnb_4bit_quant_type", kind, kind)
@@ -86,7 +86,7 @@ def _four_bits(weight: Weight, config: Mapping[str, Any]) -> Entry:
     )
 
 
-def describe(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def describe(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     eight = weight.has(".SCB")
     setting(config, "load_in_4bit" if eight else "load_in_8bit", False, False)
     return (_int8 if eight else _four_bits)(weight, config)

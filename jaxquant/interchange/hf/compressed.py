@@ -17,7 +17,14 @@ from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
 from jaxquant.interchange.hf.arguments import Record, format_of, group_for, input_format
 from jaxquant.interchange.hf.floats import E8M0
-from jaxquant.interchange.hf.weights import FLOATS, Arrays, Shape, Weight, column_order, setting
+from jaxquant.interchange.hf.weights import (
+    FLOATS,
+    Arrays,
+    PackedWeight,
+    Shape,
+    column_order,
+    setting,
+)
 from jaxquant.interchange.tensors import scale_type_of
 
 _LAYOUTS = (
@@ -59,7 +66,7 @@ def beyond_plan(config: Record) -> str | None:
     return None
 
 
-def _inputs(weight: Weight, args: Record) -> None:
+def _inputs(weight: PackedWeight, args: Record) -> None:
     weight.activations = format = input_format(args)
     dynamic = setting(args, "dynamic", False, False, True, "local")
     if format.outer and dynamic is not True:
@@ -73,12 +80,12 @@ def _inputs(weight: Weight, args: Record) -> None:
         _no_zero_point(weight, ".input_zero_point")
 
 
-def _no_zero_point(weight: Weight, suffix: str) -> None:
+def _no_zero_point(weight: PackedWeight, suffix: str) -> None:
     if weight.has(suffix) and weight.take(suffix, ()).read().astype(np.float32).any():
         raise ValueError(f"the config says symmetric, but {weight.module + suffix!r} is not zero")
 
 
-def _codes(weight: Weight, format: Format) -> tuple[Shape, Callable[[], np.ndarray]]:
+def _codes(weight: PackedWeight, format: Format) -> tuple[Shape, Callable[[], np.ndarray]]:
     """The weight's shape, and a function that reads its codes in our packing."""
     width = format.bits
     if not format.integer:
@@ -100,7 +107,7 @@ def _codes(weight: Weight, format: Format) -> tuple[Shape, Callable[[], np.ndarr
     return shape, lambda: bits.toggle_sign(words.read().view(np.uint8), width, shape[-1])
 
 
-def _zero_points(weight: Weight, format: Format, shape: Shape) -> Callable[[], np.ndarray]:
+def _zero_points(weight: PackedWeight, format: Format, shape: Shape) -> Callable[[], np.ndarray]:
     block, suffix = format.blocks["scale"], ".weight_zero_point"
     if not weight.has(suffix) or weight.shards.entry(weight.module + suffix).dtype != np.int32:
         return weight.take_blocks(suffix, ("int8",), shape, block).read
@@ -115,7 +122,7 @@ def _zero_points(weight: Weight, format: Format, shape: Shape) -> Callable[[], n
     return read
 
 
-def describe(weight: Weight, config: Record) -> Entry:
+def describe(weight: PackedWeight, config: Record) -> Entry:
     group = group_for(config, weight.module)
     if group is None or not group.get("weights"):
         raise ValueError("it is quantized, but the config ignores it or has no group for it")

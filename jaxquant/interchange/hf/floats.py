@@ -11,7 +11,7 @@ from jaxquant.formats.format import ROW, TENSOR
 from jaxquant.formats.layout import Layout
 from jaxquant.interchange.checkpoint import Entry
 from jaxquant.interchange.hf.gptq import for_module
-from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, setting, tile
+from jaxquant.interchange.hf.weights import FLOATS, Arrays, PackedWeight, setting, tile
 from jaxquant.interchange.tensors import scale_type_of
 
 E8M0 = ("uint8", "float8_e8m0fnu")
@@ -36,7 +36,7 @@ def fp8_inputs(config: Mapping[str, Any]) -> tuple[Format, bool]:
     return Format.parse(f"fp8/{length}" + ":scale(e8m0):rceil" * powers), False
 
 
-def _static_scale(weight: Weight, experts: tuple[int, ...]) -> np.ndarray:
+def _static_scale(weight: PackedWeight, experts: tuple[int, ...]) -> np.ndarray:
     suffix = next(filter(weight.has, _INPUT_SCALES), _INPUT_SCALES[0])
     if not experts:
         return weight.take_scalar(suffix)
@@ -49,7 +49,7 @@ def _static_scale(weight: Weight, experts: tuple[int, ...]) -> np.ndarray:
     return np.asarray(scales.max())
 
 
-def _divided(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def _divided(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     """GPTQModel's fp8, which divides by its scales and leaves the inputs as they are."""
     config = for_module(config, weight.module)
     setting(config, "weight_scale_semantics", None, "inverse")
@@ -68,7 +68,7 @@ def _divided(weight: Weight, config: Mapping[str, Any]) -> Entry:
     return weight.entry(format, weight.linear_layout(codes.shape), weight.model_dtype, arrays)
 
 
-def describe_fp8(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def describe_fp8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     if "weight_scale_semantics" in config:
         return _divided(weight, config)
     setting(config, "fmt", "e4m3", "e4m3")
@@ -101,7 +101,7 @@ def mxfp4_name(name: str) -> str | None:
     return name.removesuffix("_blocks") if name.endswith("_blocks") else None
 
 
-def describe_mxfp4(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def describe_mxfp4(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     """The float checkpoint holds experts as (experts, in, out), so the layout transposes them."""
     own = weight.name.removeprefix(weight.module)
     codes = weight.take(own + "_blocks", ("uint8",))

@@ -8,7 +8,14 @@ import numpy as np
 from jaxquant.formats import Format, Integer, Offset, Scale
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.weights import FLOATS, Arrays, Weight, column_order, matches, setting
+from jaxquant.interchange.hf.weights import (
+    FLOATS,
+    Arrays,
+    PackedWeight,
+    column_order,
+    matches,
+    setting,
+)
 from jaxquant.interchange.tensors import scale_type_of
 
 _WORDS = ("int32", "uint32")
@@ -48,7 +55,7 @@ def _zero_points(words: np.ndarray, width: int, count: int, less_one: bool) -> n
     return (zeros + 1) & 7 if less_one and width == 3 else zeros
 
 
-def describe_gptq(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def describe_gptq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     config = for_module(config, weight.module)
     width = setting(config, "bits", 4, 2, 3, 4, 8)
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
@@ -104,7 +111,7 @@ def _awq_columns(words: np.ndarray) -> np.ndarray:
     return nibbles.reshape(len(words), -1, 8)[..., _NIBBLES].reshape(len(words), -1).T
 
 
-def describe_awq(weight: Weight, config: Mapping[str, Any]) -> Entry:
+def describe_awq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     config = for_module(config, weight.module)
     setting(config, "bits", config.get("w_bit", 4), 4)
     for key in ("version", "format", "checkpoint_format"):

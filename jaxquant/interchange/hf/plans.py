@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.static import Static
-from jaxquant.interchange.hf.weights import Weight
+from jaxquant.interchange.hf.weights import PackedWeight
 from jaxquant.plan import Plan, SiteStatic
 
 
@@ -19,7 +19,7 @@ def _spec(activations: Format | None) -> str:
     return "w=stored" + (f",a={activations}" if activations else "")
 
 
-def plan_of(weights: Sequence[Weight]) -> Plan:
+def plan_of(weights: Sequence[PackedWeight]) -> Plan:
     """The commonest format takes one rule for all sites with a weight, which leaves attention."""
     counts = collections.Counter(weight.activations for weight in weights)
     usual = max(counts, key=counts.__getitem__, default=None)
@@ -29,7 +29,7 @@ def plan_of(weights: Sequence[Weight]) -> Plan:
     return Plan(rules).with_statics(statics)
 
 
-class Inputs:
+class InputScheme:
     """Looks up what a plan does to the inputs of weights, by their names in a checkpoint."""
 
     def __init__(self, plan: Plan) -> None:

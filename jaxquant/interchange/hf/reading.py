@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxquant._util.warnings import brief
 from jaxquant.interchange.checkpoint import Checkpoint, Entry, blaming
 from jaxquant.interchange.hf import bitsandbytes, compressed, floats, gptq
 from jaxquant.interchange.hf.modules import is_conv1d
 from jaxquant.interchange.hf.plans import plan_of
 from jaxquant.interchange.hf.shards import Shards, read_json
-from jaxquant.interchange.hf.weights import Weight, float_dtype, setting
-from jaxquant.notices import brief
+from jaxquant.interchange.hf.weights import PackedWeight, float_dtype, setting
 from jaxquant.plan import Plan
 
 Record = Mapping[str, Any]
 # For each method: the weight that a raw tensor's name shows to be quantized, and its reader.
-_METHODS: dict[str, tuple[Callable[[str], str | None], Callable[[Weight, Record], Entry]]] = {
+_METHODS: dict[str, tuple[Callable[[str], str | None], Callable[[PackedWeight, Record], Entry]]] = {
     "compressed-tensors": (compressed.weight_name, compressed.describe),
     "gptq": (gptq.weight_name, gptq.describe_gptq),
     "awq": (gptq.weight_name, gptq.describe_awq),
@@ -159,7 +159,9 @@ def read(folder: str | os.PathLike[str]) -> Folder:
                 if raw.endswith(".scale") and not _holds_codes(shards, name):
                     continue  # A norm's gain may have that name too.
                 conv1d = is_conv1d(config, name.removesuffix(".weight"))
-                weights.append(Weight(shards, shards.file(raw), name, float_dtype(config), conv1d))
+                weights.append(
+                    PackedWeight(shards, shards.file(raw), name, float_dtype(config), conv1d)
+                )
                 with blaming("read", shards.file(raw), name):
                     entries[name] = describe(weights[-1], settings)
     for name in shards.free:

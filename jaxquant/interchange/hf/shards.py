@@ -100,7 +100,7 @@ class Shards:
     def file(self, name: str) -> Path:
         return self._places[name][0]
 
-    def entry(self, name: str) -> tensorfile.Entry:
+    def entry(self, name: str) -> tensorfile.TensorInfo:
         return self._places[name][1].entries[name]
 
     def nbytes(self, name: str) -> int:

@@ -21,7 +21,7 @@ FLOATS = ("float16", "bfloat16", "float32")
 
 
 @dataclasses.dataclass
-class Weight:
+class PackedWeight:
     """A weight while it is being described. It takes its raw tensors out of those that are free.
 
     Attributes:

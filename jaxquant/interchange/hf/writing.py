@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant import files, progress
+from jaxquant._util import files, progress
+from jaxquant._util.warnings import warn
 from jaxquant.formats import Float, Format, Grid, QArray, tensorfile
 from jaxquant.interchange.checkpoint import as_array, as_matrix, blaming, check_arguments
 from jaxquant.interchange.hf import compressed, floats, modules
@@ -19,11 +20,10 @@ from jaxquant.interchange.hf.arguments import (
     group_for,
     input_format,
 )
-from jaxquant.interchange.hf.plans import Inputs
+from jaxquant.interchange.hf.plans import InputScheme
 from jaxquant.interchange.hf.reading import OWN_CONFIGS, SETTINGS, Folder, settings_in
 from jaxquant.interchange.hf.shards import INDEX, SINGLE
 from jaxquant.interchange.hf.weights import Arrays
-from jaxquant.notices import warn
 from jaxquant.plan import Plan, Precision
 
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
@@ -41,7 +41,7 @@ class _Converter:
     """Turns tensors into raw ones, and gathers the config that describes them."""
 
     def __init__(self, config: Mapping[str, Any], plan: Plan | None) -> None:
-        self.config, self.inputs = config, plan and Inputs(plan)
+        self.config, self.inputs = config, plan and InputScheme(plan)
         self.old = settings_in(config)
         self.groups: dict[str, list[str]] = {}
         self.floats: list[str] = []

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.warnings import some, warn
 from jaxquant.formats import QArray
 from jaxquant.interchange import affine
 from jaxquant.interchange.onnx import operators
 from jaxquant.interchange.onnx.graph import Graph, dtype_of, input_of, load
 from jaxquant.interchange.onnx.package import import_onnx
 from jaxquant.interchange.tensors import Axes
-from jaxquant.notices import warn
-from jaxquant.replacer import some
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
 _SKIP = "To read the model without a tensor, list it in skip= (for inspect, --skip)."

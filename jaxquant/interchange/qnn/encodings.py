@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant import tables
+from jaxquant._util import tables
 from jaxquant.formats import Format
 from jaxquant.interchange.qnn.params import QuantizeParams
 

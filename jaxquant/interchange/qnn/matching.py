@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant import tables
+from jaxquant._util import tables
 from jaxquant.formats.layout import Layout
 from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed, loosely
 from jaxquant.interchange.qnn.params import QuantizeParams
-from jaxquant.interpreter import Found, Multiply, Product, interpret, trace_only
+from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
 
 
-class Operand(NamedTuple):
+class NamedOperand(NamedTuple):
     """One side of a site.
 
     Attributes:
@@ -34,11 +34,11 @@ class Operand(NamedTuple):
     layout: Layout | None = None
 
 
-class Site(NamedTuple):
+class NamedSite(NamedTuple):
     name: str
     path: str
     layers: tuple[int, ...]
-    operands: list[Operand]
+    operands: list[NamedOperand]
 
 
 def _own_layout(product: Product, side: int) -> Layout | None:
@@ -51,40 +51,42 @@ def _own_layout(product: Product, side: int) -> Layout | None:
     return Layout(whole.shape[depth:], whole.axes[depth:]).reshape((batch * rows, k))
 
 
-def _site(found: Found, product: Product) -> Site:
-    c, layers = product.contraction, list(itertools.product(*map(range, found.layers)))
+def _site(info: SiteInfo, product: Product) -> NamedSite:
+    c, layers = product.contraction, list(itertools.product(*map(range, info.layers)))
 
     def weight_names(side: int) -> list[str]:
         access = (product.lhs, product.rhs)[side].access
-        picks = found.layer if access is None or access.cut else access.indices
-        loops = {id(counter): loop for loop, counter in enumerate(found.layer)}
+        picks = info.layer if access is None or access.cut else access.indices
+        loops = {id(counter): loop for loop, counter in enumerate(info.layer)}
         known = [i for i in picks if isinstance(i, int) or id(i) in loops]
         indices = ([i if isinstance(i, int) else at[loops[id(i)]] for i in known] for at in layers)
-        return [indexed(found.keys[side], index) for index in indices]
+        return [indexed(info.keys[side], index) for index in indices]
 
     operands = []
     for side in (0, 1):
         shape = (*c.matrix_shape(side)[:2], *(c.shape(side)[a] for a in c.contracted(side)))
-        if found.keys[side]:
+        if info.keys[side]:
             layout = _own_layout(product, side)
-            operands.append(Operand(True, weight_names(side), found.keys[side], [], shape, layout))
+            operands.append(
+                NamedOperand(True, weight_names(side), info.keys[side], [], shape, layout)
+            )
             continue
-        whole = found.name + ("" if found.keys[1 - side] else SIDES[side])
-        module = weight_names(1 - side) if found.keys[1 - side] else []
+        whole = info.name + ("" if info.keys[1 - side] else SIDES[side])
+        module = weight_names(1 - side) if info.keys[1 - side] else []
         names = [indexed(whole, index) for index in layers]
-        operands.append(Operand(found.weights[side], names, whole, module, shape))
-    return Site(found.name, found.path, found.layers, operands)
+        operands.append(NamedOperand(info.weights[side], names, whole, module, shape))
+    return NamedSite(info.name, info.path, info.layers, operands)
 
 
-def trace_sites(fn: Callable[..., Any], args: Sequence[Any]) -> list[Site]:
+def trace_sites(fn: Callable[..., Any], args: Sequence[Any]) -> list[NamedSite]:
     sites = []
 
-    def handler(found: Found) -> Multiply | None:
+    def handler(info: SiteInfo) -> Multiply | None:
         def multiply(product: Product) -> jax.Array:
-            sites.append(_site(found, product))
+            sites.append(_site(info, product))
             return product.native()
 
-        return None if found.obstacle else multiply
+        return None if info.obstacle else multiply
 
     def body(traced: Any, given: Any, keywords: Any) -> Any:
         return interpret(traced, given, keywords, handler, (0,), follow_weights=True)
@@ -131,7 +133,7 @@ def check_encodings(encodings: Any) -> None:
         )
 
 
-def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Names) -> Match:
+def pair(encodings: Mapping[str, QuantizeParams], sites: list[NamedSite], names: Names) -> Match:
     rename, roles = Renamer(names), getattr(encodings, "roles", {})
     operands = [operand for site in sites for operand in site.operands]
     weights, inputs = collections.defaultdict(list), collections.defaultdict(list)
@@ -143,7 +145,7 @@ def pair(encodings: Mapping[str, QuantizeParams], sites: list[Site], names: Name
     ours = {name for x in operands if x.is_weight for name in x.names}
     rivals = collections.Counter(map(loosely, ours))
 
-    def find(operand: Operand, layer: int) -> str | None:
+    def find(operand: NamedOperand, layer: int) -> str | None:
         own = (operand.names[layer], operand.whole)
         if any(map(rename.covers, own)):
             given = (rename(name) for name in own if rename.covers(name))

@@ -9,19 +9,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxquant._util.warnings import some, warn
 from jaxquant.formats import Format, Grid, Integer, Offset, Scale
 from jaxquant.formats.format import ROW
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
 from jaxquant.interchange.qnn.conversion import tensor_of
-from jaxquant.interchange.qnn.matching import Operand, Site, check_encodings, pair, trace_sites
+from jaxquant.interchange.qnn.matching import (
+    NamedOperand,
+    NamedSite,
+    check_encodings,
+    pair,
+    trace_sites,
+)
 from jaxquant.interchange.qnn.names import Names
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.weights import WeightReader
-from jaxquant.notices import warn
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
-from jaxquant.replacer import some
 
 _UNROUNDED = Format.parse("f32")
 
@@ -48,7 +53,7 @@ def _activation(p: QuantizeParams) -> tuple[Format, Grid]:
 
 
 def _layers(
-    operand: Operand,
+    operand: NamedOperand,
     encodings: Mapping[str, QuantizeParams],
     pairs: Mapping[str, str],
     weights: WeightReader,
@@ -72,7 +77,7 @@ def _layers(
     return parts
 
 
-def _on_one_format(site: Site, parts: list[Part], widen: bool) -> list[Part]:
+def _on_one_format(site: NamedSite, parts: list[Part], widen: bool) -> list[Part]:
     """The same levels in one format, which a scan's layers, or two of a kind, must share.
 
     Unsigned codes can stand for signed ones. With `widen`, wider codes stand for narrower ones,
@@ -104,7 +109,7 @@ def _on_one_format(site: Site, parts: list[Part], widen: bool) -> list[Part]:
     return result
 
 
-def _static(site: Site, sides: list[list[Part]]) -> Static:
+def _static(site: NamedSite, sides: list[list[Part]]) -> Static:
     def stacked(*arrays: Any) -> np.ndarray:
         return np.stack(arrays).reshape(site.layers + np.shape(arrays[0]))
 

@@ -9,12 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxquant._util.warnings import some, warn
 from jaxquant.interchange.qnn import dumps, labels, legacy, modern
 from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record, folded, load, pairs, shown
-from jaxquant.notices import warn
-from jaxquant.replacer import some
 
 _SECTIONS = {"activation_encodings": "activation", "param_encodings": "parameter"}
 _TENSOR_LISTS = ("graphInputs", "graphOutputs", "updateableTensors")

@@ -6,13 +6,13 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from jaxquant._util.warnings import some
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.blocks import counts
 from jaxquant.formats.layout import Layout
 from jaxquant.interchange.qnn.conversion import tensor_of
-from jaxquant.interchange.qnn.matching import Operand
+from jaxquant.interchange.qnn.matching import NamedOperand
 from jaxquant.interchange.qnn.params import QuantizeParams
-from jaxquant.replacer import some
 
 
 class _View(NamedTuple):
@@ -42,7 +42,7 @@ def _views(shape: tuple[int, ...], by_input: bool) -> Iterator[_View]:
 
 
 def _fits(
-    p: QuantizeParams, operand: Operand, by_input: bool
+    p: QuantizeParams, operand: NamedOperand, by_input: bool
 ) -> Iterator[tuple[QuantizeParams, _View]]:
     """The parameters resolved in each view that they fit, the likeliest first."""
     views, sizes = list(_views(operand.shape, by_input)), p.block_size
@@ -88,7 +88,7 @@ class WeightReader:
         self._output_axes: dict[int, set[int]] = collections.defaultdict(set)  # By rank.
         self._square: dict[str, tuple[int, int]] = {}  # The rank, and the stated axis.
 
-    def read(self, name: str, p: QuantizeParams, operand: Operand) -> tuple[Format, Grid]:
+    def read(self, name: str, p: QuantizeParams, operand: NamedOperand) -> tuple[Format, Grid]:
         """The format and grid that the file's tensor `name` gives to an operand."""
         self._read.add(name)
         shape, by_input = operand.shape, name in (self._by_input or ())
@@ -110,7 +110,7 @@ class WeightReader:
             f"{shape[2:]}.{hint}"
         )
 
-    def _note(self, name: str, p: QuantizeParams, operand: Operand, view: _View) -> None:
+    def _note(self, name: str, p: QuantizeParams, operand: NamedOperand, view: _View) -> None:
         stated = isinstance(p.block_size, tuple) or p.scales.ndim > 1
         axis = view.axis if stated else p.axis
         if self._by_input is not None or axis is None or p.scales.size == 1:

@@ -14,7 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.files import replacing
+from jaxquant._util.files import replacing
+from jaxquant._util.warnings import some, warn
 from jaxquant.formats import Format, Grid, Integer, QArray, Vectors
 from jaxquant.formats.static import Static
 from jaxquant.interchange.affine import onnx_sharing
@@ -24,10 +25,8 @@ from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.tensors import Blocked, Tensor, common_block
-from jaxquant.interpreter.leaves import is_prepared, key_path
-from jaxquant.notices import warn
 from jaxquant.plan import Plan, SiteStatic
-from jaxquant.replacer import some
+from jaxquant.tracking.leaves import is_prepared, key_path
 
 _WRITERS: dict[str, Callable[[QuantizeParams], Any]] = {
     "0.6.1": entries.v0_6_1,

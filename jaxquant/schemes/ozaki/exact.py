@@ -18,10 +18,10 @@ import numpy as np
 from jax import lax
 
 from jaxquant.backends import Selector
+from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.traits import traits
-from jaxquant.backends.xla.ozaki import Passes
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import Moduli, Recipe
+from jaxquant.multiword import Moduli, OzakiConfig
 from jaxquant.multiword.counts import moduli_for
 from jaxquant.multiword.exact import DIGIT_BITS, FAR, Binary, Leading, stand_in
 from jaxquant.multiword.limbs import carry
@@ -95,10 +95,10 @@ class ExactScheme(Scheme):
                 "float32 operands, or 'ozaki'."
             )
         code = _code(c, wide)
-        recipe = Recipe(code, terms_of(c.k), 0, False, False, wide)
+        config = OzakiConfig(code, terms_of(c.k), 0, False, False, wide)
 
         def product(c: Contraction, lhs: jax.Array, rhs: jax.Array, *addends: Any) -> jax.Array:
-            parts = _finite_sums(backend.ozaki(c, recipe), _band_bits(wide), lhs, rhs, addends)
+            parts = _finite_sums(backend.ozaki(c, config), _band_bits(wide), lhs, rhs, addends)
             finite = jnp.stack([jnp.isfinite(x).all() for x in (lhs, rhs, *addends)]).all()
             special = functools.partial(_with_specials, c, lhs, rhs, addends)
             parts = lax.cond(finite, lambda parts: parts, special, parts)
@@ -135,7 +135,7 @@ def _finite_sums(
     passes: Passes, width: int, lhs: jax.Array, rhs: jax.Array, addends: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """The real part and any imaginary part, with infinities and NaN read as zero."""
-    c, inner, code = passes.c, passes.inner, passes.recipe.code
+    c, inner, code = passes.c, passes.inner, passes.config.code
     assert isinstance(code, Moduli)
     left, right = _Bands(passes, width, lhs, 0), _Bands(passes, width, rhs, 1)
     top = inner.spread(left.top, 0) + inner.spread(right.top, 1)

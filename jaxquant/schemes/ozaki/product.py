@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.backends.xla.ozaki import Passes, Split
-from jaxquant.multiword import Recipe, guard
-from jaxquant.schemes.ozaki.operands import Operand, reshaped
+from jaxquant.backends.common.ozaki import Passes, Split
+from jaxquant.multiword import OzakiConfig, guard
+from jaxquant.schemes.ozaki.operands import SplitOperand, reshaped
 from jaxquant.schemes.ozaki.tiles import zeros_like_all
 
 # From this many rows on each side, so many of them are sampled, in so many parts.
@@ -30,10 +30,10 @@ def digits_of(
     real, imaginary, mixed = (
         passes.multiply(a, b).astype(jnp.int32) for a, b in zip(lhs, rhs, strict=True)
     )
-    return [passes.recipe.code.normalize(x) for x in (real - imaginary, mixed - real - imaginary)]
+    return [passes.config.code.normalize(x) for x in (real - imaginary, mixed - real - imaginary)]
 
 
-def _hopeless(lhs: Split, rhs: Split, recipe: Recipe) -> jax.Array:
+def _hopeless(lhs: Split, rhs: Split, config: OzakiConfig) -> jax.Array:
     """Whether a sample of the entries has a refused one in most parts of the result."""
 
     def sampled(x: jax.Array) -> jax.Array:
@@ -42,12 +42,12 @@ def _hopeless(lhs: Split, rhs: Split, recipe: Recipe) -> jax.Array:
 
     (left, a), (right, b) = jax.tree.map(sampled, [(x.bounds, x.magnitudes) for x in (lhs, rhs)])
     right = jax.tree.map(jnp.matrix_transpose, right)
-    zero, error, allowed = guard.account(left, right, a @ b.mT, recipe)
+    zero, error, allowed = guard.account(left, right, a @ b.mT, config)
     accepted = (zero | (error <= allowed)).reshape(-1, *(_PARTS, _SAMPLED // _PARTS) * 2)
     return accepted.all((2, 4)).mean(dtype=jnp.float32) < 0.5
 
 
-def emulate(passes: Passes, *operands: Operand) -> jax.Array:
+def emulate(passes: Passes, *operands: SplitOperand) -> jax.Array:
     """The emulated product, with NaN where a row is not finite or the guard refuses.
 
     A large first attempt is all NaN, and multiplies nothing, if most tiles would need a second.
@@ -63,8 +63,8 @@ def emulate(passes: Passes, *operands: Operand) -> jax.Array:
     def refused() -> jax.Array:
         return zeros_like_all([x.values for x in operands], c.dtype, c.out_shape) + np.nan
 
-    c, recipe = passes.c, passes.recipe
-    first = recipe.precision and not recipe.sharp and not passes.target.partitioned
+    c, config = passes.c, passes.config
+    first = config.precision and not config.sharp and not passes.target.partitioned
     if not (first and c.is_concrete and min(*passes.inner.out_shape[1:], 2 * c.k) >= _LARGE):
         return product()
-    return lax.cond(_hopeless(lhs, rhs, recipe), refused, product)
+    return lax.cond(_hopeless(lhs, rhs, config), refused, product)

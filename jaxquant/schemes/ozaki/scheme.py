@@ -13,11 +13,11 @@ from jaxquant.backends.devices import default_platform
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
-from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, Recipe, Slices
+from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, OzakiConfig, Slices
+from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli, widened
-from jaxquant.multiword.recipe import PAIR_PRECISION
 from jaxquant.schemes.base import Fields, OzakiVariant, Rescaling
-from jaxquant.schemes.ozaki.operands import Operand, load, store
+from jaxquant.schemes.ozaki.operands import SplitOperand, load, store
 from jaxquant.schemes.ozaki.product import emulate
 from jaxquant.schemes.ozaki.spec import OzakiSpec
 from jaxquant.schemes.ozaki.stages import LaterStages
@@ -88,8 +88,8 @@ class OzakiScheme(OzakiSpec):
 
     def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> OzakiOperand:
         platform = default_platform()
-        recipe = self._recipe(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
-        return _store(matrix, recipe, platform)
+        config = self._recipe(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
+        return _store(matrix, config, platform)
 
     def accepts(self, prepared: Any, side: int) -> bool:
         return isinstance(prepared, OzakiOperand)
@@ -112,13 +112,13 @@ class OzakiScheme(OzakiSpec):
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
         """The three passes, with NaN in the entries that the guard refuses at first."""
-        recipe, target = self._recipe_on(backend, c, lhs, rhs), backend.target
-        c, operands = _operands(c, lhs, rhs, recipe)
+        config, target = self._recipe_on(backend, c, lhs, rhs), backend.target
+        c, operands = _operands(c, lhs, rhs, config)
 
-        def product(c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
-            return emulate(backend.ozaki(c, recipe), lhs, rhs)
+        def product(c: Contraction, lhs: SplitOperand, rhs: SplitOperand) -> jax.Array:
+            return emulate(backend.ozaki(c, config), lhs, rhs)
 
-        planes = recipe.code.digits * (3 if c.dtype.kind == "c" else 1)
+        planes = config.code.digits * (3 if c.dtype.kind == "c" else 1)
         tile = choose_tile(c, target, planes, traits(target.platform).workspace)
         return by_tiles(product, c, operands[0], operands[1], tile)
 
@@ -137,7 +137,7 @@ class OzakiScheme(OzakiSpec):
                 "count chosen."
             )
 
-    def _recipe(self, k: Any, dtype: DTypeLike, paired: bool) -> Recipe:
+    def _recipe(self, k: Any, dtype: DTypeLike, paired: bool) -> OzakiConfig:
         terms = terms_of(k)
         self._check_terms(terms)
         precision = jnp.finfo(dtype).nmant + 1
@@ -146,27 +146,29 @@ class OzakiScheme(OzakiSpec):
         code = code if self.count else automatic(self.modular, precision, terms)
         if self.guarded or code.bits > _UNMOVED_BITS:
             terms = next((bound for bound in _BOUNDS if terms <= bound), terms)
-        return Recipe(code, terms, precision * self.guarded, self.direct, paired)
+        return OzakiConfig(code, terms, precision * self.guarded, self.direct, paired)
 
-    def _recipe_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> Recipe:
-        recipe = self._recipe(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
+    def _recipe_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> OzakiConfig:
+        config = self._recipe(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
         wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
-        return dataclasses.replace(recipe, wide=wide)
+        return dataclasses.replace(config, wide=wide)
 
 
-def _second(first: Recipe, k: Any) -> Recipe:
-    """The recipe of the guard's second attempt."""
+def _second(first: OzakiConfig, k: Any) -> OzakiConfig:
+    """The config of the guard's second attempt."""
     code = widened(first.code, first.precision, terms_of(k), first.direct)
     return dataclasses.replace(first, code=code, terms=max(first.terms, _BOUNDS[-1]), sharp=True)
 
 
 def _operands(
-    c: Contraction, lhs: Any, rhs: Any, recipe: Recipe
-) -> tuple[Contraction, list[Operand]]:
+    c: Contraction, lhs: Any, rhs: Any, config: OzakiConfig
+) -> tuple[Contraction, list[SplitOperand]]:
     """Both sides, and the product with the axes that they then have."""
     operands = []
     for side, x in enumerate((lhs, rhs)):
         if isinstance(x, OzakiOperand):
             c = c.grouped(side)
-        operands.append(load(x, c, side, recipe) if isinstance(x, OzakiOperand) else Operand(x))
+        operands.append(
+            load(x, c, side, config) if isinstance(x, OzakiOperand) else SplitOperand(x)
+        )
     return c, operands

@@ -15,10 +15,10 @@ from jax import lax
 
 from jaxquant.backends import Selector
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import Recipe
+from jaxquant.multiword import OzakiConfig
 from jaxquant.multiword.guard import Attempts, Stage
 from jaxquant.schemes.ozaki.balance import balanced
-from jaxquant.schemes.ozaki.operands import Operand
+from jaxquant.schemes.ozaki.operands import SplitOperand
 from jaxquant.schemes.ozaki.product import emulate
 from jaxquant.schemes.ozaki.tiles import by_tiles, small_tile
 
@@ -49,11 +49,11 @@ class LaterStages:
     """The second attempt, and the native product.
 
     Attributes:
-        recipe: That of the second attempt.
+        config: That of the second attempt.
         marks: Whether to give each entry's `Stage` in place of its value.
     """
 
-    recipe: Recipe
+    config: OzakiConfig
     backend: Selector
     marks: bool = False
 
@@ -75,8 +75,8 @@ class LaterStages:
         return lax.switch(made.refused, branches, self._marked(made.result, made.stages))
 
     def _tile(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
-        *operands, moved = balanced(c, lhs, rhs, self.recipe)
-        result = emulate(self.backend.ozaki(c, self.recipe), *map(Operand, operands))
+        *operands, moved = balanced(c, lhs, rhs, self.config)
+        result = emulate(self.backend.ozaki(c, self.config), *map(SplitOperand, operands))
         result = self._marked(result, jnp.where(moved, Stage.BALANCED, Stage.WIDENED))
         result = jnp.where(jnp.isnan(first), result, first)
         return _if_refused(functools.partial(self._fall_back, c, lhs, rhs), result)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxquant.backends.pallas.hopper import pipeline
-from jaxquant.backends.pallas.hopper.pipeline import LINE, Product, Ring, Stream, Tile
+from jaxquant.backends.pallas.hopper.pipeline import LINE, Ring, Stream, Tile, TiledProduct
 from jaxquant.backends.pallas.hopper.products import choose_tiles
 from jaxquant.backends.pallas.hopper.quantize import THREADS
 from jaxquant.backends.pallas.launch import Launcher, ceil_div, divide, loop, pad_to, slice_pair
@@ -109,7 +109,7 @@ def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices
 
     streams = [stream(lhs, 0), stream(rhs, 1)]
     shape, all_steps = (batch, 1, m, n), code.products * steps
-    kernel = Product(
+    kernel = TiledProduct(
         "slice_product", tiles, shape, jnp.int8, all_steps, streams, multiply, planes=code.digits
     )
     return kernel.run(launch).reshape(code.digits, batch, m, n)

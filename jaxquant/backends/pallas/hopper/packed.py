@@ -17,10 +17,10 @@ from jaxquant.backends.pallas.hopper import levels, pipeline
 from jaxquant.backends.pallas.hopper.pipeline import (
     GROUP_ROWS,
     LINE,
-    Product,
     Ring,
     Stream,
     Tile,
+    TiledProduct,
     Tiles,
 )
 from jaxquant.backends.pallas.hopper.products import choose_parts, operand_stream
@@ -158,5 +158,7 @@ def weight_product(
 
         store(loop(steps, advance, pipeline.zeros(tiles.columns, jnp.float32)))
 
-    kernel = Product("weight_product", tiles, (batch, parts, n, m), "f4", steps, streams, multiply)
+    kernel = TiledProduct(
+        "weight_product", tiles, (batch, parts, n, m), "f4", steps, streams, multiply
+    )
     return kernel.run(launch).sum(1).swapaxes(1, 2)

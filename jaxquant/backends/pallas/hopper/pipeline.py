@@ -171,7 +171,7 @@ def zeros(columns: int, dtype: DTypeLike) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class TiledProduct:
     """One launch of the skeleton.
 
     Attributes:

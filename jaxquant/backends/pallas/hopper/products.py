@@ -14,10 +14,10 @@ from jaxquant.backends.pallas.hopper import pipeline
 from jaxquant.backends.pallas.hopper.pipeline import (
     GROUP_ROWS,
     LINE,
-    Product,
     Ring,
     Stream,
     Tile,
+    TiledProduct,
     Tiles,
 )
 from jaxquant.backends.pallas.launch import (
@@ -87,7 +87,7 @@ def vector_finish(
     vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]],
     tiles: Tiles,
 ) -> tuple[Callable[..., jax.Array], list[jax.Array]]:
-    """The `finish` and `extras` of a `Product` that calls `finish(totals, lhs's, rhs's)`."""
+    """The `finish` and `extras` of a `TiledProduct` that calls `finish(totals, lhs's, rhs's)`."""
     count = len(vectors[0])
 
     def in_kernel(totals: Any, place: Tile, *refs: Any) -> jax.Array:
@@ -148,7 +148,7 @@ def product(
         store(loop(steps, promote, pipeline.zeros(columns, jnp.float32)))
 
     kernel = functools.partial(
-        Product,
+        TiledProduct,
         name="int8_product" if exact else "fp8_product",
         tiles=tiles,
         shape=(batch, parts, m, n),
@@ -221,5 +221,7 @@ def block_product(
         scale_stream(rhs_scale, 1, tiles, steps, parts, pieces),
     ]
     stored = dtype if parts == 1 else jnp.float32
-    kernel = Product("block_product", tiles, (batch, parts, m, n), stored, steps, streams, multiply)
+    kernel = TiledProduct(
+        "block_product", tiles, (batch, parts, m, n), stored, steps, streams, multiply
+    )
     return kernel.run(launch).sum(1).astype(dtype)

@@ -1,0 +1,33 @@
+"""Warnings that point at the user's own line, and short names for values in messages."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+_LIBRARIES = ("jaxquant", "jax", "jaxlib", "contextlib", "functools")
+_LONGEST, _SHOWN = 60, 12
+
+
+def warn(message: str) -> None:
+    """Issues a `UserWarning` from the innermost frame outside jaxquant and JAX."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            break
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def brief(value: Any) -> str:
+    """A value for a message: itself if that is short, and else what kind of thing it is."""
+    if isinstance(getattr(value, "shape", None), tuple) and value.shape:
+        return f"an array of shape {value.shape}"
+    text = repr(value)
+    return text if len(text) <= _LONGEST and "\n" not in text else f"a {type(value).__name__}"
+
+
+def some(names: Sequence[str]) -> str:
+    """Lists the first few of many names."""
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return (", ".join(map(repr, names[:_SHOWN])) or "none") + more

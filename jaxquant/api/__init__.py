@@ -1,0 +1,1 @@
+"""The public functions beside the decorator: explicit products, trees of weights, and storage."""

@@ -1,0 +1,299 @@
+"""Delayed scaling: each tensor is rounded with a scale from its maxima in earlier steps.
+
+This is the usual config for training in fp8. A site has three tensors: its lhs, its rhs and the
+gradient of its result. Each is rounded once, with one scale, and the three products share them.
+The gradient's maximum exists only in the backward pass, so all three leave as the gradient of an
+extra argument, which the caller never sees.
+"""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._util.warnings import brief, some, warn
+from jaxquant.formats import Format, Grid, Scale, Vectors, codec
+from jaxquant.formats.grid import checked
+from jaxquant.formats.static import Static
+from jaxquant.interpreter import Multiply, Product, SiteInfo, Value, interpret, staged, trace_only
+from jaxquant.plan import Plan, Precision
+from jaxquant.precision import NATIVE, ContractionPrecision
+from jaxquant.replace import primitive
+from jaxquant.replace.diagnostics import warn_of_idle_patterns
+from jaxquant.replace.policy import decide, where
+from jaxquant.replace.replacer import Replacer
+from jaxquant.schemes import family
+from jaxquant.schemes.quantized import QuantizedScheme
+from jaxquant.transform import plan_for, undecorated
+
+History = dict[str, jax.Array]
+
+_PER_TENSOR = Scale((None, None))
+_GRADIENT = 2  # The lhs is tensor 0, and the rhs tensor 1.
+
+
+class _Rounded(NamedTuple):
+    """A tensor's codes and scale; or the tensor itself and 1, if it has no format."""
+
+    codes: jax.Array
+    scale: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """What is fixed about one site.
+
+    Attributes:
+        config: Gives the backend.
+        formats: Of the lhs and the rhs, and then of the gradient where it gives each one's.
+        margin: Scales are 2**margin times what the maxima need.
+    """
+
+    config: primitive.SiteConfig
+    formats: tuple[Format | None, ...]
+    margin: float
+
+    def round(self, x: jax.Array, format: Format | None, past: jax.Array) -> _Rounded:
+        if format is None:
+            return _Rounded(x, jnp.float32(1))
+        # Only a tensor with no history waits for its own maximum.
+        size = lax.cond(past > 0, lambda: past, lambda: _maximum(x)) * 2.0**self.margin
+        scale = codec.grid_for_range(format, -size, size).scale
+        matrix = x[None, None]
+        codes = codec.encode(matrix, format, checked(Grid(scale), format, matrix.shape))[0, 0]
+        # Saturation must not hide an overflow from a check of the gradients.
+        return _Rounded(codes, jnp.where(jnp.isfinite(_maximum(x)), scale, jnp.nan))
+
+    def multiply(
+        self, fn: Callable[..., jax.Array], pair: Sequence[tuple[_Rounded, Format | None]]
+    ) -> jax.Array:
+        """`fn` holds one product, whose lhs and rhs are its two arguments."""
+        formats: Any = tuple(format for _, format in pair)
+        levels = [
+            f.element.decode(x.codes, jnp.float32) if f else x.codes.astype(jnp.float32)  # type: ignore[union-attr]
+            for x, f in pair
+        ]
+        scheme = QuantizedScheme(formats) if any(formats) else None
+        config = dataclasses.replace(self.config, adapted=scheme)
+        units = Static(*(Grid(jnp.float32(1)) if f else None for f in formats))
+
+        def how(product: Product) -> jax.Array:
+            return primitive.multiply(product, config, static=units) if scheme else product.native()
+
+        return primitive.replacing(fn, levels, how) * pair[0][0].scale * pair[1][0].scale
+
+
+def _maximum(x: jax.Array) -> jax.Array:
+    # A float maximum may drop a NaN, but not an infinity.
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(initial=0).astype(jnp.float32)
+
+
+def _product(site: _Site, product: Product, past: jax.Array, probe: jax.Array) -> jax.Array:
+    """The gradient with respect to `probe` is the three tensors' maxima."""
+    params = {**product.params, "precision": None, "preferred_element_type": jnp.dtype("float32")}
+    types, dtype = [jax.typeof(x) for x in product.arrays], product.contraction.dtype
+
+    def native(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return Product(Value(lhs), Value(rhs), params).native()
+
+    def pull(side: int, gradient: jax.Array, other: jax.Array) -> jax.Array:
+        like = types[side].update(dtype=jnp.dtype("float32"), weak_type=False)
+        linear = (lambda x: native(other, x)) if side else (lambda x: native(x, other))
+        return jax.linear_transpose(linear, like)(gradient)[0]
+
+    def forward(arrays: Any, past: jax.Array, probe: jax.Array) -> tuple[jax.Array, Any]:
+        rounded = [site.round(x, site.formats[i], past[i]) for i, x in enumerate(arrays)]
+        result = site.multiply(native, list(zip(rounded, site.formats, strict=False)))
+        return result.astype(dtype), (rounded, past, [*map(_maximum, arrays)])
+
+    def backward(saved: Any, gradient: jax.Array) -> tuple[Any, None, jax.Array]:
+        rounded, past, maxima = saved
+        formats = site.formats[_GRADIENT:]
+        own = {f: site.round(gradient, f, past[_GRADIENT]) for f in dict.fromkeys(formats)}
+        gradients = tuple(
+            site.multiply(
+                functools.partial(pull, side),
+                [(own[f], f), (rounded[1 - side], site.formats[1 - side])],
+            ).astype(types[side].dtype)
+            for side, f in enumerate(formats)
+        )
+        return gradients, None, jnp.stack([*maxima, _maximum(gradient)])
+
+    function = jax.custom_vjp(lambda *args: forward(*args)[0])
+    function.defvjp(forward, backward)
+    return function(product.arrays, past, probe)
+
+
+def _per_tensor(format: Format | None, p: ContractionPrecision, info: SiteInfo) -> Format | None:
+    if p == NATIVE or (format is None and family(p).rounds):
+        return None
+    if (
+        format is None
+        or format.scale not in (Scale(), _PER_TENSOR)
+        or len(format.blocks) > 1
+        or isinstance(format.element, Vectors)
+        or (p.smooth or p.rotate or p.stochastic)
+    ):
+        raise ValueError(
+            f"Delayed scaling gives each tensor one scale and nothing else, but {where(info)} "
+            f"has {p}. Use a spec such as fp8, fp8_e5m2 or int8, or with_precision."
+        )
+    return dataclasses.replace(format, scale=_PER_TENSOR)
+
+
+class _Handler:
+    """Gives delayed scales to the sites that can have them. With no history, it only lists them."""
+
+    def __init__(self, plan: Plan, margin: float, history: Any = None, probes: Any = None) -> None:
+        self.plan, self.margin, self.history, self.probes = plan, margin, history, probes
+        self.replacer = Replacer(plan)
+        self.delayed: dict[str, SiteInfo] = {}
+        self.current: list[str] = []
+
+    def __call__(self, info: SiteInfo) -> Multiply | None:
+        ordinary = self.replacer(info)
+        config, _ = decide(self.plan, info)
+        if config is None or not family(config.forward).rounds:
+            return ordinary
+        if info.in_custom_rule or info.manual or any(info.prepared) or "ragged" in info.primitive:
+            self.current.append(info.name)
+            return ordinary
+        forward = [(config.forward.formats[not w], config.forward) for w in info.weights]
+        backward = [(config.backward[w].formats[1], config.backward[w]) for w in info.weights]
+        formats = tuple(_per_tensor(format, p, info) for format, p in forward + backward)
+        self.delayed[info.name] = info
+        if self.history is None:
+            return None
+        site = _Site(dataclasses.replace(config, backward=(NATIVE, NATIVE)), formats, self.margin)
+        past = self.history[info.name].max(0)[info.layer]
+        probe = self.probes[info.name][tuple(loop.index for loop in info.loops)]
+        multiply = functools.partial(_product, site, past=past, probe=probe)
+        return functools.partial(Product.with_native_update, multiply=multiply)
+
+
+class DelayedScaling:
+    """`jax.value_and_grad` of a loss whose products take their scales from earlier steps.
+
+    Each tensor's scale comes from the largest magnitude that it had in the last `length` steps,
+    and values beyond it saturate. In its first step, a tensor uses its own maximum.
+
+    Args:
+        loss: The function, decorated or not.
+        precision: As for `with_precision`. Each format gets one scale for the whole tensor.
+            `backward` names the format of the gradients; the usual config is
+            `Plan("fp8", backward="fp8_e5m2")`.
+        length: How many steps the history holds.
+        margin: Scales are 2**margin times what the history needs, which leaves room to grow.
+        argnums: As for `jax.value_and_grad`.
+        has_aux: The same.
+
+    Example:
+        >>> loss = lambda params, x: (x @ params["w"]).sum()
+        >>> params, x = {"w": jnp.full((4, 2), 0.5)}, jnp.full((3, 4), 2.0)
+        >>> scaling = DelayedScaling(loss, Plan("fp8", backward="fp8_e5m2"), length=2)
+        >>> history = scaling.init(params, x)
+        >>> (value, gradient), history = scaling.value_and_grad(history, params, x)
+        >>> history[":w"].tolist()  # newest first: the maxima of the lhs, the rhs and the gradient
+        [[2.0, 0.5, 1.0], [0.0, 0.0, 0.0]]
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        precision: Precision,
+        *,
+        length: int = 16,
+        margin: float = 0,
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+    ) -> None:
+        self._plan, self._loss = plan_for(loss, precision), undecorated(loss)
+        if not isinstance(length, numbers.Integral) or length < 1:
+            raise ValueError(f"length must be a number of steps, 1 or more, but got {length!r}.")
+        if not isinstance(margin, numbers.Real) or not 0 <= margin <= 32:
+            raise ValueError(f"margin is a number of bits, from 0 to 32, but got {margin!r}.")
+        if self._plan.statics:
+            raise ValueError(
+                "This plan has static scales, which delayed scaling would replace. Pass the plan "
+                "as it was before calibration."
+            )
+        self._length: int = int(length)
+        self._margin: float = float(margin)
+        self._argnums: int | Sequence[int] = argnums
+        self._has_aux: bool = has_aux
+        self._compiled: Any = staged(self._step, lambda fn, args, kwargs: fn(*args, **kwargs))
+
+    def _survey(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Handler:
+        handler = _Handler(self._plan, self._margin)
+        body = functools.partial(interpret, handler=handler, weights=self._plan.weights)
+        trace_only(self._loss, body, *args, **kwargs)
+        return handler
+
+    def _shapes(self, handler: _Handler) -> dict[str, tuple[int, ...]]:
+        return {name: (self._length, *found.layers, 3) for name, found in handler.delayed.items()}
+
+    def init(self, /, *args: Any, **kwargs: Any) -> History:
+        """An empty history for a loss with these arguments, which may be `ShapeDtypeStruct`s.
+
+        It is a dict from site names to arrays of shape (length, ..., 3), with one more axis for
+        each scan over layers. Keep it with the optimizer's state.
+        """
+        handler = self._survey(args, kwargs)
+        warn_of_idle_patterns(self._plan, handler.replacer.sites)
+        if handler.current:
+            warn(
+                f"The sites {some(handler.current)} fit their scales at each step. No history "
+                "reaches a ragged product, a prepared weight, a shard_map or a function with "
+                "custom derivative rules."
+            )
+        elif not handler.delayed:
+            warn("No site is quantized, so the history is empty. jq.contractions lists every site.")
+        shapes = self._shapes(handler)
+        return {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
+
+    def value_and_grad(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[Any, History]:
+        """Returns what `jax.value_and_grad(loss)` does, and the history with this step in it.
+
+        A maximum that is not finite makes the gradients NaN, and is left out of the history.
+        """
+        return self._compiled(history, *args, **kwargs)
+
+    def _step(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[Any, History]:
+        survey = self._survey(args, kwargs)
+        _check(history, self._shapes(survey))
+        probes = {
+            name: jnp.zeros((*(loop.length for loop in found.loops), 3), jnp.float32)
+            for name, found in survey.delayed.items()
+        }
+
+        def loss(probes: History, *args: Any) -> Any:
+            handler = _Handler(self._plan, self._margin, history, probes)
+            return interpret(self._loss, args, kwargs, handler, self._plan.weights)
+
+        single = isinstance(self._argnums, int)
+        chosen: Any = (self._argnums,) if single else self._argnums
+        argnums = (0, *(n + 1 if n >= 0 else n for n in chosen))
+        value, (maxima, *gradients) = jax.value_and_grad(loss, argnums, self._has_aux)(
+            probes, *args
+        )
+        new = {}
+        for name, found in survey.delayed.items():
+            pooled = tuple(i for i, loop in enumerate(found.loops) if not loop.over_weights)
+            newest = maxima[name].max(pooled, initial=0)
+            rolled = jnp.concatenate([newest[None], history[name][:-1]])
+            new[name] = jnp.where(jnp.isfinite(newest), rolled, history[name])
+        return (value, gradients[0] if single else tuple(gradients)), new
+
+
+def _check(history: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+    remedy = "Pass what init gave for this loss first, and then the loss's own arguments."
+    if not isinstance(history, Mapping):
+        raise TypeError(f"Expected a history, but got {brief(history)}. {remedy}")
+    given = {name: getattr(x, "shape", None) for name, x in history.items()}
+    if wrong := sorted(n for n in given.keys() | shapes if given.get(n) != shapes.get(n)):
+        raise ValueError(f"The history does not fit the loss at {some(wrong)}. {remedy}")

@@ -1,0 +1,356 @@
+"""Saving and loading parameters and plans, as safetensors.
+
+The file's metadata holds a version and, as JSON, the tree with each array replaced by the name
+and checksum of its tensor. Nothing is pickled, and a file cannot cause an import or a call.
+"""
+
+import dataclasses
+import enum
+import json
+import numbers
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._util import files
+from jaxquant.api import sharding
+from jaxquant.formats import Format, tensorfile
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.ozaki import OzakiOperand
+from jaxquant.formats.prepared import Prepared
+from jaxquant.formats.qarray import QArray
+from jaxquant.interpreter.staging.objects import arrays_in
+from jaxquant.plan import Plan
+from jaxquant.precision import ContractionPrecision
+
+# The version that is written. All up to it are read.
+_VERSION = 2
+_VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "jaxquant.crc32"
+_SHOWN = 5
+
+Key = str | int | float | bool | None
+Record = dict[str, Any]
+
+
+def _prepared_classes(base: type = Prepared) -> dict[str, type]:
+    """The kinds of prepared operand that the program has defined, by name."""
+    classes: dict[str, type] = {}
+    subclasses: list[type] = base.__subclasses__()
+    for cls in subclasses:
+        classes |= _prepared_classes(cls) | {cls.__name__: cls}
+    return classes | {"QArray": QArray, "OzakiOperand": OzakiOperand}
+
+
+def _plain_key(entry: Any) -> Key:
+    key = next((getattr(entry, a) for a in ("key", "idx", "name") if hasattr(entry, a)), entry)
+    return key if key is None or type(key) in (str, int, float, bool) else str(key)
+
+
+def _children(node: Any) -> list[tuple[Key, Any]] | None:
+    """The entries of a pytree's top level, or None for a leaf."""
+    if type(node) is dict:  # In its own order, which flattening would sort.
+        return [(_plain_key(jax.tree_util.DictKey(key)), child) for key, child in node.items()]
+    pairs, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if pairs and not pairs[0][0]:
+        return None
+    return [(_plain_key(path[0]), child) for path, child in pairs]
+
+
+def _spell(path: tuple[Key, ...]) -> str:
+    return "/".join(map(str, path)) or "value"
+
+
+def _checksum(x: np.ndarray) -> int:
+    kind = f"{tensorfile.CODES[x.dtype]}{list(x.shape)}"
+    return zlib.crc32(files.as_bytes(x).data, zlib.crc32(kind.encode()))
+
+
+def _holds_data(leaf: Any) -> bool:
+    """Whether a leaf that cannot be stored is more than a function or a setting."""
+    if isinstance(leaf, type | enum.Enum):
+        return False
+    values = isinstance(leaf, numbers.Number | Collection) or hasattr(leaf, "__array__")
+    return values or bool(arrays_in(leaf))
+
+
+class _Writer:
+    """Turns a tree into records, and collects its arrays."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, np.ndarray] = {}
+        self.scattered = False
+        self.lost: list[tuple[Key, ...]] = []
+        self._seen: dict[int, tuple[Any, Record]] = {}
+
+    def array(self, x: Any, path: tuple[Key, ...]) -> Record:
+        """One array under several keys is stored once."""
+        if id(x) not in self._seen:
+            self._seen[id(x)] = x, self._new_array(x, path)
+        return self._seen[id(x)][1]
+
+    def _new_array(self, x: Any, path: tuple[Key, ...]) -> Record:
+        name, record = _spell(path), dict[str, Any](kind="array")
+        if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise TypeError(f"Cannot save {name}: it has no values. Call save outside of jit.")
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            record["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            self.scattered, x = True, sharding.gathered(x)
+        x = np.asarray(x)
+        x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+        if x.dtype not in tensorfile.CODES:
+            if not jnp.issubdtype(x.dtype, jnp.number) or x.dtype.kind in "mM":
+                raise TypeError(f"Cannot save {name}: it holds {x.dtype}, not numbers.")
+            record["dtype"] = x.dtype.name
+            x = files.as_bytes(x).reshape(*x.shape, x.itemsize)
+        while name in self.tensors or name == tensorfile.METADATA:
+            name += "'"
+        self.tensors[name] = x
+        return record | {"tensor": name, "crc32": _checksum(x)}
+
+    def record(self, x: Any, path: tuple[Key, ...] = ()) -> Record:
+        if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            return self.array(x, path)
+        if isinstance(x, jax.Ref):
+            if id(x) not in self._seen:
+                self._seen[id(x)] = x, self._new_array(x[...], path) | {"ref": True}
+            return self._seen[id(x)][1]
+        if type(x) is complex:
+            return {"kind": "complex", "value": [x.real, x.imag]}
+        if x is None or type(x) in (bool, int, float, str):
+            return {"kind": "value", "value": x}
+        if isinstance(x, Prepared):
+            names = [field.name for field in dataclasses.fields(x)]  # type: ignore[arg-type]
+            fields = {name: self.record(getattr(x, name), (*path, name)) for name in names}
+            return {"kind": "prepared", "class": type(x).__name__, "fields": fields}
+        if isinstance(x, Plan):
+            plan, arrays = x.to_dict()
+            tensors = {name: self.array(array, (*path, name)) for name, array in arrays.items()}
+            return {"kind": "plan", "plan": plan, "arrays": tensors}
+        if isinstance(x, Layout):
+            return {"kind": "layout", "shape": x.shape, "axes": x.axes}
+        if isinstance(x, ContractionPrecision):
+            return {"kind": "precision", "plan": Plan(x).to_dict()[0]}
+        if isinstance(x, Format | np.dtype):
+            return {"kind": "format" if isinstance(x, Format) else "dtype", "name": str(x)}
+        if (children := _children(x)) is None:
+            if _holds_data(x):
+                self.lost.append(path)
+            return {"kind": "omitted", "type": type(x).__name__}
+        kind = type(x).__name__ if type(x) in (list, tuple) else "dict"
+        items = [[key, self.record(child, (*path, key))] for key, child in children]
+        if len(dict(children)) < len(children):
+            raise ValueError(f"Cannot save {_spell(path)}: two of its keys read the same.")
+        return {"kind": kind, "items": items}
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes parameters, prepared or not, and plans to one safetensors file, atomically.
+
+    One array under several keys is stored once. If arrays span several processes, call it in all
+    of them: the first one writes.
+
+    Args:
+        path: The file to write or replace.
+        tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
+            functions, are left out, and `load` takes them from its `like`.
+
+    Raises:
+        TypeError: Before anything is written, if a leaf holds data and is no pytree.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/plan.safetensors", Plan("int8", min_flops=100))
+        ...     load(f"{folder}/plan.safetensors")
+        Plan('int8', min_flops=100)
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first, then the tree, not a {type(path).__name__}.")
+    writer = _Writer()
+    record = writer.record(tree)
+    if writer.lost:
+        raise TypeError(
+            f"Cannot save {_some(writer.lost)}: save stores arrays, Python's numbers and strings, "
+            "and pytrees of them, and would lose the data in any other object. Convert each to one "
+            "of those, or register its class with jax.tree_util.register_dataclass."
+        )
+    if record["kind"] == "omitted":
+        raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
+    text = json.dumps(record, separators=(",", ":"))
+    checksum = zlib.crc32(text.encode())
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: text, _CHECKSUM_KEY: str(checksum)}
+
+    def write() -> None:
+        with files.replacing(path) as draft:
+            tensorfile.write(draft, writer.tensors, metadata)
+
+    sharding.once(write) if writer.scattered else write()
+
+
+class _Omitted(NamedTuple):
+    type: str
+
+
+def _array(record: Record, reader: tensorfile.Reader) -> Any:
+    x = reader.read(record["tensor"])
+    if _checksum(x) != record["crc32"]:
+        raise ValueError(f"the tensor {record['tensor']!r} does not match its checksum")
+    if "dtype" in record:
+        x = x.reshape(-1).view(jnp.dtype(record["dtype"])).reshape(x.shape[:-1])
+    if "key" in record:
+        return jax.random.wrap_key_data(jnp.asarray(x), impl=record["key"])
+    return x
+
+
+class _Restorer:
+    """Reads one leaf at a time, and puts it where the leaf of `like` at its path lies."""
+
+    def __init__(self, reader: tensorfile.Reader, like: Any) -> None:
+        self._reader, self._models = reader, _by_path(like)[0]
+        self._placed: dict[Any, Any] = {}
+
+    def __call__(self, record: Record, path: tuple[Key, ...] = ()) -> Any:
+        kind = record["kind"]
+        if kind in ("dict", "list", "tuple"):
+            items = {key: self(child, (*path, key)) for key, child in record["items"]}
+            return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[kind]
+        if kind not in ("array", "prepared"):
+            return _restore(record, self._reader)
+        model = self._models.get(path)
+        tie = json.dumps(record), sharding.shardings_of(model)
+        if tie not in self._placed:
+            x = sharding.placed(_restore(record, self._reader), model)
+            # An array that stayed in NumPy has 64 bits, which no reference could hold here.
+            as_ref = record.get("ref") and isinstance(x, jax.Array)
+            self._placed[tie] = jax.new_ref(x) if as_ref else x
+        return self._placed[tie]
+
+
+def _restore(record: Record, reader: tensorfile.Reader) -> Any:
+    match record["kind"]:
+        case "array":
+            return _array(record, reader)
+        case "value":
+            return record["value"]
+        case "complex":
+            return complex(*record["value"])
+        case "prepared":
+            fields = {name: _restore(field, reader) for name, field in record["fields"].items()}
+            return _prepared_classes()[record["class"]](**fields)
+        case "plan":
+            arrays = {name: _array(array, reader) for name, array in record["arrays"].items()}
+            return Plan.from_dict(record["plan"], arrays)
+        case "precision":
+            return Plan.from_dict(record["plan"], {}).rules[0][1]
+        case "layout":
+            axes = tuple(tuple((size, stride) for size, stride in axis) for axis in record["axes"])
+            return Layout(tuple(record["shape"]), axes)
+        case "format":
+            return Format.parse(record["name"])
+        case "dtype":
+            return jnp.dtype(record["name"])
+        case "omitted":
+            return _Omitted(record["type"])
+    items = {key: _restore(child, reader) for key, child in record["items"]}
+    return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[record["kind"]]
+
+
+def _read(reader: tensorfile.Reader, like: Any) -> Any:
+    version = str(reader.metadata.get(_VERSION_KEY, ""))
+    if not version.isdecimal() or int(version) < 1:
+        raise ValueError(
+            "is a safetensors file that jaxquant did not write. Read it with the safetensors "
+            "package, and pass its weights to quantize_weights."
+        )
+    if int(version) > _VERSION:
+        raise ValueError(
+            f"has format version {version}, newer than the {_VERSION} that this jaxquant reads. "
+            "Upgrade jaxquant."
+        )
+    try:
+        text = reader.metadata[_TREE_KEY]
+        if str(zlib.crc32(text.encode())) != reader.metadata[_CHECKSUM_KEY]:
+            raise ValueError("its description does not match its checksum")
+        return _Restorer(reader, like)(json.loads(text))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise ValueError(f"is damaged or cannot be used here: {cause}.") from None
+
+
+def _leaves(tree: Any, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
+    """The leaves of what `_restore` made, but for None."""
+    if type(tree) in (dict, list, tuple):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _leaves(child, (*path, key))
+    elif tree is not None:
+        yield path, tree
+
+
+def _some(paths: list[tuple[Key, ...]]) -> str:
+    more = f" and {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
+    return ", ".join(map(_spell, paths[:_SHOWN])) + more
+
+
+def _by_path(like: Any) -> tuple[dict[tuple[Key, ...], Any], Any]:
+    pairs, structure = jax.tree.flatten_with_path(like, is_leaf=lambda x: isinstance(x, Prepared))
+    return {tuple(map(_plain_key, path)): leaf for path, leaf in pairs}, structure
+
+
+def _shaped_like(tree: Any, like: Any) -> Any:
+    stored, (wanted, structure) = dict(_leaves(tree)), _by_path(like)
+    missing = [path for path in wanted if path not in stored]
+    extra = [path for path, x in stored.items() if path not in wanted and type(x) is not _Omitted]
+    if missing or extra:
+        faults = [f"it lacks {_some(missing)}"] * bool(missing)
+        faults += [f"it also has {_some(extra)}"] * bool(extra)
+        raise ValueError(f"does not match like: {'; '.join(faults)}.")
+    leaves = []
+    for path, model in wanted.items():
+        x = model if type(stored[path]) is _Omitted else stored[path]
+        shape, needed = getattr(x, "shape", ()), getattr(model, "shape", None)
+        if needed is not None and shape != needed:
+            raise ValueError(f"has {_spell(path)} of shape {shape}, but like has {needed}.")
+        leaves.append(x)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Reads what `save` wrote, bit for bit.
+
+    Args:
+        path: The file.
+        like: A tree with the same key paths and shapes, such as the float model. It gives the
+            result its classes, its shardings, and the leaves that were not data. Arrays may be
+            `jax.ShapeDtypeStruct`s. Without it, containers other than lists and tuples come
+            back as dicts.
+
+    Raises:
+        ValueError: If the file is truncated, damaged, foreign or newer, or does not match `like`.
+
+    Example:
+        >>> import collections, tempfile
+        >>> Layer = collections.namedtuple("Layer", "bias")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(file := f"{folder}/layer.safetensors", Layer(jnp.ones(1)))
+        ...     load(file), load(file, like=Layer(jnp.zeros(1)))
+        ({'bias': Array([1.], dtype=float32)}, Layer(bias=Array([1.], dtype=float32)))
+    """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
+    try:
+        tree = _read(tensorfile.Reader(path), like)
+        if like is not None:
+            return _shaped_like(tree, like)
+        if omitted := [where for where, x in _leaves(tree) if type(x) is _Omitted]:
+            raise ValueError(
+                f"was saved without {_some(omitted)}, which are not data. Pass the model as like."
+            )
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)} {error}") from None
+    return tree

@@ -1,0 +1,172 @@
+"""Operands decoded for an accelerator's float product, with each row's own scale left for last.
+
+Without that scale, the values are often exact in bfloat16: any 8-bit code, MX, and nvfp4.
+
+    >>> [exact_in_bfloat16(Format.parse(f), 256) for f in ("int8", "mxfp8", "nvfp4", "int4/128")]
+    [True, True, True, False]
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxquant.backends.base import Target
+from jaxquant.backends.common.int8_form import Rounded, block_length
+from jaxquant.backends.common.operands import Side
+from jaxquant.backends.common.products import rescaled
+from jaxquant.backends.common.routes import excess_power
+from jaxquant.backends.traits import units
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Codebook, Float, Format, blocks, codec, scales
+from jaxquant.formats.floats import exponent_of, invert, power_of_two
+from jaxquant.formats.rounding import Step
+
+# A reduction spends one operation on each weight for each row. With more rows than this, that
+# takes longer than writing a decoded copy and reading it back.
+MOST_ROWS = 16
+_BFLOAT16_BITS = 8
+# The significant bits that multiplying by a scale of each type adds.
+_SCALE_BITS = {"e8m0": 0, "e5m2": 3, "e4m3": 4}
+Formats = Sequence[Format | None]
+
+
+def level_bits(format: Format) -> int:
+    """At least the significant bits of any level, less its zero point."""
+    element, offset = format.element, format.offset
+    if isinstance(element, Float):
+        return element.mantissa + 1
+    if isinstance(element, Codebook):
+        levels = np.array(element.levels, np.float32)
+        return _BFLOAT16_BITS if (levels.astype(jnp.bfloat16) == levels).all() else 24
+    assert format.integer is not None
+    return (
+        32 if offset and offset.dtype == "s32" else format.integer.bits + bool(format.integer.shift)
+    )
+
+
+def shared_parameter(format: Format, k: int) -> str | None:
+    """Which parameter a whole row shares, and can be applied to the result."""
+    if format.scale is None or (format.offset and not format.offset.is_zero_point):
+        return None
+    if not block_length(dataclasses.replace(format, offset=None), k, "floats"):
+        return "scale"
+    floats = format.scale.dtype in scales.FLOAT_TYPES
+    return "outer" if format.outer and not format.outer[-1] and floats else None
+
+
+def exact_in_bfloat16(format: Format, k: int) -> bool:
+    """Whether `decoded` values are."""
+    bits, shared = level_bits(format), shared_parameter(format, k)
+    if format.scale and shared != "scale":
+        biased = format.offset and not format.offset.is_zero_point
+        if biased or (format.outer and not shared) or format.scale.dtype not in _SCALE_BITS:
+            return False
+        bits += _SCALE_BITS[format.scale.dtype]
+    return bits <= _BFLOAT16_BITS
+
+
+def row_step(x: Rounded) -> tuple[Rounded, Step | None]:
+    """Takes out of `x` the scale that each whole row shares, as (..., rows, 1), if there is one."""
+    format, grid, shared = x.format, x.grid, shared_parameter(x.format, x.shape[-1])
+    if shared is None:
+        return x, None
+    assert format.scale is not None
+    one = jnp.ones((1,) * len(x.shape), jnp.float32)
+    if shared == "scale":
+        step, plain = codec.steps(format, grid, x.shape), type(format.scale)(format.scale.block)
+    else:
+        step, plain = codec.block_step(format, one, grid.outer), format.scale
+    rest = dataclasses.replace(
+        x,
+        format=dataclasses.replace(format, scale=plain, outer=None, divided=False),
+        grid=dataclasses.replace(grid, scale=one if shared == "scale" else grid.scale, outer=None),
+    )
+    return rest, Step(*(x.per_block(part, shared, None) for part in step))
+
+
+class Decoded(NamedTuple):
+    """An operand in its own axes, and what each of its rows is still to be multiplied by."""
+
+    values: jax.Array
+    step: Step | None = None
+
+
+def decoded(side: Side, dtype: DTypeLike = jnp.float32) -> Decoded:
+    """The values are float32, or `dtype` if they are levels alone, and that type holds them."""
+    if side.x.format is None:
+        return Decoded(side.values())
+    x, step = row_step(side.rounded())
+    format, integer = x.format, x.format.integer
+    # XLA fuses a plain conversion into the product, but no arithmetic on bits.
+    bare = shared_parameter(side.format, side.c.k) == "scale" and exact_in_bfloat16(
+        side.format, side.c.k
+    )
+    if bare and format.element in scales.FP8:
+        values = lax.bitcast_convert_type(x.codes, scales.FP8[format.element]).astype(dtype)  # type: ignore[index]
+    elif bare and integer and format.element == integer:
+        zero = format.offset_block and blocks.expand(x.grid.offset, format.offset_block, x.shape)
+        values = integer.decode(x.codes, dtype, zero)  # type: ignore[arg-type]
+    else:
+        values = codec.decode(x.codes, format, x.grid, side.c.k)
+    own = functools.partial(side.c.from_matrix, side=side.side)
+    return Decoded(own(values), jax.tree.map(own, step))
+
+
+def by_exponent(step: Step) -> Step:
+    """The same step, with all of its exponent in `coarse` as far as that stays normal."""
+    exponent = exponent_of(jnp.abs(step.fine)) + exponent_of(step.coarse)
+    most = jnp.finfo(step.fine.dtype).maxexp - 2
+    coarse = power_of_two(jnp.clip(exponent, -most, most), step.fine.dtype)
+    return Step(step.fine * (step.coarse * invert(coarse)), coarse)
+
+
+def confined(c: Contraction, side: int, values: jax.Array) -> Decoded:
+    """Takes a power of two out of each row that could not be summed with bare levels."""
+    if values.dtype in (jnp.float16, jnp.float64):
+        return Decoded(values)
+    power = excess_power(values, c.contracted(side))
+    return Decoded(values * invert(power).astype(values.dtype), Step(jnp.ones_like(power), power))
+
+
+def finish(c: Contraction, total: jax.Array, steps: Sequence[Step | None]) -> jax.Array:
+    """Applies each side's `Decoded.step` to a result."""
+    if not any(steps):
+        return total.astype(c.dtype)
+    ones = (jnp.ones((1,) * len(c.shape(side)), total.dtype) for side in (0, 1))
+    return rescaled(c, total, *(step or Step(x, x) for step, x in zip(steps, ones, strict=True)))
+
+
+def operand_type(c: Contraction, formats: Formats) -> np.dtype:
+    own = c.dtype if c.operand_dtype is None else c.operand_dtype
+    if jnp.float64 in (own, c.dtype):
+        return np.dtype(np.float64)
+    # A model in bfloat16 expects that type's rounding.
+    narrow = own == jnp.bfloat16 or all(f and exact_in_bfloat16(f, c.k) for f in formats)
+    return np.dtype(jnp.bfloat16 if narrow else jnp.float32)
+
+
+def streamed_side(c: Contraction, formats: Formats, target: Target) -> int | None:
+    """The side that a few rows meet, if it must be decoded in a reduction to avoid a copy."""
+    for side in (1, 0) if c.is_concrete and operand_type(c, formats) != jnp.float64 else ():
+        format, rows = formats[side], c.matrix_shape(1 - side)[1]
+        if format and rows <= MOST_ROWS and rows <= c.matrix_shape(side)[1]:
+            fp8 = format.element in scales.FP8 and units(target).fp8 == "ocp"
+            whole_bytes = format.bits == 8 and (fp8 or format.element == format.integer)
+            converts = whole_bytes and not (format.offset or block_length(format, c.k, "floats"))
+            return None if converts and exact_in_bfloat16(format, c.k) else side
+    return None
+
+
+def block_scales(x: Rounded, length: int | None) -> jax.Array:
+    """The scale of each block of `length`, for `scales.read`: as it is stored, if it can be."""
+    if x.format.scale and not x.format.outer:
+        return x.per_block(x.grid.scale, "scale", length)
+    fine, coarse = codec.steps(x.format, x.grid, x.shape)
+    return x.per_block(fine * coarse, "scale", length)

@@ -1,0 +1,279 @@
+"""The four ways to multiply rounded operands, and the choice between them.
+
+The choice depends on formats and shapes alone, never on whether a weight was prepared, so that
+preparing one changes no bit of the result.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.backends.common.int8_form import (
+    Linear,
+    Rounded,
+    block_length,
+    fp8_type,
+    linear,
+    runs_as_int8,
+)
+from jaxquant.backends.common.products import Products, rescaled
+from jaxquant.backends.common.tiles import FEW_ROWS
+from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.formats import Format, Integer, packing
+from jaxquant.formats.blocks import pad_last
+from jaxquant.formats.floats import exponent_of, invert, power_of_two
+from jaxquant.formats.rounding import Step, split_step
+
+# Below this, scaling each block's product costs more than dequantizing.
+SHORTEST_BLOCK = 8
+# Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
+# still add up to it.
+MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
+# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
+_SAFE = 90
+
+
+class Route(NamedTuple):
+    """How a contraction runs.
+
+    Attributes:
+        kind: "rows", "blocks", "packed" or "dequantized"; or "weight", which only kernels have.
+        carrier: "int8" or "fp8".
+        length: The terms that share a scale, or None for all.
+        weight: The side whose codes stay packed.
+        reason: Why it is dequantized.
+    """
+
+    kind: str
+    carrier: str = "int8"
+    length: int | None = None
+    weight: int = 1
+    reason: str = ""
+
+
+def has_few_rows(c: Contraction, side: int) -> bool:
+    """Whether this side is a few vectors, and the other a matrix."""
+    if not c.is_concrete:
+        return False
+    return c.matrix_shape(side)[1] <= FEW_ROWS < c.matrix_shape(1 - side)[1]
+
+
+def excess_power(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The power of two that each row of floats must give up, to be summed without scales."""
+    exponent = exponent_of(jnp.abs(x).max(tuple(axes), keepdims=True).astype(jnp.float32))
+    return power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
+
+
+def _has_bias(format: Format) -> bool:
+    return format.offset is not None and not format.offset.is_zero_point
+
+
+def _packed_route(c: Contraction, formats: Sequence[Format | None], side: int) -> Route | None:
+    weight, other = formats[side], formats[1 - side]
+    if weight is None or not isinstance(weight.element, Integer) or weight.bits != 4:
+        return None
+    length = block_length(weight, c.k, "int4")
+    if length and (length % 2 or length < SHORTEST_BLOCK):
+        return None
+    if other is not None:
+        if not runs_as_int8(other) or block_length(other, c.k, "int8"):
+            return None
+        # With one scale to a row, the product is an exact integer one, whatever the batch.
+        if not block_length(weight, c.k, "int8"):
+            return None
+    return Route("packed", "int8", length, side) if (length or c.k) < MAX_EXACT_TERMS else None
+
+
+def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
+    """The fastest route that computes exactly what the formats stand for."""
+    blockable = isinstance(c.k, int) and c.dtype != jnp.float64
+    for side in (1, 0) if blockable else ():
+        if route := _packed_route(c, formats, side):
+            return route
+    both = [format for format in formats if format is not None]
+    if len(both) < 2:
+        return Route("dequantized", reason="only one operand is rounded")
+    if all(runs_as_int8(format) for format in both):
+        carrier = "int8"
+    elif all(fp8_type(format) for format in both):
+        carrier = "fp8"
+    else:
+        names = " by ".join(dict.fromkeys(map(str, both)))
+        return Route("dequantized", reason=f"no 8-bit product holds {names}")
+    lengths = [length for f in both if (length := block_length(f, c.k, carrier))]
+    length = math.gcd(*lengths) or None
+    if length is None and not any(_has_bias(format) for format in both):
+        return Route("rows", carrier)
+    if not blockable:
+        return Route("dequantized", reason="block products are float32, with a known K")
+    if (length and length < SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
+        return Route("dequantized", reason=f"no block product takes blocks of {length or c.k}")
+    return Route("blocks", carrier, length)
+
+
+def common_steps(*forms: Linear) -> list[Step]:
+    """The steps of both sides, in the wider of their types."""
+    wider = jnp.result_type(*(x.step.fine.dtype for x in forms))
+    return [Step(*(part.astype(wider) for part in x.step)) for x in forms]
+
+
+def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax.Array:
+    """One exact integer sum for each result, then rescaled. Operands are in their own axes."""
+    steps = common_steps(lhs, rhs)
+    if lhs.zero is None and rhs.zero is None:
+        return products.scaled_dot(c, lhs.planes[0][1], rhs.planes[0][1], *steps)
+    narrow = lhs.small and rhs.small and isinstance(c.k, int) and c.k <= MAX_SHIFTED_TERMS
+    dtype = jnp.int32 if narrow else jnp.int64
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        if c.fits_int32:
+            return products.dot(c, a, b).astype(dtype)
+        if not isinstance(c.k, int):
+            return jax.lax.dot_general(a, b, c.dimension_numbers, preferred_element_type=dtype)
+        return products.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
+
+    def row_sums(x: Linear, side: int) -> jax.Array:
+        short = jnp.int32 if isinstance(c.k, int) and c.k < 2**24 else dtype
+        if products.target.one_cpu and narrow:
+            # A product with one row of ones is several times faster there than a reduction.
+            free = c.free(1 - side)
+            shape = tuple(1 if a in free else n for a, n in enumerate(c.shape(1 - side)))
+            (weight, plane), ones = x.planes[0], jnp.ones(shape, jnp.int8)
+            a, b = (ones, plane) if side else (plane, ones)
+            one = dataclasses.replace(c, lhs_shape=a.shape, rhs_shape=b.shape)
+            return weight * products.dot(one, a, b)
+        sums = [(w, p.sum(c.contracted(side), short, keepdims=True)) for w, p in x.planes]
+        return c.spread(jnp.asarray(sum(w * s.astype(dtype) for w, s in sums)), side)
+
+    # Σ (a − y)(b − z) = Σ ab − z Σ a − y (Σ b − K z)
+    total = jnp.asarray(sum(v * w * product(a, b) for v, a in lhs.planes for w, b in rhs.planes))
+    z = 0 if rhs.zero is None else c.spread(rhs.zero.astype(dtype), 1)
+    if rhs.zero is not None:
+        total -= z * row_sums(lhs, 0)
+    if lhs.zero is not None:
+        total -= c.spread(lhs.zero.astype(dtype), 0) * (row_sums(rhs, 1) - c.k * z)
+    return rescaled(c, total, *steps)
+
+
+class _Blocked(NamedTuple):
+    """A matrix `coarse · (scale · Σ weight · plane + offset)`, padded to whole blocks.
+
+    `coarse` is a power of two for each row, which keeps products of scales in range.
+    """
+
+    planes: list[tuple[int, jax.Array]]
+    scale: jax.Array | None
+    offset: jax.Array | None = None
+    coarse: jax.Array | None = None
+
+    def block_sums(self, length: int) -> jax.Array:
+        """The sum over each block, less offsets and `coarse`."""
+        total = sum(
+            weight * plane.reshape(*plane.shape[:-1], -1, length).sum(-1, dtype=jnp.float32)
+            for weight, plane in self.planes
+        )
+        return jnp.asarray(total if self.scale is None else total * self.scale)
+
+
+def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> _Blocked:
+    def matrix(values: jax.Array) -> jax.Array:
+        return values.reshape(*c.shape(side)[:-1], values.shape[-1])
+
+    fine, coarse = map(matrix, x.step)
+    bias = None if x.bias is None else matrix(x.bias)
+    row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
+    row = row.max(-1, keepdims=True)
+    if not ranged:  # Against floats of any size, only scales that might be subnormal are raised.
+        size = jnp.abs(fine * coarse) + (0 if bias is None else jnp.abs(bias))
+        row = jnp.where(size.max(-1, keepdims=True) < 2.0**-80, row, 1)
+    coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
+    scale = (fine * coarse).astype(jnp.float32)
+    offset = None if bias is None else bias.astype(jnp.float32)
+    if x.zero is not None:
+        offset = (0 if offset is None else offset) - scale * matrix(x.zero).astype(jnp.float32)
+    planes = [(weight, pad_last(matrix(plane), length)) for weight, plane in x.planes]
+    return _Blocked(planes, scale, offset, row)
+
+
+def _finish(
+    c: Contraction, total: jax.Array, lhs: _Blocked, rhs: _Blocked, length: int
+) -> jax.Array:
+    """Adds the offsets' terms, a product with one term per block, and applies `coarse`."""
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = (jnp.broadcast_to(x, (*x.shape[:-1], len(sizes))) for x in (a, b))
+        return lax.dot_general(a, b, c.dimension_numbers, lax.Precision.HIGHEST)
+
+    sizes = jnp.minimum(c.k - jnp.arange(0, c.k, length), length).astype(jnp.float32)
+    if rhs.offset is not None:
+        total += product(lhs.block_sums(length), rhs.offset)
+    if lhs.offset is not None:
+        sums = rhs.block_sums(length)
+        total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
+    powers = (c.spread(x.coarse, side) for side, x in enumerate((lhs, rhs)) if x.coarse is not None)
+    return (total * math.prod(powers)).astype(c.dtype)
+
+
+def _padded(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> Contraction:
+    return Contraction(lhs.shape, rhs.shape, c.dimension_numbers, jnp.dtype(jnp.float32))
+
+
+def by_blocks(
+    c: Contraction, operands: Sequence[Rounded], route: Route, products: Products
+) -> jax.Array:
+    """One 8-bit product for each block, scaled and summed in float32."""
+    length, inner = route.length or c.k, products.inner(c)
+    lhs, rhs = (
+        _blocked(inner, linear(x, route.carrier, route.length), side, length)
+        for side, x in enumerate(operands)
+    )
+    assert lhs.scale is not None and rhs.scale is not None
+    total = sum(
+        products.block_scaled_dot(_padded(inner, a, b), a, b, v * lhs.scale, w * rhs.scale)
+        for v, a in lhs.planes
+        for w, b in rhs.planes
+    )
+    return _finish(inner, jnp.asarray(total), lhs, rhs, length).reshape(c.out_shape)
+
+
+def by_nibbles(
+    c: Contraction, weight: Rounded, other: Linear | jax.Array, route: Route, products: Products
+) -> jax.Array:
+    """The product with 4-bit integers that stay packed. `other` is a view, or its linear form."""
+    side, length = route.weight, route.length or c.k + c.k % 2
+    form, shape, c = linear(weight, "int4", route.length), c.out_shape, c.as_matrices()
+    w = _blocked(c, form, side, length, ranged=isinstance(other, Linear))
+    if isinstance(other, Linear):
+        x = _blocked(c, other, 1 - side, length)
+    else:
+        rows, power = pad_last(other.reshape(c.matrix_shape(1 - side)), length), None
+        if w.offset is not None:  # It meets the rows' bare sums.
+            power = excess_power(rows, (2,))
+            rows = rows * invert(power)
+        x = _Blocked([(1, rows)], None, coarse=power)
+    packed = packing.pack(weight.codes, 4) if weight.packed is None else weight.packed
+    if weight.format.integer and not weight.format.integer.signed:
+        packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
+    packed = pad_last(packed.reshape(*c.matrix_shape(side)[:2], -1), length // 2)
+    (times, plane), scale = w.planes[0], w.scale
+    assert scale is not None
+    total = jnp.asarray(
+        sum(
+            products.packed_dot(
+                _padded(c, a, plane),
+                a,
+                packed,
+                None if x.scale is None else v * x.scale,
+                times * scale,
+            )
+            for v, a in x.planes
+        )
+    )
+    if side == 0:
+        return _finish(c, total.swapaxes(1, 2), w, x, length).reshape(shape)
+    return _finish(c, total, x, w, length).reshape(shape)

@@ -1,0 +1,114 @@
+"""What is fixed about a product, and the last step that all its kernels share.
+
+One operand is the *weight*, whose codes are read where they lie. The other gives the *rows*, which
+are first arranged for the kernel. Either side of a contraction may play either part.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxquant.backends.cpu.floats import convert
+from jaxquant.backends.cpu.ir import I32, Function, IrValue, Pointer
+from jaxquant.backends.cpu.isa import Range
+from jaxquant.backends.cpu.matrix import COARSE, FINE, SUM, ZERO, Matrix
+from jaxquant.backends.cpu.rounding import Rounding
+from jaxquant.backends.cpu.views import ViewKind
+
+# An arranged row begins with its own terms. Its levels follow, and then arrays for its blocks.
+ROW_FINE, ROW_COARSE, ROW_ZERO, ROW_SUM, LEVELS = 0, 8, 16, 20, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelConfig:
+    """Everything but the sizes.
+
+    Attributes:
+        w: The weight.
+        x: The rows, or None if they are not rounded.
+        view: Where their floats lie, unless they come as codes.
+        rounding: How those are rounded, if they are.
+        dtype: The result's type.
+        few: Whether vectors run along K, or else along the weight's rows.
+        tile: The rows, and the weight's rows or vectors of them, that are summed in registers.
+        passes: With few rows, how many tiles they make.
+        masked: Whether the codes that follow a weight's row might not be finite.
+        picks: Whether an index gives the weight's entry for each of the batch.
+        columns: Whether the weight's codes lie as (K, rows), packed along the rows.
+        epilogue: If given, it replaces `finish`.
+        single: Whether there are only a few rows, whichever way vectors run.
+    """
+
+    w: Matrix
+    x: Matrix | None
+    view: ViewKind | None
+    rounding: Rounding | None
+    dtype: np.dtype
+    few: bool
+    tile: tuple[int, int]
+    passes: int = 1
+    masked: bool = False
+    picks: bool = False
+    columns: bool = False
+    epilogue: Any = None
+    single: bool = False
+
+    @property
+    def integer(self) -> bool:
+        return self.w.integer
+
+    @property
+    def exact(self) -> bool:
+        """Whether each result is one integer sum."""
+        return self.integer and not self.w.block
+
+    @property
+    def streams(self) -> bool:
+        """Whether a few rows of floats meet columns, which are then read with no panel between."""
+        return self.columns and self.single and not self.integer
+
+    @property
+    def range(self) -> Range:
+        assert self.x is not None
+        table, integer = self.w.bytes.table, self.x.format.integer
+        # Only codes made here are known to avoid a narrow integer's lowest.
+        narrow = self.rounding and integer and integer.narrow and not integer.shift
+        return Range(min(table), max(table), max(map(abs, self.x.bytes.table)) - bool(narrow))
+
+    @property
+    def sums_weights(self) -> bool:
+        return self.exact and self.x is not None and self.x.has_offset
+
+    def entry(self, f: Function, batch: IrValue) -> IrValue:
+        """Of the weight. An index that is out of bounds is clamped."""
+        if not self.picks:
+            return batch
+        index = (f.buffer("index") + 4 * batch).load(I32).cast(batch.dtype)
+        return index.max(0).min(f.size("entries") - 1)
+
+    def finish(self, total: IrValue, row: Pointer, terms: Pointer) -> IrValue:
+        """From the sums of one arranged row with a group of the weight, to the results."""
+        f, real = total.f, self.w.real
+        if self.exact:
+            # Σ (x − y)(w − z) = Σ xw − z Σ x − y (Σ w − K z), in which parts may wrap.
+            zero = f.constant(f.isa.bias(self.range), I32, f.lanes)
+            zero = zero + (terms + ZERO).load(I32, f.lanes) if self.w.has_offset else zero
+            total -= zero * (row + ROW_SUM).load(I32)
+            if self.sums_weights:
+                sums = (terms + SUM).load(I32, f.lanes) - zero * f.size("k").cast(I32)
+                total -= sums * (row + ROW_ZERO).load(I32)
+        if self.epilogue:
+            return self.epilogue(total, row, terms)
+        fine, coarse = ((terms + at).load(real, f.lanes) for at in (FINE, COARSE))
+        own_fine, own_coarse = ((row + at).load(real) for at in (ROW_FINE, ROW_COARSE))
+        total = total.cast(real) * (fine * own_fine)
+        # Blocks may give up far larger powers, which must come last. Rows alone are rescaled in
+        # the order of `rounding.rescale`.
+        if self.w.block:
+            total = total * own_coarse * coarse
+        elif self.x and self.x.block:
+            total = total * coarse * own_coarse
+        else:
+            total = total * (coarse * own_coarse)
+        return convert(total, self.dtype)

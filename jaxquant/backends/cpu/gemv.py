@@ -1,0 +1,136 @@
+"""The product with a few rows. Vectors run along K, and each code is read once from memory."""
+
+import operator
+from collections.abc import Sequence
+
+from jaxquant.backends.cpu.config import LEVELS, KernelConfig
+from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, Variable, routine
+from jaxquant.backends.cpu.isa import Sum
+from jaxquant.backends.cpu.vectors import fold, spread
+from jaxquant.backends.cpu.weights import open_group, sum_bytes
+
+# How far prefetching runs ahead of the rows that come next, in bytes. It aims at the second cache,
+# which can wait for more lines at once than the first.
+_AHEAD = 8192
+
+
+def _add_bytes(
+    form: KernelConfig,
+    at: Pointer,
+    r: IrValue,
+    term: IrValue,
+    rows: Sequence[Pointer],
+    sums: Sequence[Variable],
+) -> None:
+    f, block, phases = at.f, form.w.block, form.w.codes.phases
+    lanes, bias = f.lanes, f.isa.bias(form.range)
+    levels = form.w.codes.integers(at, bias)
+
+    def scales(array: Pointer) -> IrValue:
+        assert block
+        return spread(array + 4 * (term // block), [4 * phases * i // block for i in range(lanes)])
+
+    scale = scales(f.buffer("scales") + r * f.size("block_bytes")) if block else None
+    for row, total in zip(rows, sums, strict=True):
+        start = f.constant(0, I32, lanes) if block else total.get()
+        if block and bias:
+            start = (row + f.size("starts_at") + term // phases).load(I32, lanes)
+        running = Sum(start, form.range)
+        for phase, w in enumerate(levels):
+            running.add(w, (row + (LEVELS + 4 * lanes * phase) + term).load(I8, 4 * lanes))
+        if scale is None:
+            total.set(running.total())
+            continue
+        both = scale * scales(row + f.size("scales_at")) if form.x and form.x.block else scale
+        total.set(running.total().cast(F32).fma(both, total.get()))
+
+
+def _add_floats(
+    form: KernelConfig,
+    at: Pointer,
+    r: IrValue,
+    term: IrValue,
+    rows: Sequence[Pointer],
+    sums: Sequence[Variable],
+) -> None:
+    lanes = at.f.lanes
+    for v, w in enumerate(form.w.floats(at, r, term, "", form.masked)):
+        for row, total in zip(rows, sums, strict=True):
+            total.set(
+                w.fma((row + (LEVELS + 4 * lanes * v) + 4 * term).load(F32, lanes), total.get())
+            )
+
+
+def _prefetch(form: KernelConfig, done: IrValue, size: int) -> None:
+    """Sweeps through the next rows in the order of memory, whatever their length.
+
+    A group is read once for each tile of rows. Each such *pass* fetches a share of the next group,
+    so that memory is never idle.
+    """
+    f, passes = done.f, form.passes
+    group, row_bytes = f.buffer("group"), f.size("row_bytes")
+    if passes == 1:
+        at = group + (row_bytes * form.tile[1] + _AHEAD) + done
+    else:
+        at = group + (row_bytes * f.lanes * (f.size("turn") + passes) + done) // passes
+    for line in range(0, -(-size // passes), 64):
+        (at + line).prefetch(2)
+
+
+@routine
+def _tile(f: Function, form: KernelConfig) -> None:
+    """Leaves in `totals` a vector of partial sums for each `arranged` row and each of the group."""
+    lanes, codes, (height, width) = f.lanes, form.w.codes, form.tile
+    span, row_bytes = codes.span(lanes), f.size("row_bytes")
+    rows = [f.buffer("arranged") + f.size("stride") * i for i in range(height)]
+    zero, add = (
+        f.constant(0, I32 if form.exact else F32, lanes),
+        _add_bytes if form.integer else _add_floats,
+    )
+    for first in f.loop(lanes, width):
+        sums = [[f.variable(zero) for _ in rows] for _ in range(width)]
+        start = f.buffer("group") + first * row_bytes
+        for step in f.loop((f.size("k") + (span - 1)) // span):
+            read = span * codes.width // 8
+            _prefetch(form, first * row_bytes + step * (read * width), read * width)
+            for r in range(width):
+                add(
+                    form, start + row_bytes * r + step * read, first + r, step * span, rows, sums[r]
+                )
+        if form.integer and form.w.block and form.w.has_offset:
+            for at in f.loop(f.size("block_bytes"), 4 * lanes):
+                for r in range(width):
+                    offsets = f.buffer("offsets") + ((first + r) * f.size("block_bytes") + at)
+                    for row, total in zip(rows, sums[r], strict=True):
+                        own = (row + f.size("sums_at") + at).load(F32, lanes)
+                        total.set(offsets.load(F32, lanes).fma(own, total.get()))
+        for r in range(width):
+            for i, total in enumerate(sums[r]):
+                (f.buffer("totals") + 4 * lanes * (first + (i * lanes + r))).store(total.get())
+
+
+@routine
+def multiply_few(f: Function, form: KernelConfig) -> None:
+    """A phase, whose units are the groups of the weight's rows."""
+    lanes, m, n, height = f.lanes, f.size("m"), f.size("rows"), form.tile[0]
+    groups, terms, totals = (
+        (n + (lanes - 1)) // lanes,
+        f.buffer("terms"),
+        f.local(4 * height * lanes**2),
+    )
+    for unit in f.loop(f.size("stop"), start=f.size("start")):
+        batch, first = unit // groups, unit % groups * lanes
+        group = open_group(f, form, form.entry(f, batch), first, terms)
+        for top in f.loop(m, height):
+            rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
+            f.call(_tile, form, arranged=rows, group=group, totals=totals, turn=top // height)
+            if form.sums_weights:
+                with f.when(top.equals(0)):
+                    f.call(sum_bytes, form, group=group, terms=terms)
+            for i in f.loop((m - top).min(height)):
+                own, dtype = totals + 4 * lanes**2 * i, I32 if form.exact else F32
+                total = fold(
+                    [(own + 4 * lanes * r).load(dtype, lanes) for r in range(lanes)], operator.add
+                )
+                out = f.buffer("out") + ((batch * m + top + i) * n + first) * form.dtype.itemsize
+                out.store_first(n - first, form.finish(total, rows + i * f.size("stride"), terms))

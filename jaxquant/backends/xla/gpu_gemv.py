@@ -1,0 +1,142 @@
+"""A few rows times a weight in any format on an accelerator, with no decoded copy in memory.
+
+On a GPU, XLA fuses only a plain conversion into a matrix product, but anything into a reduction.
+So there the sums are written as reductions, which all share one pass over the codes. Where a byte
+holds several codes, they are multiplied by *phase*, as in `streaming`, and never interleaved.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxquant.backends.base import Target
+from jaxquant.backends.common.decoded import block_scales
+from jaxquant.backends.common.int8_form import Rounded, block_length
+from jaxquant.backends.common.tiles import materialize, matrix_dot
+from jaxquant.backends.xla.cpu_gemv import add_each
+from jaxquant.backends.xla.decoding import aliased, decode_through_float16, phases
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Codebook, Float, Vectors, blocks, codec, packing, scales
+
+# Rows of the weight that share each load of the other side, and the sums that fit in registers.
+_ROWS_AT_ONCE, _SUMS_AT_ONCE = 4, 32
+# The products with decoded integers that XLA still fuses. Other codes take longer to decode.
+_MOST_TERMS = 64
+
+Decode = Callable[..., list[jax.Array]]
+
+
+def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Array], Decode]:
+    """Arrays of shape (..., rows, any), and a function from some of their rows to the phases."""
+    format, k = x.format, x.shape[-1]
+    element, length = format.element, block_length(format, k, "floats")
+    count = 8 // math.gcd(format.bits, 8)
+    if isinstance(element, Vectors) or (length or 0) % count:
+
+        def decode_whole(codes: jax.Array, alias: int = 0) -> list[jax.Array]:
+            values = codec.decode(aliased(codes, alias).reshape(x.codes.shape), format, x.grid, k)
+            return [values.reshape(*codes.shape[:2], -1)]
+
+        return [x.codes], decode_whole
+    packed = packing.pack(x.codes, format.bits) if x.packed is None else x.packed
+    packed = blocks.pad_last(packed, packing.packed_length(count, format.bits))
+    signed = jnp.issubdtype(element.dtype, jnp.signedinteger)
+
+    def decode(packed: jax.Array, *own: jax.Array, alias: int = 0) -> list[jax.Array]:
+        each = phases(packed, format.bits, signed, alias)
+        block = (1, length and length // count)
+        own = scales.read(own[0]), *own[1:]
+        scale, *offset = (blocks.expand(p.astype(total), block, each[0].shape) for p in own)
+        zero = offset.pop() if format.offset and format.offset.is_zero_point else None
+        if isinstance(element, Float):
+            levels = [decode_through_float16(element, codes) for codes in each]
+        elif format.integer:
+            levels = [format.integer.decode(codes, total, zero) for codes in each]
+        elif isinstance(element, Codebook) and target.platform != "tpu":
+            # One load, where `decode`'s tree of selections is too large to be fused.
+            table = jnp.asarray(element.levels, jnp.float32)
+            levels = [table.at[codes].get(mode="clip") for codes in each]
+        else:
+            levels = [element.decode(codes, jnp.float32) for codes in each]
+        return [sum(offset, level * scale) for level in levels]
+
+    return [
+        packed,
+        block_scales(x, length),
+        *([x.offsets(length)] if format.offset else []),
+    ], decode
+
+
+def product(
+    c: Contraction, weight: Rounded, side: int, other: jax.Array, dtype: DTypeLike, target: Target
+) -> jax.Array:
+    """The product with `other`, which is in its own axes and may be held as `dtype`.
+
+    It is float32, unless `dtype` is int32, which integers with a scale of 1 may ask for.
+    """
+    arrays, decode = _decoder(weight, jnp.int32 if dtype == jnp.int32 else jnp.float32, target)
+    arrays = [a.reshape(*c.matrix_shape(side)[:2], -1) for a in arrays]
+    count = len(jax.eval_shape(decode, *arrays))
+    x = blocks.pad_last(c.matrix(other, 1 - side).astype(dtype), count)
+    x = jnp.moveaxis(x.reshape(*x.shape[:2], -1, count), 3, 0)
+    if target.platform == "tpu":
+        planes = zip(jnp.unstack(x), decode(*arrays), strict=True)
+        products = (matrix_dot(v, w.astype(dtype), jnp.float32) for v, w in planes)
+        total = functools.reduce(jnp.add, products)
+    else:
+        # XLA gives up a fusion that grows too large, so the other rows get a pass of their own.
+        most = (_MOST_TERMS if weight.format.integer else _MOST_TERMS // 2) // count
+        groups = [x[:, :, start : start + most] for start in range(0, x.shape[2], most)]
+        # Each is stored whole: a fusion with a buffer for every row would have too many.
+        passes = (
+            map(materialize, ((g, arrays) for g in groups))
+            if groups[1:]
+            else [(materialize(x), arrays)]
+        )
+        sums = [_reduce(rows, own, decode, most, target) for rows, own in passes]
+        total = jnp.concatenate(sums, 1)
+    return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
+
+
+def _reduce(
+    x: jax.Array, arrays: list[jax.Array], decode: Decode, most: int, target: Target
+) -> jax.Array:
+    """(phases, batch, M, any) by the weight, in at most `most` sums that advance together."""
+    m, n, terms = x.shape[2], arrays[0].shape[1], []
+    # Codes that come without their scales cannot be cut up.
+    whole = target.partitioned or len(arrays) == 1
+    room = min(most, _SUMS_AT_ONCE) // m
+    parts = 1 if whole else math.gcd(n, _ROWS_AT_ONCE, 1 << room.bit_length() - 1)
+    for part in zip(*(jnp.split(a, parts, 1) for a in arrays), strict=True):
+        for first in range(0, m, 2):
+            # XLA reckons that each operand of a reduction decodes a shared weight anew, and writes
+            # the weight out where that seems cheaper. So no two operands seem to share it.
+            planes = list(enumerate(decode(*part, alias=first)))
+            pair = (
+                functools.reduce(jnp.add, (w * x[i, :, row, None] for i, w in planes))
+                for row in range(first, min(first + 2, m))
+            )
+            terms.append(tuple(pair))
+    if target.partitioned:  # Devices add up plain sums, but gather those of a joint reduction.
+        sums = [term.sum(2, term.dtype) for pair in terms for term in pair]
+    else:
+        sums = _joint_sums(terms)
+    return jnp.concatenate([jnp.stack(sums[i * m : (i + 1) * m], 1) for i in range(parts)], 2)
+
+
+def _joint_sums(pairs: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+    """The sum of each term over its last axis, in one reduction.
+
+    Two floats go as one complex number, so that they are one operand and can share an alias.
+    """
+    operands = []
+    for pair in pairs:
+        floats = len(pair) == 2 and pair[0].dtype == jnp.float32
+        operands += [lax.complex(*pair)] if floats else list(pair)
+    sums = lax.reduce(operands, [jnp.zeros((), x.dtype) for x in operands], add_each, (2,))
+    return [part for z in sums for part in ((z.real, z.imag) if jnp.iscomplexobj(z) else (z,))]

@@ -1,0 +1,62 @@
+"""Looks into the primitives of other libraries, which keep their products out of any jaxpr."""
+
+import functools
+import re
+import sys
+
+import jax
+from jax.extend import core
+
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Equation, Program
+
+_PRODUCT = re.compile(
+    r"stablehlo\.(dot|convolution|cholesky|triangular_solve|custom_call)|chlo\.ragged_dot"
+)
+
+_own: set[core.Primitive] = set()
+
+
+@functools.cache
+def is_foreign(primitive: core.Primitive) -> bool:
+    """Whether a primitive belongs neither to JAX nor to this package."""
+    if primitive not in _own:  # Its module may have been imported since the last look.
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in ("jax", "jaxquant"):
+                values = list(getattr(module, "__dict__", {}).values())
+                _own.update(x for x in values if issubclass(type(x), core.Primitive))
+    return primitive not in _own
+
+
+def expansion(eqn: Equation) -> Program | None:
+    """What its implementation computes, if that is JAX code with the equation's types."""
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
+        return None
+    try:
+        traced = jax.make_jaxpr(functools.partial(eqn.primitive.impl, **eqn.params))(
+            *(var.aval for var in eqn.invars)
+        )
+    except Exception:  # It may need values, or not exist. The call is then left as it is.
+        return None
+    program = Program.of(traced)
+    types = [[(x.aval.shape, x.aval.dtype) for x in y.outvars] for y in (program.jaxpr, eqn)]
+    return program if types[0] == types[1] and not _only_binds(program, eqn.primitive) else None
+
+
+def _only_binds(program: Program, primitive: core.Primitive) -> bool:
+    """Whether an implementation is the usual one, which compiles the primitive itself."""
+    eqns = program.jaxpr.eqns
+    if len(eqns) != 1:
+        return False
+    inner = compat.programs_in(eqns[0]) if eqns[0].primitive.name == "jit" else ()
+    return eqns[0].primitive is primitive or any(_only_binds(x, primitive) for x in inner)
+
+
+def may_multiply(eqn: Equation) -> bool:
+    """Whether its lowering holds a product or a call to outside code, or cannot be seen."""
+    try:
+        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+        lowered = jax.jit(lambda *args: compat.bind(eqn, args)).lower(*shapes)
+    except Exception:  # It may be for another platform, or need the axes around it.
+        return True
+    return bool(_PRODUCT.search(lowered.as_text()))

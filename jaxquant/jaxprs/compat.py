@@ -1,0 +1,356 @@
+"""Everything that depends on JAX's version or on the inner shape of its jaxprs."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any, Protocol, TypeVar
+
+import jax
+from jax import ad_checkpoint, api_util
+from jax.extend import core, linear_util, source_info_util
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, mlir, partial_eval
+
+T = TypeVar("T")
+
+
+class Atom(Protocol):
+    """An operand or a result of an equation. A literal operand has a `val` too."""
+
+    aval: jax.core.ShapedArray
+
+
+class Equation(Protocol):
+    """One step of a jaxpr, as far as this package reads it."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    invars: list[Atom]
+    outvars: list[Atom]
+    source_info: source_info_util.SourceInfo
+    effects: frozenset[Any]
+    ctx: Any
+    replace: Callable[..., "Equation"]
+
+
+# From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
+_ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
+_CLOSED: Any = core.Jaxpr if _ONE_JAXPR_CLASS else vars(core)["ClosedJaxpr"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr, with the values of its leading inputs."""
+
+    jaxpr: Any
+    consts: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        if getattr(self.jaxpr, "is_high", False):
+            object.__setattr__(self, "jaxpr", _with_classic_calls(self.jaxpr))
+
+    @classmethod
+    def of(cls, param: Any) -> "Program":
+        """From a jaxpr-valued parameter of an equation, open or closed."""
+        return cls(param.jaxpr, param.consts) if isinstance(param, _CLOSED) else cls(param)
+
+    @property
+    def binders(self) -> list[Any]:
+        return [*self.jaxpr.constvars, *self.jaxpr.invars]
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [var.aval for var in self.binders[len(self.consts) :]]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = [*self.consts, *args]
+        n = len(self.jaxpr.constvars)
+        return jax.core.eval_jaxpr(self.jaxpr, values[:n], *values[n:])
+
+    def evaluate(
+        self, args: Sequence[T], apply: Callable[[Any, list[T]], list[T]], wrap: Callable[[Any], T]
+    ) -> list[T]:
+        """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
+        env = dict(zip(self.binders, [*map(wrap, self.consts), *args], strict=True))
+
+        def values(atoms: Sequence[Any]) -> list[T]:
+            return [wrap(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+
+        for eqn in self.jaxpr.eqns:
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            where = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+            with where, eqn.ctx.manager:
+                results = apply(eqn, values(eqn.invars))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return values(self.jaxpr.outvars)
+
+    def as_param(self, like: Any) -> Any:
+        """The inverse of `of`: closed if `like` is."""
+        if isinstance(like, _CLOSED):
+            return _CLOSED(self.jaxpr, list(self.consts))
+        if self.consts:
+            raise NotImplementedError(
+                "A replaced contraction needs constants inside a call that cannot hold them on "
+                f"jax {jax.__version__}. Upgrade jax, or keep that site native."
+            )
+        return self.jaxpr
+
+
+def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program) -> Program:
+    """Traces a flat function. What it closes over, tracers too, becomes the constants."""
+    wrapped = linear_util.wrap_init(fn, debug_info=like.jaxpr.debug_info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return Program(jaxpr, consts)
+
+
+def name_after(flat: Any, fn: Any, positional: int, paths: Sequence[tuple[Any, ...]]) -> None:
+    """Has JAX's errors call `flat` by `fn`'s name, and its arguments by theirs in `fn`.
+
+    Args:
+        flat: A function of arrays, which is about to be traced.
+        fn: The user's function.
+        positional: How many positional arguments that is given.
+        paths: For each array, its key path within (args, kwargs).
+    """
+    keywords = {argument.key: 0 for kind, argument, *_ in paths if kind.idx}
+    info = api_util.debug_info("jit", fn, (0,) * positional, keywords)
+    given = info.arg_names or [f"args[{i}]" for i in range(positional)]
+    names = tuple(
+        (argument.key if kind.idx else given[argument.idx]) + jax.tree_util.keystr(tuple(within))
+        for kind, argument, *within in paths
+    )
+    flat.__fun_debug_info__ = info._replace(arg_names=names)
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, _CLOSED))
+
+
+def programs_in(eqn: Equation) -> Iterator[Program]:
+    """The jaxprs among an equation's parameters."""
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(item):
+                yield Program.of(item)
+
+
+def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation's primitive, with some parameters changed."""
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def scopes_of(eqn: Equation) -> tuple[str, ...]:
+    """An equation's name scopes, without the transforms (jvp, vmap) mixed in with them."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(entry.name for entry in stack if type(entry).__name__ == "Scope")
+
+
+@functools.cache
+def _blank_jit() -> dict[str, Any]:
+    """The parameters of a jit equation of one operand, with no options."""
+    return jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
+
+
+def is_plain_jit(eqn: Equation) -> bool:
+    """Whether a jit equation asks for no sharding or layout."""
+    names = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
+    return all(x is _blank_jit()[name][0] for name in names for x in eqn.params[name])
+
+
+_ACTIVATIONS = ("jax/_src/nn/functions.py", "jax/_src/lax/other.py")
+
+
+def is_activation(eqn: Equation) -> bool:
+    """Whether a call with custom rules is one of `jax.nn`'s, whose derivatives hold no product."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    source = Program.of(eqn.params["call_jaxpr"]).jaxpr.debug_info.func_filename
+    return any(map(PurePath(source or "").match, _ACTIVATIONS))
+
+
+def jit_with_leading_operands(eqn: Equation, count: int) -> dict[str, Any]:
+    """The parameters of a jit equation that change when `count` operands are put first."""
+    blank, per_operand = _blank_jit(), ("in_shardings", "in_layouts", "donated_invars")
+    return {name: tuple(blank[name]) * count + tuple(eqn.params[name]) for name in per_operand}
+
+
+def rewrapped(old: Any, fn: Callable[..., Any]) -> Any:
+    """`fn`, as the same kind of callable as the rule `old`."""
+    if isinstance(old, linear_util.WrappedFun):
+        return linear_util.wrap_init(fn, debug_info=old.debug_info)
+    return fn
+
+
+def unwrapped(rule: Any) -> Callable[..., Any]:
+    return rule.call_wrapped if isinstance(rule, linear_util.WrappedFun) else rule
+
+
+def forwarded_residuals(eqn: Equation) -> Sequence[int | None]:
+    """For each residual of a traced custom_vjp, the operand that it is, if any."""
+    return eqn.params["out_trees"]()[2]
+
+
+def with_zero_cotangents(result: Any, avals: Sequence[Any]) -> Any:
+    """What a custom_vjp's backward rule returned, with zeros for operands appended to the call."""
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
+    # From jax 0.12 it is a pair of the cotangents and some logs.
+    if isinstance(result, tuple) and result and isinstance(result[0], list | tuple):
+        return [*result[0], *zeros], *result[1:]
+    return [*result, *zeros]
+
+
+_classic_jaxprs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _with_classic_calls(jaxpr: Any) -> Any:
+    """`jaxpr` with each hijax call that has a classic twin spelled as that twin.
+
+    Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, those calls hide their bodies in
+    Python objects, as `lax.custom_root` does from jax 0.11. Every `Program` passes through here,
+    so nothing else needs rules for them.
+    """
+    if jaxpr not in _classic_jaxprs:
+        eqns = [_classic_twin(eqn) or eqn for eqn in jaxpr.eqns]
+        changed = any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True))
+        _classic_jaxprs[jaxpr] = jaxpr.replace(eqns=eqns) if changed else None
+    return _classic_jaxprs[jaxpr] or jaxpr
+
+
+def _classic_twin(eqn: Equation) -> Any:
+    prim: Any = eqn.params.get("_prim")
+    kind = type(prim).__name__
+
+    def original(*args: Any) -> list[Any]:
+        return bind(eqn, args)
+
+    def body(*args: Any) -> list[Any]:
+        return eqn.primitive.to_lojax(*args, **eqn.params)
+
+    def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
+        """The call as a function of some operands. It may refuse tangents for the others."""
+        return lambda some: original(*(some[i] if flags[i] else x for i, x in enumerate(args)))
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
+        at, along = ({i: x for i, x in enumerate(xs) if flags[i]} for xs in (primals, tangents))
+        return jax.jvp(of_perturbed(primals, flags), [at], [along])
+
+    def forward(*args: Any) -> Any:
+        fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])
+        return jax.vjp(fn, {i: x.value for i, x in enumerate(args) if x.perturbed})
+
+    def backward(pull: Any, cotangents: Any) -> tuple[Any, ...]:
+        zero = jax.custom_derivatives.SymbolicZero
+        (some,) = pull(
+            [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
+        )
+        return tuple(map(some.get, range(len(eqn.invars))))
+
+    twin: Any
+    if kind == "RematTraced":
+        options = {"policy": prim.policy, "prevent_cse": prim.prevent_cse}
+        twin = jax.checkpoint(lambda *args: Program.of(prim.jaxpr)(*args), **options)
+    elif kind == "CheckpointName":
+        twin = lambda x: [ad_checkpoint.checkpoint_name(x, prim.name)]  # noqa: E731
+    elif kind in ("CustomJVPTraced", "CustomRoot"):
+        twin = jax.custom_jvp(body)
+        twin.defjvp(jvp, symbolic_zeros=True)
+    elif kind == "CustomVJPTraced" and not (prim.with_logs or prim.bwd_accums):
+        twin = jax.custom_vjp(body)
+        twin.defvjp(forward, backward, symbolic_zeros=True)
+    elif kind in ("_RootLinearMap", "OptRemat"):  # They have no derivative rule of their own.
+        twin = jax.jit(body)
+    else:
+        return None
+    with contextlib.ExitStack() as classic, eqn.ctx.manager:
+        for name in ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"):
+            if (flag := jax.config._value_holders.get(name)) is not None:
+                classic.enter_context(flag(False))  # type: ignore[operator]
+        (new,) = jax.make_jaxpr(twin)(*(x.aval for x in eqn.invars)).eqns
+    if len(new.invars) != len(eqn.invars) or len(new.outvars) != len(eqn.outvars):
+        return None
+    return eqn.replace(primitive=new.primitive, params=new.params)
+
+
+def expand_hijax(eqn: Equation) -> Program | None:
+    """What a hijax call computes, without its derivative rules; None if it will not say."""
+    try:
+        closed = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(
+            *(var.aval for var in eqn.invars)
+        )
+    except (NotImplementedError, TypeError, AttributeError):
+        return None
+    return Program.of(closed)
+
+
+def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
+    """A jitted function as one that can be nested, and the options for the jit around it."""
+    info = getattr(fn, "_jit_info", None) if isinstance(fn, jax.stages.Wrapped) else None
+    if info is None or inspect.ismethod(fn):
+        return None
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    options = {name: getattr(info, name) for name in names}
+    if not info.compiler_options_kvs:
+        return fn, options
+    nested = jax.jit(
+        fn.__wrapped__,
+        in_shardings=info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
+        out_shardings=info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
+        **options,
+    )
+    return nested, options | {"compiler_options": dict(info.compiler_options_kvs)}
+
+
+def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
+    """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
+
+    Call it with 64-bit types enabled. Explicit axes become automatic ones, so that `fn` needs no
+    sharding rules of its own.
+    """
+    mesh = ctx.avals_out[0].sharding.mesh
+
+    def plain(*args: Any) -> Any:
+        if not mesh.explicit_axes:
+            return fn(*args)
+        sharding = ctx.avals_out[0].sharding
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+
+    # An exported program passes symbolic sizes, and its platform, to each function in it as
+    # integers of the default width, which is 64 bits in here. So `fn` gets functions of its own.
+    wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
+    if any(value.type != wide for value in ctx.dim_var_values):
+        ctx = ctx.replace(
+            dim_var_values=[stablehlo.convert(wide, value) for value in ctx.dim_var_values],
+            module_context=ctx.module_context.replace(
+                lowering_cache={}, cached_primitive_lowerings={}
+            ),
+        )
+    avals = [aval.update(weak_type=False) for aval in ctx.avals_in]
+    return mlir.lower_fun(plain, multiple_results=False)(ctx.replace(avals_in=avals), *operands)
+
+
+def derivatives_being_taken() -> list[str]:
+    """Each differentiation around this call, "forward" or "reverse", as JAX's traces show."""
+    modes = {"JVPTrace": "forward", "LinearizeTrace": "reverse"}
+    found: list[str] = []
+    with core.take_current_trace() as trace:
+        while trace is not None:
+            found += filter(None, [modes.get(type(trace).__name__)])
+            trace = getattr(trace, "parent_trace", None)
+    return found
+
+
+def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """Inside a `shard_map`, types `x` as varying over these axes too."""
+    missing = tuple(axes - jax.typeof(x).manual_axis_type.varying)
+    return jax.lax.pcast(x, missing, to="varying") if missing else x

@@ -1,0 +1,56 @@
+"""Finds rewritten bodies that are alike, so that a helper called many times is lowered once.
+
+Each call is rewritten, since each has sites of its own. Calls whose sites were all given the same
+treatment come out as the same equations, and JAX lowers one jaxpr object only once.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Equation, Program
+
+
+def fingerprint(program: Program) -> Hashable:
+    """Equal for two programs only if they compute the same, and have the same rules."""
+    numbers = {var: i for i, var in enumerate(program.binders)}
+
+    def atom(x: Any) -> Hashable:
+        if isinstance(x, core.Literal):
+            return x.aval, np.asarray(x.val).tobytes()
+        return numbers.setdefault(x, len(numbers)), x.aval
+
+    equations = tuple(
+        (
+            eqn.primitive,
+            tuple(map(atom, (*eqn.invars, *eqn.outvars))),
+            parameters_of(eqn),
+            compat.scopes_of(eqn),
+        )
+        for eqn in program.jaxpr.eqns
+    )
+    ends = tuple(map(atom, (*program.binders, *program.jaxpr.outvars)))
+    return equations, ends, tuple(map(id, program.consts))
+
+
+def parameters_of(eqn: Equation) -> Hashable:
+    """The same for one equation's parameters, for as long as the equation is alive."""
+    if compat.is_activation(eqn):  # Its rule is wrapped anew whenever it is bound.
+        body = Program.of(eqn.params["call_jaxpr"])
+        return body.jaxpr.debug_info.func_src_info, fingerprint(body)
+    return tuple((name, _parameter(value)) for name, value in eqn.params.items())
+
+
+def _parameter(value: Any) -> Hashable:
+    if compat.is_jaxpr(value):
+        return fingerprint(Program.of(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_parameter, value))
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value

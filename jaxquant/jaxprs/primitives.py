@@ -1,0 +1,28 @@
+"""JAX's primitives by what they do to data, as every pass over a program needs to know."""
+
+CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+# The primitive that stands for one of those once it has been replaced.
+REPLACEMENT = "jaxquant_dot"
+
+# Each result is the operand in the same place.
+FORWARDING = frozenset({"optimization_barrier", "device_put"})
+# The result is the first operand.
+UNCHANGING = frozenset({"copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"})
+# The results hold entries of the first operand, perhaps in another type, and nothing else.
+MOVING = (
+    UNCHANGING
+    | {"convert_element_type", "transpose", "reshape", "squeeze", "broadcast_in_dim"}
+    | {"slice", "dynamic_slice", "split", "unstack", "gather", "tile", "rev"}
+)
+# The result is the first operand, with some entries overwritten.
+UPDATES = frozenset({"dynamic_update_slice", "scatter"})
+# The result holds entries of several operands.
+JOINS = frozenset({"concatenate", "stack", "select_n", "pad"})
+
+_DATA = dict.fromkeys(MOVING, slice(0, 1)) | dict.fromkeys(JOINS | FORWARDING, slice(None))
+_DATA |= {"select_n": slice(1, None), "dynamic_update_slice": slice(2), "scatter": slice(0, 3, 2)}
+
+
+def data_operands(name: str) -> slice | None:
+    """Which operands a primitive moves entries of; the others are indices. None if it computes."""
+    return _DATA.get(name)

@@ -1,0 +1,69 @@
+"""How the operands of one product are written as integers."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats.rounding import widen
+from jaxquant.multiword.moduli import Moduli
+from jaxquant.multiword.slices import Slices
+
+Code = Moduli | Slices
+# The real part, and for a complex array the imaginary part, each as one or two words.
+Parts = list[tuple[jax.Array, ...]]
+
+# A pair of float32 has 48 bits at best. Products are stated to 45, which covers joining them.
+PAIR_PRECISION = 45
+
+
+@dataclasses.dataclass(frozen=True)
+class OzakiConfig:
+    """Everything that decides the bits of a product.
+
+    Attributes:
+        code: The slices or moduli.
+        terms: K, or a bound on it.
+        precision: The bits that the guard defends, or 0 if there is no guard.
+        direct: Whether to avoid building floats from bits.
+        paired: Whether the device holds float64 as a pair of float32.
+        wide: Whether an operand or the result has 64-bit parts.
+        sharp: Whether the guard's magnitudes are float32 at any K, and show which sums are empty.
+    """
+
+    code: Code
+    terms: int
+    precision: int
+    direct: bool
+    paired: bool
+    wide: bool = False
+    sharp: bool = False
+
+    @property
+    def word(self) -> np.dtype:
+        """The float type in which digits are joined."""
+        return np.dtype(np.float64 if self.wide and not self.paired else np.float32)
+
+    def words(self, dtype: np.dtype) -> int:
+        """How many words hold a real number of a result of this type."""
+        return 2 if self.paired and jnp.finfo(dtype).bits == 64 else 1
+
+
+def parts_of(x: jax.Array, paired: bool) -> Parts:
+    """Takes any float or complex array apart into float32 or float64 words."""
+
+    def words(part: jax.Array) -> tuple[jax.Array, ...]:
+        if not (paired and part.dtype == jnp.float64):
+            return (widen(part),)
+        # Without the barrier, XLA may drop the rounding as a needless loss of precision.
+        high = lax.optimization_barrier(part.astype(jnp.float32))
+        return high, (part - high.astype(jnp.float64)).astype(jnp.float32)
+
+    return [words(part) for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+
+
+def summands(parts: Parts) -> Parts:
+    """What is split: the parts, and for a complex array their sum, for Karatsuba's product."""
+    return [*parts, parts[0] + parts[1]] if len(parts) == 2 else parts

@@ -1,0 +1,66 @@
+"""Describes each site for `jq.contractions`: how it computes, and how its operands are read."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxquant.formats.prepared import Prepared
+from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo
+from jaxquant.jaxprs.primitives import REPLACEMENT
+from jaxquant.precision import NATIVE
+from jaxquant.replace import factorizations
+from jaxquant.replace.primitive import SiteConfig
+from jaxquant.sites import Site
+
+
+def site_of(info: SiteInfo, config: SiteConfig | None, reason: str | None, platform: str) -> Site:
+    """The row for a site, before its backend is known."""
+    avals, flops, note = (*info.operands, info.result), info.flops, None
+    if info.primitive == SUBSTITUTED:
+        place: Any = {name: getattr(info, name) for name in ("path", "name", "repeats")}
+        inner = info.params["original"].answer.facts
+        return dataclasses.replace(inner, **place, note="replaced by an inner decorator")
+    if info.primitive == REPLACEMENT:
+        call = info.params["call"]
+        avals, flops = (*call.avals(info.operands), info.result), call.contraction.flops
+        config, note = call.config, "replaced by an inner decorator"
+        reason = None if call.config.nominal else "an inner decorator keeps it native"
+    shapes: Any = [None] * 3 if flops is None else [aval.shape for aval in avals]
+    dtypes: Any = [None] * 3 if flops is None else [aval.dtype for aval in avals]
+    site = Site(
+        path=info.path,
+        name=info.name,
+        precision=config.precision(platform) if config and not reason else NATIVE,
+        reason=reason,
+        note=note,
+        flops=0 if flops is None else flops,
+        repeats=info.repeats,
+        primitive=info.primitive,
+        **dict(zip(("lhs_shape", "rhs_shape", "out_shape"), shapes, strict=True)),
+        **dict(zip(("lhs_dtype", "rhs_dtype", "out_dtype"), dtypes, strict=True)),
+        weights=info.weights,
+        source=info.source,
+        backend="xla",
+    )
+    return factorizations.described(site, info)
+
+
+def preparation_notes(
+    product: Product, info: SiteInfo, prepared: Sequence[Any], as_stored: Sequence[bool]
+) -> list[str]:
+    """Says, for each prepared argument that reaches a site, whether it is used as stored."""
+    notes = []
+    for side, x in enumerate((product.lhs, product.rhs)):
+        name = "quantized cache" if info.cached[side] else "prepared weight"
+        if prepared[side] is not None:
+            dtype = x.access.source.dtype  # type: ignore[union-attr]
+            casts = [t for t in x.access.casts if jnp.promote_types(t, dtype) != t]  # type: ignore[union-attr]
+            notes += [f"the cast to {t} is not applied to the stored codes" for t in casts[:1]]
+            notes.append(name)
+        elif as_stored[side]:
+            notes.append(f"its {name} is dequantized")
+        elif info.prepared[side] or (x.access and isinstance(x.access.source, Prepared)):
+            notes.append("its prepared weight is rounded again")
+    return notes

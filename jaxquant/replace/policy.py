@@ -1,0 +1,188 @@
+"""Decides what a plan means for one site: its precision, its static scales, or why it stays native.
+
+These are functions of the plan and the site's description alone. They trace nothing, so reports
+and calibration can ask them too.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats import QArray
+from jaxquant.interpreter import Product, SiteInfo
+from jaxquant.plan import Plan, SiteStatic, matches
+from jaxquant.precision import NATIVE, ContractionPrecision
+from jaxquant.replace import factorizations, min_flops
+from jaxquant.replace.primitive import SiteConfig
+from jaxquant.schemes import family
+from jaxquant.schemes.causal import FoldedScheme
+
+_ASKED = "the plan says native"
+_ADAPTER = "a low-rank adapter, which stays in floats"
+# The reasons for staying native that need no warning.
+MEANT = (_ASKED, _ADAPTER)
+_STORED = ContractionPrecision.parse("w=stored")
+
+
+def where(info: SiteInfo) -> str:
+    """Names a site in a message."""
+    return f"site {info.name!r} ({info.source})" if info.name else f"the site at {info.source}"
+
+
+def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
+    """A site's config (None if nothing about it changes), and why its product stays native."""
+    if info.obstacle:
+        return None, info.obstacle
+    precision, unasked = plan.precision_at(info.path, info.name), None
+    if precision is None:
+        precision, unasked = NATIVE, "no pattern matches its path"
+    elif small := _too_small(plan, precision, info):
+        precision, unasked = NATIVE, small
+    elif info.adapter and family(precision).rounds:
+        precision, unasked = NATIVE, _ADAPTER
+    weights = info.weights
+    if any(own := stored_sides(plan, info)):
+        stored = [q if keeps else None for q, keeps in zip(_qarrays(info), own, strict=True)]
+        precision, weights = in_own_formats(precision, stored, weights)
+    elif unasked:
+        return None, unasked
+    elif precision.stored and (any(weights) or not precision.activations):
+        return None, "w=stored, and no operand is a stored QArray"
+    backward = plan.backward_at(info.path, info.name, precision)
+    dtypes = [aval.dtype for aval in (*info.operands, info.result)]
+    for p in (precision, *backward):
+        if reason := family(p).declines(dtypes):
+            return None, reason
+    site = "" if plan.backend in ("auto", "xla") else where(info)
+    config = SiteConfig(precision, backward, weights, plan.backend, plan.rescaling, site)
+    if (side := _attended(info)) is not None and (
+        fold := FoldedScheme.instead_of(config.nominal, side)
+    ):
+        forward = dataclasses.replace(precision, smooth=False, rotate=False)
+        config = dataclasses.replace(config, forward=forward, adapted=fold)
+    if config.nominal is not None:
+        return config, None
+    reason = (
+        f"no weight, and {precision} rounds only weights" if family(precision).rounds else _ASKED
+    )
+    return (None if backward == (NATIVE, NATIVE) else config), reason
+
+
+def _too_small(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
+    avals = (*info.operands, info.result)
+    if family(precision).declines([aval.dtype for aval in avals]):
+        return min_flops.under_count(plan, info.flops)
+    return min_flops.under_count(plan, info.flops) or min_flops.slower(
+        plan, precision, info.flops, [aval.shape for aval in avals], info.result.dtype
+    )
+
+
+def decide_blocks(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
+    """As `decide`, for the updates of a factorization or a triangular solve."""
+    precision = plan.precision_at(info.path, info.name)
+    if precision is None or precision == NATIVE:
+        return None, _ASKED if precision else "no pattern matches its path"
+    if reason := factorizations.obstacle(plan, precision, info):
+        return None, reason
+    site = "" if plan.backend in ("auto", "xla") else where(info)
+    options = plan.backend, plan.rescaling, site
+    return SiteConfig(precision, (precision, precision), (False, False), *options), None
+
+
+def _qarrays(info: SiteInfo) -> list[QArray | None]:
+    return [x if isinstance(x, QArray) else None for x in info.sources]
+
+
+def _attended(info: SiteInfo) -> int | None:
+    """The side that softmax weights meet, unless it is a float weight of the model."""
+    if sum(info.softmax) != 1:
+        return None
+    side = info.softmax.index(False)
+    q = _qarrays(info)[side]
+    if q is not None:
+        return None if q.rotated or q.balance is not None else side
+    return None if info.named[side] and not info.weights[1 - side] else side
+
+
+def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
+    """The sides that keep their own format: a cache, and any `QArray` at a site that rounds."""
+    precision = plan.precision_at(info.path, info.name) or NATIVE
+    rounds = family(precision).rounds
+    if precision != NATIVE and not rounds:
+        return False, False
+    every = rounds and not min_flops.under_count(plan, info.flops) and not info.adapter
+    lhs, rhs = (
+        q is not None and (every or c) for q, c in zip(_qarrays(info), info.cached, strict=True)
+    )
+    return lhs, rhs
+
+
+def unrounded_sides(plan: Plan, info: SiteInfo, product: Product) -> tuple[bool, bool]:
+    """Those sides, and any that the function has computed from a prepared weight."""
+    values = product.lhs, product.rhs
+    lhs, rhs = (
+        kept or (info.prepared[side] and not info.weights[1 - side] and not values[side].access)
+        for side, kept in enumerate(stored_sides(plan, info))
+    )
+    return lhs, rhs
+
+
+def in_own_formats(
+    precision: ContractionPrecision, stored: Sequence[Any], weights: tuple[bool, bool]
+) -> tuple[ContractionPrecision, tuple[bool, bool]]:
+    """The precision of a site with a `QArray` among `stored`, and which side is then the weight."""
+    side = 0 if stored[1] is None or (stored[0] is not None and weights == (True, False)) else 1
+    weight, other = stored[side], stored[1 - side]
+    rounds_weight = weights[1 - side] and not precision.stored
+    result = dataclasses.replace(
+        _STORED,
+        stored=False,
+        weights=weight.format,
+        activations=precision.formats[not rounds_weight] if other is None else other.format,
+        smooth=weight.balance is not None,
+        rotate=weight.rotated,
+        stochastic=precision.stochastic and other is None,
+    )
+    return result, (side == 0, side == 1)
+
+
+def static_globs(plan: Plan) -> list[str]:
+    """The names of static scales that are globs, as a checkpoint's are, which knows no scopes."""
+    return [name for name in plan.statics if name.startswith("*")]
+
+
+def _static_by_glob(plan: Plan, info: SiteInfo) -> SiteStatic | None:
+    """Such scales are written for `x @ w`, and change sides for `w @ x`."""
+    name = next((name for name in static_globs(plan) if matches(name, info.path, info.name)), None)
+    if name is None:
+        return None
+    static, layers = plan.statics[name]
+    if info.weights == (True, False):
+        static = dataclasses.replace(static, lhs=static.rhs, rhs=static.lhs)
+    return SiteStatic(static, layers)
+
+
+def transforms_of(x: Any) -> tuple[bool, bool]:
+    return getattr(x, "smooth", False), getattr(x, "rotate", False)
+
+
+def static_at(plan: Plan, info: SiteInfo) -> Any:
+    """A site's static scales for the current layer, or None."""
+    entry = plan.statics.get(info.name) or _static_by_glob(plan, info)
+    if entry is None:
+        return None
+    # A stored or folded operand overrides the plan's transforms, under which scales are measured.
+    asked, (config, _) = plan.precision_at(info.path, info.name) or NATIVE, decide(plan, info)
+    used = config.forward if config and not asked.stored else asked
+    if transforms_of(asked) != transforms_of(used):
+        return None
+    if entry.layers and entry.layers != info.layers:
+        raise ValueError(
+            f"its static scales are for scans over {entry.layers} layers, but it is inside scans "
+            f"over {info.layers}. Calibrate again with this model."
+        )
+    index = info.layer if entry.layers else ()
+    return jax.tree.map(lambda x: jnp.asarray(x)[index], entry.static)

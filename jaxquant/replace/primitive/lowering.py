@@ -1,0 +1,86 @@
+"""Expands the primitive into its scheme's operations, for the platform being lowered for."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.backends import Selector, Target
+from jaxquant.backends.devices import lowering_target
+from jaxquant.formats.prepared import Prepared
+from jaxquant.jaxprs import compat
+from jaxquant.replace.primitive.call import Call, dot_p
+
+
+def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
+    """What the primitive computes on `backend`. Trace it with 64-bit types enabled."""
+    c, config = call.contraction, call.config
+    lhs, rhs, static, key, rounded, _, sources = call.tree.unflatten(operands)
+    scheme = config.scheme(backend.target.platform)
+    if scheme is None:
+        return lax.dot_general_p.bind(lhs, rhs, **dict(call.params) | {"out_sharding": None})
+    if any(isinstance(size, int) and size == 0 for size in c.lhs_shape + c.rhs_shape):
+        return jnp.zeros(c.out_shape, c.dtype)
+    scheme.check(c)
+    given = lhs, rhs
+    # A weight that was prepared for another platform's scheme is prepared again.
+    lhs, rhs = (
+        call.array(operands, side) if isinstance(x, Prepared) and not scheme.accepts(x, side) else x
+        for side, x in enumerate((lhs, rhs))
+    )
+    rhs = rhs if rounded is None else rounded
+    # A source holds only for the very operand that it came with.
+    scheme = scheme.located(
+        [s if x is y else None for s, x, y in zip(sources, (lhs, rhs), given, strict=True)]
+    )
+    scheme = scheme.keyed(key) if config.forward.stochastic else scheme
+    result = scheme.multiply(c, lhs, rhs, backend, static)
+    if config.backend not in ("auto", "xla") and backend.name == "xla":
+        raise ValueError(
+            f"backend={config.backend!r} was asked for, but no kernel computes {config.forward} "
+            f"at {config.site}: {backend.reason}. Use backend='auto' to fall back to XLA."
+        )
+    return result
+
+
+@contextlib.contextmanager
+def scheme_settings() -> Iterator[None]:
+    """Safe only around a whole expansion, which no transformation can follow."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
+    """Traces the expansion, to raise its errors early and to learn its backend."""
+    backend = Selector(call.config.backend, target)
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
+    with scheme_settings():
+        jax.eval_shape(functools.partial(expand, call, backend), *shapes)
+    return backend
+
+
+def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
+    target = lowering_target(ctx, platform)
+    backend = Selector(call.config.backend, target)
+    with scheme_settings():
+        return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _compiled(*operands: Any, call: Call) -> jax.Array:
+    return dot_p.bind(*operands, call=call)
+
+
+def execute(*operands: Any, call: Call) -> jax.Array:
+    """Runs the primitive outside any jit."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return _compiled(*operands, call=call)

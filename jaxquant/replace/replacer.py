@@ -1,0 +1,156 @@
+"""The handler that replaces each contraction as a plan says, and records what it did."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import linalg
+from jaxquant.backends import Target
+from jaxquant.backends.devices import default_platform
+from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
+from jaxquant.plan import Plan
+from jaxquant.replace import primitive
+from jaxquant.replace.listing import preparation_notes, site_of
+from jaxquant.replace.operands import read, with_stacks
+from jaxquant.replace.policy import (
+    MEANT,
+    decide,
+    decide_blocks,
+    static_at,
+    transforms_of,
+    unrounded_sides,
+    where,
+)
+from jaxquant.replace.primitive import SiteConfig
+from jaxquant.schemes import keys
+from jaxquant.schemes.causal import remarks
+from jaxquant.sites import Site
+
+_UNREAD = "its QArray is dequantized: the product cannot read the codes as they are stored"
+
+
+class Replacer:
+    """A `Handler` for one trace.
+
+    Args:
+        plan: What to replace.
+        listing: If given, each site is rehearsed for this target, to name its backend.
+        key: A JAX random key, for stochastic rounding.
+        keeps_codes: As in `SiteConfig`.
+
+    Attributes:
+        sites: What it has been handed so far.
+        replaced: Whether it has replaced a product that runs.
+    """
+
+    def __init__(
+        self, plan: Plan, listing: Target | None = None, key: Any = None, keeps_codes: bool = False
+    ) -> None:
+        self.plan, self.listing, self.keeps_codes = plan, listing, keeps_codes
+        self._key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
+        self.platform = default_platform()
+        self.sites: list[Site] = []
+        self.replaced = False
+
+    def __call__(self, info: SiteInfo) -> Any:
+        blocks = info.primitive in linalg.ALGORITHMS
+        config, reason = (decide_blocks if blocks else decide)(self.plan, info)
+        self.sites.append(site_of(info, config, reason, self.platform))
+        if config is None:
+            return keep if reason in MEANT else None
+        self.replaced |= info.repeats != 0
+        if blocks:
+            compute = functools.partial(self._factorize, info, config, len(self.sites) - 1)
+            return Substitute(compute, self.sites[-1])
+        config = dataclasses.replace(config, keeps_codes=self.keeps_codes)
+        return functools.partial(self._multiply, info, config, len(self.sites) - 1)
+
+    def _factorize(
+        self, info: SiteInfo, config: SiteConfig, index: int, native: Any, *operands: jax.Array
+    ) -> list[jax.Array]:
+        def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+            params = jax.make_jaxpr(jax.lax.dot)(lhs, rhs).eqns[-1].params
+            return self._update(info, config, index, Product(Value(lhs), Value(rhs), params))
+
+        return linalg.blocked(info.primitive, operands, info.params, dot, native)
+
+    def _update(
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
+    ) -> jax.Array:
+        """One of a factorization's products."""
+        call, operands = primitive.describe(product, config)
+        try:
+            config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
+        except ValueError as error:
+            raise ValueError(f"Cannot compute {where(info)} in {config.forward}: {error}") from None
+        if self.listing:
+            site = self.sites[index]
+            self._record(info, index, call, operands)
+            self.sites[index] = dataclasses.replace(site, backend=self.sites[index].backend)
+        return primitive.dot_p.bind(*operands, call=call)
+
+    def _multiply(
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
+    ) -> jax.Array:
+        scheme, key = config.scheme(self.platform), self._key_at(info, config, index)
+        if scheme is None:
+            return primitive.multiply(product, config, key=key)
+        if scheme.rounds and (product.lhs.terms or product.rhs.terms):
+            return product.with_native_update(
+                functools.partial(self._multiply, info, config, index)
+            )
+        own = unrounded_sides(self.plan, info, product) if scheme.rounds else (False, False)
+        adapted, prepared = read(product, scheme, own)
+        if adapted is None:
+            self.sites[index] = site_of(info, None, _UNREAD, self.platform)
+            return product.native()
+        # Static scales hold only under the transforms that they were measured with.
+        measured = scheme.rounds and transforms_of(adapted) == transforms_of(scheme)
+        if adapted != scheme:
+            scheme, config = adapted, dataclasses.replace(config, adapted=adapted)
+        try:
+            static = static_at(self.plan, info) if measured else None
+            product = with_stacks(product, prepared, info.cached)
+            call, operands = primitive.describe(product, config, prepared, static, key=key)
+            scheme.check(call.contraction)
+            if self.listing or static is not None:
+                self._record(info, index, call, operands)
+        except ValueError as error:
+            raise ValueError(f"Cannot compute {where(info)} in {config.forward}: {error}") from None
+        if self.listing:
+            notes = [scheme.note(call.contraction), self.sites[index].note]
+            notes += remarks(scheme, prepared, info.weights, static)
+            notes += preparation_notes(product, info, prepared, own)
+            notes += ["static scales"] if static is not None else []
+            note = "; ".join(filter(None, notes)) or None
+            self.sites[index] = dataclasses.replace(self.sites[index], note=note)
+        return primitive.dot_p.bind(*operands, call=call)
+
+    def _key_at(self, info: SiteInfo, config: SiteConfig, index: int) -> jax.Array | None:
+        """A key of its own for each site, and for each iteration of the scans around it."""
+        if self._key is None or not any(p.stochastic for p in (config.forward, *config.backward)):
+            return None
+        if info.in_custom_rule:
+            raise ValueError(
+                f"Cannot round {where(info)} stochastically: no key can be passed into a function "
+                "with custom rules. Give that site a rule without +stochastic."
+            )
+        key = keys.fold(self._key, index)
+        for loop in info.loops:
+            key = keys.fold(key, loop.index)
+        return key
+
+    def _record(
+        self, info: SiteInfo, index: int, call: primitive.Call, operands: list[Any]
+    ) -> None:
+        target = self.listing
+        if target is None:  # Only the scales are being checked, which any backend can do.
+            target = Target(self.platform)
+            call = dataclasses.replace(call, config=dataclasses.replace(call.config, backend="xla"))
+        target = dataclasses.replace(target, partitioned=target.partitioned and not info.manual)
+        backend = primitive.rehearse(call, operands, target)
+        note = "; ".join(backend.remarks) if self.listing else None
+        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend.name, note=note)

@@ -1,0 +1,224 @@
+"""Access paths: how a value is made from an argument by only moving, selecting or casting.
+
+This is how a weight prepared ahead of time is recognized at its contraction, however the model
+reshapes it, transposes it, or picks a layer, some experts or some outputs out of it on the way.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats import QArray
+from jaxquant.formats.layout import Digits, Layout
+from jaxquant.formats.prepared import Prepared
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cut:
+    """`size` entries of one axis of the value that `parent` describes.
+
+    Attributes:
+        kind: A "slice" from the index `at`, a "take" of the indices `at`, or a "repeat" of the
+            axis's only entry.
+        missing: For a take, true where the index was out of range, so that the entry is NaN.
+    """
+
+    parent: "Access"
+    axis: int = dataclasses.field(metadata=_STATIC)
+    size: int = dataclasses.field(metadata=_STATIC)
+    kind: Literal["slice", "take", "repeat"] = dataclasses.field(metadata=_STATIC)
+    at: Any = None
+    missing: Any = None
+
+    @property
+    def stride(self) -> int:
+        return math.prod(self.parent.shape[self.axis + 1 :])
+
+    def owns(self, digit: tuple[int, int]) -> bool:
+        """Whether a digit of the result's index lies within the axis."""
+        return self.stride <= digit[1] and digit[0] * digit[1] <= self.stride * self.size
+
+    def separated(self, digits: Digits) -> Digits | None:
+        """The same digits, split where the axis begins and ends. None if that is uneven."""
+        result = []
+        for size, stride in digits:
+            for edge in (self.stride * self.size, self.stride):
+                if stride < edge < size * stride:
+                    if edge % stride or size * stride % edge:
+                        return None
+                    result.append((size * stride // edge, edge))
+                    size = edge // stride
+            result.append((size, stride))
+        return tuple(result)
+
+    def per_entry(self, values: jax.Array, digits: Digits) -> jax.Array:
+        """Spreads one value for each entry of the cut over an axis with these separated digits."""
+        own = [
+            (size, stride // self.stride) for size, stride in digits if self.owns((size, stride))
+        ]
+        values = Layout((self.size,), tuple((digit,) for digit in own)).arrange(values)
+        values = values.reshape([digit[0] if self.owns(digit) else 1 for digit in digits])
+        return jnp.broadcast_to(values, [size for size, _ in digits]).reshape(-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Access:
+    """Says that a value equals `layout.arrange(start)[indices]`, cast to each of `casts`.
+
+    `start` is the result of `cut` if there is one, and else the source.
+
+    Attributes:
+        leaf: The position of the argument among the flattened arguments.
+        source: The argument itself, traced: an array or a `Prepared`.
+        indices: Integers or traced scalars, one for each leading axis of `layout`.
+    """
+
+    leaf: int = dataclasses.field(metadata=_STATIC)
+    source: Any
+    layout: Layout = dataclasses.field(metadata=_STATIC)
+    indices: tuple[Any, ...] = ()
+    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    cut: Cut | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the value."""
+        return self.layout.storage_shape[len(self.indices) :]
+
+    def transpose(self, order: Sequence[int]) -> "Access":
+        n = len(self.indices)
+        layout = self.layout.transpose([*range(n), *(n + axis for axis in order)])
+        return dataclasses.replace(self, layout=layout)
+
+    def reshape(self, shape: Sequence[int]) -> "Access | None":
+        layout = self.layout.reshape((*self.layout.storage_shape[: len(self.indices)], *shape))
+        return dataclasses.replace(self, layout=layout) if layout else None
+
+    def pick(self, axis: int, index: Any) -> "Access":
+        """Takes one entry of an axis, and drops the axis."""
+        moved = self.transpose([axis, *(a for a in range(len(self.shape)) if a != axis)])
+        return dataclasses.replace(moved, indices=(*self.indices, index))
+
+    def select(self, axis: int, size: int, *how: Any) -> "Access | None":
+        """Takes some entries of an axis. The arguments are those of `Cut`."""
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        if not all(isinstance(n, int) and n for n in (*shape, self.shape[axis])):
+            return None
+        cut = Cut(self, axis, size, *how)
+        return Access(self.leaf, self.source, Layout.identity(shape), (), self.casts, cut)
+
+    def narrowed(self) -> "Access | None":
+        """The path from only the picked layer of a prepared stack, so that no more is moved."""
+        source, shape, n = self.source, self.layout.shape, len(self.indices)
+        if not n or not isinstance(source, Prepared) or self.cut:
+            return self
+        leading = Layout.identity(shape).axes[:n]
+        if not source.layout.axes[:-2][:n] == self.layout.axes[:n] == leading:
+            return None
+        part = source
+        for index in self.indices:
+            part = part.take(index)
+        part = part.with_layout(Layout(shape[n:], source.layout.axes[n:]))
+        return Access(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
+
+    def uncut(self) -> "Access | None":
+        """Undoes the last cut of a value of shape (..., rows, K). None if it cut through K.
+
+        Entries that were taken for the axis before the rows give a vector among the indices, with
+        one index for each entry of that axis. Other entries that were cut off are rows again.
+        """
+        cut, n = self.cut, len(self.indices)
+        assert cut is not None
+        parent, indices = cut.parent, list(self.indices)
+        length, axes = parent.shape[cut.axis], []
+        for digits in self.layout.axes:
+            if (separated := cut.separated(digits)) is None:
+                return None
+            axes.append(separated)
+        holders = [a for a, digits in enumerate(axes) if any(map(cut.owns, digits))]
+        if cut.size == 1 and cut.kind == "take":  # Its one entry has no digit.
+            holders = [len(axes) - 3]
+        home = len(axes) - 2
+        if holders and holders[0] < n:
+            if [axes[a] for a in holders] != [((cut.size, cut.stride),)]:
+                return None
+            home, picked = holders[0], indices[holders[0]]
+            if cut.kind == "take":
+                indices[home] = cut.at[picked]
+            else:
+                indices[home] = cut.at + picked if cut.kind == "slice" else 0
+        elif len(axes) - 1 in holders:
+            return None
+        elif cut.kind == "take" and holders == [len(axes) - 3]:
+            indices.append(cut.per_entry(cut.at, axes[-3]))
+            axes.insert(n, ())
+            home = n
+
+        def lifted(digits: Digits, is_home: bool) -> Digits:
+            result: list[tuple[int, int]] = []
+            whole = [(length, cut.stride)] * (is_home and length > 1)
+            for size, stride in digits:
+                if cut.owns((size, stride)):
+                    result, whole = result + whole, []
+                else:
+                    above = stride >= cut.stride * cut.size
+                    result.append((size, stride // cut.size * length if above else stride))
+            return (*whole, *result)
+
+        stack = Layout.identity(parent.layout.storage_shape).axes[: len(parent.indices)]
+        own = (lifted(digits, a == home) for a, digits in enumerate(axes))
+        layout = parent.layout.then(Layout(parent.layout.storage_shape, (*stack, *own)))
+        joined = (*parent.indices, *indices)
+        if layout is None:
+            return None
+        return Access(self.leaf, self.source, layout, joined, self.casts, parent.cut)
+
+    def rooted(self) -> "Access | None":
+        """With every cut undone: how the source must be stored to serve this value."""
+        access: Access | None = self
+        while access and access.cut:
+            access = access.uncut()
+        return access
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An array, with its access path if it has one.
+
+    Attributes:
+        terms: If it is a weight plus a low-rank update, `W + A @ B`, those two.
+    """
+
+    array: Any
+    access: Access | None = None
+    terms: "tuple[Value, Value] | None" = None
+
+    @property
+    def base(self) -> "Value":
+        """Itself without a low-rank update."""
+        return self.terms[0] if self.terms else self
+
+    @property
+    def source(self) -> object:
+        """The argument whose entries it holds, if that is known."""
+        return self.access and self.access.source
+
+    @property
+    def qarray(self) -> QArray | None:
+        """The `QArray` whose entries it holds, if any."""
+        return self.source if isinstance(self.source, QArray) else None
+
+    def transpose(self, order: Sequence[int]) -> "Value":
+        return Value(self.array.transpose(order), self.access and self.access.transpose(order))
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        return Value(self.array.reshape(shape), self.access and self.access.reshape(shape))

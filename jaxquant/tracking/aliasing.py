@@ -1,0 +1,163 @@
+"""Which results of a function are its arguments still: unchanged, moved, or partly overwritten."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxquant.jaxprs.bodies import LOOPS, PLAIN_CALLS, branches_of, call_of, loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import (
+    CONTRACTIONS,
+    FORWARDING,
+    JOINS,
+    MOVING,
+    REPLACEMENT,
+    UNCHANGING,
+    UPDATES,
+    data_operands,
+)
+
+
+class Mark(NamedTuple):
+    """Says that a value comes from one input.
+
+    Attributes:
+        leaf: That input's position.
+        same: Whether it is that input, unchanged.
+        lost: The equation after which it can no longer be held as codes, if any.
+    """
+
+    leaf: int
+    same: bool = False
+    lost: Any = None
+
+
+Marks = Sequence[Mark | None]
+
+
+def is_kept(mark: Mark | None) -> bool:
+    return mark is not None and mark.lost is None
+
+
+class Flow(NamedTuple):
+    """What one program does with marked inputs.
+
+    Attributes:
+        marks: By variable.
+        written: The inputs that it writes other values into.
+        busy: The ids of its calls and loops that write to a marked value, or give one.
+    """
+
+    marks: dict[Any, Mark]
+    written: frozenset[int]
+    busy: frozenset[int]
+
+    def read(self, atoms: Sequence[Any]) -> list[Mark | None]:
+        return [None if isinstance(a, core.Literal) else self.marks.get(a) for a in atoms]
+
+
+class Aliasing:
+    """Propagates marks through programs, remembering what it has worked out.
+
+    Args:
+        shapes: Of each input of the outermost program.
+        state: The inputs that may be written to. Any other that is becomes floats.
+    """
+
+    def __init__(self, shapes: Mapping[int, tuple[int, ...]], state: Collection[int]) -> None:
+        self._shapes, self._state = shapes, state
+        self._known: dict[tuple[Any, ...], Flow] = {}
+
+    def of(self, program: Program, inputs: Marks) -> Flow:
+        key = (program.jaxpr, *(m and (m.leaf, m.same, id(m.lost)) for m in inputs))
+        if key not in self._known:
+            pairs = zip(program.binders[len(program.consts) :], inputs, strict=True)
+            flow = Flow({var: mark for var, mark in pairs if mark}, frozenset(), frozenset())
+            written, busy = set[int](), set[int]()
+            for eqn in program.jaxpr.eqns:
+                if any(operands := flow.read(eqn.invars)):
+                    results, writes = self._results(eqn, operands)
+                    flow.marks.update(
+                        (v, m) for v, m in zip(eqn.outvars, results, strict=True) if m
+                    )
+                    written |= writes
+                    busy.update([id(eqn)] if writes or any(map(is_kept, results)) else [])
+            self._known[key] = Flow(flow.marks, frozenset(written), frozenset(busy))
+        return self._known[key]
+
+    def outputs(self, program: Program, inputs: Marks) -> list[Mark | None]:
+        return self.of(program, inputs).read(program.jaxpr.outvars)
+
+    def of_loop(self, eqn: Equation, operands: Marks) -> list[Mark | None]:
+        """The marks of a loop's operands, over all iterations."""
+        return loop_of(eqn).settled(operands, self.outputs, lambda *pair: _either(eqn, pair))
+
+    def _results(self, eqn: Equation, operands: Marks) -> tuple[Marks, frozenset[int]]:
+        name, first, count = eqn.primitive.name, operands[0], len(eqn.outvars)
+        none = frozenset[int]()
+        if name in LOOPS:
+            loop, marks = loop_of(eqn), self.of_loop(eqn, operands)
+            flow = self.of(loop.body, loop.body_inputs(marks))
+            stacked = flow.read(loop.body.jaxpr.outvars)[loop.carried :]
+            # What a scan takes apart and stacks again, with no change, is the same array.
+            xs = {m.leaf for m in marks[loop.xs] if m}
+            stacked = [m and m._replace(same=m.same and m.leaf in xs) for m in stacked]
+            return marks[loop.carry] + stacked, flow.written
+        if name == "cond":
+            branches = branches_of(eqn)
+            each = zip(*(self.outputs(branch, operands[1:]) for branch in branches), strict=True)
+            writes = none.union(*(self.of(branch, operands[1:]).written for branch in branches))
+            return [_either(eqn, marks) for marks in each], writes
+        if body := call_of(eqn):
+            results = self.outputs(body, operands)
+            if name in PLAIN_CALLS:  # Only these can be rewritten to take and give codes.
+                return results, self.of(body, operands).written
+            return [m if not m or m.same else _lost(m, eqn) for m in results], none
+        if name in FORWARDING:
+            return operands, none
+        if name in UNCHANGING:
+            return [first], none
+        if name in MOVING:
+            # A lookup in a table gives an activation. Other gathers pick or reorder sequences.
+            before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+            moves = name != "gather" or after.shape == before.shape or after.ndim >= before.ndim > 2
+            return [first._replace(same=False) if first and moves else None] * count, none
+        if name in UPDATES and first and first.leaf in self._state:
+            return [first._replace(same=False)], frozenset([first.leaf] * is_kept(first))
+        if name in JOINS:
+            cases = operands[data_operands(name) or slice(0)]
+            kept = [m for m in cases if m and is_kept(m)]
+            if len(kept) == len(cases) and name != "select_n":
+                return [Mark(kept[0].leaf)], none
+            if own := next((m for m in kept if m.leaf in self._state), None):
+                return [Mark(own.leaf)], frozenset([own.leaf])
+        return [self._computed(eqn, operands, var.aval) for var in eqn.outvars], none
+
+    def _computed(self, eqn: Equation, operands: Marks, result: Any) -> Mark | None:
+        """A result with the shape of a marked operand, or of its input, may be meant for it."""
+        if eqn.primitive.name in CONTRACTIONS | {REPLACEMENT}:
+            return None
+        for mark, atom in zip(operands, eqn.invars, strict=True):
+            if mark and getattr(result, "shape", None) in (
+                atom.aval.shape,
+                self._shapes[mark.leaf],
+            ):
+                return _lost(mark, eqn)
+        return None
+
+
+def _lost(mark: Mark, eqn: Equation) -> Mark:
+    return Mark(mark.leaf, False, mark.lost or eqn)
+
+
+def _either(eqn: Equation, marks: Marks) -> Mark | None:
+    """The mark of a value that is one of several."""
+    known = [mark for mark in marks if mark]
+    if not known:
+        return None
+    if lost := next((mark for mark in known if not is_kept(mark)), None):
+        return lost
+    if len(known) < len(marks) or len({mark.leaf for mark in known}) > 1:
+        return _lost(known[0], eqn)
+    return Mark(known[0].leaf, all(mark.same for mark in known))

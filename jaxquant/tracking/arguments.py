@@ -1,0 +1,187 @@
+"""The arguments of a traced call, and what becomes of those that are quantized.
+
+The traced function sees a prepared array as the floats that it stands for. `evaluate` gives back
+as a `QArray` each result that is still one of them: unchanged, moved, or with rows overwritten.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxquant._util.warnings import warn
+from jaxquant.formats import QArray
+from jaxquant.formats.layout import Layout
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Program
+from jaxquant.tracking.access import Access, Value
+from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
+from jaxquant.tracking.keep_quantized import Keeper, line_of
+from jaxquant.tracking.leaves import is_prepared, key_path
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Argument:
+    """A leaf of a call's arguments that is traced.
+
+    Attributes:
+        position: Among all the leaves, where a `Prepared` is one.
+        path: Its key path within (args, kwargs).
+        adapter: Whether its library declares it a low-rank adapter.
+    """
+
+    position: int
+    path: tuple[Any, ...]
+    leaf: Any
+    adapter: bool
+
+    @property
+    def holder(self) -> str:
+        """The position or the keyword of the argument that it is in."""
+        return key_path(self.path[1:2])
+
+    @property
+    def key(self) -> str:
+        """The holder, and then the key path within it."""
+        return key_path(self.path[1:])
+
+    def __str__(self) -> str:
+        within = f"{key_path(self.path[2:])!r} of " * (len(self.path) > 2)
+        return f"{within}argument {self.holder}"
+
+    def value(self, followed: bool = False) -> Value:
+        """What the function sees. A `Prepared` always has an access path, floats if `followed`."""
+        leaf, prepared = self.leaf, is_prepared(self.leaf)
+        access = (
+            Access(self.position, leaf, Layout.identity(leaf.shape))
+            if followed or prepared
+            else None
+        )
+        return Value(leaf.dequantize() if prepared else leaf, access)
+
+
+class Keeping(NamedTuple):
+    """What to do with a `QArray` argument that the function writes to or returns.
+
+    Attributes:
+        quantized: As `Plan.keep_quantized`.
+        entering: If it stays quantized, returns what is to take its place.
+        leaving: If it does not, is shown the floats that the function returns for it.
+    """
+
+    quantized: bool = False
+    entering: Callable[[Argument], QArray] = lambda argument: argument.leaf
+    leaving: Callable[[Argument, jax.Array], None] | None = None
+
+
+# Runs a program on values. It is told the argument that each is a part of, and the positions of
+# the arguments that are held as codes and written to.
+Run = Callable[[Program, Sequence[Value], Sequence[Argument], frozenset[int]], list[Value]]
+
+
+def evaluate(
+    run: Run,
+    program: Program,
+    arguments: Sequence[Argument],
+    inputs: Sequence[Value],
+    weights: Collection[str],
+    written_back: Mapping[str, Any],
+    keeping: Keeping,
+) -> tuple[list[Any], set[str]]:
+    """A program's results, as `QArray`s wherever they can and should be.
+
+    Args:
+        run: Computes them.
+        program: The traced function.
+        arguments: Its own, and `inputs` their values.
+        inputs: See `arguments`.
+        weights: The holders of the arguments that are weights.
+        written_back: For each leaf that the function replaced in place, its result's number.
+        keeping: See `Keeping`.
+
+    Returns:
+        The results, and those of `written_back` that turn out to be what they were.
+    """
+    by_leaf = {a.position: a for a in arguments}
+    shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
+    marks = [Mark(a.position, True) if isinstance(a.leaf, QArray) else None for a in arguments]
+    # A weight that is written to is state only if it leaves the function, as a cache does.
+    leaving = Aliasing(shapes, shapes.keys()).outputs(program, marks)
+    state = {a.position for a in arguments if a.holder not in weights}
+    aliasing = Aliasing(
+        shapes, state | {m.leaf for m in leaving if m and is_kept(m) and not m.same}
+    )
+    written, fates = aliasing.of(program, marks).written, aliasing.outputs(program, marks)
+    keeper = Keeper(aliasing, {a.position: str(a) for a in arguments})
+    if keeping.quantized and (written or any(is_kept(m) and not m.same for m in fates if m)):
+        inputs = [
+            dataclasses.replace(a, leaf=keeping.entering(a)).value() if a.position in written else x
+            for a, x in zip(arguments, inputs, strict=True)
+        ]
+        outputs = _with_codes(run, keeper, program, arguments, inputs, marks)
+    else:
+        outputs = [x.array for x in run(program, inputs, arguments, frozenset())]
+
+    everything = aliasing.outputs(program, [Mark(a.position, True) for a in arguments])
+    sames = [by_leaf[m.leaf] if m and m.same else None for m in everything]
+    unchanged = {
+        name: i
+        for name, i in written_back.items()
+        if type(i) is int and (was := sames[i]) and jax.tree_util.keystr(was.path) == name
+    }
+    losses: dict[str, list[str]] = {}
+    for i, (mark, same) in enumerate(zip(fates, sames, strict=True)):
+        if keeping.quantized and same and is_prepared(same.leaf):
+            outputs[i] = same.leaf
+        if mark is None or i in unchanged.values() or is_prepared(outputs[i]):
+            continue
+        a = by_leaf[mark.leaf]
+        whole = outputs[i].shape == a.leaf.shape
+        if keeping.leaving and mark.leaf in written and whole:
+            keeping.leaving(a, outputs[i])
+        if keeping.quantized and is_kept(mark):
+            why = keeper.losses.get(mark.leaf, "its format cannot be rearranged in that way")
+            losses.setdefault(why, []).append(str(a))
+        elif keeping.quantized and whole and mark.leaf in written | state:
+            why = f"{line_of(mark.lost)} computes with it, where .at[].set would write rows"
+            losses.setdefault(why, []).append(str(a))
+    for why, names in losses.items():
+        more = f", and {len(set(names)) - 1} more," * (len(set(names)) > 1)
+        warn(
+            f"The QArray {names[0]}{more} comes out as floats, because {why}. If floats are what "
+            "you want, pass keep_quantized=False."
+        )
+    return outputs, set(unchanged)
+
+
+def _with_codes(
+    run: Run,
+    keeper: Keeper,
+    program: Program,
+    arguments: Sequence[Argument],
+    inputs: Sequence[Value],
+    marks: Marks,
+) -> list[Any]:
+    """Rewrites a program to take and give the codes of its `QArray`s, and runs that."""
+    stored = [x.qarray for x in inputs]
+    arrays, tree = jax.tree.flatten(stored)
+    structures = []
+
+    def rewritten(*flat: Any) -> list[Any]:
+        values = [
+            Value(floats, x.access and q and dataclasses.replace(x.access, source=q))
+            for x, floats, q in zip(
+                inputs, flat, jax.tree.unflatten(tree, flat[len(inputs) :]), strict=False
+            )
+        ]
+        fates = keeper.aliasing.outputs(program, marks)
+        leaves, structure = jax.tree.flatten(keeper.pack(keeper.run(program, values, marks), fates))
+        structures.append(structure)
+        return leaves
+
+    new = compat.stage(rewritten, [*program.in_avals, *map(jax.typeof, arrays)], program)
+    owners = [a for a, q in zip(arguments, stored, strict=True) for _ in jax.tree.leaves(q)]
+    written = keeper.aliasing.of(program, marks).written
+    results = run(new, [*inputs, *map(Value, arrays)], [*arguments, *owners], written)
+    return jax.tree.unflatten(structures[0], [x.array for x in results])

@@ -1,0 +1,153 @@
+"""Gets the codes and scales of a value whose access path leads to a `QArray`, decoding none."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.formats import QArray
+from jaxquant.formats.layout import Layout, by_stride
+from jaxquant.formats.qarray import layout_for
+from jaxquant.formats.rows import Rows
+from jaxquant.tracking.access import Access, Cut
+
+
+class View(NamedTuple):
+    """A value as rows: its other axes in their order, and then its `inner` axes merged into K."""
+
+    rows: Rows
+    inner: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return (*(a for a in range(len(self.shape)) if a not in self.inner), *self.inner)
+
+    def undone(self) -> Layout | None:
+        """Takes the rows to the value."""
+        spread = Layout.identity(self.rows.shape).reshape([self.shape[a] for a in self.order])
+        return spread and spread.transpose([self.order.index(a) for a in range(len(self.shape))])
+
+
+def _located(access: Access) -> tuple[Rows, Layout] | None:
+    """Rows, and the layout that takes them to the value before its indices are applied."""
+    if access.cut:
+        start = _cut(access.cut)
+        rows, undone = (start.rows, start.undone()) if start else (None, None)
+    else:
+        rows, undone = Rows.of(access.source), access.source.layout.undone()
+    layout = undone and undone.then(access.layout)
+    return (rows, layout) if rows and layout else None
+
+
+def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | None:
+    """`layout.arrange(rows)[indices]`. Entries are taken first, so that only they are moved."""
+    n, k = len(indices), rows.shape[-1]
+    if n and all(stride >= k for digits in layout.axes[:n] for _, stride in digits):
+        rest = [d for digits in layout.axes[n:] for d in digits]
+        rest.sort(key=lambda d: by_stride(d[1]), reverse=True)
+        lead = [(size, stride) for size, stride in rest if stride >= k]
+        lead += [(size * stride // k, k) for size, stride in rest if stride < k < size * stride]
+        last = Layout.identity([k]).axes[0]
+        lazy = Layout(layout.shape, (*layout.axes[:n], *((d,) for d in lead), last))
+        if math.prod(lazy.storage_shape) == math.prod(rows.shape) and (
+            whole := rows.rearranged(lazy)
+        ):
+            after = lazy.undone().then(layout)
+            part = functools.reduce(Rows.take, indices, whole)
+            return part.rearranged(Layout(part.shape, after.axes[n:])) if after else None
+    moved = rows.rearranged(layout)
+    return moved and functools.reduce(Rows.take, indices, moved)
+
+
+def rows_of(access: Access) -> Rows | None:
+    """The value's rows, if its last axis is the one that was quantized, or the end of that one."""
+    located = _located(access) if isinstance(access.source, QArray) else None
+    return located and _arranged(*located, access.indices)
+
+
+def view_of(access: Access) -> View | None:
+    """The value's rows, if some of its axes together are the one that was quantized."""
+    source, shape = access.source, access.shape
+    if not isinstance(source, QArray):
+        return None
+    if _is_whole(access) and source.layout == access.layout:
+        rows = Rows.of(source)
+        return View(rows, (len(shape) - 1,), shape) if rows else None
+    if (located := _located(access)) is None:
+        return None
+    (rows, layout), n = located, len(access.indices)
+    k, axes = rows.shape[-1], layout.axes[n:]
+    inner = [a for a, digits in enumerate(axes) if digits and digits[-1][1] < k]
+    inner.sort(key=lambda a: -axes[a][-1][1])
+    if not inner or math.prod(shape[a] for a in inner) != k:
+        return None
+    outer = [a for a in range(len(shape)) if a not in inner]
+    moved = layout.transpose([*range(n), *(n + a for a in outer + inner)])
+    merged = moved.reshape((*moved.storage_shape[: n + len(outer)], k))
+    found = merged and _arranged(rows, merged, access.indices)
+    return View(found, tuple(inner), shape) if found else None
+
+
+def _is_whole(access: Access) -> bool:
+    return not (access.cut or access.indices) and access.layout == Layout.identity(
+        access.layout.shape
+    )
+
+
+def _cut(cut: Cut) -> View | None:
+    view = view_of(cut.parent)
+    if view is None or cut.axis in view.inner:
+        return None
+    axis = view.order.index(cut.axis)
+
+    def select(x: jax.Array) -> jax.Array:
+        if cut.kind == "slice":
+            return lax.dynamic_slice_in_dim(x, cut.at, cut.size, axis)
+        if cut.kind == "take":
+            return jnp.take(x, cut.at, axis, mode="clip")
+        return jnp.broadcast_to(x, (*x.shape[:axis], cut.size, *x.shape[axis + 1 :]))
+
+    rows: Rows | None = view.rows.along(axis, select, cut.size)
+    if rows and cut.missing is not None:
+        rows = rows.spoiled(
+            cut.missing.reshape([-1 if a == axis else 1 for a in range(len(rows.shape))])
+        )
+    shape = (*view.shape[: cut.axis], cut.size, *view.shape[cut.axis + 1 :])
+    return View(rows, view.inner, shape) if rows else None
+
+
+def from_view(view: View, layout: Layout | None = None) -> QArray | None:
+    """The `QArray` for a view: stored as `layout` if it can be, else as `quantize` would."""
+    like, undone = view.rows.like, view.undone()
+    natural = layout_for(view.shape, like.format, view.inner)
+    for choice in (layout or like.layout, natural):
+        if (choice.shape, choice.axes[-1]) != (view.shape, natural.axes[-1]):
+            continue
+        same = view.rows.shape == view.shape == choice.storage_shape and choice == undone
+        relative = None if same else undone and undone.then(choice)
+        rows = view.rows if same else relative and view.rows.rearranged(relative)
+        if rows and (q := rows.packed()):
+            return q.with_layout(choice)
+    return None
+
+
+def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
+    """The `QArray` that stands for a value, if there is one."""
+    if access is None or not isinstance(access.source, QArray):
+        return None
+    q: QArray | None = access.source
+    if not _is_whole(access) or layout not in (None, access.source.layout):
+        view = view_of(access)
+        q = view and from_view(view, layout)
+    if q is None or not access.casts:
+        return q
+    ends = (q.dtype, access.casts[-1])
+    if any(all(jnp.promote_types(t, end) != t for end in ends) for t in access.casts[:-1]):
+        return None  # It passed through a type that is narrower than both ends.
+    return dataclasses.replace(q, dtype=access.casts[-1])

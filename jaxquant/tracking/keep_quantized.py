@@ -1,0 +1,320 @@
+"""Rewrites a program so that a `QArray` stays one through updates, calls and loops.
+
+This runs before the contractions are replaced. Wherever new codes appear, the primitive
+`jaxquant_decode` gives their floats, and the walk starts an access path there. Those floats are
+dead code unless something other than a product reads them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core, source_info_util
+from jax.sharding import PartitionSpec
+
+from jaxquant.formats import QArray
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.rows import Rows
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, loop_of
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import (
+    JOINS,
+    UPDATES,
+)
+from jaxquant.tracking import writes
+from jaxquant.tracking.access import Access, Value
+from jaxquant.tracking.access_rules import follow
+from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
+from jaxquant.tracking.codes import View, from_view, held, view_of
+
+decode_p = core.Primitive("jaxquant_decode")
+decode_p.def_abstract_eval(lambda *arrays, tree, leaf, aval: aval)
+
+
+def decoded(q: QArray, leaf: int) -> Value:
+    """The floats of a `QArray`, marked so that a later walk finds its codes."""
+    arrays, tree = jax.tree.flatten(q)
+    (aval,) = jax.make_jaxpr(QArray.dequantize)(q).out_avals
+    array = decode_p.bind(*arrays, tree=tree, leaf=leaf, aval=aval)
+    return Value(array, Access(leaf, q, Layout.identity(q.shape)))
+
+
+def value_of_codes(eqn: Equation, operands: Sequence[Value]) -> Value:
+    """The result of a `decode_p` equation, with an access path that leads to its operands."""
+    q = eqn.params["tree"].unflatten(x.array for x in operands)
+    return Value(q.dequantize(), Access(eqn.params["leaf"], q, Layout.identity(q.shape)))
+
+
+def line_of(eqn: Equation) -> str:
+    return f"{eqn.primitive.name} at {source_info_util.summarize(eqn.source_info)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeper:
+    """Evaluates a program on values whose access paths lead to their codes.
+
+    Attributes:
+        names: Of the arguments, for messages, by their position among the leaves.
+        losses: Where and why each of them first had to be decoded, if it had to.
+    """
+
+    aliasing: Aliasing
+    names: Mapping[int, str]
+    losses: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def run(self, program: Program, args: Sequence[Value], marks: Marks) -> list[Value]:
+        flow = self.aliasing.of(program, marks)
+        makers = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
+
+        def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
+            name, given, wanted = eqn.primitive.name, flow.read(eqn.invars), flow.read(eqn.outvars)
+            if id(eqn) in flow.busy:
+                if rule := _RULES.get(name, _inline if name in PLAIN_CALLS else None):
+                    return rule(self, eqn, operands, given, wanted)
+                if name in UPDATES | JOINS and (q := self._write(eqn, operands, wanted[0], makers)):
+                    return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
+            results = compat.bind(eqn, [x.array for x in operands])
+            accesses: list[Access | None] = [None] * len(results)
+            accesses = follow(eqn, operands) if id(eqn) in flow.busy else accesses
+            moved = name in ("gather", "rev") and id(eqn) in flow.busy and not accesses[0]
+            if moved and (q := self._write(eqn, operands, wanted[0], makers)):
+                return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
+            for i, mark in enumerate(wanted):
+                if mark and mark.same and not accesses[i]:  # It passed through a call with rules.
+                    pairs = zip(operands, given, strict=True)
+                    accesses[i] = next((x.access for x, m in pairs if m == mark), None)
+                if mark and is_kept(mark) and _is_cut_through(accesses[i]):
+                    why = f"{line_of(eqn)} cuts through its quantized axis"
+                    self.losses.setdefault(mark.leaf, why)
+            return list(map(Value, results, accesses))
+
+        return program.evaluate(args, apply, Value)
+
+    def _write(
+        self, eqn: Equation, operands: list[Value], mark: Mark | None, makers: Mapping[Any, Any]
+    ) -> QArray | None:
+        name = eqn.primitive.name
+        candidates = operands[:1] if name in UPDATES else operands
+        targets = [x.access for x in candidates if x.access and mark and x.access.leaf == mark.leaf]
+        if not targets or mark is None or not is_kept(mark):
+            return None
+        try:
+            if name in UPDATES:
+                return writes.update(eqn, operands)
+            if name in ("gather", "rev", "pad"):
+                return writes.rearrange(eqn, operands, targets[0])
+            if name == "select_n":
+                return writes.select(eqn, operands, targets[0], _varies(eqn.invars[0], makers))
+            if len({x.qarray.format for x in operands if x.qarray}) > 1:
+                raise writes.Refused("it joins arrays of several formats")
+            return writes.join(eqn, operands, targets[0])
+        except writes.Refused as why:
+            if name in UPDATES:
+                raise ValueError(
+                    f"Cannot keep {self.names[mark.leaf]} quantized through {line_of(eqn)}: {why}."
+                ) from None
+            self.losses.setdefault(mark.leaf, f"of {line_of(eqn)}: {why}")
+            return None
+
+    def pack(self, values: Sequence[Value], marks: Marks) -> list[Any]:
+        """Each value as its `QArray` if it is to be kept and has one, and else as its floats."""
+        pairs = zip(values, marks, strict=True)
+        return [(is_kept(mark) and held(x.access)) or x.array for x, mark in pairs]
+
+    def pack_like(
+        self, eqn: Equation, values: Sequence[Value], like: Sequence[Any], marks: Marks
+    ) -> Any:
+        """The values in the forms that a loop or another branch has already given them."""
+        results = []
+        for x, model, mark in zip(values, like, marks, strict=True):
+            q = held(x.access, model.layout) if isinstance(model, QArray) else x.array
+            if mark and len({jax.tree.structure(q), jax.tree.structure(model)}) > 1:
+                why = self.losses.get(mark.leaf, "its format or its quantized axis changes")
+                raise ValueError(
+                    f"Cannot keep {self.names[mark.leaf]} quantized through {line_of(eqn)}, "
+                    f"because {why}. Pass it as floats, or quantize it along another axis."
+                )
+            results.append(q)
+        return results
+
+
+def _is_cut_through(access: Access | None) -> bool:
+    """Whether a value lacks an access path, or has only a part of each row."""
+    if access is None:
+        return True
+    cut = access.cut
+    if cut is None or cut.parent.cut or cut.kind == "repeat":
+        return False
+    digits = cut.parent.layout.axes[len(cut.parent.indices) + cut.axis]
+    inner = access.source.layout.axes[-1]
+    return any(s < m * t and t < n * s for n, s in digits for m, t in inner)
+
+
+def _varies(atom: Any, makers: Mapping[Any, Any]) -> list[int]:
+    """The axes along which a value is not known to be constant."""
+    maker = None if isinstance(atom, core.Literal) else makers.get(atom)
+    if maker and maker.primitive.name == "broadcast_in_dim":
+        return [maker.params["broadcast_dimensions"][a] for a in _varies(maker.invars[0], makers)]
+    return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
+
+
+def _unpack(packed: Sequence[Any], marks: Marks) -> list[Value]:
+    pairs = zip(packed, marks, strict=True)
+    return [decoded(x, m.leaf) if m and isinstance(x, QArray) else Value(x) for x, m in pairs]
+
+
+def _inline(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, _: Marks
+) -> list[Value]:
+    def constrained(values: Sequence[Value], name: str) -> list[Value]:
+        shardings = eqn.params.get(name) or [None] * len(values)
+        return [
+            Value(lax.with_sharding_constraint(x.array, s), x.access)
+            if isinstance(s, jax.sharding.Sharding)
+            else x
+            for x, s in zip(values, shardings, strict=True)
+        ]
+
+    body = next(compat.programs_in(eqn))
+    return constrained(
+        keeper.run(body, constrained(operands, "in_shardings"), given), "out_shardings"
+    )
+
+
+def _remat(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
+) -> list[Value]:
+    def body(*arrays: Any) -> list[Any]:
+        values = [x if x.access else Value(a) for x, a in zip(operands, arrays, strict=True)]
+        return keeper.pack(keeper.run(Program.of(eqn.params["jaxpr"]), values, given), wanted)
+
+    options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+    return _unpack(jax.checkpoint(body, **options)(*(x.array for x in operands)), wanted)
+
+
+def _cond(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
+) -> list[Value]:
+    first: list[Any] = []
+
+    def branch(body: Program) -> Callable[[], list[Any]]:
+        def run() -> list[Any]:
+            results = keeper.run(body, operands[1:], given[1:])
+            if first:
+                return keeper.pack_like(eqn, results, first[0], wanted)
+            first.append(keeper.pack(results, wanted))
+            return first[0]
+
+        return run
+
+    return _unpack(lax.switch(operands[0].array, [*map(branch, branches_of(eqn))]), wanted)
+
+
+def _while(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, _: Marks
+) -> list[Value]:
+    loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
+    own, test = marks[loop.carry], loop.test
+    assert test is not None
+
+    def goes_on(state: list[Any]) -> Any:
+        values = operands[loop.test_consts] + _unpack(state, own)
+        return keeper.run(test, values, loop.test_inputs(marks))[0].array
+
+    def step(state: list[Any]) -> list[Any]:
+        values = operands[loop.consts] + _unpack(state, own)
+        results = keeper.run(loop.body, values, loop.body_inputs(marks))
+        return keeper.pack_like(eqn, results, state, own)
+
+    init = keeper.pack(operands[loop.carry], own)
+    return _unpack(lax.while_loop(goes_on, step, init), own)
+
+
+def _scan(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
+) -> list[Value]:
+    loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
+    own, xs, count = marks[loop.carry], operands[loop.xs], loop.carried
+    length = eqn.params["length"]
+
+    def step(state: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
+        accesses = [whole.access.pick(0, x[0]) if whole.access and length else None for whole in xs]
+        values = operands[loop.consts] + _unpack(state, own) + list(map(Value, x[1], accesses))
+        results = keeper.run(loop.body, values, marks)
+        stacked = keeper.pack(results[count:], wanted[count:])
+        return keeper.pack_like(eqn, results[:count], state, own), stacked
+
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    counter = jnp.arange(length, dtype=jnp.int32)
+    init = keeper.pack(operands[loop.carry], own)
+    state, ys = lax.scan(step, init, (counter, [x.array for x in xs]), **options)
+    return _unpack(state + ys, wanted)
+
+
+def _shard_map(
+    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
+) -> list[Value]:
+    """Rows go to the devices that hold them, so each row must lie whole on one."""
+    p, leaving = eqn.params, list[View | None]()
+
+    def rows_spec(view: View, spec: PartitionSpec) -> PartitionSpec | None:
+        names = [*spec, *[None] * len(view.shape)]
+        if any(names[a] for a in view.inner) or not view.rows.like.format.row_local:
+            return None
+        return PartitionSpec(*(names[a] for a in view.order[: -len(view.inner)]))
+
+    def viewed(x: Value, mark: Mark | None, spec: PartitionSpec) -> View | None:
+        view = view_of(x.access) if x.access and is_kept(mark) else None
+        if view and view.rows.is_plain and rows_spec(view, spec) is not None:
+            return view
+        if mark and is_kept(mark):
+            keeper.losses.setdefault(mark.leaf, f"{line_of(eqn)} splits entries that share scales")
+        return None
+
+    def rebuilt(view: View | None, arrays: Any, floats: Any, mark: Mark | None) -> Value:
+        if view is None or mark is None:
+            return Value(floats)
+        rows = Rows(view.rows.like, (*arrays["codes"].shape[:-1], view.rows.shape[-1]), arrays)
+        q = from_view(View(rows, view.inner, floats.shape))
+        return decoded(q, mark.leaf) if q else Value(floats)
+
+    def arrays_of(views: Sequence[View | None]) -> list[Any]:
+        return [view and {n: view.rows.full(n) for n in view.rows.arrays} for view in views]
+
+    def run(floats: list[Any], arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        values = list(map(rebuilt, entering, arrays, floats, given))
+        results = keeper.run(Program.of(p["jaxpr"]), values, given)
+        leaving[:] = map(viewed, results, wanted, p["out_specs"])
+        return [x.array for x in results], arrays_of(leaving)
+
+    def call(out_rows: Any) -> Any:
+        in_rows = [v and rows_spec(v, s) for v, s in zip(entering, p["in_specs"], strict=True)]
+        mapped = jax.shard_map(
+            run if out_rows else lambda *args: (run(*args)[0], None),
+            mesh=p["mesh"],
+            in_specs=(list(p["in_specs"]), in_rows),
+            out_specs=(list(p["out_specs"]), out_rows),
+            axis_names=p["newly_manual_axes"],
+            check_vma=p["check_vma"],
+        )
+        return mapped([x.array for x in operands], arrays_of(entering))
+
+    entering = list(map(viewed, operands, given, p["in_specs"]))
+    jax.eval_shape(lambda: call(None))  # Finds which results are codes, and their axes.
+    floats, arrays = call(
+        [v and rows_spec(v, s) for v, s in zip(leaving, p["out_specs"], strict=True)]
+    )
+    return list(map(rebuilt, leaving, arrays, floats, wanted))
+
+
+_RULES: dict[str, Callable[[Keeper, Any, list[Value], Marks, Marks], list[Value]]] = {
+    "remat2": _remat,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "shard_map": _shard_map,
+}
