@@ -132,6 +132,12 @@ def _gpt2(o: Options) -> list[Row]:
     return gpt2.measure(o.test, o.rounds)
 
 
+def _custom(o: Options) -> list[Row]:
+    from benchmarks import gpt2
+
+    return gpt2.custom(o.rounds)
+
+
 def _task(model: str, batches: int, windows: int, o: Options) -> Any:
     from benchmarks import accuracy_tasks
 
@@ -187,6 +193,7 @@ STUDIES = {
     "training": Study(_training, ("optax", "tqdm")),
     "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
     "losses": Study(_losses, ("optax", "tqdm"), ("calibration",)),
+    "custom": Study(_custom, _HUB, downloads=True),
     "gpt2": Study(_gpt2, _HUB, ("test",)),
     "accuracy-gpt2": Study(functools.partial(_accuracy, "gpt2", 16), _HUB, _TEXTS),
     "accuracy-smollm": Study(functools.partial(_accuracy, "smollm", 8), _HUB, _TEXTS),

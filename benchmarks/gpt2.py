@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
@@ -64,4 +66,25 @@ def measure(text: Path, rounds: int) -> list[Row]:
             "generating, speed-up": writing[name].speedup_over(writing["native"]),
         }
         for name, (_, own) in models.items()
+    ]
+
+
+def custom(rounds: int) -> list[Row]:
+    """What it costs to hand every product to a user's function, which here changes nothing."""
+    params, _ = model.load()
+    tokens = np.random.default_rng(0).integers(50_000, size=_TOKENS, dtype=np.int32)
+    losses = {
+        "native": jax.jit(model.loss),
+        "custom(jnp.matmul)": jq.with_precision(jq.custom(jnp.matmul))(jax.jit(model.loss)),
+    }
+    times = race({name: functools.partial(f, params, tokens) for name, f in losses.items()}, rounds)
+    return [
+        {
+            "work": f"GPT-2, {_TOKENS} tokens",
+            "candidate": name,
+            "ms": own.median * 1e3,
+            "spread": own.spread,
+            "speed-up": own.speedup_over(times["native"]),
+        }
+        for name, own in times.items()
     ]

@@ -20,7 +20,7 @@ from jaxquant.formats import (
 )
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.plan import Plan
-from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling
+from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling, custom
 from jaxquant.ptq.calibrate import calibrate
 from jaxquant.ptq.distill import distill
 from jaxquant.ptq.gptq import gptq
@@ -53,6 +53,7 @@ __all__ = [
     "Sizes",
     "calibrate",
     "contractions",
+    "custom",
     "dequantize",
     "distill",
     "dot_general",

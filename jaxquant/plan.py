@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import operator
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -55,7 +56,8 @@ class Plan:
             precisions. The first match wins, and a site that nothing matches stays native.
             Given a `Plan`, the options that are not at their defaults replace its own.
         backward: The precision of the backward products: one for both, a pair (input gradient,
-            weight gradient), or a dict from globs to either. By default Ozaki is differentiated
+            weight gradient), or a dict from globs to either. "g=FORMAT[,w=FORMAT][,a=FORMAT]" gives
+            each operand its own. By default Ozaki is differentiated
             in Ozaki, and all else natively.
         weights: The position or keyword of the argument that holds the weights, or several. None
             if the function closes over them. By default it is the first argument, and a call that
@@ -122,12 +124,13 @@ class Plan:
         if isinstance(rules, Plan):
             fields = vars(rules) | {k: v for k, v in fields.items() if not _is_default(k, v)}
         else:
-            fields["rules"] = _read_rules(rules, ContractionPrecision.parse, "rule")
+            fields["rules"] = _read_rules(rules, _forward, "rule")
             fields["statics"] = types.MappingProxyType({})
         if isinstance(fields["weights"], Presumed):
             pairs = [pair for _, pair in fields["backward"]]
             precisions = [p for _, p in fields["rules"]] + [p for pair in pairs for p in pair]
             unlike = [p.formats for p in precisions if not p.stored] + pairs
+            unlike += [("x", "w") for p in precisions if p.product]
             fields["weights"] = Checked(_FIRST) if any(a != b for a, b in unlike) else _FIRST
         vars(self).update(fields)
 
@@ -165,7 +168,8 @@ class Plan:
     def backward_at(self, path: str, name: str, forward: ContractionPrecision) -> Pair:
         """The precisions of a site's input gradient and weight gradient."""
         default = forward if family(forward).emulates else NATIVE
-        return _first(self.backward, path, name) or (default, default)
+        inputs, weights = _first(self.backward, path, name) or (default, default)
+        return _completed(inputs, forward), _completed(weights, forward)
 
     def to_dict(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The plan as a record that JSON can hold, and the arrays of its static scales."""
@@ -219,8 +223,15 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        (record, arrays), (theirs, their_arrays) = self.to_dict(), other.to_dict()
-        return record == theirs and all(np.array_equal(arrays[k], their_arrays[k]) for k in arrays)
+        options = (
+            vars(plan) | {"statics": isinstance(plan.weights, Presumed)} for plan in (self, other)
+        )
+        (ours, tree), (theirs, their_tree) = (
+            jax.tree.flatten(dict(p.statics)) for p in (self, other)
+        )
+        return (
+            operator.eq(*options) and tree == their_tree and all(map(np.array_equal, ours, theirs))
+        )
 
     def __hash__(self) -> int:
         return hash((self.rules, *(getattr(self, name) for name in _DEFAULTS)))
@@ -253,6 +264,10 @@ def _unless_single(rules: dict[str, T]) -> T | dict[str, T]:
 
 
 def _spell(precision: ContractionPrecision) -> list[str]:
+    if precision.product:
+        raise TypeError(
+            f"{precision} holds a function, which cannot be saved. Build the plan again in code."
+        )
     return [str(precision), precision.rescaling.name]
 
 
@@ -276,6 +291,21 @@ def _read_rules(rules: Any, read: Any, what: str) -> tuple[tuple[str, Any], ...]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In the {what} for {pattern!r}: {error}") from None
     return tuple(result)
+
+
+def _forward(spec: Any) -> ContractionPrecision:
+    precision = ContractionPrecision.parse(spec)
+    if precision.gradients:
+        raise ValueError(f"{precision} names a gradient's format. Pass it as backward=.")
+    return precision
+
+
+def _completed(p: ContractionPrecision, forward: ContractionPrecision) -> ContractionPrecision:
+    """A backward precision that names the gradient's format, with the others from `forward`."""
+    if not p.gradients:
+        return p
+    w, a = (format or Format.parse("f32") for format in forward.formats)
+    return dataclasses.replace(p, weights=p.weights or w, activations=p.activations or a)
 
 
 def _pair(backward: Any) -> Pair:

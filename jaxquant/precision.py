@@ -7,14 +7,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
+from collections.abc import Callable, Hashable
+
+import jax
 
 from jaxquant import schemes
 from jaxquant._util.warnings import brief
 from jaxquant.formats import Format
 from jaxquant.schemes.base import Fields, Kind, OzakiVariant, Rescaling
 
-__all__ = ["NATIVE", "ContractionPrecision", "Kind", "OzakiVariant", "Rescaling"]
+__all__ = ["NATIVE", "ContractionPrecision", "Kind", "OzakiVariant", "Rescaling", "custom"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,10 +33,15 @@ class ContractionPrecision(Fields):
         weights: The weights' format, where it is not plain `intN` on both sides.
         activations: The activations' format beside `weights`; None leaves them unrounded.
         smooth: Whether channels are rebalanced between the operands before rounding.
-        rotate: Whether both operands get a block Hadamard rotation before rounding.
+        rotate: Whether both operands get a Hadamard rotation before rounding: True for blocks of
+            64, or another size.
         stochastic: Whether values are rounded up or down at random, without bias.
         stored: Whether each `QArray` keeps its own format, and float weights stay native.
         guard: Whether Ozaki with a count guards every entry, as it always does with none.
+        gradients: In a backward precision, the gradient's format. `weights` and `activations` are
+            then those of the other operand, and None keeps the forward one.
+        product: The function of a `custom` precision.
+        differentiated: Whether that function is differentiated itself.
 
     Example:
         >>> precision = ContractionPrecision.parse("w=int4/128,a=int8+rotate")
@@ -114,5 +123,36 @@ _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     "rescaling": (Rescaling,),
     "weights": (Format, type(None)),
     "activations": (Format, type(None)),
+    "gradients": (Format, type(None)),
+    "rotate": (int,),
 }
 NATIVE = ContractionPrecision()
+
+
+def custom(
+    product: Callable[[jax.Array, jax.Array], jax.Array], *, straight_through: bool = True
+) -> ContractionPrecision:
+    """A precision that multiplies with your own function. It stands wherever a spec does.
+
+    Batches, layouts, convolutions and ragged products are all brought to one matrix product. It
+    cannot be prepared or saved.
+
+    Args:
+        product: A JAX function of an (M, K) matrix `x` and a (K, N) matrix `w`, which returns the
+            (M, N) result in their dtype. The weight is always `w`. In a backward product, the
+            gradient is `x`.
+        straight_through: Whether its derivative is that of the exact product. If not, `product` is
+            differentiated itself, and may close over traced values, which can then be learned.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxquant as jq
+        >>> def signs(x, w):
+        ...     return x @ jnp.sign(w)
+        >>> predict = jq.with_precision(custom(signs))(lambda w, x: x @ w)
+        >>> float(predict(jnp.array([0.2, -5.0]), jnp.array([3.0, 1.0])))
+        2.0
+    """
+    if not callable(product):
+        raise TypeError(f"custom takes a function product(x, w), but got {brief(product)}.")
+    hashable = product if isinstance(product, Hashable) else functools.partial(product)
+    return ContractionPrecision("custom", product=hashable, differentiated=not straight_through)

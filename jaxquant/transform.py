@@ -58,7 +58,7 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
     plan = Plan(precision).replace(**options)
 
     backward = [p for _, pair in plan.backward for p in pair]
-    stochastic = any(p.stochastic for p in (*dict(plan.rules).values(), *backward))
+    stochastic = any(p.random for p in (*dict(plan.rules).values(), *backward))
     emulates = _emulates(plan)
     rounds_backward = any(family(p).rounds for p in backward)
 

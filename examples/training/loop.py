@@ -41,7 +41,7 @@ class Setting:
 def keyed_loss(plan: jq.Plan) -> Callable[..., jax.Array]:
     """The model's loss under a plan, as a function of (params, batch, key)."""
     loss = jq.with_precision(plan)(model.loss)
-    if "+stochastic" in repr(plan):
+    if "stochastic" in repr(plan):
         return lambda params, batch, key: loss(params, batch, rounding_key=key)
     return lambda params, batch, key: loss(params, batch)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jaxquant as jq
 from examples.training.loop import Setting, train, validate
+from examples.training.recipes import RECIPES
 
 _NATIVE, _FOUR_BITS = jq.Plan("native"), jq.Plan({":layers/*": "int4"})
 
@@ -17,10 +18,16 @@ class Run(NamedTuple):
     float_share: float = 0
 
 
+def _in_dense_layers(plan: jq.Plan) -> Run:
+    """As the recipes are published, attention and the head stay in floats."""
+    dense = plan.replace(rules={":layers/*": plan.precision_at("")})
+    return Run(dense, dense.replace(backward=None))
+
+
 RUNS = {
     "float32": Run(_NATIVE, _NATIVE),
     "int8, forward and backward": Run(jq.Plan("int8", backward="int8"), jq.Plan("int8")),
-    "fp8, forward and backward": Run(jq.Plan("fp8", backward="fp8"), jq.Plan("fp8")),
+    **{name: _in_dense_layers(plan) for name, plan in RECIPES.items()},
     "int4 dense layers, rounded afterwards": Run(_NATIVE, _FOUR_BITS),
     "int4 dense layers, trained so": Run(_FOUR_BITS, _FOUR_BITS),
     "int4 dense layers, trained so from halfway": Run(_FOUR_BITS, _FOUR_BITS, 0.5),

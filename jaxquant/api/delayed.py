@@ -137,7 +137,7 @@ def _per_tensor(format: Format | None, p: ContractionPrecision, info: SiteInfo) 
         or format.scale not in (Scale(), _PER_TENSOR)
         or len(format.blocks) > 1
         or isinstance(format.element, Vectors)
-        or (p.smooth or p.rotate or p.stochastic)
+        or (p.smooth or p.rotate or p.random)
     ):
         raise ValueError(
             f"Delayed scaling gives each tensor one scale and nothing else, but {where(info)} "
@@ -164,7 +164,13 @@ class _Handler:
             self.current.append(info.name)
             return ordinary
         forward = [(config.forward.formats[not w], config.forward) for w in info.weights]
-        backward = [(config.backward[w].formats[1], config.backward[w]) for w in info.weights]
+        pulls = [config.backward[w] for w in info.weights]
+        backward = [(p.gradients or p.formats[1], p) for p in pulls]
+        if any(p.gradients and p.formats != config.forward.formats for p in pulls):
+            raise ValueError(
+                f"Delayed scaling reuses the forward codes, so the backward spec of {where(info)} "
+                "can name only g=FORMAT. Drop its w= and a=, or use with_precision."
+            )
         formats = tuple(_per_tensor(format, p, info) for format, p in forward + backward)
         self.delayed[info.name] = info
         if self.history is None:
@@ -186,7 +192,7 @@ class DelayedScaling:
         loss: The function, decorated or not.
         precision: As for `with_precision`. Each format gets one scale for the whole tensor.
             `backward` names the format of the gradients; the usual config is
-            `Plan("fp8", backward="fp8_e5m2")`.
+            `Plan("fp8", backward="g=fp8_e5m2")`.
         length: How many steps the history holds.
         margin: Scales are 2**margin times what the history needs, which leaves room to grow.
         argnums: As for `jax.value_and_grad`.

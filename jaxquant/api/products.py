@@ -15,6 +15,7 @@ from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import interpret
+from jaxquant.plan import Plan
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replace import primitive, x64
 from jaxquant.replace.policy import in_own_formats
@@ -203,8 +204,10 @@ def dot_general(
     if not to_format and (scale is not None or offset is not None):
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
-    asked = ContractionPrecision.parse(NATIVE if precision is None else precision)
-    if asked.stochastic != (key is not None):
+    ((_, asked),) = Plan(
+        ContractionPrecision.parse(NATIVE if precision is None else precision)
+    ).rules
+    if asked.random != (key is not None):
         raise TypeError(
             "Stochastic rounding takes both a precision with +stochastic and key=, a new "
             f"jax.random.key on each call, but got {asked} and {'no' if key is None else 'a'} key."

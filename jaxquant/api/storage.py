@@ -29,7 +29,7 @@ from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 
 # The version that is written. All up to it are read.
-_VERSION = 2
+_VERSION = 3
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "jaxquant.crc32"
 _SHOWN = 5
 

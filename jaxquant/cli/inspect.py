@@ -78,7 +78,7 @@ def _rows(tree: Any) -> Iterator[list[Any]]:
         elif hasattr(leaf, "shape"):
             format, cells = type(leaf).__name__ if isinstance(leaf, Prepared) else "", [""] * 3
             if isinstance(leaf, QArray):
-                transforms = "+smooth" * (leaf.balance is not None) + "+rotate" * leaf.rotated
+                transforms = leaf.spec.removeprefix(str(leaf.format))
                 format, cells = f"{leaf.format}{transforms}", _grid_cells(leaf.grid)
             shape = "x".join(map(str, leaf.shape)) or "scalar"
             yield [name, shape, leaf.dtype, format, leaf.nbytes, *cells]

@@ -59,7 +59,7 @@ def _dense(w: jax.Array, x: jax.Array) -> jax.Array:
 
 def _row(spec: str, params: Any, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
     """The figures of `x @ params` under `spec`, in turns with the native `x @ w`."""
-    stochastic = ContractionPrecision.parse(spec).stochastic
+    stochastic = ContractionPrecision.parse(spec).random
     key = {"rounding_key": jax.random.key(0)} if stochastic else {}
     ours = functools.partial(with_precision(spec)(_dense), params, x, **key)
     times = race({"native": functools.partial(jax.jit(_dense), w, x), "ours": ours}, rounds=3)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--size must be at least 1, but is {size}.")
     parsed = {spec: ContractionPrecision.parse(spec) for spec in args.spec or _PREPARED}
     native = ContractionPrecision.parse("native")
-    ahead = [spec for spec, p in parsed.items() if p != native and not p.stochastic]
+    ahead = [spec for spec, p in parsed.items() if p != native and not p.random]
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}.")
     print("Normal data. Errors are against exact sums.")
     print("Each speed-up is over a native product timed in turns with that spec.")

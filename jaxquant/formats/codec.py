@@ -11,9 +11,12 @@ be rounded alone with its own block's slice of a grid.
 """
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -33,10 +36,12 @@ from jaxquant.formats.rounding import Step, step_of, to_codes, widen
 
 Shape = tuple[int, ...]
 
-# The rule "mse" tries these E4M3 codes, counted from the nearest. The last two take a block's peak
-# to about 4 and not 6 in E2M1. For normal values, all the others together would gain under 2%.
+# For E4M3 scales, "mse" tries these codes, counted from the nearest. The last two take a block's
+# peak to about 4 and not 6 in E2M1. For normal values, all others would gain under 2%.
 _RIVALS = (-1, 1, 4, 5)
 _LARGEST_E4M3 = 0x7E
+# For wider scales it tries these shares of the range: closely spaced near 1, and down to 1/16.
+_CLIPPINGS = 16.0 ** -(np.linspace(0, 1, 48) ** 1.75)
 
 
 def _absmax(x: jax.Array, block: Block) -> jax.Array:
@@ -187,6 +192,9 @@ def _centred(x: jax.Array, format: Format, offset: jax.Array) -> tuple[jax.Array
 def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
     assert format.scale is not None
     block, offset, outer = format.scale.block, given.offset, given.outer
+    if format.scale.rule == "absmean":  # The scale that just covers these values is the mean.
+        x = jnp.broadcast_to(blocks.expand(_mean(x, block), block, x.shape), x.shape)
+        x *= scales.far_level(format)
     if format.offset and format.offset.block and offset is None:
         alone = Format(format.element, Scale(format.offset.block), Offset(format.offset.dtype))
         offset = _fit_scales(x, alone, Grid()).offset
@@ -204,7 +212,46 @@ def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
     if format.offset:
         offset = _offset(format, low, block_step(format, scale, above))
     grid = Grid(scale, offset, outer, given.codebook)
-    return _least_error(x, format, grid) if format.scale and format.scale.rule == "mse" else grid
+    if format.scale is None or format.scale.rule != "mse":
+        return grid
+    return (_least_error if format.scale.dtype == "e4m3" else _best_clipping)(x, format, grid)
+
+
+def _mean(x: jax.Array, block: Block) -> jax.Array:
+    """The mean magnitude of each block. A power of two keeps the sum in range."""
+    power = split(_absmax(x, block)).coarse
+    total = blocks.reduce(jnp.sum, jnp.abs(x) * blocks.expand(invert(power), block, x.shape), block)
+    return total / blocks.reduce(jnp.sum, jnp.ones_like(x), block) * power
+
+
+def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
+    """`grid`, with each scale shrunk by the factor that leaves the least squared error.
+
+    Each of `_CLIPPINGS` gives a set of levels, whose best factor is then that of least squares.
+    """
+    scale, element = format.scale, format.element
+    assert scale is not None
+    assert not isinstance(element, Vectors)
+    y, _ = in_levels(x, format, grid)
+
+    def total(values: jax.Array) -> jax.Array:
+        return blocks.reduce(jnp.sum, values, scale.block)
+
+    def attempt(clipping: jax.Array) -> tuple[jax.Array, jax.Array]:
+        levels = element.decode(element.encode(jnp.clip(y / clipping, *element.range)), y.dtype)
+        factor = total(y * levels) / total(levels * levels)
+        return total(jnp.square(y - levels * blocks.expand(factor, scale.block, y.shape))), factor
+
+    def better(best: Any, clipping: jax.Array) -> tuple[Any, None]:
+        new = attempt(clipping)
+        return jax.tree.map(functools.partial(jnp.where, new[0] < best[0]), new, best), None
+
+    start = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
+    (_, factor), _ = lax.scan(better, start, _CLIPPINGS.astype(y.dtype))
+    value = jnp.maximum(scales.read(grid.scale) * factor, scale.minimum)
+    return dataclasses.replace(
+        grid, scale=jnp.where(factor == 1, grid.scale, scales.store(value, scale))
+    )
 
 
 def _least_error(x: jax.Array, format: Format, grid: Grid) -> Grid:

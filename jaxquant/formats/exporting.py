@@ -11,7 +11,7 @@ from jaxquant.formats.layout import Layout, LayoutKey
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.qarray import QArray
 
-_VERSION = 1
+_VERSION = 2
 
 
 def _dump(layout: Layout, facts: list[Any]) -> bytes:

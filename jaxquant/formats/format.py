@@ -23,6 +23,9 @@ ROW: Block = (1, None)
 TENSOR: Block = (None, None)
 FLOAT_SCALES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e8m0")
 _FLOAT32_MAX = math.ldexp(2 - 2**-23, 127)
+# The rules that read all of a block's values, and not only its extremes.
+DATA_RULES = ("mse", "absmean")
+FLOAT_RULES = ("signed", *DATA_RULES)
 POWER_RULES = ("floor", "ceil", "rceil", "even")
 OFFSET_TYPES = ("code", "s32", "f32", "f16", "bf16")
 
@@ -63,10 +66,10 @@ class Scale:
         dtype: "f32" (float64 for float64 data), "f16", "bf16", "e4m3", "e5m2", "e8m0", or whole
             multipliers of an outer scale: "uK" from 1 to 2**K, "nK" from 0, or signed "sK".
         rule: "nearest" rounds the ideal scale to `dtype`. "signed" lets it be negative, so that a
-            block's largest value takes the longer end of lopsided levels. "mse" tries five "e4m3"
-            scales, the nearest among them, and takes that with the least squared error. The others
-            choose a power of two for "e8m0": "floor" (the OCP rule, and the default), "ceil",
-            "rceil" or "even".
+            block's largest value takes the longer end of lopsided levels. "mse" takes the scale
+            with the least squared error that a search finds, and "absmean" the mean magnitude. The
+            others choose a power of two for "e8m0": "floor" (the OCP rule, and the default),
+            "ceil", "rceil" or "even".
         minimum: A floor under fitted scales.
     """
 
@@ -83,8 +86,8 @@ class Scale:
                 f"A scale's type must be one of {FLOAT_SCALES}, u1 to u16, n2 to n8 or s2 to s8, "
                 f"not {self.dtype!r}."
             )
-        rules: tuple[str, ...] = ("nearest",) if whole_range(self.dtype) else ("nearest", "signed")
-        rules = {"e8m0": POWER_RULES, "e4m3": (*rules, "mse")}.get(self.dtype, rules)
+        rules = POWER_RULES if self.dtype == "e8m0" else ("nearest", *FLOAT_RULES)
+        rules = rules[:1] if whole_range(self.dtype) else rules
         object.__setattr__(self, "rule", self.rule or rules[0])
         if self.rule not in rules:
             raise ValueError(f"{self.dtype} scales round by one of {rules}, not {self.rule!r}.")
@@ -145,6 +148,7 @@ class Format:
         permuted: Whether each matrix keeps its columns in an order of its own, in which they are
             cut into blocks. This is GPTQ's activation order.
         divided: Whether scales are divided by the outer scale, and not multiplied by it.
+        stochastic: Whether values are rounded to it at random. A `QArray`'s format never says so.
 
     Example:
         >>> format = Format.parse("uint4/64")
@@ -158,6 +162,7 @@ class Format:
     outer: Block | None = None
     permuted: bool = False
     divided: bool = False
+    stochastic: bool = False
 
     # The grammar is built of formats, so `names` supplies these.
     _read: ClassVar[Callable[[Any], "Format"]]
@@ -181,8 +186,10 @@ class Format:
             return
         if isinstance(self.element, Float) and self.element.exponent == 8:
             raise ValueError("bf16 and f32 have the range of a scale already: pass scale=None.")
-        if self.scale.rule == "mse" and (self.offset or isinstance(self.element, Vectors)):
-            raise ValueError("The rule mse takes neither an offset nor vectors. Drop one of them.")
+        if self.scale.rule in DATA_RULES and (self.offset or isinstance(self.element, Vectors)):
+            raise ValueError(
+                f"The rule {self.scale.rule} takes neither an offset nor vectors. Drop one of them."
+            )
         if self.offset and self.offset.block == self.scale.block:
             object.__setattr__(self, "offset", Offset(self.offset.dtype))
         if self.offset and self.offset.is_zero_point and self.integer is None:
@@ -224,6 +231,11 @@ class Format:
 
     def __repr__(self) -> str:
         return f"Format.parse({str(self)!r})"
+
+    @property
+    def nearest(self) -> "Format":
+        """The same format, without `stochastic`."""
+        return dataclasses.replace(self, stochastic=False) if self.stochastic else self
 
     @property
     def bits(self) -> int:

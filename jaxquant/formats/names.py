@@ -19,6 +19,7 @@ import numpy as np
 from jaxquant._util.warnings import brief
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import (
+    FLOAT_RULES,
     FLOAT_SCALES,
     POWER_RULES,
     ROW,
@@ -33,11 +34,12 @@ from jaxquant.formats.vendors import DataType, QuantizationEncoding, Quantizatio
 GRAMMAR = """\
 A format is NAME[/BLOCK][:OPTION]...
   NAME    int2..int8, int16, uint2..uint8, uint16, fp8, fp8_e5m2, mxfp8, mxfp8_e5m2, mxfp6,
-          mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, f16, bf16, f32, sN, uN, eXmY, lut(a;b;...), vq,
-          q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0, sint2..sint8, nl3, nl4
+          mxfp6_e3m2, mxfp4, mxint8, nvfp4, nf4, ternary, f16, bf16, f32, sN, uN, eXmY, vq,
+          lut(a;b;...), q4_0, q4_1, q5_0, q5_1, q8_0, q2_k..q6_k, iq4_nl, iq4_xs, tq2_0,
+          sint2..sint8, nl3, nl4
   BLOCK   128, 128x128, 32xall, row, tensor
   OPTION  floor, ceil, rceil, even, scale(TYPE), min(X), outer(BLOCK), zp, offset, unscaled,
-          signed, mse, permuted, divided, narrow, plus1, half, point(N)"""
+          signed, mse, absmean, stochastic, permuted, divided, narrow, plus1, half, point(N)"""
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) chose.
 _NF4 = Codebook((
@@ -84,6 +86,7 @@ _NAMED = {
     "nvfp4": Format(Float(2, 1), Scale((1, 16), "e4m3", minimum=2**-6), outer=TENSOR),
     "nf4": Format(_NF4, Scale((1, 64))),
     **{f"nl{n}": Format(levels, Scale((1, 64), "s8"), outer=ROW) for n, levels in _NL.items()},
+    "ternary": Format(Integer(2, narrow=True), Scale(TENSOR, rule="absmean")),
     "f16": Format(Float(5, 10), None),
     "bf16": Format(Float(8, 7), None),
     "f32": Format(Float(8, 23), None),
@@ -95,7 +98,7 @@ _ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mx
 # What NumPy, PyTorch and papers call the same formats. These are only suggested.
 _SYNONYMS = {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
 _SYNONYMS |= {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32"}
-_FLAGS = ("divided", "permuted")
+_FLAGS = ("divided", "permuted", "stochastic")
 _BLOCKS = {"row": ROW, "tensor": TENSOR}
 _MAPPINGS = {"plus1": Mapping.ASYMMETRIC_PLUS_ONE, "half": Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO}
 
@@ -156,7 +159,7 @@ def _parse(text: str) -> Format:
     for option in options:
         match = re.fullmatch(r"([a-z0-9]+)(?:\(([^()]+)\))?", option)
         word, value = match.groups() if match else (None, None)
-        if option in (*POWER_RULES, "signed", "mse"):
+        if option in (*POWER_RULES, *FLOAT_RULES):
             scale["rule"] = option
         elif option in _MAPPINGS:
             element = _with_integer(element, option, mapping=_MAPPINGS[option])
@@ -165,8 +168,8 @@ def _parse(text: str) -> Format:
         elif word == "point" and value:
             element = _with_integer(element, option, point=_count(value))
         elif word == "scale" and value:
-            signed = base.scale and base.scale.rule == "signed" and value in FLOAT_SCALES[:-1]
-            scale = {"rule": "signed" if signed else ""} | scale | {"dtype": value}
+            rule = base.scale.rule if base.scale and value in FLOAT_SCALES[:-1] else ""
+            scale = {"rule": rule * (rule in FLOAT_RULES)} | scale | {"dtype": value}
         elif word == "min" and value:
             scale["minimum"] = float(value)
         elif word == "outer" and value:
@@ -235,7 +238,7 @@ def _spell_from(name: str, format: Format) -> str:
         if scale.block != old.block or not base.scale:
             name += "/" + _spell_block(scale.block)
         options += [f"scale({scale.dtype})"] * (scale.dtype != old.dtype)
-        options += [scale.rule] * (scale.rule in {*POWER_RULES[1:], "signed", "mse"} - {old.rule})
+        options += [scale.rule] * (scale.rule in {*POWER_RULES[1:], *FLOAT_RULES} - {old.rule})
         options += [f"min({scale.minimum})"] * (scale.minimum != old.minimum)
     elif base.scale:
         options.append("unscaled")

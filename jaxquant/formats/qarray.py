@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._util.warnings import brief
-from jaxquant.formats import codec, packing, ranges, shards, transforms
+from jaxquant.formats import codec, packing, ranges, shards, stochastic, transforms
 from jaxquant.formats.elements import Codebook, Integer, Vectors
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid, checked, full_shape
@@ -43,7 +43,7 @@ class QArray(Prepared):
         codes: Packed along K; see `unpacked`.
         scale: As in `Grid`, like `offset`, `outer`, `codebook`, `outer_offset` and `order`.
         balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
-        rotated: Whether they were then rotated.
+        rotated: Whether they were then rotated: True for blocks of 64, or another size.
         provisional: Whether the balance was chosen without seeing the other operand.
         given: The parameters that `quantize` was given and did not fit. An update keeps them.
 
@@ -62,7 +62,7 @@ class QArray(Prepared):
     format: Format
     layout: Layout
     dtype: np.dtype
-    rotated: bool = False
+    rotated: int = False
     provisional: bool = False
     outer_offset: Any = None
     order: Any = None
@@ -78,7 +78,7 @@ class QArray(Prepared):
         layout: Layout | None = None,
         dtype: DTypeLike = jnp.float32,
         balance: ArrayLike | None = None,
-        rotated: bool = False,
+        rotated: int = False,
     ) -> Self:
         """Builds an array from unpacked codes of shape (..., rows, K) and given parameters.
 
@@ -122,7 +122,7 @@ class QArray(Prepared):
     @property
     def spec(self) -> str:
         """Its format's name, with the suffixes of the transforms that it was rounded under."""
-        return f"{self.format}{'+smooth' * (self.balance is not None)}{'+rotate' * self.rotated}"
+        return str(self.format) + transforms.suffixes(self.balance is not None, self.rotated)
 
     @property
     def T(self) -> Self:
@@ -227,7 +227,7 @@ def _without_axis(format: Format, rank: int) -> Format:
 @jax.jit
 def _dequantize(q: QArray) -> jax.Array:
     x = codec.decode(q.unpacked(), q.format, q.grid, q.layout.storage_shape[-1])
-    x = transforms.rotate(x, inverse=True) if q.rotated else x
+    x = transforms.rotate(x, q.rotated, inverse=True)
     x = x if q.balance is None else x * transforms.reciprocal(q.balance).astype(x.dtype)
     return q.layout.restore(x.astype(q.dtype)) if x.size != 0 else jnp.zeros(q.shape, q.dtype)
 
@@ -289,15 +289,19 @@ def layout_for(shape: tuple[int, ...], format: Format, axis: int | Sequence[int]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 4))
-def _quantize(x: jax.Array, format: Format, layout: Layout, given: Grid, sharding: Any) -> QArray:
-    def rounded(x: jax.Array, sharding: Any, given: Grid) -> QArray:
+def _quantize(
+    x: jax.Array, format: Format, layout: Layout, given: Grid, sharding: Any, key: Any = None
+) -> QArray:
+    def rounded(x: jax.Array, sharding: Any, given: Grid, key: Any) -> QArray:
         empty = x.size == 0
         matrix = x.reshape(layout.storage_shape) if empty else shards.arranged(x, layout, sharding)
-        codes, grid = codec.fit_and_encode(jax.lax.stop_gradient(matrix), format, given)
+        matrix = jax.lax.stop_gradient(matrix)
+        codes, grid = codec.fit_and_encode(matrix, format, given)
+        codes = codes if key is None else stochastic.encode(matrix, format, grid, key)
         q = assemble(codes, format, ranges.with_nans(grid, matrix, format, given), layout, x.dtype)
         return dataclasses.replace(q, given=tuple(given.arrays()))
 
-    return shards.prepared_like(rounded, sharding, x, given)
+    return shards.prepared_like(rounded, sharding, x, given, key)
 
 
 @jax.jit
@@ -316,6 +320,7 @@ def quantize(
     offset: ArrayLike | None = None,
     outer: ArrayLike | None = None,
     codebook: ArrayLike | None = None,
+    key: jax.Array | None = None,
 ) -> QArray:
     """Rounds an array to a format. Parameters that are not given are fitted to it.
 
@@ -330,6 +335,7 @@ def quantize(
         offset: Static zero points, with ONNX's sign, or float offsets.
         outer: The static outer scale of a format with two levels.
         codebook: The entries of a vector format.
+        key: A JAX random key. With it, each value goes to either neighbouring level, unbiased.
 
     Example:
         >>> x = jnp.array([[1.0, -7.0, 2.4]])
@@ -346,6 +352,9 @@ def quantize(
             "model's parameters, use quantize_weights."
         )
     format = Format.parse(format)
+    if format.stochastic and key is None:
+        raise TypeError(f"{format} rounds at random: pass key=, a new jax.random.key on each call.")
+    format = format.nearest
     x = x.dequantize() if isinstance(x, Prepared) else jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
@@ -359,5 +368,5 @@ def quantize(
         if block and block[-1] is None and np.ndim(value) == 1:
             given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
     grid = checked(Grid(**given), format, layout.storage_shape)
-    q = _quantize(x, format, layout, grid, shards.sharding_of(x))
+    q = _quantize(x, format, layout, grid, shards.sharding_of(x), key)
     return ranges.held(q, x) if scale is None and outer is None else q

@@ -33,11 +33,14 @@ def _hadamard(size: int) -> np.ndarray:
     return np.where(parity % 2, -1.0, 1.0) / np.sqrt(size)
 
 
-def rotate(x: jax.Array, inverse: bool = False) -> jax.Array:
-    """Rotates the last axis in blocks of 64, and what is left over in falling powers of two."""
+def rotate(x: jax.Array, block: int = True, inverse: bool = False) -> jax.Array:
+    """Rotates the last axis in blocks, and what is left over in falling powers of two.
+
+    `block` is their size, True for `ROTATION_BLOCK`, or False for no rotation.
+    """
     *lead, k = x.shape
-    pieces, start, size = [], 0, ROTATION_BLOCK
-    while start < k:
+    pieces, start, size = [], 0, ROTATION_BLOCK if block is True else block
+    while size and start < k:
         if count := (k - start) // size:
             matrix = jnp.asarray(_hadamard(size).T if inverse else _hadamard(size), x.dtype)
             piece = x[..., start : start + count * size].reshape(*lead, count, size)
@@ -46,6 +49,12 @@ def rotate(x: jax.Array, inverse: bool = False) -> jax.Array:
             start += count * size
         size //= 2
     return jnp.concatenate(pieces, -1) if pieces else x
+
+
+def suffixes(smooth: bool, rotated: int) -> str:
+    """The transforms as a spec spells them."""
+    rotation = "+rotate" + f"({rotated})" * (rotated is not True)
+    return "+smooth" * smooth + rotation * bool(rotated)
 
 
 def column_peaks(x: jax.Array, axes: int | tuple[int, ...] = -2) -> jax.Array:
@@ -83,8 +92,8 @@ def factor_of(balance: ArrayLike, side: int) -> jax.Array:
     return reciprocal(factor) if side else factor
 
 
-def transformed(x: jax.Array, factor: jax.Array | None, rotated: bool) -> jax.Array:
+def transformed(x: jax.Array, factor: jax.Array | None, rotated: int) -> jax.Array:
     """An operand of shape (..., K) as it is rounded: widened, times its factor, then rotated."""
     x = widen(x)
     x = x if factor is None else x * factor.astype(x.dtype)
-    return rotate(x) if rotated else x
+    return rotate(x, rotated)

@@ -13,6 +13,8 @@ from jaxquant.tracking.access import Access, Value
 
 # Those that stand for another library's primitive once it is entered, and for a `Substitute`.
 ENTERED, SUBSTITUTED = "jaxquant_entered", "jaxquant_substituted"
+# The name scope of products that outer transformations must leave as they are.
+KEPT = "jaxquant.native"
 
 
 class Loop(NamedTuple):

@@ -17,6 +17,7 @@ from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_RULES
 from jaxquant.interpreter.handlers import (
     ENTERED,
+    KEPT,
     SUBSTITUTED,
     Handler,
     Loop,
@@ -47,8 +48,6 @@ _CONTRACTIONS: dict[str, Callable[[Any, Sequence[Value], Multiply], jax.Array]] 
 }
 _OWN = frozenset({REPLACEMENT, SUBSTITUTED, decode_p.name})
 
-# The name scope that marks a site for which a handler answered `keep`.
-_KEPT = "jaxquant.native"
 
 # Calls that multiply, or may, out of sight.
 _OPAQUE = frozenset(
@@ -132,7 +131,7 @@ class Walker:
             found = inner._describe(eqn, operands, origins)
             multiply = self.handler(found)
             if multiply is keep:
-                with jax.named_scope(_KEPT):
+                with jax.named_scope(KEPT):
                     return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
             if isinstance(multiply, Substitute):
                 assert original is not None
@@ -213,8 +212,8 @@ class Walker:
             keys = (origins[0].key * weights[0], origins[1].key * weights[1])
             flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
-        path = "/".join(s for s in self.scopes if s != _KEPT) + (f":{key}" if key else "")
-        if _KEPT in self.scopes:
+        path = "/".join(s for s in self.scopes if s != KEPT) + (f":{key}" if key else "")
+        if KEPT in self.scopes:
             obstacle = "an inner decorator keeps it native"
         if DERIVATIVE in origins:  # Not counted, so a rule's forward products keep their names.
             unique = f"{path}#derivative"
@@ -243,7 +242,7 @@ class Walker:
             manual=self.manual,
             source=source_info_util.summarize(eqn.source_info),
             obstacle=obstacle,
-            kept=_KEPT in self.scopes,
+            kept=KEPT in self.scopes,
         )
 
 
@@ -290,7 +289,4 @@ def _replace(eqn: Equation, operands: list[Value], multiply: Multiply) -> jax.Ar
         return compute(eqn, [Value(a, x.access) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
 
     # Explicit sharding has no rule for windows or tiles: let the compiler place them.
-    explicit = result.sharding.mesh.explicit_axes
-    if explicit:
-        rearranged = jax.sharding.auto_axes(rearranged, axes=explicit, out_sharding=result.sharding)
-    return rearranged(*(x.array for x in operands))
+    return compat.with_auto_axes(rearranged, result.sharding)(*(x.array for x in operands))

@@ -311,24 +311,23 @@ def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
     return nested, options | {"compiler_options": dict(info.compiler_options_kvs)}
 
 
+def with_auto_axes(fn: Callable[..., Any], result: jax.NamedSharding) -> Callable[..., Any]:
+    """`fn`, with the compiler placing its steps where the mesh of its `result` is explicit."""
+    axes = result.mesh.explicit_axes
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=result) if axes else fn
+
+
 def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
     """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
 
-    Call it with 64-bit types enabled. Explicit axes become automatic ones, so that `fn` needs no
-    sharding rules of its own.
+    Explicit axes become automatic ones, so that `fn` needs no sharding rules of its own.
     """
-    mesh = ctx.avals_out[0].sharding.mesh
-
-    def plain(*args: Any) -> Any:
-        if not mesh.explicit_axes:
-            return fn(*args)
-        sharding = ctx.avals_out[0].sharding
-        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
-
     # An exported program passes symbolic sizes, and its platform, to each function in it as
-    # integers of the default width, which is 64 bits in here. So `fn` gets functions of its own.
+    # integers of the default width, which may be 64 bits in here. So `fn` gets its own.
     wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
-    if any(value.type != wide for value in ctx.dim_var_values):
+    if jax.config.read("jax_enable_x64") and any(
+        value.type != wide for value in ctx.dim_var_values
+    ):
         ctx = ctx.replace(
             dim_var_values=[stablehlo.convert(wide, value) for value in ctx.dim_var_values],
             module_context=ctx.module_context.replace(
@@ -336,7 +335,9 @@ def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -
             ),
         )
     avals = [aval.update(weak_type=False) for aval in ctx.avals_in]
-    return mlir.lower_fun(plain, multiple_results=False)(ctx.replace(avals_in=avals), *operands)
+    return mlir.lower_fun(with_auto_axes(fn, ctx.avals_out[0].sharding), multiple_results=False)(
+        ctx.replace(avals_in=avals), *operands
+    )
 
 
 def derivatives_being_taken() -> list[str]:

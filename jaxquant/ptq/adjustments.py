@@ -149,6 +149,6 @@ def values(start: Start, latents: Latents) -> jax.Array:
     x += spread("offset") * _offset_unit(start.q) if "offset" in zero else 0
     x += 0 if other is None else zero["codes"] * (decode(other) - decode(q.unpacked()))
     x = x if q.order is None else codec.permute(x, jnp.argsort(q.order))
-    x = bases.rotate(x, inverse=True) if q.rotated else x
+    x = bases.rotate(x, q.rotated, inverse=True)
     x = x if q.balance is None else x * (bases.reciprocal(q.balance) * (1 + zero.get("balance", 0)))
     return q.layout.restore(x.astype(q.dtype))

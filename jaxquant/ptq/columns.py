@@ -140,7 +140,7 @@ def _rounded(x: jax.Array, format: Format | None, reach: jax.Array | None = None
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _errors(
     formats: tuple[Format | None, Format | None],
-    rotate: bool,
+    rotate: int,
     static: bool,
     balances: jax.Array,
     x: jax.Array,

@@ -130,7 +130,7 @@ def _compensated(
         top = other.max(-1, keepdims=True)
         other, drift = other / top, None if drift is None else drift / top[:, None]
     w = transforms.transformed(matrix, factor, scheme.rotate)
-    for _ in range(2 * (scheme.smooth or scheme.rotate)):
+    for _ in range(2 * bool(scheme.smooth or scheme.rotate)):
         hessian = transforms.transformed(hessian, other, scheme.rotate).swapaxes(1, 2)
     if drift is not None:
         drift = transforms.transformed(

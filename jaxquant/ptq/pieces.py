@@ -119,7 +119,10 @@ def has_one_outer(format: Format) -> bool:
     """Whether its rows share only an outer scale, which the largest magnitude decides."""
     shared = {name: block for name, block in format.blocks.items() if block[:-1] != (1,)}
     low, high = format.element.range
-    return shared == {"outer": (None, None)} and low == -high and not format.offset
+    by_peak = (
+        low == -high and not format.offset and not (format.scale and format.scale.rule == "absmean")
+    )
+    return shared == {"outer": (None, None)} and by_peak
 
 
 def _extents(weight: Weight, statics: Sequence[Any]) -> Box:

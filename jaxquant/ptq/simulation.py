@@ -31,7 +31,7 @@ class Basis(NamedTuple):
     """The transforms under which a weight is rounded, as in `QArray`."""
 
     balance: Any
-    rotated: bool
+    rotated: int
 
 
 def without_sharding_rules(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:
@@ -79,7 +79,7 @@ def _rounded(
         y = static.saturated(transforms.transformed(c.matrix(x, side), factor, basis.rotated), side)
         codes, grid = codec.fit_and_encode(y, format, static.grid(side))
         y = codec.decode(codes, format, grid, c.k)
-        y = transforms.rotate(y, inverse=True) if basis.rotated else y
+        y = transforms.rotate(y, basis.rotated, inverse=True)
         return c.from_matrix(y if balance is None else y * balance, side).astype(x.dtype)
 
     frozen = lax.stop_gradient(x)

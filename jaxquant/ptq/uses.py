@@ -170,6 +170,11 @@ def find_weights(
         access, source = product.weight_access(side), value.base.access
         if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
             return
+        if source is not None and config and config.forward.product and info.weights[side]:
+            raise TypeError(
+                f"Cannot prepare {keys[source.leaf]!r}: {config.forward} is a function of floats. "
+                "Pass the float weights to the decorated function, or give that site a spec."
+            )
         if config is None or scheme is None or not scheme.prepares:
             native.update({source.leaf: reason} if source else {})
         elif access is None or config.adapted or (value.terms and not scheme.rounds):

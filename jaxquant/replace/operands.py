@@ -139,7 +139,7 @@ def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Read
     values = (product.lhs, product.rhs)
     plain = scheme
     if isinstance(scheme, FoldedScheme):
-        plain = QuantizedScheme(scheme.formats)
+        plain = QuantizedScheme(scheme.formats, draws=scheme.draws)
     wanted = [bool(x.access and plain.accepts(x.access.source, s)) for s, x in enumerate(values)]
     parts: list[Any] = [stored_part(product, s) if wanted[s] else None for s in (0, 1)]
     if not isinstance(plain, QuantizedScheme):
@@ -164,9 +164,9 @@ def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Read
     if formats == (None, None):
         return Reading(None, parts)
     if folded is not None:
-        return Reading(FoldedScheme(formats, side=folded), parts)
+        return Reading(FoldedScheme(formats, draws=plain.draws, side=folded), parts)
     if any(as_stored) and not any(parts):  # Its transforms were undone as it was decoded.
-        return Reading(QuantizedScheme(formats), parts)
+        return Reading(QuantizedScheme(formats, draws=plain.draws), parts)
     return Reading(dataclasses.replace(plain, formats=formats), parts)
 
 

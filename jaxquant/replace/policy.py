@@ -56,7 +56,13 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     for p in (precision, *backward):
         if reason := family(p).declines(dtypes):
             return None, reason
-    site = "" if plan.backend in ("auto", "xla") else where(info)
+    if precision.differentiated and backward != (NATIVE, NATIVE):
+        raise ValueError(
+            f"{precision} is differentiated itself, so it takes no backward precision, but the "
+            f"plan gives one to {where(info)}. Pass straight_through=True, or leave that site out."
+        )
+    may_fail = plan.backend not in ("auto", "xla") or any(p.product for p in backward)
+    site = where(info) * may_fail
     config = SiteConfig(precision, backward, weights, plan.backend, plan.rescaling, site)
     if (side := _attended(info)) is not None and (
         fold := FoldedScheme.instead_of(config.nominal, side)
@@ -144,7 +150,7 @@ def in_own_formats(
         activations=precision.formats[not rounds_weight] if other is None else other.format,
         smooth=weight.balance is not None,
         rotate=weight.rotated,
-        stochastic=precision.stochastic and other is None,
+        stochastic=precision.draws[not rounds_weight] and other is None,
     )
     return result, (side == 0, side == 1)
 
@@ -165,7 +171,7 @@ def _static_by_glob(plan: Plan, info: SiteInfo) -> SiteStatic | None:
     return SiteStatic(static, layers)
 
 
-def transforms_of(x: Any) -> tuple[bool, bool]:
+def transforms_of(x: Any) -> tuple[bool, int]:
     return getattr(x, "smooth", False), getattr(x, "rotate", False)
 
 

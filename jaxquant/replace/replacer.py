@@ -127,11 +127,13 @@ class Replacer:
             notes += ["static scales"] if static is not None else []
             note = "; ".join(filter(None, notes)) or None
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
+        if config.forward.differentiated:
+            return primitive.inline(call, operands)
         return primitive.dot_p.bind(*operands, call=call)
 
     def _key_at(self, info: SiteInfo, config: SiteConfig, index: int) -> jax.Array | None:
         """A key of its own for each site, and for each iteration of the scans around it."""
-        if self._key is None or not any(p.stochastic for p in (config.forward, *config.backward)):
+        if self._key is None or not any(p.random for p in (config.forward, *config.backward)):
             return None
         if info.in_custom_rule:
             raise ValueError(

@@ -1,6 +1,7 @@
 """The schemes, and which one computes a precision."""
 
 from jaxquant.schemes.base import Fields, Native, Scheme
+from jaxquant.schemes.custom import CustomScheme
 from jaxquant.schemes.ozaki import ExactScheme, OzakiScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -11,6 +12,7 @@ SCHEMES: tuple[type[Scheme], ...] = (
     Native,
     OzakiScheme,
     ExactScheme,
+    CustomScheme,
     QuantizedScheme,
 )
 

@@ -6,7 +6,7 @@ site's contractions, by calls to a backend.
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -57,18 +57,34 @@ class Fields:
     weights: Format | None = None
     activations: Format | None = None
     smooth: bool = False
-    rotate: bool = False
+    rotate: int = False
     stochastic: bool = False
     stored: bool = False
     guard: bool = False
+    gradients: Format | None = None
+    product: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    differentiated: bool = False
 
     @property
     def formats(self) -> tuple[Format | None, Format | None]:
         """The formats of weights and of activations; None where they are not rounded."""
-        if self.kind is Kind.QUANTIZE and self.weights is None and not self.stored:
+        if self.kind is Kind.QUANTIZE and self.weights is None and self.parameter:
             both = Format.parse(f"int{self.parameter}")
             return both, both
-        return self.weights, self.activations
+        return self.weights and self.weights.nearest, self.activations and self.activations.nearest
+
+    @property
+    def draws(self) -> tuple[bool, bool]:
+        """Whether weights, and whether activations, are rounded stochastically."""
+        w, a = (
+            self.stochastic or bool(f and f.stochastic) for f in (self.weights, self.activations)
+        )
+        return w, a
+
+    @property
+    def random(self) -> bool:
+        """Whether it needs a random key."""
+        return any(self.draws) or bool(self.gradients and self.gradients.stochastic)
 
 
 P = TypeVar("P", bound=Fields)
@@ -87,6 +103,7 @@ class Scheme:
             gradients take its precision unless a plan says otherwise.
         rounds: Whether it rounds to formats, and so takes static scales and keeps residuals.
         prepares: Whether it has `prepare`, so that `quantize_weights` replaces its weights.
+        runs_users_code: If so, `multiply` is traced with the user's own 64-bit setting.
     """
 
     kind: ClassVar[Kind | str]
@@ -94,6 +111,7 @@ class Scheme:
     emulates: ClassVar[bool] = False
     rounds: ClassVar[bool] = False
     prepares: ClassVar[bool] = False
+    runs_users_code: ClassVar[bool] = False
 
     @classmethod
     def grammar(cls) -> str:

@@ -69,7 +69,7 @@ class FoldedScheme(QuantizedScheme):
         format = scheme.formats[side]
         if format and (_couples_rows(format) or not _is_foldable(format)):
             return None
-        return cls(scheme.formats, side=side)
+        return cls(scheme.formats, draws=scheme.draws, side=side)
 
     @property
     def row_local(self) -> bool:
@@ -123,7 +123,7 @@ class FoldedScheme(QuantizedScheme):
 
         own = self.formats[p]
         own = by_row(own) if own and own.outer and not _couples_rows(own) else own
-        left = self._drawn(folded, 0, Floats(own, x), backend, keys.fold(self.key, 3 + p))
+        left = self._drawn(folded, 0, Floats(own, x), backend, self.key_for(p))
         stored = isinstance(values, QArray) and self.sources[v]
         result = backend.matmul(folded, left, _operand(folded, format, levels, stored, count))
         result = jnp.moveaxis(result, len(batch), -2).reshape(*batch, *rows, count * length)
@@ -144,10 +144,9 @@ class FoldedScheme(QuantizedScheme):
         batch, free, contracted = c.groups(self.side)
         x = widen(values).transpose(batch + contracted + free).reshape(shape)
         format = by_row(self.formats[self.side])  # type: ignore[arg-type]
-        if self.key is None:
+        if (key := self.key_for(self.side)) is None:
             return format, *_by_position(x, format, backend)
         grid = codec.fit(x, format)
-        key: Any = keys.fold(self.key, 3 + self.side)
         return format, stochastic.encode(x, format, grid, keys.wrapped(key)), grid
 
 

@@ -34,21 +34,24 @@ class QuantizedScheme(QuantizedSpec):
         formats: Of the lhs and the rhs. None leaves that side as it is.
         smooth: Whether to even out the columns of the two sides first. The balance is a prepared
             weight's own, else the site's static one, else it is fitted to both operands.
-        rotate: Whether to rotate both sides first.
+        rotate: Whether to rotate both sides first, or in blocks of what size.
+        draws: Which sides are rounded stochastically, once there is a key.
         key: The data of a random key, if rounding is stochastic and about to be traced.
         sources: Where the lhs and the rhs can be read in place, once they are about to be traced.
     """
 
     formats: tuple[Format | None, Format | None]
     smooth: bool = False
-    rotate: bool = False
+    rotate: int = False
+    draws: tuple[bool, bool] = (False, False)
     key: jax.Array | None = None
     sources: tuple[Source | None, ...] = (None, None)
 
     @classmethod
     def of(cls, p: Fields, weights: tuple[bool, bool]) -> "QuantizedScheme | None":
         lhs, rhs = (p.formats[0 if is_weight else 1] for is_weight in weights)
-        return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate)
+        draws = p.draws[not weights[0]], p.draws[not weights[1]]
+        return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate, draws)
 
     def located(self, sources: Sequence[Source | None]) -> "QuantizedScheme":
         return dataclasses.replace(self, sources=tuple(sources))
@@ -57,6 +60,10 @@ class QuantizedScheme(QuantizedSpec):
         if key is None:
             raise TypeError("Stochastic rounding needs a random key, but this product has none.")
         return dataclasses.replace(self, key=key)
+
+    def key_for(self, side: int) -> jax.Array | None:
+        """The data of the key with which one side is rounded; None if it is rounded to nearest."""
+        return keys.fold(self.key, 3 + side) if self.draws[side] else None
 
     @property
     def row_local(self) -> bool:
@@ -71,8 +78,9 @@ class QuantizedScheme(QuantizedSpec):
                 )
             if not isinstance(c.k, int) and (self.rotate or format.bits % 8 or _blocked(format)):
                 raise ValueError(
-                    f"{format}{'+rotate' * self.rotate} needs the contracted length, but it is "
-                    f"symbolic ({c.k}). Fix that size, or use int8 or fp8."
+                    f"{format}{transforms.suffixes(False, self.rotate)} needs the "
+                    f"contracted length, but it is symbolic ({c.k}). Fix that size, or use int8 "
+                    "or fp8."
                 )
 
     def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> QArray:
@@ -141,8 +149,7 @@ class QuantizedScheme(QuantizedSpec):
         c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
         operands = self.operands(c, lhs, rhs, static)
         drawn = [
-            self._drawn(c, side, x, backend, keys.fold(self.key, 3 + side))
-            for side, x in enumerate(operands)
+            self._drawn(c, side, x, backend, self.key_for(side)) for side, x in enumerate(operands)
         ]
         product = backend.matmul(c, *drawn)
         for side, x in enumerate(operands):
@@ -180,11 +187,13 @@ class QuantizedScheme(QuantizedSpec):
         return sized and small and not self.smooth
 
     def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> QArray:
-        turned = transforms.transformed(c.matrix(rhs, 1), None, True) if self.rotate else None
+        turned = (
+            transforms.transformed(c.matrix(rhs, 1), None, self.rotate) if self.rotate else None
+        )
         x = Floats(self.formats[1], rhs if turned is None else c.from_matrix(turned, 1))
         q = (
             backend.quantize(c, 1, x)
-            if self.key is None
+            if self.key is None or not self.draws[1]
             else self._drawn(c, 1, x, backend, self.key)
         )
         result = assemble(
@@ -220,10 +229,12 @@ class QuantizedScheme(QuantizedSpec):
         factor = jnp.ones((), x.dtype)
         if self.smooth and static.balance is not None:
             factor = transforms.factor_of(static.balance, side).astype(x.dtype)
-        turned = jnp.where(inside, transforms.rotate(c.matrix(tangent, side) * factor), 0)
-        return c.from_matrix(transforms.rotate(turned, inverse=True) / factor, side).astype(
-            tangent.dtype
+        turned = jnp.where(
+            inside, transforms.rotate(c.matrix(tangent, side) * factor, self.rotate), 0
         )
+        return c.from_matrix(
+            transforms.rotate(turned, self.rotate, inverse=True) / factor, side
+        ).astype(tangent.dtype)
 
 
 def _hides_nans(x: Floats) -> bool:

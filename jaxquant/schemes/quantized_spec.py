@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant.formats import Format, stochastic
+from jaxquant.formats import Format, stochastic, transforms
 from jaxquant.formats.names import respelled
 from jaxquant.schemes.base import Fields, Kind, Scheme
 
@@ -30,6 +30,7 @@ _SCHEMES = {
     "mxfp8a16": "w=mxfp8:rceil",
 }
 _SUFFIXES = ("smooth", "rotate", "stochastic")
+_ROTATIONS = [2**n for n in range(1, 11)]
 _SYNONYMS = {"hadamard": "rotate", "smoothquant": "smooth", "sr": "stochastic"}
 
 
@@ -37,7 +38,7 @@ class QuantizedSpec(Scheme):
     """The class methods of `QuantizedScheme`. Any spec that no other scheme reads is its own."""
 
     kind = Kind.QUANTIZE
-    options = ("parameter", "weights", "activations", *_SUFFIXES, "stored")
+    options = ("parameter", "weights", "activations", "gradients", *_SUFFIXES, "stored")
     rounds = prepares = True
 
     @classmethod
@@ -47,8 +48,19 @@ class QuantizedSpec(Scheme):
     @classmethod
     def read(cls, text: str) -> dict[str, Any]:
         body, *suffixes = text.split("+")
+        size = re.search(r"\+rotate\(([0-9]{1,9})\)(\+|$)", text)
+        suffixes = ["rotate" if size and s == f"rotate({size[1]})" else s for s in suffixes]
         if len(set(suffixes)) < len(suffixes) or set(suffixes) - set(_SUFFIXES):
-            raise ValueError("The suffixes are +smooth, +rotate and +stochastic, once each.")
+            raise ValueError("The suffixes are +smooth, +rotate[(N)] and +stochastic, once each.")
+        options: dict[str, Any] = {suffix: suffix in suffixes for suffix in _SUFFIXES}
+        if size:
+            options["rotate"] = int(size[1]) or -1
+        if body.startswith("g="):
+            match = re.fullmatch(r"g=([^,=]+)(?:,w=([^,=]+))?(?:,a=([^,=]+))?", body)
+            if not match:
+                raise ValueError("A backward spec is g=FORMAT[,w=FORMAT][,a=FORMAT].")
+            named = zip(("gradients", "weights", "activations"), match.groups(), strict=True)
+            return options | {name: Format.parse(format) for name, format in named if format}
         body = _SCHEMES.get(body, body)
         match = re.fullmatch(r"w=([^,=\s]+)(?:,a=([^,=\s]+))?|([^,=\s]+)", body)
         if not match:
@@ -58,12 +70,9 @@ class QuantizedSpec(Scheme):
         if match[3] == _WIDE:
             raise ValueError(f"intN has 2 to 8 bits. For 16-bit grids, write w={_WIDE},a={_WIDE}.")
         weights, activations = match[1] or match[3], match[2] or match[3]
-        return {
+        return options | {
             "weights": None if weights == _STORED else Format.parse(weights),
             "activations": Format.parse(activations) if activations else None,
-            "smooth": "smooth" in suffixes,
-            "rotate": "rotate" in suffixes,
-            "stochastic": "stochastic" in suffixes,
             "stored": weights == _STORED,
         }
 
@@ -79,10 +88,19 @@ class QuantizedSpec(Scheme):
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:
-        for format in filter(None, (p.weights, p.activations) * p.stochastic):
-            stochastic.check(format)
+        for format in filter(None, (p.weights, p.activations, p.gradients)):
+            if p.stochastic or format.stochastic:
+                stochastic.check(format)
+        if not isinstance(p.rotate, bool) and p.rotate not in _ROTATIONS:
+            raise ValueError(f"Hadamard blocks have a power of two, from 2 to {_ROTATIONS[-1]}.")
+        return cls._formats(p) | {"rotate": p.rotate == transforms.ROTATION_BLOCK or p.rotate}
+
+    @staticmethod
+    def _formats(p: Fields) -> dict[str, Any]:
+        if p.gradients and not p.stored:
+            return {"parameter": 0}
         if p.stored:
-            if p.weights or any(getattr(p, s) for s in _SUFFIXES):
+            if p.weights or p.gradients or any(getattr(p, s) for s in _SUFFIXES):
                 raise ValueError("A stored weight brings its own format and suffixes.")
             return {"parameter": 0}
         if p.weights is not None:
@@ -97,11 +115,14 @@ class QuantizedSpec(Scheme):
 
     @classmethod
     def spell(cls, p: Fields) -> str:
-        weights, activations = p.formats
+        weights, activations = (p.weights, p.activations) if p.weights or p.stored else p.formats
         text = _STORED if p.stored else str(weights)
-        if weights != activations or text in (_WIDE, _STORED):
+        if p.gradients:
+            named = zip("gwa", (p.gradients, p.weights, p.activations), strict=True)
+            text = ",".join(f"{letter}={format}" for letter, format in named if format)
+        elif weights != activations or text in (_WIDE, _STORED):
             text = f"w={text}" + (f",a={activations}" if activations else "")
-        return text + "".join(f"+{suffix}" for suffix in _SUFFIXES if getattr(p, suffix))
+        return text + transforms.suffixes(p.smooth, p.rotate) + "+stochastic" * p.stochastic
 
     @classmethod
     def price(cls, p: Fields) -> float:
@@ -109,7 +130,7 @@ class QuantizedSpec(Scheme):
         for format in p.formats:
             block = format and format.scale and format.scale.block[-1]
             bits += 32 if format is None else format.bits + (16 / block if block else 0)
-        return bits / 16 * (1 + 0.03 * p.smooth + 0.2 * p.rotate)
+        return bits / 16 * (1 + 0.03 * p.smooth + 0.2 * bool(p.rotate))
 
     @classmethod
     def declines(cls, dtypes: Sequence[np.dtype]) -> str | None:

@@ -171,7 +171,7 @@ def test_a_save_clears_what_a_killed_one_left_but_not_what_another_is_writing(pa
 
 def test_every_file_has_the_newest_version(path):
     jq.save(path, X)
-    assert safetensors.safe_open(path, "numpy").metadata()["jaxquant.version"] == "2"
+    assert safetensors.safe_open(path, "numpy").metadata()["jaxquant.version"] == "3"
 
 
 def test_foreign_and_newer_files_say_what_they_are(path):

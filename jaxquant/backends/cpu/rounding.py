@@ -34,7 +34,7 @@ from jaxquant.backends.cpu.tracing import Staged
 from jaxquant.backends.cpu.vectors import fold, pieces
 from jaxquant.formats import Format, Grid, Vectors, codec, scales
 from jaxquant.formats.floats import join
-from jaxquant.formats.format import ROW, TENSOR
+from jaxquant.formats.format import DATA_RULES, ROW, TENSOR
 from jaxquant.formats.rounding import step_of, to_codes
 
 _SHORTEST_BLOCK = 16
@@ -67,7 +67,7 @@ def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
     if (
         format.superblocks
         or format.permuted
-        or (format.scale and format.scale.rule == "mse")
+        or (format.scale and format.scale.rule in DATA_RULES)
         or (offset and (offset.block or not offset.is_zero_point))
     ):
         return Declined(f"a block's extremes do not decide the parameters of {format}")

@@ -62,6 +62,12 @@ class SiteConfig:
         """For the product that is linear in one side's tangent, and for its transpose."""
         precision = self.backward[self.weights[side]]
         weights = (self.weights[0] and side == 1, self.weights[1] and side == 0)
+        if precision.gradients:  # The gradient then counts as the activation of its product.
+            other = precision.weights if any(weights) else precision.activations
+            formats: Any = {"weights": other, "activations": precision.gradients, "gradients": None}
+            precision, weights = dataclasses.replace(precision, **formats), (side == 1, side == 0)
+        elif precision.product:
+            weights = (side == 1, side == 0)
         return dataclasses.replace(
             self, forward=precision, backward=(precision,) * 2, weights=weights, adapted=None
         )

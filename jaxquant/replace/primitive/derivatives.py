@@ -14,6 +14,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxquant.contraction import Contraction
+from jaxquant.formats import QArray
 from jaxquant.interpreter import Product, Value
 from jaxquant.replace.primitive import residuals
 from jaxquant.replace.primitive.call import Call, SiteConfig, dot_p, multiply, replacing
@@ -21,9 +22,12 @@ from jaxquant.schemes import keys
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    result = dot_p.bind(*primals, call=call)
+    given = call.tree.unflatten(primals)
+    forward, backward = residuals.for_both_passes(call, given) or (None, None)
+    operands, tree = jax.tree.flatten(given._replace(rounded=forward) if forward else given)
+    result = dot_p.bind(*operands, call=dataclasses.replace(call, tree=tree))
     terms = [
-        _term(call, primals, side, tangents[call.position(side)])
+        _term(call, primals, side, tangents[call.position(side)], None if side else backward)
         for side in (0, 1)
         if call.stand_ins[side] is None and type(tangents[call.position(side)]) is not ad.Zero
     ]
@@ -32,8 +36,10 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
     return result, functools.reduce(lax.add, terms)
 
 
-def _term(call: Call, primals: Sequence[Any], side: int, tangent: jax.Array) -> jax.Array:
-    """The product of one side's tangent with the other side."""
+def _term(
+    call: Call, primals: Sequence[Any], side: int, tangent: jax.Array, rounded: QArray | None
+) -> jax.Array:
+    """The product of one side's tangent with the other side, which may be `rounded` already."""
     given, c, config = call.tree.unflatten(primals), call.contraction, call.config.derivative(side)
     if given.static is not None and (scheme := call.config.nominal):
         tangent = scheme.mask(c, given.lhs, given.rhs, given.static, side, tangent)
@@ -47,7 +53,7 @@ def _term(call: Call, primals: Sequence[Any], side: int, tangent: jax.Array) -> 
     other = call.array(primals, 1 - side)
     # A weight is alive anyway, so keeping it rounded as well would only add memory.
     if call.config.weights[1 - side] or call.stand_ins[1 - side] is not None:
-        return term(tangent, other, key)
+        return term(tangent, other, key, rounded)
     backward = _transposed(config)
     return residuals.kept_rounded(term, tangent, other, key, _pulling(c, side), backward)
 

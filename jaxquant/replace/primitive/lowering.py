@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends import Selector, Target
-from jaxquant.backends.devices import lowering_target
+from jaxquant.backends.devices import default_target, lowering_target
 from jaxquant.formats.prepared import Prepared
+from jaxquant.interpreter.handlers import KEPT
 from jaxquant.jaxprs import compat
-from jaxquant.replace.primitive.call import Call, dot_p
+from jaxquant.replace.primitive.call import Call, SiteConfig, dot_p
+from jaxquant.schemes import family
 
 
 def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
@@ -25,7 +27,12 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
         return lax.dot_general_p.bind(lhs, rhs, **dict(call.params) | {"out_sharding": None})
     if any(isinstance(size, int) and size == 0 for size in c.lhs_shape + c.rhs_shape):
         return jnp.zeros(c.out_shape, c.dtype)
-    scheme.check(c)
+    try:
+        scheme.check(c)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot compute {config.site or 'a site'} in {config.forward}: {error}"
+        ) from None
     given = lhs, rhs
     # A weight that was prepared for another platform's scheme is prepared again.
     lhs, rhs = (
@@ -37,7 +44,7 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
     scheme = scheme.located(
         [s if x is y else None for s, x, y in zip(sources, (lhs, rhs), given, strict=True)]
     )
-    scheme = scheme.keyed(key) if config.forward.stochastic else scheme
+    scheme = scheme.keyed(key) if config.forward.random else scheme
     result = scheme.multiply(c, lhs, rhs, backend, static)
     if config.backend not in ("auto", "xla") and backend.name == "xla":
         raise ValueError(
@@ -48,8 +55,11 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
 
 
 @contextlib.contextmanager
-def scheme_settings() -> Iterator[None]:
+def scheme_settings(config: SiteConfig) -> Iterator[None]:
     """Safe only around a whole expansion, which no transformation can follow."""
+    if family(config.forward).runs_users_code:
+        yield
+        return
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),
@@ -63,15 +73,23 @@ def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
     """Traces the expansion, to raise its errors early and to learn its backend."""
     backend = Selector(call.config.backend, target)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
-    with scheme_settings():
+    with scheme_settings(call.config):
         jax.eval_shape(functools.partial(expand, call, backend), *shapes)
     return backend
+
+
+def inline(call: Call, operands: Sequence[Any]) -> jax.Array:
+    """Expands a product at once, so that JAX differentiates the expansion itself."""
+    run = functools.partial(expand, call, Selector("xla", default_target()))
+    result, _ = dot_p.abstract_eval(*map(jax.typeof, operands), call=call)
+    with jax.named_scope(KEPT):
+        return compat.with_auto_axes(run, result.sharding)(*operands)
 
 
 def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     target = lowering_target(ctx, platform)
     backend = Selector(call.config.backend, target)
-    with scheme_settings():
+    with scheme_settings(call.config):
         return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
 
 

@@ -11,7 +11,9 @@ from jax.interpreters import ad, batching, mlir
 from jaxquant.backends import Selector, Target
 from jaxquant.backends.devices import lowering_target
 from jaxquant.contraction import Contraction
-from jaxquant.replace.primitive.call import SiteConfig
+from jaxquant.formats.layout import Layout
+from jaxquant.formats.qarray import QArray, assemble
+from jaxquant.replace.primitive.call import Call, Operands, SiteConfig
 from jaxquant.replace.primitive.lowering import scheme_settings
 from jaxquant.schemes import keys
 
@@ -47,7 +49,7 @@ def _abstract_eval(x: Any, *key: Any, c: Contraction, config: SiteConfig) -> lis
 
 def lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
     expand = functools.partial(_leaves, lowering_target(ctx, platform), **params)
-    with scheme_settings():
+    with scheme_settings(params["config"]):
         return mlir.lower_fun(expand)(ctx, *operands)
 
 
@@ -97,10 +99,7 @@ def kept_rounded(
         c: The backward product, of which `x` is the rhs.
         config: The backward product's.
     """
-    scheme, mesh = config.nominal, jax.typeof(x).sharding.mesh
-    # Merging axes into a matrix has no rule under explicit or manual sharding.
-    plain = not (mesh.explicit_axes or mesh.manual_axes)
-    if not (config.keeps_codes and plain and scheme and scheme.has_residual(c)):
+    if not _may_keep(x, c, config):
         return term(tangent, x, key)
 
     # Under a checkpoint, the arguments are all that is saved.
@@ -108,7 +107,37 @@ def kept_rounded(
     def from_codes(tangent: jax.Array, codes: Any, key: Any) -> jax.Array:
         return term(tangent, c.from_matrix(codes.dequantize(), 1), key, codes)
 
-    own_key = [keys.fold(key, 0)] if config.forward.stochastic and key is not None else []
+    return from_codes(tangent, _codes(x, key, c, config), key)
+
+
+def _codes(x: jax.Array, key: Any, c: Contraction, config: SiteConfig) -> QArray:
+    own_key = [keys.fold(key, 0)] if config.forward.random and key is not None else []
     leaves = round_p.bind(x, *own_key, c=c, config=config)
-    codes = jax.tree.unflatten(jax.tree.structure(_result(c, config, x.dtype)), leaves)
-    return from_codes(tangent, codes, key)
+    return jax.tree.unflatten(jax.tree.structure(_result(c, config, x.dtype)), leaves)
+
+
+def _may_keep(x: jax.Array, c: Contraction, config: SiteConfig) -> bool:
+    scheme, mesh = config.nominal, jax.typeof(x).sharding.mesh
+    # Merging axes into a matrix has no rule under explicit or manual sharding.
+    plain = not (mesh.explicit_axes or mesh.manual_axes)
+    return bool(config.keeps_codes and plain and scheme and scheme.has_residual(c))
+
+
+def for_both_passes(call: Call, given: Operands) -> tuple[QArray, QArray] | None:
+    """The rhs rounded once, and then transposed, if it is a weight in square blocks.
+
+    Such blocks are the same along either axis, so the input gradient can use the forward codes.
+    """
+    c, config, w = call.contraction, call.config, given.rhs
+    passes = config.forward, config.derivative(0).forward
+    format = passes[0].formats[0]
+    if not format or config.weights != (False, True) or config.adapted or any(call.stand_ins):
+        return None
+    alike = all(p.formats[0] == format and not (p.smooth or p.rotate) for p in passes)
+    square = format.blocks and all(len(b) == 2 and b[0] == b[1] for b in format.blocks.values())
+    in_order = list(c.contracted(1)) == sorted(c.contracted(1))
+    if not (alike and square and in_order and given.static is None and _may_keep(w, c, config)):
+        return None
+    q = _codes(w, given.key, c, config)
+    codes, grid = jax.tree.map(lambda x: x.swapaxes(1, 2), (q.unpacked(), q.grid))
+    return q, assemble(codes, format, grid, Layout.identity(codes.shape), q.dtype)

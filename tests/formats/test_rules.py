@@ -1,0 +1,69 @@
+"""Scale rules that read all of a block's values, and `quantize` with a key."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from tests.formats.common import assert_is_product, normal, same_bits
+
+X = normal(6, 200)
+
+
+def bitnet(w):
+    gamma = np.abs(w.astype(float)).mean()
+    return np.clip(np.rint(w / gamma), -1, 1) * gamma
+
+
+@pytest.mark.parametrize("size", [1, 1e-30, 1e35])
+def test_absmean_is_each_blocks_mean_magnitude(size):
+    x = np.float32(size) * X
+    means = [np.abs(x[:, i : i + 128].astype(float)).mean(1) for i in (0, 128)]
+    # The sum of 128 terms, and three more roundings.
+    np.testing.assert_allclose(jq.quantize(x, "s4/128:absmean").scale.T, means, rtol=131 * 2**-24)
+
+
+def test_ternary_weights_are_bitnets_and_are_stored_and_run_on_the_kernels(tmp_path):
+    def product(w, x):
+        return x @ w
+
+    w, plan = normal(200, 64, seed=1), jq.Plan("w=ternary,a=int8", backend="cpu")
+    jq.save(tmp_path / "w", jq.quantize_weights(product, plan, w, X))
+    q = jq.load(tmp_path / "w")
+    assert (q.spec, q.nbytes) == ("ternary", w.size // 4 + 4)
+    run = jq.with_precision(plan)(product)
+    assert_is_product(run(q, X), jq.quantize(X, "int8"), bitnet(w))
+    assert_is_product(run(w, X), jq.quantize(X, "int8"), bitnet(w))
+
+
+@pytest.mark.parametrize(
+    ("format", "levels"),
+    [
+        ("int2", np.arange(-1, 2)),
+        ("int4:scale(f16)", np.arange(-7, 8)),
+        ("int8", np.arange(-127, 128)),
+        ("e2m1:scale(bf16)", np.outer([-1, 1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()),
+    ],
+)
+def test_mse_is_as_good_as_a_search_of_all_clippings(format, levels):
+    x = np.random.default_rng(0).laplace(size=(3, 512)).astype(np.float32)
+    x[2] = 0
+    steps = np.abs(x[:2]).max(1)[:, None, None] / levels.max() * np.linspace(0.05, 1, 40)[:, None]
+    gaps = np.abs(x[:2, None, :, None] - steps[..., None] * levels).min(-1)
+    best = np.square(gaps).sum(-1).min(1)
+    error, plain = (
+        np.square(jq.quantize(x, f).dequantize() - x).sum(1) for f in (f"{format}:mse", format)
+    )
+    # Near its minimum the error is flat, and a stored scale is within 2**-9 of the best one.
+    assert (error[:2] <= best * 1.01).all() and (error <= plain).all() and error[2] == 0
+
+
+def test_a_key_makes_rounding_unbiased():
+    x = np.tile(np.float32([3, 1.25]), (4000, 1))
+    first, again, other = (jq.quantize(x, "int3", key=jax.random.key(seed)) for seed in (0, 0, 1))
+    assert same_bits(first.codes, again.codes) and not same_bits(first.codes, other.codes)
+    drawn = np.asarray(first)[:, 1]
+    assert set(drawn) == {1, 2} and abs(drawn.mean() - 1.25) < 5 * (0.25 * 0.75 / len(x)) ** 0.5
+    assert jq.quantize(x, "int3:stochastic", key=jax.random.key(0)).format == first.format
+    with pytest.raises(TypeError, match="key="):
+        jq.quantize(x, "int3:stochastic")
