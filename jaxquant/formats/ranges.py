@@ -3,7 +3,7 @@
 A narrow scale, such as float16, that overflows is NaN already. One that underflows becomes 0,
 which is right for a block that is tiny beside the others, as the dead rows of real models are. So
 an array is refused only if even its largest scale is lost. Where values are known that is an
-error, and under `jit` a NaN.
+error, and under `jit` a NaN. A product that rounds on the fly stores nothing, and so `lift`s it.
 
     >>> from jaxquant.formats.format import Format
     >>> [bool(underflows(jnp.array([1e-9, x]), Format.parse("q4_0"))) for x in (1e-7, 1e-3)]
@@ -11,6 +11,7 @@ error, and under `jit` a NaN.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxquant.formats import blocks, scales
 from jaxquant.formats.elements import Float
+from jaxquant.formats.floats import exponent_of, power_of_two
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid
 from jaxquant.formats.rounding import widen
@@ -46,6 +48,14 @@ def least_peak(format: Format, dtype: DTypeLike) -> float:
 def underflows(x: Any, format: Format) -> jax.Array:
     """Whether even the largest parameters that are fitted to `x` are lost."""
     return (_peak(x) > 0) & (_peak(x) < least_peak(format, x.dtype))
+
+
+def lift(x: jax.Array, format: Format) -> jax.Array:
+    """A power of two that brings `x` well into range if it `underflows`, and else 1."""
+    peak = _peak(x)
+    exponent = math.frexp(least_peak(format, x.dtype))[1] + 6 - exponent_of(peak)
+    exponent = jnp.minimum(exponent, -jnp.finfo(peak.dtype).minexp)
+    return power_of_two(jnp.where(underflows(x, format), exponent, 0), peak.dtype)
 
 
 def with_nans(grid: Grid, x: jax.Array, format: Format, given: Grid) -> Grid:

@@ -1,14 +1,16 @@
 """Recognizes low-rank adapters, which are trained and so must not be rounded or frozen."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxquant.contraction import Contraction
-from jaxquant.interpreter.origins import Origin, read
+from jaxquant.interpreter.origins import Origin, Origins, read
+from jaxquant.jaxprs.bodies import call_of
 from jaxquant.jaxprs.compat import Program
 from jaxquant.tracking.leaves import is_prepared
 
@@ -26,26 +28,45 @@ def declared(tree: Any) -> list[bool]:
     return [is_adapter(node) for node in nodes for _ in jax.tree.leaves(node, is_prepared)]
 
 
-def low_rank_sums(program: Program, origins: dict[Any, Origin]) -> tuple[dict[Any, int], set[Any]]:
-    """Finds each `W + A @ B` of weights in which W is prepared, or which meets an activation.
+def applied_values(
+    program: Program, origins: Origins, inputs: Sequence[Origin], results: Sequence[bool] = ()
+) -> set[int]:
+    """The ids of the variables that are multiplied by an activation, perhaps inside a call.
+
+    `results` says which of the program's own are, by its caller.
+    """
+    table = origins.of(program, inputs)
+    applied = set(map(id, itertools.compress(program.jaxpr.outvars, results)))
+    for eqn in reversed(program.jaxpr.eqns):
+        name, wanted = eqn.primitive.name, [id(var) in applied for var in eqn.outvars]
+        if name == "dot_general" and not table[eqn.outvars[0]].is_weight:
+            applied.update(map(id, eqn.invars))
+        elif name in RESHAPING and wanted[0]:
+            applied.add(id(eqn.invars[0]))
+        elif name in ("jit", "remat2") and (body := call_of(eqn)):
+            inner = applied_values(body, origins, read(table, eqn.invars), wanted)
+            pairs = zip(eqn.invars, body.binders[len(body.consts) :], strict=True)
+            applied.update(id(atom) for atom, var in pairs if id(var) in inner)
+    return applied
+
+
+def low_rank_sums(
+    program: Program, origins: dict[Any, Origin], applied: set[int]
+) -> tuple[dict[Any, int], set[Any]]:
+    """Finds each `W ± A @ B` of weights in which W is prepared, or which is `applied`.
 
     Returns:
         For each sum's variable, which of its operands is W; and the variables of the `A @ B`.
     """
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
-    applied: set[int] = set()
-    for var, eqn in reversed(makers.items()):
-        name = eqn.primitive.name
-        if name == "dot_general" and not origins[var].is_weight:
-            applied.update(map(id, eqn.invars))
-        elif name in RESHAPING and id(var) in applied:
-            applied.add(id(eqn.invars[0]))
     sums, products = {}, set()
     for var, eqn in makers.items():
-        if eqn.primitive.name != "add" or not origins[var].is_weight:
+        if eqn.primitive.name not in ("add", "sub") or not origins[var].is_weight:
             continue
         whole = all(atom.aval.shape == var.aval.shape for atom in eqn.invars)
-        for side, origin in enumerate(read(origins, eqn.invars)):
+        for side, origin in enumerate(
+            read(origins, eqn.invars[: 1 + (eqn.primitive.name == "add")])
+        ):
             is_base = whole and (origin.prepared or id(var) in applied)
             if is_base and (product := _low_rank(makers, eqn.invars[1 - side])):
                 sums[var] = side

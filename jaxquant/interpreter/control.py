@@ -53,20 +53,33 @@ def _accesses(values: Sequence[Value]) -> list[Access | None]:
 
 
 def _rewrite(
-    walker: WalkerProtocol, param: Any, accesses: Sequence[Access | None], origins: Sequence[Origin]
+    walker: WalkerProtocol,
+    param: Any,
+    accesses: Sequence[Access | None],
+    origins: Sequence[Origin],
+    terms: Sequence[Any] = (),
 ) -> tuple[Program, list[Access | None]]:
     """The rewritten body, and those access paths of its results that are still valid outside."""
     body, leaving = Program.of(param), []
     outer = set(map(id, jax.tree.leaves(accesses)))
 
     def run(*args: Any) -> list[Any]:
-        results = walker.run(body, list(map(Value, args, accesses)), origins)
+        results = walker.run(
+            body, list(map(Value, args, accesses, terms or [None] * len(args))), origins
+        )
         for access in _accesses(results):
             valid = all(isinstance(x, int) or id(x) in outer for x in jax.tree.leaves(access))
             leaving.append(access if valid else None)
         return _arrays(results)
 
     return compat.stage(run, body.in_avals, body), leaving
+
+
+def _rewrite_call(
+    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
+) -> tuple[Program, list[Access | None]]:
+    terms = [x.terms for x in operands]
+    return _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins, terms)
 
 
 def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
@@ -88,7 +101,7 @@ def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
 def _jit(
     walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
-    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
+    body, accesses = _rewrite_call(walker, eqn, operands, origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
     key = eqn.params["jaxpr"], fingerprint(Program.of(jaxpr))
@@ -99,7 +112,7 @@ def _jit(
 def _remat(
     walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
-    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins)
+    body, accesses = _rewrite_call(walker, eqn, operands, origins)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     prevent_cse = eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):

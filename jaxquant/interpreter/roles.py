@@ -23,7 +23,7 @@ Weights = tuple[int | str, ...]
 
 # `lambda w, x: w @ x` and `lambda x, w: x @ w` are one program. Only their names differ.
 _WEIGHTS = re.compile(r"w[qkvo\d]?|p|theta|self|net|.*(weight|param|kernel|model|variable).*")
-_INPUT = re.compile(r"xs?|.*(input|token|image|batch).*")
+_INPUT = re.compile(r"xs?|.*(input|token|image|batch|carry|cache).*")
 
 
 class Presumed(tuple[int | str, ...]):
@@ -91,11 +91,13 @@ def roles_of(
             )
     if not isinstance(weights, Checked):
         return Roles(holders)
-    return _checked(Roles(holders), names[0].lower() if names else "", arguments, program)
+    return _checked(Roles(holders), [name.lower() for name in names] or [""], arguments, program)
 
 
-def _checked(presumed: Roles, name: str, arguments: Sequence[Argument], program: Program) -> Roles:
-    """The roles that the program bears out. `name` is that of the first parameter."""
+def _checked(
+    presumed: Roles, names: list[str], arguments: Sequence[Argument], program: Program
+) -> Roles:
+    """The roles that the program bears out. `names` are those of the parameters."""
 
     def products(roles: Roles) -> list[tuple[Origin, Origin, list[bool]]]:
         """The origins of each product's operands, and which of the two are matrices."""
@@ -129,13 +131,15 @@ def _checked(presumed: Roles, name: str, arguments: Sequence[Argument], program:
             if not pair[1 - side].is_weight
         )
     ]
-    if any(is_prepared(a.leaf) for a in first) or (floats and _WEIGHTS.fullmatch(name)):
+    fed, named = has_input(presumed), floats and _WEIGHTS.fullmatch(names[0])
+    if any(is_prepared(a.leaf) for a in first) or (named and (fed or in_tree or on_right)):
         are_weights = True
-    elif not floats or _INPUT.fullmatch(name):
+    elif not floats or _INPUT.fullmatch(names[0]):
         are_weights = False
-    elif has_input(presumed):
-        are_weights = in_tree or on_right or not (rivals or meets_constants)
-    elif in_tree == on_right:
+    elif fed:
+        rivalled = rivals and not any(map(_INPUT.fullmatch, names))
+        are_weights = in_tree or on_right or not (rivalled or meets_constants)
+    elif in_tree == on_right and not named:
         are_weights = in_tree
     else:
         raise _doubt("it may be the input, with the weights in the closure, or the reverse")
@@ -157,5 +161,5 @@ def _doubt(why: str) -> ValueError:
     return ValueError(
         "This plan treats weights and activations differently, and takes the first argument for "
         f"the weights, but {why}. Pass weights= with the position or the name of the argument that "
-        "holds them, as in weights=1, or weights=None if the function closes over them."
+        "holds them, or weights=None if the function closes over them."
     )

@@ -91,19 +91,31 @@ class Walker:
         return dataclasses.replace(self, **changes)
 
     def run(
-        self, program: Program, args: Sequence[Value], origins: Sequence[Origin]
+        self,
+        program: Program,
+        args: Sequence[Value],
+        origins: Sequence[Origin],
+        wanted: Sequence[bool] = (),
     ) -> list[Value]:
+        """`wanted` says which results the caller multiplies by an activation."""
         table = self.origins.of(program, origins)
-        sums, products = adapters.low_rank_sums(program, table)
+        applied = adapters.applied_values(program, self.origins, origins, wanted)
+        sums, products = adapters.low_rank_sums(program, table, applied)
 
         def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
             var, origins = next(iter(eqn.outvars), None), read(table, eqn.invars)
             if var in products:
                 origins = [origin._replace(adapter=True) for origin in origins]
+            used = [id(x) in applied and table[x].is_weight for x in eqn.outvars]
+            if any(used) and eqn.primitive.name == "jit" and compat.is_plain_jit(eqn):
+                # Inlined, so that a weight may leave it with its low-rank update apart.
+                inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
+                return inner.run(Program.of(eqn.params["jaxpr"]), operands, origins, used)
             results = self._apply(eqn, operands, origins)
             if var in sums:
-                terms = (operands[sums[var]], operands[1 - sums[var]])
-                return [Value(results[0].array, terms=terms)]
+                base, update = operands[sums[var]], operands[1 - sums[var]]
+                update = Value(-update.array) if eqn.primitive.name == "sub" else update
+                return [Value(results[0].array, terms=(base, update))]
             if eqn.primitive.name in adapters.RESHAPING and operands[0].terms:
                 base, update = (self._apply(eqn, [x], origins)[0] for x in operands[0].terms)
                 return [Value(results[0].array, terms=(base, update))]

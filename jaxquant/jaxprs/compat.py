@@ -127,6 +127,11 @@ def name_after(flat: Any, fn: Any, positional: int, paths: Sequence[tuple[Any, .
     flat.__fun_debug_info__ = info._replace(arg_names=names)
 
 
+def is_alive(tracer: jax.core.Tracer) -> bool:
+    """Whether the transformation that made a tracer is still running."""
+    return bool(tracer._trace.is_valid())
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, (core.Jaxpr, _CLOSED))
 

@@ -13,6 +13,7 @@ from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Quantized, Source
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
+from jaxquant.formats.floats import invert
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
@@ -147,7 +148,10 @@ class QuantizedScheme(QuantizedSpec):
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Static | None = None
     ) -> jax.Array:
         c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
-        operands = self.operands(c, lhs, rhs, static)
+        operands, lifts = zip(*map(_lifted, self.operands(c, lhs, rhs, static)), strict=True)
+        dtype, powers = c.dtype, [power for power in lifts if power is not None]
+        if powers:
+            c = dataclasses.replace(c, dtype=jnp.promote_types(dtype, jnp.float32))
         drawn = [
             self._drawn(c, side, x, backend, self.key_for(side)) for side, x in enumerate(operands)
         ]
@@ -156,9 +160,9 @@ class QuantizedScheme(QuantizedSpec):
             if isinstance(x, Floats) and _hides_nans(x):
                 bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
                 product = jnp.where(c.spread(bad, side), jnp.nan, product)
-            elif isinstance(x, Floats) and x.format and ranges.least_peak(x.format, x.values.dtype):
-                product = jnp.where(ranges.underflows(x.values, x.format), jnp.nan, product)
-        return product
+        for power in powers:  # One at a time, since their product may underflow.
+            product = lax.optimization_barrier(product * invert(power).astype(product.dtype))
+        return product.astype(dtype)
 
     def operands(
         self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None
@@ -184,7 +188,8 @@ class QuantizedScheme(QuantizedSpec):
     def has_residual(self, c: Contraction) -> bool:
         format, sized = self.formats[1], all(isinstance(n, int) and n for n in c.rhs_shape)
         small = format is not None and format.bits <= 8 and not isinstance(format.element, Vectors)
-        return sized and small and not self.smooth
+        narrow = format is not None and ranges.least_peak(format, jnp.float32)
+        return sized and small and not (self.smooth or narrow)
 
     def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> QArray:
         turned = (
@@ -241,6 +246,16 @@ def _hides_nans(x: Floats) -> bool:
     """Whether rounding has no fitted scale that would carry a NaN."""
     given = x.given.scale is not None or x.given.outer is not None
     return x.format is not None and (given or not x.format.scale)
+
+
+def _lifted(x: Quantized | Floats) -> tuple[Quantized | Floats, jax.Array | None]:
+    """An operand times the power of two that narrow scales need, and that power, if they might."""
+    if not isinstance(x, Floats) or not x.format or _hides_nans(x):
+        return x, None
+    if not ranges.least_peak(x.format, x.values.dtype):
+        return x, None
+    power = ranges.lift(x.values, x.format)
+    return Floats(x.format, (x.values * power).astype(x.values.dtype), x.given), power
 
 
 def _blocked(format: Format) -> bool:

@@ -1,5 +1,6 @@
 """Which results of a function are its arguments still: unchanged, moved, or partly overwritten."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,11 +63,14 @@ class Aliasing:
 
     Args:
         shapes: Of each input of the outermost program.
-        state: The inputs that may be written to. Any other that is becomes floats.
+        caches: The inputs of which a part is still that input. A part of any other is floats.
+        state: Those that may be written to. Any other that is becomes floats.
     """
 
-    def __init__(self, shapes: Mapping[int, tuple[int, ...]], state: Collection[int]) -> None:
-        self._shapes, self._state = shapes, state
+    def __init__(
+        self, shapes: Mapping[int, tuple[int, ...]], caches: Collection[int], state: Collection[int]
+    ) -> None:
+        self._shapes, self._caches, self._state = shapes, caches, state
         self._known: dict[tuple[Any, ...], Flow] = {}
 
     def of(self, program: Program, inputs: Marks) -> Flow:
@@ -119,9 +123,7 @@ class Aliasing:
         if name in UNCHANGING:
             return [first], none
         if name in MOVING:
-            # A lookup in a table gives an activation. Other gathers pick or reorder sequences.
-            before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-            moves = name != "gather" or after.shape == before.shape or after.ndim >= before.ndim > 2
+            moves = first and _only_moves(eqn, first.leaf in self._caches)
             return [first._replace(same=False) if first and moves else None] * count, none
         if name in UPDATES and first and first.leaf in self._state:
             return [first._replace(same=False)], frozenset([first.leaf] * is_kept(first))
@@ -145,6 +147,15 @@ class Aliasing:
             ):
                 return _lost(mark, eqn)
         return None
+
+
+def _only_moves(eqn: Equation, is_cache: bool) -> bool:
+    """Whether one of `MOVING` rearranges an array, and does not look activations up in it."""
+    name, before, after = eqn.primitive.name, eqn.invars[0].aval, eqn.outvars[0].aval
+    if name == "gather":
+        return is_cache and (after.shape == before.shape or after.ndim >= before.ndim > 2)
+    one_row = name == "dynamic_slice" and before.ndim == 2 and after.shape[0] == 1
+    return math.prod(after.shape) == math.prod(before.shape) or (is_cache and not one_row)
 
 
 def _lost(mark: Mark, eqn: Equation) -> Mark:

@@ -5,6 +5,7 @@ as a `QArray` each result that is still one of them: unchanged, moved, or with r
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from jaxquant.tracking.access import Access, Value
 from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
 from jaxquant.tracking.keep_quantized import Keeper, line_of
 from jaxquant.tracking.leaves import is_prepared, key_path
+
+_CACHE = re.compile(r"cache|/(kv?|v|keys|values)(/[0-9]+)?$")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,12 +109,14 @@ def evaluate(
     by_leaf = {a.position: a for a in arguments}
     shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
     marks = [Mark(a.position, True) if isinstance(a.leaf, QArray) else None for a in arguments]
-    # A weight that is written to is state only if it leaves the function, as a cache does.
-    leaving = Aliasing(shapes, shapes.keys()).outputs(program, marks)
-    state = {a.position for a in arguments if a.holder not in weights}
-    aliasing = Aliasing(
-        shapes, state | {m.leaf for m in leaving if m and is_kept(m) and not m.same}
-    )
+    caches = {a.position for a in arguments if _may_be_a_cache(a, weights, written_back)}
+    # New rows are rounded if they leave the function, or join what is clearly a cache.
+    leaving = Aliasing(shapes, caches, caches).outputs(program, marks)
+    state = {
+        a.position for a in arguments if a.holder not in weights and len(shapes[a.position]) > 2
+    }
+    state |= {m.leaf for m in leaving if m and is_kept(m) and not m.same} & caches
+    aliasing = Aliasing(shapes, caches, state)
     written, fates = aliasing.of(program, marks).written, aliasing.outputs(program, marks)
     keeper = Keeper(aliasing, {a.position: str(a) for a in arguments})
     if keeping.quantized and (written or any(is_kept(m) and not m.same for m in fates if m)):
@@ -143,7 +148,7 @@ def evaluate(
         if keeping.quantized and is_kept(mark):
             why = keeper.losses.get(mark.leaf, "its format cannot be rearranged in that way")
             losses.setdefault(why, []).append(str(a))
-        elif keeping.quantized and whole and mark.leaf in written | state:
+        elif keeping.quantized and whole and (mark.leaf in written or a.holder not in weights):
             why = f"{line_of(mark.lost)} computes with it, where .at[].set would write rows"
             losses.setdefault(why, []).append(str(a))
     for why, names in losses.items():
@@ -153,6 +158,13 @@ def evaluate(
             "you want, pass keep_quantized=False."
         )
     return outputs, set(unchanged)
+
+
+def _may_be_a_cache(a: Argument, weights: Collection[str], written_back: Collection[str]) -> bool:
+    """What is cut from a weight, or joined to one, is an activation. A cache may lie beside it."""
+    if a.holder not in weights or len(a.path) == 2 or jax.tree_util.keystr(a.path) in written_back:
+        return True
+    return len(a.leaf.shape) > 3 or bool(_CACHE.search(a.key.lower()))
 
 
 def _with_codes(

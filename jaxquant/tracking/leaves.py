@@ -8,12 +8,15 @@ import jax
 import numpy as np
 
 from jaxquant.formats.prepared import Prepared
+from jaxquant.jaxprs import compat
 
-_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct)
 
 
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is a JAX array or a numeric NumPy array or scalar."""
+    if isinstance(leaf, jax.core.Tracer):
+        return compat.is_alive(leaf)  # An earlier call under `grad` may have left one in a dict.
     if isinstance(leaf, _ARRAYS):
         return True
     if not hasattr(leaf, "__array__") or not hasattr(leaf, "dtype") or isinstance(leaf, type):

@@ -74,12 +74,12 @@ def _assert_exact(operation, result, w, x):
         assert complex(got) == expected, f"entry {i} is {got}, and not {expected}"
 
 
-def _assert_right(case, operation, result, *arrays):
+def _assert_right(case, operation, result, prepared, *arrays):
     w, x = operation.matrices(*arrays)
     assert result.dtype == w.dtype
     if case.spec == "exact":
         return _assert_exact(operation, result, w, x)
-    w, x = map(oracle.rounded, (w, x), case.formats or (None, None))
+    w, x = map(oracle.rounded, (w, x), case.formats or (None, None), (prepared, False))
     if case.formats:
         accelerator = case.backend.startswith(("xla:", "interpret")) and case.backend != "xla:cpus"
         unit = 2.0**-53 if _span(case) == "float64" else 2.0**-24
@@ -112,9 +112,10 @@ def check(case, given=None):
         rounds = 1 if case.backend.startswith("interpret") else 3
         for exponents in ["given"] if given else drawing.EXPONENTS * rounds:
             w, x = given or drawing.data(rng, operation.shapes, case.dtype, exponents, _span(case))
-            result = np.asarray(model(prepare(w, x) if case.prepared else w, x))
+            own = prepare(w, x) if case.prepared else w
+            result = np.asarray(model(own, x))
             try:
-                _assert_right(case, operation, result, w, x)
+                _assert_right(case, operation, result, isinstance(own, jq.QArray), w, x)
             except AssertionError as error:
                 failures.append(f"exponents {exponents}: {error}")
         assert not failures, "\n".join(failures)

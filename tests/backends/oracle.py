@@ -46,10 +46,14 @@ def _levels(element, codes):
     return np.where(level > element.range[1], np.nan, (1 - 2 * negative) * level)
 
 
-def rounded(x, format):
+def rounded(x, format, prepared=False):
     """`x` as it stands in `format`, or as it is."""
     if format is None:
         return Operand(_wider(x, x), np.abs(_wider(x, x)))
+    if not prepared and ranges.underflows(x, format):
+        power = float(ranges.lift(x, format))
+        lifted = rounded((_wider(x, x) * power).astype(x.dtype), format, prepared=True)
+        return Operand(*(part / power for part in lifted))
     (codes, grid), element = jax.device_get(_fit_and_encode(x, format)), format.element
     if isinstance(element, Vectors):
         codes = np.asarray(_look_up(codes, grid.codebook, element, x.shape[2]))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from tests.core.oracle import assert_product, int_matmul, normal
+from tests.core.oracle import assert_close, assert_product, int_matmul, normal
 from tests.partners import partner
 
 W, X, G = normal(0, 8, 8), normal(1, 8, 8), normal(2, 8, 8)
@@ -110,10 +110,20 @@ def test_entries_that_are_added_or_removed_reach_the_caller():
     sums, batch = [G], {"x": X, "labels": 3}
     log = {"sums": sums, "last": None, "kept": (X, W), "queue": [X, W]}
     f(W, batch, log=log)
-    assert batch == {"labels": 3} and log["sums"] is sums and sums[0] is G
+    assert batch == {"x": X, "labels": 3} and log["sums"] is sums and sums[0] is G
     assert_product(sums[1], ROUNDED)
     assert_product(log["last"]["y"], ROUNDED)
     np.testing.assert_array_equal([*log["kept"], *log["queue"]], [X, W])
+
+
+def test_a_function_that_adds_an_entry_can_be_differentiated_again_and_again():
+    def f(w, batch):
+        batch["h"] = batch["x"] @ w
+        return batch["h"].sum()
+
+    slope, batch = jax.grad(int4(f)), {"x": X}
+    for _ in range(2):
+        assert_close(slope(W, batch), X.T @ np.ones((8, 8)))
 
 
 def test_what_nnx_sows_reaches_the_caller():

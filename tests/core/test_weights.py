@@ -43,6 +43,8 @@ CLEAR = {
     "input in the closure": call(lambda params: twice(params["w"], X), {"w": W}),
     "the same, jitted": call(jax.jit(lambda tree: twice(tree["w"], X)), {"w": W}),
     "on the left, by its name": call(lambda w, x: (w.T @ jnp.tanh(w.T @ x)).T, W, X.T),
+    "on the left, by the other name": call(lambda a, x: (a.T @ jnp.tanh(a.T @ x)).T, W, X.T),
+    "a carry": call(lambda carry, mask: twice(W, carry["h"] * mask), {"h": X}, X**0),
     "prepared, and second": call(lambda a, b: twice(b["w"], a), X, {"w": Q}),
     "given": call(lambda a, b: (a.T @ jnp.tanh(a.T @ b)).T, W, X.T, weights=0),
 }
@@ -63,6 +65,8 @@ DOUBTFUL = {
     "beside a constant": call(lambda x, w: x @ W @ w, X, W),
     "no names": call(jnp.matmul, X, W),
     "either closed over": call(lambda a: W @ a, X.T),
+    "named a weight, but used as an input": call(lambda p: p @ W, X),
+    "after a cache": call(lambda cache, x: x @ W @ cache["k"].T, {"k": X}, X),
     "no input": call(lambda p: p[0] @ p[1], [X, W]),
     "absent": call(twice, W, X, weights="params"),
     "beyond the last": call(twice, W, X, weights=2),

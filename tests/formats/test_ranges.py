@@ -56,8 +56,17 @@ def test_preparing_raises_and_a_compiled_program_gives_nan():
         with pytest.raises(ValueError, match=r"Cannot prepare.*narrow scales of q8_0"):
             jq.quantize_weights(dense, "w=q8_0", W * size, W)
         assert np.isnan(prepare(W * size).dequantize()).all()
-        assert np.isnan(jq.with_precision("w=q8_0")(dense)(W * size, W)).all()
-        assert np.isnan(jq.with_precision("w=int8,a=q8_0")(dense)(W, W * size)).all()
+    assert np.isnan(jq.with_precision("w=q8_0")(dense)(W * 1e9, W)).all()
+
+
+@pytest.mark.parametrize("spec", ["w=nl4", "w=q4_0,a=q8_0"])
+def test_tiny_operands_that_are_rounded_on_the_fly_lose_no_more_than_others(spec):
+    run = jq.with_precision(spec)(dense)
+    usual = np.asarray(run(W, W))
+    for w, x in ((-20, 0), (0, -20), (-40, -40)):
+        tiny = np.ldexp(run(np.ldexp(W, w), np.ldexp(W, x)), -w - x)
+        # nl4's outer scale is subnormal at the lifted size, where it still has ten bits.
+        assert np.linalg.norm(tiny - usual) < 0.03 * np.linalg.norm(usual)
 
 
 @pytest.mark.parametrize("name", ["int8/32", "mxfp4"])

@@ -126,6 +126,27 @@ def test_a_low_rank_update_is_not_rounded_on_the_fly(closed_over):
     assert_close(y, layer(p | {"w": round_rows(p["w"], [1], 4)}, X))
 
 
+def merged(p):
+    return p["w"] + p["a"] @ p["b"]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda p, x: x @ (p["w"] - p["a"] @ p["b"]),
+        lambda p, x: x @ jax.jit(merged)(p),
+        lambda p, x: jax.checkpoint(jax.jit(lambda w, x: x @ w))(merged(p), x),
+    ],
+)
+def test_a_low_rank_update_is_found_however_it_is_written(layer):
+    p = {"w": normal(1, 16, 8), "a": 30 * normal(2, 16, 2), "b": normal(3, 2, 8)}
+    small = jq.quantize_weights(layer, "w=int4", p, X)
+    assert [isinstance(small[name], jq.QArray) for name in "wab"] == [True, False, False]
+    for own in (p, small):
+        expected = layer(p | {"w": round_rows(p["w"], [0], 4).astype(np.float32)}, X)
+        assert_close(jq.with_precision("w=int4")(layer)(own, X), expected)
+
+
 def test_scores_with_a_bias_are_no_low_rank_update():
     sites = jq.contractions(lambda p: jnp.exp(p[0] @ p[0].T + p[1]), "int8", [X.T, X.T @ X])
     assert [site.reason for site in sites] == [None]

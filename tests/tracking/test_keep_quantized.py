@@ -119,6 +119,25 @@ def test_a_cache_beside_the_weights_grows_but_a_weight_is_not_written_to():
     assert_close(model["cache"].dequantize()[:, 6:], round_rows(NEW, [3], 4), roundings=3)
 
 
+ACTIVATIONS = {
+    "a prefix": lambda p, x, i: jnp.concatenate([p["table"], x]),
+    "a mask": lambda p, x, i: jnp.where(x[:, :1] > 0, p["table"][:3], x),
+    "one token": lambda p, x, i: p["table"][i],
+    "a loop over tokens": lambda p, x, i: lax.map(lambda i: p["table"][i], AT),
+    "positions": lambda p, x, i: p["table"][:3],
+    "an argument that does not leave": lambda p, x, i: jnp.concatenate([x, p["table"]]) @ x.T,
+}
+
+
+@pytest.mark.parametrize("way", ACTIVATIONS)
+def test_what_is_made_of_a_weight_is_floats_and_rounds_nothing(way):
+    p, x = {"table": jq.quantize(CACHE[0, :, 0], "int4")}, NEW[0, 0]
+    run = jq.with_precision("native", weights=None if "argument" in way else 0)(ACTIVATIONS[way])
+    result = run(p, x, AT[1])
+    assert isinstance(result, jax.Array)
+    assert_close(result, ACTIVATIONS[way](jq.dequantize(p), x, AT[1]))
+
+
 def test_a_donated_cache_is_updated_in_place_with_no_float_copy():
     cache = jax.eval_shape(lambda: jq.quantize(jnp.zeros((2, 4096, 3, 16)), "int8"))
     step = keeping(jax.jit(UPDATES["own positions"], donate_argnums=0))

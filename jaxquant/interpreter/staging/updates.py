@@ -72,7 +72,8 @@ def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
             else:
                 replaced.update([] if node is old else [keystr(path)])
                 gone = [key for key in reversed(old_keys or []) if key not in keys]
-                entries.extend((Place((*path, key), removed=True), None) for key in gone)
+                if not isinstance(node, dict):  # A batch's labels are popped on every call.
+                    entries.extend((Place((*path, key), removed=True), None) for key in gone)
                 for step, child in _children(node)[0]:
                     compare(path + step, child)
 
@@ -140,8 +141,7 @@ def _assign(parent: Any, key: Any, value: Any) -> None:
     if isinstance(key, SequenceKey) and isinstance(parent, list):
         parent[key.idx : key.idx + 1] = [] if value is _REMOVED else [value]
     elif not isinstance(key, GetAttrKey):
-        at = key.idx if isinstance(key, SequenceKey) else key.key
-        parent.__delitem__(at) if value is _REMOVED else parent.__setitem__(at, value)
+        parent[key.idx if isinstance(key, SequenceKey) else key.key] = value
     elif value is _REMOVED:
         delattr(parent, key.name)
     elif key.name == "value" and hasattr(parent, "set_raw_value"):  # A variable with hooks.
