@@ -178,8 +178,12 @@ def _words(stream: np.ndarray) -> np.ndarray:
 def layout_name(weights: Record, inputs: Record | None) -> str:
     """The config's name for the way in which such weights are stored."""
     if weights["type"] == "int":
-        both = inputs and inputs["type"] == "int" and inputs["num_bits"] == weights["num_bits"] == 8
-        return "int-quantized" if both else "pack-quantized"
+        if not inputs or (inputs["type"], inputs["num_bits"], weights["num_bits"]) != ("int", 8, 8):
+            return "pack-quantized"
+        # vLLM's one kernel for groups or the weights' zero points is for packed codes and
+        # dynamic inputs.
+        special = not weights["symmetric"] or "group" in (weights["strategy"], inputs["strategy"])
+        return "pack-quantized" if special and inputs["dynamic"] else "int-quantized"
     if weights["num_bits"] == 4:
         return "nvfp4-pack-quantized" if weights["group_size"] == 16 else "mxfp4-pack-quantized"
     return "mxfp8-quantized" if "scale_dtype" in weights else "float-quantized"

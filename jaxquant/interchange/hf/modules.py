@@ -22,6 +22,30 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clv
 _HEAD = re.compile(
     r"(^|\.)(\w*lm_head|embed_out|proj_out|output_projection|(predictions|lm_head)\.decoder)$"
 )
+# The `_init_weights` of these model types, in transformers 5.27, looks up the `weight` of linear
+# layers even after they are loaded. Each pattern is for the names of those layers.
+_INITIALIZED = {
+    "": """altclip bit blt bridgetower chinese_clip chmv2 clap clipseg clvp conditional_detr cvt
+        d_fine dab-detr deformable_detr deimv2 detr dinov2 dinov2_with_registers dinov3_vit
+        efficientnet eomt esmfold2 falcon falcon_mamba fastspeech2_conformer grounding-dino groupvit
+        hiera higgs_audio_v2_tokenizer ijepa kosmos-2 longt5 lw_detr mamba mask2former maskformer
+        mgp-str mlcd_vision_model mm-grounding-dino modernbert modernbert-decoder modernvbert mt5
+        musicgen_melody omdet-turbo oneformer owlv2 owlvit phi4_multimodal_vision pix2struct
+        pop2piano pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 pvt pvt_v2 radio recurrent_gemma
+        regnet resnet rf_detr rt_detr rt_detr_v2 rwkv sapiens2 seggpt siglip siglip2
+        siglip2_vision_model siglip_vision_model slanet slanext swiftformer swin2sr
+        switch_transformers t5 timesformer tipsv2 tipsv2_dpt udop ultravbert umt5 videomt videoprism
+        vitdet vitpose vitpose_backbone vjepa2 xclip xcodec xlstm""",
+    r"(c|o|out)_proj$": "gpt_bigcode mamba2 nanochat t5gemma t5gemma2",
+    r"(o_proj|down_proj|lm_head)$": "neomme",
+    r"(projection|weight_proj)$": """align data2vec-audio sam3_lite_text seamless_m4t
+        seamless_m4t_v2 speecht5 unispeech unispeech-sat wav2vec2 wav2vec2-bert wav2vec2-conformer
+        wavlm""",
+    r"linear_[12]$": "minicpm_ocr minicpmv4_6 minicpmv4_7",
+    r"router\.": "afmoe longcat_flash",
+    r"vqmodel|vision_tokenizer": "apertus1p5 emu3",
+    r"^(?!esm\.|encoder\.|lm_head\.)": "esm",
+}
 # Siblings that vLLM joins into one matrix.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -47,6 +71,22 @@ def is_embedding(module: str) -> bool:
 def is_conv1d(config: Mapping[str, Any], module: str) -> bool:
     layer = module.rpartition(".")[2] in ("c_attn", "q_attn", "c_fc", "c_proj")
     return layer and any(part.get("model_type") in _CONV1D_MODELS for part in sections(config))
+
+
+def needs_weight(config: Mapping[str, Any], module: str) -> bool:
+    """Whether transformers fails to load it unless it has a tensor named "weight"."""
+    in_vision = re.search("vis(ion|ual)|image", module)
+    # A tower is initialized by the rules of its own type.
+    tower = config.get("vision_config" if in_vision else "text_config") or {}
+    own = {config.get("model_type"), tower.get("model_type")}
+    listed = (pattern for pattern, types in _INITIALIZED.items() if own & {*types.split()})
+    return is_embedding(module) or any(re.search(pattern, module) for pattern in listed)
+
+
+def is_stacked(config: Mapping[str, Any], module: str) -> bool:
+    """Whether it is one of the routed experts that transformers stacks as it loads them."""
+    apart = str(config.get("model_type")).startswith("llama4") or module.startswith("mtp.")
+    return not apart and bool(re.search(r"(^|\.)experts\.\d+\.", module))
 
 
 def is_tied(config: Mapping[str, Any], module: str) -> bool:

@@ -13,7 +13,7 @@ from jaxquant._util import files, progress
 from jaxquant._util.warnings import warn
 from jaxquant.formats import Float, Format, Grid, QArray, tensorfile
 from jaxquant.interchange.checkpoint import as_array, as_matrix, blaming, check_arguments
-from jaxquant.interchange.hf import compressed, floats, modules
+from jaxquant.interchange.hf import compressed, floats, modules, vllm
 from jaxquant.interchange.hf.arguments import (
     arguments_of,
     check_input_rule,
@@ -27,6 +27,7 @@ from jaxquant.interchange.hf.weights import Arrays
 from jaxquant.plan import Plan, Precision
 
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+_WHOLE_ROWS = ("channel", "tensor")
 
 
 def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,6 +47,7 @@ class _Converter:
         self.groups: dict[str, list[str]] = {}
         self.floats: list[str] = []
         self.global_scales: dict[tuple[str, str], tuple[str, float]] = {}
+        self.scalars: dict[str, dict[str, float]] = {}
         self.cache: dict[str, Any] | None = None
 
     def _inputs_of(self, module: str) -> tuple[Format | None, Grid | None]:
@@ -113,11 +115,11 @@ class _Converter:
             if inputs["dynamic"]:
                 check_input_rule(format, inputs)
         layout = compressed.layout_name(weights, inputs)
-        if modules.is_embedding(module) and "pack" in layout:
-            # transformers fails on an embedding that has no tensor named "weight".
+        if "pack" in layout and modules.needs_weight(self.config, module):
             if not q.format.integer:
                 raise ValueError(
-                    f"transformers cannot load an embedding in {q.format}. Use int8 or fp8."
+                    f"transformers cannot load this module in {q.format}, since it looks for a "
+                    "weight that is not packed. Use an integer format or fp8."
                 )
             layout = "naive-quantized"
         group = {"weights": weights, "input_activations": inputs, "format": layout}
@@ -126,6 +128,7 @@ class _Converter:
         self.groups.setdefault(json.dumps(group), []).extend(names)
         parts |= compressed.weight_tensors(q, weights, layout)
         self._check_shared(module, parts)
+        self.scalars[module] = {part: x.item() for part, x in parts.items() if x.size == 1}
         return {f"{module}.{part}": x for part, x in parts.items()}
 
     def raw(self, name: str, x: Any) -> Arrays:
@@ -143,6 +146,32 @@ class _Converter:
             usual = _FP8_CACHE | {"strategy": "tensor" if x.size == 1 else "attn_head"}
             self.cache = self.old.get("kv_cache_scheme") or usual
         return {name: x}
+
+    def _check_experts(self, texts: Mapping[str, str | None], largest: Mapping[str, Any]) -> None:
+        """transformers decodes all experts by one group: their own, or else the largest."""
+        experts = {text: m for m, text in texts.items() if modules.is_stacked(self.config, m)}
+        if not experts:
+            return
+        (text, module), *others = experts.items()
+        group = json.loads(text) if text else largest
+        weights, layout = group.get("weights", {}), group.get("format")
+        fp8 = layout == "float-quantized" and (not text or weights["strategy"] in _WHOLE_ROWS)
+        packed = text and layout in ("pack-quantized", "mxfp4-pack-quantized")
+        if others:
+            cause = f"differs in format from {others[0][1]!r}"
+        elif not (fp8 or (packed and weights["symmetric"])):
+            cause = (
+                "has a format that it cannot stack" if text else "is float among quantized layers"
+            )
+        elif text and group["input_activations"]:
+            cause = "has rounded inputs, which it would leave as floats"
+        else:
+            return
+        raise ValueError(
+            f"transformers stacks the experts as it loads them, and {module!r} {cause}. Give all "
+            "experts one format, with float inputs: integers with no zero point, as int4/32, or "
+            "fp8 by row or tensor, or mxfp4."
+        )
 
     def finished_config(self) -> dict[str, Any]:
         if self.inputs and self.inputs.unused:
@@ -166,6 +195,12 @@ class _Converter:
             named = own if groups else [m for m in own if modules.is_embedding(m)]
             targets = modules.targets(named, every - {*named})
             groups.append({"targets": ["Linear"] * (named != own) + targets} | json.loads(text))
+        texts: dict[str, str | None] = dict.fromkeys(self.floats)
+        texts |= {m: text for text, own in self.groups.items() for m in own if m in self.scalars}
+        self._check_experts(texts, groups[0] if groups else {})
+        if found := {problem: module for module, problem in vllm.problems(texts, self.scalars)}:
+            reasons = "".join(f" For {module!r}, {problem}." for problem, module in found.items())
+            warn(f"This folder is for transformers alone: vLLM would refuse or change it.{reasons}")
         if any("actorder" in group["weights"] for group in groups):
             warn("Recent releases of compressed-tensors refuse permuted weights, as 0.21 does.")
         layouts = {group["format"] for group in groups} or {"dense"}
@@ -239,7 +274,10 @@ def write(
 
     Raises:
         ValueError: If the format cannot hold a tensor. It names the nearest that it can hold.
-            Also if transformers or vLLM would not load the folder with these values.
+            Also if transformers would not load the folder with these values.
+
+    Warns:
+        UserWarning: If transformers loads the folder, but vLLM would refuse it or change it.
     """
     check_arguments(folder, tensors, config, "config", max_shard_bytes)
     json.dumps(dict(config))  # Fails before the long part.

@@ -31,6 +31,8 @@ MODELS = {
     "GPTNeoXForCausalLM": TEXT | {"tie_word_embeddings": False},
     "GPT2LMHeadModel": {"n_embd": 64, "n_head": 2, "n_layer": 1, "vocab_size": 40} | IDS,
     "BertForMaskedLM": TEXT,
+    "FalconForCausalLM": {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    | {"vocab_size": 40},
     "MixtralForCausalLM": TEXT | {"num_local_experts": 2},
     "WhisperForConditionalGeneration": IDS
     | {"d_model": 64, "vocab_size": 40, "num_mel_bins": 4, "max_source_positions": 4}
@@ -101,7 +103,9 @@ def quantized(floats, formats):
         ("GPTNeoXForCausalLM", {"layers": "int4/32"}),
         ("GPTNeoXForCausalLM", {"embed_in|embed_out": "int8", "layers": "int4/32"}),
         ("BertForMaskedLM", {r"layer\.": "int4/32"}),
+        ("FalconForCausalLM", {"mlp": "int8", "attention": "int4/32"}),
         ("MixtralForCausalLM", {"experts|_proj": "int4/32"}),
+        ("MixtralForCausalLM", {"_proj": "fp8"}),
         ("WhisperForConditionalGeneration", {"layers": "int4/32"}),
         ("WhisperForConditionalGeneration", {"decoder.layers": "int4/32"}),
         ("LlavaForConditionalGeneration", {"language.*layers": "int4/32"}),
@@ -133,6 +137,7 @@ def test_transformers_loads_our_folder_with_our_values(name, formats, tmp_path):
         ("LlamaForCausalLM", "embed_tokens", "tie_word_embeddings"),
         ("WhisperForConditionalGeneration", "embed_tokens", "tie_word_embeddings"),
         ("MixtralForCausalLM", "layers", "router"),
+        ("MixtralForCausalLM", "_proj", "stacks the experts"),
     ],
 )
 def test_what_transformers_would_not_load_is_refused(name, pattern, message, tmp_path):

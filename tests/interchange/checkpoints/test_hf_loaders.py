@@ -1,7 +1,9 @@
 """What transformers and vLLM need of a folder, without them. `test_architectures.py` has them."""
 
+import functools
 import json
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -100,8 +102,127 @@ def test_an_embedding_keeps_a_tensor_named_weight(tmp_path, q):
     assert b'"embed_tokens.weight":{"dtype":"I8"' in (tmp_path / "model.safetensors").read_bytes()
     assert_array_equal(hf.read(tmp_path)["embed_tokens.weight"], q["int4"])
     fp4 = hf.read(FIXTURES / "ct-nvfp4")["proj.weight"]
-    with pytest.raises(ValueError, match="cannot load an embedding in nvfp4"):
+    with pytest.raises(ValueError, match="cannot load this module in nvfp4"):
         hf.write(tmp_path, {"embed_tokens.weight": fp4}, config)
+
+
+@functools.cache
+def quantized(format):
+    return jq.quantize(normal(256, 256), format) if format else normal(256, 256)
+
+
+def written(folder, formats, config=None, plan=None):
+    """Writes modules in these formats. Gives each group's layout, and what is said of vLLM."""
+    tensors = {f"{name}.weight": quantized(format) for name, format in formats.items()}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        hf.write(folder, tensors, config or {}, plan=plan)
+    groups = hf.read(folder).config["quantization_config"]["config_groups"].values()
+    return [group["format"] for group in groups], " ".join(str(w.message) for w in caught)
+
+
+SIGLIP = {"model_type": "gemma3", "vision_config": {"model_type": "siglip_vision_model"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "module", "packed"),
+    [
+        ({"model_type": "t5"}, "encoder.block.0.layer.0.SelfAttention.q", False),
+        ({"model_type": "falcon"}, "transformer.h.0.mlp.dense_h_to_4h", False),
+        ({"model_type": "falcon_h1"}, "model.layers.0.feed_forward.up_proj", True),
+        ({"model_type": "gpt_bigcode"}, "transformer.h.0.mlp.c_proj", False),
+        ({"model_type": "gpt_bigcode"}, "transformer.h.0.mlp.c_fc", True),
+        (SIGLIP, "vision_tower.encoder.layers.0.mlp.fc1", False),
+        (SIGLIP, "language_model.layers.0.mlp.up_proj", True),
+        ({}, "embed_tokens", False),
+    ],
+)
+def test_layers_that_transformers_initializes_are_not_packed(tmp_path, config, module, packed):
+    layouts, said = written(tmp_path, {module: "int4/32"}, config)
+    assert layouts == ["pack-quantized" if packed else "naive-quantized"]
+    assert ("for transformers alone" in said) != packed
+    assert_array_equal(hf.read(tmp_path)[f"{module}.weight"], quantized("int4/32"))
+
+
+@pytest.mark.parametrize(
+    ("attention", "experts", "plan", "message"),
+    [
+        ("int8", (None, None), None, "is float among"),
+        ("fp8", (None, None), None, None),
+        ("fp8", ("int4/32", "int4/32"), None, None),
+        (None, ("fp8", "fp8"), None, None),
+        ("fp8", ("fp8", None), None, "differs in format"),
+        (None, ("uint4/32", "uint4/32"), None, "cannot stack"),
+        (None, ("fp8/128x128", "fp8/128x128"), None, "cannot stack"),
+        (None, ("nvfp4", "nvfp4"), None, "cannot stack"),
+        (None, ("int8", "int8"), "int8", "cannot stack"),
+        (None, ("fp8", "fp8"), "fp8", "has rounded inputs"),
+    ],
+)
+def test_experts_must_be_such_as_transformers_stacks(tmp_path, attention, experts, plan, message):
+    formats = {"o_proj": attention} | {f"mlp.experts.{i}.w2": x for i, x in enumerate(experts)}
+    if message:
+        with pytest.raises(ValueError, match=rf"'mlp\.experts\.\d\.w2' .*{message}.*Give all"):
+            written(tmp_path, formats, plan=plan)
+        assert not list(tmp_path.iterdir())
+    # Llama 4's experts stay linear layers.
+    assert written(tmp_path, formats, {"model_type": "llama4" if message else "mixtral"}, plan)[0]
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs", "layout", "message"),
+    [
+        ("int4/32", None, "pack", None),
+        ("int4/32", "int8", "pack", None),
+        ("int8", "int8", "int", None),
+        ("int8/tensor", "uint8", "int", None),
+        ("int8/128", "int8", "pack", None),
+        ("uint8", "int8", "pack", None),
+        ("int8", "int8/128", "pack", None),
+        ("fp8", None, "float", None),
+        ("fp8", "fp8", "float", None),
+        ("fp8/128x128", "fp8/128", "float", None),
+        ("nvfp4", None, "nvfp4-pack", None),
+        ("mxfp4", "mxfp4:even", "mxfp4-pack", None),
+        ("int8/tensor", None, "pack", "a scale for each row"),
+        ("int8/128x128", None, "pack", "a scale for each row"),
+        ("int8/128x128", "int8", "int", "needs w=int8 or"),
+        ("int4/32", "uint8", "pack", "dynamic ones in int8"),
+        ("fp8/128", None, "float", "needs w=fp8 or"),
+        ("fp8", "fp8/tensor", "float", "by row or static"),
+        ("fp8", "int8", "float", "inputs in fp8"),
+        ("fp8/128x128", "fp8", "float", "a=fp8/128"),
+        ("nvfp4", "int8", "nvfp4-pack", "a=nvfp4"),
+        ("mxfp4", None, "mxfp4-pack", "rounds the inputs to mxfp4"),
+    ],
+)
+def test_what_vllm_would_refuse_or_change_is_said(tmp_path, weights, inputs, layout, message):
+    plan = inputs and f"w=stored,a={inputs}"
+    layouts, said = written(tmp_path, {"up": weights}, plan=plan)
+    assert layouts == [f"{layout}-quantized"]
+    assert re.search(f"transformers alone.*'up'.*{message}", said) if message else not said
+
+
+@pytest.mark.parametrize("other", ["int8", None])
+def test_siblings_that_vllm_joins_need_one_format(tmp_path, other):
+    formats = {"a.q_proj": "int4/32", "a.k_proj": "int4/32", "b.v_proj": other}
+    assert not written(tmp_path, formats)[1]
+    assert "one format" in written(tmp_path, formats | {"a.v_proj": other})[1]
+
+
+def test_scales_that_vllm_would_not_keep(tmp_path):
+    params = {"a.q_proj.weight": W, "a.k_proj.weight": W}
+
+    def apart(params, x):
+        return [(i + 1) * x @ w.T for i, w in enumerate(params.values())]
+
+    plan = jq.calibrate(apart, "w=int8,a=int8/tensor", params, [(W,)])
+    with pytest.warns(UserWarning, match="under one input_scale"):
+        hf.write(tmp_path, dict.fromkeys(params, jq.quantize(W, "int8")), {}, plan=plan)
+    with pytest.warns(UserWarning, match="float inputs, or dynamic ones"):
+        hf.write(tmp_path, dict.fromkeys(params, jq.quantize(W, "int4/32")), {}, plan=plan)
+    tensors = {name: jq.quantize((i + 1) * W, "fp8/tensor") for i, name in enumerate(params)}
+    with pytest.warns(UserWarning, match="under one weight_scale"):
+        hf.write(tmp_path, tensors, {}, plan="fp8")
 
 
 @pytest.mark.parametrize("pair", ["q_proj v_proj", "gate_proj up_proj", "w1 w3"])
