@@ -1,4 +1,4 @@
-"""One contraction, as schemes and backends see it.
+"""`Contraction`: the shapes and axes of one `dot_general`, as schemes and backends see it.
 
 Convolutions and ragged products are rearranged into a `dot_general` before they get here, so
 schemes and backends see nothing else. Side 0 is the lhs and side 1 the rhs. A *row* of either

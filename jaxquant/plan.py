@@ -1,4 +1,4 @@
-"""Everything that decides how a function's contractions compute."""
+"""`Plan`: the rules and options that give each of a function's contractions its precision."""
 
 import dataclasses
 import fnmatch
@@ -57,8 +57,7 @@ class Plan:
             Given a `Plan`, the options that are not at their defaults replace its own.
         backward: The precision of the backward products: one for both, a pair (input gradient,
             weight gradient), or a dict from globs to either. "g=FORMAT[,w=FORMAT][,a=FORMAT]" gives
-            each operand its own. By default Ozaki is differentiated
-            in Ozaki, and all else natively.
+            each operand its own. By default they are native, or Ozaki for an Ozaki site.
         weights: The position or keyword of the argument that holds the weights, or several. None
             if the function closes over them. By default it is the first argument, and a call that
             casts doubt on that raises an error.

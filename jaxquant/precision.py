@@ -1,4 +1,4 @@
-"""How one contraction computes, and the specs that spell it.
+"""`ContractionPrecision`: how one contraction computes, parsed from a spec such as "int8".
 
 >>> p = ContractionPrecision.parse(" Ozaki1:6 ")
 >>> p.kind.name, p.variant.name, p.parameter, str(p)
@@ -32,7 +32,7 @@ class ContractionPrecision(Fields):
         rescaling: No part of the spec. A target that cannot use `EXPONENTS` takes `DIRECT`.
         weights: The weights' format, where it is not plain `intN` on both sides.
         activations: The activations' format beside `weights`; None leaves them unrounded.
-        smooth: Whether channels are rebalanced between the operands before rounding.
+        smooth: Whether channels are smoothed between the operands before rounding.
         rotate: Whether both operands get a Hadamard rotation before rounding: True for blocks of
             64, or another size.
         stochastic: Whether values are rounded up or down at random, without bias.

@@ -1,4 +1,4 @@
-"""The listing of a function's contractions."""
+"""The table that `contractions` returns: a row for each *site*, a contraction in a function."""
 
 import dataclasses
 from typing import Any

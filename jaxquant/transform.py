@@ -1,4 +1,4 @@
-"""The decorator, and the listing of what it does."""
+"""`with_precision`, the decorator, and `contractions`, which lists what it would replace."""
 
 import functools
 import types
@@ -79,7 +79,7 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
 
 
 class _Dispatcher:
-    """A decorated function that has to look at each call before JAX does.
+    """A decorated function that checks each call, and picks a compiled variant, before JAX sees it.
 
     `trace` and `lower` must stay methods. `jax.grad` and its like copy a function's attributes to
     their results, whose `lower` would then compile this function and not its gradient.

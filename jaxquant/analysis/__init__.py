@@ -1,1 +1,1 @@
-"""Finding out what a plan does to a function's results."""
+"""Accuracy tools: per-site error reports, the mixed-precision search, and Ozaki's fallbacks."""

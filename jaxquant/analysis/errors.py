@@ -1,4 +1,4 @@
-"""Finds the sites that a precision hurts."""
+"""`error_report`: ranks a function's sites by the error that a precision causes in its output."""
 
 import collections
 import dataclasses

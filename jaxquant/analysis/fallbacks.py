@@ -1,4 +1,4 @@
-"""Counts the entries that each stage of Ozaki's guard settles."""
+"""`fallbacks`: counts the entries that Ozaki's error check had computed again, or natively."""
 
 import collections
 import dataclasses

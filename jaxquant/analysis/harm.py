@@ -1,4 +1,4 @@
-"""What replacing one site alone does to a function's output, without a compilation for each.
+"""Per-site sensitivity: the output's error when one site alone is replaced.
 
 `Switchboard` measures it: one program in which every site takes its precision at run time.
 `Sensitivities` estimates it for all sites at once, to first order, from one backward pass.

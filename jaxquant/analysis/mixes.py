@@ -1,4 +1,4 @@
-"""Orders mixes of precisions from the cheapest to the most exact, and spells each in few rules.
+"""Orders mixed-precision assignments by cost, and writes each as a few glob rules.
 
 Nothing here runs a function. A *choice* gives each site the position of its precision.
 

@@ -1,4 +1,4 @@
-"""Statistics that say why a site's operands are hard to round."""
+"""Outlier, clipping and underflow statistics of a site's operands, for `error_report`."""
 
 import functools
 from typing import Any

@@ -129,7 +129,7 @@ def search_precision(
 
     Cost is operations times the operands' bits, or times Ozaki's int8 products. Native is always
     a candidate, and counts as the dearest. If no other plan passes, this warns and returns
-    `Plan("native")`. The plan holds calibrated balances for the sites that it smooths.
+    `Plan("native")`. The plan holds smoothing factors for the sites that it smooths.
 
     With `max_bytes`, it returns the most accurate plan under which `quantize_weights` brings
     `params` within that size, and warns if that plan misses a `tolerance`.

@@ -1,4 +1,4 @@
-"""Runs plans on sample batches for the search, and says what each costs and how far it strays."""
+"""Runs candidate plans on sample batches for the search, and measures their cost and error."""
 
 import math
 from collections.abc import Callable, Sequence

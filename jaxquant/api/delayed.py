@@ -1,6 +1,6 @@
 """Delayed scaling: each tensor is rounded with a scale from its maxima in earlier steps.
 
-This is the usual config for training in fp8. A site has three tensors: its lhs, its rhs and the
+This is the usual recipe for training in fp8. A site has three tensors: its lhs, its rhs and the
 gradient of its result. Each is rounded once, with one scale, and the three products share them.
 The gradient's maximum exists only in the backward pass, so all three leave as the gradient of an
 extra argument, which the caller never sees.
@@ -191,7 +191,7 @@ class DelayedScaling:
     Args:
         loss: The function, decorated or not.
         precision: As for `with_precision`. Each format gets one scale for the whole tensor.
-            `backward` names the format of the gradients; the usual config is
+            `backward` names the format of the gradients; the usual recipe is
             `Plan("fp8", backward="g=fp8_e5m2")`.
         length: How many steps the history holds.
         margin: Scales are 2**margin times what the history needs, which leaves room to grow.

@@ -1,4 +1,4 @@
-"""`a @ b + add`, rounded once."""
+"""`exact_matmul`: the correctly rounded `a @ b + add`."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""One contraction, spelled out: operands, accumulator and output, as a vendor's matmul has them."""
+"""`dot_general` with explicit operand, accumulator and output types, as in a vendor's matmul."""
 
 import dataclasses
 import functools
@@ -62,7 +62,7 @@ def _as_matrix(c: Contraction, x: Any, side: int) -> Any:
     return x.regroup(stored) if aligned else None
 
 
-def _recipe(c: Contraction, operands: Sequence[Any], precision: Any) -> SiteConfig:
+def _config(c: Contraction, operands: Sequence[Any], precision: Any) -> SiteConfig:
     """`precision` with the rhs as the weight, or else one that rounds nothing further."""
     if precision is not None:
         forward = ContractionPrecision.parse(precision)
@@ -227,7 +227,7 @@ def dot_general(
     c = Contraction(given[0].shape, given[1].shape, dims, jnp.dtype(jnp.float32))
 
     operands = [_operand(c, x, side) for side, x in enumerate(given)]
-    config = _recipe(c, operands, precision)
+    config = _config(c, operands, precision)
     dtype = _accumulator(accumulator, config.forward)
     asks_s32 = accumulator is not None and DataType.of(accumulator) is DataType.S32
 

@@ -1,4 +1,4 @@
-"""What a tree of prepared weights stands for, and how much room it takes."""
+"""`dequantize` and `sizes`: a tree of prepared weights as floats, and the bytes that it takes."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""What a scheme hands to a backend, and what a backend answers.
+"""The `Backend` protocol: the operands that a backend is given, and the kernels it returns.
 
 A backend is asked with shapes, dtypes, formats and the target, never with values. It answers with
 a kernel, which is then traced inside a lowering rule, or with its reason for declining. No
@@ -50,7 +50,7 @@ class Target:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """A matrix of shape (batch, rows, K) that is rounded already.
+    """A quantized matrix of shape (batch, rows, K).
 
     Attributes:
         codes: As `QArray.codes` if `packed`, and else one code to an entry.
@@ -116,7 +116,7 @@ Source = Stacked | Lines | Strided
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A backend's way to do one job.
+    """A backend's implementation of one job, for the operands that it was asked about.
 
     Attributes:
         run: Takes the operands that the backend was asked about.
@@ -168,7 +168,7 @@ class Tunable(Protocol):
     """A backend whose kernels can be cut up in several ways, between which `tune` chooses."""
 
     def tilings(self, rows: int) -> list[tuple[int, ...]]:
-        """Those worth trying for a product with this many rows."""
+        """The tile sizes worth trying for a product with this many rows."""
 
     def tiled(self, tiles: tuple[int, ...]) -> Backend:
-        """The same backend, with one of them in place of its own."""
+        """The same backend, with these tile sizes in place of its default."""

@@ -1,4 +1,4 @@
-"""The `Target` of a lowering, and of the default device."""
+"""Finds the `Target` (platform, device kind, sharding) of a lowering or of the default device."""
 
 import contextlib
 from typing import Any

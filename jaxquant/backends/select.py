@@ -55,7 +55,7 @@ def candidates(choice: str, target: Target) -> list[Backend]:
 
 
 class Selector:
-    """What a scheme is handed for one contraction: it gives each job to the first that accepts.
+    """Gives each job of one contraction to the first backend that accepts it.
 
     Args:
         choice: One of `choices()`. "auto" tries all backends, and passes over a kernel that is
@@ -129,7 +129,7 @@ class Selector:
         return self._backends[-1].name, ask(self._backends[-1]), reasons
 
     def _vetted(self, backend: Any, case: Case, ask: Callable[[Backend], Any], answer: Any) -> Any:
-        """What "auto" makes of a kernel: a timing on this device overrules the backend's guess."""
+        """Declines a kernel that failed its check or is slower. A stored timing beats a guess."""
         if answer.slower == TOO_SMALL:
             return Declined(TOO_SMALL)
         record = trust.record_for(backend, case, self.target, wanted=not answer.slower)

@@ -13,7 +13,7 @@ from jaxquant.backends.base import Target
 
 
 class Traits(NamedTuple):
-    """One platform's.
+    """The memory budget and the float64 support of one platform.
 
     Attributes:
         workspace: The bytes of temporary arrays that one product may hold.

@@ -1,4 +1,4 @@
-"""Compares every kernel with the host's own product on this device, and times it."""
+"""Compares every kernel with NumPy's product on this device, and times it."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Floating-point steps that a compiler's shortcuts must not change.
+"""Floating-point helpers whose results survive a compiler's rewrites bit for bit.
 
 XLA flushes subnormals and turns some divisions into multiplications. A stored scale may well be
 subnormal (1e-37 / 127, or E8M0's smallest), so scales are read and written through their bits.

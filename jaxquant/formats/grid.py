@@ -1,4 +1,4 @@
-"""The parameters that place a format's levels on the real line, and checks on given ones."""
+"""`Grid`: the scales, zero points and codebook of a quantized array, and checks on given ones."""
 
 import dataclasses
 from typing import Any

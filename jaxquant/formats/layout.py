@@ -1,4 +1,4 @@
-"""Any chain of reshapes and transposes, in a form that can be compared and undone.
+"""`Layout`: any chain of reshapes and transposes, in a form that can be compared and undone.
 
 Each axis of the rearranged array is a list of (size, stride) digits of the original's row-major
 index, most significant first. Neighbours that can merge are merged, so two chains that move

@@ -1,4 +1,4 @@
-"""What every operand prepared ahead of time has in common."""
+"""`Prepared`: the base class of weights that were quantized, or split for Ozaki, ahead of time."""
 
 import abc
 from typing import Any, NoReturn, Self

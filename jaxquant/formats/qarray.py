@@ -1,4 +1,4 @@
-"""The one quantized array, and `quantize`, which makes it."""
+"""`QArray`, the quantized array of any format, and `quantize`, which makes one."""
 
 import dataclasses
 import functools
@@ -42,9 +42,9 @@ class QArray(Prepared):
     Attributes:
         codes: Packed along K; see `unpacked`.
         scale: As in `Grid`, like `offset`, `outer`, `codebook`, `outer_offset` and `order`.
-        balance: What the columns were multiplied by before rounding, of shape (..., 1, K).
+        balance: The smoothing factors, (..., 1, K), which multiplied the columns before rounding.
         rotated: Whether they were then rotated: True for blocks of 64, or another size.
-        provisional: Whether the balance was chosen without seeing the other operand.
+        provisional: Whether the smoothing factors were chosen without seeing the other operand.
         given: The parameters that `quantize` was given and did not fit. An update keeps them.
 
     Example:

@@ -1,4 +1,4 @@
-"""Values that a format cannot hold, which must not pass for others.
+"""Handles values outside a format's range, and NaN, so that none turns into a wrong number.
 
 A narrow scale, such as float16, that overflows is NaN already. One that underflows becomes 0,
 which is right for a block that is tiny beside the others, as the dead rows of real models are. So

@@ -1,4 +1,4 @@
-"""What is known about one contraction ahead of time, from calibration or a device's files.
+"""`Static`: one site's static scales and smoothing factors, from calibration or a vendor's file.
 
 >>> static = Static(lhs=grid_for_range("int8", -127.0, 64.0))
 >>> {name: float(value) for name, value in static.to_dict().items()}
@@ -31,7 +31,7 @@ class Static:
     Attributes:
         lhs: The grid of the lhs, seen as (batch, rows, K) after smoothing and rotation.
         rhs: The same for the rhs.
-        balance: For `+smooth`, of shape (K,) or (batch, 1, K): the lhs is divided by it and the
+        balance: Smoothing factors, (K,) or (batch, 1, K): the lhs is divided by them and the
             rhs multiplied by it.
         ceilings: For the lhs and the rhs, a value at which it saturates before it is rounded, or
             infinity. With one, unsigned codes stand for those of a narrower format.

@@ -1,6 +1,6 @@
 """Changes of basis along K that leave a product as it is but make its operands easier to round.
 
-Smoothing divides each column of the lhs by a *balance* and multiplies that of the rhs by it.
+Smoothing divides each column of the lhs by a factor (`balance`), and multiplies the rhs by it.
 Rotation multiplies both by one orthogonal matrix, which spreads outliers over their neighbours.
 Smoothing comes first.
 
@@ -64,7 +64,7 @@ def column_peaks(x: jax.Array, axes: int | tuple[int, ...] = -2) -> jax.Array:
 
 
 def balance_for(lhs_peaks: ArrayLike, rhs_peaks: ArrayLike) -> jax.Array:
-    """The balance that gives each column the same largest magnitude on both sides.
+    """The smoothing factors that give each column the same largest magnitude on both sides.
 
     Where one side's column is all zeros, the other's is brought to no more than the rest.
     """
@@ -76,7 +76,7 @@ def balance_for(lhs_peaks: ArrayLike, rhs_peaks: ArrayLike) -> jax.Array:
         lhs > 0, jnp.maximum(lhs * lhs / level, 1), 1 / jnp.maximum(rhs * rhs / level, 1)
     )
     balance = jnp.where((lhs > 0) & (rhs > 0), divide(lhs, jnp.where(rhs > 0, rhs, 1)), alone)
-    # The bounds keep the balance and its reciprocal normal.
+    # The bounds keep the factors and their reciprocals normal.
     return jnp.clip(balance, 2.0**-125, 2.0**125)
 
 

@@ -1,4 +1,4 @@
-"""Other tools' files and conventions. Their signs, axes and spellings go no further than this."""
+"""Reads and writes other tools' quantized files, and converts their conventions to ours."""
 
 from jaxquant.interchange import gguf, hf, onednn, onnx, qnn
 

@@ -1,6 +1,6 @@
 """Finds the contractions of any function, and hands each to a handler.
 
-The interpreter knows nothing of quantization. Replacing, listing, calibrating and measuring are
+The interpreter never rounds or decodes. Replacing, listing, calibrating and measuring are
 all handlers. This one doubles every product:
 
     >>> import jax.numpy as jnp

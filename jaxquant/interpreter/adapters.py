@@ -19,7 +19,7 @@ RESHAPING = frozenset({"transpose", "reshape", "convert_element_type"})
 
 
 def declared(tree: Any) -> list[bool]:
-    """Whether each leaf lies in a `LoRAParam` of Flax NNX. A `Prepared` is one leaf."""
+    """For each leaf, whether it lies in a `LoRAParam` of Flax NNX. A `Prepared` is one leaf."""
 
     def is_adapter(node: Any) -> bool:
         return any(cls.__name__ == "LoRAParam" for cls in type(node).__mro__)

@@ -1,4 +1,4 @@
-"""Enters jit, remat, shard_map, control flow and linear solves.
+"""The interpreter's rules for jit, remat, shard_map, scan, while, cond and linear solves.
 
 Their bodies may close over outer tracers (prepared weights, loop counters), which become new
 leading operands. Every other parameter, such as shardings and donation, stays as it was.

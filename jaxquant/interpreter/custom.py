@@ -1,4 +1,4 @@
-"""Enters calls that carry rules of their own, and rewrites those rules when JAX traces them.
+"""The interpreter's rules for `custom_jvp`, `custom_vjp`, `custom_vmap` and similar calls.
 
 A rule may be traced after the function around it, so nothing inside may close over an outer
 tracer. Loop counters stop at these calls. Access paths enter those with derivative rules as extra
@@ -109,7 +109,7 @@ Changes = Callable[[RuleScope, Any, list[Origin]], dict[str, Any]]
 
 
 def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
-    """Makes a rule of a function that gives the equation's new parameters."""
+    """An interpreter rule that binds an equation again, with the parameters from `changes`."""
 
     def rule(
         walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]

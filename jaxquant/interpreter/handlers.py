@@ -1,4 +1,4 @@
-"""What the interpreter tells a handler, and what a handler answers."""
+"""The handler interface: a callback is told of each contraction, and may replace it."""
 
 import dataclasses
 import itertools
@@ -91,7 +91,7 @@ class SiteInfo:
 
     @property
     def layer(self) -> tuple[jax.Array, ...]:
-        """The traced counters of those scans."""
+        """The traced counters of the scans over stacked weights around it."""
         return tuple(loop.index for loop in self.loops if loop.over_weights)
 
 
@@ -125,7 +125,7 @@ class Product:
 
     @property
     def base(self) -> "Product":
-        """Itself without a low-rank update of its weight: the product that is rounded."""
+        """This product without any low-rank update of its weight: the part that is rounded."""
         return dataclasses.replace(self, lhs=self.lhs.base, rhs=self.rhs.base)
 
     def with_native_update(self, multiply: "Multiply") -> jax.Array:
@@ -143,7 +143,7 @@ class Product:
         return access and access.transpose(c.order(side)).reshape(c.matrix_shape(side))
 
     def matrix_access(self, side: int) -> Access | None:
-        """The same, unless the operand is only some rows or some experts of its source."""
+        """As `part_access`, but None if the operand is only some rows or experts of its source."""
         access = self.part_access(side)
         return None if access and access.cut else access
 

@@ -1,4 +1,4 @@
-"""Which values derive from weights alone.
+"""A dataflow analysis that tells weights from activations: which values derive from weights alone.
 
 Origins are ordered so that a result's origin is the largest among its operands': a constant,
 then the weight leaves from small to large, then an activation, then a derivative.

@@ -27,11 +27,11 @@ _INPUT = re.compile(r"xs?|.*(input|token|image|batch|carry|cache).*")
 
 
 class Presumed(tuple[int | str, ...]):
-    """`(0,)`, where the caller did not name the weights."""
+    """The default `weights=(0,)`, marked as a guess since the caller did not name them."""
 
 
 class Checked(Presumed):
-    """The same, where weights and activations are treated differently."""
+    """A guess that must be verified, since the plan treats weights and activations differently."""
 
 
 class Roles(NamedTuple):
@@ -97,7 +97,7 @@ def roles_of(
 def _checked(
     presumed: Roles, names: list[str], arguments: Sequence[Argument], program: Program
 ) -> Roles:
-    """The roles that the program bears out. `names` are those of the parameters."""
+    """Verifies or corrects the guess, from the traced products and the parameters' `names`."""
 
     def products(roles: Roles) -> list[tuple[Origin, Origin, list[bool]]]:
         """The origins of each product's operands, and which of the two are matrices."""

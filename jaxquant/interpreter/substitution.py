@@ -1,7 +1,7 @@
-"""Primitives that compute another primitive's results by a program of their own.
+"""Wraps another program in place of a primitive, such as a blocked LU in place of JAX's own.
 
 That program may have loops that cannot be transposed, and differentiating it would not give the
-original's derivative. So a stand-in is differentiated and batched by the original's rules, and
+original's derivative. So a substitute is differentiated and batched by the original's rules, and
 what those rules compute is interpreted again. As in any custom rule, it may close over no tracer.
 """
 
@@ -26,7 +26,7 @@ from jaxquant.tracking.access import Value
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Original:
-    """An equation, and where the walk stood just before it."""
+    """The equation that is replaced, with the interpreter's state just before it."""
 
     eqn: Equation
     scope: RuleScope
@@ -49,7 +49,7 @@ class Original:
         return functools.partial(rules[self.eqn.primitive], **self.eqn.params)
 
     def enter(self, expansion: Program, operands: Sequence[Value]) -> list[Value]:
-        """Stands in with the primitive's own implementation, whose sites the handler gets."""
+        """Replaces the equation by its own implementation, whose sites go to the handler."""
 
         def run(*args: Any) -> list[Any]:
             results = self.scope.walker.run(expansion, list(map(Value, args)), self.origins)
@@ -58,7 +58,7 @@ class Original:
         return self._bind(entered_p, run, operands)
 
     def substitute(self, answer: Substitute, operands: Sequence[Value]) -> list[Value]:
-        """Stands in with a handler's answer."""
+        """Replaces the equation by the program that a handler gave."""
         run = functools.partial(answer.compute, self.native)
         return dataclasses.replace(self, answer=answer)._bind(substituted_p, run, operands)
 

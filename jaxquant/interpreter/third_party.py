@@ -18,7 +18,7 @@ _own: set[core.Primitive] = set()
 
 
 @functools.cache
-def is_foreign(primitive: core.Primitive) -> bool:
+def is_external(primitive: core.Primitive) -> bool:
     """Whether a primitive belongs neither to JAX nor to this package."""
     if primitive not in _own:  # Its module may have been imported since the last look.
         for name, module in list(sys.modules.items()):

@@ -97,7 +97,7 @@ class Walker:
         origins: Sequence[Origin],
         wanted: Sequence[bool] = (),
     ) -> list[Value]:
-        """`wanted` says which results the caller multiplies by an activation."""
+        """Evaluates a program. `wanted` marks the results that the caller multiplies by inputs."""
         table = self.origins.of(program, origins)
         applied = adapters.applied_values(program, self.origins, origins, wanted)
         sums, products = adapters.low_rank_sums(program, table, applied)
@@ -182,13 +182,13 @@ class Walker:
         entered = rules and name in CONTROL_RULES
         if any(self._holds(program, entered) for program in compat.programs_in(eqn)):
             return True
-        return third_party.is_foreign(eqn.primitive) and third_party.may_multiply(eqn)
+        return third_party.is_external(eqn.primitive) and third_party.may_multiply(eqn)
 
     def _expansion(self, eqn: Equation) -> Program | None:
         """What another library's primitive computes, if it can be entered."""
         if eqn.primitive.name == ENTERED:
             return Program.of(eqn.params["jaxpr"])
-        if eqn.primitive.name in _OPAQUE or not third_party.is_foreign(eqn.primitive):
+        if eqn.primitive.name in _OPAQUE or not third_party.is_external(eqn.primitive):
             return None
         if eqn not in self.expansions:
             self.expansions[eqn] = third_party.expansion(eqn)

@@ -33,7 +33,7 @@ def call_of(eqn: Equation) -> Program | None:
 
 
 def branches_of(eqn: Equation) -> list[Program]:
-    """Those of a `cond`. Its first operand picks one, which takes the others."""
+    """The branches of a `cond`. Its first operand picks one, which takes the other operands."""
     return list(map(Program.of, eqn.params["branches"]))
 
 
@@ -68,7 +68,7 @@ class LoopParts(NamedTuple):
         outputs: Callable[[Program, list[T]], Sequence[T]],
         join: Callable[[T, T], T],
     ) -> list[T]:
-        """Facts about the operands, with those of the carry widened to hold in every iteration."""
+        """The fixed point of a dataflow analysis: operand facts that hold in every iteration."""
         facts = list(operands)
         while True:
             joined = list(map(join, facts[self.carry], outputs(self.body, self.body_inputs(facts))))

@@ -1,4 +1,4 @@
-"""Finds rewritten bodies that are alike, so that a helper called many times is lowered once.
+"""Hashes jaxprs by structure, so that a jitted helper that is called many times is lowered once.
 
 Each call is rewritten, since each has sites of its own. Calls whose sites were all given the same
 treatment come out as the same equations, and JAX lowers one jaxpr object only once.
@@ -37,7 +37,7 @@ def fingerprint(program: Program) -> Hashable:
 
 
 def parameters_of(eqn: Equation) -> Hashable:
-    """The same for one equation's parameters, for as long as the equation is alive."""
+    """A fingerprint of one equation's parameters, valid for as long as the equation is alive."""
     if compat.is_activation(eqn):  # Its rule is wrapped anew whenever it is bound.
         body = Program.of(eqn.params["call_jaxpr"])
         return body.jaxpr.debug_info.func_src_info, fingerprint(body)

@@ -1,4 +1,4 @@
-"""Moves powers of two between the operands along K, which changes no term of any sum.
+"""Equilibrates Ozaki's operands along K by powers of two, which changes no term of any sum.
 
 Each row is first taken relative to its own largest entry. If term `k` is then at most `p` in the
 lhs and `q` in the rhs, both become about `√(pq)`. So no row's largest entry grows, and

@@ -1,4 +1,4 @@
-"""How the operands of one product are written as integers."""
+"""`OzakiConfig`: the slices or moduli, and the precision, with which one product is emulated."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The power of two that takes each row to integers.
+"""Ozaki's row scaling: the power of two that takes each row to integers.
 
 A row with exponent `e` becomes the integers `rint(x * 2**(code.bits - e))`. The exponent comes
 from a maximum and from sums of integers, so it depends on nothing but the row: not on its

@@ -1,1 +1,1 @@
-"""Post-training workflows: preparing weights, calibration and GPTQ."""
+"""Post-training quantization: preparing weights, calibration, smoothing, GPTQ and distillation."""

@@ -1,6 +1,6 @@
 """Trainable changes to a `QArray`, which keep its format and its bytes.
 
-Scales and balances are multiplied by the exponential of a latent value, and float offsets are
+Scales and smoothing factors are multiplied by the exponential of a latent value. Float offsets are
 moved by one. A code may change to one neighbour, that towards its float weight, when its latent
 value passes a half. Values are always those that can be stored; gradients pass the rounding.
 """
@@ -74,7 +74,7 @@ def _with_neighbours(q: QArray, floats: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def begin(q: QArray, floats: Any, balance: bool, rounding: bool) -> tuple[Start, Latents]:
-    """What to train of a weight: its scales, and perhaps its `balance` and its `rounding`."""
+    """What to train of a weight: its scales, and perhaps its smoothing factors and its rounding."""
     format = q.format
     names = ["outer"] * bool(format.outer) + ["balance"] * (balance and q.balance is not None)
     # A coarse scale jumps as a code does, and as seldom for the better.

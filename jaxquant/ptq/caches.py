@@ -1,4 +1,4 @@
-"""Measures the caches that a function writes, where their rows share a scale.
+"""Calibrates static scales for quantized KV caches whose rows share a scale.
 
 Such a scale cannot be fitted as entries arrive, since each would change the codes before it. A
 cache with scales for each row keeps fitting them, which is more accurate in the same bytes.
@@ -19,7 +19,7 @@ from jaxquant.tracking.arguments import Argument
 
 
 class Caches:
-    """A `Leaving` for all batches. `histogram` is as in `summarize`."""
+    """A `Keeping.leaving` callback that observes all batches. `histogram` is as in `summarize`."""
 
     def __init__(self, histogram: bool) -> None:
         self._histogram = histogram

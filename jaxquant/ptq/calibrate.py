@@ -117,7 +117,7 @@ def calibrate(
     mask: masks.Mask | None = None,
     progress: bool = True,
 ) -> Plan:
-    """Returns a plan with a static scale for each rounded activation, and `+smooth` balances.
+    """Returns a plan with a static scale for each rounded activation, and `+smooth`'s factors.
 
     The function runs natively. Each iteration of a scan over layers gets its own scales, and
     values beyond a static range saturate. Scales already in `precision` are replaced.
@@ -130,9 +130,9 @@ def calibrate(
         batches: Tuples of its other arguments, of any shapes. They are streamed, except that
             `+smooth` with static ranges or a `loss` takes more passes, so an iterator is kept.
         method: "minmax" clips nothing that was seen; "percentile" clips the largest magnitudes;
-            "mse" minimizes the squared error; "dynamic" calibrates only the balances.
+            "mse" minimizes the squared error; "dynamic" calibrates only the smoothing factors.
         percentile: How much of the values that are not zero "percentile" keeps, up to 100.
-        loss: "kl" for logits, or "mse". Balances then spare the channels that matter most to it.
+        loss: "kl" for logits, or "mse". Smoothing then spares the channels that matter most to it.
             That takes a backward pass for each batch.
         mask: `mask(*batch)` gives booleans, false at the positions to leave out, such as padding.
             They apply to each array of the batch that begins with their axes.

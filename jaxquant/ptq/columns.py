@@ -1,4 +1,4 @@
-"""Searches for the balance of one weight that leaves the least error in its products.
+"""Searches for the smoothing factors of one weight that leave the least error in its products.
 
 As in AWQ (Lin et al., 2023), the candidates are powers of the sizes of the columns. Each is tried
 with the site's own formats and rotation, on a sample of the activations' rows and of the weight's.
@@ -29,7 +29,7 @@ _WORTH = (1 / 8, 64)
 def floored(sizes: Any, other: Any) -> np.ndarray:
     """The sizes of the activations' columns, with those raised that may have been seen too little.
 
-    A balance would magnify a small column, which is ruinous if it later grows. So each is taken to
+    Smoothing would magnify a small column, which is ruinous if it later grows. So each is taken to
     be of the median size, unless the `other` side's column is large enough to explain it.
     """
     sizes, other = np.broadcast_arrays(np.asarray(sizes, np.float64), np.asarray(other, np.float64))

@@ -1,4 +1,4 @@
-"""Rounds one matrix so that its products with known inputs change as little as possible.
+"""GPTQ's core: rounds a matrix so that its products with known inputs change least.
 
 With `H = XᵀX` of the inputs and `E` the rounding error, the products' squared error is
 `tr(E H Eᵀ)`. Write `H = U D Uᵀ`, with `U` unit upper triangular. That error is then

@@ -167,7 +167,7 @@ def _prepare(
 
 
 def _unbalanced(plan: Plan, weight: Weight) -> bool:
-    """Whether it is smoothed, and some part has no balance in the plan."""
+    """Whether it is smoothed, and some part has no smoothing factors in the plan."""
     statics = (
         weight.static(plan, index) for index in np.ndindex(*weight.layout.storage_shape[:-3])
     )
@@ -175,7 +175,7 @@ def _unbalanced(plan: Plan, weight: Weight) -> bool:
 
 
 def _basis(plan: Plan, leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
-    """The transforms of a weight, whose parts are `done` or have their balances in the plan."""
+    """The transforms of a weight, whose parts are `done` or have smoothing factors in the plan."""
     *stack, batch, _, k = weight.layout.storage_shape
 
     def factor(index: Index) -> Any:
@@ -205,7 +205,7 @@ def gptq(
     """As `quantize_weights`, but each rounding error is made up for by the weights still unrounded.
 
     The result has the same formats, size and speed. Under `+smooth`, a weight takes the plan's
-    calibrated balance if there is one, and else one calibrated on `batches`.
+    smoothing factors if it has them, and else ones calibrated on `batches`.
 
     Args:
         fn: The function, decorated or not, called as `fn(params, *batch)`.
@@ -248,7 +248,7 @@ def gptq(
         batches = itertools.chain([first], stream)
         again = sequential or unbalanced or len(_passes(weights, parts, memory)) > 1
         batches = replayable(batches) if again else batches
-    # The weights keep these balances, so the function needs only its own plan afterwards.
+    # The weights keep these factors, so the function needs only its own plan afterwards.
     if unbalanced:
         found = find_balances(fn, plan, params, batches, progress, mask=mask)
         own = {use.name for w in weights.values() if _unbalanced(plan, w) for use in w.uses}

@@ -1,4 +1,4 @@
-"""Watches what a function does with its weights besides contracting them.
+"""Finds the uses of a weight other than products, such as embedding lookups.
 
 That tells which tables are only looked up, and why a weight has to stay a float.
 """

@@ -1,4 +1,4 @@
-"""How far a function's outputs are from the native ones, at the positions that a mask keeps."""
+"""The losses between quantized and native outputs, for calibration and distillation."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Follows a mask over a batch's positions through a function, to the operands of each site.
+"""Propagates a padding mask through a function, so that calibration ignores padded positions.
 
 Beside each value that comes from the batch runs a boolean array of its shape, false where it
 belongs to a position that is left out. Steps that move entries move it too. An entry is kept if

@@ -1,4 +1,4 @@
-"""Prepares one leaf a piece at a time, so that no second copy of it is ever made.
+"""Quantizes a large weight in pieces, so that no second copy of it is ever made.
 
 A piece is a box in the digits of the leaf's layout: some rows of one matrix, or a few small
 matrices. Its codes are written into the result in place. A leaf that is traced, or that lies on

@@ -1,4 +1,4 @@
-"""The range of a stream of values, in memory that does not grow with the stream.
+"""Calibration observers: the range of a stream of activations, in constant memory.
 
 A histogram's bins are the upper 16 bits of a float32. They need no range in advance, so the order
 of the batches does not matter, and each is at most 2**-7 of its values wide.

@@ -1,4 +1,4 @@
-"""The quantized function with floats in place of prepared weights.
+"""Fake quantization: the quantized function, with floats in place of prepared weights.
 
 Floats can be replaced one layer at a time, and differentiated. The caller gives each such weight
 its rounded values. Here the activations that meet it are rounded, and multiplied natively.

@@ -1,4 +1,4 @@
-"""Calibrates `+smooth`: one balance for each weight, from the activations that it meets."""
+"""Calibrates `+smooth`: each weight's smoothing factors, from the activations that it meets."""
 
 import collections
 import functools
@@ -27,7 +27,7 @@ def smooths(plan: Plan) -> bool:
 
 
 def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
-    """One operand as it was prepared, if it brings a balance that calibration cannot change."""
+    """One operand as it was prepared, if calibration cannot change its smoothing factors."""
     part: Any = prepared_operand(product, side, scheme)
     return part if part is not None and scheme.smooth and not part.provisional else None
 
@@ -108,13 +108,13 @@ def find_balances(
     static: bool = False,
     loss: str | None = None,
 ) -> dict[str, SiteStatic]:
-    """The balance of each smoothed site, but for products of two weights.
+    """The smoothing factors of each smoothed site, but for products of two weights.
 
     A weight's is searched for the least error, with `static` or dynamic scales for its activations.
     With a `loss`, each column's error counts as much as it would at the function's output.
-    Sites that share a weight share a balance, since it is folded into that weight. Attention's
+    Sites that share a weight share factors, since those are folded into that weight. Attention's
     scores, the product before one of softmax weights, get one for all heads. Any other product of
-    two activations gets ones: its K may vary, and a dynamic balance would couple its rows.
+    two activations gets ones: its K may vary, and dynamic factors would couple its rows.
     """
     by_weight: dict[Any, _Search] = {}
     by_site: dict[str, Any] = {}

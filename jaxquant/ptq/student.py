@@ -119,7 +119,7 @@ class Student:
         for i, (q, w) in enumerate(zip(self._leaves, floats, strict=True)):
             if isinstance(q, QArray) and is_array(w) and w.size:
                 ties.setdefault(id(q), []).append(i)
-        # Activations are rounded under the balance too, and static scales suit only the old one.
+        # Activations are rounded after smoothing, and static scales suit only the old factors.
         balance = not any(own.static.grid(side) for own in plan.statics.values() for side in (0, 1))
         self.units: list[Unit] = []
         self.latents: list[Latents] = []

@@ -13,7 +13,7 @@ from jaxquant.sites import Site
 
 
 def obstacle(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
-    """Why it is not cut into blocks whose updates have this precision, if so."""
+    """Why a factorization stays native under this precision, or None if it can be blocked."""
     call = info.primitive, info.operands, info.params
     if info.kept or not family(precision).emulates:
         return info.obstacle

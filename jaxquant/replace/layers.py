@@ -19,7 +19,7 @@ from jaxquant.plan import Plan, matches
 
 
 def _sites(plan: Plan, info: SiteInfo) -> list[SiteInfo]:
-    """`info`, or the sites that it falls into."""
+    """`info`, split into one site for each layer that a rule names and one for the rest."""
     lists = [[pattern for pattern, _ in rules] for rules in (plan.rules, plan.backward)]
     if (
         info.obstacle

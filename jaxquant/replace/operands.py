@@ -102,7 +102,7 @@ def _lines(product: Product, side: int, part: Any) -> Lines | None:
 
 
 def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) -> Product:
-    """`product`, with the stacks and caches in which a kernel can read these parts."""
+    """`product`, with `sources` that let a kernel read these parts in their stack or cache."""
 
     def source(side: int) -> Any:
         access, part = product.part_access(side), parts[side]

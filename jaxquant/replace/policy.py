@@ -103,7 +103,7 @@ def _qarrays(info: SiteInfo) -> list[QArray | None]:
 
 
 def _attended(info: SiteInfo) -> int | None:
-    """The side that softmax weights meet, unless it is a float weight of the model."""
+    """The side that holds attention's values: the one multiplied by a softmax, if any."""
     if sum(info.softmax) != 1:
         return None
     side = info.softmax.index(False)
@@ -127,7 +127,7 @@ def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
 
 
 def unrounded_sides(plan: Plan, info: SiteInfo, product: Product) -> tuple[bool, bool]:
-    """Those sides, and any that the function has computed from a prepared weight."""
+    """The sides not to round again: `stored_sides`, and any computed from a prepared weight."""
     values = product.lhs, product.rhs
     lhs, rhs = (
         kept or (info.prepared[side] and not info.weights[1 - side] and not values[side].access)
@@ -156,12 +156,12 @@ def in_own_formats(
 
 
 def static_globs(plan: Plan) -> list[str]:
-    """The names of static scales that are globs, as a checkpoint's are, which knows no scopes."""
+    """The names in `plan.statics` that are globs. Checkpoints use those, as they have no scopes."""
     return [name for name in plan.statics if name.startswith("*")]
 
 
 def _static_by_glob(plan: Plan, info: SiteInfo) -> SiteStatic | None:
-    """Such scales are written for `x @ w`, and change sides for `w @ x`."""
+    """Static scales matched by a glob. They are written for `x @ w`, and swapped for `w @ x`."""
     name = next((name for name in static_globs(plan) if matches(name, info.path, info.name)), None)
     if name is None:
         return None

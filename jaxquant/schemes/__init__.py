@@ -1,4 +1,4 @@
-"""The schemes, and which one computes a precision."""
+"""A *scheme* defines what one kind of precision computes: native, quantized, Ozaki or custom."""
 
 from jaxquant.schemes.base import Fields, Native, Scheme
 from jaxquant.schemes.custom import CustomScheme

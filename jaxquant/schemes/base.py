@@ -1,4 +1,4 @@
-"""What a scheme is: all that depends on the kind of a precision.
+"""`Scheme`: the interface that each kind of precision implements.
 
 Its class methods read, spell and price the precisions of its kind. An instance computes one
 site's contractions, by calls to a backend.
@@ -48,7 +48,7 @@ class Rescaling(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """The data of a `ContractionPrecision`, which describes them."""
+    """The fields of a `ContractionPrecision`, whose docstring describes them."""
 
     kind: Kind | str = Kind.NATIVE
     variant: OzakiVariant | None = None
@@ -129,12 +129,12 @@ class Scheme:
 
     @classmethod
     def nearest(cls, text: str) -> str | None:
-        """An invalid spec respelled with its meaning kept. It is suggested if it is valid."""
+        """A corrected spelling of an invalid spec, for the hint "Did you mean"."""
         return None
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:
-        """Checks the options. Returns the changes that give them the one form that `read` does."""
+        """Validates the options, and returns the changes that make them canonical."""
         return {}
 
     @classmethod
@@ -198,11 +198,11 @@ class Scheme:
         raise NotImplementedError
 
     def located(self, sources: Sequence[Source | None]) -> "Scheme":
-        """The scheme that tells a backend where each operand can be read in place, if it does."""
+        """A copy that tells the backend where each operand can be read in place."""
         return self
 
     def keyed(self, key: jax.Array | None) -> "Scheme":
-        """The scheme that makes its random draws, if it has any, with this key's data."""
+        """A copy that uses this key's data for any stochastic rounding."""
         return self
 
     def mask(
@@ -216,7 +216,7 @@ class Scheme:
         return False
 
     def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> Prepared:
-        """That rhs, as `multiply` takes it. It is traced as `multiply` is."""
+        """Quantizes the rhs of a backward product in advance. It is traced as `multiply` is."""
         raise NotImplementedError
 
 

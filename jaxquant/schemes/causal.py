@@ -1,4 +1,4 @@
-"""Products whose scales run along K, which keeps attention causal.
+"""Quantizes attention's values with a scale for each position, which keeps it causal.
 
 In `softmax(scores) @ values`, K runs over positions. One scale for each column of the values would
 let every position, masked or not, change the rounding of every other. So each position has scales
@@ -84,7 +84,7 @@ class FoldedScheme(QuantizedScheme):
         return False
 
     def folds(self, values: Any, static: Static | None) -> bool:
-        """Static scales couple nothing, and so need no folding."""
+        """Whether to fold the values' scales. Static ones couple no positions, so need not be."""
         grid, format = (static or Static()).grid(self.side), self.formats[self.side]
         fitted = format and format.scale and (grid is None or grid.scale is None)
         return bool(fitted) or isinstance(values, QArray)

@@ -1,4 +1,4 @@
-"""Random keys for stochastic rounding. They travel as Threefry's plain integers."""
+"""Random keys for stochastic rounding, which are passed as raw Threefry key data."""
 
 from typing import Any
 

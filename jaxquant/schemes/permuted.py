@@ -1,4 +1,4 @@
-"""Takes permutations along K out of a product, so that no backend sees one.
+"""Removes a weight's column permutation (act-order) from a product, so that no backend sees one.
 
 A sum does not depend on the order of its terms. So a weight keeps its stored order, and the other
 operand's columns are gathered into it before they are rounded.

@@ -33,8 +33,8 @@ class QuantizedScheme(QuantizedSpec):
 
     Attributes:
         formats: Of the lhs and the rhs. None leaves that side as it is.
-        smooth: Whether to even out the columns of the two sides first. The balance is a prepared
-            weight's own, else the site's static one, else it is fitted to both operands.
+        smooth: Whether to even out the columns of the two sides first. Its factors are a prepared
+            weight's own, else the site's static ones, else fitted to both operands.
         rotate: Whether to rotate both sides first, or in blocks of what size.
         draws: Which sides are rounded stochastically, once there is a key.
         key: The data of a random key, if rounding is stochastic and about to be traced.
@@ -85,7 +85,7 @@ class QuantizedScheme(QuantizedSpec):
                 )
 
     def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> QArray:
-        """With `smooth` but no static balance, the other side is taken to have even columns."""
+        """With `smooth` but no static factors, the other side is taken to have even columns."""
         format, static = self.formats[side], static or Static()
         if format is None:
             raise ValueError(f"Side {side} is not rounded, so it cannot be prepared: {self}.")
@@ -101,7 +101,7 @@ class QuantizedScheme(QuantizedSpec):
         )
 
     def _static_balance(self, static: Static, shape: tuple[int, ...]) -> jax.Array | None:
-        """The given balance, as (..., 1, K) for a matrix of `shape`."""
+        """The static smoothing factors, as (..., 1, K) for a matrix of `shape`."""
         if not self.smooth or static.balance is None:
             return None
         full, given = (*shape[:-2], 1, shape[-1]), jnp.shape(static.balance)
@@ -126,7 +126,7 @@ class QuantizedScheme(QuantizedSpec):
             for side, x in enumerate(operands):
                 if not isinstance(x, QArray):
                     continue
-                # Only one balance can hold, and static grids were measured under the static one.
+                # Only one smoothing can hold, and static grids were measured under the static one.
                 if factors[0] is not None or (x.provisional and balance is not None):
                     operands[side] = c.from_matrix(x.dequantize(), side)
                 else:
@@ -243,13 +243,13 @@ class QuantizedScheme(QuantizedSpec):
 
 
 def _hides_nans(x: Floats) -> bool:
-    """Whether rounding has no fitted scale that would carry a NaN."""
+    """Whether rounding would lose a NaN, as it does when no scale is fitted to the data."""
     given = x.given.scale is not None or x.given.outer is not None
     return x.format is not None and (given or not x.format.scale)
 
 
 def _lifted(x: Quantized | Floats) -> tuple[Quantized | Floats, jax.Array | None]:
-    """An operand times the power of two that narrow scales need, and that power, if they might."""
+    """Scales an operand by a power of two into its scale type's range. Returns that power too."""
     if not isinstance(x, Floats) or not x.format or _hides_nans(x):
         return x, None
     if not ranges.least_peak(x.format, x.values.dtype):

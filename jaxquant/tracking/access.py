@@ -91,7 +91,7 @@ class Access:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the value."""
+        """The shape of the value that this path leads to."""
         return self.layout.storage_shape[len(self.indices) :]
 
     def transpose(self, order: Sequence[int]) -> "Access":
@@ -204,7 +204,7 @@ class Value:
 
     @property
     def base(self) -> "Value":
-        """Itself without a low-rank update."""
+        """This value without any low-rank update."""
         return self.terms[0] if self.terms else self
 
     @property

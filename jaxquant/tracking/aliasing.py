@@ -1,4 +1,4 @@
-"""Which results of a function are its arguments still: unchanged, moved, or partly overwritten."""
+"""Alias analysis: which results of a function are its arguments, perhaps moved or overwritten."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The arguments of a traced call, and what becomes of those that are quantized.
+"""Feeds quantized arguments to a traced function, and returns them quantized where it can.
 
 The traced function sees a prepared array as the floats that it stands for. `evaluate` gives back
 as a `QArray` each result that is still one of them: unchanged, moved, or with rows overwritten.
@@ -46,7 +46,7 @@ class Argument:
 
     @property
     def key(self) -> str:
-        """The holder, and then the key path within it."""
+        """Its key path as text, beginning with `holder`."""
         return key_path(self.path[1:])
 
     def __str__(self) -> str:
@@ -161,7 +161,7 @@ def evaluate(
 
 
 def _may_be_a_cache(a: Argument, weights: Collection[str], written_back: Collection[str]) -> bool:
-    """What is cut from a weight, or joined to one, is an activation. A cache may lie beside it."""
+    """Whether a leaf may be a KV cache and not a weight, by its argument, rank and name."""
     if a.holder not in weights or len(a.path) == 2 or jax.tree_util.keystr(a.path) in written_back:
         return True
     return len(a.leaf.shape) > 3 or bool(_CACHE.search(a.key.lower()))

@@ -138,7 +138,7 @@ def from_view(view: View, layout: Layout | None = None) -> QArray | None:
 
 
 def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
-    """The `QArray` that stands for a value, if there is one."""
+    """The value at the end of an access path as a `QArray`, if its codes can be rearranged so."""
     if access is None or not isinstance(access.source, QArray):
         return None
     q: QArray | None = access.source

@@ -1,1 +1,1 @@
-"""What the backends share: the forms of an operand, the routes of a product, and Ozaki's passes."""
+"""What the backends share: operand representations, product strategies, and Ozaki's passes."""

@@ -1,4 +1,4 @@
-"""Operands decoded for an accelerator's float product, with each row's own scale left for last.
+"""Dequantizes operands for an accelerator's float matmul, leaving per-row scales to the end.
 
 Without that scale, the values are often exact in bfloat16: any 8-bit code, MX, and nvfp4.
 
@@ -38,7 +38,7 @@ Formats = Sequence[Format | None]
 
 
 def level_bits(format: Format) -> int:
-    """At least the significant bits of any level, less its zero point."""
+    """An upper bound on the significant bits of any level, less its zero point."""
     element, offset = format.element, format.offset
     if isinstance(element, Float):
         return element.mantissa + 1
@@ -62,7 +62,7 @@ def shared_parameter(format: Format, k: int) -> str | None:
 
 
 def exact_in_bfloat16(format: Format, k: int) -> bool:
-    """Whether `decoded` values are."""
+    """Whether bfloat16 holds the values that `decoded` gives for this format exactly."""
     bits, shared = level_bits(format), shared_parameter(format, k)
     if format.scale and shared != "scale":
         biased = format.offset and not format.offset.is_zero_point
@@ -99,7 +99,7 @@ class Decoded(NamedTuple):
 
 
 def decoded(side: Side, dtype: DTypeLike = jnp.float32) -> Decoded:
-    """The values are float32, or `dtype` if they are levels alone, and that type holds them."""
+    """Dequantizes one side: to `dtype` if it has no scales left to apply, else to float32."""
     if side.x.format is None:
         return Decoded(side.values())
     x, step = row_step(side.rounded())
@@ -128,7 +128,7 @@ def by_exponent(step: Step) -> Step:
 
 
 def confined(c: Contraction, side: int, values: jax.Array) -> Decoded:
-    """Takes a power of two out of each row that could not be summed with bare levels."""
+    """Factors a power of two out of each row whose unscaled sum could overflow or underflow."""
     if values.dtype in (jnp.float16, jnp.float64):
         return Decoded(values)
     power = excess_power(values, c.contracted(side))
@@ -153,7 +153,7 @@ def operand_type(c: Contraction, formats: Formats) -> np.dtype:
 
 
 def streamed_side(c: Contraction, formats: Formats, target: Target) -> int | None:
-    """The side that a few rows meet, if it must be decoded in a reduction to avoid a copy."""
+    """The weight's side, if a product with few rows should decode it inside a fused reduction."""
     for side in (1, 0) if c.is_concrete and operand_type(c, formats) != jnp.float64 else ():
         format, rows = formats[side], c.matrix_shape(1 - side)[1]
         if format and rows <= MOST_ROWS and rows <= c.matrix_shape(side)[1]:

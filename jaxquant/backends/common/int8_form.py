@@ -1,4 +1,4 @@
-"""A rounded operand, and how its values are written in the types that hardware multiplies.
+"""Writes a quantized operand in the types that hardware multiplies: int8 or fp8, with scales.
 
 Every format with a fast path has the *linear form* `step · (Σ weight · plane − zero) + bias`.
 The planes are signed int8 or fp8: one, or two for 16-bit codes. The rest hold one value per block.

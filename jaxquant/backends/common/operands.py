@@ -1,4 +1,4 @@
-"""One operand, in each form that a route may ask for."""
+"""Quantizes, unpacks or decodes one operand, into whichever form its product's route needs."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from jaxquant.formats.rounding import Step, step_of
 
 
 def by_absmax(x: Operand, k: int) -> tuple[float, Any] | None:
-    """The largest code and the type of floats whose rounding each row's absmax alone decides."""
+    """The largest code and the codes' dtype, if `x` takes plain per-row absmax quantization."""
     if isinstance(x, Quantized) or x.format is None or x.given.arrays():
         return None
     limit, dtype = scales.plain_limit(x.format), scales.FP8.get(x.format.element, jnp.int8)  # type: ignore[arg-type]
@@ -28,7 +28,7 @@ def by_absmax(x: Operand, k: int) -> tuple[float, Any] | None:
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """One side of `c`."""
+    """One operand of the contraction `c`, with its conversions."""
 
     c: Contraction
     side: int
@@ -65,7 +65,7 @@ class Side:
         return Quantized(format, codes, grid, False)
 
     def matrix(self, codes: jax.Array) -> jax.Array:
-        """Of codes made in their operand's own axes: floats are far slower to transpose."""
+        """Codes in their operand's axes as a matrix. They transpose far faster than floats."""
         return self.c.matrix(self.products.stored(codes), self.side)
 
     def rounded(self) -> Rounded:
@@ -102,7 +102,7 @@ class Side:
         return Linear([(1, codes)], step)
 
     def view(self) -> Linear | jax.Array:
-        """What meets packed weights: the int8 linear form, or the floats, as a view."""
+        """The operand for a product with packed weights: its int8 linear form, or its floats."""
         c, side, format = self.c, self.side, self.x.format
         # For a few rows, folding a zero point in would cost a second pass over the weights.
         if format is None or (not is_plain_int8(format) and has_few_rows(c, side)):
@@ -122,7 +122,7 @@ class Side:
 def sides_of(
     c: Contraction, operands: Sequence[Operand], products: Products
 ) -> tuple[Contraction, list[Side]]:
-    """Both sides, and `c` as they lie in memory, on which products depend."""
+    """Both sides, and `c` with its axes in the order in which they are stored."""
     for side, x in enumerate(operands):
         c = c.grouped(side) if isinstance(x, Quantized) else c
     return c, [Side(c, side, x, products) for side, x in enumerate(operands)]

@@ -1,4 +1,4 @@
-"""The interface between the routes of a quantized product and a backend's own arithmetic."""
+"""The low-level products that each backend implements, and from which `routes` builds the rest."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class Products:
         return fn
 
     def stored(self, codes: jax.Array) -> jax.Array:
-        """The same codes, about to be transposed."""
+        """A hook to write codes to memory before they are transposed."""
         return codes
 
     def unpack(self, packed: jax.Array, bits: int, count: int, signed: bool) -> jax.Array:
@@ -50,7 +50,7 @@ class Products:
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        """Of int8, the exact int32 product, if `c.fits_int32`. Of fp8, float32."""
+        """The exact int32 product of int8 arrays, if `c.fits_int32`; or fp8's in float32."""
         raise NotImplementedError
 
     def scaled_dot(

@@ -1,4 +1,4 @@
-"""The four ways to multiply rounded operands, and the choice between them.
+"""The four *routes* of a quantized product: by rows, by blocks, packed 4-bit, or dequantized.
 
 The choice depends on formats and shapes alone, never on whether a weight was prepared, so that
 preparing one changes no bit of the result.
@@ -64,7 +64,7 @@ def has_few_rows(c: Contraction, side: int) -> bool:
 
 
 def excess_power(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """The power of two that each row of floats must give up, to be summed without scales."""
+    """The power of two to divide each row by, so that its unscaled sum stays in range."""
     exponent = exponent_of(jnp.abs(x).max(tuple(axes), keepdims=True).astype(jnp.float32))
     return power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
 

@@ -1,4 +1,4 @@
-"""Cutting work into loops that XLA runs well. Arrays have shape (batch, rows, ...)."""
+"""Tiled loops and fusion barriers for XLA. Arrays have shape (batch, rows, ...)."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""What is fixed about a product, and the last step that all its kernels share.
+"""The compile-time configuration of a CPU product kernel, and the epilogue that all share.
 
 One operand is the *weight*, whose codes are read where they lie. The other gives the *rows*, which
 are first arranged for the kernel. Either side of a contraction may play either part.

@@ -1,4 +1,4 @@
-"""The instruction sets, as the few operations in which they differ.
+"""The supported instruction sets, and the few vector operations in which they differ.
 
 Every kernel is written once above these. A vector has `lanes` 32-bit lanes.
 """

@@ -1,4 +1,4 @@
-"""A quantized operand in memory: its rows of codes, and its parameters as kernels want them.
+"""How the CPU kernels address a quantized matrix: its rows of codes, scales and offsets.
 
 An operand is a stack of *entries*, each a matrix. Kernels take its rows a *group* at a time, as
 many as a vector has lanes. `parameters` decodes a group's scales and offsets, whatever their

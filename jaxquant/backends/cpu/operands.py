@@ -1,4 +1,4 @@
-"""Describes a product's operands to the kernels: what is fixed, and arrays and sizes by name."""
+"""Describes a product's operands to the kernels: static properties, and named arrays and sizes."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Ozaki's three passes. The guard's survey is part of the split, and its verdict of the join.
+"""Ozaki's split, multiply and join as CPU kernels, with the guard's error check fused in.
 
 The mathematics is traced from `multiword`, so the bits are XLA's. Only residues are found
 otherwise, with products of bytes.

@@ -1,4 +1,4 @@
-"""The two passes of exact products that are not Ozaki's: bands of bits, and their wide sums."""
+"""CPU kernels for the spec `exact`: cutting rows into bands of bits, and summing wide integers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

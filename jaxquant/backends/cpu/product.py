@@ -1,4 +1,4 @@
-"""Plans one quantized product, and runs it as one call."""
+"""Chooses the kernel, tiles and buffers of a quantized product, and runs it as one custom call."""
 
 import dataclasses
 import math

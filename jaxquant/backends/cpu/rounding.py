@@ -1,4 +1,4 @@
-"""The quantizer: rounds rows of float32 to any format whose scales each row's blocks decide.
+"""The CPU quantizer, for any format whose scales can be fitted from one row alone.
 
 It traces the format's own definitions, so it gives the bits of `codec.fit_and_encode`. A fit
 depends only on a block's two extremes, and is made for as many blocks at once as there are lanes.

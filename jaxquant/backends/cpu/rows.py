@@ -1,4 +1,4 @@
-"""Arranges a product's rows: loads them, rounds them, and decodes them in the weight's order."""
+"""Packs a product's activations: loads and quantizes them, and orders them as the weight is."""
 
 import operator
 from collections.abc import Iterator

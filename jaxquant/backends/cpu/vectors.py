@@ -1,4 +1,4 @@
-"""Moving values between lanes."""
+"""Operations across the lanes of SIMD vectors, for the CPU kernels."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Reading the rows of a float operand where they lie, into a buffer."""
+"""Copies the rows of a strided float operand, such as a convolution's windows, into a buffer."""
 
 import dataclasses
 from typing import Any, NamedTuple

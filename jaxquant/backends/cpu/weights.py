@@ -1,4 +1,4 @@
-"""What both product kernels do first for a group of the weight's rows."""
+"""The per-row setup of a weight that the GEMM and GEMV kernels share."""
 
 import operator
 

@@ -1,4 +1,4 @@
-"""The products of plain arrays, in terms of one device's kernels.
+"""Implements `common.products.Products` with the Pallas kernels of one kind of device.
 
 A device is a package, `hopper` or `tpu`. It works on (batch, rows, K) matrices of
 any size, and provides:

@@ -1,4 +1,4 @@
-"""One device's kernels, for a `jit` over several devices.
+"""Adapts the single-device Pallas products to a `jit` over several devices.
 
 XLA rounds the operands, since a row's largest magnitude may lie on another device. Integer sums
 are added up over the devices before they are scaled, so splitting K changes none of their bits.

@@ -1,4 +1,4 @@
-"""Ozaki's passes, with one device's kernels for the planes, their products and the digits."""
+"""Ozaki's split, multiply and join passes, as Pallas kernels on one device."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Checking and timing kernels through the `Backend` protocol, and remembering what was found."""
+"""Checks kernels for correctness, autotunes them, and caches the results on disk."""

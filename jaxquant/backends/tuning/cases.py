@@ -1,4 +1,4 @@
-"""Jobs to try a backend on. Those of one *family* share their kernels, and so their verdict.
+"""The test problems for checking and timing kernels. Those of one *family* share a kernel.
 
 >>> Case("product", (None, Format.parse("int4/128")), np.dtype("float32"), 3, 4096, 4096).family
 'int4/128 product with floats, 2 to 16 rows, float32'

@@ -1,4 +1,4 @@
-"""What is known of each family of kernels on a kind of device, kept on disk.
+"""The on-disk cache of each kernel family's check and timing, for each kind of device.
 
 There is a folder for each device, jax and jaxquant, and a file for each family, which is replaced
 whole. Whatever cannot be read counts as absent, and whatever cannot be written is dropped.

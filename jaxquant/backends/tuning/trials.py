@@ -1,4 +1,4 @@
-"""One case on the default device: its data, its programs, and the check of their results."""
+"""Runs one test problem on a backend: makes its data, checks the result, and times it."""
 
 import contextlib
 import dataclasses

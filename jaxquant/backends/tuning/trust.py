@@ -1,4 +1,4 @@
-"""What "auto" knows of a family of kernels, and the check that it runs before first using one.
+"""The correctness check that `backend="auto"` runs before it first uses a family of kernels.
 
 A pass is kept for later processes. A failure may come from this process's settings, its memory or
 the machine's load, so it holds for this process alone. Only a crash is kept, since repeating that

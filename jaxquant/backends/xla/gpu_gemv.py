@@ -2,7 +2,7 @@
 
 On a GPU, XLA fuses only a plain conversion into a matrix product, but anything into a reduction.
 So there the sums are written as reductions, which all share one pass over the codes. Where a byte
-holds several codes, they are multiplied by *phase*, as in `streaming`, and never interleaved.
+holds several codes, they are multiplied by *phase*, as in `cpu_gemv`, and never interleaved.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The product of two operands in any formats, made of a `XlaProducts`' calls."""
+"""XLA's product of two operands in any formats: picks a route, and runs it on `XlaProducts`."""
 
 import functools
 from collections.abc import Sequence

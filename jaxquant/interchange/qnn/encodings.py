@@ -1,4 +1,4 @@
-"""What `read` returns."""
+"""The quantization parameters of a QNN or AIMET file, as `qnn.read` returns them."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""The MAPPED encodings, which AIMET's files have no field for.
+"""Keeps QNN's MAPPED encodings in AIMET's files, which have no field for them.
 
 An entry holds such a tensor's levels, so that any tool can read it. A note under a key of our own,
 beside the sections, says which encoding and mapping they came from.

@@ -1,4 +1,4 @@
-"""JSON as people save and edit it: any Unicode encoding, any letter case, numbers as strings.
+"""Lenient JSON parsing for edited files: any Unicode encoding or case, and numbers as strings.
 
 An object is parsed to a tuple of (key, value) pairs, so that a repeated key is seen, not lost.
 

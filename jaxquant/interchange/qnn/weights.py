@@ -1,4 +1,4 @@
-"""Lays a file's parameters over a weight, which the vendor may hold with its axes in any order."""
+"""Applies a file's scales and offsets to a weight, whose axes the vendor may order differently."""
 
 import collections
 import dataclasses

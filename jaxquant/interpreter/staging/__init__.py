@@ -1,1 +1,1 @@
-"""Compiles a decorated function, while it is called and updates its arguments as before."""
+"""Compiles a decorated function, keeping its calling convention and its in-place updates."""

@@ -75,7 +75,7 @@ class _Staged:
         return trace
 
     def _make_room(self, new: _Trace) -> None:
-        """Drops the traces of arrays that the same objects no longer hold, and the oldest."""
+        """Evicts the traces whose captured arrays were replaced, and the oldest if it is full."""
         for key, old in list(self._traces.items()):
             replaced = old.owners == new.owners and old.arrays.keys() - new.arrays.keys()
             if replaced or len(self._traces) >= _MAX_TRACES:

@@ -1,4 +1,4 @@
-"""Plain objects: those that are no pytrees, so that JAX sees none of the arrays inside them.
+"""Caches traces safely for arguments that are plain objects, whose arrays JAX cannot see.
 
 A trace holds those arrays as constants. So it serves only while the object holds the same ones,
 it must not outlive the object, and the function must leave no traced value in the object.
@@ -47,8 +47,8 @@ def _members(node: Any) -> dict[Any, Any] | None:
         return {"__func__": node.__func__, "__self__": node.__self__}
     if kind is functools.partial:
         return {"func": node.func, "args": node.args, "keywords": node.keywords}
-    foreign = str(kind.__module__).partition(".")[0] in _LIBRARIES and kind not in _HOLDERS
-    if foreign or isinstance(node, (type, types.ModuleType, *_ARRAYS)):
+    opaque = str(kind.__module__).partition(".")[0] in _LIBRARIES and kind not in _HOLDERS
+    if opaque or isinstance(node, (type, types.ModuleType, *_ARRAYS)):
         return None
     members = dict(getattr(node, "__dict__", ()))
     for name in _slots(kind):

@@ -47,7 +47,7 @@ class Watched(NamedTuple):
     changes: Changes | None
 
     def without(self, paths: Collection[str]) -> "Watched":
-        """Less some leaves, which turned out to be what they were."""
+        """A copy without the updates at these paths, which turned out to change nothing."""
         assert self.changes is not None
         leaves = {path: x for path, x in self.changes.leaves.items() if path not in paths}
         return Watched(self.result, self.changes._replace(leaves=leaves))
@@ -85,7 +85,7 @@ def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
 
 
 def _keys(node: Any) -> list[Any] | None:
-    """Those of a node's children. None for a leaf."""
+    """The keys of a node's children, or None for a leaf."""
     steps = [step for step, _ in _children(node)[0]]
     return None if steps == [()] else [key for (key,) in steps]
 

@@ -1,4 +1,4 @@
-"""The primitive's parameter and operands, and how a product becomes them."""
+"""Defines the primitive `jaxquant_dot`: its parameter, its operands, and how to bind it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

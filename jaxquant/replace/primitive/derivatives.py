@@ -64,7 +64,7 @@ def _transposed(config: SiteConfig) -> SiteConfig:
 
 
 def _pulling(c: Contraction, side: int) -> Contraction:
-    """The product of the result's cotangent with the other side, which gives one side's."""
+    """The backward contraction that gives one side's gradient: the cotangent by the other side."""
     batch, first = len(c.batch(0)), len(c.free(0))
     rank = len(c.out_shape)
     summed = range(batch, batch + first) if side else range(batch + first, rank)

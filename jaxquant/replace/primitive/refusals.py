@@ -1,4 +1,4 @@
-"""The transformations that a replaced contraction does not pass through, and what to do instead."""
+"""Clear errors for the transformations that cannot handle a replaced product: jet and sparsify."""
 
 import sys
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ def _sparsify(*args: Any, call: Any) -> NoReturn:
 
 
 def register(primitive: Any) -> None:
-    """With those that the program has imported by now: importing them here would take too long."""
+    """Adds the rules to those of the two modules that are imported: importing them is slow."""
     if jet := sys.modules.get("jax.experimental.jet"):
         jet.jet_rules[primitive] = _jet
     if sparse := sys.modules.get("jax.experimental.sparse.transform"):

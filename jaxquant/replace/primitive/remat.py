@@ -1,4 +1,4 @@
-"""Has any remat policy, inside the decorator or outside, see a replacement as a `dot_general`."""
+"""Makes `jax.checkpoint`'s policies treat a replaced product as the `dot_general` that it was."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

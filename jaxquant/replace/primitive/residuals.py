@@ -1,4 +1,4 @@
-"""Keeps an activation for the backward pass as codes, where the backward product rounds it."""
+"""Saves activations for the backward pass in quantized form, where that pass would round them."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Balances the operands of a product along K, in their own axes."""
+"""Equilibrates both operands along K by powers of two, for the guard's second attempt."""
 
 import jax
 import jax.numpy as jnp

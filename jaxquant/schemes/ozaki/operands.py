@@ -1,4 +1,4 @@
-"""Operands that were split ahead of time."""
+"""Stores and loads the int8 planes of a weight that is split for Ozaki ahead of time."""
 
 from typing import NamedTuple
 

@@ -34,7 +34,7 @@ def digits_of(
 
 
 def _hopeless(lhs: Split, rhs: Split, config: OzakiConfig) -> jax.Array:
-    """Whether a sample of the entries has a refused one in most parts of the result."""
+    """Whether a sample predicts that most tiles of the result will fail the guard."""
 
     def sampled(x: jax.Array) -> jax.Array:
         step = x.shape[1] // _SAMPLED

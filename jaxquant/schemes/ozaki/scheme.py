@@ -78,17 +78,17 @@ class OzakiScheme(OzakiSpec):
         self._check_terms(terms_of(c.k))
 
     def note(self, c: Contraction) -> str | None:
-        code = self._recipe(c.k, c.dtype, paired=False).code
+        code = self._config(c.k, c.dtype, paired=False).code
         if not self.guarded:
             return None
         return f"{code.count} {'moduli' if self.modular else 'slices'}, guarded"
 
     def products(self, c: Contraction) -> int:
-        return self._recipe(c.k, c.dtype, paired=False).code.products + self.guarded
+        return self._config(c.k, c.dtype, paired=False).code.products + self.guarded
 
     def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> OzakiOperand:
         platform = default_platform()
-        config = self._recipe(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
+        config = self._config(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
         return _store(matrix, config, platform)
 
     def accepts(self, prepared: Any, side: int) -> bool:
@@ -97,7 +97,7 @@ class OzakiScheme(OzakiSpec):
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
     ) -> jax.Array:
-        first = self._recipe_on(backend, c, lhs, rhs)
+        first = self._config_on(backend, c, lhs, rhs)
         second = _second(first, c.k) if self.guarded else None
         plain, operands = _operands(c, lhs, rhs, first)
         values = operands[0].values, operands[1].values
@@ -112,7 +112,7 @@ class OzakiScheme(OzakiSpec):
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
         """The three passes, with NaN in the entries that the guard refuses at first."""
-        config, target = self._recipe_on(backend, c, lhs, rhs), backend.target
+        config, target = self._config_on(backend, c, lhs, rhs), backend.target
         c, operands = _operands(c, lhs, rhs, config)
 
         def product(c: Contraction, lhs: SplitOperand, rhs: SplitOperand) -> jax.Array:
@@ -137,7 +137,7 @@ class OzakiScheme(OzakiSpec):
                 "count chosen."
             )
 
-    def _recipe(self, k: Any, dtype: DTypeLike, paired: bool) -> OzakiConfig:
+    def _config(self, k: Any, dtype: DTypeLike, paired: bool) -> OzakiConfig:
         terms = terms_of(k)
         self._check_terms(terms)
         precision = jnp.finfo(dtype).nmant + 1
@@ -148,8 +148,8 @@ class OzakiScheme(OzakiSpec):
             terms = next((bound for bound in _BOUNDS if terms <= bound), terms)
         return OzakiConfig(code, terms, precision * self.guarded, self.direct, paired)
 
-    def _recipe_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> OzakiConfig:
-        config = self._recipe(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
+    def _config_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> OzakiConfig:
+        config = self._config(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
         wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
         return dataclasses.replace(config, wide=wide)
 

@@ -1,4 +1,4 @@
-"""What the guard does with the entries that its first attempt refused, which are NaN.
+"""Recomputes the entries that failed the guard's error check, which the first attempt left NaN.
 
 Each tile that has one is balanced along K and multiplied again, with more planes and a sharper
 bound. Only if some entry is still refused is that tile computed natively.

@@ -1,4 +1,4 @@
-"""Bytes of codes in registers, decoded to bfloat16 for wgmma, and the scales that go with them."""
+"""Decodes packed codes and their scales in registers, to bfloat16 for wgmma."""
 
 import functools
 from typing import Any
