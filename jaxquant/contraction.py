@@ -30,10 +30,7 @@ class Contraction:
     """The shapes of a `dot_general`, and the dtype of its result.
 
     Under `jax.export`, sizes may be symbolic: test `isinstance(size, int)` before comparing.
-
-    Attributes:
-        operand_dtype: The type that the operands had in common before a scheme rounded or
-            transformed them, if that is known.
+    `operand_dtype` is the operands' common type before a scheme changed them, if that is known.
     """
 
     lhs_shape: Shape

@@ -81,13 +81,11 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
 class _Dispatcher:
     """A decorated function that checks each call, and picks a compiled variant, before JAX sees it.
 
+    `lean` is `plain`, but saves activations for the backward pass as codes. If it `emulates`, it
+    refuses float64 data that JAX would cut to float32.
+
     `trace` and `lower` must stay methods. `jax.grad` and its like copy a function's attributes to
     their results, whose `lower` would then compile this function and not its gradient.
-
-    Args:
-        plain: The compiled function.
-        lean: The same, saving activations for the backward pass as codes.
-        emulates: Whether float64 data must not be cut to float32.
     """
 
     def __init__(self, plain: Any, lean: Any, emulates: bool) -> None:

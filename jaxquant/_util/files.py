@@ -121,12 +121,8 @@ def _exchange(folder: Path, old: list[str], drafts: list[Path], scratch: Path) -
 def replacing_in(folder: Path, stale: Callable[[str], object] | None = None) -> Iterator[Path]:
     """Gives an empty folder, whose files move to `folder` once the block has succeeded.
 
-    If anything fails, `folder` is as it was. One that does not exist appears whole.
-
-    Args:
-        folder: Where the files belong.
-        stale: Whether a file of this name belongs to the set that is replaced, and must go even
-            if no new file has its name.
+    If anything fails, `folder` is as it was. One that does not exist appears whole. Old files whose
+    names are `stale` belong to the set that is replaced, and go even if no new file has their name.
     """
     exists = folder.exists()
     if exists and not folder.is_dir():

@@ -68,11 +68,7 @@ def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarr
 def most_accurate(
     trials: Trials, candidates: Sequence[ContractionPrecision], max_bytes: float
 ) -> Mix:
-    """Sites with no weight save no bytes, so they stay native.
-
-    Raises:
-        ValueError: If nothing fits.
-    """
+    """Sites with no weight save no bytes, so stay native. Raises `ValueError` if nothing fits."""
     paths = jax.tree.flatten_with_path(trials.calls[0].args[0], is_prepared)[0]
     arrays = {key_path(path): id(leaf) for path, leaf in paths}
     owners = [arrays.get(f.keys[f.weights[1]]) if any(f.named) else None for f in trials.sites]

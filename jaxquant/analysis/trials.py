@@ -27,11 +27,9 @@ _RUIN = 1e100
 
 
 class Trials:
-    """Runs plans on the batches, and remembers how each did.
+    """Runs plans on the batches, for the `sites` that some candidate replaces in any of them.
 
-    Attributes:
-        sites: Those that some candidate replaces, in any batch.
-        errors: Of each mix that was run. A failed one may not have seen all batches.
+    `errors` has the error of each mix that was run. A failed one may not have seen all batches.
     """
 
     def __init__(

@@ -46,12 +46,9 @@ class _Rounded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Site:
-    """What is fixed about one site.
+    """What is fixed about one site. `config` gives its backend, and `margin` is `DelayedScaling`'s.
 
-    Attributes:
-        config: Gives the backend.
-        formats: Of the lhs and the rhs, and then of the gradient where it gives each one's.
-        margin: Scales are 2**margin times what the maxima need.
+    `formats` are those of the lhs and the rhs, and then of the gradient where it gives each one's.
     """
 
     config: primitive.SiteConfig

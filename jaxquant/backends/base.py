@@ -81,9 +81,7 @@ class Lines:
 
     The last axis of `codes` runs along a line: a row of the matrix, or one of its `columns` if it
     has those. In such a column, a code that is not finite counts as zero where it meets a zero.
-
-    Attributes:
-        skip: For each entry, the bytes of a line that come before its own.
+    `skip` gives, for each entry, the bytes of a line that come before its own.
     """
 
     codes: jax.Array

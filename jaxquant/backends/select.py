@@ -57,15 +57,9 @@ def candidates(choice: str, target: Target) -> list[Backend]:
 class Selector:
     """Gives each job of one contraction to the first backend that accepts it.
 
-    Args:
-        choice: One of `choices()`. "auto" tries all backends, and passes over a kernel that is
-            slower or fails its check. The others try one backend as it is, and then XLA.
-        target: What the program is being lowered for.
-
-    Attributes:
-        name: The backend that multiplied.
-        note: What its kernel said of itself.
-        passed_over: Why each backend before it did not multiply, by name.
+    The `choice` "auto" tries all backends, and passes over a kernel that is slower or fails its
+    check. Any other of `choices()` tries one backend as it is, and then XLA. Afterwards `name` and
+    `note` describe the kernel that multiplied, and `passed_over` has each earlier backend's reason.
     """
 
     def __init__(self, choice: str, target: Target) -> None:

@@ -13,12 +13,7 @@ from jaxquant.backends.base import Target
 
 
 class Traits(NamedTuple):
-    """The memory budget and the float64 support of one platform.
-
-    Attributes:
-        workspace: The bytes of temporary arrays that one product may hold.
-        pairs_float64: Whether float64 is a pair of float32.
-    """
+    """A platform's bytes of temporaries for one product, and whether its float64 is two float32."""
 
     workspace: int
     pairs_float64: bool = False

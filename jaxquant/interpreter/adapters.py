@@ -55,8 +55,7 @@ def low_rank_sums(
 ) -> tuple[dict[Any, int], set[Any]]:
     """Finds each `W ± A @ B` of weights in which W is prepared, or which is `applied`.
 
-    Returns:
-        For each sum's variable, which of its operands is W; and the variables of the `A @ B`.
+    Returns which operand is W, by each sum's variable; and the variables of the `A @ B`.
     """
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
     sums, products = {}, set()

@@ -23,8 +23,7 @@ from jaxquant.tracking.leaves import is_array
 class RuleScope:
     """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
-    Attributes:
-        extras: The types of the operands that are appended to the call's own, to carry `packed`.
+    `extras` are the types of the operands that are appended to the call's own, to carry `packed`.
     """
 
     def __init__(

@@ -38,19 +38,12 @@ def interpret(
 ) -> Any:
     """Returns `fn(*args, **kwargs)`, with its contractions computed as `handler` says.
 
-    Call it under a trace: see `staged`. `fn` sees a `Prepared` argument as the array that it
-    stands for.
+    Call it under a trace: see `staged`. Arrays are traced, and other leaves reach `fn` as they are.
+    `fn` sees a `Prepared` argument as the array that it stands for, with an access path. With
+    `follow_weights`, the floats in the arguments named by `weights` get access paths too.
 
-    Args:
-        fn: Any function that JAX can trace.
-        args: Arrays are traced; other leaves reach `fn` as they are.
-        kwargs: The same.
-        handler: See `Handler`.
-        weights: The arguments that hold weights.
-        follow_weights: Whether every weight gets an access path. A `Prepared` always does.
-        keeping: See `Keeping`. By default every result is an array.
-        watcher: See `Watcher`.
-        inspecting: Is given the traced program, and a function that traces it again.
+    Without `keeping`, every result is an array. `inspecting` is given the traced program, and a
+    function that traces it again.
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)

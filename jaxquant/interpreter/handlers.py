@@ -97,11 +97,7 @@ class SiteInfo:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """A contraction in the form of a `dot_general`, with traced operands.
-
-    Attributes:
-        sources: For each side that is a copy, where its entries can be read in place.
-    """
+    """A `dot_general` with traced operands. `sources` say where a copied one lies in place."""
 
     lhs: Value
     rhs: Value
@@ -157,12 +153,10 @@ Multiply = Callable[[Product], jax.Array]
 
 
 class Substitute(NamedTuple):
-    """The answer that computes an opaque call's results in another way.
+    """A handler's answer that computes an opaque call in another way.
 
-    Attributes:
-        compute: Takes a function that runs the call itself, and then the call's operands. It may
-            close over no tracer.
-        facts: For outer handlers, which find this answer in `params["original"].answer`.
+    `compute` takes a function that runs the call itself, and then the operands. It may close over
+    no tracer. Outer handlers find `facts` under `params["original"].answer`.
     """
 
     compute: Callable[..., list[jax.Array]]

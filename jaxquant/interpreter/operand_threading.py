@@ -15,9 +15,8 @@ from jaxquant.tracking.leaves import Skeleton, split
 class Packed:
     """Access paths and loops without their arrays. It holds no tracer, so a rule may keep it.
 
-    Attributes:
-        slots: For each array of `skeleton`, its place among the operands. An index that was a
-            loop's counter is so again, by identity, once unpacked.
+    `slots` gives each array's place among the operands. An index that was a loop's counter is so
+    again, by identity, once unpacked.
     """
 
     skeleton: Skeleton

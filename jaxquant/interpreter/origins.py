@@ -48,13 +48,9 @@ DERIVATIVE = Origin(math.inf, "derivative")
 
 
 class Origins:
-    """Propagates origins through programs, remembering what it has worked out.
+    """Propagates origins through programs, with a cache. Closed-over arrays count as `constants`.
 
-    Args:
-        constants: The origin of the arrays that a program closes over.
-
-    Attributes:
-        products: The origins of the operands of each contraction that it has met.
+    `products` collects the origins of the operands of each contraction that it meets.
     """
 
     def __init__(self, constants: Origin = CONSTANT) -> None:

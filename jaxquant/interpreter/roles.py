@@ -37,10 +37,8 @@ class Checked(Presumed):
 class Roles(NamedTuple):
     """What counts as a weight in one call.
 
-    Attributes:
-        holders: The arguments that hold weights, as they were passed, each with the prefix of its
-            key paths.
-        constants: The origin of the arrays that the function closes over.
+    `holders` maps each argument that holds weights, as it was passed, to the prefix of its key
+    paths. `constants` is the origin of the arrays that the function closes over.
     """
 
     holders: Mapping[str, str]

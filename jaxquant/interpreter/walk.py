@@ -68,9 +68,7 @@ _OPAQUE = frozenset(
 class Walker:
     """The handler, and where in the function the evaluation stands. See `SiteInfo`.
 
-    Attributes:
-        bodies: The rewritten bodies of jitted calls, by their fingerprints.
-        state: The leaves that are `QArray`s which the function writes to.
+    `bodies` caches rewritten jits by fingerprint. `state` is the `QArray` leaves that are written.
     """
 
     handler: Handler

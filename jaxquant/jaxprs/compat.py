@@ -111,11 +111,8 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
 def name_after(flat: Any, fn: Any, positional: int, paths: Sequence[tuple[Any, ...]]) -> None:
     """Has JAX's errors call `flat` by `fn`'s name, and its arguments by theirs in `fn`.
 
-    Args:
-        flat: A function of arrays, which is about to be traced.
-        fn: The user's function.
-        positional: How many positional arguments that is given.
-        paths: For each array, its key path within (args, kwargs).
+    `flat` is about to be traced on the arrays at `paths` within `fn`'s (args, kwargs), of which
+    `positional` are positional.
     """
     keywords = {argument.key: 0 for kind, argument, *_ in paths if kind.idx}
     info = api_util.debug_info("jit", fn, (0,) * positional, keywords)

@@ -36,11 +36,7 @@ def from_on(first: Any, axis: int, x: jax.Array, before: jax.Array | None = None
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Panels of `size` columns, and tiles of twice that on each side.
-
-    Attributes:
-        dot: Multiplies two matrices.
-    """
+    """Panels of `size` columns, and tiles of twice that on each side, which `dot` multiplies."""
 
     size: int
     dot: Dot
@@ -80,8 +76,7 @@ class Blocks:
     ) -> tuple[jax.Array, jax.Array]:
         """Applies a native LU or QR to the panel at `start`, from the diagonal down.
 
-        Returns:
-            The panel's whole columns, and its pivots or its reflectors' scalars.
+        Returns the panel's whole columns, and its pivots or its reflectors' scalars.
         """
         panel, height = self.columns(x, start), len(x)
         lifted = lax.dynamic_slice_in_dim(pad(panel, 2 * height, self.size), start, height)

@@ -59,13 +59,9 @@ def _sum(a: Any, b: Any) -> Any:
 
 
 class Gradient:
-    """That of a graph's scalar `result` with respect to its watched values.
+    """The gradient of a graph's scalar `result` with respect to its watched values.
 
-    Args:
-        graph: The program.
-        result: The value to differentiate.
-        budget: The bytes that may be kept between layers.
-        compiled: As in `Dataflow.cut`.
+    It keeps at most `budget` bytes between layers. `compiled` is as in `Dataflow.cut`.
     """
 
     def __init__(

@@ -36,11 +36,9 @@ def _is_looked_up(access: Access) -> bool:
 
 
 class Leftovers:
-    """A `Watcher` for one trace.
+    """A `Watcher` for one trace. It finds the leaves that are `looked_up`, as embeddings are.
 
-    Attributes:
-        looked_up: The leaves that rows are gathered from.
-        others: For each leaf, the first computation that takes it, or a part that is no lookup.
+    `others` has, for each leaf, the first computation on it, or on a part that is no lookup.
     """
 
     def __init__(self) -> None:

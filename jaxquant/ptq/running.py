@@ -160,22 +160,13 @@ def observe(
     leaving: Any = None,
     mask: masks.Mask | None = None,
 ) -> None:
-    """Runs `fn(params, *batch)` natively for each batch, as far as `look` needs it.
+    """Runs `fn(params, *batch)` natively for each batch, and shows `look` the plan's sites.
 
-    Args:
-        fn: The undecorated function.
-        plan: Says which sites are quantized.
-        params: Its first argument.
-        batches: Its other arguments.
-        look: See `Look`. Weights come with their access paths.
-        title: That of the progress bar.
-        shown: Whether to show the bar.
-        warn: Whether to warn of patterns that match nothing.
-        leaving: Is shown the caches that `fn` writes, as in `interpret`.
-        mask: As in `calibrate`. `look` sees zeros where it is false.
+    Weights come with their access paths, and activations are zero where `mask` is false. `leaving`
+    is shown the caches that `fn` writes, as in `Keeping`. The progress bar has a `title`, if it is
+    `shown`. With `warn`, patterns that match nothing are warned of.
 
-    Raises:
-        ValueError: Naming the first site whose operand is not finite.
+    Raises `ValueError`, naming the first site whose operand is not finite.
     """
     observer = _Observer(plan, look, mask is not None)
 

@@ -150,7 +150,7 @@ class Dataflow:
     def apply(
         self, key: Hashable, run: Any, inputs: Sequence[int], count: int = 1, effects: bool = False
     ) -> list[int]:
-        """Adds a `Operation` with `count` results."""
+        """Adds an `Operation` with `count` results."""
         outputs = tuple(itertools.islice(self._numbers, count))
         step = Operation(key, run, tuple(inputs), outputs, effects)
         if effects or self._active.intersection(inputs):

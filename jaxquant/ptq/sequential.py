@@ -67,9 +67,8 @@ def _with_part(layout: Layout, floats: jax.Array, index: Index, part: QArray) ->
 class Sweep:
     """One pass through a function, over all batches at once.
 
-    Attributes:
-        order: The parts of the `wanted` leaves that can be reached, in turn. A weight cannot be if
-            several products share it, or if a loop or a branch decides when it is used.
+    `order` lists the parts of the `wanted` leaves that it reaches. It cannot reach a weight that
+    several products share, or whose use a loop or a branch decides.
     """
 
     def __init__(

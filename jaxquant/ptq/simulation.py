@@ -92,13 +92,10 @@ def simulating(
     see: Callable[[SiteInfo, Product], None] | None = None,
     masked: bool = False,
 ) -> Handler:
-    """A handler for `interpret` with `follow_weights`.
+    """A fake-quantization handler for `interpret` with `follow_weights`.
 
-    Args:
-        plan: What the function will be decorated with.
-        bases: For each leaf that holds rounded values, by position, how it was rounded.
-        see: Is shown each product of such a leaf, after its activations are rounded.
-        masked: Whether this runs inside `masks.following`.
+    `bases` says, by position, how each leaf that holds rounded values was rounded. `see` is shown
+    their products, with the activations rounded. `masked` is true inside `masks.following`.
     """
     replacer = Replacer(plan)
 

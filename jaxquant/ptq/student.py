@@ -37,11 +37,9 @@ Changes = list[dict[str, Any]]
 
 
 class Unit(NamedTuple):
-    """A weight that is trained, or one layer of a stack.
+    """A weight that is trained, at the positions `leaves`, or one `entry` of such a stack.
 
-    Attributes:
-        leaves: The positions of the leaves that it is, or is the `entry` of.
-        like: The type of its floats.
+    `like` is the type of its floats.
     """
 
     leaves: tuple[int, ...]
@@ -93,10 +91,7 @@ def _shared_outers(units: Sequence[Unit]) -> dict[int, np.ndarray]:
 
 
 class Student:
-    """See `distill` for the arguments.
-
-    Attributes:
-        latents: For each of the `units`, what is trained, as it is at the start.
+    """The model that `distill` trains. `latents` are the starting values for each of its `units`.
     """
 
     def __init__(

@@ -143,10 +143,9 @@ class Weights(dict[int, Weight]):
 def find_weights(
     fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
 ) -> Weights:
-    """Warns of weights that the plan rounds, and of large ones, that must stay as they are.
+    """Finds the weights to prepare, and warns of rounded or large ones that must stay floats.
 
-    Raises:
-        TypeError: If the weights are in a plain object, out of reach.
+    Raises `TypeError` if the weights are in a plain object, out of reach.
     """
     if 0 not in plan.weights:
         raise ValueError(

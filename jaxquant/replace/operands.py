@@ -117,24 +117,16 @@ def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) 
 
 
 class Reading(NamedTuple):
-    """How one product is computed.
-
-    Attributes:
-        scheme: None if it is left to the native product.
-        parts: For each side, what is multiplied in its place, if anything.
-    """
+    """A product's `scheme`, None if native, and the stored `parts` that replace its operands."""
 
     scheme: Scheme | None
     parts: list[Any]
 
 
 def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Reading:
-    """Adapts a site's scheme to the way in which its operands are stored.
+    """Adapts the plan's scheme for a site to the way in which its operands are stored.
 
-    Args:
-        product: The native product.
-        scheme: As the plan has it.
-        as_stored: The sides that must not be rounded again, even if their codes cannot be read.
+    The sides that are `as_stored` are not rounded again, even if their codes cannot be read.
     """
     values = (product.lhs, product.rhs)
     plain = scheme

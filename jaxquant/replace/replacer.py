@@ -33,17 +33,10 @@ _UNREAD = "its QArray is dequantized: the product cannot read the codes as they 
 
 
 class Replacer:
-    """A `Handler` for one trace.
+    """The decorator's `Handler` for one trace. `key` is a JAX key for stochastic rounding.
 
-    Args:
-        plan: What to replace.
-        listing: If given, each site is rehearsed for this target, to name its backend.
-        key: A JAX random key, for stochastic rounding.
-        keeps_codes: As in `SiteConfig`.
-
-    Attributes:
-        sites: What it has been handed so far.
-        replaced: Whether it has replaced a product that runs.
+    It records its `sites`, and whether it has `replaced` a product that runs. With a `listing`
+    target, it also traces each site's lowering, to name its backend.
     """
 
     def __init__(

@@ -53,11 +53,7 @@ def _couples_rows(format: Format | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FoldedScheme(QuantizedScheme):
-    """Scales one side for each position along K. Smoothing and rotation would mix positions.
-
-    Attributes:
-        side: That of the values.
-    """
+    """Scales the values, on `side`, by position. Smoothing and rotation would mix positions."""
 
     side: int = 1
 

@@ -192,11 +192,7 @@ class Access:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array, with its access path if it has one.
-
-    Attributes:
-        terms: If it is a weight plus a low-rank update, `W + A @ B`, those two.
-    """
+    """An array, with any access path. If it is `W + A @ B`, as in LoRA, `terms` are those two."""
 
     array: Any
     access: Access | None = None

@@ -92,19 +92,11 @@ def evaluate(
     written_back: Mapping[str, Any],
     keeping: Keeping,
 ) -> tuple[list[Any], set[str]]:
-    """A program's results, as `QArray`s wherever they can and should be.
+    """Has `run` evaluate a program, and gives its results as `QArray`s where they should be.
 
-    Args:
-        run: Computes them.
-        program: The traced function.
-        arguments: Its own, and `inputs` their values.
-        inputs: See `arguments`.
-        weights: The holders of the arguments that are weights.
-        written_back: For each leaf that the function replaced in place, its result's number.
-        keeping: See `Keeping`.
-
-    Returns:
-        The results, and those of `written_back` that turn out to be what they were.
+    `inputs` are the values of the `arguments`, and `weights` the holders of those that are weights.
+    `written_back` has the result's number for each leaf that the function replaced in place. Those
+    of its keys that turn out unchanged are returned too.
     """
     by_leaf = {a.position: a for a in arguments}
     shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}

@@ -57,9 +57,7 @@ def line_of(eqn: Equation) -> str:
 class Keeper:
     """Evaluates a program on values whose access paths lead to their codes.
 
-    Attributes:
-        names: Of the arguments, for messages, by their position among the leaves.
-        losses: Where and why each of them first had to be decoded, if it had to.
+    By position, `names` names the arguments in messages, and `losses` says why any was decoded.
     """
 
     aliasing: Aliasing

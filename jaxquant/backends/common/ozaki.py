@@ -49,10 +49,7 @@ class Split(NamedTuple):
 class Passes:
     """`split`, `multiply` and `join` for one product. Between them, arrays are as in `inner`.
 
-    Attributes:
-        c: The product, with its operands in their own axes.
-        note: As for a `Kernel`.
-        slower: As for a `Kernel`.
+    `c` has the operands in their own axes. `note` and `slower` are as for a `Kernel`.
     """
 
     c: Contraction

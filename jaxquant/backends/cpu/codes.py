@@ -64,11 +64,9 @@ def bytes_of(element: Element) -> Bytes | None:
 
 @dataclasses.dataclass(frozen=True)
 class Codes:
-    """How one operand's codes are read.
+    """How one operand's codes are read: each takes `width` bits, its own if packed and else 8.
 
-    Attributes:
-        width: The bits that a code takes in memory: its own if packed, else 8.
-        phases: 2 to read nibbles in two phases, else 1.
+    `phases` is 2 to read the low and the high nibbles in turn, and otherwise 1.
     """
 
     element: Element

@@ -23,9 +23,7 @@ class Range(NamedTuple):
 class Isa:
     """Arm with its dot product. The others differ from it as their classes say.
 
-    Attributes:
-        features: Those that it needs, by LLVM's names.
-        tuning: The processor to compile for, if it is known, and its further features.
+    It needs the LLVM `features`. `tuning` is the processor, if known, with its further features.
     """
 
     name: str

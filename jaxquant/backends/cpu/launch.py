@@ -99,13 +99,10 @@ def custom_call(
 
 
 def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) -> dict[str, Any]:
-    """Runs the phases, and returns the results by name.
+    """Runs the phases, which would take one core about `cycles`, and returns the results by name.
 
-    Args:
-        phases: What to run.
-        values: By name: an integer, an array, `Scratch`, or the `ShapeDtypeStruct` of a result.
-            Those that no routine asks for are left out.
-        cycles: About how long one core would take.
+    Each of `values` is an integer, an array, `Scratch`, or the `ShapeDtypeStruct` of a result.
+    Those that no routine asks for are left out.
     """
     seats = max(min(cores(), int(cycles // _CYCLES_PER_THREAD), max(p.units for p in phases)), 1)
     numbers = [seats, 0, *(phase.units for phase in phases)]

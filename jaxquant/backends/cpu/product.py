@@ -34,11 +34,10 @@ _BAND_BYTES = 2**18
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """How a weight's and its rows' levels meet. It follows from formats and K alone.
+    """How the operands are multiplied: as bytes if `integer`, else as float32. Formats and K
+    decide.
 
-    Attributes:
-        integer: Whether as bytes, or else as float32.
-        blocks: The terms that are scaled alike, in the weight and in the rows; None for all.
+    `blocks` are the terms that share a scale, in the weight and in the rows; None for all.
     """
 
     integer: bool

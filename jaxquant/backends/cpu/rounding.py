@@ -150,11 +150,7 @@ class Extremes:
 
 
 class Rounder:
-    """Fits a grid in each lane, from the bits of `Extremes`, and then rounds to it.
-
-    Attributes:
-        early: What rounding needs of the fit.
-    """
+    """Fits a grid in each lane from `Extremes`' bits, keeps it as `early`, and rounds to it."""
 
     def __init__(
         self, rounding: Rounding, bits: Sequence[IrValue], given: dict[str, IrValue]

@@ -160,10 +160,7 @@ def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[
 class Staged:
     """A traced function whose last argument comes later, as in an inner loop.
 
-    All that does not depend on that argument is written at once.
-
-    Attributes:
-        early: The values of that first stage which the second needs.
+    All that does not depend on that argument is written at once, and kept in `early`.
     """
 
     def __init__(self, fn: Callable[..., Any], *args: Any, late: Any = None, **static: Any) -> None:

@@ -125,16 +125,10 @@ def pad_to(x: jax.Array, *sizes: int) -> jax.Array:
 def even_pieces(
     x: jax.Array, scale: jax.Array, smallest: int, largest: int
 ) -> tuple[jax.Array, jax.Array, int]:
-    """Recuts blocks of any length into pieces whose length is a power of two within bounds.
+    """Recuts blocks into pieces whose length is a power of two from `smallest` to `largest`.
 
-    Args:
-        x: Codes of shape (batch, rows, K). A block that is no whole number of pieces is padded.
-        scale: One value for each block, of shape (batch, rows, blocks).
-        smallest: The shortest piece allowed.
-        largest: The longest.
-
-    Returns:
-        The codes, one scale for each piece, and the length of a piece.
+    `x` is codes of shape (batch, rows, K), and `scale` is (batch, rows, blocks). A block that is no
+    whole number of pieces is padded. Returns the codes, a scale for each piece, and their length.
     """
     blocks = scale.shape[2]
     block = round_up(x.shape[2] // blocks, smallest)

@@ -30,15 +30,11 @@ Local = Callable[[Contraction, Arrays, Arrays, Callable[[jax.Array], jax.Array] 
 def product(
     c: Contraction, local: Local, lhs: Arrays, rhs: Arrays, whole_k: bool = False
 ) -> jax.Array:
-    """`local` on each device. Its result may have further leading axes, and so may the arrays.
+    """Runs `local` on each device's part of `c`. Arrays and result may have further leading axes.
 
-    Args:
-        c: The product.
-        local: What one device does.
-        lhs: Arrays that end with that side's axes. Along K they may be shorter, as packed codes
-            and scales are, and any axis may have size 1.
-        rhs: Likewise.
-        whole_k: Whether K must not be split, as when its last block is short.
+    `lhs` and `rhs` hold arrays that end with that side's axes. Along K they may be shorter, as
+    packed codes and scales are, and any axis may have size 1. `whole_k` forbids splitting K, as a
+    short last block does.
     """
     split = _Split(c, local, len(lhs), whole_k)
     return _sharded_p.bind(*lhs, *rhs, split=split)

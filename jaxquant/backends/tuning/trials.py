@@ -114,10 +114,7 @@ def operand_types(case: Case) -> list[Any]:
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """A case with its data. Use it under `plain_settings`.
-
-    Attributes:
-        timed: Whether its programs will be timed, and so should read weights that are not cached.
+    """A case with its data, for use under `plain_settings`. If `timed`, it reads uncached weights.
     """
 
     case: Case

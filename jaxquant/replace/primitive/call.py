@@ -97,12 +97,9 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
-    """The primitive's one parameter.
+    """The primitive's one parameter: the `dot_general`'s `params`, and the `tree` of `Operands`.
 
-    Attributes:
-        params: Those of the `dot_general`, as pairs.
-        tree: The structure of the `Operands`.
-        stand_ins: For a prepared side, the type of the array that it stands for.
+    For a prepared side, `stand_ins` has the type of the array that it stands for.
     """
 
     config: SiteConfig
@@ -146,14 +143,10 @@ def describe(
     static: Any = None,
     **extras: Any,
 ) -> tuple[Call, list[Any]]:
-    """The parameter and the operands with which `dot_p` stands for `product`.
+    """The parameter and the operands with which `dot_p` stands for the native `product`.
 
-    Args:
-        product: The native product.
-        config: How to compute it.
-        prepared: For each side, what to use in its place, of shape (batch, rows, K).
-        static: The site's scales, if they were given ahead of time.
-        **extras: The other fields of `Operands`.
+    A side's entry in `prepared`, of shape (batch, rows, K), is used in its place. `static` and
+    `extras` are fields of `Operands`.
     """
     refusals.register(dot_p)
     pairs = list(zip(product.arrays, prepared, strict=True))

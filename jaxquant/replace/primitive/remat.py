@@ -16,15 +16,9 @@ def split_by_policy(
 ) -> tuple[Any, Any, list[bool], list[bool], list[Any]]:
     """The rule by which `jax.checkpoint` deals a replaced contraction to its two passes.
 
-    Args:
-        policy: The checkpoint's.
-        unknown: Whether each operand depends on a tangent.
-        available: Whether the backward pass has each operand already.
-        eqn: The replacement.
-
-    Returns:
-        The equations for the forward and the backward pass, if any; `unknown` and `available` of
-        the result; and the variables that the backward pass now needs saved.
+    An operand is `unknown` if it depends on a tangent, and `available` if the backward pass has it
+    already. Returns the equations for the forward and the backward pass, if any; those two flags
+    for the result; and the variables that the backward pass now needs saved.
     """
     pairs = zip(eqn.invars, available, strict=True)
     needed = [x for x, have in pairs if not have and not isinstance(x, core.Literal)]

@@ -91,13 +91,8 @@ def kept_rounded(
 ) -> jax.Array:
     """Returns `term(tangent, x, key)`, such that reverse mode saves `x` rounded if it can.
 
-    Args:
-        term: Also takes the rounded `x`, as its fourth argument.
-        tangent: The operand in which `term` is linear.
-        x: The other operand.
-        key: For stochastic rounding, or None.
-        c: The backward product, of which `x` is the rhs.
-        config: The backward product's.
+    `term` is linear in `tangent`, and takes the rounded `x` as a fourth argument. `c` and `config`
+    are those of the backward product, of which `x` is the rhs. `key` is for stochastic rounding.
     """
     if not _may_keep(x, c, config):
         return term(tangent, x, key)

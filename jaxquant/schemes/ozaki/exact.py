@@ -48,11 +48,7 @@ def _code(c: Contraction, wide: bool) -> Moduli:
 
 @dataclasses.dataclass(frozen=True)
 class ExactScheme(Scheme):
-    """Correctly rounded products.
-
-    Attributes:
-        adds: Whether `multiply` gets arrays to add before rounding, in place of static scales.
-    """
+    """Correctly rounded products. If it `adds`, `multiply`'s `static` is arrays to add first."""
 
     adds: bool = False
 
@@ -111,11 +107,9 @@ class ExactScheme(Scheme):
 
 
 class _Bands:
-    """One operand, in the axes of `passes.inner`.
+    """One operand, in the axes of `passes.inner`, cut into the `count` bands its widest row needs.
 
-    Attributes:
-        top: For each row, the position above its highest bit.
-        count: How many bands the widest row needs.
+    `top` is, for each row, the position above its highest bit.
     """
 
     def __init__(self, passes: Passes, width: int, values: jax.Array, side: int) -> None:

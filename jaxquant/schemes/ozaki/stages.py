@@ -46,11 +46,9 @@ def _native(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class LaterStages:
-    """The second attempt, and the native product.
+    """The second attempt, under `config`, and then the native product.
 
-    Attributes:
-        config: That of the second attempt.
-        marks: Whether to give each entry's `Stage` in place of its value.
+    With `marks`, it gives each entry's `Stage` in place of its value.
     """
 
     config: OzakiConfig

@@ -85,16 +85,10 @@ def by_tiles(
     given: Sequence[jax.Array] = (),
     needed: Callable[[jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
-    """Runs `product(c, lhs, rhs, *given)` on each tile.
+    """Runs `product(c, lhs, rhs, *given)` on each tile of the result, of the shape `tile`.
 
-    Args:
-        product: Gives one tile of the result.
-        c: The whole product.
-        lhs: A pytree whose arrays end with that side's axes.
-        rhs: The same.
-        tile: A tile's shape.
-        given: Arrays of the result's shape, which are cut as it is.
-        needed: If this is false of a tile of the first given array, that tile is the result.
+    `lhs` and `rhs` are pytrees whose arrays end with that side's axes. `given` are arrays of the
+    result's shape. Where `needed` is false of the first one's tile, that tile is the result.
     """
     if tile == c.out_shape:
         return product(c, lhs, rhs, *given)

@@ -105,13 +105,9 @@ def operand(x: jax.Array, window: tuple[int, int], swizzle: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """A multiplying warpgroup's view of the stages that belong to one tile.
+    """A multiplying warpgroup's view of the stages of one `tile`, of which it has some `rows`.
 
     It must `acquire` and `release` every step once, in order.
-
-    Attributes:
-        rows: Its own rows of the tile.
-        tile: Where they lie.
     """
 
     rows: Any
