@@ -67,7 +67,7 @@ def _flops(site: Site) -> str:
     return text if site.repeats == 1 else f"{site.repeats} × {text}"
 
 
-class Sites(tuple[Site, ...]):
+class Sites(tables.Table[Site]):
     """Sites in program order. Prints as a table, and as HTML in a notebook; so does a slice."""
 
     _HEADER = ("path", "precision", "backend", "operands", "flops", "source", "remark")
@@ -76,18 +76,15 @@ class Sites(tuple[Site, ...]):
         found = super().__getitem__(index)
         return Sites(found) if isinstance(index, slice) else found
 
-    def _rows(self) -> list[list[Any]]:
+    def _row(self, site: Site) -> list[Any]:
         return [
-            [
-                site.name or "(unnamed)",
-                site.precision,
-                site.backend,
-                _operands(site),
-                _flops(site),
-                tables.place(site.source),
-                site.reason or site.note,
-            ]
-            for site in self
+            site.name or "(unnamed)",
+            site.precision,
+            site.backend,
+            _operands(site),
+            _flops(site),
+            tables.place(site.source),
+            site.reason or site.note,
         ]
 
     def _summary(self) -> str:
@@ -100,9 +97,3 @@ class Sites(tuple[Site, ...]):
         unknown = sum(site.lhs_shape is None and site.repeats != 0 for site in self)
         beside = f", beside {unknown} opaque call{'s' * (unknown > 1)} of unknown work"
         return f"{text}, {part / total:.1%} of FLOPs" + beside * bool(unknown)
-
-    def __repr__(self) -> str:
-        return f"{tables.as_text(self._HEADER, self._rows())}\n{self._summary()}"
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._HEADER, self._rows(), self._summary())

@@ -9,8 +9,10 @@ mlp       3400
 import html
 import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # In HTML, a column with longer cells than this may wrap, so that the others stay in view.
 _LONGEST_UNWRAPPED = 24
@@ -60,3 +62,20 @@ def as_html(header: Sequence[str], rows: Iterable[Sequence[Any]], summary: str =
         f'<table class="tex2jax_ignore mathjax_ignore"><thead>{tagged("th", header)}</thead>'
         f"<tbody>{body}</tbody></table>" + f"<p>{html.escape(summary)}</p>" * bool(summary)
     )
+
+
+class Table(tuple[T, ...]):
+    """A tuple that prints as a table, and as HTML in a notebook. A subclass gives each row."""
+
+    _HEADER: tuple[str, ...]
+    _row: Callable[..., Sequence[Any]]
+
+    def _summary(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        text, summary = as_text(self._HEADER, map(self._row, self)), self._summary()
+        return f"{text}\n{summary}" if summary else text
+
+    def _repr_html_(self) -> str:
+        return as_html(self._HEADER, map(self._row, self), self._summary())

@@ -110,11 +110,8 @@ def error_report(
         >>> [(site.path, site.harm, site.underflow[1]) for site in report]
         [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
     """
-    plan, fn, call = (
-        plan_for(fn, precision, args, kwargs),
-        undecorated(fn),
-        Invocation(args, kwargs),
-    )
+    plan, fn = plan_for(fn, precision, args, kwargs), undecorated(fn)
+    call = Invocation(args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
         raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
     listing = Replacer(plan)

@@ -51,7 +51,7 @@ class Fallback:
     redone: int = 0
 
 
-class Fallbacks(tuple[Fallback, ...]):
+class Fallbacks(tables.Table[Fallback]):
     """Guarded sites in program order. Prints as a table, and as HTML in a notebook."""
 
     _HEADER = ("path", "source", "products that fell back", "widened", "balanced", "native entries")
@@ -61,25 +61,16 @@ class Fallbacks(tuple[Fallback, ...]):
         """The entries, at all sites, that are the native result."""
         return sum(site.native for site in self)
 
-    def _rows(self) -> list[list[str]]:
+    def _row(self, site: Fallback) -> list[Any]:
         return [
-            [
-                site.name or "(unnamed)",
-                tables.place(site.source),
-                f"{site.fell_back} of {site.products}",
-                str(site.widened),
-                str(site.balanced),
-                f"{site.native} of {site.entries}"
-                + f", and {site.redone} whole calls" * bool(site.redone),
-            ]
-            for site in self
+            site.name or "(unnamed)",
+            tables.place(site.source),
+            f"{site.fell_back} of {site.products}",
+            str(site.widened),
+            str(site.balanced),
+            f"{site.native} of {site.entries}"
+            + f", and {site.redone} whole calls" * bool(site.redone),
         ]
-
-    def __repr__(self) -> str:
-        return tables.as_text(self._HEADER, self._rows())
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._HEADER, self._rows())
 
 
 class _Marking(primitive.SiteConfig):

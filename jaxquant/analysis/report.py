@@ -12,7 +12,6 @@ from jaxquant.ptq.running import label
 Pair = tuple[float | None, float | None]
 
 _PAIRS = ("clipped", "underflow", "outliers")
-_HEADER = ("site", "precision", "harm", "own error", "flops", "bytes", *_PAIRS)
 _LONGEST_LABEL = 48
 
 
@@ -72,13 +71,15 @@ def _row(site: SiteError) -> list[Any]:
     ]
 
 
-class ErrorReport(tuple[SiteError, ...]):
+class ErrorReport(tables.Table[SiteError]):
     """Sites, most harmful first. Prints as a table, and as HTML in a notebook; so does a slice.
 
     Attributes:
         total: The relative error of the function's output with all sites replaced.
     """
 
+    _HEADER = ("site", "precision", "harm", "own error", "flops", "bytes", *_PAIRS)
+    _row = staticmethod(_row)
     total: float
 
     def __new__(cls, sites: Iterable[SiteError], total: float = math.nan) -> Self:
@@ -103,12 +104,6 @@ class ErrorReport(tuple[SiteError, ...]):
     def _summary(self) -> str:
         notes = "Pairs are lhs / rhs." + " ~ marks an estimate." * any(s.estimated for s in self)
         return f"With all sites replaced, the output's relative error is {self.total:.1e}. {notes}"
-
-    def __repr__(self) -> str:
-        return f"{tables.as_text(_HEADER, map(_row, self))}\n{self._summary()}"
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(_HEADER, map(_row, self), self._summary())
 
     def plot(self, top: int = 20, ax: Any = None) -> Any:
         """Draws the harm and own error of the `top` worst sites. Returns the Matplotlib axes."""

@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxquant.interpreter import SiteInfo
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.ptq.running import signature
 from jaxquant.tracking.leaves import split
@@ -36,23 +35,14 @@ def pays(sites: Sequence[SiteInfo], batches: int) -> bool:
 
 def _inlined(program: Program, args: Sequence[Any]) -> list[Any]:
     """Evaluates a program, and opens each jit in it that is more than a few plain operations."""
-    env = dict(zip(program.binders, [*program.consts, *args], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else env[atom] for atom in atoms]
-
-    for eqn in program.jaxpr.eqns:
+    def apply(eqn: Equation, operands: list[Any]) -> list[Any]:
         body = Program.of(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else None
         inner = body.jaxpr.eqns if body else []
-        with eqn.ctx.manager:
-            if body and any(
-                e.primitive.name == REPLACEMENT or any(compat.programs_in(e)) for e in inner
-            ):
-                results = _inlined(body, read(eqn.invars))
-            else:
-                results = compat.bind(eqn, read(eqn.invars))
-        env.update(zip(eqn.outvars, results, strict=True))
-    return read(program.jaxpr.outvars)
+        nested = any(e.primitive.name == REPLACEMENT or any(compat.programs_in(e)) for e in inner)
+        return _inlined(body, operands) if body and nested else compat.bind(eqn, operands)
+
+    return program.evaluate(args, apply, lambda x: x)
 
 
 def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:

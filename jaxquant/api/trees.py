@@ -61,7 +61,7 @@ class Size(NamedTuple):
     tied: str | None
 
 
-class Sizes(tuple[Size, ...]):
+class Sizes(tables.Table[Size]):
     """The leaves of a tree, in order. Prints as a table, and as HTML in a notebook."""
 
     _HEADER = ("path", "format", "shape", "bytes", "bits a weight")
@@ -71,27 +71,18 @@ class Sizes(tuple[Size, ...]):
         """The bytes of all leaves, with tied ones counted once."""
         return sum(size.nbytes for size in self)
 
-    def _rows(self) -> list[list[Any]]:
+    def _row(self, size: Size) -> list[Any]:
         return [
-            [
-                size.path or "(value)",
-                size.format if size.tied is None else f"tied to {size.tied}",
-                "×".join(map(str, size.shape)),
-                f"{size.nbytes:,}",
-                f"{size.bits:.2f}",
-            ]
-            for size in self
+            size.path or "(value)",
+            size.format if size.tied is None else f"tied to {size.tied}",
+            "×".join(map(str, size.shape)),
+            f"{size.nbytes:,}",
+            f"{size.bits:.2f}",
         ]
 
     def _summary(self) -> str:
         count = sum(math.prod(size.shape) for size in self if size.tied is None)
         return f"{self.nbytes:,} bytes, {8 * self.nbytes / max(count, 1):.2f} bits a weight"
-
-    def __repr__(self) -> str:
-        return f"{tables.as_text(self._HEADER, self._rows())}\n{self._summary()}"
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._HEADER, self._rows(), self._summary())
 
 
 def sizes(tree: Any) -> Sizes:

@@ -2,5 +2,3 @@
 
 from jaxquant.backends.base import Target
 from jaxquant.backends.select import Selector, choices
-
-__all__ = ["Selector", "Target", "choices"]

@@ -21,12 +21,7 @@ from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
 
 # The first that accepts a job gets it. The last accepts everything.
-BACKENDS: tuple[Backend, ...] = (
-    Cpu(),
-    Hopper(),
-    Tpu(),
-    Xla(),
-)
+BACKENDS: tuple[Backend, ...] = (Cpu(), Hopper(), Tpu(), Xla())
 
 SIMULATED = {"gpu": Hopper, "tpu": Tpu}
 # A timing stands for matrices down to this many times smaller, and must show a clear loss.

@@ -22,14 +22,7 @@ from jax.typing import ArrayLike
 
 from jaxquant.formats import blocks, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
-from jaxquant.formats.floats import (
-    divide,
-    invert,
-    join,
-    magnitude_bits,
-    split,
-    split_signed,
-)
+from jaxquant.formats.floats import divide, invert, join, magnitude_bits, split, split_signed
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.rounding import Step, step_of, to_codes, widen

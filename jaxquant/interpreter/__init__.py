@@ -25,19 +25,3 @@ from jaxquant.interpreter.handlers import (
 from jaxquant.interpreter.roles import Weights
 from jaxquant.interpreter.staging.jit import staged, trace_only
 from jaxquant.tracking.access import Access, Value
-
-__all__ = [
-    "SUBSTITUTED",
-    "Access",
-    "Handler",
-    "Multiply",
-    "Product",
-    "SiteInfo",
-    "Substitute",
-    "Value",
-    "Weights",
-    "interpret",
-    "keep",
-    "staged",
-    "trace_only",
-]

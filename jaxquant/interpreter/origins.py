@@ -13,10 +13,7 @@ from jax.extend import core
 
 from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import (
-    CONTRACTIONS,
-    data_operands,
-)
+from jaxquant.jaxprs.primitives import CONTRACTIONS, data_operands
 
 
 class Origin(NamedTuple):

@@ -2,13 +2,3 @@
 
 from jaxquant.linalg.flops import blocked_flops, flops_of
 from jaxquant.linalg.primitives import ALGORITHMS, block_size, blocked, obstacle, update_of
-
-__all__ = [
-    "ALGORITHMS",
-    "block_size",
-    "blocked",
-    "blocked_flops",
-    "flops_of",
-    "obstacle",
-    "update_of",
-]

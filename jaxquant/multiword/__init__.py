@@ -12,5 +12,3 @@ from jaxquant.multiword.config import Code, OzakiConfig
 from jaxquant.multiword.moduli import MAX_MODULI, Moduli
 from jaxquant.multiword.scales import PowerOfTwo
 from jaxquant.multiword.slices import MAX_SLICES, Slices
-
-__all__ = ["MAX_MODULI", "MAX_SLICES", "Code", "Moduli", "OzakiConfig", "PowerOfTwo", "Slices"]

@@ -18,14 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.multiword.limbs import (
-    HEADROOM,
-    LIMB_BITS,
-    carry,
-    limb_count,
-    to_limbs,
-    to_words,
-)
+from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, carry, limb_count, to_limbs, to_words
 from jaxquant.multiword.scales import PowerOfTwo
 
 # More would put the lowest limb below float32's normal range.

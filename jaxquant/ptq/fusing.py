@@ -73,7 +73,7 @@ def _is_fusable(weight: Weight, plan: Plan) -> bool:
     format, precision = weight.format, weight.precision
     if format is None or not pieces.has_one_outer(format) or precision.smooth or precision.rotate:
         return False
-    statics = (weight.static(plan, i) for i in np.ndindex(*weight.layout.storage_shape[:-3]))
+    statics = (weight.static(plan, i) for i in weight.indices)
     return not any(static and static.grid(weight.side) for static in statics)
 
 

@@ -168,9 +168,7 @@ def _prepare(
 
 def _unbalanced(plan: Plan, weight: Weight) -> bool:
     """Whether it is smoothed, and some part has no smoothing factors in the plan."""
-    statics = (
-        weight.static(plan, index) for index in np.ndindex(*weight.layout.storage_shape[:-3])
-    )
+    statics = (weight.static(plan, index) for index in weight.indices)
     return weight.precision.smooth and any(s is None or s.balance is None for s in statics)
 
 
@@ -242,7 +240,7 @@ def gptq(
     first = next(stream)
     weights = find_weights(fn, plan, params, *first)
     share_outer_scales(weights, fn, plan, params, *first)
-    parts = [(i, at) for i, w in weights.items() for at in np.ndindex(*w.layout.storage_shape[:-3])]
+    parts = [(i, at) for i, w in weights.items() for at in w.indices]
     unbalanced = any(_unbalanced(plan, weight) for weight in weights.values())
     if isinstance(batches, Iterator):
         batches = itertools.chain([first], stream)
@@ -295,9 +293,7 @@ def gptq(
             for part, inputs in sweep.inputs(bases, done):
                 finish(part, inputs)
     for leaf, weight in weights.items():
-        whole = weight.assemble(
-            [done.pop((leaf, i)) for i in np.ndindex(*weight.layout.storage_shape[:-3])]
-        )
+        whole = weight.assemble([done.pop((leaf, i)) for i in weight.indices])
         sharding = shards.sharding_of(leaves[leaf])
         leaves[leaf] = (
             jax.device_put(whole, shards.stored_shardings(whole, sharding)) if sharding else whole

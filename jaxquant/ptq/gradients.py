@@ -27,13 +27,9 @@ def _narrows(graph: Dataflow, result: int) -> list[int]:
     # Of equal positions the last is taken, so that one layer's last steps stay with it.
     gaps = [b - int(np.argmin(held[b:a:-1])) for a, b in itertools.pairwise(uses)]
     sizes = held[gaps]
-    return [
-        gap
-        for i, gap in enumerate(gaps)
-        if math.inf
-        > sizes[i]
-        <= _SLACK * sizes[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1].min()
-    ]
+    least = (sizes[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1].min() for i in range(len(gaps)))
+    triples = zip(gaps, sizes, least, strict=True)
+    return [gap for gap, size, best in triples if size < math.inf and size <= _SLACK * best]
 
 
 def _merged(chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:

@@ -27,11 +27,7 @@ from jaxquant.interpreter import Product, SiteInfo, Value
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import (
-    FORWARDING,
-    REPLACEMENT,
-    data_operands,
-)
+from jaxquant.jaxprs.primitives import FORWARDING, REPLACEMENT, data_operands
 from jaxquant.tracking.leaves import is_array, split
 
 Mask = Callable[..., Any]

@@ -35,8 +35,7 @@ Box = tuple[int, ...]
 
 def prepare(weight: Weight, plan: Plan, leaf: Any) -> Prepared:
     """What stands for `leaf` at the sites that contract it."""
-    stack = weight.layout.storage_shape[:-3]
-    statics = {i: weight.static(plan, i) for i in itertools.product(*map(range, stack))}
+    statics = {i: weight.static(plan, i) for i in weight.indices}
     sharding = shards.sharding_of(leaf)
     given = any(static and static.grid(weight.side) for static in statics.values())
     if sharding is None and not isinstance(leaf, jax.core.Tracer):

@@ -177,15 +177,8 @@ def observe(
             listing(info)
             return observer(info)
 
-        interpret(
-            fn,
-            args,
-            {},
-            by_layer(plan, handler),
-            plan.weights,
-            follow_weights=True,
-            keeping=Keeping(leaving=leaving),
-        )
+        layered, keeping = by_layer(plan, handler), Keeping(leaving=leaving)
+        interpret(fn, args, {}, layered, plan.weights, follow_weights=True, keeping=keeping)
         if warn:
             warn_of_idle_patterns(listing.plan, listing.sites)
 

@@ -47,6 +47,7 @@ class _Peaks:
         if self.fixed:
             self.peaks[layer] = np.maximum(self.peaks[layer], [lhs, rhs])
 
+    @property
     def balance(self) -> np.ndarray | None:
         if self.peaks is None or not self.fixed:
             return None
@@ -73,16 +74,13 @@ class _Search:
             seen.curvature = seen.curvature + curvatures.get(layer, 0)
 
     @functools.cached_property
-    def _balance(self) -> np.ndarray | None:
+    def balance(self) -> np.ndarray | None:
         if len(self._shapes) != 1:
             return None
         found = {layer: seen.balance(*self._how) for layer, seen in self._seen.items()}
         some = next(iter(found.values()))
         each = [found.get(layer, np.ones_like(some)) for layer in np.ndindex(*self.layers)]
         return np.reshape(each, (*self.layers, *(some.shape if len(some) > 1 else some.shape[2:])))
-
-    def balance(self) -> np.ndarray | None:
-        return self._balance
 
 
 def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
@@ -154,7 +152,7 @@ def find_balances(
         for name, each in curvatures(fn, plan, params, batches, loss, shown, mask).items():
             if isinstance(by_site.get(name), _Search):
                 by_site[name].weigh(each)
-    balances = {name: columns.balance() for name, columns in by_site.items()}
+    balances = {name: columns.balance for name, columns in by_site.items()}
     for name in unweighted:
         if name not in scores or balances[name] is None:
             balances[name] = np.ones((*by_site[name].layers, 1), np.float32)

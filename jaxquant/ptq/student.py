@@ -91,8 +91,7 @@ def _shared_outers(units: Sequence[Unit]) -> dict[int, np.ndarray]:
 
 
 class Student:
-    """The model that `distill` trains. `latents` are the starting values for each of its `units`.
-    """
+    """The model that `distill` trains. `latents` are the starting values of its `units`."""
 
     def __init__(
         self,
@@ -197,10 +196,8 @@ class Student:
                 bases[leaf], leaves[leaf] = Basis(q.balance, q.rotated), floats[leaf]
 
         def run(leaves: list[Any], batch: Batch, target: Any) -> jax.Array:
-            handler, args = (
-                simulating(self._plan, bases),
-                (jax.tree.unflatten(self._tree, leaves), *batch),
-            )
+            handler = simulating(self._plan, bases)
+            args = (jax.tree.unflatten(self._tree, leaves), *batch)
             output = interpret(self._fn, args, {}, handler, self._plan.weights, True)
             return losses.measure(self._loss, output, *target)
 

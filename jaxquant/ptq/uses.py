@@ -82,10 +82,15 @@ class Weight:
         """What two uses must agree on to share one stored form."""
         return self.layout, self.casts, self.precision
 
+    @property
+    def indices(self) -> list[Index]:
+        """The index of each part in the stack."""
+        return list(itertools.product(*map(range, self.layout.storage_shape[:-3])))
+
     def parts(self, leaf: Any) -> Iterator[tuple[Index, jax.Array]]:
         """Each part of the leaf, as (batch, rows, K), with the values that its product sees."""
         stack = self.layout.arrange(leaf)
-        for index in itertools.product(*map(range, self.layout.storage_shape[:-3])):
+        for index in self.indices:
             part = jnp.asarray(stack[index])
             dtype = part.dtype
             for cast in self.casts:
@@ -204,18 +209,9 @@ def find_weights(
 
         return multiply
 
-    options: dict[str, Any] = {
-        "weights": plan.weights,
-        "follow_weights": True,
-        "watcher": leftovers,
-    }
-    trace_only(
-        fn,
-        functools.partial(interpret, handler=by_layer(plan, handler), **options),
-        params,
-        *args,
-        **kwargs,
-    )
+    options: dict[str, Any] = {"follow_weights": True, "watcher": leftovers}
+    body = functools.partial(interpret, handler=by_layer(plan, handler), weights=plan.weights)
+    trace_only(fn, functools.partial(body, **options), params, *args, **kwargs)
     warn_of_idle_patterns(replacer.plan, replacer.sites)
     # JAX takes the arrays in a plain object for constants.
     constant = any(site.weights != site.named for site in sites)

@@ -79,11 +79,11 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
 
 def _too_small(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
     avals = (*info.operands, info.result)
-    if family(precision).declines([aval.dtype for aval in avals]):
-        return min_flops.under_count(plan, info.flops)
-    return min_flops.under_count(plan, info.flops) or min_flops.slower(
-        plan, precision, info.flops, [aval.shape for aval in avals], info.result.dtype
-    )
+    few = min_flops.under_count(plan, info.flops)
+    if few or family(precision).declines([aval.dtype for aval in avals]):
+        return few
+    shapes = [aval.shape for aval in avals]
+    return min_flops.slower(plan, precision, info.flops, shapes, info.result.dtype)
 
 
 def decide_blocks(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:

@@ -10,10 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.jaxprs.compat import Equation
-from jaxquant.jaxprs.primitives import (
-    FORWARDING,
-    MOVING,
-)
+from jaxquant.jaxprs.primitives import FORWARDING, MOVING
 from jaxquant.tracking.access import Access, Value
 
 

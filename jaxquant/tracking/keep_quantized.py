@@ -21,10 +21,7 @@ from jaxquant.formats.rows import Rows
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import (
-    JOINS,
-    UPDATES,
-)
+from jaxquant.jaxprs.primitives import JOINS, UPDATES
 from jaxquant.tracking import writes
 from jaxquant.tracking.access import Access, Value
 from jaxquant.tracking.access_rules import follow

@@ -114,8 +114,7 @@ def operand_types(case: Case) -> list[Any]:
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """A case with its data, for use under `plain_settings`. If `timed`, it reads uncached weights.
-    """
+    """A case with its data, for use under `plain_settings`. If `timed`, weights are uncached."""
 
     case: Case
     target: Target

@@ -3,5 +3,3 @@
 from jaxquant.multiword.counts import slices_like
 from jaxquant.schemes.ozaki.exact import ExactScheme
 from jaxquant.schemes.ozaki.scheme import OzakiScheme
-
-__all__ = ["ExactScheme", "OzakiScheme", "slices_like"]

@@ -166,9 +166,7 @@ def _operands(
     """Both sides, and the product with the axes that they then have."""
     operands = []
     for side, x in enumerate((lhs, rhs)):
-        if isinstance(x, OzakiOperand):
-            c = c.grouped(side)
-        operands.append(
-            load(x, c, side, config) if isinstance(x, OzakiOperand) else SplitOperand(x)
-        )
+        stored = isinstance(x, OzakiOperand)
+        c = c.grouped(side) if stored else c
+        operands.append(load(x, c, side, config) if stored else SplitOperand(x))
     return c, operands

@@ -12,20 +12,6 @@ from jaxquant.backends.pallas.hopper.products import block_product, product
 from jaxquant.backends.pallas.hopper.quantize import can_quantize, quantize
 from jaxquant.backends.pallas.launch import Launcher
 
-__all__ = [
-    "FLOATS",
-    "Tiles",
-    "block_product",
-    "can_decode",
-    "can_quantize",
-    "elementwise",
-    "launcher",
-    "product",
-    "quantize",
-    "slice_product",
-    "weight_product",
-]
-
 FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
 _H100_CORES = 132
 

@@ -10,20 +10,6 @@ from jaxquant.backends.pallas.tpu.packed import can_decode, weight_product
 from jaxquant.backends.pallas.tpu.products import block_product, product
 from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
 
-__all__ = [
-    "FLOATS",
-    "Tiles",
-    "block_product",
-    "can_decode",
-    "can_quantize",
-    "elementwise",
-    "launcher",
-    "product",
-    "quantize",
-    "slice_product",
-    "weight_product",
-]
-
 FLOATS = jnp.bfloat16, jnp.float32
 
 
