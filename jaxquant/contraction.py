@@ -130,10 +130,8 @@ class Contraction:
         dims = (((2,), (2,)), ((0,), (0,)))
         return Contraction(self.matrix_shape(0), self.matrix_shape(1), dims, self.dtype)
 
-    def chunks(
-        self, lhs: jax.Array, rhs: jax.Array, limit: int = MAX_EXACT_TERMS
-    ) -> tuple["Contraction", jax.Array, jax.Array]:
-        """Cuts the sums into pieces of at most `limit` terms, padded with zeros.
+    def chunks(self, lhs: jax.Array, rhs: jax.Array) -> tuple["Contraction", jax.Array, jax.Array]:
+        """Cuts the sums into pieces of at most `MAX_EXACT_TERMS` terms, padded with zeros.
 
         The product of what is returned has extra leading axes, one or more, to be summed.
         Piece counts are powers of two, so that a sharded contracted axis stays where it is.
@@ -141,14 +139,14 @@ class Contraction:
         if not isinstance(self.k, int):
             raise ValueError(
                 f"An int8 product needs a bound on its symbolic number of terms, {self.k}. Add the "
-                f"constraint '{self.k} <= {limit}' to the symbolic shape."
+                f"constraint '{self.k} <= {MAX_EXACT_TERMS}' to the symbolic shape."
             )
         result, operands = self, [lhs, rhs]
-        while result is self or result.k > limit:
+        while result is self or result.k > MAX_EXACT_TERMS:
             sizes = [result.lhs_shape[a] for a in result.contracted(0)]
             length = max(sizes)
             which = sizes.index(length)
-            pieces = min(1 << (-(-result.k // limit) - 1).bit_length(), length)
+            pieces = min(1 << (-(-result.k // MAX_EXACT_TERMS) - 1).bit_length(), length)
             contracted, batch = [], []
             for side, x in enumerate(operands):
                 axis = result.contracted(side)[which]

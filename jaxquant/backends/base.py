@@ -114,12 +114,9 @@ Source = Stacked | Lines | Strided
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A backend's implementation of one job, for the operands that it was asked about.
+    """A backend's implementation of one job. `run` takes the operands that it was asked about.
 
-    Attributes:
-        run: Takes the operands that the backend was asked about.
-        note: What the listing should say of it, such as that it multiplies in float32.
-        slower: Why "auto" should prefer a later backend, if it should.
+    `note` is for the listing. `slower` says why "auto" should prefer a later backend, if it should.
     """
 
     run: Callable[..., Any]

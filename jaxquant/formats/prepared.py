@@ -10,12 +10,7 @@ from jaxquant.formats.layout import Layout
 
 
 class Prepared(abc.ABC):
-    """A pytree that stands for a float array, stored as (..., rows, K) with K contracted.
-
-    Attributes:
-        layout: How the array it stands for was rearranged for storage.
-        dtype: The dtype of the array it stands for.
-    """
+    """A pytree that stands for a float array of `dtype`, stored as (..., rows, K) by `layout`."""
 
     layout: Layout
     dtype: np.dtype

@@ -51,17 +51,12 @@ def _by_size(size: jax.Array, sign: int) -> jax.Array:
 
 
 def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> jax.Array:
-    """Rounds `limit * x / amax` to `dtype`, ties to even.
+    """Rounds `limit * x / amax` to `dtype`, an integer or small float type, ties to even.
 
-    For an integer type the result is that of exact arithmetic, given that `limit` is one
-    less than a power of two up to 2**10.
-
-    Args:
-        x: float32 or float64 values, none larger in magnitude than `amax`.
-        amax: Broadcasts against `x`. Where it is 0 the codes are 0. Where it is not
-            finite they mean nothing, and `step_of` gives NaN.
-        limit: The largest code.
-        dtype: An integer or small float type.
+    For an integer type the result is that of exact arithmetic, given that `limit` is one less than
+    a power of two up to 2**10. `x` is float32 or float64, and no larger in magnitude than `amax`,
+    which broadcasts against it. Where `amax` is 0 the codes are 0. Where it is not finite they mean
+    nothing, and `step_of` gives NaN.
     """
     shrink = _by_size(amax, -1)
     size = lax.select(amax == 0, lax.full_like(amax, 1), amax * shrink)

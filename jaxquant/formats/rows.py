@@ -44,11 +44,9 @@ def _blocks(q: QArray) -> dict[str, Block]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """The arrays of a `QArray`, for values of shape (..., K).
+    """A `QArray`'s `arrays` for values of shape (..., K), in the format and basis of `like`.
 
-    Attributes:
-        like: Gives the format, the dtype and the transforms.
-        arrays: By name. Each axis but the last has an entry for each row, or one for all.
+    Each axis but the last has an entry for each row, or one for all.
     """
 
     like: QArray

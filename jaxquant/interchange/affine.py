@@ -74,10 +74,7 @@ def standardized(
 ) -> tuple[Tensor, np.ndarray]:
     """The same values, and their codes, in the smallest of `types` that holds them exactly.
 
-    Args:
-        q: The array.
-        types: Those that the other tool has.
-        typed_zero: Whether the zero point must fit in the codes' type too.
+    With `typed_zero`, the zero point must fit in the codes' type too.
     """
     tensor = Tensor.of(q)
     if tensor.has_float_offset:

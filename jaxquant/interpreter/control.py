@@ -75,13 +75,6 @@ def _rewrite(
     return compat.stage(run, body.in_avals, body), leaving
 
 
-def _rewrite_call(
-    walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
-) -> tuple[Program, list[Access | None]]:
-    terms = [x.terms for x in operands]
-    return _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins, terms)
-
-
 def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
     """Turns all the bodies' constants into leading inputs of each: (constants, parameters)."""
     consts = [const for body in bodies for const in body.consts]
@@ -101,7 +94,8 @@ def _open(bodies: Sequence[Program], like: Any) -> tuple[list[Any], list[Any]]:
 def _jit(
     walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
-    body, accesses = _rewrite_call(walker, eqn, operands, origins)
+    terms = [x.terms for x in operands]
+    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins, terms)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     changes = compat.jit_with_leading_operands(eqn, len(consts)) if consts else {}
     key = eqn.params["jaxpr"], fingerprint(Program.of(jaxpr))
@@ -112,7 +106,8 @@ def _jit(
 def _remat(
     walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
 ) -> list[Value]:
-    body, accesses = _rewrite_call(walker, eqn, operands, origins)
+    terms = [x.terms for x in operands]
+    body, accesses = _rewrite(walker, eqn.params["jaxpr"], _accesses(operands), origins, terms)
     consts, (jaxpr,) = _open([body], eqn.params["jaxpr"])
     prevent_cse = eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):

@@ -52,12 +52,9 @@ class Stage(enum.IntEnum):
 
 
 class Attempts(NamedTuple):
-    """A product after the guard's attempts.
+    """A product after the guard's attempts, with each entry's `Stage` in `stages`.
 
-    Attributes:
-        result: NaN where both refused.
-        stages: The `Stage` of each other entry.
-        refused: As int32, whether there is such a NaN.
+    `result` is NaN where both refused, and the int32 `refused` says whether it is anywhere.
     """
 
     result: jax.Array
@@ -194,14 +191,9 @@ def accepted(
 ) -> jax.Array:
     """Which entries provably meet the bound. All arrays broadcast against the result.
 
-    Args:
-        result: The real part, and the imaginary part if there is one, in the result's type.
-        lhs: The bounds of the lhs's rows.
-        rhs: The bounds of the rhs's rows.
-        magnitude: The product of the two sides' `magnitudes`, as float32.
-        exponent: The sum of the two rows' exponents.
-        scale: The scale that `code.join` was given.
-        config: How both sides were split.
+    `result` is the real and any imaginary part, in the result's type. `magnitude` is the float32
+    product of both sides' `magnitudes`, `exponent` the sum of the two rows' exponents, and `scale`
+    what `code.join` was given.
     """
     zero, error, allowed = account(lhs, rhs, magnitude, config)
     dtype = result[0].dtype

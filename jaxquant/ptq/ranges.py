@@ -61,12 +61,10 @@ def _edges(bins: np.ndarray) -> np.ndarray:
 
 
 class Summary:
-    """All that `summarize` has said of one operand.
+    """The running range and histogram of one operand, from `summarize`'s results.
 
-    Attributes:
-        low: With `high`, the extremes of each block; of all together, if their number varies.
-        counts: The positive and the negative values in each bin. Zeros are left out: every range
-            holds them, and padding would otherwise shrink it.
+    `low` and `high` are by block, or of all together if the number of blocks varies. `counts` is by
+    sign and bin. It leaves out zeros: every range holds them, and padding would shrink it.
     """
 
     def __init__(self) -> None:

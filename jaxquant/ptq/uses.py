@@ -136,9 +136,8 @@ class Weight:
 class Weights(dict[int, Weight]):
     """The leaves to prepare for their products, by position (a `Prepared` is one leaf).
 
-    Attributes:
-        tables: The leaves that are only looked up, and that take the plan's format for those.
-        ties: For a leaf that is the same array as one of these, the position of that one.
+    `tables` are the leaves that are only looked up, and take the plan's format for those. `ties`
+    maps a leaf that is the same array as one of these to that one's position.
     """
 
     tables: list[int]

@@ -21,12 +21,10 @@ from jaxquant.jaxprs.primitives import (
 
 
 class Mark(NamedTuple):
-    """Says that a value comes from one input.
+    """Says that a value comes from the input at the position `leaf`, and is the `same` if
+    unchanged.
 
-    Attributes:
-        leaf: That input's position.
-        same: Whether it is that input, unchanged.
-        lost: The equation after which it can no longer be held as codes, if any.
+    `lost` is the equation after which it can no longer be held as codes, if any.
     """
 
     leaf: int
@@ -59,12 +57,10 @@ class Flow(NamedTuple):
 
 
 class Aliasing:
-    """Propagates marks through programs, remembering what it has worked out.
+    """Propagates marks through programs, with a cache. `shapes` are the outermost inputs'.
 
-    Args:
-        shapes: Of each input of the outermost program.
-        caches: The inputs of which a part is still that input. A part of any other is floats.
-        state: Those that may be written to. Any other that is becomes floats.
+    A part of one of the `caches` is still that input, and a part of any other is floats. Inputs in
+    `state` may be written to. Any other that is becomes floats.
     """
 
     def __init__(

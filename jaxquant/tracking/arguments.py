@@ -26,12 +26,9 @@ _CACHE = re.compile(r"cache|/(kv?|v|keys|values)(/[0-9]+)?$")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Argument:
-    """A leaf of a call's arguments that is traced.
+    """A traced `leaf` of a call's (args, kwargs), at a `position` and a key `path`.
 
-    Attributes:
-        position: Among all the leaves, where a `Prepared` is one.
-        path: Its key path within (args, kwargs).
-        adapter: Whether its library declares it a low-rank adapter.
+    A `Prepared` is one leaf. `adapter` is whether its library declares it a low-rank adapter.
     """
 
     position: int

@@ -67,15 +67,14 @@ class Keeper:
 
         def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
             name, given, wanted = eqn.primitive.name, flow.read(eqn.invars), flow.read(eqn.outvars)
-            if id(eqn) in flow.busy:
+            if busy := id(eqn) in flow.busy:
                 if rule := _RULES.get(name, _inline if name in PLAIN_CALLS else None):
                     return rule(self, eqn, operands, given, wanted)
                 if name in UPDATES | JOINS and (q := self._write(eqn, operands, wanted[0], makers)):
                     return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
             results = compat.bind(eqn, [x.array for x in operands])
-            accesses: list[Access | None] = [None] * len(results)
-            accesses = follow(eqn, operands) if id(eqn) in flow.busy else accesses
-            moved = name in ("gather", "rev") and id(eqn) in flow.busy and not accesses[0]
+            accesses: list[Any] = follow(eqn, operands) if busy else [None] * len(results)
+            moved = name in ("gather", "rev") and busy and not accesses[0]
             if moved and (q := self._write(eqn, operands, wanted[0], makers)):
                 return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
             for i, mark in enumerate(wanted):

@@ -146,13 +146,9 @@ class Codes:
         block: int,
         valid: IrValue | None,
     ) -> list[IrValue]:
-        """The levels of a span, each vector passed through `adjust`.
+        """The levels of the span of codes `at`. Any from the place `valid` on are read as 0.
 
-        Args:
-            at: The span's codes.
-            adjust: Takes levels, and the place in the span of each.
-            block: How many neighbours `adjust` treats alike.
-            valid: If given, codes from this one on are read as 0.
+        Each vector goes through `adjust(levels, places)`, which treats `block` neighbours alike.
         """
         f, element, read = at.f, self.element, self._bytes(at, valid)
         order, levels = self.float_order(f.lanes), levels_of(element)

@@ -102,14 +102,10 @@ class Matrix:
     def floats(
         self, at: Pointer, row: IrValue, term: IrValue, where: Any, masked: bool
     ) -> list[IrValue]:
-        """The values of one span, but for its row's terms.
+        """The values of the span of codes `at`, from `term` along K, but for its row's terms.
 
-        Args:
-            at: The span's codes.
-            row: Its row within the group whose `parameters` were decoded.
-            term: Its place along K.
-            where: The names' prefix.
-            masked: Whether codes past K might not be finite, and must be ignored.
+        `row` counts within the group whose `parameters` were decoded, under the prefix `where`. If
+        `masked`, codes past K might not be finite, and are ignored.
         """
         f, span = at.f, self.codes.span(at.f.lanes)
 

@@ -19,12 +19,9 @@ _ONE_INTERPRETER = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Calls kernels.
+    """Calls kernels: compiled, or with Pallas's interpreter parameters if `interpret` has them.
 
-    Attributes:
-        interpret: Pallas's interpreter parameters, or None to compile.
-        cores: How many blocks the device runs at once.
-        tiles: The device's `Tiles`, to use in place of those that a product would choose.
+    The device runs `cores` blocks at once. Any `tiles` override those that a product would choose.
     """
 
     interpret: Any = None

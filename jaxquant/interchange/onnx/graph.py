@@ -63,17 +63,11 @@ def _graphs(graph: Any) -> Iterator[Any]:
 
 
 class Graph:
-    """A model's constants, and who makes and takes each value.
+    """A `ModelProto`'s constants, and which node makes and takes each value.
 
-    Args:
-        model: A `ModelProto`.
-        folder: Where its external data lies, if that is known.
-        operators: How to compute further operators on constants, from this and their node.
-
-    Attributes:
-        tensors: Those that the file holds, by name.
-        fixed: The names of all values that no input of the model affects.
-        used: The stored tensors that have been read.
+    Its external data lies in `folder`, if that is known. `operators` compute further operators on
+    constants, from this and their node. `tensors` are those that the file holds, `used` those that
+    have been read, and `fixed` the names of all values that no input affects.
     """
 
     def __init__(

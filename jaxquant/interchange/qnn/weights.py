@@ -16,12 +16,9 @@ from jaxquant.interchange.qnn.params import QuantizeParams
 
 
 class _View(NamedTuple):
-    """How a vendor may hold a weight.
+    """How a vendor may hold a weight, which `layout` takes to (output channels, K).
 
-    Attributes:
-        layout: Takes it to (output channels, K).
-        axis: The axis whose entries have scales of their own.
-        block_axis: The axis that blocks run along.
+    The entries of `axis` have scales of their own, and blocks run along `block_axis`.
     """
 
     layout: Layout

@@ -88,13 +88,10 @@ def arrays_in(node: Any, *kinds: type) -> list[str]:
 
 
 class Fingerprint:
-    """What must be equal for static leaves to reuse a trace.
+    """What must be equal for static leaves to reuse a trace: their values, and those inside.
 
-    Attributes:
-        key: Their values, and those inside them. It names `arrays` and `objects` by their ids, so
-            it holds only while those live.
-        arrays: The arrays inside them, by their ids and, if they can change in place, checksums.
-        objects: The objects that are known by their identity.
+    `key` names the `arrays` and `objects` inside them by their ids, so it holds only while those
+    live. An array that can change in place is known by its checksum too.
     """
 
     def __init__(self, leaves: dict[int, Any]) -> None:
