@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import jax
 
@@ -91,6 +91,8 @@ class ContractionPrecision(Fields):
             raise TypeError(
                 "A precision is a spec such as 'int8', a Format or a ContractionPrecision, "
                 f"but got {brief(spec)}."
+                + " For a product of your own, pass custom(function)."
+                * callable(spec)
             )
         text = spec.strip().lower()
         try:
@@ -154,5 +156,8 @@ def custom(
     """
     if not callable(product):
         raise TypeError(f"custom takes a function product(x, w), but got {brief(product)}.")
-    hashable = product if isinstance(product, Hashable) else functools.partial(product)
-    return ContractionPrecision("custom", product=hashable, differentiated=not straight_through)
+    try:
+        hash(product)
+    except TypeError:
+        product = functools.partial(product)
+    return ContractionPrecision("custom", product=product, differentiated=not straight_through)

@@ -91,7 +91,6 @@ def _config(c: Contraction, operands: Sequence[Any], precision: Any) -> SiteConf
     return SiteConfig(forward, weights=(side == 0, side == 1))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _replaced(c: Contraction, config: SiteConfig, key: Any, *operands: Any) -> jax.Array:
     scheme = config.scheme(jax.default_backend())
     matrices = [_as_matrix(c, x, side) for side, x in enumerate(operands)]
@@ -107,6 +106,9 @@ def _replaced(c: Contraction, config: SiteConfig, key: Any, *operands: Any) -> j
     product = functools.partial(_product, dimension_numbers=c.dimension_numbers, dtype=c.dtype)
     multiply = functools.partial(primitive.multiply, config=config, prepared=prepared, key=key)
     return interpret(product, arrays, {}, lambda found: multiply, weights=())
+
+
+_cached = jax.jit(_replaced, static_argnums=(0, 1))
 
 
 def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | None:
@@ -243,7 +245,13 @@ def dot_general(
         common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
         wide = jnp.promote_types(common, jnp.promote_types(dtype or common, jnp.float32))
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
-        total = _replaced(dataclasses.replace(c, dtype=wide), config, key, *operands)
+        # What a custom function reads from its closure may have changed since the last call.
+        run = (
+            jax.jit(functools.partial(_replaced), static_argnums=(0, 1))
+            if asked.product
+            else _cached
+        )
+        total = run(dataclasses.replace(c, dtype=wide), config, key, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:
         total = total if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(jnp.float32)

@@ -19,6 +19,7 @@ import numpy as np
 from jaxquant._util.warnings import brief
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import (
+    DATA_RULES,
     FLOAT_RULES,
     FLOAT_SCALES,
     POWER_RULES,
@@ -160,6 +161,12 @@ def _parse(text: str) -> Format:
         match = re.fullmatch(r"([a-z0-9]+)(?:\(([^()]+)\))?", option)
         word, value = match.groups() if match else (None, None)
         if option in (*POWER_RULES, *FLOAT_RULES):
+            had = scale.get("rule") or (base.scale and base.scale.rule)
+            if option in DATA_RULES and had != option and (had == "signed" or had in options):
+                raise ValueError(
+                    f"A scale has one rule, and this one has {had} "
+                    f"already. Drop one, or start from a plain format such as s4/32."
+                )
             scale["rule"] = option
         elif option in _MAPPINGS:
             element = _with_integer(element, option, mapping=_MAPPINGS[option])

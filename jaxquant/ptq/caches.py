@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxquant.formats import Format
+from jaxquant.formats.format import DATA_RULES
 from jaxquant.formats.static import Static, grid_for_range
 from jaxquant.plan import CACHE, SiteStatic
 from jaxquant.ptq.ranges import Range, Summary, summarize
@@ -29,6 +30,11 @@ class Caches:
         q = argument.leaf
         if q.format.row_local or q.given or floats.size == 0:
             return
+        if q.format.scale.rule in DATA_RULES and not q.format.outer:
+            raise ValueError(
+                f"The cache {argument.key} is {q.format}, whose rule for scales cannot be "
+                f"calibrated. Drop :{q.format.scale.rule}, or give each row a scale of its own."
+            )
         seen = self._seen[CACHE + argument.key, q.format]
         send(lambda _, *summary: seen.add(*summary), (), *summarize(floats, None, self._histogram))
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import Format, Offset, Scale, Vectors, blocks, codec
+from jaxquant.formats.format import DATA_RULES
 
 Range = tuple[float, float]
 
@@ -32,6 +33,8 @@ _SHRINKS = np.exp2(-np.arange(256) / 24).astype(np.float32)
 def has_static_scale(format: Format | None) -> bool:
     """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
     if format is None or format.scale is None or isinstance(format.element, Vectors):
+        return False
+    if format.scale.rule in DATA_RULES and not format.outer:  # No range gives such a scale.
         return False
     return format.scale.dtype != "e8m0" or format.scale.block[-1] is None
 

@@ -56,6 +56,10 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     for p in (precision, *backward):
         if reason := family(p).declines(dtypes):
             return None, reason
+    if any(p.differentiated for p in backward):
+        raise ValueError(
+            f"The backward product of {where(info)} takes no straight_through=False. Drop it."
+        )
     if precision.differentiated and backward != (NATIVE, NATIVE):
         raise ValueError(
             f"{precision} is differentiated itself, so it takes no backward precision, but the "

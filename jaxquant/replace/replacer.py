@@ -100,6 +100,8 @@ class Replacer:
         if adapted is None:
             self.sites[index] = site_of(info, None, _UNREAD, self.platform)
             return product.native()
+        if any(own) or any(x is not None for x in prepared):
+            config = config.without_shrinking()
         # Static scales hold only under the transforms that they were measured with.
         measured = scheme.rounds and transforms_of(adapted) == transforms_of(scheme)
         if adapted != scheme:
@@ -113,6 +115,9 @@ class Replacer:
                 self._record(info, index, call, operands)
         except ValueError as error:
             raise ValueError(f"Cannot compute {where(info)} in {config.forward}: {error}") from None
+        except TypeError as error:  # Such as one of a custom function's own.
+            error.add_note(f"While computing {where(info)} in {config.forward}.")
+            raise
         if self.listing:
             notes = [scheme.note(call.contraction), self.sites[index].note]
             notes += remarks(scheme, prepared, info.weights, static)

@@ -75,7 +75,8 @@ class CustomScheme(Scheme):
         if not self.differentiated and any(isinstance(x, jax.core.Tracer) for x in traced.consts):
             raise ValueError(
                 "the function closes over a traced value. Pass straight_through=False to custom, "
-                "and write the derivative that you want with jax.lax.stop_gradient."
+                "and write the derivative that you want with jax.lax.stop_gradient. It must then "
+                "be a forward product, outside any function with custom derivative rules."
             )
 
     def multiply(

@@ -189,7 +189,9 @@ class QuantizedScheme(QuantizedSpec):
         format, sized = self.formats[1], all(isinstance(n, int) and n for n in c.rhs_shape)
         small = format is not None and format.bits <= 8 and not isinstance(format.element, Vectors)
         narrow = format is not None and ranges.least_peak(format, jnp.float32)
-        return sized and small and not (self.smooth or narrow)
+        # Where the codes cannot be used, they are rounded again, and "absmean" would shrink them.
+        shrinks = format is not None and format.scale and format.scale.rule == "absmean"
+        return sized and small and not (self.smooth or narrow or shrinks)
 
     def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> QArray:
         turned = (

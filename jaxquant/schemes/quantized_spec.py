@@ -55,10 +55,12 @@ class QuantizedSpec(Scheme):
         options: dict[str, Any] = {suffix: suffix in suffixes for suffix in _SUFFIXES}
         if size:
             options["rotate"] = int(size[1]) or -1
-        if body.startswith("g="):
+        if re.search("(^|,)g=", body):
             match = re.fullmatch(r"g=([^,=]+)(?:,w=([^,=]+))?(?:,a=([^,=]+))?", body)
             if not match:
-                raise ValueError("A backward spec is g=FORMAT[,w=FORMAT][,a=FORMAT].")
+                raise ValueError(
+                    "A backward spec is g=FORMAT[,w=FORMAT][,a=FORMAT], in that order."
+                )
             named = zip(("gradients", "weights", "activations"), match.groups(), strict=True)
             return options | {name: Format.parse(format) for name, format in named if format}
         body = _SCHEMES.get(body, body)
@@ -84,7 +86,9 @@ class QuantizedSpec(Scheme):
         body = f"w={_WIDE},a={_WIDE}" if body == _WIDE else _mended(body, ("native", "ozaki"))
         body = re.sub(r":(?=[0-9]{2,}(,|$))", "/", body)
         body = re.sub(r"(?:^|(?<==))[\w.-]+(?![^/:,])", lambda m: respelled(m[0], _SCHEMES), body)
-        return "+".join([body, *(_SYNONYMS.get(s) or _mended(s, _SUFFIXES) for s in suffixes)])
+        suffixes = [re.sub(r"^rotate\W?([0-9]+)\W?$", r"rotate(\1)", s) for s in suffixes]
+        mended = (s if "(" in s else _SYNONYMS.get(s) or _mended(s, _SUFFIXES) for s in suffixes)
+        return "+".join([body, *mended])
 
     @classmethod
     def settle(cls, p: Fields) -> dict[str, Any]:

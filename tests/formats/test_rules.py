@@ -10,6 +10,10 @@ from tests.formats.common import assert_is_product, normal, same_bits
 X = normal(6, 200)
 
 
+def product(w, x):
+    return x @ w
+
+
 def bitnet(w):
     gamma = np.abs(w.astype(float)).mean()
     return np.clip(np.rint(w / gamma), -1, 1) * gamma
@@ -24,9 +28,6 @@ def test_absmean_is_each_blocks_mean_magnitude(size):
 
 
 def test_ternary_weights_are_bitnets_and_are_stored_and_run_on_the_kernels(tmp_path):
-    def product(w, x):
-        return x @ w
-
     w, plan = normal(200, 64, seed=1), jq.Plan("w=ternary,a=int8", backend="cpu")
     jq.save(tmp_path / "w", jq.quantize_weights(product, plan, w, X))
     q = jq.load(tmp_path / "w")
@@ -34,6 +35,34 @@ def test_ternary_weights_are_bitnets_and_are_stored_and_run_on_the_kernels(tmp_p
     run = jq.with_precision(plan)(product)
     assert_is_product(run(q, X), jq.quantize(X, "int8"), bitnet(w))
     assert_is_product(run(w, X), jq.quantize(X, "int8"), bitnet(w))
+
+
+@pytest.mark.parametrize("backward", ["g=f32", "w=ternary"])
+def test_a_prepared_ternary_weight_does_not_shrink_in_the_backward_pass(backward):
+    w, g, plan = (
+        normal(200, 8, seed=1),
+        normal(6, 8, seed=2),
+        jq.Plan("w=ternary", backward=backward),
+    )
+    q, run = jq.quantize_weights(product, plan, w, X), jq.with_precision(plan)(product)
+    assert_is_product(jax.vjp(lambda x: run(q, x), X)[1](g)[0], g, bitnet(w).T)
+
+
+def test_calibration_keeps_a_rule_that_no_range_gives():
+    w = normal(200, 8, seed=1)
+    plan = jq.calibrate(product, "w=f32,a=ternary", w, [(X,)])
+    assert_is_product(jq.with_precision(plan)(product)(w, X), bitnet(X), w)
+
+
+@pytest.mark.parametrize("format", ["q4_0:mse", "int4:mse:absmean", "s4:signed:mse"])
+def test_a_second_rule_is_refused(format):
+    with pytest.raises(ValueError, match="one rule"):
+        jq.quantize(X, format)
+
+
+def test_a_rule_is_spelled_beside_a_named_format_that_it_cannot_join():
+    format = jq.Format.parse("s4/32:scale(f16):mse")
+    assert jq.Format.parse(str(format)) == format
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,8 @@ def test_a_spec_is_spelled_as_it_is_read_and_is_stored(spec, tmp_path):
         ("g=fp8", "backward="),
         ("int8+rotate(24)", "power of two"),
         ("int8+rotate(0)", "power of two"),
+        ("int8+rotate16", r"mean 'int8\+rotate\(16\)"),
+        ("w=int4,g=int8", "in that order"),
     ],
 )
 def test_a_wrong_spec_is_refused(spec, remedy):

@@ -1,5 +1,6 @@
 """`jq.custom`: a user's own product, wherever a spec may stand."""
 
+import dataclasses
 import pickle
 
 import jax
@@ -104,6 +105,27 @@ def test_a_wrong_result_names_the_site(wrong):
     for plan in (jq.Plan(jq.custom(wrong)), jq.Plan("int8", backward=jq.custom(wrong))):
         with pytest.raises(ValueError, match=r":head.*custom\(<lambda>\).*must return float32"):
             jax.grad(jq.with_precision(plan)(head))({"head": W[:, :3]}, X[:5])
+
+
+def test_an_error_of_the_function_names_the_site():
+    with pytest.raises(TypeError, match=r"(?s)cannot reshape.*While computing.*custom"):
+        jq.with_precision(jq.custom(lambda x, w: x.reshape(7)))(product)(W, X)
+
+
+def test_dot_general_reads_the_closure_on_each_call():
+    @dataclasses.dataclass(frozen=True)
+    class Scaled:
+        gains: list
+
+        def __call__(self, x, w):
+            return self.gains[-1] * binary(x, w)
+
+    gains = [1]
+    precision = jq.custom(Scaled(gains))
+    for gain in (2, 3):
+        gains.append(gain)
+        result = jq.dot_general(X, W, (((1,), (0,)), ((), ())), precision)
+        np.testing.assert_array_equal(result, gain * np.rint(X) @ np.sign(W))
 
 
 def test_it_cannot_be_prepared_or_saved(tmp_path):

@@ -58,6 +58,19 @@ class SiteConfig:
         """The scheme before the platform is known, for what does not depend on that."""
         return self.scheme("")
 
+    def without_shrinking(self) -> "SiteConfig":
+        """For a weight that is stored under "absmean". By that rule again, it would shrink."""
+
+        def by_peak(p: ContractionPrecision) -> ContractionPrecision:
+            if not p.weights or not p.weights.scale or p.weights.scale.rule != "absmean":
+                return p
+            scale = dataclasses.replace(p.weights.scale, rule="nearest")
+            return dataclasses.replace(p, weights=dataclasses.replace(p.weights, scale=scale))
+
+        if by_peak(self.forward) is self.forward:
+            return self
+        return dataclasses.replace(self, backward=(by_peak(self.backward[0]), self.backward[1]))
+
     def derivative(self, side: int) -> "SiteConfig":
         """For the product that is linear in one side's tangent, and for its transpose."""
         precision = self.backward[self.weights[side]]
