@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import operator
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -222,15 +221,13 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        options = (
-            vars(plan) | {"statics": isinstance(plan.weights, Presumed)} for plan in (self, other)
-        )
-        (ours, tree), (theirs, their_tree) = (
-            jax.tree.flatten(dict(p.statics)) for p in (self, other)
-        )
-        return (
-            operator.eq(*options) and tree == their_tree and all(map(np.array_equal, ours, theirs))
-        )
+
+        def parts(plan: Plan) -> tuple[Any, list[Any]]:
+            arrays, tree = jax.tree.flatten(dict(plan.statics))
+            return (vars(plan) | {"statics": tree}, isinstance(plan.weights, Presumed)), arrays
+
+        (ours, arrays), (theirs, their_arrays) = parts(self), parts(other)
+        return ours == theirs and all(map(np.array_equal, arrays, their_arrays))
 
     def __hash__(self) -> int:
         return hash((self.rules, *(getattr(self, name) for name in _DEFAULTS)))

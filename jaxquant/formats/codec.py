@@ -239,8 +239,8 @@ def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
         new = attempt(clipping)
         return jax.tree.map(functools.partial(jnp.where, new[0] < best[0]), new, best), None
 
-    start = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
-    (_, factor), _ = lax.scan(better, start, _CLIPPINGS.astype(y.dtype))
+    start: Any = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
+    (_, factor), _ = lax.scan(better, start, jnp.asarray(_CLIPPINGS, y.dtype))
     value = jnp.maximum(scales.read(grid.scale) * factor, scale.minimum)
     return dataclasses.replace(
         grid, scale=jnp.where(factor == 1, grid.scale, scales.store(value, scale))

@@ -86,7 +86,7 @@ class Scale:
                 f"A scale's type must be one of {FLOAT_SCALES}, u1 to u16, n2 to n8 or s2 to s8, "
                 f"not {self.dtype!r}."
             )
-        rules = POWER_RULES if self.dtype == "e8m0" else ("nearest", *FLOAT_RULES)
+        rules: tuple[str, ...] = POWER_RULES if self.dtype == "e8m0" else ("nearest", *FLOAT_RULES)
         rules = rules[:1] if whole_range(self.dtype) else rules
         object.__setattr__(self, "rule", self.rule or rules[0])
         if self.rule not in rules:

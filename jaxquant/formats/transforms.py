@@ -33,13 +33,15 @@ def _hadamard(size: int) -> np.ndarray:
     return np.where(parity % 2, -1.0, 1.0) / np.sqrt(size)
 
 
-def rotate(x: jax.Array, block: int = True, inverse: bool = False) -> jax.Array:
-    """Rotates the last axis in blocks, and what is left over in falling powers of two.
+def block_size(rotated: int) -> int:
+    """Of a rotation that is given as a size, True for `ROTATION_BLOCK`, or False for none."""
+    return ROTATION_BLOCK if rotated is True else rotated
 
-    `block` is their size, True for `ROTATION_BLOCK`, or False for no rotation.
-    """
+
+def rotate(x: jax.Array, block: int = True, inverse: bool = False) -> jax.Array:
+    """Rotates the last axis in blocks, and what is left over in falling powers of two."""
     *lead, k = x.shape
-    pieces, start, size = [], 0, ROTATION_BLOCK if block is True else block
+    pieces, start, size = [], 0, block_size(block)
     while size and start < k:
         if count := (k - start) // size:
             matrix = jnp.asarray(_hadamard(size).T if inverse else _hadamard(size), x.dtype)

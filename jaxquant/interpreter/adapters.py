@@ -12,10 +12,10 @@ from jaxquant.contraction import Contraction
 from jaxquant.interpreter.origins import Origin, Origins, read
 from jaxquant.jaxprs.bodies import call_of
 from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.primitives import RESHAPING
 from jaxquant.tracking.leaves import is_prepared
 
 # Between `A @ B` and the sum, or between the sum and its product.
-RESHAPING = frozenset({"transpose", "reshape", "convert_element_type"})
 
 
 def declared(tree: Any) -> list[bool]:

@@ -31,7 +31,7 @@ from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, 
 from jaxquant.interpreter.substitution import Original
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import REPLACEMENT
+from jaxquant.jaxprs.primitives import REPLACEMENT, RESHAPING
 from jaxquant.tracking.access import Value
 from jaxquant.tracking.access_rules import follow
 from jaxquant.tracking.keep_quantized import decode_p, value_of_codes
@@ -114,7 +114,7 @@ class Walker:
                 base, update = operands[sums[var]], operands[1 - sums[var]]
                 update = Value(-update.array) if eqn.primitive.name == "sub" else update
                 return [Value(results[0].array, terms=(base, update))]
-            if eqn.primitive.name in adapters.RESHAPING and operands[0].terms:
+            if eqn.primitive.name in RESHAPING and operands[0].terms:
                 base, update = (self._apply(eqn, [x], origins)[0] for x in operands[0].terms)
                 return [Value(results[0].array, terms=(base, update))]
             return results

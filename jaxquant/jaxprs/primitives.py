@@ -8,10 +8,13 @@ REPLACEMENT = "jaxquant_dot"
 FORWARDING = frozenset({"optimization_barrier", "device_put"})
 # The result is the first operand.
 UNCHANGING = frozenset({"copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"})
+# The result holds each entry of the only operand once, perhaps in another type.
+RESHAPING = frozenset({"convert_element_type", "transpose", "reshape"})
 # The results hold entries of the first operand, perhaps in another type, and nothing else.
 MOVING = (
     UNCHANGING
-    | {"convert_element_type", "transpose", "reshape", "squeeze", "broadcast_in_dim"}
+    | RESHAPING
+    | {"squeeze", "broadcast_in_dim"}
     | {"slice", "dynamic_slice", "split", "unstack", "gather", "tile", "rev"}
 )
 # The result is the first operand, with some entries overwritten.

@@ -152,7 +152,7 @@ def _errors(
 
     def error(balance: jax.Array) -> jax.Array:
         # The sample seldom holds the peaks. A rotation spreads each over a block.
-        reach = (peaks / balance).max() / transforms.ROTATION_BLOCK ** (rotate / 2)
+        reach = (peaks / balance).max() / (transforms.block_size(rotate) or 1) ** 0.5
         lhs = transforms.transformed(x, 1 / balance, rotate)
         lhs = _rounded(lhs, formats[0], reach if static else None)
         rhs = _rounded(transforms.transformed(w, balance, rotate), formats[1])

@@ -79,7 +79,17 @@ def _assert_right(case, operation, result, prepared, *arrays):
     assert result.dtype == w.dtype
     if case.spec == "exact":
         return _assert_exact(operation, result, w, x)
-    w, x = map(oracle.rounded, (w, x), case.formats or (None, None), (prepared, False))
+    own, other = case.formats or (None, None)
+    # Each expert is an operand by itself, and on the fly is lifted alone.
+    experts = np.split(w, len(w) if case.operation == "ragged" and own and not prepared else 1)
+    parts = [oracle.rounded(expert, own, prepared) for expert in experts]
+    if len(parts) > 1:
+        parts = [
+            oracle.Operand(
+                *map(np.concatenate, zip(*(np.broadcast_arrays(*p) for p in parts), strict=True))
+            )
+        ]
+    w, x = parts[0], oracle.rounded(x, other)
     if case.formats:
         accelerator = case.backend.startswith(("xla:", "interpret")) and case.backend != "xla:cpus"
         unit = 2.0**-53 if _span(case) == "float64" else 2.0**-24

@@ -157,7 +157,7 @@ def _activations(plan: Plan) -> Iterator[Source]:
         format = precision and precision.formats[1]
         if not (precision and format and format.scale):
             continue
-        transformed = precision.smooth or precision.rotate
+        transformed = precision.smooth or bool(precision.rotate)
         for side, name in _activation_sides(site, entry).items():
             for index in itertools.product(*map(range, entry.layers)):
                 static = jax.tree.map(lambda x, i=index: x[i], entry.static)
