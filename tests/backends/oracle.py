@@ -1,7 +1,8 @@
 """What a product must be, by wider floats in NumPy or by fractions, and how near.
 
 Codes come from the quantizer, which the format tests hold to oracles of their own. They are
-decoded here, so that nothing is rounded or flushed on the way.
+decoded here, so that nothing is rounded or flushed on the way. Rarely, a K-quant's search breaks
+a tie one way here and the other way in a product, which then fails though both fits are right.
 """
 
 import functools
