@@ -163,6 +163,12 @@ class Plan:
         """The precision of the first rule that matches a site, if any does."""
         return _first(self.rules, path, name or path)
 
+    @property
+    def stochastic(self) -> bool:
+        """Whether any product, forward or backward, needs a random key."""
+        backward = (p for _, pair in self.backward for p in pair)
+        return any(p.random for p in (*dict(self.rules).values(), *backward))
+
     def backward_at(self, path: str, name: str, forward: ContractionPrecision) -> Pair:
         """The precisions of a site's input gradient and weight gradient."""
         default = forward if family(forward).emulates else NATIVE

@@ -57,10 +57,8 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
         )
     plan = Plan(precision).replace(**options)
 
-    backward = [p for _, pair in plan.backward for p in pair]
-    stochastic = any(p.random for p in (*dict(plan.rules).values(), *backward))
     emulates = _emulates(plan)
-    rounds_backward = any(family(p).rounds for p in backward)
+    rounds_backward = any(family(p).rounds for _, pair in plan.backward for p in pair)
 
     def decorator(fn: F) -> F:
         if not callable(fn):
@@ -68,9 +66,9 @@ def with_precision(precision: Precision, **options: Any) -> Callable[[F], F]:
                 f"Expected a function to decorate, but got {brief(fn)}. Decorate first, and then "
                 "call: jq.with_precision('int8')(fn)(params, x)."
             )
-        decorated = _replacing(fn, plan, stochastic, keeps_codes=False)
+        decorated = _replacing(fn, plan, keeps_codes=False)
         if emulates or rounds_backward:
-            lean = _replacing(fn, plan, stochastic, keeps_codes=True) if rounds_backward else None
+            lean = _replacing(fn, plan, keeps_codes=True) if rounds_backward else None
             decorated = _Dispatcher(decorated, lean or decorated, emulates)
         setattr(decorated, _ORIGINAL, (id(decorated), fn))
         return cast(F, decorated)
@@ -131,15 +129,15 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
     return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)
 
 
-def _replacing(fn: Callable[..., Any], plan: Plan, stochastic: bool, keeps_codes: bool) -> Any:
+def _replacing(fn: Callable[..., Any], plan: Plan, keeps_codes: bool) -> Any:
     def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
-        if stochastic and kwargs.get(_KEY) is None:
+        if plan.stochastic and kwargs.get(_KEY) is None:
             raise TypeError(
                 f"Stochastic rounding needs a random key: pass {_KEY}=key to the decorated "
                 "function, with a new key on each call."
             )
-        key = kwargs.pop(_KEY) if stochastic else None
+        key = kwargs.pop(_KEY) if plan.stochastic else None
         replacer = Replacer(plan, key=key, keeps_codes=keeps_codes)
         result = _interpret(plan, replacer, traced, args, kwargs)
         warn_of_idle_patterns(replacer.plan, replacer.sites)

@@ -65,6 +65,10 @@ def _spell(path: tuple[Key, ...]) -> str:
     return "/".join(map(str, path)) or "value"
 
 
+def _tree_checksum(text: str, version: int) -> int:
+    return zlib.crc32(text.encode(), version if version > 2 else 0)
+
+
 def _checksum(x: np.ndarray) -> int:
     kind = f"{tensorfile.CODES[x.dtype]}{list(x.shape)}"
     return zlib.crc32(files.as_bytes(x).data, zlib.crc32(kind.encode()))
@@ -183,7 +187,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     if record["kind"] == "omitted":
         raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
     text = json.dumps(record, separators=(",", ":"))
-    checksum = zlib.crc32(text.encode())
+    checksum = _tree_checksum(text, _VERSION)
     metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: text, _CHECKSUM_KEY: str(checksum)}
 
     def write() -> None:
@@ -275,7 +279,7 @@ def _read(reader: tensorfile.Reader, like: Any) -> Any:
         )
     try:
         text = reader.metadata[_TREE_KEY]
-        if str(zlib.crc32(text.encode())) != reader.metadata[_CHECKSUM_KEY]:
+        if str(_tree_checksum(text, int(version))) != reader.metadata[_CHECKSUM_KEY]:
             raise ValueError("its description does not match its checksum")
         return _Restorer(reader, like)(json.loads(text))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

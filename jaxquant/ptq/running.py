@@ -37,8 +37,7 @@ def compiled(fn: Callable[..., Any]) -> Any:
 
 def seeded_replacer(plan: Plan, seed: int = 0) -> Replacer:
     """The decorator's handler, with a fixed key if the plan rounds stochastically."""
-    stochastic = any(precision.random for _, precision in plan.rules)
-    return Replacer(plan, key=jax.random.key(seed) if stochastic else None)
+    return Replacer(plan, key=jax.random.key(seed) if plan.stochastic else None)
 
 
 def signature(tree: Any) -> Any:

@@ -20,10 +20,10 @@ from jaxquant.formats.static import Static
 from jaxquant.interpreter import Handler, Product, SiteInfo, Value
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
+from jaxquant.ptq.running import seeded_replacer
 from jaxquant.ptq.uses import Index, Weight
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import decide, static_at
-from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 
 
@@ -97,7 +97,7 @@ def simulating(
     `bases` says, by position, how each leaf that holds rounded values was rounded. `see` is shown
     their products, with the activations rounded. `masked` is true inside `masks.following`.
     """
-    replacer = Replacer(plan)
+    replacer = seeded_replacer(plan)
 
     def handler(info: SiteInfo) -> Any:
         replaced = replacer(info)

@@ -123,7 +123,7 @@ def test_pallas_raises_where_no_kernel_applies():
     with pytest.raises(ValueError, match="no kernels for cpu"):
         jq.with_precision("int8", backend="pallas")(jnp.matmul)(x, x)
     with pytest.raises(ValueError, match="no kernel decodes it"):
-        jq.with_precision("w=nf4", backend="interpret:tpu")(jnp.matmul)(x, x)
+        jq.with_precision("w=nf4", backend="interpret:tpu", weights=1)(jnp.matmul)(x, x)
 
 
 @pytest.mark.parametrize(

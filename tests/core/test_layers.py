@@ -37,7 +37,7 @@ def test_each_layer_takes_its_own_rule():
 def test_a_layer_that_does_not_exist_and_a_stack_of_several_formats_warn():
     with pytest.warns(UserWarning, match="'\\*@4' matches no site"):
         jq.contractions(each, {"*@4": "native", "*": "int8"}, PARAMS, EYE)
-    with pytest.warns(UserWarning, match="several precisions"):
+    with pytest.warns(UserWarning, match="'up_proj' .one of its sites stays native"):
         assert jq.quantize_weights(each, PLAN, PARAMS, EYE)["up_proj"] is W
 
 

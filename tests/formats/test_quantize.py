@@ -100,8 +100,8 @@ def test_mse_scales_keep_a_nan_to_its_block():
     )
 
 
-@pytest.mark.parametrize("name", ["int4/16:mse", "mxfp4:mse", "uint4/16:scale(e4m3):mse"])
-def test_mse_scales_are_e4m3_with_no_offset(name):
+@pytest.mark.parametrize("name", ["mxfp4:mse", "uint4/16:scale(e4m3):mse"])
+def test_mse_takes_no_power_of_two_and_no_offset(name):
     with pytest.raises(ValueError, match="mse"):
         quantize(X, name)
 

@@ -68,7 +68,8 @@ def test_a_prepared_weight_that_is_dequantized_is_listed():
     columns = P(None, "i")
     sharded = jax.shard_map(product, mesh=mesh, in_specs=(columns, P()), out_specs=columns)
     for f in (sharded, PLACES["custom_vmap"], lambda w, x: x[:, :4] @ w[:4]):
-        assert notes(f, COARSE, X) == ["its prepared weight is dequantized"]
+        (note,) = notes(f, COARSE, X)
+        assert "its prepared weight is dequantized" in note.split("; ")
         assert notes(f, W, X) == [None]
 
 

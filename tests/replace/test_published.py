@@ -100,8 +100,19 @@ def test_nvfp4_draws_for_the_gradients_alone():
     outer = np.abs(g).max() / (6 * 448)
     peaks = (np.abs(g).max(1, keepdims=True) / 6 / outer).astype(float8_e4m3fn).astype(float)
     mean = np.clip(g, -6 * outer * peaks, 6 * outer * peaks) @ nvfp4(w, 16).T
-    assert (np.abs(dxs.mean(0) - mean) <= 5 * dxs.std(0) / 400**0.5).all()
-    assert (np.abs(nvfp4(g) @ nvfp4(w, 16).T - mean) > 5 * dxs.std(0) / 400**0.5).any()
+    # Levels are at most 2 apart, so a draw deviates by at most its scale.
+    bound = 5 * outer * peaks * np.linalg.norm(nvfp4(w, 16), axis=1) / 400**0.5
+    assert (np.abs(dxs.mean(0) - mean) <= bound).all()
+    assert (np.abs(nvfp4(g) @ nvfp4(w, 16).T - mean) > bound).any()
+
+
+def test_a_stochastic_plan_is_listed_and_calibrated_with_no_key():
+    plan = jq.calibrate(product, "int8+stochastic", W, [(X,)])
+    for own in (plan, "int8+stochastic"):
+        (site,) = jq.contractions(product, own, W, X)
+        assert site.precision.stochastic and site.reason is None
+    assert jq.quantize_weights(product, plan, W, X).spec == "int8"
+    assert jq.error_report(product, plan, W, X)[0].precision.stochastic
 
 
 def test_a_weight_in_square_blocks_is_rounded_once():

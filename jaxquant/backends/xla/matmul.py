@@ -74,7 +74,7 @@ def note_on(
     if plain and any(products.sums_by_blocks(c, side, length) for side in sides):
         return None
     if packed and products.has_few_rows(c, sides[0]):
-        return "4-bit weights are dequantized while they are read"
+        return "4-bit codes are dequantized while they are read"
     if None in formats:
         return "dequantized: only one operand is rounded"
     if length < LONG_BLOCK:

@@ -1,12 +1,14 @@
 """Expands the primitive into its scheme's operations, for the platform being lowered for."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant.backends import Selector, Target
@@ -71,7 +73,10 @@ def scheme_settings(config: SiteConfig) -> Iterator[None]:
 
 def rehearse(call: Call, operands: Sequence[Any], target: Target) -> Selector:
     """Traces the expansion, to raise its errors early and to learn its backend."""
-    backend = Selector(call.config.backend, target)
+    backend, given = Selector(call.config.backend, target), call.tree.unflatten(operands)
+    if given.key is None:  # A listing has none, and only its type matters here.
+        operands, tree = jax.tree.flatten(given._replace(key=np.zeros(2, np.uint32)))
+        call = dataclasses.replace(call, tree=tree)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, operands)]
     with scheme_settings(call.config):
         jax.eval_shape(functools.partial(expand, call, backend), *shapes)

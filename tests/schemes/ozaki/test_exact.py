@@ -188,8 +188,8 @@ def test_float64_is_refused_where_it_is_a_pair():
 
 @pytest.mark.parametrize("fn", [jq.with_precision("ozaki2:8")(jnp.dot), jq.exact_matmul])
 def test_float64_inputs_are_not_cut_in_silence(fn):
-    with jax.enable_x64(False), pytest.warns(UserWarning, match="64-bit types are off"):
-        jax.eval_shape(lambda: fn(np.ones(3), np.ones(3)))
+    with jax.enable_x64(False), pytest.raises(ValueError, match="64-bit types are off"):
+        jax.eval_shape(lambda: fn(np.full(3, 0.1), np.ones(3)))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=slow)])
