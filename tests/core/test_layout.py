@@ -27,6 +27,7 @@ LAYERS = [
     ["api"],
     ["ptq"],
     ["analysis", "interchange"],
+    ["models"],
     ["cli"],
     ["__main__", "__init__"],
 ]

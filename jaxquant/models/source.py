@@ -1,0 +1,116 @@
+"""A float model in a folder or on the Hugging Face hub, whose files are fetched when needed."""
+
+import functools
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.interchange import hf
+from jaxquant.interchange.checkpoint import blaming
+from jaxquant.interchange.hf.reading import Folder, settings_in
+from jaxquant.interchange.hf.shards import INDEX, SINGLE, read_json
+from jaxquant.interchange.hf.weights import FLOATS
+from jaxquant.models.config import HEAD, Config, parse
+
+# The files that a model needs beside its config and weights, as patterns.
+COMPANIONS = (
+    *("tokenizer*.json", "tokenizer.model*", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("special_tokens_map.json", "chat_template.*", "generation_config.json", "LICENSE*"),
+)
+_OTHERS = (
+    "The built-in decoder is Llama 2 and 3, Mistral, Qwen 2 and 3, and SmolLM2. For another "
+    'model, see "Your own model" in docs/reference/quantize.md.'
+)
+
+
+def _extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"This needs {name}: pip install 'jaxquant[hub]'.") from error
+
+
+class Source:
+    """A model's files. Its weights are not fetched until they are needed, so a refusal is quick.
+
+    Attributes:
+        folder: Where its files are.
+        record: Its config.json.
+        config: The same, as the decoder takes it.
+    """
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name, self._local = os.fspath(name), Path(name).exists()
+        if Path(name).is_file():
+            raise ValueError(f"{name} is a file. Give the folder that holds config.json.")
+        if not self._local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
+            raise ValueError(f"There is no folder {name}, and a name on the hub is OWNER/MODEL.")
+        self.folder = self._fetch("config.json", *COMPANIONS)
+        self.record = self.read("config.json")
+        if settings_in(self.record):
+            raise ValueError(f"{name} is quantized already. Give the float model.")
+        try:
+            self.config = parse(self.record)
+        except ValueError as error:
+            raise ValueError(f"Cannot run {name}: {error}. {_OTHERS}") from None
+
+    def _fetch(self, *patterns: str) -> Path:
+        if self._local:
+            return Path(self.name)
+        hub = _extra("huggingface_hub")
+        try:
+            return Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
+        except OSError as error:
+            cause = " ".join(str(error).split())
+            raise OSError(f"{self.name} is no folder, and the hub answers: {cause}") from None
+
+    def read(self, name: str, needed: bool = True) -> dict[str, Any]:
+        """One of its JSON files. One that is absent and not `needed` is empty."""
+        if (self.folder / name).is_file():
+            return read_json(self.folder / name)
+        if needed:
+            raise ValueError(f"{self.name} has no {name}.")
+        return {}
+
+    def tokenizer(self) -> Any:
+        """Its `tokenizers.Tokenizer`, which neither pads nor truncates."""
+        record = self.read("tokenizer.json") | {"truncation": None, "padding": None}
+        package = _extra("tokenizers")
+        try:
+            tokenizer = package.Tokenizer.from_str(json.dumps(record))
+        except Exception as error:  # It raises nothing narrower.
+            raise ValueError(f"Cannot read the tokenizer.json of {self.name}: {error}.") from None
+        # From its version 1, the library encodes only with a compiled tokenizer.
+        return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
+
+    @functools.cached_property
+    def tensors(self) -> Folder:
+        """Its weights, each read when it is looked up, in the type that the file has."""
+        path = self._fetch(SINGLE, INDEX, "model-*.safetensors")
+        folder, shapes = hf.read(path), self.config.shapes()
+        for name in sorted({*shapes, *folder}):
+            with blaming("read", self.name, name):
+                if name not in folder:
+                    raise ValueError("the config needs it, but no file holds it")
+                entry = folder.entries[name]
+                # Old checkpoints store the rope's frequencies, and some a tied head again.
+                if name not in shapes and name != HEAD and not name.endswith(".inv_freq"):
+                    raise ValueError(f"the config has no use for it. {_OTHERS}")
+                if entry.shape != shapes.get(name, entry.shape) or entry.dtype.name not in FLOATS:
+                    found = f"{entry.dtype}{list(entry.shape)}"
+                    raise ValueError(f"it is {found}, and the config needs floats{shapes[name]}")
+        return folder
+
+
+def load(name: str | os.PathLike[str]) -> tuple[Config, dict[str, jax.Array], Any]:
+    """The config, all weights in float32, and the tokenizer of a folder or a name on the hub."""
+    source = Source(name)
+    params = {key: jnp.asarray(source.tensors[key], "float32") for key in source.config.shapes()}
+    return source.config, params, source.tokenizer()
