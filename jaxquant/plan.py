@@ -323,9 +323,9 @@ def _pair(backward: Any) -> Pair:
 def _read_weights(weights: Any) -> tuple[int | str, ...]:
     if isinstance(weights, Presumed):
         return weights
-    named = tuple(weights) if isinstance(weights, (tuple, list)) else (weights,)
     if weights is None:
         return ()
+    named = tuple(weights) if isinstance(weights, (tuple, list)) else (weights,)
     if not all(isinstance(w, (int, str)) and not isinstance(w, bool) for w in named):
         raise TypeError(
             f"weights names arguments by position or keyword, as in 0, (0, 1) or 'params', but "

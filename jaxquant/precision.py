@@ -64,12 +64,10 @@ class ContractionPrecision(Fields):
             # A variant is dropped where it has no meaning.
             free = field.name in ("kind", "rescaling", "variant", *scheme.options)
             if not free and (value := getattr(self, field.name)):
-                kinds = " and ".join(
-                    str(s.kind) for s in schemes.SCHEMES if field.name in s.options
-                )
+                kinds = [str(s.kind) for s in schemes.SCHEMES if field.name in s.options]
                 raise ValueError(
                     f"{self.kind} takes no {field.name}, but got {value}. That applies only to "
-                    f"{kinds}."
+                    f"{' and '.join(kinds)}."
                 )
         for name, value in ({"variant": None} | scheme.settle(self)).items():
             object.__setattr__(self, name, value)

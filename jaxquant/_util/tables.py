@@ -30,11 +30,12 @@ def _cell(value: Any) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def as_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """Aligned columns."""
+def as_text(header: Sequence[str], rows: Iterable[Sequence[Any]], summary: str = "") -> str:
+    """Aligned columns, with a line of `summary` below them."""
     lines = [[_cell(value) for value in row] for row in (header, *rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return f"{text}\n{summary}" if summary else text
 
 
 def _style(column: Sequence[str]) -> str:
@@ -74,8 +75,7 @@ class Table(tuple[T, ...]):
         return ""
 
     def __repr__(self) -> str:
-        text, summary = as_text(self._HEADER, map(self._row, self)), self._summary()
-        return f"{text}\n{summary}" if summary else text
+        return as_text(self._HEADER, map(self._row, self), self._summary())
 
     def _repr_html_(self) -> str:
         return as_html(self._HEADER, map(self._row, self), self._summary())

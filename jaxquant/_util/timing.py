@@ -32,13 +32,8 @@ class Timing:
         return statistics.median(b / a for a, b in zip(self.samples, other.samples, strict=True))
 
 
-def race(
-    candidates: Mapping[str, Callable[[], Any]], rounds: int = 7, min_seconds: float = 0.02
-) -> dict[str, Timing]:
-    """Times each candidate once a round, after warming it up.
-
-    A quick candidate is repeated until its sample lasts about `min_seconds`.
-    """
+def race(candidates: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, Timing]:
+    """Times each candidate once a round, after warming it up. A quick one repeats for 20 ms."""
 
     def sample(run: Callable[[], Any], repeats: int) -> float:
         start = time.perf_counter()
@@ -49,6 +44,6 @@ def race(
     repeats = {}
     for name, run in candidates.items():
         sample(run, 1)
-        repeats[name] = max(1, int(min_seconds / sample(run, 1)))
+        repeats[name] = max(1, int(0.02 / sample(run, 1)))
     turns = [{n: sample(run, repeats[n]) for n, run in candidates.items()} for _ in range(rounds)]
     return {name: Timing(tuple(turn[name] for turn in turns)) for name in candidates}

@@ -1,8 +1,9 @@
 """Warnings that point at the user's own line, and short names for values in messages."""
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _LIBRARIES = ("jaxquant", "jax", "jaxlib", "contextlib", "functools")
@@ -17,6 +18,15 @@ def warn(message: str) -> None:
             break
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+@contextlib.contextmanager
+def explained(before: str, after: str = "") -> Iterator[None]:
+    """Puts text around the message of any `ValueError`: where it arose, and what to do."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{before}{error}{after}") from None
 
 
 def brief(value: Any) -> str:

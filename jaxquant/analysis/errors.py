@@ -14,7 +14,7 @@ from jaxquant.analysis import harm as harms
 from jaxquant.analysis.distance import distances, gap, norm
 from jaxquant.analysis.harm import Invocation, Sensitivities, Spot, Switchboard
 from jaxquant.analysis.operands import statistics
-from jaxquant.analysis.report import ErrorReport, Pair, SiteError
+from jaxquant.analysis.report import ErrorReport, PerSide, SiteError
 from jaxquant.analysis.stepwise import pays, stepwise
 from jaxquant.backends.devices import default_platform
 from jaxquant.interpreter import Product, SiteInfo
@@ -33,7 +33,7 @@ _MAX_CONFIRMATIONS = 8
 
 
 @dataclasses.dataclass
-class _Tally:
+class _Totals:
     """What one spot has reported, over all of its runs."""
 
     gap: float = 0.0
@@ -51,19 +51,17 @@ class _Tally:
     def error(self) -> float:
         return self.gap and (self.gap / self.norm if self.norm else math.inf)
 
-    def pair(self, name: str) -> Pair:
+    def pair(self, name: str) -> PerSide:
+        counts = (1 if name == "outliers" else max(s.get("entries", 0), 1) for s in self.sides)
         lhs, rhs = (
-            side[name] / (1 if name == "outliers" else max(side["entries"], 1))
-            if name in side
-            else None
-            for side in self.sides
+            s[name] / n if name in s else None for s, n in zip(self.sides, counts, strict=True)
         )
         return lhs, rhs
 
 
 def _inspect(
     plan: Plan,
-    tallies: dict[Spot, _Tally],
+    tallies: dict[Spot, _Totals],
     info: SiteInfo,
     product: Product,
     result: jax.Array,
@@ -120,7 +118,7 @@ def error_report(
     warn_if_idle(listing.plan, listing.sites, fn, listing.replaced)
     spots = [spot for f in sites if harms.replaces(plan, f) for spot in harms.spots_of(f)]
 
-    tallies: dict[Spot, _Tally] = collections.defaultdict(_Tally)
+    tallies: dict[Spot, _Totals] = collections.defaultdict(_Totals)
     board = Switchboard(fn, [plan], functools.partial(_inspect, plan, tallies))
     measured: dict[Spot, float] = {}
     estimated: dict[Spot, float] = {}

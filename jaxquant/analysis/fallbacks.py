@@ -66,8 +66,8 @@ class Fallbacks(tables.Table[Fallback]):
             site.name or "(unnamed)",
             tables.place(site.source),
             f"{site.fell_back} of {site.products}",
-            str(site.widened),
-            str(site.balanced),
+            site.widened,
+            site.balanced,
             f"{site.native} of {site.entries}"
             + f", and {site.redone} whole calls" * bool(site.redone),
         ]

@@ -204,7 +204,7 @@ class Sensitivities:
         slots = {
             found.name: np.zeros(
                 (*found.layers, len(self.plans)),
-                np.float64 if jnp.finfo(found.result.dtype).bits == 64 else np.float32,
+                f"float{max(jnp.finfo(found.result.dtype).bits, 32)}",
             )
             for found in sites
             if not (found.in_custom_rule or found.manual)

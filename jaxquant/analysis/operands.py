@@ -1,6 +1,7 @@
 """Outlier, clipping and underflow statistics of a site's operands, for `error_report`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,8 +45,8 @@ def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> dict
 def statistics(product: Product, scheme: Scheme, static: Static | None) -> list[dict[str, Any]]:
     """For each side as it is rounded: its outliers and, if it is rounded here, some counts."""
     c = product.contraction
-    operands: Any = product.arrays
-    formats: Any = (None, None)
+    operands: Sequence[Any] = product.arrays
+    formats: Sequence[Format | None] = (None, None)
     if not (operands[0].size and operands[1].size):
         return [{}, {}]
     if isinstance(scheme, QuantizedScheme):

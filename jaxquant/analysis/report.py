@@ -9,7 +9,7 @@ from jaxquant._util import tables
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.running import label
 
-Pair = tuple[float | None, float | None]
+PerSide = tuple[float | None, float | None]
 
 _PAIRS = ("clipped", "underflow", "outliers")
 _LONGEST_LABEL = 48
@@ -46,29 +46,15 @@ class SiteError:
     error: float
     flops_share: float
     bytes_share: float
-    clipped: Pair
-    underflow: Pair
-    outliers: Pair
+    clipped: PerSide
+    underflow: PerSide
+    outliers: PerSide
 
 
-def _pair(values: Pair, template: str) -> str:
+def _pair(values: PerSide, template: str) -> str:
     if values == (None, None):
         return ""
     return " / ".join("-" if value is None else template.format(value) for value in values)
-
-
-def _row(site: SiteError) -> list[Any]:
-    return [
-        label(site.name, site.layer),
-        site.precision,
-        f"{site.harm:.1e}{' ~' * site.estimated}" if site.reason is None else "",
-        f"{site.error:.1e}" if site.reason is None else "",
-        f"{site.flops_share:.1%}",
-        f"{site.bytes_share:.1%}",
-        _pair(site.clipped, "{:.1%}"),
-        _pair(site.underflow, "{:.1%}"),
-        _pair(site.outliers, "{:.3g}×"),
-    ]
 
 
 class ErrorReport(tables.Table[SiteError]):
@@ -79,7 +65,6 @@ class ErrorReport(tables.Table[SiteError]):
     """
 
     _HEADER = ("site", "precision", "harm", "own error", "flops", "bytes", *_PAIRS)
-    _row = staticmethod(_row)
     total: float
 
     def __new__(cls, sites: Iterable[SiteError], total: float = math.nan) -> Self:
@@ -100,6 +85,19 @@ class ErrorReport(tables.Table[SiteError]):
                 record[f"lhs_{name}"], record[f"rhs_{name}"] = record.pop(name)
             records.append(record)
         return records
+
+    def _row(self, site: SiteError) -> list[object]:
+        return [
+            label(site.name, site.layer),
+            site.precision,
+            f"{site.harm:.1e}{' ~' * site.estimated}" if site.reason is None else "",
+            f"{site.error:.1e}" if site.reason is None else "",
+            f"{site.flops_share:.1%}",
+            f"{site.bytes_share:.1%}",
+            _pair(site.clipped, "{:.1%}"),
+            _pair(site.underflow, "{:.1%}"),
+            _pair(site.outliers, "{:.3g}×"),
+        ]
 
     def _summary(self) -> str:
         notes = "Pairs are lhs / rhs." + " ~ marks an estimate." * any(s.estimated for s in self)

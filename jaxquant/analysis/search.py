@@ -66,6 +66,7 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
             cost, harm = cost[:, : i + 1], harm[:, : i + 1]
             break
     floor, steps = mixes.upgrades(cost, harm)
+    unit_of = {site: number for number, unit in enumerate(units) for site in unit}
 
     def after(count: int) -> np.ndarray:
         choices = floor.copy()
@@ -77,10 +78,8 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
         return cost[np.arange(len(units)), after(count)].sum()
 
     def passes(count: int) -> bool:
-        choices = {
-            i: choice for unit, choice in zip(units, after(count), strict=True) for i in unit
-        }
-        return trials.passes(tuple(options[choices[i]] for i in range(len(choices))))
+        choices = after(count)
+        return trials.passes(tuple(options[choices[unit_of[i]]] for i in range(len(unit_of))))
 
     for _ in range(_MAX_ROUNDS):
         low, high = -1, len(steps)
@@ -159,9 +158,8 @@ def search_precision(
     if tolerance is None and max_bytes is None:
         raise TypeError("search_precision needs a tolerance=, a max_bytes=, or both.")
     for name, value in {"tolerance": tolerance, "max_bytes": max_bytes}.items():
-        if value is not None and not (
-            isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-        ):
+        valid = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        if not (valid or value is None):
             raise ValueError(f"{name} must be a finite number, 0 or more, but got {value!r}.")
     if metric is not None and not callable(metric):
         raise TypeError(f"metric must be a function (output, native_output), but got {metric!r}.")
@@ -175,11 +173,9 @@ def search_precision(
     kept = list(each_batch(replayable(batches)))
     calls = [Invocation((params, *batch), {}) for batch in kept]
     bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)
-    trials = (
-        Trials(fn, calls, base, ranked or [NATIVE], metric, bound)
-        if ranked or max_bytes is not None
-        else None
-    )
+    trials = None
+    if ranked or max_bytes is not None:
+        trials = Trials(fn, calls, base, ranked or [NATIVE], metric, bound)
     if trials is None or (not trials.sites and max_bytes is None):
         warn("No candidate replaces any site, so the plan is native. jq.contractions says why.")
         return base

@@ -8,7 +8,7 @@ longer than running a few batches does.
     [1.0, 3.0]
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.ptq.running import signature
-from jaxquant.tracking.leaves import split
+from jaxquant.tracking.leaves import Skeleton, split
 
 # Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
 _REPEATS = 4
@@ -47,21 +47,15 @@ def _inlined(program: Program, args: Sequence[Any]) -> list[Any]:
 
 def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:
     """As `running.compiled`, for positional arguments. Results may differ in their last bits."""
-    traces: dict[Any, Any] = {}
+    traces: dict[Hashable, tuple[Program, Skeleton, Skeleton]] = {}
 
-    def trace(arrays: list[Any], skeleton: Any) -> tuple[Program, Any]:
-        shapes = []
-
-        def flat(*arrays: Any) -> list[Any]:
-            outputs, rest = split(fn(*skeleton.fill(arrays)))
-            shapes.append(rest)
-            return outputs
-
-        nested = Program.of(jax.make_jaxpr(flat)(*arrays))
-        program = Program.of(jax.make_jaxpr(lambda *xs: _inlined(nested, xs))(*arrays))
+    def trace(arrays: list[jax.Array], skeleton: Skeleton) -> tuple[Program, Skeleton]:
+        flat = jax.make_jaxpr(lambda *xs: split(fn(*skeleton.fill(xs))), return_shape=True)
+        nested, (_, result) = flat(*arrays)
+        program = Program.of(jax.make_jaxpr(lambda *xs: _inlined(Program.of(nested), xs))(*arrays))
         used = [True] * len(program.jaxpr.outvars)
         needed, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
-        return Program(needed, program.consts), shapes[0]
+        return Program(needed, program.consts), result
 
     def run(*args: Any) -> Any:
         (arrays, skeleton), key = split(args), signature(args)

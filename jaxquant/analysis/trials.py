@@ -1,5 +1,6 @@
 """Runs candidate plans on sample batches for the search, and measures their cost and error."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -53,11 +54,11 @@ class Trials:
         self.surveys = [surveys[shape] for shape in shapes]
         plans = [base.replace(rules=candidate) for candidate in candidates]
         sites: dict[str, SiteInfo] = {}
-        flops: dict[str, float] = {}
+        flops = collections.Counter[str]()
         for found in (found for survey in self.surveys for found in survey):
             if any(harms.replaces(plan, found) for plan in plans):
                 sites.setdefault(found.name, found)
-                flops[found.name] = flops.get(found.name, 0) + max(harms.flops_of(found), 1)
+                flops[found.name] += max(harms.flops_of(found), 1)
         self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
         self.stage = stepwise if pays(self.sites, len(calls)) else compiled
         self.native_price = max(4.0, *(2 * mixes.price(c) for c in candidates))
@@ -130,9 +131,8 @@ class Trials:
     def cheapest(self) -> Mix | None:
         """Of the mixes that passed and are not all native."""
         passed = (mix for mix, error in self.errors.items() if error <= self.tolerance)
-        return min(
-            filter(self.replaces_any, passed), key=lambda m: self.costs(m).sum(), default=None
-        )
+        useful = filter(self.replaces_any, passed)
+        return min(useful, key=lambda mix: self.costs(mix).sum(), default=None)
 
     def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
         """As (sites, candidates), summed over layers and batches."""

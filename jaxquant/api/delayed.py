@@ -37,7 +37,7 @@ _PER_TENSOR = Scale((None, None))
 _GRADIENT = 2  # The lhs is tensor 0, and the rhs tensor 1.
 
 
-class _Rounded(NamedTuple):
+class _Scaled(NamedTuple):
     """A tensor's codes and scale; or the tensor itself and 1, if it has no format."""
 
     codes: jax.Array
@@ -45,7 +45,7 @@ class _Rounded(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Site:
+class _Scaling:
     """What is fixed about one site. `config` gives its backend, and `margin` is `DelayedScaling`'s.
 
     `formats` are those of the lhs and the rhs, and then of the gradient where it gives each one's.
@@ -55,24 +55,24 @@ class _Site:
     formats: tuple[Format | None, ...]
     margin: float
 
-    def round(self, x: jax.Array, format: Format | None, past: jax.Array) -> _Rounded:
+    def round(self, x: jax.Array, format: Format | None, past: jax.Array) -> _Scaled:
         if format is None:
-            return _Rounded(x, jnp.float32(1))
+            return _Scaled(x, jnp.float32(1))
         # Only a tensor with no history waits for its own maximum.
         size = lax.cond(past > 0, lambda: past, lambda: _maximum(x)) * 2.0**self.margin
         scale = codec.grid_for_range(format, -size, size).scale
         matrix = x[None, None]
         codes = codec.encode(matrix, format, checked(Grid(scale), format, matrix.shape))[0, 0]
         # Saturation must not hide an overflow from a check of the gradients.
-        return _Rounded(codes, jnp.where(jnp.isfinite(_maximum(x)), scale, jnp.nan))
+        return _Scaled(codes, jnp.where(jnp.isfinite(_maximum(x)), scale, jnp.nan))
 
     def multiply(
-        self, fn: Callable[..., jax.Array], pair: Sequence[tuple[_Rounded, Format | None]]
+        self, fn: Callable[..., jax.Array], pair: Sequence[tuple[_Scaled, Format | None]]
     ) -> jax.Array:
         """`fn` holds one product, whose lhs and rhs are its two arguments."""
         formats: Any = tuple(format for _, format in pair)
         levels = [
-            f.element.decode(x.codes, jnp.float32) if f else x.codes.astype(jnp.float32)  # type: ignore[union-attr]
+            f.scalar.decode(x.codes, jnp.float32) if f else x.codes.astype(jnp.float32)
             for x, f in pair
         ]
         scheme = QuantizedScheme(formats) if any(formats) else None
@@ -90,7 +90,7 @@ def _maximum(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(initial=0).astype(jnp.float32)
 
 
-def _product(site: _Site, product: Product, past: jax.Array, probe: jax.Array) -> jax.Array:
+def _product(site: _Scaling, product: Product, past: jax.Array, probe: jax.Array) -> jax.Array:
     """The gradient with respect to `probe` is the three tensors' maxima."""
     params = {**product.params, "precision": None, "preferred_element_type": jnp.dtype("float32")}
     types, dtype = [jax.typeof(x) for x in product.arrays], product.contraction.dtype
@@ -143,7 +143,7 @@ def _per_tensor(format: Format | None, p: ContractionPrecision, info: SiteInfo) 
     return dataclasses.replace(format, scale=_PER_TENSOR)
 
 
-class _Handler:
+class _Delayer:
     """Gives delayed scales to the sites that can have them. With no history, it only lists them."""
 
     def __init__(self, plan: Plan, margin: float, history: Any = None, probes: Any = None) -> None:
@@ -172,7 +172,9 @@ class _Handler:
         self.delayed[info.name] = info
         if self.history is None:
             return None
-        site = _Site(dataclasses.replace(config, backward=(NATIVE, NATIVE)), formats, self.margin)
+        site = _Scaling(
+            dataclasses.replace(config, backward=(NATIVE, NATIVE)), formats, self.margin
+        )
         past = self.history[info.name].max(0)[info.layer]
         probe = self.probes[info.name][tuple(loop.index for loop in info.loops)]
         multiply = functools.partial(_product, site, past=past, probe=probe)
@@ -231,13 +233,13 @@ class DelayedScaling:
         self._has_aux: bool = has_aux
         self._compiled: Any = staged(self._step, lambda fn, args, kwargs: fn(*args, **kwargs))
 
-    def _survey(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Handler:
-        handler = _Handler(self._plan, self._margin)
+    def _survey(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Delayer:
+        handler = _Delayer(self._plan, self._margin)
         body = functools.partial(interpret, handler=handler, weights=self._plan.weights)
         trace_only(self._loss, body, *args, **kwargs)
         return handler
 
-    def _shapes(self, handler: _Handler) -> dict[str, tuple[int, ...]]:
+    def _shapes(self, handler: _Delayer) -> dict[str, tuple[int, ...]]:
         return {name: (self._length, *found.layers, 3) for name, found in handler.delayed.items()}
 
     def init(self, /, *args: Any, **kwargs: Any) -> History:
@@ -275,15 +277,14 @@ class DelayedScaling:
         }
 
         def loss(probes: History, *args: Any) -> Any:
-            handler = _Handler(self._plan, self._margin, history, probes)
+            handler = _Delayer(self._plan, self._margin, history, probes)
             return interpret(self._loss, args, kwargs, handler, self._plan.weights)
 
         single = isinstance(self._argnums, int)
         chosen: Any = (self._argnums,) if single else self._argnums
         argnums = (0, *(n + 1 if n >= 0 else n for n in chosen))
-        value, (maxima, *gradients) = jax.value_and_grad(loss, argnums, self._has_aux)(
-            probes, *args
-        )
+        differentiated = jax.value_and_grad(loss, argnums, self._has_aux)
+        value, (maxima, *gradients) = differentiated(probes, *args)
         new = {}
         for name, found in survey.delayed.items():
             pooled = tuple(i for i, loop in enumerate(found.loops) if not loop.over_weights)

@@ -27,10 +27,6 @@ _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
 
 
-def _product(lhs: Any, rhs: Any, dimension_numbers: Any, dtype: Any) -> jax.Array:
-    return lax.dot_general(lhs, rhs, dimension_numbers, preferred_element_type=dtype)
-
-
 def _is_narrow(x: Any) -> bool:
     """Whether an operand is a plain array of integers or of floats under 16 bits."""
     if isinstance(x, Prepared):
@@ -103,9 +99,10 @@ def _replaced(c: Contraction, config: SiteConfig, key: Any, *operands: Any) -> j
     key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
     common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
     arrays = [(x.dequantize() if isinstance(x, Prepared) else x).astype(common) for x in operands]
-    product = functools.partial(_product, dimension_numbers=c.dimension_numbers, dtype=c.dtype)
+    product = functools.partial(lax.dot_general, preferred_element_type=c.dtype)
     multiply = functools.partial(primitive.multiply, config=config, prepared=prepared, key=key)
-    return interpret(product, arrays, {}, lambda found: multiply, weights=())
+    dims = c.dimension_numbers
+    return interpret(lambda a, b: product(a, b, dims), arrays, {}, lambda _: multiply, weights=())
 
 
 _cached = jax.jit(_replaced, static_argnums=(0, 1))
@@ -119,7 +116,7 @@ def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | No
     # Only signed bytes multiply fast, so u8 is moved down by 128. Parts may wrap; the sum cannot.
     y, z = (128 * (x.dtype == jnp.uint8) for x in (lhs, rhs))
     lhs, rhs = ((x.astype(jnp.int32) - s).astype(jnp.int8) for x, s in ((lhs, y), (rhs, z)))
-    total = _product(lhs, rhs, c.dimension_numbers, jnp.int32)
+    total = lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=jnp.int32)
     for side, (x, shift) in enumerate(((lhs, z), (rhs, y))):
         if shift:
             total += shift * c.spread(x.sum(c.contracted(side), jnp.int32, keepdims=True), side)
@@ -161,10 +158,8 @@ def _converted(total: jax.Array, data_type: DataType) -> jax.Array | QArray:
     total = total.astype(jnp.promote_types(total.dtype, jnp.float32))
     if isinstance(element := data_type.element, Integer):
         return element.encode(total).astype(data_type.dtype)
-    rounded = quantize(total, data_type.format())
-    return (
-        rounded if data_type is DataType.F4_E3M0 else rounded.dequantize().astype(data_type.dtype)
-    )
+    q = quantize(total, data_type.format())
+    return q if data_type is DataType.F4_E3M0 else q.dequantize().astype(data_type.dtype)
 
 
 def dot_general(
@@ -206,9 +201,8 @@ def dot_general(
     if not to_format and (scale is not None or offset is not None):
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
-    ((_, asked),) = Plan(
-        ContractionPrecision.parse(NATIVE if precision is None else precision)
-    ).rules
+    asked = ContractionPrecision.parse(NATIVE if precision is None else precision)
+    Plan(asked)  # Refuses a spec that only a backward pass can take.
     if asked.random != (key is not None):
         raise TypeError(
             "Stochastic rounding takes both a precision with +stochastic and key=, a new "
@@ -245,12 +239,9 @@ def dot_general(
         common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
         wide = jnp.promote_types(common, jnp.promote_types(dtype or common, jnp.float32))
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
-        # What a custom function reads from its closure may have changed since the last call.
-        run = (
-            jax.jit(functools.partial(_replaced), static_argnums=(0, 1))
-            if asked.product
-            else _cached
-        )
+        run = _cached
+        if asked.product:  # What it reads from its closure may have changed since the last call.
+            run = jax.jit(functools.partial(_replaced), static_argnums=(0, 1))
         total = run(dataclasses.replace(c, dtype=wide), config, key, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:

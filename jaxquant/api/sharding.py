@@ -27,9 +27,7 @@ def _put(x: Any, sharding: Any) -> Any:
         return x  # Without 64-bit types JAX would round it, so it stays in NumPy.
     if sharding is None:
         return jnp.asarray(x)
-    return jax.make_array_from_callback(
-        x.shape, sharding, lambda index: np.array(x[index]), x.dtype
-    )
+    return jax.make_array_from_callback(x.shape, sharding, lambda at: np.array(x[at]), x.dtype)
 
 
 def placed(x: Any, model: Any) -> Any:
@@ -48,8 +46,7 @@ def placed(x: Any, model: Any) -> Any:
             own = jax.tree.leaves(shards.stored_shardings(x, sharding))
         else:
             own = [sharding] * len(arrays)
-    own = [_on_devices(sharding) for sharding in own]
-    return jax.tree.unflatten(tree, map(_put, arrays, own))
+    return jax.tree.unflatten(tree, map(_put, arrays, map(_on_devices, own)))
 
 
 def _on_devices(sharding: Any) -> Any:
@@ -58,11 +55,6 @@ def _on_devices(sharding: Any) -> Any:
         return sharding
     mesh = jax.sharding.get_mesh()
     return None if mesh.empty else sharding.update(mesh=mesh)
-
-
-def gathered(x: jax.Array) -> np.ndarray:
-    """All of an array that spans processes, on the host of each."""
-    return multihost_utils.process_allgather(x, tiled=True)
 
 
 def once(write: Callable[[], None]) -> None:

@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxquant._util import files
+from jaxquant._util.types import Json
+from jaxquant._util.warnings import explained
 from jaxquant.api import sharding
 from jaxquant.formats import Format, tensorfile
 from jaxquant.formats.layout import Layout
@@ -34,14 +37,12 @@ _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "j
 _SHOWN = 5
 
 Key = str | int | float | bool | None
-Record = dict[str, Any]
 
 
-def _prepared_classes(base: type = Prepared) -> dict[str, type]:
+def _prepared_classes(base: type[object] = Prepared) -> dict[str, type]:
     """The kinds of prepared operand that the program has defined, by name."""
     classes: dict[str, type] = {}
-    subclasses: list[type] = base.__subclasses__()
-    for cls in subclasses:
+    for cls in base.__subclasses__():
         classes |= _prepared_classes(cls) | {cls.__name__: cls}
     return classes | {"QArray": QArray, "OzakiOperand": OzakiOperand}
 
@@ -89,22 +90,24 @@ class _Writer:
         self.tensors: dict[str, np.ndarray] = {}
         self.scattered = False
         self.lost: list[tuple[Key, ...]] = []
-        self._seen: dict[int, tuple[Any, Record]] = {}
+        self._seen: dict[int, tuple[Any, Json]] = {}
 
-    def array(self, x: Any, path: tuple[Key, ...]) -> Record:
+    def array(self, x: Any, path: tuple[Key, ...]) -> Json:
         """One array under several keys is stored once."""
         if id(x) not in self._seen:
             self._seen[id(x)] = x, self._new_array(x, path)
         return self._seen[id(x)][1]
 
-    def _new_array(self, x: Any, path: tuple[Key, ...]) -> Record:
+    def _new_array(self, x: Any, path: tuple[Key, ...]) -> Json:
         name, record = _spell(path), dict[str, Any](kind="array")
+        if isinstance(x, jax.Ref):
+            record["ref"], x = True, x[...]
         if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"Cannot save {name}: it has no values. Call save outside of jit.")
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             record["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
-            self.scattered, x = True, sharding.gathered(x)
+            self.scattered, x = True, multihost_utils.process_allgather(x, tiled=True)
         x = np.asarray(x)
         x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
         if x.dtype not in tensorfile.CODES:
@@ -117,13 +120,9 @@ class _Writer:
         self.tensors[name] = x
         return record | {"tensor": name, "crc32": _checksum(x)}
 
-    def record(self, x: Any, path: tuple[Key, ...] = ()) -> Record:
-        if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+    def record(self, x: Any, path: tuple[Key, ...] = ()) -> Json:
+        if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref):
             return self.array(x, path)
-        if isinstance(x, jax.Ref):
-            if id(x) not in self._seen:
-                self._seen[id(x)] = x, self._new_array(x[...], path) | {"ref": True}
-            return self._seen[id(x)][1]
         if type(x) is complex:
             return {"kind": "complex", "value": [x.real, x.imag]}
         if x is None or type(x) in (bool, int, float, str):
@@ -201,7 +200,7 @@ class _Omitted(NamedTuple):
     type: str
 
 
-def _array(record: Record, reader: tensorfile.Reader) -> Any:
+def _array(record: Json, reader: tensorfile.Reader) -> Any:
     x = reader.read(record["tensor"])
     if _checksum(x) != record["crc32"]:
         raise ValueError(f"the tensor {record['tensor']!r} does not match its checksum")
@@ -219,7 +218,7 @@ class _Restorer:
         self._reader, self._models = reader, _by_path(like)[0]
         self._placed: dict[Any, Any] = {}
 
-    def __call__(self, record: Record, path: tuple[Key, ...] = ()) -> Any:
+    def __call__(self, record: Json, path: tuple[Key, ...] = ()) -> Any:
         kind = record["kind"]
         if kind in ("dict", "list", "tuple"):
             items = {key: self(child, (*path, key)) for key, child in record["items"]}
@@ -236,7 +235,7 @@ class _Restorer:
         return self._placed[tie]
 
 
-def _restore(record: Record, reader: tensorfile.Reader) -> Any:
+def _restore(record: Json, reader: tensorfile.Reader) -> Any:
     match record["kind"]:
         case "array":
             return _array(record, reader)
@@ -347,7 +346,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
-    try:
+    with explained(f"{os.fspath(path)} "):
         tree = _read(tensorfile.Reader(path), like)
         if like is not None:
             return _shaped_like(tree, like)
@@ -355,6 +354,4 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             raise ValueError(
                 f"was saved without {_some(omitted)}, which are not data. Pass the model as like."
             )
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)} {error}") from None
     return tree

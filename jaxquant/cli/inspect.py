@@ -23,7 +23,7 @@ from jaxquant.interchange.checkpoint import Checkpoint
 from jaxquant.interchange.hf import shards
 from jaxquant.interchange.qnn.encodings import span
 from jaxquant.plan import Plan
-from jaxquant.tracking.leaves import key_path
+from jaxquant.tracking.leaves import is_prepared, key_path
 
 _HEADER = ("name", "shape", "dtype", "format", "bytes", "scales", "scale", "offset")
 # White space and byte-order marks, in any Unicode encoding.
@@ -71,15 +71,14 @@ def _plan_rows(prefix: str, plan: Plan) -> Iterator[list[Any]]:
 
 
 def _rows(tree: Any) -> Iterator[list[Any]]:
-    for path, leaf in jax.tree.flatten_with_path(tree, lambda x: isinstance(x, Prepared))[0]:
+    for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
         name = key_path(path)
         if isinstance(leaf, Plan):
             yield from _plan_rows(f"{name}: " if name else "", leaf)
         elif hasattr(leaf, "shape"):
             format, cells = type(leaf).__name__ if isinstance(leaf, Prepared) else "", [""] * 3
             if isinstance(leaf, QArray):
-                transforms = leaf.spec.removeprefix(str(leaf.format))
-                format, cells = f"{leaf.format}{transforms}", _grid_cells(leaf.grid)
+                format, cells = leaf.spec, _grid_cells(leaf.grid)
             shape = "x".join(map(str, leaf.shape)) or "scalar"
             yield [name, shape, leaf.dtype, format, leaf.nbytes, *cells]
         else:
@@ -88,12 +87,6 @@ def _rows(tree: Any) -> Iterator[list[Any]]:
 
 def _as_flag(match: re.Match[str]) -> str:
     return f"--{match[1].replace('_', '-')} {match[2]}"
-
-
-def _shown(header: tuple[str, ...], rows: list[Any], summary: str, html: bool) -> str:
-    if html:
-        return tables.as_html(header, rows, summary)
-    return f"{tables.as_text(header, rows)}\n{summary}"
 
 
 def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
@@ -113,7 +106,7 @@ def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
     if plan and any(p.activations for _, p in plan.rules):
         specs = ", ".join(dict.fromkeys(str(precision) for _, precision in plan.rules))
         summary += f"; plan: {specs}, with {len(plan.statics)} static scales"
-    return _shown((*_HEADER[:5], "bits"), rows, summary, html)
+    return (tables.as_html if html else tables.as_text)((*_HEADER[:5], "bits"), rows, summary)
 
 
 def _is_hugging_face(path: Path) -> bool:
@@ -152,11 +145,9 @@ def _table(args: argparse.Namespace) -> str:
             f"Cannot read {args.file}: it is not a JSON object, a GGUF file, an ONNX model or a "
             "file of jq.save."
         )
-    rows = list(_rows(tree))
-    count = sum(
-        isinstance(x, QArray) for x in jax.tree.leaves(tree, lambda x: isinstance(x, QArray))
-    )
-    return _shown(_HEADER, rows, f"quantized tensors: {count}", args.html)
+    count = sum(isinstance(x, QArray) for x in jax.tree.leaves(tree, is_prepared))
+    show = tables.as_html if args.html else tables.as_text
+    return show(_HEADER, _rows(tree), f"quantized tensors: {count}")
 
 
 def run(args: argparse.Namespace) -> int:

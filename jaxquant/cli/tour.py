@@ -13,7 +13,7 @@ import numpy as np
 from jaxquant._util.timing import race
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.cases import usual_size
-from jaxquant.precision import ContractionPrecision
+from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.transform import contractions, with_precision
 
@@ -49,12 +49,8 @@ def _error(result: jax.Array, exact: np.ndarray) -> float:
     return float(np.linalg.norm(wrong) / np.linalg.norm(exact.astype(float)))
 
 
-def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
-
-
 def _dense(w: jax.Array, x: jax.Array) -> jax.Array:
-    return _matmul(x, w)
+    return jnp.matmul(x, w, precision="highest")
 
 
 def _row(spec: str, params: Any, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
@@ -87,8 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if size < 1:
         raise ValueError(f"--size must be at least 1, but is {size}.")
     parsed = {spec: ContractionPrecision.parse(spec) for spec in args.spec or _PREPARED}
-    native = ContractionPrecision.parse("native")
-    ahead = [spec for spec, p in parsed.items() if p != native and not p.random]
+    ahead = [spec for spec, p in parsed.items() if p != NATIVE and not p.random]
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}.")
     print("Normal data. Errors are against exact sums.")
     print("Each speed-up is over a native product timed in turns with that spec.")

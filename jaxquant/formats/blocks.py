@@ -11,9 +11,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxquant._util.types import Shape
 from jaxquant.formats.format import Block, aligned
-
-Shape = tuple[int, ...]
 
 
 def pad_last(x: jax.Array, multiple: int) -> jax.Array:

@@ -20,14 +20,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxquant._util.types import Shape
 from jaxquant.formats import blocks, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
 from jaxquant.formats.floats import divide, invert, join, magnitude_bits, split, split_signed
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.rounding import Step, step_of, to_codes, widen
-
-Shape = tuple[int, ...]
 
 # For E4M3 scales, "mse" tries these codes, counted from the nearest. The last two take a block's
 # peak to about 4 and not 6 in E2M1. For normal values, all others would gain under 2%.
@@ -88,12 +87,11 @@ def entry_value(
     format: Format, codes: jax.Array, step: Step, offset: jax.Array | None = None
 ) -> jax.Array:
     """The formula itself, elementwise from scalar codes, a `block_step` and a `block_offset`."""
-    dtype, element = step.fine.dtype, format.element
+    dtype, element = step.fine.dtype, format.scalar
     zero = offset if format.offset and format.offset.is_zero_point else None
     if format.integer:
         levels = format.integer.decode(codes, dtype, zero)
     else:
-        assert not isinstance(element, Vectors)
         levels = element.decode(codes, dtype)
     x = (levels * step.fine) * step.coarse
     return x if offset is None or zero is not None else x + offset.astype(dtype)
@@ -112,13 +110,10 @@ def steps(format: Format, grid: Grid, shape: Shape) -> Step:
 def offsets(format: Format, grid: Grid, shape: Shape) -> jax.Array:
     """The zero point or float offset of each `offset_block` of an array of `shape`."""
     if format.superblocks:
-        above = blocks.refine(grid.outer_offset, *_nested(format), shape)
+        outer, block = format.blocks["outer"], format.blocks["scale"]
+        above = blocks.refine(grid.outer_offset, outer, block, shape)
         grid = dataclasses.replace(grid, outer_offset=above)
     return block_offset(format, grid)
-
-
-def _nested(format: Format) -> tuple[Block, Block]:
-    return format.blocks["outer"], format.blocks["scale"]
 
 
 def _quotient(x: jax.Array, step: Step) -> jax.Array:
@@ -222,9 +217,8 @@ def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
 
     Each of `_CLIPPINGS` gives a set of levels, whose best factor is then that of least squares.
     """
-    scale, element = format.scale, format.element
+    scale, element = format.scale, format.scalar
     assert scale is not None
-    assert not isinstance(element, Vectors)
     y, _ = in_levels(x, format, grid)
 
     def total(values: jax.Array) -> jax.Array:
@@ -242,16 +236,14 @@ def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
     start: Any = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
     (_, factor), _ = lax.scan(better, start, jnp.asarray(_CLIPPINGS, y.dtype))
     value = jnp.maximum(scales.read(grid.scale) * factor, scale.minimum)
-    return dataclasses.replace(
-        grid, scale=jnp.where(factor == 1, grid.scale, scales.store(value, scale))
-    )
+    stored = jnp.where(factor == 1, grid.scale, scales.store(value, scale))
+    return dataclasses.replace(grid, scale=stored)
 
 
 def _least_error(x: jax.Array, format: Format, grid: Grid) -> Grid:
     """`grid`, with the scale of each block replaced by one of its `_RIVALS` that does better."""
-    scale, element = format.scale, format.element
+    scale, element = format.scale, format.scalar
     assert scale is not None
-    assert not isinstance(element, Vectors)
     unit = max(map(abs, element.range)) / 2048
 
     def cost(stored: jax.Array) -> jax.Array:
@@ -318,12 +310,9 @@ def in_levels(x: jax.Array, format: Format, grid: Grid) -> tuple[jax.Array, jax.
 
 def _scalar_codes(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
     x, zero = in_levels(x, format, grid)
-    if format.scale and format.integer is None:
-        x = jnp.clip(x, *format.element.range)
     if format.integer:
         return format.integer.encode(x, zero)
-    assert not isinstance(format.element, Vectors)
-    return format.element.encode(x)
+    return format.scalar.encode(jnp.clip(x, *format.element.range) if format.scale else x)
 
 
 def encode(x: jax.Array, format: Format, grid: Grid) -> jax.Array:

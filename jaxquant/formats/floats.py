@@ -67,9 +67,8 @@ def split(scale: jax.Array) -> Step:
 
 def split_signed(scale: jax.Array) -> Step:
     """As `split`, for a scale that may be negative. Its sign goes to `fine`."""
-    bits = bits_of(scale)
-    step = split(lax.bitcast_convert_type(bits & jnp.iinfo(bits.dtype).max, scale.dtype))
-    return Step(jnp.where(bits < 0, -step.fine, step.fine), step.coarse)
+    step = split(lax.bitcast_convert_type(magnitude_bits(scale), scale.dtype))
+    return Step(jnp.where(bits_of(scale) < 0, -step.fine, step.fine), step.coarse)
 
 
 def join(step: Step) -> jax.Array:

@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from jaxquant.formats.elements import Element, Float, Integer, Vectors, check_count
+from jaxquant.formats.elements import Codebook, Element, Float, Integer, Vectors, check_count
 
 Block = tuple[int | None, ...]
 ROW: Block = (1, None)
@@ -243,10 +243,14 @@ class Format:
         return self.element.bits
 
     @property
+    def scalar(self) -> Integer | Float | Codebook:
+        """The type of one value: the element, or that of a vector's entries."""
+        return self.element.entry if isinstance(self.element, Vectors) else self.element
+
+    @property
     def integer(self) -> Integer | None:
-        """The integer type that codes, or a vector's entries, have."""
-        element = self.element.entry if isinstance(self.element, Vectors) else self.element
-        return element if isinstance(element, Integer) else None
+        """`scalar`, if that is an integer type."""
+        return scalar if isinstance(scalar := self.scalar, Integer) else None
 
     @property
     def superblocks(self) -> bool:

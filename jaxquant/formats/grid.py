@@ -147,9 +147,8 @@ def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
             value = np.asarray(value).astype(bounds[2] if bounds else np.float32)
         value, full = jnp.asarray(value), full_shape(name, format, shape)
         sizes = (1,) * (len(full) - value.ndim) + value.shape
-        fits = len(sizes) == len(full) and all(
-            n in (1, m) for n, m in zip(sizes, full, strict=True)
-        )
+        pairs = zip(sizes, full, strict=False)
+        fits = len(sizes) == len(full) and all(n in (1, m) for n, m in pairs)
         if not fits or (name in ("codebook", "order") and sizes[-2:] != full[-2:]):
             raise ValueError(
                 f"The {name} has shape {value.shape}, but an array of (..., rows, K) = {shape} in "

@@ -8,6 +8,7 @@ Every format has one canonical spelling, with no comma, plus sign, equals sign o
     (128, 128)
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._util.warnings import brief
+from jaxquant._util.warnings import brief, explained
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import (
     DATA_RULES,
@@ -206,10 +207,8 @@ def parse(text: str | DataType) -> Format:
         raise TypeError(
             f"A format is a name such as 'int8' or a Format, not {brief(text)}.{remedy}"
         )
-    try:
+    with explained(f"Cannot read the format {text!r}. ", f"\n{GRAMMAR}"):
         return _parse(text.strip().lower())
-    except ValueError as error:
-        raise ValueError(f"Cannot read the format {text!r}. {error}\n{GRAMMAR}") from None
 
 
 def _spell_block(block: Block) -> str:
@@ -274,11 +273,9 @@ def spell(format: Format) -> str:
         if _is_signed(_parse_name(name)) and not _is_signed(format):
             continue
         text = _spell_from(name, format)
-        try:
+        with contextlib.suppress(ValueError):
             if _parse(text) == format:
                 spellings.append(text)
-        except ValueError:
-            continue
     return min(spellings, key=lambda text: (text.count(":"), "/" in text))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import codec
-from jaxquant.formats.elements import Codebook, Float, Integer
+from jaxquant.formats.elements import Float, Integer, Vectors
 from jaxquant.formats.floats import exponent_of, power_of_two
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid
@@ -20,8 +20,7 @@ from jaxquant.formats.rounding import widen
 
 def check(format: Format) -> None:
     """Raises `ValueError` unless each value of the format has two neighbours to choose from."""
-    element = format.element
-    if not isinstance(element, (Integer, Float, Codebook)) or format.bits > 16:
+    if isinstance(format.element, Vectors) or format.bits > 16:
         raise ValueError(
             f"Stochastic rounding needs scalar codes of at most 16 bits, not {format}."
         )
@@ -43,9 +42,8 @@ def _uniform(key: jax.Array, shape: tuple[int, ...], order: Sequence[int]) -> ja
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     position = jnp.zeros(shape, jnp.uint32)
     for axis in order:
-        position = position * jnp.uint32(shape[axis]) + lax.broadcasted_iota(
-            jnp.uint32, shape, axis
-        )
+        position *= jnp.uint32(shape[axis])
+        position += lax.broadcasted_iota(jnp.uint32, shape, axis)
     bits = _mixed(position * np.uint32(0x9E3779B1) + first) + second
     return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
 
@@ -59,7 +57,7 @@ def encode(
     """
     check(format)
     y, zero = codec.in_levels(widen(x), format, grid)
-    element, u = format.element, _uniform(key, x.shape, order or range(x.ndim)).astype(y.dtype)
+    element, u = format.scalar, _uniform(key, x.shape, order or range(x.ndim)).astype(y.dtype)
     if isinstance(element, Integer):
         return element.encode(y + (u - 0.5) * 2.0**-element.point, zero)
     if isinstance(element, Float):
@@ -67,7 +65,6 @@ def encode(
         unit = power_of_two(jnp.maximum(exponent, -126), y.dtype)
         drawn = jnp.copysign(jnp.rint(jnp.abs(y) / unit + (u - 0.5)) * unit, y)
         return element.encode(drawn)
-    assert isinstance(element, Codebook)
     pairs = zip(element.levels, element.levels[1:], strict=False)
     above = [(y > low + u * (high - low)).astype(jnp.int32) for low, high in pairs]
     return sum(above[1:], above[0]).astype(element.dtype)

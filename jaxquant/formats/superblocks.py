@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import blocks, scales
-from jaxquant.formats.elements import Vectors
 from jaxquant.formats.format import Format, whole_range
 from jaxquant.formats.grid import Grid
 
@@ -42,8 +41,7 @@ def _spanning(format: Format, low: jax.Array, high: jax.Array) -> tuple[jax.Arra
 def _searched(
     x: jax.Array, format: Format, scale: jax.Array, offset: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    element, block = format.element, format.blocks["scale"]
-    assert not isinstance(element, Vectors)
+    element, block = format.scalar, format.blocks["scale"]
     bottom, top = element.range
     count = 2**element.bits / (1 if format.offset else 2)
 
@@ -65,9 +63,7 @@ def _searched(
         new_scale = _over(cross, square)
         cost = mean(jnp.square(level * spread(new_scale) + spread(new_offset) - x))
         trial = (cost, new_scale, new_offset)
-        return tuple(
-            jnp.where(cost < best[0], a, b) for a, b in zip(trial, best, strict=True)
-        ), None
+        return jax.tree.map(lambda new, old: jnp.where(cost < best[0], new, old), trial, best), None
 
     start = (jnp.full_like(scale, jnp.inf), scale, offset)
     return lax.scan(attempt, start, jnp.asarray(_STRETCHES, x.dtype))[0][1:]  # type: ignore[arg-type,return-value]
@@ -99,11 +95,9 @@ def _multiples(
         ratio = blocks.ratio(outer, block, len(shape))
         low, high = (blocks.reduce(extreme, values, ratio) for extreme in (jnp.min, jnp.max))
         unit = _unit(jnp.where(high >= -low, high, low), dtype)
-    multiple = jnp.rint(
-        _over(values, blocks.refine(unit, outer, block, shape).astype(values.dtype))
-    )
+    units = blocks.refine(unit, outer, block, shape).astype(values.dtype)
     least, most = whole_range(dtype) or (0, 0)
-    multiple = jnp.clip(jnp.nan_to_num(multiple), least, most)
+    multiple = jnp.clip(jnp.nan_to_num(jnp.rint(_over(values, units))), least, most)
     return multiple.astype(jnp.int8 if least < 0 else jnp.uint8), unit
 
 

@@ -101,7 +101,6 @@ def look_up(index: jax.Array, codebook: jax.Array, element: Vectors, k: int) -> 
     first = jnp.arange(0, len(entries), codebook.shape[-2], dtype=jnp.int32)
     block = (element.tile[0], element.tile[1] // element.dimension)
     first = blocks.expand(first.reshape(codebook.shape[:-2]), block, index.shape)
-    tuples = entries.at[first + index.astype(jnp.int32)].get(
-        mode="clip", wrap_negative_indices=False
-    )
+    places = first + index.astype(jnp.int32)
+    tuples = entries.at[places].get(mode="clip", wrap_negative_indices=False)
     return tuples.reshape(*index.shape[:-1], -1)[..., :k]

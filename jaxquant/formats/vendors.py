@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxquant._util.warnings import brief
 from jaxquant.formats.elements import Element, Float, Integer, Mapping, Vectors
 from jaxquant.formats.format import ROW, TENSOR, Block, Format, Offset, Scale
+from jaxquant.formats.scales import FLOAT_TYPES
 
 
 class DataType(enum.IntEnum):
@@ -43,7 +44,7 @@ class DataType(enum.IntEnum):
         if self not in _DTYPES:
             remedy = " Its values live in a QArray: use its format()." * (self in _ELEMENTS)
             raise ValueError(f"DataType.{self.name} has no JAX dtype.{remedy}")
-        return np.dtype(_DTYPES[self])
+        return _DTYPES[self]
 
     @classmethod
     def of(cls, dtype: "DTypeLike | DataType") -> "DataType":
@@ -57,9 +58,9 @@ class DataType(enum.IntEnum):
                 f"Expected a DataType such as DataType.S8, or a dtype, but got {brief(dtype)}."
             ) from None
         for member, known in _DTYPES.items():
-            if np.dtype(known) == dtype:
+            if known == dtype:
                 return member
-        names = ", ".join(np.dtype(known).name for known in _DTYPES.values())
+        names = ", ".join(known.name for known in _DTYPES.values())
         raise ValueError(f"oneDNN has no type for {dtype}. It has {names}.")
 
     @property
@@ -75,45 +76,28 @@ class DataType(enum.IntEnum):
         return Format(self.element, None)
 
 
-_DTYPES = {
-    DataType.F16: jnp.float16,
-    DataType.BF16: jnp.bfloat16,
-    DataType.F32: jnp.float32,
-    DataType.S32: jnp.int32,
-    DataType.S8: jnp.int8,
-    DataType.U8: jnp.uint8,
-    DataType.F64: jnp.float64,
-    DataType.BOOLEAN: jnp.bool_,
-    DataType.F8_E5M2: jnp.float8_e5m2,
-    DataType.F8_E4M3: jnp.float8_e4m3fn,
-    DataType.S4: jnp.int4,
-    DataType.U4: jnp.uint4,
-    DataType.E8M0: jnp.float8_e8m0fnu,
-    DataType.F4_E2M1: jnp.float4_e2m1fn,
-    DataType.S64: jnp.int64,
+# Each type's JAX dtype and its element, where it has them.
+_TYPES: dict[DataType, tuple[DTypeLike | None, Element | None]] = {
+    DataType.F16: (jnp.float16, Float(5, 10)),
+    DataType.BF16: (jnp.bfloat16, Float(8, 7)),
+    DataType.F32: (jnp.float32, Float(8, 23)),
+    DataType.S32: (jnp.int32, Integer(32)),
+    DataType.S8: (jnp.int8, Integer(8)),
+    DataType.U8: (jnp.uint8, Integer(8, signed=False)),
+    DataType.F64: (jnp.float64, None),
+    DataType.BOOLEAN: (jnp.bool_, None),
+    DataType.F8_E5M2: (jnp.float8_e5m2, Float(5, 2)),
+    DataType.F8_E4M3: (jnp.float8_e4m3fn, Float(4, 3)),
+    DataType.S4: (jnp.int4, Integer(4)),
+    DataType.U4: (jnp.uint4, Integer(4, signed=False)),
+    DataType.E8M0: (jnp.float8_e8m0fnu, None),
+    DataType.F4_E2M1: (jnp.float4_e2m1fn, Float(2, 1)),
+    DataType.F4_E3M0: (None, Float(3, 0)),
+    DataType.S64: (jnp.int64, None),
 }
-_ELEMENTS: dict[DataType, Element] = {
-    DataType.F16: Float(5, 10),
-    DataType.BF16: Float(8, 7),
-    DataType.F32: Float(8, 23),
-    DataType.S32: Integer(32),
-    DataType.S8: Integer(8),
-    DataType.U8: Integer(8, signed=False),
-    DataType.F8_E5M2: Float(5, 2),
-    DataType.F8_E4M3: Float(4, 3),
-    DataType.S4: Integer(4),
-    DataType.U4: Integer(4, signed=False),
-    DataType.F4_E2M1: Float(2, 1),
-    DataType.F4_E3M0: Float(3, 0),
-}
-_SCALE_TYPES = {
-    DataType.F32: "f32",
-    DataType.F16: "f16",
-    DataType.BF16: "bf16",
-    DataType.F8_E4M3: "e4m3",
-    DataType.F8_E5M2: "e5m2",
-    DataType.E8M0: "e8m0",
-}
+_DTYPES = {member: np.dtype(dtype) for member, (dtype, _) in _TYPES.items() if dtype}
+_ELEMENTS = {member: element for member, (_, element) in _TYPES.items() if element}
+_SCALE_TYPES = {DataType.of(dtype): name for name, dtype in FLOAT_TYPES.items()}
 
 
 class QuantizationMode(enum.IntEnum):

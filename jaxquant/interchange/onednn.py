@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant._util.warnings import explained
 from jaxquant.formats import DataType, Float, Integer, QArray
 from jaxquant.formats.blocks import counts
 from jaxquant.formats.scales import FLOAT_TYPES
@@ -120,7 +121,7 @@ class Memory:
                 By default the grouped axis, or those that the scales are constant along.
             dtype: The type of the dequantized array.
         """
-        try:
+        with explained("Cannot read this oneDNN tensor: "):
             codes, element = self._codes()
             scale = _blocked(self.scales or Parameter(np.ones(1)), codes.shape, "scales")
             points = self.zero_points
@@ -128,8 +129,6 @@ class Memory:
             if zero and not jnp.issubdtype(zero.values.dtype, jnp.integer):
                 raise ValueError(f"its zero points must be integers, not {zero.values.dtype}.")
             return affine.to_qarray(codes, element, scale, zero, contract, dtype)
-        except ValueError as error:
-            raise ValueError(f"Cannot read this oneDNN tensor: {error}") from None
 
 
 def _blocked(parameter: Parameter, shape: Shape, what: str) -> Blocked:
@@ -186,15 +185,13 @@ def from_qarray(q: QArray) -> Memory:
         >>> memory.data_type.name, memory.scales.mask, memory.scales.groups
         ('S4', 3, (64, 1))
     """
-    try:
+    with explained(f"oneDNN cannot express {q}: "):
         if isinstance(q, QArray) and q.format.element in _PLAIN:
             raise ValueError(
                 f"{_PLAIN[q.format.element].name} is a plain float type to it, and no "
                 "quantized one. Hand it the array from dequantize()."
             )
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=False)
-    except ValueError as error:
-        raise ValueError(f"oneDNN cannot express {q}: {error}") from None
     scale, zero = tensor.scale, tensor.offset
     if scale.values.dtype not in map(np.dtype, FLOAT_TYPES.values()):
         scale = Blocked(scale.values.astype(np.float32), scale.block)

@@ -21,28 +21,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant.formats import (
-    Codebook,
-    Float,
-    Format,
-    Grid,
-    Integer,
-    Offset,
-    QArray,
-    Scale,
-    Vectors,
-    codec,
-    vectors,
-)
+from jaxquant._util.types import Shape
+from jaxquant.formats import QArray, codec, vectors
 from jaxquant.formats.blocks import counts
-from jaxquant.formats.elements import Element
-from jaxquant.formats.format import Block, aligned
-from jaxquant.formats.grid import checked
+from jaxquant.formats.elements import Codebook, Element, Float, Integer, Vectors
+from jaxquant.formats.format import Block, Format, Offset, Scale, aligned
+from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble, layout_for
 from jaxquant.formats.scales import FLOAT_TYPES
 
-Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 

@@ -232,15 +232,12 @@ def _classic_twin(eqn: Equation) -> Any:
     prim: Any = eqn.params.get("_prim")
     kind = type(prim).__name__
 
-    def original(*args: Any) -> list[Any]:
-        return bind(eqn, args)
-
     def body(*args: Any) -> list[Any]:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
     def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
         """The call as a function of some operands. It may refuse tangents for the others."""
-        return lambda some: original(*(some[i] if flags[i] else x for i, x in enumerate(args)))
+        return lambda some: bind(eqn, [some[i] if flags[i] else x for i, x in enumerate(args)])
 
     def jvp(primals: Any, tangents: Any) -> Any:
         flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
@@ -253,10 +250,8 @@ def _classic_twin(eqn: Equation) -> Any:
 
     def backward(pull: Any, cotangents: Any) -> tuple[Any, ...]:
         zero = jax.custom_derivatives.SymbolicZero
-        (some,) = pull(
-            [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
-        )
-        return tuple(map(some.get, range(len(eqn.invars))))
+        dense = [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
+        return tuple(map(pull(dense)[0].get, range(len(eqn.invars))))
 
     twin: Any
     if kind == "RematTraced":
@@ -286,13 +281,11 @@ def _classic_twin(eqn: Equation) -> Any:
 
 def expand_hijax(eqn: Equation) -> Program | None:
     """What a hijax call computes, without its derivative rules; None if it will not say."""
+    trace = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))
     try:
-        closed = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(
-            *(var.aval for var in eqn.invars)
-        )
+        return Program.of(trace(*(var.aval for var in eqn.invars)))
     except (NotImplementedError, TypeError, AttributeError):
         return None
-    return Program.of(closed)
 
 
 def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -327,19 +320,13 @@ def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -
     # An exported program passes symbolic sizes, and its platform, to each function in it as
     # integers of the default width, which may be 64 bits in here. So `fn` gets its own.
     wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
-    if jax.config.read("jax_enable_x64") and any(
-        value.type != wide for value in ctx.dim_var_values
-    ):
-        ctx = ctx.replace(
-            dim_var_values=[stablehlo.convert(wide, value) for value in ctx.dim_var_values],
-            module_context=ctx.module_context.replace(
-                lowering_cache={}, cached_primitive_lowerings={}
-            ),
-        )
+    if jax.config.read("jax_enable_x64") and any(x.type != wide for x in ctx.dim_var_values):
+        module = ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+        sizes = [stablehlo.convert(wide, value) for value in ctx.dim_var_values]
+        ctx = ctx.replace(dim_var_values=sizes, module_context=module)
     avals = [aval.update(weak_type=False) for aval in ctx.avals_in]
-    return mlir.lower_fun(with_auto_axes(fn, ctx.avals_out[0].sharding), multiple_results=False)(
-        ctx.replace(avals_in=avals), *operands
-    )
+    rule = mlir.lower_fun(with_auto_axes(fn, ctx.avals_out[0].sharding), multiple_results=False)
+    return rule(ctx.replace(avals_in=avals), *operands)
 
 
 def derivatives_being_taken() -> list[str]:

@@ -23,15 +23,11 @@ def fingerprint(program: Program) -> Hashable:
             return x.aval, np.asarray(x.val).tobytes()
         return numbers.setdefault(x, len(numbers)), x.aval
 
-    equations = tuple(
-        (
-            eqn.primitive,
-            tuple(map(atom, (*eqn.invars, *eqn.outvars))),
-            parameters_of(eqn),
-            compat.scopes_of(eqn),
-        )
-        for eqn in program.jaxpr.eqns
-    )
+    def step(eqn: Equation) -> Hashable:
+        atoms = tuple(map(atom, (*eqn.invars, *eqn.outvars)))
+        return eqn.primitive, atoms, parameters_of(eqn), compat.scopes_of(eqn)
+
+    equations = tuple(map(step, program.jaxpr.eqns))
     ends = tuple(map(atom, (*program.binders, *program.jaxpr.outvars)))
     return equations, ends, tuple(map(id, program.consts))
 

@@ -27,9 +27,8 @@ def _sweeps(
     if name == "triangular_solve":
         return [(2, m, operands[1].shape[-1 if params["left_side"] else -2], m, False)]
     if name == "ormqr":
-        return [
-            (4, m, operands[2].shape[-1 if params["left"] else -2], operands[1].shape[-1], False)
-        ]
+        columns = operands[2].shape[-1 if params["left"] else -2]
+        return [(4, m, columns, operands[1].shape[-1], False)]
     if name == "householder_product":
         return [(4, m, n, operands[1].shape[-1], True)]
     sweeps = [(_ELIMINATIONS[name], m, n, min(m, n), True)]

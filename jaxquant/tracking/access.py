@@ -61,10 +61,8 @@ class Cut:
 
     def per_entry(self, values: jax.Array, digits: Digits) -> jax.Array:
         """Spreads one value for each entry of the cut over an axis with these separated digits."""
-        own = [
-            (size, stride // self.stride) for size, stride in digits if self.owns((size, stride))
-        ]
-        values = Layout((self.size,), tuple((digit,) for digit in own)).arrange(values)
+        own = (((size, stride // self.stride),) for size, stride in filter(self.owns, digits))
+        values = Layout((self.size,), tuple(own)).arrange(values)
         values = values.reshape([digit[0] if self.owns(digit) else 1 for digit in digits])
         return jnp.broadcast_to(values, [size for size, _ in digits]).reshape(-1)
 

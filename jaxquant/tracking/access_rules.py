@@ -86,9 +86,8 @@ def _sliced(
     }
     for dropped, axis in enumerate(a for a in changed if after[a] == 1):
         access = access.pick(axis - dropped, first[axis])
-    result = access.reshape(
-        [1 if new == 1 else old for old, new in zip(before, after, strict=True)]
-    )
+    sizes = zip(before, after, strict=True)
+    result = access.reshape([1 if new == 1 else old for old, new in sizes])
     for axis in (a for a in changed if after[a] != 1):
         if result and strides and strides[axis] != 1 and isinstance(after[axis], int):
             at = jnp.arange(after[axis], dtype=jnp.int32) * strides[axis] + first[axis]

@@ -6,18 +6,9 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jaxquant.jaxprs import primitives
 from jaxquant.jaxprs.bodies import LOOPS, PLAIN_CALLS, branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import (
-    CONTRACTIONS,
-    FORWARDING,
-    JOINS,
-    MOVING,
-    REPLACEMENT,
-    UNCHANGING,
-    UPDATES,
-    data_operands,
-)
 
 
 class Mark(NamedTuple):
@@ -78,9 +69,8 @@ class Aliasing:
             for eqn in program.jaxpr.eqns:
                 if any(operands := flow.read(eqn.invars)):
                     results, writes = self._results(eqn, operands)
-                    flow.marks.update(
-                        (v, m) for v, m in zip(eqn.outvars, results, strict=True) if m
-                    )
+                    made = zip(eqn.outvars, results, strict=True)
+                    flow.marks.update((var, mark) for var, mark in made if mark)
                     written |= writes
                     busy.update([id(eqn)] if writes or any(map(is_kept, results)) else [])
             self._known[key] = Flow(flow.marks, frozenset(written), frozenset(busy))
@@ -114,17 +104,17 @@ class Aliasing:
             if name in PLAIN_CALLS:  # Only these can be rewritten to take and give codes.
                 return results, self.of(body, operands).written
             return [m if not m or m.same else _lost(m, eqn) for m in results], none
-        if name in FORWARDING:
+        if name in primitives.FORWARDING:
             return operands, none
-        if name in UNCHANGING:
+        if name in primitives.UNCHANGING:
             return [first], none
-        if name in MOVING:
+        if name in primitives.MOVING:
             moves = first and _only_moves(eqn, first.leaf in self._caches)
             return [first._replace(same=False) if first and moves else None] * count, none
-        if name in UPDATES and first and first.leaf in self._state:
+        if name in primitives.UPDATES and first and first.leaf in self._state:
             return [first._replace(same=False)], frozenset([first.leaf] * is_kept(first))
-        if name in JOINS:
-            cases = operands[data_operands(name) or slice(0)]
+        if name in primitives.JOINS:
+            cases = operands[primitives.data_operands(name) or slice(0)]
             kept = [m for m in cases if m and is_kept(m)]
             if len(kept) == len(cases) and name != "select_n":
                 return [Mark(kept[0].leaf)], none
@@ -134,13 +124,11 @@ class Aliasing:
 
     def _computed(self, eqn: Equation, operands: Marks, result: Any) -> Mark | None:
         """A result with the shape of a marked operand, or of its input, may be meant for it."""
-        if eqn.primitive.name in CONTRACTIONS | {REPLACEMENT}:
+        if eqn.primitive.name in primitives.CONTRACTIONS | {primitives.REPLACEMENT}:
             return None
+        shape = getattr(result, "shape", None)
         for mark, atom in zip(operands, eqn.invars, strict=True):
-            if mark and getattr(result, "shape", None) in (
-                atom.aval.shape,
-                self._shapes[mark.leaf],
-            ):
+            if mark and shape in (atom.aval.shape, self._shapes[mark.leaf]):
                 return _lost(mark, eqn)
         return None
 

@@ -53,11 +53,9 @@ class Argument:
     def value(self, followed: bool = False) -> Value:
         """What the function sees. A `Prepared` always has an access path, floats if `followed`."""
         leaf, prepared = self.leaf, is_prepared(self.leaf)
-        access = (
-            Access(self.position, leaf, Layout.identity(leaf.shape))
-            if followed or prepared
-            else None
-        )
+        if not (followed or prepared):
+            return Value(leaf)
+        access = Access(self.position, leaf, Layout.identity(leaf.shape))
         return Value(leaf.dequantize() if prepared else leaf, access)
 
 
@@ -101,9 +99,7 @@ def evaluate(
     caches = {a.position for a in arguments if _may_be_a_cache(a, weights, written_back)}
     # New rows are rounded if they leave the function, or join what is clearly a cache.
     leaving = Aliasing(shapes, caches, caches).outputs(program, marks)
-    state = {
-        a.position for a in arguments if a.holder not in weights and len(shapes[a.position]) > 2
-    }
+    state = {i for i, a in by_leaf.items() if a.holder not in weights and len(shapes[i]) > 2}
     state |= {m.leaf for m in leaving if m and is_kept(m) and not m.same} & caches
     aliasing = Aliasing(shapes, caches, state)
     written, fates = aliasing.of(program, marks).written, aliasing.outputs(program, marks)
@@ -170,11 +166,10 @@ def _with_codes(
     structures = []
 
     def rewritten(*flat: Any) -> list[Any]:
+        sources = jax.tree.unflatten(tree, flat[len(inputs) :])
         values = [
             Value(floats, x.access and q and dataclasses.replace(x.access, source=q))
-            for x, floats, q in zip(
-                inputs, flat, jax.tree.unflatten(tree, flat[len(inputs) :]), strict=False
-            )
+            for x, floats, q in zip(inputs, flat, sources, strict=False)
         ]
         fates = keeper.aliasing.outputs(program, marks)
         leaves, structure = jax.tree.flatten(keeper.pack(keeper.run(program, values, marks), fates))

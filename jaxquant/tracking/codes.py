@@ -55,9 +55,8 @@ def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | N
         lead += [(size * stride // k, k) for size, stride in rest if stride < k < size * stride]
         last = Layout.identity([k]).axes[0]
         lazy = Layout(layout.shape, (*layout.axes[:n], *((d,) for d in lead), last))
-        if math.prod(lazy.storage_shape) == math.prod(rows.shape) and (
-            whole := rows.rearranged(lazy)
-        ):
+        complete = math.prod(lazy.storage_shape) == math.prod(rows.shape)
+        if complete and (whole := rows.rearranged(lazy)):
             after = lazy.undone().then(layout)
             part = functools.reduce(Rows.take, indices, whole)
             return part.rearranged(Layout(part.shape, after.axes[n:])) if after else None
@@ -95,9 +94,7 @@ def view_of(access: Access) -> View | None:
 
 
 def _is_whole(access: Access) -> bool:
-    return not (access.cut or access.indices) and access.layout == Layout.identity(
-        access.layout.shape
-    )
+    return not (access.cut or access.indices) and access.layout.is_identity
 
 
 def _cut(cut: Cut) -> View | None:
@@ -115,9 +112,8 @@ def _cut(cut: Cut) -> View | None:
 
     rows: Rows | None = view.rows.along(axis, select, cut.size)
     if rows and cut.missing is not None:
-        rows = rows.spoiled(
-            cut.missing.reshape([-1 if a == axis else 1 for a in range(len(rows.shape))])
-        )
+        along = [-1 if a == axis else 1 for a in range(len(rows.shape))]
+        rows = rows.spoiled(cut.missing.reshape(along))
     shape = (*view.shape[: cut.axis], cut.size, *view.shape[cut.axis + 1 :])
     return View(rows, view.inner, shape) if rows else None
 

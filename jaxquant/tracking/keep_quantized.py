@@ -174,9 +174,8 @@ def _inline(
         ]
 
     body = next(compat.programs_in(eqn))
-    return constrained(
-        keeper.run(body, constrained(operands, "in_shardings"), given), "out_shardings"
-    )
+    results = keeper.run(body, constrained(operands, "in_shardings"), given)
+    return constrained(results, "out_shardings")
 
 
 def _remat(
@@ -299,9 +298,8 @@ def _shard_map(
 
     entering = list(map(viewed, operands, given, p["in_specs"]))
     jax.eval_shape(lambda: call(None))  # Finds which results are codes, and their axes.
-    floats, arrays = call(
-        [v and rows_spec(v, s) for v, s in zip(leaving, p["out_specs"], strict=True)]
-    )
+    out_rows = [v and rows_spec(v, s) for v, s in zip(leaving, p["out_specs"], strict=True)]
+    floats, arrays = call(out_rows)
     return list(map(rebuilt, leaving, arrays, floats, wanted))
 
 

@@ -25,11 +25,7 @@ def look_up(eqn: Equation, operands: Sequence[Value], accesses: Sequence[Access 
     if name == "gather" and (rows := _by_index(eqn, operands)) is not None:
         return rows
     access = accesses[0]
-    if (
-        access is None
-        or access.cut is None
-        or not (q := held(dataclasses.replace(access, casts=())))
-    ):
+    if not (access and access.cut and (q := held(dataclasses.replace(access, casts=())))):
         return None
     return functools.reduce(lax.convert_element_type, access.casts, q.dequantize())
 
@@ -51,8 +47,7 @@ def _by_index(eqn: Equation, operands: Sequence[Value]) -> jax.Array | None:
     wanted = jnp.asarray(operands[1].array).reshape(-1)
     taken = clamped(wanted, shape[0])
     found = jax.vmap(lambda i: rows.take(i).dequantize()[0])(taken)
-    for dtype in access.casts:
-        found = found.astype(dtype)
+    found = functools.reduce(jnp.astype, access.casts, found)
     if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         inside = wanted == taken.astype(wanted.dtype)
         found = jnp.where(inside[:, None], found, p["fill_value"]).astype(result.dtype)

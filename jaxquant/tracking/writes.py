@@ -38,6 +38,11 @@ def _shared(rows: Rows) -> list[str]:
     return [name for name, block in rows.like.format.blocks.items() if block[:-1] != (1,)]
 
 
+def _per_row(rows: Rows) -> list[str]:
+    """The codes, and the parameters that each row has to itself."""
+    return [name for name in rows.arrays if name not in _shared(rows)]
+
+
 def _check_rows_are_alone(rows: Rows) -> None:
     like = rows.like
     if fitted := [name for name in _shared(rows) if name not in like.given]:
@@ -106,9 +111,8 @@ def update(eqn: Equation, operands: Sequence[Value]) -> QArray:
     order = [a for a in range(len(sizes)) if a not in windows.values()]
     order += [windows[a] for a in view.order if a in windows]
     lead = len(order) - len(view.inner)
-    put, get = (_scatter if scatters else _slice)(
-        eqn, operands, view, [sizes[a] for a in order[:lead]]
-    )
+    counts = [sizes[a] for a in order[:lead]]
+    put, get = _scatter(eqn, operands, view, counts) if scatters else _slice(operands, view, counts)
 
     def spread(x: jax.Array) -> jax.Array:
         """With as many axes for K as the value has, so that every index keeps its meaning."""
@@ -132,9 +136,7 @@ Put = Callable[[jax.Array, jax.Array], jax.Array]
 Get = Callable[[jax.Array], jax.Array]
 
 
-def _slice(
-    eqn: Equation, operands: Sequence[Value], view: View, lead: list[int]
-) -> tuple[Put, Get]:
+def _slice(operands: Sequence[Value], view: View, lead: list[int]) -> tuple[Put, Get]:
     starts = [operands[2 + a].array for a in view.order]
     return (
         lambda x, part: lax.dynamic_update_slice(x, part, starts, allow_negative_indices=False),
@@ -221,12 +223,9 @@ def join(eqn: Equation, operands: Sequence[Value], target: Access) -> QArray:
     if axis in view.inner:
         raise Refused(f"it joins arrays along axis {axis}, which is the quantized one")
     parts = _all_rows(target, view, [x for x in operands if jnp.shape(x.array)[axis] != 0])
-    arrays = {
-        name: x
-        if name in _shared(view.rows)
-        else jnp.concatenate([part[name] for part in parts], view.order.index(axis))
-        for name, x in view.rows.arrays.items()
-    }
+    arrays = dict(view.rows.arrays)
+    for name in _per_row(view.rows):
+        arrays[name] = jnp.concatenate([part[name] for part in parts], view.order.index(axis))
     return _finished(view, arrays, result.shape, result.dtype)
 
 
@@ -239,13 +238,10 @@ def select(
         raise Refused("its mask may vary along the quantized axis. Give the mask length 1 there")
     which = jnp.broadcast_to(operands[0].array, result.shape).transpose(view.order)
     which = which[(..., *[0] * len(view.inner))][..., None]
-    parts = _all_rows(target, view, operands[1:])
-    arrays = {
-        name: x
-        if name in _shared(view.rows)
-        else lax.select_n(jnp.broadcast_to(which, x.shape), *(part[name] for part in parts))
-        for name, x in view.rows.arrays.items()
-    }
+    parts, arrays = _all_rows(target, view, operands[1:]), dict(view.rows.arrays)
+    for name in _per_row(view.rows):
+        cases = (part[name] for part in parts)
+        arrays[name] = lax.select_n(jnp.broadcast_to(which, arrays[name].shape), *cases)
     return _finished(view, arrays, result.shape, result.dtype)
 
 
@@ -290,6 +286,6 @@ def rearrange(eqn: Equation, operands: Sequence[Value], target: Access) -> QArra
     if filler is not None:
         row = jnp.full([1 if a not in view.inner else n for a, n in enumerate(view.shape)], filler)
         (new,) = _all_rows(target, view, [Value(row.astype(result.dtype))])
-        for name in arrays.keys() - _shared(rows):
+        for name in _per_row(rows):
             arrays[name] = jnp.where(numbers[..., None] < 0, new[name].reshape(-1), arrays[name])
     return _finished(view._replace(inner=inner), arrays, result.shape, result.dtype)

@@ -7,6 +7,7 @@ in float32. Against a few rows, the other side is decoded while it is read.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ class XlaProducts(RowProducts):
         if lhs.dtype == jnp.int8 and length >= LONG_BLOCK and not self.target.partitioned:
             tiled = c.is_concrete and not self.has_few_rows(c)
             product = self._tile_by_tile if tiled else self._block_by_block
-            return product(c, lhs, rhs, lhs_scale, rhs_scale, length).astype(c.dtype)
+            return product(c, (lhs, rhs), (lhs_scale, rhs_scale)).astype(c.dtype)
         x = self._scaled(lhs, lhs_scale)
         if self.has_few_rows(c):
             return few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
@@ -64,18 +65,12 @@ class XlaProducts(RowProducts):
         return (blocks * scale[..., None]).reshape(x.shape)
 
     def _tile_by_tile(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-        length: int,
+        self, c: Contraction, codes: Sequence[jax.Array], scales: Sequence[jax.Array]
     ) -> jax.Array:
         """All the blocks of some rows in one batched product, summed while still in the cache."""
-        batch, n, blocks = rhs_scale.shape
-        b = rhs.reshape(batch, n, blocks, length).swapaxes(1, 2)
-        b_scale = rhs_scale.swapaxes(1, 2)
+        (batch, n, blocks), length = scales[1].shape, c.k // scales[1].shape[2]
+        b = codes[1].reshape(batch, n, blocks, length).swapaxes(1, 2)
+        b_scale = scales[1].swapaxes(1, 2)
 
         def rows(a: jax.Array, a_scale: jax.Array) -> jax.Array:
             a = a.reshape(batch, -1, blocks, length).swapaxes(1, 2)
@@ -89,17 +84,12 @@ class XlaProducts(RowProducts):
             return functools.reduce(jnp.add, terms)
 
         height = max(_PRODUCTS_PER_TILE // (batch * blocks * n), 2 * FEW_ROWS)
-        return map_rows(rows, (lhs, lhs_scale), height)
+        return map_rows(rows, (codes[0], scales[0]), height)
 
     def _block_by_block(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-        length: int,
+        self, c: Contraction, codes: Sequence[jax.Array], scales: Sequence[jax.Array]
     ) -> jax.Array:
+        length = c.k // scales[1].shape[2]
         one = dataclasses.replace(
             c, lhs_shape=(*c.lhs_shape[:2], length), rhs_shape=(*c.rhs_shape[:2], length)
         )
@@ -109,8 +99,8 @@ class XlaProducts(RowProducts):
             product = self.dot(one, a, b).astype(jnp.float32)
             return total + product * (a_scale[:, :, None] * b_scale[:, None, :]), None
 
-        operands = [x.reshape(*x.shape[:2], -1, length) for x in (lhs, rhs)]
-        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, lhs_scale, rhs_scale)]
+        operands = [x.reshape(*x.shape[:2], -1, length) for x in codes]
+        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, *scales)]
         return lax.scan(add, jnp.zeros(c.out_shape, jnp.float32), blocks)[0]
 
     def packed_dot(
@@ -141,6 +131,5 @@ def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
 
 def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
     """From one sum for each block, (batch, M, N, blocks), to the product."""
-    return materialize(sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])).sum(
-        3
-    )
+    scales = lhs_scale[:, :, None] * rhs_scale[:, None]
+    return materialize(sums.astype(jnp.float32) * scales).sum(3)

@@ -47,10 +47,6 @@ def _phases(x: jax.Array, count: int, blocks: int) -> list[jax.Array]:
     )
 
 
-def _count_phases(decode: Decode, *arrays: jax.Array) -> int:
-    return len(jax.eval_shape(decode, *arrays))
-
-
 def integer_dot(
     x: jax.Array, codes: jax.Array, blocks: int = 1, decode: Decode = lambda codes: [codes]
 ) -> jax.Array:
@@ -60,7 +56,7 @@ def integer_dot(
         halves = jnp.split(x, [m // 2], 1)
         return jnp.concatenate([integer_dot(half, codes, blocks, decode) for half in halves], 1)
     codes = codes.reshape(batch, n, blocks, -1)
-    vectors = _phases(x.astype(jnp.int32), _count_phases(decode, codes), blocks)
+    vectors = _phases(x.astype(jnp.int32), len(jax.eval_shape(decode, codes)), blocks)
     parts = min(_ROWS_AT_ONCE, _SUMS_AT_ONCE // m)
     height = -(-n // parts)
     starts = [min(part * height, n - height) for part in range(parts)]  # The last may overlap.
@@ -98,7 +94,7 @@ def float_dot(
         decode: Takes codes of shape (..., bytes) and parameters of shape (..., 1).
     """
     (batch, m, k), blocks = x.shape, parameters[0].shape[2] if parameters else 1
-    count = _count_phases(lambda *arrays: decode(*_in_blocks(blocks, *arrays)), codes, *parameters)
+    count = len(jax.eval_shape(lambda *xs: decode(*_in_blocks(blocks, *xs)), codes, *parameters))
     tile = _TILE
     if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
         blocks, tile = k // count // math.gcd(k // count // blocks, _LANES), tile * _UNROLLED

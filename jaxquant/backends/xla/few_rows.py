@@ -34,25 +34,17 @@ def applies(c: Contraction, format: Format | None, side: int) -> bool:
     return _length(format, c.k) is not None
 
 
-def _per_block(c: Contraction, x: Rounded, side: int, values: jax.Array, name: str) -> jax.Array:
-    """One of a grid's arrays as (batch, rows, blocks), for the blocks that share all of them."""
-    values = x.per_block(values, name, block_length(x.format, c.k, "floats"))
-    return values.reshape(*c.matrix_shape(side)[:2], -1)
-
-
 def _steps(c: Contraction, x: Rounded, side: int) -> list[jax.Array]:
-    parts = codec.steps(x.format, x.grid, x.shape)
-    return [_per_block(c, x, side, part, "scale") for part in parts]
+    """Both factors of the scales as (batch, rows, blocks), for blocks that share all parameters."""
+    parts, length = codec.steps(x.format, x.grid, x.shape), block_length(x.format, c.k, "floats")
+    lead = c.matrix_shape(side)[:2]
+    return [x.per_block(part, "scale", length).reshape(*lead, -1) for part in parts]
 
 
 def _levels(format: Format, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
-    element = format.element
-    assert not isinstance(element, Vectors)
-    return (
-        decode_through_float16(element, codes)
-        if isinstance(element, Float)
-        else element.decode(codes, dtype)
-    )
+    if isinstance(format.scalar, Float):
+        return decode_through_float16(format.scalar, codes)
+    return format.scalar.decode(codes, dtype)
 
 
 def _multiply(

@@ -4,11 +4,10 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-
-from jaxquant.interchange.onnx.package import import_onnx
 
 # Protocol buffers end here, and nest at most 100 deep. Larger weights lie in external files.
 MAX_BYTES = 2**31 - 1
@@ -17,6 +16,17 @@ _MAX_CHAIN = 32
 _FOLDED = {"Identity", "Cast", "CastLike", "Clip", "Transpose"}
 _FOLDED |= {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+
+def import_onnx() -> ModuleType:
+    """The optional package, which is imported only when it is needed."""
+    try:
+        import onnx
+    except ImportError as error:
+        raise ImportError(
+            "ONNX models need the onnx package: pip install 'jaxquant[onnx]'."
+        ) from error
+    return onnx
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -166,6 +176,7 @@ class Graph:
             raise ValueError(f"its {field!r} is in an external file. Pass the model's path.")
         own, folder = self._onnx.TensorProto(), self._folder
         own.CopyFrom(tensor)
+        invalid = self._onnx.checker.ValidationError
         try:
             for entry in (entry for entry in own.external_data if entry.key == "location"):
                 relative = Path(os.path.normpath(entry.value))
@@ -174,13 +185,7 @@ class Graph:
                 file = (self._folder / relative).resolve(strict=True)
                 folder, entry.value = file.parent, file.name
             self._onnx.external_data_helper.load_external_data_for_tensor(own, str(folder))
-        except (
-            self._onnx.checker.ValidationError,
-            ValueError,
-            TypeError,
-            RuntimeError,
-            OSError,
-        ) as error:
+        except (invalid, ValueError, TypeError, RuntimeError, OSError) as error:
             raise ValueError(
                 f"the external data of its {field!r} cannot be read: {error}"
             ) from None

@@ -186,11 +186,10 @@ def integer_op(graph: Graph, node: Any, contract: Axes, name: str) -> QArray:
     weight, scale, zero = INTEGER_OPS[node.op_type]
     codes, element = affine.plain_codes(graph.array(input_of(node, weight), "weight"))
     axis = 0 if "Conv" in node.op_type or attribute(node, "transB", 0) else -1
-    scales = (
-        _numbers(graph, input_of(node, scale), "scale")
-        if scale
-        else _later_scale(graph, node, name)
-    )
+    if scale:
+        scales = _numbers(graph, input_of(node, scale), "scale")
+    else:
+        scales = _later_scale(graph, node, name)
     points = None
     if given := input_of(node, zero):
         points = _by_channel(_zero_points(graph, given), codes.shape, axis, "zero_point")
@@ -229,11 +228,8 @@ def matmul_nbits(graph: Graph, node: Any, contract: Axes) -> QArray:
     if input_of(node, 4):
         # Reordered inputs scatter each block over K, so each entry takes its own parameters.
         index = graph.array(input_of(node, 4), "g_idx").ravel()[:k]
-        if (
-            index.dtype.kind != "i"
-            or index.size != k
-            or not 0 <= index.min() <= index.max() < blocks
-        ):
+        listed = index.dtype.kind == "i" and index.size == k
+        if not (listed and 0 <= index.min() <= index.max() < blocks):
             raise ValueError(f"its 'g_idx' must name one of {blocks} blocks for each of K={k}.")
         if (index != np.arange(k) // size).any():
             group, block = index, (1, 1)
@@ -241,7 +237,5 @@ def matmul_nbits(graph: Graph, node: Any, contract: Axes) -> QArray:
         Blocked.of(x.reshape(n, blocks).T[group], block, (k, n)) for x in (scales, zero)
     )
     dtype = scales.dtype if scales.dtype in (jnp.float16, jnp.bfloat16) else jnp.float32
-    element = Integer(bits, signed=False)
-    return affine.to_qarray(
-        codes, element, scale, points, 0 if contract is None else contract, dtype
-    )
+    contract = 0 if contract is None else contract
+    return affine.to_qarray(codes, Integer(bits, signed=False), scale, points, contract, dtype)

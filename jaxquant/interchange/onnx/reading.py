@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._util.warnings import some, warn
+from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import QArray
 from jaxquant.interchange import affine
 from jaxquant.interchange.onnx import operators
-from jaxquant.interchange.onnx.graph import Graph, dtype_of, input_of, load
-from jaxquant.interchange.onnx.package import import_onnx
+from jaxquant.interchange.onnx.graph import Graph, dtype_of, import_onnx, input_of, load
 from jaxquant.interchange.tensors import Axes
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
@@ -53,10 +52,9 @@ def _is_direct(graph: Graph, node: Any, name: str) -> bool:
 def _tensor(graph: Graph, node: Any, stored: str, contract: Axes) -> QArray:
     if node.op_type in operators.INTEGER_OPS:
         return operators.integer_op(graph, node, contract, _SUFFIX.sub("", stored))
-    reader = (
-        operators.matmul_nbits if node.op_type == "MatMulNBits" else operators.dequantize_linear
-    )
-    return reader(graph, node, contract)
+    if node.op_type == "MatMulNBits":
+        return operators.matmul_nbits(graph, node, contract)
+    return operators.dequantize_linear(graph, node, contract)
 
 
 def _unread(graph: Graph) -> list[str]:
@@ -89,10 +87,8 @@ def _weights(
         if name in skip or stored in skip:
             graph.used.update(map(graph.origin, node.input))
             continue
-        try:
+        with explained(f"in tensor {name!r}, ", f" {_SKIP}"):
             q = _tensor(graph, node, stored, contract.get(name))
-        except ValueError as error:
-            raise ValueError(f"in tensor {name!r}, {error} {_SKIP}") from None
         # One constant may feed several nodes. With other parameters it is another tensor.
         if not (name in weights and np.array_equal(weights[name], q, equal_nan=True)):
             weights[node.output[0] if name in weights else name] = q
@@ -135,14 +131,12 @@ def read(
     if not is_path and not isinstance(model, import_onnx().ModelProto):
         raise TypeError(f"read takes a path or a ModelProto, but got {type(model).__name__}.")
     source, contract = os.fspath(model) if is_path else "the model", contract or {}
-    try:
+    with explained(f"Cannot read {source}: "):
         model = load(model) if is_path else model
         if not model.HasField("graph"):
             raise ValueError("it is not an ONNX model: it has no graph.")
         graph = Graph(model, Path(source).parent if is_path else None, _ON_CONSTANTS)
         weights = _weights(graph, contract, skip)
-    except ValueError as error:
-        raise ValueError(f"Cannot read {source}: {error}") from None
     if unknown := [name for name in contract if name not in weights]:
         warn(f"The keys {some(unknown)} of contract= match none of {some(list(weights))}.")
     return weights

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._util.warnings import explained
 from jaxquant.formats import Float, Integer, QArray
 from jaxquant.interchange import affine
-from jaxquant.interchange.onnx.package import import_onnx
+from jaxquant.interchange.onnx.graph import import_onnx
 
 # ONNX Runtime's CPU provider has no DequantizeLinear for float4, which float8 holds exactly.
 _TYPES = [element for element in affine.DTYPES if element != Float(2, 1)]
@@ -29,13 +30,10 @@ class Fragment(NamedTuple):
 
     def model(self) -> Any:
         """A `ModelProto` that holds this alone."""
-        helper = import_onnx().helper
-        graph = helper.make_graph(
-            self.nodes, self.output.name, [], [self.output], self.initializers
-        )
-        return helper.make_model_gen_version(
-            graph, opset_imports=[helper.make_opsetid("", self.opset)]
-        )
+        helper, name = import_onnx().helper, self.output.name
+        graph = helper.make_graph(self.nodes, name, [], [self.output], self.initializers)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model_gen_version(graph, opset_imports=opsets)
 
 
 def from_qarray(q: QArray, name: str) -> Fragment:
@@ -56,19 +54,15 @@ def from_qarray(q: QArray, name: str) -> Fragment:
     if not (isinstance(name, str) and name):
         raise TypeError(f"from_qarray takes a QArray and then the tensor's name, not {name!r}.")
     onnx = import_onnx()
-    try:
+    with explained(f"ONNX cannot express {name!r}, {q}: "):
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=True)
         element = tensor.scalar
         if element == Integer(32) and tensor.offset and tensor.offset.values.any():
             raise ValueError("its codes need 32 bits, which take no zero point.")
-    except ValueError as error:
-        raise ValueError(f"ONNX cannot express {name!r}, {q}: {error}") from None
     dtype, (block, attributes) = affine.DTYPES[element], affine.onnx_sharing(tensor)
     arrays = {"quantized": codes.view(dtype) if isinstance(element, Float) else codes.astype(dtype)}
-    for key, part, stored in (
-        ("scale", tensor.scale, np.float32),
-        ("zero_point", tensor.offset, dtype),
-    ):
+    parts = {"scale": (tensor.scale, np.float32), "zero_point": (tensor.offset, dtype)}
+    for key, (part, stored) in parts.items():
         if part:
             values = np.asarray(part.refined(block, q.shape)).astype(stored)
             flat = (-1,) if attributes else ()
@@ -84,6 +78,5 @@ def from_qarray(q: QArray, name: str) -> Fragment:
     nodes += [helper.make_node("Cast", [wide], [name], f"{name}_cast", to=result)] if cast else []
     opset = 19 if isinstance(element, Float) else {2: 25, 4: 21, 16: 21}.get(element.bits, 13)
     opset = max(opset, 21) if "block_size" in attributes else opset
-    return Fragment(
-        initializers, nodes, helper.make_tensor_value_info(name, result, q.shape), opset
-    )
+    output = helper.make_tensor_value_info(name, result, q.shape)
+    return Fragment(initializers, nodes, output, opset)

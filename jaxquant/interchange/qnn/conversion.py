@@ -62,9 +62,7 @@ def element_fields(
 
 def positive(scales: np.ndarray, element: Integer | Float) -> np.ndarray:
     """QNN has no scale of 0, which ours is for a block of zeros. AIMET's least takes its place."""
-    no_zero = (
-        isinstance(element, Integer) and element.mapping is Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO
-    )
+    no_zero = getattr(element, "mapping", None) is Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO
     least = np.finfo(np.float32).smallest_subnormal if no_zero else np.float32(2.0**-23)
     scales = scales.astype(np.float32)
     return np.where(scales == 0, least, scales)

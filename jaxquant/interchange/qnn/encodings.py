@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import html
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,10 +18,8 @@ def span(values: Any) -> str:
     """One value, or the least and the largest of several."""
     if np.size(values) == 0:
         return ""
-    bounds = (np.asarray(values).min().item(), np.asarray(values).max().item())
-    return " to ".join(
-        dict.fromkeys(f"{x:.6g}" if isinstance(x, float) else str(x) for x in bounds)
-    )
+    ends = (np.min(values).item(), np.max(values).item())
+    return " to ".join(dict.fromkeys(f"{x:.6g}" if isinstance(x, float) else str(x) for x in ends))
 
 
 def _row(p: QuantizeParams) -> list[Any]:
@@ -71,15 +68,14 @@ class Encodings(Mapping[str, QuantizeParams]):
 
     def _summary(self) -> str:
         kind = f"{self.layout} {self.version!r}" if self.version else self.layout
-        return (
-            f"{len(self)} of {len(self) + len(self.unquantized)} tensors have an encoding ({kind})"
-        )
+        total = len(self) + len(self.unquantized)
+        return f"{len(self)} of {total} tensors have an encoding ({kind})"
 
     def __repr__(self) -> str:
-        return f"{tables.as_text(_HEADER, self._rows())}\n{self._summary()}"
+        return tables.as_text(_HEADER, self._rows(), self._summary())
 
     def _repr_html_(self) -> str:
-        return f"{tables.as_html(_HEADER, self._rows())}<p>{html.escape(self._summary())}</p>"
+        return tables.as_html(_HEADER, self._rows(), self._summary())
 
 
 class _Missing(KeyError):

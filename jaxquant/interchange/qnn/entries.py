@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxquant.formats import Float, Integer, Mapping
 from jaxquant.interchange.qnn import labels
-from jaxquant.interchange.qnn.legacy import VECTOR_FIELDS
+from jaxquant.interchange.qnn.legacy import KINDS, VECTOR_FIELDS
 from jaxquant.interchange.qnn.modern import TYPES
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.structs import family
 
 _TYPE_NAMES = {element: name for name, element in TYPES.items()}
+_ENC_TYPES = {kind: word for word, kind in KINDS.items()}
 _RESOLVE = "its axes are not known. Call resolve(shape) on its parameters first."
 
 
@@ -26,14 +27,11 @@ def _kind(p: QuantizeParams) -> str:
         return kind
     if p.scales.size == 1:
         return "tensor"
-    if isinstance(sizes, tuple) and p.scales.ndim != len(sizes):
+    if not isinstance(sizes, tuple):
+        return "axis" if sizes is None else "block"
+    if p.scales.ndim != len(sizes):
         raise ValueError(_RESOLVE)
-    varying = (
-        [sizes[a] for a, n in enumerate(p.scales.shape) if n > 1]
-        if isinstance(sizes, tuple)
-        else None
-    )
-    return "axis" if sizes is None or varying == [1] else "block"
+    return "axis" if [sizes[a] for a, n in enumerate(p.scales.shape) if n > 1] == [1] else "block"
 
 
 def _unsigned_grid(p: QuantizeParams) -> tuple[Integer, np.ndarray, bool, float]:
@@ -96,17 +94,14 @@ def v1_0_0(p: QuantizeParams) -> dict[str, Any]:
         return {"enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": p.data_type.bits}
     kind, scales = _kind(p), p.scales
     element, offsets, symmetric, shift = _unsigned_grid(p)
-    entry: dict[str, Any] = {"enc_type": "PER_TENSOR", "dtype": "INT", "bw": element.bits}
-    if kind == "axis":
-        entry["enc_type"] = "PER_CHANNEL"
-    elif kind == "vector":
-        entry["enc_type"] = "VECTOR"
+    entry: dict[str, Any] = {"enc_type": _ENC_TYPES[kind], "dtype": "INT", "bw": element.bits}
+    if kind == "vector":
         entry |= {theirs: getattr(p, ours) for ours, theirs in VECTOR_FIELDS.items()}
     elif kind == "expansion":
         if not symmetric or shift:
             raise ValueError("its LPBQ has an offset or a mapping, and files have neither.")
         bits = element.bits + (p.block_scale_bitwidth or 0)
-        entry |= {"enc_type": "LPBQ", "bw": bits, "compressed_bw": element.bits}
+        entry |= {"bw": bits, "compressed_bw": element.bits}
         entry |= {"block_size": _length(p), "per_block_int_scale": p.block_scales.ravel().tolist()}
         offsets = np.full(scales.size, -(2 ** (bits - 1)))
     elif kind == "block":
@@ -124,7 +119,7 @@ def v1_0_0(p: QuantizeParams) -> dict[str, Any]:
             size = size[axis]
         elif scales.ndim > 1:
             raise ValueError(_RESOLVE)
-        entry |= {"enc_type": "PER_BLOCK", "block_size": size}
+        entry["block_size"] = size
     entry |= {
         "is_sym": symmetric,
         "scale": scales.ravel().tolist(),

@@ -14,7 +14,7 @@ from jaxquant.interchange.qnn.enums import TensorType
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record, column, shown
 
-_KINDS = {
+KINDS = {
     "PER_TENSOR": "tensor",
     "PER_CHANNEL": "axis",
     "PER_BLOCK": "block",
@@ -135,7 +135,7 @@ def from_entry(entry: Record, readings: Readings) -> QuantizeParams:
     evident = "PER_CHANNEL" if scales.size > 1 else "PER_TENSOR"
     hints = {"per_block_int_scale": "LPBQ", "index_bw": "VECTOR", "block_size": "PER_BLOCK"}
     evident = next((word for field, word in hints.items() if field in entry), evident)
-    kind = _KINDS[entry.word("enc_type", tuple(_KINDS), evident)]
+    kind = KINDS[entry.word("enc_type", tuple(KINDS), evident)]
     if kind == "tensor" and scales.size > 1:
         raise ValueError(f"it is PER_TENSOR, but its field 'scale' has {scales.size} values.")
     centre = -(2 ** (bits - 1))

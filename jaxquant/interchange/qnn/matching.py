@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import itertools
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ def _own_layout(product: Product, side: int) -> Layout | None:
 
 
 def _site(info: SiteInfo, product: Product) -> NamedSite:
-    c, layers = product.contraction, list(itertools.product(*map(range, info.layers)))
+    c, layers = product.contraction, info.iterations
 
     def weight_names(side: int) -> list[str]:
         access = (product.lhs, product.rhs)[side].access
@@ -65,11 +65,9 @@ def _site(info: SiteInfo, product: Product) -> NamedSite:
     operands = []
     for side in (0, 1):
         shape = (*c.matrix_shape(side)[:2], *(c.shape(side)[a] for a in c.contracted(side)))
-        if info.keys[side]:
+        if key := info.keys[side]:
             layout = _own_layout(product, side)
-            operands.append(
-                NamedOperand(True, weight_names(side), info.keys[side], [], shape, layout)
-            )
+            operands.append(NamedOperand(True, weight_names(side), key, [], shape, layout))
             continue
         whole = info.name + ("" if info.keys[1 - side] else SIDES[side])
         module = weight_names(1 - side) if info.keys[1 - side] else []
@@ -88,9 +86,7 @@ def trace_sites(fn: Callable[..., Any], args: Sequence[Any]) -> list[NamedSite]:
 
         return None if info.obstacle else multiply
 
-    def body(traced: Any, given: Any, keywords: Any) -> Any:
-        return interpret(traced, given, keywords, handler, (0,), follow_weights=True)
-
+    body = functools.partial(interpret, handler=handler, weights=(0,), follow_weights=True)
     trace_only(fn, body, *args)
     return sites
 
@@ -152,9 +148,8 @@ def pair(encodings: Mapping[str, QuantizeParams], sites: list[NamedSite], names:
             return next((name for name in given if name in encodings), None)
         if exact := [name for name in own if name in encodings]:
             return exact[0]
-        loose = loosely(
-            own[0] if operand.is_weight else (operand.module or [""] * (layer + 1))[layer]
-        )
+        module = operand.module[layer] if operand.module else ""
+        loose = loosely(own[0] if operand.is_weight else module)
         similar = (weights if operand.is_weight else inputs).get(loose, [])
         return similar[0] if len(similar) == 1 and rivals[loose] == 1 else None
 

@@ -45,9 +45,8 @@ def _against(
         values = values.take(index, axes[0]) if index[-1] + 1 == values.shape[axes[0]] else values
     elif values.ndim == 1 and len(fitting := [a for a in axes if shape[a] == values.size]) == 1:
         return values.reshape([-1 if a in fitting else 1 for a in range(len(shape))])
-    if values.ndim != len(shape) or any(
-        n not in (1, m) for n, m in zip(values.shape, shape, strict=True)
-    ):
+    pairs = zip(values.shape, shape, strict=False)
+    if values.ndim != len(shape) or any(n not in (1, m) for n, m in pairs):
         raise ValueError(
             f"the field {field!r} has shape {values.shape}, which does not spread over scales of "
             f"shape {shape} in exactly one way."
@@ -137,7 +136,7 @@ def from_entry(entry: Record) -> QuantizeParams:
         return QuantizeParams(**fields, block_size=size, **element_fields(element, "block"))
     sizes = (size if a == axis else 1 if n > 1 else None for a, n in enumerate(scales.shape))
     kind, fields["block_size"] = "block", tuple(sizes)
-    plain = outer is not None and isinstance(element, Integer) and not offsets.any()
+    plain = isinstance(element, Integer) and not offsets.any()
     if plain and outer is not None and (lpbq := _expansion(inner, outer, axis, element.bits)):
         kind, fields = "expansion", fields | lpbq | {"offsets": 0}
     return QuantizeParams(**fields, **element_fields(element, kind))

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import enum
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant._util.warnings import explained
 from jaxquant.formats import Float, Format, Integer, Mapping, QArray, quantize
 from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn import conversion, shapes, structs
@@ -104,14 +105,14 @@ class QuantizeParams(Struct):
 
     def __post_init__(self) -> None:
         own = vars(self)
-        own["data_type"] = _member("data_type", self.data_type, TensorType)
-        own["definition"] = _member("definition", self.definition, Definition)
+        self._as_member("data_type", TensorType)
+        self._as_member("definition", Definition)
         if self.encoding is None:
             if self.data_type not in (TensorType.FLOAT_16, TensorType.FLOAT_32):
                 raise ValueError(f"a {self.data_type.name} tensor needs an encoding.")
             own.update(definition=Definition.UNDEFINED, scales=np.zeros(0), offsets=np.zeros(0))
             return
-        encoding = own["encoding"] = _member("encoding", self.encoding, Encoding)
+        encoding = self._as_member("encoding", Encoding)
         kind = family(encoding)
         fields = {*_FAMILY_FIELDS[kind], *structs.code_fields(encoding)}
         for name in sorted(_OPTIONAL):
@@ -123,25 +124,24 @@ class QuantizeParams(Struct):
                 own[name] = _whole(name, own[name], *_BOUNDS[name])
         if isinstance(self.block_size, Sequence):
             _whole("The length of block_size", len(self.block_size), 0, MAX_RANK)
-            sizes = (
-                None if n is None else _whole("block_size", n, 1, 2**31) for n in own["block_size"]
-            )
+            sizes = (n if n is None else _whole("block_size", n, 1, 2**31) for n in self.block_size)
             own["block_size"] = tuple(sizes)
         elif self.block_size is not None:
             own["block_size"] = _whole("block_size", self.block_size, 1, 2**31)
         self._check_element(encoding)
         self._check_arrays(encoding)
 
+    def _as_member(self, name: str, kind: type[E]) -> E:
+        member = vars(self)[name] = _member(name, getattr(self, name), kind)
+        return member
+
     def _check_element(self, encoding: Encoding) -> None:
         own = vars(self)
         if encoding is Encoding.MICROSCALING:
-            own["scale_data_type"] = _member("scale_data_type", self.scale_data_type, TensorType)
-            if not own["scale_data_type"].is_float:
+            if not self._as_member("scale_data_type", TensorType).is_float:
                 raise ValueError("scale_data_type must be FLOAT_8, FLOAT_16 or FLOAT_32.")
             if not isinstance(self.value_encoding, Float):
-                own["value_encoding"] = _member(
-                    "value_encoding", self.value_encoding, ValueEncoding
-                )
+                self._as_member("value_encoding", ValueEncoding)
             return
         if self.data_type.is_float:
             raise ValueError(
@@ -150,7 +150,7 @@ class QuantizeParams(Struct):
         if self.bitwidth is not None:
             own["bitwidth"] = _whole("bitwidth", self.bitwidth, 1, self.data_type.bits)
         if self.mapping is not None:
-            own["mapping"] = _member("mapping", self.mapping, Mapping)
+            self._as_member("mapping", Mapping)
         if self.mapping is Mapping.ASYMMETRIC_PLUS_ONE and not self.data_type.signed:
             raise ValueError("QNN does not say what ASYMMETRIC_PLUS_ONE means for unsigned codes.")
         if self.narrow and (not self.data_type.signed or self.bitwidth == 1):
@@ -184,13 +184,9 @@ class QuantizeParams(Struct):
                 )
             own["block_scales"] = multipliers.reshape(scales.size, -1)
 
-    @contextlib.contextmanager
-    def _naming(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            who = f"tensor {self.name!r}" if self.name else "these parameters"
-            raise ValueError(f"Cannot apply {who}: {error}") from None
+    def _naming(self) -> contextlib.AbstractContextManager[None]:
+        who = f"tensor {self.name!r}" if self.name else "these parameters"
+        return explained(f"Cannot apply {who}: ")
 
     @property
     def payload(self) -> dict[str, Any]:
@@ -214,10 +210,8 @@ class QuantizeParams(Struct):
             QuantizeParams(SCALE_OFFSET, UFIXED_POINT_8, scale=0.5, offset=-2)
         """
         encoding = None if encoding is None else _member("encoding", encoding, Encoding)
-        try:
+        with explained(f"QNN cannot express {q}: "):
             return cls(**conversion.fields_of(Tensor.of(q), encoding))
-        except ValueError as error:
-            raise ValueError(f"QNN cannot express {q}: {error}") from None
 
     def resolve(
         self, shape: Sequence[int], *, axis: int | None = None, block_axis: int | None = None
@@ -238,9 +232,8 @@ class QuantizeParams(Struct):
         if np.ndim(shape) != 1 or not all(isinstance(n, numbers.Integral) for n in shape):
             raise TypeError("resolve takes a tensor's shape, as in resolve(w.shape).")
         with self._naming():
-            return dataclasses.replace(
-                self, **shapes.resolved(self, tuple(shape), axis, block_axis)
-            )
+            fields = shapes.resolved(self, tuple(shape), axis, block_axis)
+            return dataclasses.replace(self, **fields)
 
     def quantize(
         self,

@@ -9,19 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant._util.warnings import some, warn
+from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Format, Grid, Integer, Offset, Scale
 from jaxquant.formats.format import ROW
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
+from jaxquant.interchange.qnn import matching
 from jaxquant.interchange.qnn.conversion import tensor_of
-from jaxquant.interchange.qnn.matching import (
-    NamedOperand,
-    NamedSite,
-    check_encodings,
-    pair,
-    trace_sites,
-)
+from jaxquant.interchange.qnn.matching import NamedOperand, NamedSite
 from jaxquant.interchange.qnn.names import Names
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.weights import WeightReader
@@ -31,7 +26,7 @@ from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 _UNROUNDED = Format.parse("f32")
 
 
-class Part(NamedTuple):
+class _LayerGrid(NamedTuple):
     """An operand in one layer. `ceiling` is as in `Static`."""
 
     name: str
@@ -57,27 +52,24 @@ def _layers(
     encodings: Mapping[str, QuantizeParams],
     pairs: Mapping[str, str],
     weights: WeightReader,
-) -> list[Part]:
+) -> list[_LayerGrid]:
     """An operand's parameters in each layer."""
-    parts = []
+    parts, remedy = [], " To pair it with another tensor, or with None, pass names=."
     for ours in operand.names:
         p = encodings[pairs[ours]] if ours in pairs else None
-        try:
+        with explained(f"Cannot use tensor {pairs.get(ours)!r} for {ours!r}: ", remedy):
             if p is None or p.encoding is None:
-                parts.append(Part(ours, None if p is None else Format(p.element, None), Grid()))
+                parts.append(
+                    _LayerGrid(ours, None if p is None else Format(p.element, None), Grid())
+                )
             elif operand.is_weight:
-                parts.append(Part(ours, *weights.read(pairs[ours], p, operand)))
+                parts.append(_LayerGrid(ours, *weights.read(pairs[ours], p, operand)))
             else:
-                parts.append(Part(ours, *_activation(p)))
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot use tensor {pairs[ours]!r} for {ours!r}: {error} To pair it with another "
-                "tensor, or with None, pass names=."
-            ) from None
+                parts.append(_LayerGrid(ours, *_activation(p)))
     return parts
 
 
-def _on_one_format(site: NamedSite, parts: list[Part], widen: bool) -> list[Part]:
+def _on_one_format(site: NamedSite, parts: list[_LayerGrid], widen: bool) -> list[_LayerGrid]:
     """The same levels in one format, which a scan's layers, or two of a kind, must share.
 
     Unsigned codes can stand for signed ones. With `widen`, wider codes stand for narrower ones,
@@ -98,7 +90,7 @@ def _on_one_format(site: NamedSite, parts: list[Part], widen: bool) -> list[Part
             element = Integer(widest if widen else integer.bits, signed=False)
             offset = Offset(format.offset.dtype if format.offset else "code")
             format = Format(element, format.scale, offset)
-        result.append(Part(name, format, grid, ceiling))
+        result.append(_LayerGrid(name, format, grid, ceiling))
     if len({part.format for part in result}) > 1:
         listed = ", ".join(f"{name!r} is {f or 'not matched'}" for f, name in formats.items())
         raise ValueError(
@@ -109,7 +101,7 @@ def _on_one_format(site: NamedSite, parts: list[Part], widen: bool) -> list[Part
     return result
 
 
-def _static(site: NamedSite, sides: list[list[Part]]) -> Static:
+def _static(site: NamedSite, sides: list[list[_LayerGrid]]) -> Static:
     def stacked(*arrays: Any) -> np.ndarray:
         return np.stack(arrays).reshape(site.layers + np.shape(arrays[0]))
 
@@ -117,9 +109,8 @@ def _static(site: NamedSite, sides: list[list[Part]]) -> Static:
         jax.tree.map(stacked, *(part.grid for part in parts)) if parts[0].grid.arrays() else None
         for parts in sides
     )
-    ceilings = stacked(
-        *(np.array([a.ceiling, b.ceiling], "f4") for a, b in zip(*sides, strict=True))
-    )
+    pairs = zip(*sides, strict=True)
+    ceilings = stacked(*(np.array([a.ceiling, b.ceiling], "f4") for a, b in pairs))
     return Static(lhs, rhs, ceilings=ceilings if np.isfinite(ceilings).any() else None)
 
 
@@ -166,14 +157,14 @@ def plan(
         >>> float(jq.with_precision(device)(dense)(params, x))  # 1 · 0.5 + 2 · 1
         2.5
     """
-    check_encodings(encodings)
-    sites = trace_sites(fn, (params, *args))
+    matching.check_encodings(encodings)
+    sites = matching.trace_sites(fn, (params, *args))
     if not sites:
         raise ValueError(
             "The function has no contraction to replace: jq.contractions lists its sites. If it is "
             "decorated already, pass its `__wrapped__`."
         )
-    matched = pair(encodings, sites, names)
+    matched = matching.pair(encodings, sites, names)
     reader = WeightReader(by_input)
     rules, statics, halves = {}, {}, []
     # A pattern also matches the sites that repeat its path, so those must come first.
@@ -188,16 +179,9 @@ def plan(
             if kinds[0] == kinds[1]:
                 both = _on_one_format(site, sides[0] + sides[1], not kinds[0])
                 sides = [both[: len(sides[0])], both[len(sides[0]) :]]
-            sides = [
-                _on_one_format(site, x, not kind) for x, kind in zip(sides, kinds, strict=True)
-            ]
-            formats = dict.fromkeys((False, True), sides[0][0].format) | {
-                kinds[1]: sides[1][0].format
-            }
-            weights, activations = formats[True] or _UNROUNDED, formats[False]
-            precision = ContractionPrecision(
-                Kind.QUANTIZE, weights=weights, activations=activations
-            )
+            sides = [_on_one_format(site, sides[i], not kinds[i]) for i in (0, 1)]
+            w, a = (sides[kinds[1] == is_weight][0].format for is_weight in (True, False))
+            precision = ContractionPrecision(Kind.QUANTIZE, weights=w or _UNROUNDED, activations=a)
             rules[glob.escape(site.name)] = precision
             if (static := _static(site, sides)).to_dict():
                 statics[site.name] = SiteStatic(static, site.layers)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxquant._util.warnings import some, warn
+from jaxquant._util.warnings import explained, some, warn
 from jaxquant.interchange.qnn import dumps, labels, legacy, modern
 from jaxquant.interchange.qnn.encodings import Encodings
 from jaxquant.interchange.qnn.params import QuantizeParams
@@ -20,7 +20,7 @@ _TENSOR_LISTS = ("graphInputs", "graphOutputs", "updateableTensors")
 _NEWEST = (2, 1)
 
 
-class _Entry(NamedTuple):
+class _Mention(NamedTuple):
     """One mention of a tensor. `parse` gives None if it is not quantized."""
 
     name: str
@@ -30,13 +30,13 @@ class _Entry(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Reader:
+class _Parser:
     readings: legacy.Readings
     graph: str | None
     layout: str = ""
     moved: list[str] = dataclasses.field(default_factory=list)
 
-    def entries(self, document: Any) -> Iterator[_Entry]:
+    def entries(self, document: Any) -> Iterator[_Mention]:
         root = Record(document, "the file")
         sections = [key for key in _SECTIONS if key in root]
         if sections or isinstance(root.get("encodings"), list):
@@ -48,7 +48,7 @@ class _Reader:
         elif isinstance(root.get("graph"), tuple) and "tensors" in root.record("graph"):
             self.layout = "net"
             for name, tensor in pairs(root.record("graph").get("tensors"), "'tensors'"):
-                yield _Entry(name, "", functools.partial(self._tensor, name, tensor))
+                yield _Mention(name, "", functools.partial(self._tensor, name, tensor))
         elif isinstance(root.get("info"), tuple) and "graphs" in root.record("info"):
             self.layout = "context binary"
             yield from self._context(root.record("info"))
@@ -63,17 +63,16 @@ class _Reader:
                 "'graph.tensors' and 'info.graphs', and no tensor's name with a list of encodings."
             )
 
-    def _section(self, section: Any, key: str, role: str) -> Iterator[_Entry]:
+    def _section(self, section: Any, key: str, role: str) -> Iterator[_Mention]:
         if isinstance(section, list):
             for index, value in enumerate(section):
-                try:
+                with explained(f"in entry {index} of {key!r}, "):
                     name = (entry := Record(value)).name()
-                except ValueError as error:
-                    raise ValueError(f"in entry {index} of {key!r}, {error}") from None
-                yield _Entry(name, role, functools.partial(self._named, entry))
+                yield _Mention(name, role, functools.partial(self._named, entry))
             return
         for name, value in pairs(section, repr(key)):
-            ports = [(k, v) for k, v in value if _is_port(k)] if isinstance(value, tuple) else []
+            members = value if isinstance(value, tuple) else ()
+            ports = [(k, v) for k, v in members if folded(k) in ("input", "output")]
             if isinstance(value, str) and name.startswith(("_", "#", "//", "comment")):
                 continue
             if not ports:
@@ -85,8 +84,8 @@ class _Reader:
                     if str(slot).strip().isdigit() or isinstance(items, tuple | list):
                         yield self._items(f"{name}.{folded(port)}.{slot}", role, items)
 
-    def _items(self, name: str, role: str, items: Any) -> _Entry:
-        return _Entry(name, role, functools.partial(legacy.from_items, items, self.readings))
+    def _items(self, name: str, role: str, items: Any) -> _Mention:
+        return _Mention(name, role, functools.partial(legacy.from_items, items, self.readings))
 
     def _named(self, entry: Record) -> QuantizeParams:
         if any(field in entry for field in ("output_dtype", "y_scale", "per_channel_float_scale")):
@@ -94,12 +93,11 @@ class _Reader:
         return legacy.from_entry(entry, self.readings)
 
     def _tensor(self, name: str, tensor: Any) -> QuantizeParams | None:
-        record = tensor if isinstance(tensor, Record) else Record(tensor)
-        params, moved = dumps.from_tensor(record)
+        params, moved = dumps.from_tensor(tensor if isinstance(tensor, Record) else Record(tensor))
         self.moved += [name] * moved
         return params
 
-    def _context(self, info: Record) -> Iterator[_Entry]:
+    def _context(self, info: Record) -> Iterator[_Mention]:
         graphs = [_inner(graph, "each graph") for graph in info.items("graphs")]
         names = [str(graph.get("graphName", "")) for graph in graphs]
         if self.graph is not None and self.graph not in names:
@@ -112,24 +110,18 @@ class _Reader:
         ]
         for graph_name, key, owner in lists:
             for index, value in enumerate(owner.items(key, [])):
-                try:
+                with explained(f"in entry {index} of {key!r}, "):
                     name = (tensor := _inner(value, "each tensor")).name()
-                except ValueError as error:
-                    raise ValueError(f"in entry {index} of {key!r}, {error}") from None
-                yield _Entry(name, "", functools.partial(self._tensor, name, tensor), graph_name)
+                yield _Mention(name, "", functools.partial(self._tensor, name, tensor), graph_name)
 
 
-def _with_label(entry: _Entry, label: Any) -> _Entry:
+def _with_label(entry: _Mention, label: Any) -> _Mention:
     return entry._replace(parse=lambda: (p := entry.parse()) and labels.labelled(p, label))
 
 
 def _inner(value: Any, what: str) -> Record:
     record = Record(value, what)
     return record.record("info") if "info" in record else record
-
-
-def _is_port(key: str) -> bool:
-    return folded(key) in ("input", "output")
 
 
 def _is_list_of_objects(value: Any) -> bool:
@@ -158,15 +150,12 @@ def _check_choice(name: str, value: Any, *choices: str) -> None:
 
 
 def _collect(
-    entries: Iterator[_Entry], duplicates: str | None
-) -> Mapping[str, tuple[_Entry, QuantizeParams | None]]:
-    found: dict[str, tuple[_Entry, QuantizeParams | None]] = {}
+    entries: Iterator[_Mention], duplicates: str | None
+) -> Mapping[str, tuple[_Mention, QuantizeParams | None]]:
+    found: dict[str, tuple[_Mention, QuantizeParams | None]] = {}
     for entry in entries:
-        try:
-            with np.errstate(all="ignore"):
-                params = entry.parse()
-        except ValueError as error:
-            raise ValueError(f"in tensor {entry.name!r}, {error}") from None
+        with explained(f"in tensor {entry.name!r}, "), np.errstate(all="ignore"):
+            params = entry.parse()
         if params is not None:
             vars(params)["name"] = entry.name
         earlier, other = found.setdefault(entry.name, (entry, params))
@@ -224,15 +213,13 @@ def read(
     _check_choice("positive_offset", positive_offset, "zero_point", "offset")
     _check_choice("duplicates", duplicates, "first", "last")
     source = os.fsdecode(path)
-    reader = _Reader(legacy.Readings(symmetric_zero, positive_offset), graph)
-    try:
+    reader = _Parser(legacy.Readings(symmetric_zero, positive_offset), graph)
+    with explained(f"Cannot read {source}: "):
         document = load(path)
         found = _collect(reader.entries(document), duplicates)
         version = _version(document, reader.layout)
         if graph is not None and reader.layout != "context binary":
             raise ValueError("graph= applies only to dumps of context binaries.")
-    except ValueError as error:
-        raise ValueError(f"Cannot read {source}: {error}") from None
     if reader.moved:
         warn(
             f"In {source}, the signed tensors {some(reader.moved)} have the offsets of unsigned "

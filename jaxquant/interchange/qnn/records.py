@@ -27,6 +27,7 @@ MAX_BYTES = 4 * 2**30
 
 E = TypeVar("E", bound=enum.IntEnum)
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_PREFIX = re.compile(r"^(qnn|qairt)[a-z]*?(encodingmapping|encoding|datatype|definition)")
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -94,15 +95,6 @@ def numbers(value: Any, field: str, whole: bool = False) -> np.ndarray:
     return array.reshape(shape)
 
 
-def flag(value: Any, field: str) -> bool:
-    """A missing flag is false."""
-    if value is None or (type(value) in (bool, int, float) and value in (0, 1)):
-        return bool(value)
-    if isinstance(value, str) and value.strip().lower() in _FLAGS:
-        return _FLAGS[value.strip().lower()]
-    raise ValueError(f"the field {field!r} must be true or false, not {shown(value)}.")
-
-
 class _Conflict:
     """Stands for a field that is given twice, with different values."""
 
@@ -162,7 +154,13 @@ class Record:
         return int(number)
 
     def flag(self, field: str) -> bool:
-        return flag(self.get(field), field)
+        """A missing flag is false."""
+        value = self.get(field)
+        if value is None or (type(value) in (bool, int, float) and value in (0, 1)):
+            return bool(value)
+        if isinstance(value, str) and value.strip().lower() in _FLAGS:
+            return _FLAGS[value.strip().lower()]
+        raise ValueError(f"the field {field!r} must be true or false, not {shown(value)}.")
 
     def word(self, field: str, choices: Sequence[str], default: str | None = None) -> str:
         value = self.need(field, default)
@@ -177,12 +175,7 @@ class Record:
         """An enum's member, by its value or by its name, with any prefix."""
         value = self.need(field)
         if isinstance(value, str) and not _NUMBER.fullmatch(value.strip()):
-            name = re.sub(
-                r"^(qnn|qairt)[a-z]*?(encodingmapping|encoding|datatype|definition)",
-                "",
-                folded(value),
-            )
-            found = [member for member in kind if folded(member.name) == name]
+            found = [m for m in kind if folded(m.name) == _PREFIX.sub("", folded(value))]
         else:
             found = [member for member in kind if member == _number(value, field)]
         if not found:

@@ -53,9 +53,8 @@ def _channel_blocks(
             block_axis = stated[0] if stated else None
         size = size[stated[0]] if stated else None  # type: ignore[index]
     pairs = []
-    for c, b in itertools.product(
-        _allowed("axis", axis, shape), _allowed("block_axis", block_axis, shape)
-    ):
+    allowed = _allowed("axis", axis, shape), _allowed("block_axis", block_axis, shape)
+    for c, b in itertools.product(*allowed):
         blocks = total // shape[c]
         fits = -(-shape[b] // size) == blocks if size else blocks and shape[b] % blocks == 0
         channels = shape[c] == p.scales.size if expanded else total % shape[c] == 0

@@ -1,6 +1,7 @@
 """Applies a file's scales and offsets to a weight, whose axes the vendor may order differently."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Iterator
@@ -15,7 +16,7 @@ from jaxquant.interchange.qnn.matching import NamedOperand
 from jaxquant.interchange.qnn.params import QuantizeParams
 
 
-class _View(NamedTuple):
+class _Arrangement(NamedTuple):
     """How a vendor may hold a weight, which `layout` takes to (output channels, K).
 
     The entries of `axis` have scales of their own, and blocks run along `block_axis`.
@@ -26,7 +27,7 @@ class _View(NamedTuple):
     block_axis: int
 
 
-def _views(shape: tuple[int, ...], by_input: bool) -> Iterator[_View]:
+def _views(shape: tuple[int, ...], by_input: bool) -> Iterator[_Arrangement]:
     batch, rows, *contracted = shape
     channels, k = batch * rows, math.prod(contracted)
     for *window, inputs in dict.fromkeys([tuple(contracted or [1]), (k,)]):
@@ -35,12 +36,12 @@ def _views(shape: tuple[int, ...], by_input: bool) -> Iterator[_View]:
         outputs_last = ((*window, inputs, channels), (n + 1, *range(n + 1)), (n + 1, n))
         for own, order, axes in (outputs_first, outputs_last):
             if layout := Layout.identity(own).transpose(order).reshape((channels, k)):
-                yield _View(layout, *(axes[::-1] if by_input else axes))
+                yield _Arrangement(layout, *(axes[::-1] if by_input else axes))
 
 
 def _fits(
     p: QuantizeParams, operand: NamedOperand, by_input: bool
-) -> Iterator[tuple[QuantizeParams, _View]]:
+) -> Iterator[tuple[QuantizeParams, _Arrangement]]:
     """The parameters resolved in each view that they fit, the likeliest first."""
     views, sizes = list(_views(operand.shape, by_input)), p.block_size
     if isinstance(sizes, tuple):
@@ -50,10 +51,8 @@ def _fits(
     for view in views:
         stated = isinstance(sizes, tuple) and p.block_scales is None
         axes = {} if stated else {"axis": view.axis, "block_axis": view.block_axis}
-        try:
+        with contextlib.suppress(ValueError):
             yield p.resolve(view.layout.shape, **axes), view
-        except ValueError:
-            continue
 
 
 def _grid(p: QuantizeParams, layout: Layout, shape: tuple[int, ...]) -> tuple[Format, Grid]:
@@ -107,7 +106,9 @@ class WeightReader:
             f"{shape[2:]}.{hint}"
         )
 
-    def _note(self, name: str, p: QuantizeParams, operand: NamedOperand, view: _View) -> None:
+    def _note(
+        self, name: str, p: QuantizeParams, operand: NamedOperand, view: _Arrangement
+    ) -> None:
         stated = isinstance(p.block_size, tuple) or p.scales.ndim > 1
         axis = view.axis if stated else p.axis
         if self._by_input is not None or axis is None or p.scales.size == 1:

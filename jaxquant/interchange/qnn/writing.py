@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import itertools
 import json
 import math
 import os
@@ -15,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxquant._util.files import replacing
-from jaxquant._util.warnings import some, warn
+from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Format, Grid, Integer, QArray, Vectors
 from jaxquant.formats.static import Static
 from jaxquant.interchange.affine import onnx_sharing
@@ -34,7 +33,7 @@ _WRITERS: dict[str, Callable[[QuantizeParams], Any]] = {
     "2.0.0": entries.v2_0_0,
 }
 # Our name for a tensor, its section, and its parameters, which are worked out only if wanted.
-Source = tuple[str, str, Callable[[], QuantizeParams]]
+_Candidate = tuple[str, str, Callable[[], QuantizeParams]]
 
 
 def _path(site: str) -> str:
@@ -74,9 +73,7 @@ def _by_channel(t: Tensor) -> Tensor:
         return Blocked(part.refined(block, t.shape).ravel(), (1,))
 
     scale, offset = merged(t.scale), t.offset and merged(t.offset)
-    return dataclasses.replace(
-        t, shape=scale.values.shape, scale=scale, offset=offset, contracted=()
-    )
+    return Tensor(scale.values.shape, t.element, scale, offset, scale_type=t.scale_type)
 
 
 def _stack_depth(key: str, q: QArray, plan: Plan | None, rename: Renamer) -> int:
@@ -92,18 +89,18 @@ def _stack_depth(key: str, q: QArray, plan: Plan | None, rename: Renamer) -> int
     return 0
 
 
-def _layers(key: str, q: QArray, depth: int, version: str) -> Iterator[Source]:
+def _layers(key: str, q: QArray, depth: int, version: str) -> Iterator[_Candidate]:
     whole = functools.cache(lambda: Tensor.of(q))
 
     def describe(index: tuple[int, ...]) -> QuantizeParams:
         part = functools.reduce(Tensor.take, index, whole())
         return QuantizeParams(**fields_of((_as_onnx if version == "2.0.0" else _by_channel)(part)))
 
-    for index in itertools.product(*map(range, q.shape[:depth])):
+    for index in np.ndindex(q.shape[:depth]):
         yield indexed(key, index), "parameter", functools.partial(describe, index)
 
 
-def _weights(tree: Any, plan: Plan | None, rename: Renamer, version: str) -> Iterator[Source]:
+def _weights(tree: Any, plan: Plan | None, rename: Renamer, version: str) -> Iterator[_Candidate]:
     roles, tree = (tree.roles, dict(tree)) if isinstance(tree, Encodings) else ({}, tree)
     for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
         key = key_path(path)
@@ -145,7 +142,7 @@ def _activation_sides(site: str, entry: SiteStatic) -> dict[int, str]:
     return {side: site if beside_weight else site + SIDES[side] for side in sides}
 
 
-def _activations(plan: Plan) -> Iterator[Source]:
+def _activations(plan: Plan) -> Iterator[_Candidate]:
     rounded = [p.formats[1] for _, p in plan.rules if p.formats[1] and p.formats[1].scale]
     if rounded and not plan.statics:
         raise ValueError(
@@ -159,7 +156,7 @@ def _activations(plan: Plan) -> Iterator[Source]:
             continue
         transformed = precision.smooth or bool(precision.rotate)
         for side, name in _activation_sides(site, entry).items():
-            for index in itertools.product(*map(range, entry.layers)):
+            for index in np.ndindex(entry.layers):
                 static = jax.tree.map(lambda x, i=index: x[i], entry.static)
                 describe = functools.partial(_static, format, static, side, transformed)
                 yield indexed(name, index), "activation", describe
@@ -172,8 +169,8 @@ def _document(version: str, tensors: dict[str, tuple[str, str, Any]]) -> dict[st
     document: dict[str, Any] = {"version": version}
     for key, wanted in (("activation_encodings", "activation"), ("param_encodings", "parameter")):
         section = {name: entry for name, (_, role, entry) in tensors.items() if role == wanted}
-        listed = [{"name": name, **x} for name, x in section.items()] if version == "1.0.0" else []
-        document[key] = listed if version == "1.0.0" else section
+        named = ({"name": name, **entry} for name, entry in section.items())
+        document[key] = list(named) if version == "1.0.0" else section
     return document
 
 
@@ -225,12 +222,10 @@ def write(
         if (theirs := rename(ours)) is None:
             continue
         kept += [ours] * (not rename.covers(ours))
-        try:
+        with explained(f"Version {version} cannot express {ours!r}: "):
             if not theirs:
                 raise ValueError("it has no name. Put it in a dict, or pass names=.")
             entry = _WRITERS[version](p := describe())
-        except ValueError as error:
-            raise ValueError(f"Version {version} cannot express {ours!r}: {error}") from None
         described.setdefault(theirs, p)
         earlier, _, other = tensors.setdefault(theirs, (ours, role, entry))
         if other != entry:

@@ -27,13 +27,9 @@ from jaxquant.multiword.exact import DIGIT_BITS, FAR, Binary, Leading, stand_in
 from jaxquant.multiword.limbs import carry
 from jaxquant.schemes.base import Fields, Scheme
 from jaxquant.schemes.ozaki.product import digits_of, real_parts
-from jaxquant.schemes.ozaki.scheme import terms_of
+from jaxquant.schemes.ozaki.scheme import is_wide, terms_of
 from jaxquant.schemes.ozaki.spec import OzakiSpec
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile, zeros_like_all
-
-
-def _is_wide(*typed: Any) -> bool:
-    return any(jnp.finfo(x.dtype).bits == 64 for x in typed)
 
 
 def _band_bits(wide: bool) -> int:
@@ -75,16 +71,16 @@ class ExactScheme(Scheme):
         terms_of(c.k)
 
     def note(self, c: Contraction) -> str:
-        wide = _is_wide(c)
+        wide = is_wide(c)
         return f"{_code(c, wide).count} moduli for each pair of {_band_bits(wide)}-bit bands"
 
     def products(self, c: Contraction) -> int:
-        return _code(c, _is_wide(c)).count
+        return _code(c, is_wide(c)).count
 
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
     ) -> jax.Array:
-        device, wide = traits(backend.target.platform), _is_wide(c, lhs, rhs)
+        device, wide = traits(backend.target.platform), is_wide(c, lhs, rhs)
         if wide and device.pairs_float64:
             raise ValueError(
                 f"exact needs IEEE float64, which a {backend.target.platform} does not have. Use "

@@ -13,6 +13,7 @@ from jaxquant.backends.devices import default_platform
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
+from jaxquant.formats.prepared import Prepared
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, OzakiConfig, Slices
 from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli, widened
@@ -27,6 +28,11 @@ _store = jax.jit(store, static_argnums=(1, 2))
 # K is rounded up to one of these, so that products share their kernels. Past so many bits, that
 # changes no row's scale.
 _BOUNDS, _UNMOVED_BITS = (128, 2**13), 40
+
+
+def is_wide(*typed: Contraction | jax.Array | Prepared) -> bool:
+    """Whether a contraction's result, or any operand, has 64-bit parts."""
+    return any(jnp.finfo(x.dtype).bits == 64 for x in typed)
 
 
 def terms_of(k: Any) -> int:
@@ -79,9 +85,8 @@ class OzakiScheme(OzakiSpec):
 
     def note(self, c: Contraction) -> str | None:
         code = self._config(c.k, c.dtype, paired=False).code
-        if not self.guarded:
-            return None
-        return f"{code.count} {'moduli' if self.modular else 'slices'}, guarded"
+        unit = "moduli" if self.modular else "slices"
+        return f"{code.count} {unit}, guarded" if self.guarded else None
 
     def products(self, c: Contraction) -> int:
         return self._config(c.k, c.dtype, paired=False).code.products + self.guarded
@@ -150,8 +155,7 @@ class OzakiScheme(OzakiSpec):
 
     def _config_on(self, backend: Selector, c: Contraction, lhs: Any, rhs: Any) -> OzakiConfig:
         config = self._config(c.k, c.dtype, traits(backend.target.platform).pairs_float64)
-        wide = any(jnp.finfo(x.dtype).bits == 64 for x in (c, lhs, rhs))
-        return dataclasses.replace(config, wide=wide)
+        return dataclasses.replace(config, wide=is_wide(c, lhs, rhs))
 
 
 def _second(first: OzakiConfig, k: Any) -> OzakiConfig:

@@ -82,9 +82,8 @@ class OzakiSpec(Scheme):
 
     @classmethod
     def for_target(cls, p: P, platform: str, rescaling: Rescaling | None) -> P:
-        rescaling = rescaling or (
-            Rescaling.DIRECT if traits(platform).pairs_float64 else p.rescaling
-        )
+        default = Rescaling.DIRECT if traits(platform).pairs_float64 else p.rescaling
+        rescaling = rescaling or default
         if rescaling is Rescaling.DIRECT and p.variant is OzakiVariant.MODULAR:
             slices = p.parameter and slices_like(p.parameter)
             p = dataclasses.replace(p, variant=OzakiVariant.SLICING, parameter=slices)

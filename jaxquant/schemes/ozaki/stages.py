@@ -66,11 +66,9 @@ class LaterStages:
 
     def finish(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, made: Attempts) -> jax.Array:
         """The product, given both attempts."""
-        branches: list[Callable[..., jax.Array]] = [
-            lambda x: x,
-            functools.partial(self._fall_back, c, lhs, rhs),
-        ]
-        return lax.switch(made.refused, branches, self._marked(made.result, made.stages))
+        fall_back = functools.partial(self._fall_back, c, lhs, rhs)
+        result = self._marked(made.result, made.stages)
+        return lax.switch(made.refused, [lambda x: x, fall_back], result)
 
     def _tile(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
         *operands, moved = balanced(c, lhs, rhs, self.config)

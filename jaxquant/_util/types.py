@@ -1,0 +1,14 @@
+"""Names for the types that annotations all over the package need."""
+
+from typing import Any, TypeAlias
+
+import jax
+
+Shape: TypeAlias = tuple[int, ...]
+# A position along an axis, which may be traced.
+Index: TypeAlias = int | jax.Array
+# Anything with a shape and a dtype: an array, or only its type.
+Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct | jax.core.ShapedArray
+# No checker can follow these: any nesting of JAX's containers, and any value of a JSON document.
+PyTree: TypeAlias = Any
+Json: TypeAlias = Any
