@@ -3,12 +3,14 @@
 import dataclasses
 import fnmatch
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxquant._util.types import Json
 from jaxquant.backends import choices
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
@@ -146,7 +148,7 @@ class Plan:
     def with_statics(self, statics: Mapping[str, SiteStatic]) -> "Plan":
         """A copy with these scales, by site name, in place of its own."""
 
-        def frozen(x: Any) -> np.ndarray:
+        def frozen(x: ArrayLike) -> np.ndarray:
             array = np.array(x)
             array.flags.writeable = False
             return array
@@ -175,7 +177,7 @@ class Plan:
         inputs, weights = _first(self.backward, path, name) or (default, default)
         return _completed(inputs, forward), _completed(weights, forward)
 
-    def to_dict(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def to_dict(self) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
         """The plan as a record that JSON can hold, and the arrays of its static scales."""
         sites = []
         arrays: dict[str, np.ndarray] = {}
@@ -199,7 +201,7 @@ class Plan:
         return record, arrays
 
     @classmethod
-    def from_dict(cls, record: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Plan":
+    def from_dict(cls, record: Mapping[str, Json], arrays: Mapping[str, ArrayLike]) -> "Plan":
         """The inverse of `to_dict`."""
         if record["version"] > _VERSION:
             raise ValueError(
@@ -221,14 +223,14 @@ class Plan:
             statics[site["name"]] = SiteStatic(Static.from_dict(own), tuple(site["layers"]))
         return plan.with_statics(statics)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Plan.from_dict, self.to_dict()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
 
-        def parts(plan: Plan) -> tuple[Any, list[Any]]:
+        def parts(plan: Plan) -> tuple[object, list[np.ndarray]]:
             arrays, tree = jax.tree.flatten(dict(plan.statics))
             return (vars(plan) | {"statics": tree}, isinstance(plan.weights, Presumed)), arrays
 
@@ -253,7 +255,7 @@ class Plan:
         return f"Plan({', '.join(parts)}){scales}"
 
 
-def _is_default(name: str, value: Any) -> bool:
+def _is_default(name: str, value: object) -> bool:
     return isinstance(value, Presumed) if name == "weights" else value == _DEFAULTS[name]
 
 
@@ -278,7 +280,7 @@ def _unspell(spelled: Sequence[str]) -> ContractionPrecision:
     return dataclasses.replace(precision, rescaling=Rescaling[spelled[1]])
 
 
-def _read_rules(rules: Any, read: Any, what: str) -> tuple[tuple[str, Any], ...]:
+def _read_rules(rules: object, read: Callable[[Any], T], what: str) -> tuple[tuple[str, T], ...]:
     if not isinstance(rules, Mapping):
         try:
             return (("*", read(rules)),)
@@ -295,7 +297,7 @@ def _read_rules(rules: Any, read: Any, what: str) -> tuple[tuple[str, Any], ...]
     return tuple(result)
 
 
-def _forward(spec: Any) -> ContractionPrecision:
+def _forward(spec: Spec) -> ContractionPrecision:
     precision = ContractionPrecision.parse(spec)
     if precision.gradients:
         raise ValueError(f"{precision} names a gradient's format. Pass it as backward=.")
@@ -334,7 +336,7 @@ def _read_weights(weights: Any) -> tuple[int | str, ...]:
     return named
 
 
-def _read_rescaling(rescaling: Any) -> Rescaling | None:
+def _read_rescaling(rescaling: object) -> Rescaling | None:
     if rescaling is None or isinstance(rescaling, Rescaling):
         return rescaling
     if isinstance(rescaling, str) and rescaling.upper() in Rescaling.__members__:

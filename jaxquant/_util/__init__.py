@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of the rest of the package: files, messages, tables and timing."""
+"""Plumbing that knows nothing of the rest of the package: files, messages, tables and types."""

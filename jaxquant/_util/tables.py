@@ -10,7 +10,7 @@ import html
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -24,13 +24,13 @@ def place(source: str) -> str:
     return os.path.basename(source.partition(" (")[0])
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """Users' names may hold anything, so what a terminal would obey is spelled out."""
     text = "" if value is None else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def as_text(header: Sequence[str], rows: Iterable[Sequence[Any]], summary: str = "") -> str:
+def as_text(header: Sequence[str], rows: Iterable[Sequence[object]], summary: str = "") -> str:
     """Aligned columns, with a line of `summary` below them."""
     lines = [[_cell(value) for value in row] for row in (header, *rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
@@ -47,7 +47,7 @@ def _style(column: Sequence[str]) -> str:
     return f"{layout};padding:0.3em 0.5em"
 
 
-def as_html(header: Sequence[str], rows: Iterable[Sequence[Any]], summary: str = "") -> str:
+def as_html(header: Sequence[str], rows: Iterable[Sequence[object]], summary: str = "") -> str:
     """A table in which every cell is text, with a line of `summary` below it."""
     lines = [[_cell(value) for value in row] for row in rows]
     styles = [_style([line[i] for line in lines]) for i in range(len(header))]
@@ -69,7 +69,7 @@ class Table(tuple[T, ...]):
     """A tuple that prints as a table, and as HTML in a notebook. A subclass gives each row."""
 
     _HEADER: tuple[str, ...]
-    _row: Callable[..., Sequence[Any]]
+    _row: Callable[..., Sequence[object]]
 
     def _summary(self) -> str:
         return ""

@@ -4,7 +4,6 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 
@@ -35,7 +34,7 @@ class Timing:
 def race(candidates: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, Timing]:
     """Times each candidate once a round, after warming it up. A quick one repeats for 20 ms."""
 
-    def sample(run: Callable[[], Any], repeats: int) -> float:
+    def sample(run: Callable[[], object], repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
             jax.block_until_ready(run())

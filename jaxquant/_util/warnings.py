@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 _LIBRARIES = ("jaxquant", "jax", "jaxlib", "contextlib", "functools")
 _LONGEST, _SHOWN = 60, 12
@@ -29,10 +28,10 @@ def explained(before: str, after: str = "") -> Iterator[None]:
         raise ValueError(f"{before}{error}{after}") from None
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A value for a message: itself if that is short, and else what kind of thing it is."""
-    if isinstance(getattr(value, "shape", None), tuple) and value.shape:
-        return f"an array of shape {value.shape}"
+    if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
+        return f"an array of shape {shape}"
     text = repr(value)
     return text if len(text) <= _LONGEST and "\n" not in text else f"a {type(value).__name__}"
 

@@ -1,14 +1,13 @@
 """Searches for the most accurate plan whose prepared parameters fit in a number of bytes.
 
-Each weight has a size and a harm under each candidate, so this is a knapsack problem. Harms only
-roughly add up, so the best few answers, and each candidate alone, are then run.
+Under each candidate, a weight has a size and a *harm*: the output's error when it alone is rounded.
+So this is a knapsack problem. Harms only roughly add up, so the best few answers are then run.
 """
 
 import collections
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +23,7 @@ _RUNS = 4
 _FRONT = 4096
 
 
-def _prepared_bytes(weight: Weight, leaf: Any) -> int:
+def _prepared_bytes(weight: Weight, leaf: jax.Array) -> int:
     part = jax.ShapeDtypeStruct(weight.layout.storage_shape[-3:], jax.typeof(leaf).dtype)
     one = jax.eval_shape(lambda x: weight.scheme.prepare(x, weight.side), part)
     return one.nbytes * math.prod(weight.layout.storage_shape[:-3])
@@ -68,7 +67,7 @@ def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarr
 def most_accurate(
     trials: Trials, candidates: Sequence[ContractionPrecision], max_bytes: float
 ) -> Mix:
-    """Sites with no weight save no bytes, so stay native. Raises `ValueError` if nothing fits."""
+    """The best mix that fits, or `ValueError`. Sites with no weight stay native."""
     paths = jax.tree.flatten_with_path(trials.calls[0].args[0], is_prepared)[0]
     arrays = {key_path(path): id(leaf) for path, leaf in paths}
     owners = [arrays.get(f.keys[f.weights[1]]) if any(f.named) else None for f in trials.sites]

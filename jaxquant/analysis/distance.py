@@ -11,13 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._util.types import PyTree
 from jaxquant.tracking.leaves import is_array
 
 # Shorter rows have too little spread to judge by.
 _SHORTEST_ROW = 16
 
 
-def numeric_leaves(tree: Any) -> list[Any]:
+def numeric_leaves(tree: PyTree) -> list[Any]:
     arrays = filter(is_array, jax.tree.leaves(tree))
     return [x for x in arrays if x.size and not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
 
@@ -71,7 +72,7 @@ def _distance(x: jax.Array, native: jax.Array, with_spread: bool) -> jax.Array:
     return error
 
 
-def distances(output: Any, native: Any, with_spread: bool = False) -> list[float]:
+def distances(output: PyTree, native: PyTree, with_spread: bool = False) -> list[float]:
     """For each array, the relative Euclidean error; for integers, the share that differ.
 
     `with_spread` adds, in squares, the relative error of any `hidden_spread`.

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxquant._util import progress
+from jaxquant._util.types import PyTree
 from jaxquant.analysis import harm as harms
 from jaxquant.analysis.distance import distances, gap, norm
 from jaxquant.analysis.harm import Invocation, Sensitivities, Spot, Switchboard
@@ -34,13 +35,13 @@ _MAX_CONFIRMATIONS = 8
 
 @dataclasses.dataclass
 class _Totals:
-    """What one spot has reported, over all of its runs."""
+    """The error and operand statistics of one site in one layer, summed over all of its runs."""
 
     gap: float = 0.0
     norm: float = 0.0
     sides: tuple[dict[str, float], ...] = dataclasses.field(default_factory=lambda: ({}, {}))
 
-    def add(self, gap: Any, norm: Any, sides: Sequence[dict[str, Any]]) -> None:
+    def add(self, gap: float, norm: float, sides: Sequence[dict[str, float]]) -> None:
         self.gap, self.norm = math.hypot(self.gap, gap), math.hypot(self.norm, norm)
         for total, side in zip(self.sides, sides, strict=True):
             for name, value in side.items():
@@ -67,7 +68,7 @@ def _inspect(
     result: jax.Array,
     native: jax.Array,
 ) -> None:
-    def receive(layer: Layer, *values: Any) -> None:
+    def receive(layer: Layer, *values: PyTree) -> None:
         tallies[info.name, layer].add(*values)
 
     config: Any = decide(plan, info)[0]

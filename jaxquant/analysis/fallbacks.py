@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._util import tables
+from jaxquant._util.types import PyTree
 from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo, interpret, staged
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.multiword.guard import Stage
@@ -61,7 +62,7 @@ class Fallbacks(tables.Table[Fallback]):
         """The entries, at all sites, that are the native result."""
         return sum(site.native for site in self)
 
-    def _row(self, site: Fallback) -> list[Any]:
+    def _row(self, site: Fallback) -> list[object]:
         return [
             site.name or "(unnamed)",
             tables.place(site.source),
@@ -128,7 +129,7 @@ class _Counter(Replacer):
         info: SiteInfo,
         config: primitive.SiteConfig,
         index: int,
-        native: Any,
+        native: Callable[..., list[jax.Array]],
         *operands: jax.Array,
     ) -> list[jax.Array]:
         def counted(*operands: jax.Array) -> list[jax.Array]:
@@ -165,7 +166,9 @@ def fallbacks(
     plan, fn = plan_for(fn, precision, args, kwargs), undecorated(fn)
     counter = _Counter(plan)
 
-    def body(traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def body(
+        traced: Callable[..., Any], args: Sequence[PyTree], kwargs: dict[str, PyTree]
+    ) -> PyTree:
         result = interpret(traced, args, kwargs, by_layer(plan, counter), plan.weights)
         warn_of_idle_patterns(counter.plan, counter.sites)
         if not counter.runs:

@@ -1,4 +1,4 @@
-"""Per-site sensitivity: the output's error when one site alone is replaced.
+"""Per-site sensitivity, or *harm*: the output's error when one site alone is replaced.
 
 `Switchboard` measures it: one program in which every site takes its precision at run time.
 `Sensitivities` estimates it for all sites at once, to first order, from one backward pass.
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._util.types import PyTree
 from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
 from jaxquant.interpreter import Handler, Multiply, Product, SiteInfo, interpret, trace_only
 from jaxquant.plan import Plan
@@ -23,7 +24,7 @@ from jaxquant.ptq.running import Layer, compiled, seeded_replacer
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import decide
 
-# A site's name, and an iteration of the scans over layers around it.
+# A site in one layer: its name, and an iteration of the scans over layers around it.
 Spot = tuple[str, Layer]
 
 # Up to this many operations, measuring every spot is about as quick as compiling an estimate.
@@ -36,8 +37,8 @@ _MAX_PROBES = 16
 
 
 class Invocation(NamedTuple):
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    args: Sequence[PyTree]
+    kwargs: Mapping[str, PyTree]
 
 
 def survey(
@@ -87,7 +88,7 @@ _INSPECT = -1
 
 
 class Switchboard:
-    """`fn`, compiled once for each shape, with every spot native or as one of `plans` says."""
+    """`fn`, compiled once, with a run-time switch at each `Spot` between native and `plans`."""
 
     def __init__(
         self, fn: Callable[..., Any], plans: Sequence[Plan], inspect: Inspect | None = None
@@ -95,24 +96,26 @@ class Switchboard:
         self._plans, self._inspect = plans, inspect
         self._modes: dict[str, np.ndarray] = {}
 
-        def run(modes: dict[str, jax.Array], call: Invocation) -> Any:
+        def run(modes: dict[str, jax.Array], call: Invocation) -> PyTree:
             handler = functools.partial(self._handle, modes)
             return interpret(fn, *call, by_layer(plans[0], handler), plans[0].weights)
 
         self._run = compiled(run)
 
-    def run(self, sites: Sequence[SiteInfo], call: Invocation, chosen: Mapping[Spot, int]) -> Any:
-        """The output with some spots as the plan of a given position says, and the rest native."""
+    def run(
+        self, sites: Sequence[SiteInfo], call: Invocation, chosen: Mapping[Spot, int]
+    ) -> PyTree:
+        """The output when each chosen spot follows the plan of its index. Others are native."""
         modes = {found.name: np.zeros(found.layers, np.int32) for found in sites}
         for (name, layer), position in chosen.items():
             modes[name][layer] = position + 1
         return self._finished(modes, call)
 
-    def inspect(self, sites: Sequence[SiteInfo], call: Invocation) -> Any:
+    def inspect(self, sites: Sequence[SiteInfo], call: Invocation) -> PyTree:
         """The native output. On the way, each site is inspected as the first plan computes it."""
         return self._finished({f.name: np.full(f.layers, _INSPECT, np.int32) for f in sites}, call)
 
-    def _finished(self, modes: dict[str, np.ndarray], call: Invocation) -> Any:
+    def _finished(self, modes: dict[str, np.ndarray], call: Invocation) -> PyTree:
         self._modes = modes
         output = jax.block_until_ready(self._run(modes, call))
         jax.effects_barrier()
@@ -150,7 +153,7 @@ def _tap(
     return y
 
 
-def _tap_backward(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> Any:
+def _tap_backward(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> PyTree:
     # Rows are rounded apart, so their effects add in squares. Summing the squares, and not
     # squaring the sum, gives the same expectation with a term for each row, and far less noise.
     effects = [jnp.square(jnp.real(wide(cotangent) * e).sum(axes)).sum() for e in errors]
@@ -224,7 +227,7 @@ class Sensitivities:
             if harm[layer].any() and np.isfinite(harm[layer]).all()
         }
 
-    def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Invocation) -> Any:
+    def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Invocation) -> PyTree:
         def tapped(slots: dict[str, jax.Array]) -> list[jax.Array]:
             handler = by_layer(self.plans[0], functools.partial(self._handle, slots))
             leaves = numeric_leaves(interpret(self.fn, *call, handler, self.plans[0].weights))

@@ -42,7 +42,9 @@ def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> dict
     }
 
 
-def statistics(product: Product, scheme: Scheme, static: Static | None) -> list[dict[str, Any]]:
+def statistics(
+    product: Product, scheme: Scheme, static: Static | None
+) -> list[dict[str, jax.Array]]:
     """For each side as it is rounded: its outliers and, if it is rounded here, some counts."""
     c = product.contraction
     operands: Sequence[Any] = product.arrays

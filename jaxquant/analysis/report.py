@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from jaxquant._util import tables
+from jaxquant._util.types import Json
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.running import label
 
@@ -76,7 +77,7 @@ class ErrorReport(tables.Table[SiteError]):
         found = super().__getitem__(index)
         return ErrorReport(found, self.total) if isinstance(index, slice) else found
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[dict[str, Json]]:
         """A flat dict for each site, for JSON, CSV or a data frame."""
         records = []
         for site in self:

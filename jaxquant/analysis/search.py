@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant._util import progress as bars
+from jaxquant._util.types import PyTree
 from jaxquant._util.warnings import warn
 from jaxquant.analysis import budget, mixes
 from jaxquant.analysis.harm import Invocation
@@ -114,7 +115,7 @@ def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | Non
 
 def search_precision(
     fn: Callable[..., Any],
-    params: Any,
+    params: PyTree,
     batches: Iterable[Batch],
     *,
     candidates: Iterable[Spec],

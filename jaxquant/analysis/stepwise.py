@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
+from jaxquant._util.types import PyTree
 from jaxquant.interpreter import SiteInfo
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
@@ -33,10 +34,10 @@ def pays(sites: Sequence[SiteInfo], batches: int) -> bool:
     return 0 < _REPEATS * len(kinds) <= unrolled and batches <= _MAX_BATCHES
 
 
-def _inlined(program: Program, args: Sequence[Any]) -> list[Any]:
+def _inlined(program: Program, args: Sequence[jax.Array]) -> list[jax.Array]:
     """Evaluates a program, and opens each jit in it that is more than a few plain operations."""
 
-    def apply(eqn: Equation, operands: list[Any]) -> list[Any]:
+    def apply(eqn: Equation, operands: list[jax.Array]) -> list[jax.Array]:
         body = Program.of(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else None
         inner = body.jaxpr.eqns if body else []
         nested = any(e.primitive.name == REPLACEMENT or any(compat.programs_in(e)) for e in inner)
@@ -57,7 +58,7 @@ def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:
         needed, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
         return Program(needed, program.consts), result
 
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         (arrays, skeleton), key = split(args), signature(args)
         if key not in traces:
             # The skeleton keeps the static leaves alive, so that their identities stay theirs.

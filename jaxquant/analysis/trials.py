@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxquant._util.types import PyTree
 from jaxquant.analysis import harm as harms
 from jaxquant.analysis import mixes
 from jaxquant.analysis.distance import distances, numeric_leaves
@@ -19,7 +21,7 @@ from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
 from jaxquant.ptq.running import compiled, seeded_replacer, signature
 
-Metric = Callable[[Any, Any], Any]
+Metric = Callable[[PyTree, PyTree], ArrayLike]
 # The precision of each site, in program order.
 Mix = tuple[ContractionPrecision, ...]
 
@@ -95,7 +97,7 @@ class Trials:
     def replaces_any(self, mix: Mix) -> bool:
         return bool((self.costs(mix) < self.flops * self.native_price).any())
 
-    def score(self, output: Any, native: Any) -> float:
+    def score(self, output: PyTree, native: PyTree) -> float:
         if self.metric is None:
             return max(distances(output, native))
         value = np.asarray(self.metric(output, native))
@@ -129,13 +131,13 @@ class Trials:
         return self.passes(mix)
 
     def cheapest(self) -> Mix | None:
-        """Of the mixes that passed and are not all native."""
+        """The cheapest of the mixes that passed and are not all native."""
         passed = (mix for mix, error in self.errors.items() if error <= self.tolerance)
         useful = filter(self.replaces_any, passed)
         return min(useful, key=lambda mix: self.costs(mix).sum(), default=None)
 
     def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
-        """As (sites, candidates), summed over layers and batches."""
+        """Each site's squared harm under each candidate, summed over layers and batches."""
         plans = [self.base.replace(rules=candidate) for candidate in candidates]
         # A metric has no slope at the native output, so estimates use `error_report`'s measure.
         spread = self.metric is not None

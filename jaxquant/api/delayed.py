@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._util.types import PyTree, Shape
 from jaxquant._util.warnings import brief, some, warn
 from jaxquant.formats import Format, Grid, Scale, Vectors, codec
 from jaxquant.formats.grid import checked
@@ -70,7 +71,7 @@ class _Scaling:
         self, fn: Callable[..., jax.Array], pair: Sequence[tuple[_Scaled, Format | None]]
     ) -> jax.Array:
         """`fn` holds one product, whose lhs and rhs are its two arguments."""
-        formats: Any = tuple(format for _, format in pair)
+        formats = pair[0][1], pair[1][1]
         levels = [
             f.scalar.decode(x.codes, jnp.float32) if f else x.codes.astype(jnp.float32)
             for x, f in pair
@@ -103,12 +104,12 @@ def _product(site: _Scaling, product: Product, past: jax.Array, probe: jax.Array
         linear = (lambda x: native(other, x)) if side else (lambda x: native(x, other))
         return jax.linear_transpose(linear, like)(gradient)[0]
 
-    def forward(arrays: Any, past: jax.Array, probe: jax.Array) -> tuple[jax.Array, Any]:
+    def forward(arrays: Sequence[jax.Array], past: jax.Array, probe: jax.Array) -> PyTree:
         rounded = [site.round(x, site.formats[i], past[i]) for i, x in enumerate(arrays)]
         result = site.multiply(native, list(zip(rounded, site.formats, strict=False)))
         return result.astype(dtype), (rounded, past, [*map(_maximum, arrays)])
 
-    def backward(saved: Any, gradient: jax.Array) -> tuple[Any, None, jax.Array]:
+    def backward(saved: PyTree, gradient: jax.Array) -> tuple[PyTree, None, jax.Array]:
         rounded, past, maxima = saved
         formats = site.formats[_GRADIENT:]
         own = {f: site.round(gradient, f, past[_GRADIENT]) for f in dict.fromkeys(formats)}
@@ -233,13 +234,13 @@ class DelayedScaling:
         self._has_aux: bool = has_aux
         self._compiled: Any = staged(self._step, lambda fn, args, kwargs: fn(*args, **kwargs))
 
-    def _survey(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Delayer:
+    def _survey(self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> _Delayer:
         handler = _Delayer(self._plan, self._margin)
         body = functools.partial(interpret, handler=handler, weights=self._plan.weights)
         trace_only(self._loss, body, *args, **kwargs)
         return handler
 
-    def _shapes(self, handler: _Delayer) -> dict[str, tuple[int, ...]]:
+    def _shapes(self, handler: _Delayer) -> dict[str, Shape]:
         return {name: (self._length, *found.layers, 3) for name, found in handler.delayed.items()}
 
     def init(self, /, *args: Any, **kwargs: Any) -> History:
@@ -261,14 +262,16 @@ class DelayedScaling:
         shapes = self._shapes(handler)
         return {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
 
-    def value_and_grad(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[Any, History]:
+    def value_and_grad(
+        self, history: History, /, *args: Any, **kwargs: Any
+    ) -> tuple[PyTree, History]:
         """Returns what `jax.value_and_grad(loss)` does, and the history with this step in it.
 
         A maximum that is not finite makes the gradients NaN, and is left out of the history.
         """
         return self._compiled(history, *args, **kwargs)
 
-    def _step(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[Any, History]:
+    def _step(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[PyTree, History]:
         survey = self._survey(args, kwargs)
         _check(history, self._shapes(survey))
         probes = {
@@ -276,7 +279,7 @@ class DelayedScaling:
             for name, found in survey.delayed.items()
         }
 
-        def loss(probes: History, *args: Any) -> Any:
+        def loss(probes: History, *args: PyTree) -> PyTree:
             handler = _Delayer(self._plan, self._margin, history, probes)
             return interpret(self._loss, args, kwargs, handler, self._plan.weights)
 
@@ -294,7 +297,7 @@ class DelayedScaling:
         return (value, gradients[0] if single else tuple(gradients)), new
 
 
-def _check(history: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+def _check(history: object, shapes: dict[str, Shape]) -> None:
     remedy = "Pass what init gave for this loss first, and then the loss's own arguments."
     if not isinstance(history, Mapping):
         raise TypeError(f"Expected a history, but got {brief(history)}. {remedy}")

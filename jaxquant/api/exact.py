@@ -1,13 +1,16 @@
 """`exact_matmul`: the correctly rounded `a @ b + add`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxquant._util.types import PyTree
 from jaxquant.interpreter import interpret
 from jaxquant.precision import ContractionPrecision
 from jaxquant.replace import primitive
@@ -22,7 +25,9 @@ class _Adding(primitive.SiteConfig):
         return ExactScheme(adds=True)
 
 
-def _matmul(a: jax.Array, b: jax.Array, dtype: Any, addends: tuple[Any, ...] = ()) -> jax.Array:
+def _matmul(
+    a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Sequence[jax.Array] = ()
+) -> jax.Array:
     """Unlike `jnp.matmul`, this never transposes its result, so addends line up with it."""
     batch: tuple[int, ...] = ()
     if a.ndim > 1 and b.ndim > 2:
@@ -40,7 +45,9 @@ def _matmul(a: jax.Array, b: jax.Array, dtype: Any, addends: tuple[Any, ...] = (
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _words(dtype: Any, count: int, a: Any, b: Any, addends: tuple[Any, ...]) -> list[jax.Array]:
+def _words(
+    dtype: np.dtype, count: int, a: jax.Array, b: jax.Array, addends: Sequence[jax.Array]
+) -> list[jax.Array]:
     high = _matmul(a, b, dtype, addends)
     if count == 1:
         return [high]
@@ -49,8 +56,8 @@ def _words(dtype: Any, count: int, a: Any, b: Any, addends: tuple[Any, ...]) -> 
 
 
 @_words.defjvp
-def _words_jvp(dtype: Any, count: int, primals: Any, tangents: Any) -> Any:
-    def total(a: jax.Array, b: jax.Array, addends: tuple[Any, ...]) -> jax.Array:
+def _words_jvp(dtype: np.dtype, count: int, primals: PyTree, tangents: PyTree) -> PyTree:
+    def total(a: jax.Array, b: jax.Array, addends: Sequence[jax.Array]) -> jax.Array:
         return sum((x.astype(dtype) for x in addends), _matmul(a, b, dtype))
 
     words = _words(dtype, count, *primals)

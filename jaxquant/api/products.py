@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,7 +16,7 @@ from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import interpret
-from jaxquant.plan import Plan
+from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replace import primitive, x64
 from jaxquant.replace.policy import in_own_formats
@@ -27,7 +28,7 @@ _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
 
 
-def _is_narrow(x: Any) -> bool:
+def _is_narrow(x: jax.Array | Prepared) -> bool:
     """Whether an operand is a plain array of integers or of floats under 16 bits."""
     if isinstance(x, Prepared):
         return False
@@ -46,7 +47,7 @@ def _operand(c: Contraction, x: Any, side: int) -> Any:
     return quantize(x.astype(jnp.float32), data_type.format(), c.contracted(side))
 
 
-def _as_matrix(c: Contraction, x: Any, side: int) -> Any:
+def _as_matrix(c: Contraction, x: jax.Array | Prepared, side: int) -> Prepared | None:
     """A prepared operand as (batch, rows, K), if it was prepared along the contracted axes."""
     if not isinstance(x, Prepared):
         return None
@@ -58,7 +59,7 @@ def _as_matrix(c: Contraction, x: Any, side: int) -> Any:
     return x.regroup(stored) if aligned else None
 
 
-def _config(c: Contraction, operands: Sequence[Any], precision: Any) -> SiteConfig:
+def _config(c: Contraction, operands: Sequence[Any], precision: Spec | None) -> SiteConfig:
     """`precision` with the rhs as the weight, or else one that rounds nothing further."""
     if precision is not None:
         forward = ContractionPrecision.parse(precision)
@@ -87,7 +88,9 @@ def _config(c: Contraction, operands: Sequence[Any], precision: Any) -> SiteConf
     return SiteConfig(forward, weights=(side == 0, side == 1))
 
 
-def _replaced(c: Contraction, config: SiteConfig, key: Any, *operands: Any) -> jax.Array:
+def _replaced(
+    c: Contraction, config: SiteConfig, key: jax.Array | None, *operands: Any
+) -> jax.Array:
     scheme = config.scheme(jax.default_backend())
     matrices = [_as_matrix(c, x, side) for side, x in enumerate(operands)]
     prepared = [x if scheme and scheme.accepts(x, s) else None for s, x in enumerate(matrices)]
@@ -123,7 +126,9 @@ def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | No
     return total + y * z * c.k
 
 
-def _accumulator(given: Any, precision: ContractionPrecision) -> Any:
+def _accumulator(
+    given: DataType | DTypeLike | None, precision: ContractionPrecision
+) -> np.dtype | None:
     """The float type of the sum, or None for the operands' own."""
     if given is None or DataType.of(given) is DataType.UNDEF:
         return None
@@ -141,7 +146,7 @@ def _accumulator(given: Any, precision: ContractionPrecision) -> Any:
     return jnp.dtype(jnp.float32)
 
 
-def _available(data_type: DataType) -> Any:
+def _available(data_type: DataType) -> np.dtype:
     if jax.dtypes.canonicalize_dtype(data_type.dtype) != data_type.dtype:
         raise ValueError(f"{data_type.name} needs 64-bit types: turn on jax_enable_x64.")
     return data_type.dtype

@@ -1,4 +1,4 @@
-"""Moves arrays between the host and a mesh, which may span several processes."""
+"""Puts loaded arrays on a mesh, and saves from one, which may span several processes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Sharding
 
+from jaxquant._util.types import PyTree
 from jaxquant.formats import shards
 from jaxquant.formats.prepared import Prepared
 
 
-def shardings_of(model: Any) -> tuple[Any, ...]:
+def shardings_of(model: PyTree) -> tuple[Sharding | None, ...]:
     """Where each of its arrays was put, or None for one that nobody placed."""
     return tuple(
         getattr(x, "sharding", None) if getattr(x, "committed", True) else None
@@ -20,7 +22,7 @@ def shardings_of(model: Any) -> tuple[Any, ...]:
     )
 
 
-def _put(x: Any, sharding: Any) -> Any:
+def _put(x: jax.Array | np.ndarray, sharding: Sharding | None) -> jax.Array | np.ndarray:
     if isinstance(x, jax.Array):
         return jax.device_put(x, sharding) if sharding else x
     if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
@@ -30,7 +32,7 @@ def _put(x: Any, sharding: Any) -> Any:
     return jax.make_array_from_callback(x.shape, sharding, lambda at: np.array(x[at]), x.dtype)
 
 
-def placed(x: Any, model: Any) -> Any:
+def placed(x: PyTree, model: PyTree) -> PyTree:
     """An array or a `Prepared` on the host, put where `model` lies. Devices get only their shards.
 
     `model` has the same arrays, or is the float array that `x` stands for.
@@ -49,7 +51,7 @@ def placed(x: Any, model: Any) -> Any:
     return jax.tree.unflatten(tree, map(_put, arrays, map(_on_devices, own)))
 
 
-def _on_devices(sharding: Any) -> Any:
+def _on_devices(sharding: Any) -> Sharding | None:
     """`jax.eval_shape` gives shardings that name no devices: those of the mesh in use are meant."""
     if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return sharding

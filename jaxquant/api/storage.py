@@ -10,16 +10,17 @@ import json
 import numbers
 import os
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.tree_util import PyTreeDef
 
 from jaxquant._util import files
-from jaxquant._util.types import Json
+from jaxquant._util.types import Json, PyTree
 from jaxquant._util.warnings import explained
 from jaxquant.api import sharding
 from jaxquant.formats import Format, tensorfile
@@ -52,7 +53,7 @@ def _plain_key(entry: Any) -> Key:
     return key if key is None or type(key) in (str, int, float, bool) else str(key)
 
 
-def _children(node: Any) -> list[tuple[Key, Any]] | None:
+def _children(node: PyTree) -> list[tuple[Key, PyTree]] | None:
     """The entries of a pytree's top level, or None for a leaf."""
     if type(node) is dict:  # In its own order, which flattening would sort.
         return [(_plain_key(jax.tree_util.DictKey(key)), child) for key, child in node.items()]
@@ -75,7 +76,7 @@ def _checksum(x: np.ndarray) -> int:
     return zlib.crc32(files.as_bytes(x).data, zlib.crc32(kind.encode()))
 
 
-def _holds_data(leaf: Any) -> bool:
+def _holds_data(leaf: object) -> bool:
     """Whether a leaf that cannot be stored is more than a function or a setting."""
     if isinstance(leaf, type | enum.Enum):
         return False
@@ -90,7 +91,7 @@ class _Writer:
         self.tensors: dict[str, np.ndarray] = {}
         self.scattered = False
         self.lost: list[tuple[Key, ...]] = []
-        self._seen: dict[int, tuple[Any, Json]] = {}
+        self._seen: dict[int, tuple[object, Json]] = {}
 
     def array(self, x: Any, path: tuple[Key, ...]) -> Json:
         """One array under several keys is stored once."""
@@ -99,7 +100,7 @@ class _Writer:
         return self._seen[id(x)][1]
 
     def _new_array(self, x: Any, path: tuple[Key, ...]) -> Json:
-        name, record = _spell(path), dict[str, Any](kind="array")
+        name, record = _spell(path), dict[str, Json](kind="array")
         if isinstance(x, jax.Ref):
             record["ref"], x = True, x[...]
         if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -120,7 +121,7 @@ class _Writer:
         self.tensors[name] = x
         return record | {"tensor": name, "crc32": _checksum(x)}
 
-    def record(self, x: Any, path: tuple[Key, ...] = ()) -> Json:
+    def record(self, x: PyTree, path: tuple[Key, ...] = ()) -> Json:
         if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref):
             return self.array(x, path)
         if type(x) is complex:
@@ -152,7 +153,7 @@ class _Writer:
         return {"kind": kind, "items": items}
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     """Writes parameters, prepared or not, and plans to one safetensors file, atomically.
 
     One array under several keys is stored once. If arrays span several processes, call it in all
@@ -160,7 +161,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     Args:
         path: The file to write or replace.
-        tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
+        tree: PyTree pytree. Leaves that are not data, such as an Equinox model's activation
             functions, are left out, and `load` takes them from its `like`.
 
     Raises:
@@ -200,7 +201,7 @@ class _Omitted(NamedTuple):
     type: str
 
 
-def _array(record: Json, reader: tensorfile.Reader) -> Any:
+def _array(record: Json, reader: tensorfile.Reader) -> np.ndarray | jax.Array:
     x = reader.read(record["tensor"])
     if _checksum(x) != record["crc32"]:
         raise ValueError(f"the tensor {record['tensor']!r} does not match its checksum")
@@ -214,11 +215,11 @@ def _array(record: Json, reader: tensorfile.Reader) -> Any:
 class _Restorer:
     """Reads one leaf at a time, and puts it where the leaf of `like` at its path lies."""
 
-    def __init__(self, reader: tensorfile.Reader, like: Any) -> None:
+    def __init__(self, reader: tensorfile.Reader, like: PyTree) -> None:
         self._reader, self._models = reader, _by_path(like)[0]
-        self._placed: dict[Any, Any] = {}
+        self._placed: dict[Hashable, PyTree] = {}
 
-    def __call__(self, record: Json, path: tuple[Key, ...] = ()) -> Any:
+    def __call__(self, record: Json, path: tuple[Key, ...] = ()) -> PyTree:
         kind = record["kind"]
         if kind in ("dict", "list", "tuple"):
             items = {key: self(child, (*path, key)) for key, child in record["items"]}
@@ -235,7 +236,7 @@ class _Restorer:
         return self._placed[tie]
 
 
-def _restore(record: Json, reader: tensorfile.Reader) -> Any:
+def _restore(record: Json, reader: tensorfile.Reader) -> PyTree:
     match record["kind"]:
         case "array":
             return _array(record, reader)
@@ -264,7 +265,7 @@ def _restore(record: Json, reader: tensorfile.Reader) -> Any:
     return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[record["kind"]]
 
 
-def _read(reader: tensorfile.Reader, like: Any) -> Any:
+def _read(reader: tensorfile.Reader, like: PyTree) -> PyTree:
     version = str(reader.metadata.get(_VERSION_KEY, ""))
     if not version.isdecimal() or int(version) < 1:
         raise ValueError(
@@ -286,7 +287,7 @@ def _read(reader: tensorfile.Reader, like: Any) -> Any:
         raise ValueError(f"is damaged or cannot be used here: {cause}.") from None
 
 
-def _leaves(tree: Any, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
+def _leaves(tree: PyTree, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
     """The leaves of what `_restore` made, but for None."""
     if type(tree) in (dict, list, tuple):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -300,12 +301,12 @@ def _some(paths: list[tuple[Key, ...]]) -> str:
     return ", ".join(map(_spell, paths[:_SHOWN])) + more
 
 
-def _by_path(like: Any) -> tuple[dict[tuple[Key, ...], Any], Any]:
+def _by_path(like: PyTree) -> tuple[dict[tuple[Key, ...], Any], PyTreeDef]:
     pairs, structure = jax.tree.flatten_with_path(like, is_leaf=lambda x: isinstance(x, Prepared))
     return {tuple(map(_plain_key, path)): leaf for path, leaf in pairs}, structure
 
 
-def _shaped_like(tree: Any, like: Any) -> Any:
+def _shaped_like(tree: PyTree, like: PyTree) -> PyTree:
     stored, (wanted, structure) = dict(_leaves(tree)), _by_path(like)
     missing = [path for path in wanted if path not in stored]
     extra = [path for path, x in stored.items() if path not in wanted and type(x) is not _Omitted]
@@ -323,7 +324,7 @@ def _shaped_like(tree: Any, like: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
     """Reads what `save` wrote, bit for bit.
 
     Args:

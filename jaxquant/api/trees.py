@@ -1,18 +1,19 @@
 """`dequantize` and `sizes`: a tree of prepared weights as floats, and the bytes that it takes."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxquant._util import tables
+from jaxquant._util.types import PyTree
 from jaxquant.formats import QArray
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter.staging.objects import arrays_in
 from jaxquant.tracking.leaves import is_array, is_prepared, key_path
 
 
-def refuse_hidden_arrays(tree: Any, task: str, *kinds: type) -> None:
+def refuse_hidden_arrays(tree: PyTree, task: str, *kinds: type) -> None:
     """Raises `TypeError` if a leaf is a plain object that holds arrays, or those of `kinds`."""
     for leaf in jax.tree.leaves(tree, is_prepared):
         if not is_array(leaf) and (paths := arrays_in(leaf, *kinds)):
@@ -25,7 +26,7 @@ def refuse_hidden_arrays(tree: Any, task: str, *kinds: type) -> None:
             )
 
 
-def dequantize(tree: Any) -> Any:
+def dequantize(tree: PyTree) -> PyTree:
     """Returns `tree` with each `QArray` or Ozaki operand as the float array that it stands for.
 
     One object under two keys gives one array under both.
@@ -71,7 +72,7 @@ class Sizes(tables.Table[Size]):
         """The bytes of all leaves, with tied ones counted once."""
         return sum(size.nbytes for size in self)
 
-    def _row(self, size: Size) -> list[Any]:
+    def _row(self, size: Size) -> list[object]:
         return [
             size.path or "(value)",
             size.format if size.tied is None else f"tied to {size.tied}",
@@ -85,7 +86,7 @@ class Sizes(tables.Table[Size]):
         return f"{self.nbytes:,} bytes, {8 * self.nbytes / max(count, 1):.2f} bits a weight"
 
 
-def sizes(tree: Any) -> Sizes:
+def sizes(tree: PyTree) -> Sizes:
     """Lists each array of a tree with its format, bytes and bits a weight.
 
     Arrays may be `jax.ShapeDtypeStruct`s. Leaves that are no arrays are left out.

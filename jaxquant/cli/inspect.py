@@ -15,11 +15,12 @@ import jax
 import numpy as np
 
 from jaxquant._util import tables
+from jaxquant._util.types import PyTree
 from jaxquant.api import storage
-from jaxquant.formats import QArray, tensorfile
+from jaxquant.formats import Grid, QArray, tensorfile
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interchange import gguf, hf, onnx, qnn
-from jaxquant.interchange.checkpoint import Checkpoint
+from jaxquant.interchange.checkpoint import Checkpoint, Entry
 from jaxquant.interchange.hf import shards
 from jaxquant.interchange.qnn.encodings import span
 from jaxquant.plan import Plan
@@ -53,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument("--" + name.replace("_", "-"), **options)
 
 
-def _grid_cells(grid: Any) -> list[Any]:
+def _grid_cells(grid: Grid) -> list[str]:
     scale, offset = (() if x is None else np.asarray(x, float) for x in (grid.scale, grid.offset))
-    return [np.size(scale) or "", span(scale), span(offset)]
+    return [str(np.size(scale) or ""), span(scale), span(offset)]
 
 
-def _plan_rows(prefix: str, plan: Plan) -> Iterator[list[Any]]:
+def _plan_rows(prefix: str, plan: Plan) -> Iterator[list[object]]:
     for pattern, precision in plan.rules:
         yield [f"{prefix}rule {pattern}", "", "", precision, *[""] * 4]
     for site, entry in plan.statics.items():
@@ -70,7 +71,7 @@ def _plan_rows(prefix: str, plan: Plan) -> Iterator[list[Any]]:
             yield [f"{prefix}{site} balance", layers, "", "static", *[""] * 4]
 
 
-def _rows(tree: Any) -> Iterator[list[Any]]:
+def _rows(tree: PyTree) -> Iterator[list[object]]:
     for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
         name = key_path(path)
         if isinstance(leaf, Plan):
@@ -90,9 +91,9 @@ def _as_flag(match: re.Match[str]) -> str:
 
 
 def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
-    """It reads no weights, so it has no columns for their scales."""
+    """A checkpoint's tensors, from its headers alone, and so with no columns for scales."""
 
-    def bits(entries: list[Any]) -> str:
+    def bits(entries: list[Entry]) -> str:
         count = sum(math.prod(entry.shape) for entry in entries)
         return f"{8 * sum(entry.nbytes for entry in entries) / max(count, 1):.2f}"
 

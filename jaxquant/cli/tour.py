@@ -4,13 +4,13 @@ import argparse
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._util.timing import race
+from jaxquant._util.types import PyTree
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.cases import usual_size
 from jaxquant.precision import NATIVE, ContractionPrecision
@@ -53,7 +53,7 @@ def _dense(w: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.matmul(x, w, precision="highest")
 
 
-def _row(spec: str, params: Any, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
+def _row(spec: str, params: PyTree, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
     """The figures of `x @ params` under `spec`, in turns with the native `x @ w`."""
     stochastic = ContractionPrecision.parse(spec).random
     key = {"rounding_key": jax.random.key(0)} if stochastic else {}

@@ -12,7 +12,6 @@ be rounded alone with its own block's slice of a grid.
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant._util.types import Shape
+from jaxquant._util.types import PyTree, Shape
 from jaxquant.formats import blocks, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
 from jaxquant.formats.floats import divide, invert, join, magnitude_bits, split, split_signed
@@ -53,7 +52,7 @@ def _range(x: jax.Array, format: Format, block: Block) -> tuple[jax.Array, jax.A
 
 
 def _widened(format: Format, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Only a float offset frees a range from including 0."""
+    """The range, widened to include 0 unless the format has a float offset."""
     if format.offset and not format.offset.is_zero_point:
         return low, high
     return jnp.minimum(low, 0), jnp.maximum(high, 0)
@@ -86,7 +85,7 @@ def block_offset(format: Format, grid: Grid) -> jax.Array:
 def entry_value(
     format: Format, codes: jax.Array, step: Step, offset: jax.Array | None = None
 ) -> jax.Array:
-    """The formula itself, elementwise from scalar codes, a `block_step` and a `block_offset`."""
+    """Dequantizes scalar codes elementwise, given their `block_step` and `block_offset`."""
     dtype, element = step.fine.dtype, format.scalar
     zero = offset if format.offset and format.offset.is_zero_point else None
     if format.integer:
@@ -229,11 +228,11 @@ def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
         factor = total(y * levels) / total(levels * levels)
         return total(jnp.square(y - levels * blocks.expand(factor, scale.block, y.shape))), factor
 
-    def better(best: Any, clipping: jax.Array) -> tuple[Any, None]:
+    def better(best: PyTree, clipping: jax.Array) -> tuple[PyTree, None]:
         new = attempt(clipping)
         return jax.tree.map(functools.partial(jnp.where, new[0] < best[0]), new, best), None
 
-    start: Any = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
+    start = tuple(jnp.full_like(total(y), value) for value in (jnp.inf, 1))
     (_, factor), _ = lax.scan(better, start, jnp.asarray(_CLIPPINGS, y.dtype))
     value = jnp.maximum(scales.read(grid.scale) * factor, scale.minimum)
     stored = jnp.where(factor == 1, grid.scale, scales.store(value, scale))
@@ -341,7 +340,7 @@ def decode(codes: jax.Array, format: Format, grid: Grid, k: int | None = None) -
 def fit_and_encode(
     x: jax.Array, format: Format, given: Grid | None = None
 ) -> tuple[jax.Array, Grid]:
-    """`fit`, then `encode`; but intN and fp8 round `limit · x / peak`, as backends do."""
+    """`fit`, then `encode`. Plain intN and fp8 go through `to_codes`, to match the kernels."""
     x, limit = widen(x), scales.plain_limit(format)
     if limit is None or (given and given.arrays()):
         grid = fit(x, format, given)

@@ -12,7 +12,6 @@ import dataclasses
 import enum
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from jax.typing import DTypeLike
 from jaxquant.formats.floats import bits_of, exponent_of, power_of_two
 
 
-def check_count(name: str, value: Any, low: int, high: int) -> None:
+def check_count(name: str, value: object, low: int, high: int) -> None:
     """Raises `ValueError` unless `value` is an int from `low` to `high`."""
     if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
@@ -137,7 +136,7 @@ class Float:
             raise ValueError(f"A float of shape {shape} has no room for {self.specials!r} NaNs.")
 
     @property
-    def wide(self) -> Any:
+    def wide(self) -> DTypeLike | None:
         """The dtype, if this is float16, bfloat16 or float32."""
         return _WIDE.get((self.exponent, self.mantissa)) if self.specials == "ieee" else None
 

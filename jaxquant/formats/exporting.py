@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._util.types import Json
 from jaxquant.formats.format import Format
 from jaxquant.formats.layout import Layout, LayoutKey
 from jaxquant.formats.ozaki import OzakiOperand
@@ -14,7 +15,7 @@ from jaxquant.formats.qarray import QArray
 _VERSION = 2
 
 
-def _dump(layout: Layout, facts: list[Any]) -> bytes:
+def _dump(layout: Layout, facts: list[Json]) -> bytes:
     if not all(isinstance(size, int) for size in layout.shape):
         raise ValueError(
             f"Cannot serialize a prepared array of shape {layout.shape}. Only the leading axes of "
@@ -31,7 +32,7 @@ def _parse(data: bytes) -> tuple[Any, ...]:
     return Layout(tuple(shape), tuple(tuple(map(tuple, axis)) for axis in axes)), *facts
 
 
-def _dump_qarray(facts: Any) -> bytes:
+def _dump_qarray(facts: tuple[Any, ...]) -> bytes:
     format, key, dtype, *rest = facts
     layout = key.layout
     if layout.is_identity:  # The arrays give the leading sizes, symbolic ones too.

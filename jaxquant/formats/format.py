@@ -218,7 +218,7 @@ class Format:
             )
 
     @classmethod
-    def parse(cls, text: Any) -> "Format":
+    def parse(cls, text: object) -> "Format":
         """The format with this name, or a `DataType`'s. A `Format` is returned as it is.
 
         Raises:

@@ -40,7 +40,7 @@ def merged(digits: Iterable[tuple[int, int]]) -> Digits:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How an array of `shape` is rearranged into one of shape `stored`."""
+    """How an array of `shape` is rearranged into one of `storage_shape`."""
 
     shape: tuple[int, ...]
     axes: tuple[Digits, ...]
@@ -102,7 +102,7 @@ class Layout:
         assert flat is not None
         return Layout(self.storage_shape, flat.axes)
 
-    def following(self, stored: Any) -> "Layout":
+    def following(self, stored: object) -> "Layout":
         """Follows the leading axes that `vmap` or `scan` add to, or take from, a stored array.
 
         `stored` is that array's shape, or anything else while a pytree holds placeholders.
@@ -124,7 +124,7 @@ class Layout:
         return [size for size, _ in digits], order
 
     def arrange(self, x: Any) -> Any:
-        """Takes a JAX or NumPy array from `shape` to `stored`."""
+        """Takes a JAX or NumPy array from `shape` to `storage_shape`."""
         sizes, order = self._digits()
         inverse = [order.index(i) for i in range(len(order))]
         return x.reshape([sizes[i] for i in order]).transpose(inverse).reshape(self.storage_shape)
@@ -156,7 +156,7 @@ class LayoutKey:
     def __repr__(self) -> str:
         return repr(self.layout)
 
-    def following(self, stored: Any) -> Layout:
+    def following(self, stored: object) -> Layout:
         """The layout for codes of the shape `stored`, as in `Layout.following`."""
         layout = self.layout
         if not (layout.is_identity and isinstance(stored, tuple) and len(stored) > 1):

@@ -27,7 +27,7 @@ from jaxquant.formats.grid import Grid
 from jaxquant.formats.rounding import widen
 
 
-def _peak(x: Any) -> jax.Array:
+def _peak(x: jax.Array) -> jax.Array:
     return widen(lax.stop_gradient(jnp.maximum(x.max(initial=0), -x.min(initial=0))))
 
 
@@ -45,7 +45,7 @@ def least_peak(format: Format, dtype: DTypeLike) -> float:
     return _least(jnp.float16) if format.offset and format.offset.dtype == "f16" else 0
 
 
-def underflows(x: Any, format: Format) -> jax.Array:
+def underflows(x: jax.Array, format: Format) -> jax.Array:
     """Whether even the largest parameters that are fitted to `x` are lost."""
     return (_peak(x) > 0) & (_peak(x) < least_peak(format, x.dtype))
 
@@ -59,7 +59,7 @@ def lift(x: jax.Array, format: Format) -> jax.Array:
 
 
 def with_nans(grid: Grid, x: jax.Array, format: Format, given: Grid) -> Grid:
-    """Under static scales, makes that of each block with a NaN one too, if no code can be."""
+    """Sets a block's static scale to NaN if the block has a NaN that no code can hold."""
     has_nan = isinstance(format.element, Float) and format.element.specials != "finite"
     if has_nan or given.scale is None or not jnp.issubdtype(grid.scale.dtype, jnp.floating):
         return grid
@@ -67,11 +67,11 @@ def with_nans(grid: Grid, x: jax.Array, format: Format, given: Grid) -> Grid:
     return dataclasses.replace(grid, scale=jnp.where(bad, jnp.nan, grid.scale))
 
 
-def held(q: Any, x: Any) -> Any:
-    """`q`, whose scales were fitted to `x`, if it is no `QArray` or those scales hold `x`.
+def held(q: Any, x: jax.Array) -> Any:
+    """Returns `q`, after checking that scales which were fitted to `x` are within their range.
 
     Raises:
-        ValueError: If they do not. Under `jit` they become NaN instead.
+        ValueError: If they are not. Under `jit` they become NaN instead.
     """
     format = getattr(q, "format", None)
     if format is None or not least_peak(format, q.dtype):

@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._util.types import Index
 from jaxquant.formats import blocks
 from jaxquant.formats.elements import Vectors
 from jaxquant.formats.format import Block, Format, aligned
@@ -81,7 +82,7 @@ class Rows:
         }
         return Rows(self.like, (*self.shape[:axis], size, *self.shape[axis + 1 :]), arrays)
 
-    def take(self, index: Any) -> "Rows":
+    def take(self, index: Index) -> "Rows":
         """One entry of the first axis."""
         arrays = {
             name: jax.lax.dynamic_index_in_dim(x, 0 if x.shape[0] == 1 else index, keepdims=False)

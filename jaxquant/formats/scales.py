@@ -30,7 +30,7 @@ FP8 = {Float(4, 3): jnp.float8_e4m3fn, Float(5, 2): jnp.float8_e5m2}
 
 
 def plain_limit(format: Format) -> float | None:
-    """The largest code of a format that `arithmetic.rounding` serves: intN or fp8, any block."""
+    """The largest code of a format that `rounding.to_codes` serves: intN or fp8, any block."""
     scale, element = format.scale, format.element
     if scale is None or scale != Scale(scale.block) or len(format.blocks) > 1:
         return None

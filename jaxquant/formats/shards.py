@@ -12,14 +12,16 @@ from typing import Any
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
+from jaxquant._util.types import PyTree
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 
-Names = tuple[str, ...]
+MeshAxes = tuple[str, ...]
 
 
-def sharding_of(x: Any) -> NamedSharding | None:
+def sharding_of(x: object) -> NamedSharding | None:
     """How an array lies on a mesh of several devices, as far as that is known."""
     if isinstance(x, jax.core.Tracer):
         sharding = jax.typeof(x).sharding
@@ -28,16 +30,16 @@ def sharding_of(x: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 else None
 
 
-def _names(sharding: NamedSharding, rank: int) -> list[Names]:
+def _names(sharding: NamedSharding, rank: int) -> list[MeshAxes]:
     entries: list[Any] = [*sharding.spec, *[None] * rank][:rank]
     return [e if isinstance(e, tuple) else (e,) * isinstance(e, str) for e in entries]
 
 
-def _count(like: NamedSharding, names: Names) -> int:
+def _count(like: NamedSharding, names: MeshAxes) -> int:
     return math.prod(like.mesh.shape[name] for name in names)
 
 
-def _with(like: NamedSharding, names: list[Names]) -> NamedSharding:
+def _with(like: NamedSharding, names: list[MeshAxes]) -> NamedSharding:
     return like.update(spec=PartitionSpec(*(n[0] if len(n) == 1 else n or None for n in names)))
 
 
@@ -50,16 +52,16 @@ def _originals(layout: Layout) -> list[list[int]]:
     ]
 
 
-def _stored_names(layout: Layout, sharding: NamedSharding) -> list[Names]:
+def _stored_names(layout: Layout, sharding: NamedSharding) -> list[MeshAxes]:
     names = _names(sharding, len(layout.shape))
     return [sum((names[a] for a in axes), ()) for axes in _originals(layout)]
 
 
-def stored_shardings(prepared: Prepared, sharding: NamedSharding) -> Any:
+def stored_shardings(prepared: Prepared, sharding: NamedSharding) -> PyTree:
     """`prepared`, with a sharding for each array, if its floats had `sharding`."""
     names = _stored_names(prepared.layout, sharding)
 
-    def one(path: Any, x: Any) -> NamedSharding:
+    def one(path: KeyPath, x: jax.Array) -> NamedSharding:
         field, own = path[0].name, list(names)
         if field == "planes":
             own.insert(-2, ())
@@ -75,7 +77,7 @@ def stored_shardings(prepared: Prepared, sharding: NamedSharding) -> Any:
 
 def original_sharding(layout: Layout, codes: NamedSharding) -> NamedSharding:
     """The inverse of `stored_shardings`."""
-    names: list[Names] = [()] * len(layout.shape)
+    names: list[MeshAxes] = [()] * len(layout.shape)
     for axes, own in zip(_originals(layout), _names(codes, len(layout.axes)), strict=True):
         for name in own:
             for a in axes:
@@ -99,11 +101,11 @@ def arranged(x: jax.Array, layout: Layout, sharding: NamedSharding | None) -> ja
     return lax.with_sharding_constraint(x, NamedSharding(auto, spec))
 
 
-def computed(fn: Callable[..., Any], shardings: Any, *args: Any) -> Any:
+def computed(fn: Callable[..., Any], shardings: PyTree, *args: PyTree) -> PyTree:
     """`fn(*args)` with these shardings. The compiler places all that lies between."""
     mesh = jax.tree.leaves(shardings)[0].mesh
 
-    def over(axes: Names) -> Any:
+    def over(axes: MeshAxes) -> PyTree:
         def kept(s: NamedSharding) -> NamedSharding:
             names = [tuple(n for n in own if n in axes) for own in _names(s, len(s.spec))]
             return NamedSharding(mesh.abstract_mesh, _with(s, names).spec)
@@ -121,7 +123,7 @@ def computed(fn: Callable[..., Any], shardings: Any, *args: Any) -> Any:
 
 
 def prepared_like(
-    prepare: Callable[..., Any], sharding: NamedSharding | None, x: jax.Array, *rest: Any
+    prepare: Callable[..., Any], sharding: NamedSharding | None, x: jax.Array, *rest: PyTree
 ) -> Any:
     """`prepare(x, sharding, *rest)`, a `Prepared`, sharded as `x` is. Call it under jit."""
     if sharding is None:

@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxquant.formats.codec import grid_for_range
 from jaxquant.formats.grid import Grid
@@ -48,7 +50,7 @@ class Static:
     def saturated(self, x: jax.Array, side: int) -> jax.Array:
         return x if self.ceilings is None else jnp.minimum(x, self.ceilings[side])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, jax.Array | np.ndarray]:
         """The arrays, under names such as "lhs.scale" and "balance"."""
         arrays = {name: x for name in _PLAIN if (x := getattr(self, name)) is not None}
         for side, grid in zip(_SIDES, (self.lhs, self.rhs), strict=True):
@@ -56,7 +58,7 @@ class Static:
         return arrays
 
     @classmethod
-    def from_dict(cls, arrays: Mapping[str, Any]) -> "Static":
+    def from_dict(cls, arrays: Mapping[str, ArrayLike]) -> "Static":
         """The inverse of `to_dict`."""
         known = [*_PLAIN, *(f"{side}.{name}" for side in _SIDES for name in _PARAMETERS)]
         if unknown := [key for key in arrays if key not in known]:

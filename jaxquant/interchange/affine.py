@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from jaxquant.interchange.tensors import (
 )
 
 # The NumPy type whose bits are the codes of each element.
-DTYPES: dict[Integer | Float, Any] = {
+DTYPES: dict[Integer | Float, DTypeLike] = {
     **{Integer(n): getattr(jnp, f"int{n}") for n in (2, 4, 8, 16, 32)},
     **{Integer(n, signed=False): getattr(jnp, f"uint{n}") for n in (2, 4, 8, 16)},
     Float(2, 1): jnp.float4_e2m1fn,

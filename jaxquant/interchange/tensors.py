@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._util.types import Shape
 from jaxquant.formats import QArray, codec, vectors
@@ -41,7 +41,7 @@ class Blocked(NamedTuple):
     block: Block
 
     @classmethod
-    def of(cls, values: Any, block: Block, shape: Shape) -> "Blocked":
+    def of(cls, values: ArrayLike, block: Block, shape: Shape) -> "Blocked":
         """From values in row-major order, with None for every size that spans its axis."""
         block = tuple(None if b is None or b >= n else b for b, n in zip(block, shape, strict=True))
         return cls(np.asarray(values).reshape(counts(shape, block)), block)
@@ -100,7 +100,7 @@ def check_shape(shape: Shape) -> None:
         raise ValueError(f"a tensor of shape {shape} has no entries to describe.")
 
 
-def _check_qarray(q: Any) -> None:
+def _check_qarray(q: object) -> None:
     if not isinstance(q, QArray):
         raise TypeError(f"Expected a QArray, but got {type(q).__name__}. Call jq.quantize.")
 

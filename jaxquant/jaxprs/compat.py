@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +15,9 @@ from jax.extend import core, linear_util, source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir, partial_eval
+from jax.tree_util import KeyPath
+
+from jaxquant._util.types import PyTree
 
 T = TypeVar("T")
 
@@ -33,7 +36,7 @@ class Equation(Protocol):
     invars: list[Atom]
     outvars: list[Atom]
     source_info: source_info_util.SourceInfo
-    effects: frozenset[Any]
+    effects: frozenset[Hashable]
     ctx: Any
     replace: Callable[..., "Equation"]
 
@@ -73,12 +76,15 @@ class Program:
         return jax.core.eval_jaxpr(self.jaxpr, values[:n], *values[n:])
 
     def evaluate(
-        self, args: Sequence[T], apply: Callable[[Any, list[T]], list[T]], wrap: Callable[[Any], T]
+        self,
+        args: Sequence[T],
+        apply: Callable[[Equation, list[T]], list[T]],
+        wrap: Callable[[Any], T],
     ) -> list[T]:
         """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
         env = dict(zip(self.binders, [*map(wrap, self.consts), *args], strict=True))
 
-        def values(atoms: Sequence[Any]) -> list[T]:
+        def values(atoms: Sequence[Atom]) -> list[T]:
             return [wrap(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
 
         for eqn in self.jaxpr.eqns:
@@ -108,8 +114,10 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
     return Program(jaxpr, consts)
 
 
-def name_after(flat: Any, fn: Any, positional: int, paths: Sequence[tuple[Any, ...]]) -> None:
-    """Has JAX's errors call `flat` by `fn`'s name, and its arguments by theirs in `fn`.
+def name_after(
+    flat: Any, fn: Callable[..., Any], positional: int, paths: Sequence[KeyPath]
+) -> None:
+    """Makes JAX's errors about `flat` show the names of `fn` and of its arguments.
 
     `flat` is about to be traced on the arrays at `paths` within `fn`'s (args, kwargs), of which
     `positional` are positional.
@@ -129,7 +137,7 @@ def is_alive(tracer: jax.core.Tracer) -> bool:
     return bool(tracer._trace.is_valid())
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return isinstance(value, (core.Jaxpr, _CLOSED))
 
 
@@ -147,7 +155,7 @@ def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+def register_remat_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
 
@@ -202,7 +210,7 @@ def forwarded_residuals(eqn: Equation) -> Sequence[int | None]:
     return eqn.params["out_trees"]()[2]
 
 
-def with_zero_cotangents(result: Any, avals: Sequence[Any]) -> Any:
+def with_zero_cotangents(result: PyTree, avals: Sequence[jax.core.ShapedArray]) -> PyTree:
     """What a custom_vjp's backward rule returned, with zeros for operands appended to the call."""
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
     # From jax 0.12 it is a pair of the cotangents and some logs.
@@ -211,11 +219,13 @@ def with_zero_cotangents(result: Any, avals: Sequence[Any]) -> Any:
     return [*result, *zeros]
 
 
-_classic_jaxprs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_classic_jaxprs: weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def _with_classic_calls(jaxpr: Any) -> Any:
-    """`jaxpr` with each hijax call that has a classic twin spelled as that twin.
+def _with_classic_calls(jaxpr: Any) -> core.Jaxpr:
+    """`jaxpr`, with JAX's new ("hijax") remat and custom calls turned into the classic ones.
 
     Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, those calls hide their bodies in
     Python objects, as `lax.custom_root` does from jax 0.11. Every `Program` passes through here,
@@ -232,14 +242,14 @@ def _classic_twin(eqn: Equation) -> Any:
     prim: Any = eqn.params.get("_prim")
     kind = type(prim).__name__
 
-    def body(*args: Any) -> list[Any]:
+    def body(*args: jax.Array) -> list[jax.Array]:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
     def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
         """The call as a function of some operands. It may refuse tangents for the others."""
         return lambda some: bind(eqn, [some[i] if flags[i] else x for i, x in enumerate(args)])
 
-    def jvp(primals: Any, tangents: Any) -> Any:
+    def jvp(primals: PyTree, tangents: PyTree) -> PyTree:
         flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
         at, along = ({i: x for i, x in enumerate(xs) if flags[i]} for xs in (primals, tangents))
         return jax.jvp(of_perturbed(primals, flags), [at], [along])
@@ -248,7 +258,7 @@ def _classic_twin(eqn: Equation) -> Any:
         fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])
         return jax.vjp(fn, {i: x.value for i, x in enumerate(args) if x.perturbed})
 
-    def backward(pull: Any, cotangents: Any) -> tuple[Any, ...]:
+    def backward(pull: Callable[..., PyTree], cotangents: PyTree) -> PyTree:
         zero = jax.custom_derivatives.SymbolicZero
         dense = [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
         return tuple(map(pull(dense)[0].get, range(len(eqn.invars))))
@@ -312,7 +322,9 @@ def with_auto_axes(fn: Callable[..., Any], result: jax.NamedSharding) -> Callabl
     return jax.sharding.auto_axes(fn, axes=axes, out_sharding=result) if axes else fn
 
 
-def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> Any:
+def lower_unsharded(
+    fn: Callable[..., Any], ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]
+) -> Any:
     """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
 
     Explicit axes become automatic ones, so that `fn` needs no sharding rules of its own.
@@ -340,7 +352,7 @@ def derivatives_being_taken() -> list[str]:
     return found
 
 
-def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     """Inside a `shard_map`, types `x` as varying over these axes too."""
     missing = tuple(axes - jax.typeof(x).manual_axis_type.varying)
     return jax.lax.pcast(x, missing, to="varying") if missing else x

@@ -5,20 +5,19 @@ treatment come out as the same equations, and JAX lowers one jaxpr object only o
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 from jax.extend import core
 
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
 def fingerprint(program: Program) -> Hashable:
     """Equal for two programs only if they compute the same, and have the same rules."""
     numbers = {var: i for i, var in enumerate(program.binders)}
 
-    def atom(x: Any) -> Hashable:
+    def atom(x: Atom) -> Hashable:
         if isinstance(x, core.Literal):
             return x.aval, np.asarray(x.val).tobytes()
         return numbers.setdefault(x, len(numbers)), x.aval
@@ -40,7 +39,7 @@ def parameters_of(eqn: Equation) -> Hashable:
     return tuple((name, _parameter(value)) for name, value in eqn.params.items())
 
 
-def _parameter(value: Any) -> Hashable:
+def _parameter(value: object) -> Hashable:
     if compat.is_jaxpr(value):
         return fingerprint(Program.of(value))
     if isinstance(value, tuple | list):

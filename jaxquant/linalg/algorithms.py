@@ -1,7 +1,6 @@
 """Right-looking blocked algorithms for one matrix, with the results of JAX's primitives."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ def _upper_times(x: jax.Array, factors: jax.Array) -> jax.Array:
 
 
 def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
-    def step(j: Any, x: jax.Array) -> jax.Array:
+    def step(j: jax.Array, x: jax.Array) -> jax.Array:
         start, end = j * blocks.size, (j + 1) * blocks.size
         panel = blocks.columns(x, start)
         corner = lax.linalg.cholesky(blocks.rows(panel, start), symmetrize_input=False)
@@ -55,7 +54,7 @@ def cholesky(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
 
 
 def lu(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
-    def step(j: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (x, pivots), start, end = state, j * blocks.size, (j + 1) * blocks.size
         panel, swaps = blocks.factorize(lax.linalg.lu, x, start)
         offset, rows = jnp.asarray(start, jnp.int32), jnp.arange(len(x), dtype=jnp.int32)
@@ -93,7 +92,7 @@ def triangular_solve(
     a, b = (a, b) if lower else (a[::-1, ::-1], b[::-1])
     triangle, (b, undo) = blocks.padded(a, identity=True), _lifted(b)
 
-    def step(j: Any, x: jax.Array) -> jax.Array:
+    def step(j: jax.Array, x: jax.Array) -> jax.Array:
         start, end = j * blocks.size, (j + 1) * blocks.size
         panel, options = blocks.columns(triangle, start), {"unit_diagonal": unit_diagonal}
         part = blocks.rows(x, start)
@@ -111,7 +110,7 @@ def _native_geqrf(panel: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def geqrf(blocks: Blocks, a: jax.Array) -> list[jax.Array]:
-    def step(j: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (x, taus), start = state, j * blocks.size
         panel, new = blocks.factorize(_native_geqrf, x, start)
         x = blocks.reflect(x, panel, new, (start, start + blocks.size), inverse=True)
@@ -130,7 +129,7 @@ def _times_q(
     steps, vectors = blocks.steps(len(taus)), blocks.padded(a[:, : len(taus)])
     scalars = pad(taus, vectors.shape[1])
 
-    def step(j: Any, x: jax.Array) -> jax.Array:
+    def step(j: jax.Array, x: jax.Array) -> jax.Array:
         start = (j if inverse else steps - 1 - j) * blocks.size
         panel, own = blocks.columns(vectors, start), blocks.rows(scalars, start)
         return blocks.reflect(x, panel, own, (start, start * identity), inverse)
@@ -152,7 +151,7 @@ def ormqr(
     return [x if left else adjoint(x)]
 
 
-def qr(blocks: Blocks, a: jax.Array, *, full_matrices: bool, **_: Any) -> list[jax.Array]:
+def qr(blocks: Blocks, a: jax.Array, *, full_matrices: bool, **_: object) -> list[jax.Array]:
     (m, n), (x, taus) = a.shape, geqrf(blocks, a)
     k = m if full_matrices else min(m, n)
     return [*householder_product(blocks, pad(x[:, :k], m, k), taus), jnp.triu(x[:k])]

@@ -7,12 +7,13 @@ update is then a product of one shape, and the program does not grow with the ma
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxquant._util.types import Index
 
 Dot = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -28,7 +29,7 @@ def pad(x: jax.Array, *shape: int) -> jax.Array:
     return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, shape, strict=True)])
 
 
-def from_on(first: Any, axis: int, x: jax.Array, before: jax.Array | None = None) -> jax.Array:
+def from_on(first: Index, axis: int, x: jax.Array, before: jax.Array | None = None) -> jax.Array:
     """`x` from index `first` of an axis on, and `before` or zeros up to there."""
     index = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     return jnp.where(index >= first, x, jnp.zeros_like(x) if before is None else before)
@@ -54,17 +55,17 @@ class Blocks:
             return whole
         return from_on(len(x), 0, jnp.eye(len(whole), dtype=x.dtype), whole)
 
-    def columns(self, x: jax.Array, start: Any) -> jax.Array:
+    def columns(self, x: jax.Array, start: Index) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, start, self.size, 1)
 
-    def rows(self, x: jax.Array, start: Any) -> jax.Array:
+    def rows(self, x: jax.Array, start: Index) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, start, self.size, 0)
 
-    def solve(self, triangle: jax.Array, x: jax.Array, first: Any, **options: bool) -> jax.Array:
+    def solve(self, triangle: jax.Array, x: jax.Array, first: Index, **options: bool) -> jax.Array:
         """Solves natively for the columns of `x` from `first` on. The others become zero."""
         width = self.tile(x.shape[1])
 
-        def step(j: Any, x: jax.Array) -> jax.Array:
+        def step(j: jax.Array, x: jax.Array) -> jax.Array:
             part = lax.dynamic_slice_in_dim(x, j * width, width, 1)
             part = lax.linalg.triangular_solve(triangle, part, left_side=True, **options)
             return lax.dynamic_update_slice_in_dim(x, part, j * width, 1)
@@ -72,7 +73,7 @@ class Blocks:
         return from_on(first, 1, lax.fori_loop(first // width, x.shape[1] // width, step, x))
 
     def factorize(
-        self, native: Callable[[jax.Array], Any], x: jax.Array, start: Any
+        self, native: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array, start: Index
     ) -> tuple[jax.Array, jax.Array]:
         """Applies a native LU or QR to the panel at `start`, from the diagonal down.
 
@@ -92,7 +93,12 @@ class Blocks:
         return from_on(start, 0, lowered, panel), vector
 
     def subtract(
-        self, x: jax.Array, lhs: jax.Array, rhs: jax.Array, corner: Any, lower: bool = False
+        self,
+        x: jax.Array,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        corner: tuple[Index, Index],
+        lower: bool = False,
     ) -> jax.Array:
         """`x - lhs @ rhs`, where the product is zero above and to the left of `corner`.
 
@@ -100,10 +106,10 @@ class Blocks:
         """
         height, width = map(self.tile, x.shape)
 
-        def row(i: Any, x: jax.Array) -> jax.Array:
+        def row(i: jax.Array, x: jax.Array) -> jax.Array:
             left = lax.dynamic_slice_in_dim(lhs, i * height, height)
 
-            def tile(j: Any, x: jax.Array) -> jax.Array:
+            def tile(j: jax.Array, x: jax.Array) -> jax.Array:
                 right = lax.dynamic_slice_in_dim(rhs, j * width, width, 1)
                 place = i * height, j * width
                 old = lax.dynamic_slice(x, place, (height, width))
@@ -115,7 +121,12 @@ class Blocks:
         return lax.fori_loop(corner[0] // height, len(x) // height, row, x)
 
     def reflect(
-        self, x: jax.Array, panel: jax.Array, taus: jax.Array, corner: Any, inverse: bool
+        self,
+        x: jax.Array,
+        panel: jax.Array,
+        taus: jax.Array,
+        corner: tuple[Index, Index],
+        inverse: bool,
     ) -> jax.Array:
         """Applies a panel's Householder reflectors, or their inverse, to `x` from `corner` on.
 
@@ -128,10 +139,10 @@ class Blocks:
         # `V` goes in front of `x`, so that one product in the program gives both `Vᴴ V` and `Vᴴ x`.
         both, first = jnp.concatenate([pad(v, len(v), width), x], 1), corner[1] // width
 
-        def column(j: Any, sums: jax.Array) -> jax.Array:
+        def column(j: jax.Array, sums: jax.Array) -> jax.Array:
             start = jnp.where(j == first, 0, j) * width
 
-            def add(i: Any, total: jax.Array) -> jax.Array:
+            def add(i: jax.Array, total: jax.Array) -> jax.Array:
                 left = adjoint(lax.dynamic_slice_in_dim(v, i * height, height))
                 right = lax.dynamic_slice(both, (i * height, start), (height, width))
                 return total + self.dot(left, right)

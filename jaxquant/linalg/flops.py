@@ -13,6 +13,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxquant._util.types import Shaped
+
 # In units of n³, with vectors and without.
 _ITERATIVE = {"eig": (25, 10), "schur": (25, 10), "eigh": (9, 4 / 3)}
 _REDUCTIONS = {"hessenberg": 10 / 3, "tridiagonal": 4 / 3}
@@ -20,7 +22,7 @@ _ELIMINATIONS = {"cholesky": 1, "lu": 2, "geqrf": 4, "geqp3": 4, "qr": 4}
 
 
 def _sweeps(
-    name: str, operands: Sequence[Any], params: Mapping[str, Any]
+    name: str, operands: Sequence[Shaped], params: Mapping[str, Any]
 ) -> list[tuple[int, int, int, int, bool]]:
     """For each sweep: operations an entry, rows, columns, steps, and whether columns drop out."""
     m, n = operands[0].shape[-2:]
@@ -37,8 +39,8 @@ def _sweeps(
     return sweeps
 
 
-def flops_of(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> int:
-    """Those of a primitive with operands of these types; 0 if they are not known."""
+def flops_of(name: str, operands: Sequence[Shaped], params: Mapping[str, Any]) -> int:
+    """The operations of a primitive on operands of these types; 0 if they are not known."""
     swept = name in (*_ELIMINATIONS, "triangular_solve", "ormqr", "householder_product")
     if not (swept or name in (*_ITERATIVE, *_REDUCTIONS, "svd")):
         return 0
@@ -60,8 +62,10 @@ def flops_of(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> i
     return round(each) * math.prod(operands[0].shape[:-2])
 
 
-def blocked_flops(name: str, operands: Sequence[Any], params: Mapping[str, Any], size: int) -> int:
-    """How many of them are in the updates, with panels of this width."""
+def blocked_flops(
+    name: str, operands: Sequence[Shaped], params: Mapping[str, Any], size: int
+) -> int:
+    """How many of its operations are matrix products, with panels of `size` columns."""
     each = 0
     for cost, m, n, k, shrinks in _sweeps(name, operands, params):
         for start in range(0, k, size):

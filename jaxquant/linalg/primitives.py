@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
+from jaxquant._util.types import Shaped
 from jaxquant.contraction import Contraction
 from jaxquant.linalg import algorithms
 from jaxquant.linalg.blocks import Blocks, Dot
@@ -25,18 +27,18 @@ ALGORITHMS: dict[str, Callable[..., list[jax.Array]]] = {
 _NARROWEST, _SMALLEST, _WIDEST = 32, 128, 1024
 
 
-def _order(name: str, operands: Sequence[Any]) -> int:
+def _order(name: str, operands: Sequence[Shaped]) -> int:
     """How many columns are eliminated."""
     given_reflectors = name in ("householder_product", "ormqr")
     return operands[1].shape[-1] if given_reflectors else min(operands[0].shape[-2:])
 
 
-def block_size(name: str, operands: Sequence[Any]) -> int:
+def block_size(name: str, operands: Sequence[Shaped]) -> int:
     """The panels' width. Sixteen or more of them leave over 90% of the work to the updates."""
     return min(max(_order(name, operands) // 256 * 16, _NARROWEST), _WIDEST)
 
 
-def update_of(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Contraction:
+def update_of(name: str, operands: Sequence[Shaped], params: Mapping[str, Any]) -> Contraction:
     """The product that updates one tile."""
     size, (m, n) = block_size(name, operands), operands[0].shape[-2:]
     if name in ("triangular_solve", "ormqr"):
@@ -45,7 +47,7 @@ def update_of(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> 
     return Contraction(lhs, rhs, (((1,), (0,)), ((), ())), operands[0].dtype)
 
 
-def obstacle(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> str | None:
+def obstacle(name: str, operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> str | None:
     """Why a primitive in `ALGORITHMS` is not blocked for operands of these types, if so."""
     if not all(isinstance(n, int) for x in operands for n in x.shape):
         return "its shapes are symbolic, so it cannot be cut into blocks"

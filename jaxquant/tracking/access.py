@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._util.types import Index
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Digits, Layout
 from jaxquant.formats.prepared import Prepared
@@ -36,7 +37,7 @@ class Cut:
     size: int = dataclasses.field(metadata=_STATIC)
     kind: Literal["slice", "take", "repeat"] = dataclasses.field(metadata=_STATIC)
     at: Any = None
-    missing: Any = None
+    missing: jax.Array | None = None
 
     @property
     def stride(self) -> int:
@@ -83,7 +84,7 @@ class Access:
     leaf: int = dataclasses.field(metadata=_STATIC)
     source: Any
     layout: Layout = dataclasses.field(metadata=_STATIC)
-    indices: tuple[Any, ...] = ()
+    indices: tuple[Index, ...] = ()
     casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=_STATIC)
     cut: Cut | None = None
 
@@ -101,7 +102,7 @@ class Access:
         layout = self.layout.reshape((*self.layout.storage_shape[: len(self.indices)], *shape))
         return dataclasses.replace(self, layout=layout) if layout else None
 
-    def pick(self, axis: int, index: Any) -> "Access":
+    def pick(self, axis: int, index: Index) -> "Access":
         """Takes one entry of an axis, and drops the axis."""
         moved = self.transpose([axis, *(a for a in range(len(self.shape)) if a != axis)])
         return dataclasses.replace(moved, indices=(*self.indices, index))

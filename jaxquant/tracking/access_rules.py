@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._util.types import Index
 from jaxquant.jaxprs.compat import Equation
 from jaxquant.jaxprs.primitives import FORWARDING, MOVING
 from jaxquant.tracking.access import Access, Value
@@ -59,7 +61,7 @@ def follow(eqn: Equation, operands: Sequence[Value]) -> list[Access | None]:
     return [access]
 
 
-def clamped(index: Any, size: int) -> Any:
+def clamped(index: Index, size: int) -> jax.Array:
     """The nearest valid index as int32, from one of any integer type."""
     index = jnp.asarray(index)
     last = min(size - 1, jnp.iinfo(index.dtype).max) if isinstance(size, int) else size - 1
@@ -75,9 +77,12 @@ def _repeated(start: Access, before: Sequence[int], after: Sequence[int]) -> Acc
 
 
 def _sliced(
-    start: Access, after: Sequence[int], starts: Sequence[Any], strides: Sequence[int] | None = None
+    start: Access,
+    after: Sequence[int],
+    starts: Sequence[Index],
+    strides: Sequence[int] | None = None,
 ) -> Access | None:
-    """Single entries are picked first, so that a cut moves no more than one layer."""
+    """The path after a slice. Single entries are picked first, so a cut moves only one layer."""
     before, access = start.shape, start
     changed = [axis for axis in range(len(before)) if before[axis] != after[axis]]
     first = {
@@ -97,7 +102,9 @@ def _sliced(
     return result
 
 
-def _gathered(access: Access, p: Any, indices: Any, shape: Sequence[int]) -> Access | None:
+def _gathered(
+    access: Access, p: Mapping[str, Any], indices: jax.Array, shape: Sequence[int]
+) -> Access | None:
     """A gather has an access path if it takes single entries of one axis, and all of the others."""
     numbers, before = p["dimension_numbers"], access.shape
     cut = [axis for axis, size in enumerate(p["slice_sizes"]) if size != before[axis]]

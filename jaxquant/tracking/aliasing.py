@@ -1,19 +1,19 @@
 """Alias analysis: which results of a function are its arguments, perhaps moved or overwritten."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax.core import ShapedArray
 from jax.extend import core
 
 from jaxquant.jaxprs import primitives
 from jaxquant.jaxprs.bodies import LOOPS, PLAIN_CALLS, branches_of, call_of, loop_of
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
 class Mark(NamedTuple):
-    """Says that a value comes from the input at the position `leaf`, and is the `same` if
-    unchanged.
+    """Says that a value comes from the input at position `leaf`; `same` if it is unchanged.
 
     `lost` is the equation after which it can no longer be held as codes, if any.
     """
@@ -39,11 +39,11 @@ class Flow(NamedTuple):
         busy: The ids of its calls and loops that write to a marked value, or give one.
     """
 
-    marks: dict[Any, Mark]
+    marks: dict[Atom, Mark]
     written: frozenset[int]
     busy: frozenset[int]
 
-    def read(self, atoms: Sequence[Any]) -> list[Mark | None]:
+    def read(self, atoms: Sequence[Atom]) -> list[Mark | None]:
         return [None if isinstance(a, core.Literal) else self.marks.get(a) for a in atoms]
 
 
@@ -58,7 +58,7 @@ class Aliasing:
         self, shapes: Mapping[int, tuple[int, ...]], caches: Collection[int], state: Collection[int]
     ) -> None:
         self._shapes, self._caches, self._state = shapes, caches, state
-        self._known: dict[tuple[Any, ...], Flow] = {}
+        self._known: dict[Hashable, Flow] = {}
 
     def of(self, program: Program, inputs: Marks) -> Flow:
         key = (program.jaxpr, *(m and (m.leaf, m.same, id(m.lost)) for m in inputs))
@@ -122,8 +122,8 @@ class Aliasing:
                 return [Mark(own.leaf)], frozenset([own.leaf])
         return [self._computed(eqn, operands, var.aval) for var in eqn.outvars], none
 
-    def _computed(self, eqn: Equation, operands: Marks, result: Any) -> Mark | None:
-        """A result with the shape of a marked operand, or of its input, may be meant for it."""
+    def _computed(self, eqn: Equation, operands: Marks, result: ShapedArray) -> Mark | None:
+        """Marks a computed result as a lost form of an input, if it has that input's shape."""
         if eqn.primitive.name in primitives.CONTRACTIONS | {primitives.REPLACEMENT}:
             return None
         shape = getattr(result, "shape", None)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import KeyPath
 
 from jaxquant._util.warnings import warn
 from jaxquant.formats import QArray
@@ -32,7 +33,7 @@ class Argument:
     """
 
     position: int
-    path: tuple[Any, ...]
+    path: KeyPath
     leaf: Any
     adapter: bool
 
@@ -165,7 +166,7 @@ def _with_codes(
     arrays, tree = jax.tree.flatten(stored)
     structures = []
 
-    def rewritten(*flat: Any) -> list[Any]:
+    def rewritten(*flat: jax.Array) -> list[jax.Array]:
         sources = jax.tree.unflatten(tree, flat[len(inputs) :])
         values = [
             Value(floats, x.access and q and dataclasses.replace(x.access, source=q))

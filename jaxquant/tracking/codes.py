@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._util.types import Index
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout, by_stride
 from jaxquant.formats.qarray import layout_for
@@ -45,7 +46,7 @@ def _located(access: Access) -> tuple[Rows, Layout] | None:
     return (rows, layout) if rows and layout else None
 
 
-def _arranged(rows: Rows, layout: Layout, indices: Sequence[object]) -> Rows | None:
+def _arranged(rows: Rows, layout: Layout, indices: Sequence[Index]) -> Rows | None:
     """`layout.arrange(rows)[indices]`. Entries are taken first, so that only they are moved."""
     n, k = len(indices), rows.shape[-1]
     if n and all(stride >= k for digits in layout.axes[:n] for _, stride in digits):

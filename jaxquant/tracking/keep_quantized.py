@@ -15,12 +15,13 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
+from jaxquant._util.types import PyTree
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rows import Rows
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, loop_of
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Atom, Equation, Program
 from jaxquant.jaxprs.primitives import JOINS, UPDATES
 from jaxquant.tracking import writes
 from jaxquant.tracking.access import Access, Value
@@ -30,6 +31,8 @@ from jaxquant.tracking.codes import View, from_view, held, view_of
 
 decode_p = core.Primitive("jaxquant_decode")
 decode_p.def_abstract_eval(lambda *arrays, tree, leaf, aval: aval)
+# A value as it crosses into a loop or a call: as codes, or as floats.
+Packed = QArray | jax.Array
 
 
 def decoded(q: QArray, leaf: int) -> Value:
@@ -89,7 +92,11 @@ class Keeper:
         return program.evaluate(args, apply, Value)
 
     def _write(
-        self, eqn: Equation, operands: list[Value], mark: Mark | None, makers: Mapping[Any, Any]
+        self,
+        eqn: Equation,
+        operands: list[Value],
+        mark: Mark | None,
+        makers: Mapping[Atom, Equation],
     ) -> QArray | None:
         name = eqn.primitive.name
         candidates = operands[:1] if name in UPDATES else operands
@@ -114,13 +121,13 @@ class Keeper:
             self.losses.setdefault(mark.leaf, f"of {line_of(eqn)}: {why}")
             return None
 
-    def pack(self, values: Sequence[Value], marks: Marks) -> list[Any]:
+    def pack(self, values: Sequence[Value], marks: Marks) -> list[Packed]:
         """Each value as its `QArray` if it is to be kept and has one, and else as its floats."""
         pairs = zip(values, marks, strict=True)
         return [(is_kept(mark) and held(x.access)) or x.array for x, mark in pairs]
 
     def pack_like(
-        self, eqn: Equation, values: Sequence[Value], like: Sequence[Any], marks: Marks
+        self, eqn: Equation, values: Sequence[Value], like: Sequence[Packed], marks: Marks
     ) -> Any:
         """The values in the forms that a loop or another branch has already given them."""
         results = []
@@ -148,7 +155,7 @@ def _is_cut_through(access: Access | None) -> bool:
     return any(s < m * t and t < n * s for n, s in digits for m, t in inner)
 
 
-def _varies(atom: Any, makers: Mapping[Any, Any]) -> list[int]:
+def _varies(atom: Atom, makers: Mapping[Atom, Equation]) -> list[int]:
     """The axes along which a value is not known to be constant."""
     maker = None if isinstance(atom, core.Literal) else makers.get(atom)
     if maker and maker.primitive.name == "broadcast_in_dim":
@@ -156,7 +163,7 @@ def _varies(atom: Any, makers: Mapping[Any, Any]) -> list[int]:
     return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
 
 
-def _unpack(packed: Sequence[Any], marks: Marks) -> list[Value]:
+def _unpack(packed: Sequence[Packed], marks: Marks) -> list[Value]:
     pairs = zip(packed, marks, strict=True)
     return [decoded(x, m.leaf) if m and isinstance(x, QArray) else Value(x) for x, m in pairs]
 
@@ -181,7 +188,7 @@ def _inline(
 def _remat(
     keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
 ) -> list[Value]:
-    def body(*arrays: Any) -> list[Any]:
+    def body(*arrays: jax.Array) -> list[Packed]:
         values = [x if x.access else Value(a) for x, a in zip(operands, arrays, strict=True)]
         return keeper.pack(keeper.run(Program.of(eqn.params["jaxpr"]), values, given), wanted)
 
@@ -192,10 +199,10 @@ def _remat(
 def _cond(
     keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
 ) -> list[Value]:
-    first: list[Any] = []
+    first: list[list[Packed]] = []
 
-    def branch(body: Program) -> Callable[[], list[Any]]:
-        def run() -> list[Any]:
+    def branch(body: Program) -> Callable[[], list[Packed]]:
+        def run() -> list[Packed]:
             results = keeper.run(body, operands[1:], given[1:])
             if first:
                 return keeper.pack_like(eqn, results, first[0], wanted)
@@ -214,11 +221,11 @@ def _while(
     own, test = marks[loop.carry], loop.test
     assert test is not None
 
-    def goes_on(state: list[Any]) -> Any:
+    def goes_on(state: list[Packed]) -> jax.Array:
         values = operands[loop.test_consts] + _unpack(state, own)
         return keeper.run(test, values, loop.test_inputs(marks))[0].array
 
-    def step(state: list[Any]) -> list[Any]:
+    def step(state: list[Packed]) -> list[Packed]:
         values = operands[loop.consts] + _unpack(state, own)
         results = keeper.run(loop.body, values, loop.body_inputs(marks))
         return keeper.pack_like(eqn, results, state, own)
@@ -234,7 +241,7 @@ def _scan(
     own, xs, count = marks[loop.carry], operands[loop.xs], loop.carried
     length = eqn.params["length"]
 
-    def step(state: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
+    def step(state: list[Packed], x: tuple[jax.Array, list[jax.Array]]) -> PyTree:
         accesses = [whole.access.pick(0, x[0]) if whole.access and length else None for whole in xs]
         values = operands[loop.consts] + _unpack(state, own) + list(map(Value, x[1], accesses))
         results = keeper.run(loop.body, values, marks)
@@ -268,23 +275,25 @@ def _shard_map(
             keeper.losses.setdefault(mark.leaf, f"{line_of(eqn)} splits entries that share scales")
         return None
 
-    def rebuilt(view: View | None, arrays: Any, floats: Any, mark: Mark | None) -> Value:
+    def rebuilt(
+        view: View | None, arrays: writes.Arrays, floats: jax.Array, mark: Mark | None
+    ) -> Value:
         if view is None or mark is None:
             return Value(floats)
         rows = Rows(view.rows.like, (*arrays["codes"].shape[:-1], view.rows.shape[-1]), arrays)
         q = from_view(View(rows, view.inner, floats.shape))
         return decoded(q, mark.leaf) if q else Value(floats)
 
-    def arrays_of(views: Sequence[View | None]) -> list[Any]:
+    def arrays_of(views: Sequence[View | None]) -> PyTree:
         return [view and {n: view.rows.full(n) for n in view.rows.arrays} for view in views]
 
-    def run(floats: list[Any], arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+    def run(floats: list[jax.Array], arrays: PyTree) -> tuple[list[jax.Array], PyTree]:
         values = list(map(rebuilt, entering, arrays, floats, given))
         results = keeper.run(Program.of(p["jaxpr"]), values, given)
         leaving[:] = map(viewed, results, wanted, p["out_specs"])
         return [x.array for x in results], arrays_of(leaving)
 
-    def call(out_rows: Any) -> Any:
+    def call(out_rows: PyTree) -> PyTree:
         in_rows = [v and rows_spec(v, s) for v, s in zip(entering, p["in_specs"], strict=True)]
         mapped = jax.shard_map(
             run if out_rows else lambda *args: (run(*args)[0], None),
@@ -303,7 +312,7 @@ def _shard_map(
     return list(map(rebuilt, leaving, arrays, floats, wanted))
 
 
-_RULES: dict[str, Callable[[Keeper, Any, list[Value], Marks, Marks], list[Value]]] = {
+_RULES: dict[str, Callable[[Keeper, Equation, list[Value], Marks, Marks], list[Value]]] = {
     "remat2": _remat,
     "cond": _cond,
     "while": _while,

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
+from jaxquant._util.types import PyTree
 from jaxquant.formats.prepared import Prepared
 from jaxquant.jaxprs import compat
 
 _ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct)
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether a leaf is a JAX array or a numeric NumPy array or scalar."""
     if isinstance(leaf, jax.core.Tracer):
         return compat.is_alive(leaf)  # An earlier call under `grad` may have left one in a dict.
@@ -26,7 +28,7 @@ def is_array(leaf: Any) -> bool:
     )
 
 
-def is_prepared(node: Any) -> bool:
+def is_prepared(node: object) -> bool:
     return isinstance(node, Prepared)
 
 
@@ -40,10 +42,10 @@ def key_path(path: Sequence[Any]) -> str:
 class Skeleton:
     """A pytree without its arrays. `rest` maps positions among the leaves to what is there."""
 
-    tree: Any
-    rest: dict[int, Any]
+    tree: PyTreeDef
+    rest: dict[int, object]
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[object]) -> PyTree:
         if not self.rest:
             return self.tree.unflatten(arrays)
         given, positions = iter(arrays), range(self.tree.num_leaves)
@@ -53,9 +55,9 @@ class Skeleton:
 
 
 def split(
-    tree: Any,
-    traced: Callable[[Any], bool] = is_array,
-    is_leaf: Callable[[Any], bool] | None = None,
+    tree: PyTree,
+    traced: Callable[[object], bool] = is_array,
+    is_leaf: Callable[[object], bool] | None = None,
 ) -> tuple[list[Any], Skeleton]:
     leaves, structure = jax.tree.flatten(tree, is_leaf)
     # Whole types are passed over, since a model has many leaves and this runs on every call.

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,9 @@ from jaxquant.tracking.access_rules import clamped
 from jaxquant.tracking.codes import held
 
 
-def look_up(eqn: Equation, operands: Sequence[Value], accesses: Sequence[Access | None]) -> Any:
+def look_up(
+    eqn: Equation, operands: Sequence[Value], accesses: Sequence[Access | None]
+) -> jax.Array | None:
     """The result of a gather or a slice from a prepared array, if only its rows need decoding."""
     name = eqn.primitive.name
     if name not in ("gather", "dynamic_slice") or eqn.outvars[0].aval.sharding.mesh.explicit_axes:

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant.formats import Grid, QArray, codec, packing
@@ -81,7 +81,7 @@ def _rounded(
 _encode = jax.jit(codec.fit_and_encode, static_argnums=1)
 
 
-def _finished(view: View, arrays: Arrays, shape: tuple[int, ...], dtype: Any) -> QArray:
+def _finished(view: View, arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype) -> QArray:
     lead = [n for a, n in enumerate(shape) if a not in view.inner]
     like = dataclasses.replace(view.rows.like, dtype=dtype)
     q = from_view(View(Rows(like, (*lead, view.rows.shape[-1]), arrays), view.inner, shape))

@@ -41,7 +41,7 @@ def suits_blocks(vectors: int, length: int) -> bool:
 
 
 def _phases(x: jax.Array, count: int, blocks: int) -> list[jax.Array]:
-    """Each as (batch, M, blocks, length). They are made once, outside the loop."""
+    """The vectors' phases, each (batch, M, blocks, length), made once outside the loop."""
     return materialize(
         [x[..., phase::count].reshape(*x.shape[:2], blocks, -1) for phase in range(count)]
     )

@@ -5,9 +5,15 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import onnx
+
+# The package is optional, so only a type checker follows this name.
+Node: TypeAlias = "onnx.NodeProto"
 
 # Protocol buffers end here, and nest at most 100 deep. Larger weights lie in external files.
 MAX_BYTES = 2**31 - 1
@@ -29,27 +35,27 @@ def import_onnx() -> ModuleType:
     return onnx
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str]) -> "onnx.ModelProto":
     """The model, without its external data."""
-    onnx = import_onnx()
+    package = import_onnx()
     from google.protobuf.message import DecodeError
 
     if os.stat(path).st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES} bytes, which no ONNX model is.")
     try:
-        return onnx.load(os.fspath(path), format="protobuf", load_external_data=False)
+        return package.load(os.fspath(path), format="protobuf", load_external_data=False)
     except DecodeError:
         raise ValueError("it is not an ONNX model, or it is cut short.") from None
 
 
-def attribute(node: Any, name: str, default: int | None = None) -> int:
+def attribute(node: Node, name: str, default: int | None = None) -> int:
     value = next((a.i for a in node.attribute if a.name == name), default)
     if value is None:
         raise ValueError(f"the attribute {name!r} is missing.")
     return value
 
 
-def input_of(node: Any, index: int) -> str:
+def input_of(node: Node, index: int) -> str:
     return node.input[index] if index < len(node.input) else ""
 
 
@@ -61,11 +67,11 @@ def dtype_of(code: int) -> np.dtype | None:
         return None
 
 
-def _inner(node: Any) -> list[Any]:
+def _inner(node: Node) -> list["onnx.GraphProto"]:
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
+def _graphs(graph: "onnx.GraphProto") -> Iterator["onnx.GraphProto"]:
     yield graph
     for node in graph.node:
         for inner in _inner(node):
@@ -81,7 +87,10 @@ class Graph:
     """
 
     def __init__(
-        self, model: Any, folder: Path | None, operators: Mapping[str, Callable[..., np.ndarray]]
+        self,
+        model: "onnx.ModelProto",
+        folder: Path | None,
+        operators: Mapping[str, Callable[..., np.ndarray]],
     ) -> None:
         self._onnx, self._folder, self._operators = import_onnx(), folder, operators
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
@@ -105,7 +114,7 @@ class Graph:
         # Sibling subgraphs, such as the branches of an If, may give one name to two tensors.
         self._twice = {n for n, t in named if t is not self.tensors[n] and t != self.tensors[n]}
 
-    def _literal(self, a: Any) -> Any:
+    def _literal(self, a: "onnx.AttributeProto") -> "onnx.TensorProto | None":
         if a.name not in _LITERALS:
             return a.t if a.HasField("t") else None
         value = getattr(a, {"float": "f", "int": "i"}.get(a.name[6:], a.name[6:]))
@@ -120,7 +129,7 @@ class Graph:
             name = input_of(maker, 0)
         return name
 
-    def _folds(self, node: Any) -> bool:
+    def _folds(self, node: Node) -> bool:
         return node.op_type in _FOLDED or node.op_type in self._operators
 
     def array(self, name: str, field: str) -> np.ndarray:
@@ -147,7 +156,7 @@ class Graph:
             if not self._depth:
                 self._computed.clear()
 
-    def _fold(self, node: Any, field: str) -> np.ndarray:
+    def _fold(self, node: Node, field: str) -> np.ndarray:
         from onnx.reference import ReferenceEvaluator
 
         feed = {name: self.array(name, field) for name in node.input if name}
@@ -170,7 +179,7 @@ class Graph:
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ValueError(f"its {field!r} ({name!r}) is malformed: {error}") from None
 
-    def _fetched(self, tensor: Any, field: str) -> Any:
+    def _fetched(self, tensor: "onnx.TensorProto", field: str) -> "onnx.TensorProto":
         """A copy with its data. The file may be a link, as in a hub's cache: onnx refuses those."""
         if self._folder is None:
             raise ValueError(f"its {field!r} is in an external file. Pass the model's path.")

@@ -1,16 +1,16 @@
 """What each quantized operator means, as a `QArray` of its weight."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxquant.formats import Integer, QArray
 from jaxquant.formats.blocks import counts
 from jaxquant.interchange import affine
 from jaxquant.interchange.bits import unpack
-from jaxquant.interchange.onnx.graph import Graph, attribute, dtype_of, input_of
+from jaxquant.interchange.onnx.graph import Graph, Node, attribute, dtype_of, input_of
 from jaxquant.interchange.tensors import Axes, Blocked, Shape
 
 # For each integer operator, the inputs that are its weight, the scale and the zero point.
@@ -57,14 +57,16 @@ def _unpacked(data: np.ndarray, rows: int, count: int, bits: int, field: str) ->
     return unpack(data.reshape(rows, -1), bits, count)
 
 
-def _dtype(node: Any, name: str, default: Any) -> np.dtype:
+def _dtype(node: Node, name: str, default: DTypeLike | None) -> np.dtype:
     code = attribute(node, name, 0)
     if (dtype := dtype_of(code) if code else np.dtype(default)) is None:
         raise ValueError(f"its {name!r} has the unknown value {code}.")
     return dtype
 
 
-def _numbers(graph: Graph, name: str, field: str, kinds: Any = (jnp.floating,)) -> np.ndarray:
+def _numbers(
+    graph: Graph, name: str, field: str, kinds: Sequence[type] = (jnp.floating,)
+) -> np.ndarray:
     values = graph.array(name, field)
     if not any(jnp.issubdtype(values.dtype, kind) for kind in kinds):
         raise ValueError(f"its {field!r} is of type {values.dtype}, and not a float.")
@@ -77,7 +79,7 @@ def _zero_points(graph: Graph, name: str) -> np.ndarray:
 
 
 def _linear(
-    graph: Graph, node: Any, scales: np.ndarray, shape: Shape
+    graph: Graph, node: Node, scales: np.ndarray, shape: Shape
 ) -> tuple[Blocked, Blocked | None]:
     """The scales and zero points of QuantizeLinear or DequantizeLinear."""
     sharing, zero = (attribute(node, "axis", 1), attribute(node, "block_size", 0)), None
@@ -86,7 +88,7 @@ def _linear(
     return _spread(scales, shape, *sharing, "scale"), zero
 
 
-def _contracted(node: Any, index: int, rank: int) -> Axes:
+def _contracted(node: Node, index: int, rank: int) -> Axes:
     """The axes of an input that a node contracts, in the order in which JAX's sites do."""
     op = str(node.op_type)  # Damaged text comes as bytes.
     if "Conv" in op and op != "ConvTranspose" and index and rank > 2:
@@ -97,7 +99,7 @@ def _contracted(node: Any, index: int, rank: int) -> Axes:
     return (-2 if index and rank > 1 else -1) if "MatMul" in op and rank else None
 
 
-def quantize_linear(graph: Graph, node: Any) -> np.ndarray:
+def quantize_linear(graph: Graph, node: Node) -> np.ndarray:
     """The codes of a constant, in their own type.
 
     Without `precision`, the specification divides in the scale's type, and ONNX's reference in the
@@ -127,7 +129,7 @@ def quantize_linear(graph: Graph, node: Any) -> np.ndarray:
         return np.asarray(np.clip(y, *element.range) if saturate else y).astype(dtype)
 
 
-def dequantize_linear(graph: Graph, node: Any, contract: Axes = None, cast: bool = True) -> QArray:
+def dequantize_linear(graph: Graph, node: Node, contract: Axes = None, cast: bool = True) -> QArray:
     """With `cast`, a Cast to 16 bits that alone takes the result counts as part of it."""
     codes, element = affine.plain_codes(graph.array(input_of(node, 0), "x"))
     scales = _numbers(graph, input_of(node, 1), "scale")
@@ -146,7 +148,7 @@ def dequantize_linear(graph: Graph, node: Any, contract: Axes = None, cast: bool
     return affine.to_qarray(codes, element, *parameters, contract, result)
 
 
-def _factors(graph: Graph, node: Any) -> Iterator[list[str]]:
+def _factors(graph: Graph, node: Node) -> Iterator[list[str]]:
     """What multiplies a node's result, one Mul after another. A product counts as its factors."""
     for _ in range(_MAX_FACTORS):
         takers = graph.takers[node.output[0]]
@@ -158,7 +160,7 @@ def _factors(graph: Graph, node: Any) -> Iterator[list[str]]:
             yield list(maker.input) if maker and maker.op_type == "Mul" else [other]
 
 
-def _later_scale(graph: Graph, node: Any, name: str) -> np.ndarray:
+def _later_scale(graph: Graph, node: Node, name: str) -> np.ndarray:
     """MatMulInteger and ConvInteger take no scale: a Mul applies it, with the activation's."""
     if f"{name}_scale" in graph.tensors:
         return _numbers(graph, f"{name}_scale", "scale")
@@ -182,7 +184,7 @@ def _later_scale(graph: Graph, node: Any, name: str) -> np.ndarray:
     return scales[0]
 
 
-def integer_op(graph: Graph, node: Any, contract: Axes, name: str) -> QArray:
+def integer_op(graph: Graph, node: Node, contract: Axes, name: str) -> QArray:
     weight, scale, zero = INTEGER_OPS[node.op_type]
     codes, element = affine.plain_codes(graph.array(input_of(node, weight), "weight"))
     axis = 0 if "Conv" in node.op_type or attribute(node, "transB", 0) else -1
@@ -198,7 +200,7 @@ def integer_op(graph: Graph, node: Any, contract: Axes, name: str) -> QArray:
     return affine.to_qarray(codes, element, steps, points, contract)
 
 
-def matmul_nbits(graph: Graph, node: Any, contract: Axes) -> QArray:
+def matmul_nbits(graph: Graph, node: Node, contract: Axes) -> QArray:
     """Stored as N rows of packed blocks, and returned as the [K, N] that it multiplies by."""
     k, n, size = (attribute(node, name) for name in ("K", "N", "block_size"))
     bits = attribute(node, "bits", 4)

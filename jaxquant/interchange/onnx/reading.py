@@ -4,7 +4,7 @@ import collections
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import QArray
 from jaxquant.interchange import affine
 from jaxquant.interchange.onnx import operators
-from jaxquant.interchange.onnx.graph import Graph, dtype_of, import_onnx, input_of, load
+from jaxquant.interchange.onnx.graph import Graph, Node, dtype_of, import_onnx, input_of, load
 from jaxquant.interchange.tensors import Axes
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
@@ -22,7 +22,7 @@ _SKIP = "To read the model without a tensor, list it in skip= (for inspect, --sk
 # For each operator, the input that is its weight.
 _WEIGHTS = {"DequantizeLinear": 0, "MatMulNBits": 1}
 _WEIGHTS |= {op: inputs[0] for op, inputs in operators.INTEGER_OPS.items()}
-_ON_CONSTANTS: dict[str, Any] = {
+_ON_CONSTANTS: dict[str, Callable[[Graph, Node], np.ndarray]] = {
     "QuantizeLinear": operators.quantize_linear,
     "DequantizeLinear": lambda graph, node: np.asarray(
         operators.dequantize_linear(graph, node, cast=False).dequantize()
@@ -30,7 +30,7 @@ _ON_CONSTANTS: dict[str, Any] = {
 }
 
 
-def _weight_of(graph: Graph, node: Any) -> str | None:
+def _weight_of(graph: Graph, node: Node) -> str | None:
     """The constant that a node takes as a quantized weight, if it does."""
     if node.op_type not in _WEIGHTS:
         return None
@@ -41,7 +41,7 @@ def _weight_of(graph: Graph, node: Any) -> str | None:
     return name if name in graph.fixed else None
 
 
-def _is_direct(graph: Graph, node: Any, name: str) -> bool:
+def _is_direct(graph: Graph, node: Node, name: str) -> bool:
     """Whether the file holds the codes, or the floats of a QuantizeLinear pair."""
     maker = graph.makers.get(name)
     if maker and (maker.op_type, node.op_type) == ("QuantizeLinear", "DequantizeLinear"):
@@ -49,7 +49,7 @@ def _is_direct(graph: Graph, node: Any, name: str) -> bool:
     return name in graph.tensors
 
 
-def _tensor(graph: Graph, node: Any, stored: str, contract: Axes) -> QArray:
+def _tensor(graph: Graph, node: Node, stored: str, contract: Axes) -> QArray:
     if node.op_type in operators.INTEGER_OPS:
         return operators.integer_op(graph, node, contract, _SUFFIX.sub("", stored))
     if node.op_type == "MatMulNBits":

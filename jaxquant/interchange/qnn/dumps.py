@@ -61,7 +61,7 @@ def _sizes(body: Record, field: str) -> tuple[int, ...]:
     return tuple(map(int, body.numbers(field, whole=True).ravel()))
 
 
-def _pairs(body: Record, whole: bool) -> tuple[Any, Any, list[Record]]:
+def _pairs(body: Record, whole: bool) -> tuple[np.ndarray, np.ndarray, list[Record]]:
     """The scales, the offsets, and the records that they came from."""
     if "scales" in body:
         return body.numbers("scales").ravel(), body.numbers("offsets", 0, whole).ravel(), [body]
@@ -75,7 +75,9 @@ def _pairs(body: Record, whole: bool) -> tuple[Any, Any, list[Record]]:
     return scales, offsets, items
 
 
-def _on_unsigned_grid(items: list[Record], scales: Any, offsets: Any, bits: int) -> bool:
+def _on_unsigned_grid(
+    items: list[Record], scales: np.ndarray, offsets: np.ndarray, bits: int
+) -> bool:
     """Whether a signed tensor's offsets are those of the unsigned codes for the same levels."""
     # Taken literally, such an offset would put every level below zero.
     if (offsets == -(2 ** (bits - 1))).all():

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jaxquant.interchange.qnn.params import QuantizeParams
 _HEADER = ("tensor", "role", "encoding", "codes", "axis", "block", "scales", "scale", "offset")
 
 
-def span(values: Any) -> str:
+def span(values: np.ndarray | tuple[()]) -> str:
     """One value, or the least and the largest of several."""
     if np.size(values) == 0:
         return ""
@@ -22,7 +21,7 @@ def span(values: Any) -> str:
     return " to ".join(dict.fromkeys(f"{x:.6g}" if isinstance(x, float) else str(x) for x in ends))
 
 
-def _row(p: QuantizeParams) -> list[Any]:
+def _row(p: QuantizeParams) -> list[object]:
     codes = str(Format(p.element, None)).replace(":unscaled", "")
     if p.encoding is None:
         return ["(float)", codes, *[""] * 5]
@@ -62,7 +61,7 @@ class Encodings(Mapping[str, QuantizeParams]):
     def __len__(self) -> int:
         return len(self._params)
 
-    def _rows(self) -> list[list[Any]]:
+    def _rows(self) -> list[list[object]]:
         rows = [[name, self.roles.get(name), *_row(p)] for name, p in self.items()]
         return rows + [[name, "", "(none)", *[""] * 6] for name in self.unquantized]
 

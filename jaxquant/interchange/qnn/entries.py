@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant.formats import Float, Integer, Mapping
 from jaxquant.interchange.qnn import labels
 from jaxquant.interchange.qnn.legacy import KINDS, VECTOR_FIELDS
@@ -45,7 +46,7 @@ def _unsigned_grid(p: QuantizeParams) -> tuple[Integer, np.ndarray, bool, float]
     return element, offsets, symmetric and (element.signed or bool(element.mapping)), lowest % 1
 
 
-def v0_6_1(p: QuantizeParams) -> list[dict[str, Any]]:
+def v0_6_1(p: QuantizeParams) -> list[dict[str, Json]]:
     if p.encoding is None:
         return [{"bitwidth": p.data_type.bits, "dtype": "float"}]
     kind = _kind(p)
@@ -89,12 +90,12 @@ def _length(p: QuantizeParams) -> int:
     return p.block_size if isinstance(p.block_size, int) else p.block_size[blocked_axis(p)] or 1
 
 
-def v1_0_0(p: QuantizeParams) -> dict[str, Any]:
+def v1_0_0(p: QuantizeParams) -> dict[str, Json]:
     if p.encoding is None:
         return {"enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": p.data_type.bits}
     kind, scales = _kind(p), p.scales
     element, offsets, symmetric, shift = _unsigned_grid(p)
-    entry: dict[str, Any] = {"enc_type": _ENC_TYPES[kind], "dtype": "INT", "bw": element.bits}
+    entry: dict[str, Json] = {"enc_type": _ENC_TYPES[kind], "dtype": "INT", "bw": element.bits}
     if kind == "vector":
         entry |= {theirs: getattr(p, ours) for ours, theirs in VECTOR_FIELDS.items()}
     elif kind == "expansion":
@@ -128,7 +129,7 @@ def v1_0_0(p: QuantizeParams) -> dict[str, Any]:
     return entry | ({"zero_point_shift": [shift] * scales.size} if shift else {})
 
 
-def v2_0_0(p: QuantizeParams) -> dict[str, Any]:
+def v2_0_0(p: QuantizeParams) -> dict[str, Json]:
     if p.encoding is None:
         raise ValueError(f"it is {p.data_type.name}, and has no scale. Write version 1.0.0.")
     kind, element, scales = _kind(p), p.element, p.scales
@@ -141,7 +142,7 @@ def v2_0_0(p: QuantizeParams) -> dict[str, Any]:
     if element not in _TYPE_NAMES or kind == "vector":
         what = "it is VECTOR" if kind == "vector" else f"no type has its {element.bits}-bit codes"
         raise ValueError(f"{what}." + " Write version 1.0.0." * isinstance(element, Integer))
-    entry: dict[str, Any] = {"output_dtype": _TYPE_NAMES[element]}
+    entry: dict[str, Json] = {"output_dtype": _TYPE_NAMES[element]}
     sizes = p.block_size
     if kind == "tensor" or (kind == "axis" and scales.size == 1):
         scales, zero = scales.reshape(()), zero.reshape(())

@@ -5,8 +5,8 @@ beside the sections, says which encoding and mapping they came from.
 """
 
 import dataclasses
-from typing import Any
 
+from jaxquant._util.types import Json
 from jaxquant.formats import Integer, Mapping
 from jaxquant.formats import QuantizationEncoding as Encoding
 from jaxquant.interchange.qnn.conversion import element_fields
@@ -24,7 +24,7 @@ def lowest(element: Integer) -> float:
     return dataclasses.replace(element, narrow=False).code_range[0] + element.shift
 
 
-def note(tensors: dict[str, QuantizeParams]) -> dict[str, Any]:
+def note(tensors: dict[str, QuantizeParams]) -> dict[str, Json]:
     """What to add to a file of these tensors; nothing, if none is MAPPED."""
     mapped = {
         name: {
@@ -39,7 +39,7 @@ def note(tensors: dict[str, QuantizeParams]) -> dict[str, Any]:
     return {KEY: {"version": _VERSION, "mapped": mapped}} if mapped else {}
 
 
-def of_file(root: Record) -> dict[str, Any]:
+def of_file(root: Record) -> dict[str, Json]:
     """The label of each tensor that has one."""
     if KEY not in root:
         return {}
@@ -48,7 +48,7 @@ def of_file(root: Record) -> dict[str, Any]:
     return dict(pairs(root.record(KEY).need("mapped"), "'mapped'"))
 
 
-def labelled(p: QuantizeParams, label: Any) -> QuantizeParams:
+def labelled(p: QuantizeParams, label: Json) -> QuantizeParams:
     """The same levels in a label's encoding. An entry edited out of it stays as it is."""
     record, old = Record(label, "its label"), p.element
     encoding, mapping = record.member("encoding", Encoding), record.member("mapping", Mapping)

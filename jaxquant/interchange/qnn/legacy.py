@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant.formats import Integer, Mapping
 from jaxquant.interchange.qnn.conversion import element_fields
 from jaxquant.interchange.qnn.enums import TensorType
@@ -57,7 +58,7 @@ def _with_sign(offsets: np.ndarray, low: np.ndarray | None, readings: Readings) 
 
 
 def _placed(
-    bits: int, symmetric: Any, offsets: np.ndarray, shifted: bool, readings: Readings
+    bits: int, symmetric: np.ndarray | bool, offsets: np.ndarray, shifted: bool, readings: Readings
 ) -> tuple[Integer, np.ndarray]:
     """The type of the codes, and their offsets with QNN's meaning."""
     half = 2 ** (bits - 1)
@@ -78,7 +79,9 @@ def _placed(
     return Integer(bits, signed=False), offsets
 
 
-def _scales_of_range(bits: int, symmetric: np.ndarray, low: Any, high: Any) -> np.ndarray:
+def _scales_of_range(
+    bits: int, symmetric: np.ndarray, low: np.ndarray | None, high: np.ndarray | None
+) -> np.ndarray:
     """AIMET's min-max rule."""
     if low is None or high is None:
         raise ValueError("the field 'scale' is missing, and so is 'min' or 'max'.")
@@ -96,7 +99,7 @@ def _shared(values: set[Any], field: str) -> Any:
     return values.pop()
 
 
-def from_items(value: Any, readings: Readings) -> QuantizeParams:
+def from_items(value: Json, readings: Readings) -> QuantizeParams:
     """An entry of versions 0.4.0 to 0.6.1: one item for the tensor, or one for each channel."""
     items = [Record(item, "each item") for item in (value if isinstance(value, list) else [value])]
     if not items:

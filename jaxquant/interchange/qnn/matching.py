@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxquant._util import tables
+from jaxquant._util.types import PyTree
 from jaxquant.formats.layout import Layout
 from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed, loosely
 from jaxquant.interchange.qnn.params import QuantizeParams
@@ -76,7 +77,7 @@ def _site(info: SiteInfo, product: Product) -> NamedSite:
     return NamedSite(info.name, info.path, info.layers, operands)
 
 
-def trace_sites(fn: Callable[..., Any], args: Sequence[Any]) -> list[NamedSite]:
+def trace_sites(fn: Callable[..., Any], args: Sequence[PyTree]) -> list[NamedSite]:
     sites = []
 
     def handler(info: SiteInfo) -> Multiply | None:
@@ -119,7 +120,7 @@ class Match:
         return tables.as_html(*self._table())
 
 
-def check_encodings(encodings: Any) -> None:
+def check_encodings(encodings: object) -> None:
     entries = encodings.values() if isinstance(encodings, Mapping) else [encodings]
     wrong = [x for x in entries if x is encodings or not isinstance(x, QuantizeParams | None)]
     if wrong:
@@ -174,7 +175,7 @@ def pair(encodings: Mapping[str, QuantizeParams], sites: list[NamedSite], names:
 def match(
     encodings: Mapping[str, QuantizeParams],
     fn: Callable[..., Any],
-    params: Any,
+    params: PyTree,
     /,
     *args: Any,
     names: Names = None,

@@ -45,13 +45,15 @@ def _member(name: str, value: Any, kind: type[E]) -> E:
         raise ValueError(f"{name} must be a {kind.__name__} ({names}), not {value!r}.") from None
 
 
-def _whole(name: str, value: Any, low: int, high: int) -> int:
+def _whole(name: str, value: object, low: int, high: int) -> int:
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
     return int(value)
 
 
-def _array(name: str, values: Any, dtype: Any, low: float, high: float) -> np.ndarray:
+def _array(
+    name: str, values: ArrayLike, dtype: type[np.number], low: float, high: float
+) -> np.ndarray:
     """A read-only copy, if every value lies within the bounds and is whole where it must be."""
     wide = np.asarray(values, np.float64)
     good = (low <= wide) & (wide <= high)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxquant._util.types import PyTree
 from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Format, Grid, Integer, Offset, Scale
 from jaxquant.formats.format import ROW
@@ -27,7 +28,7 @@ _UNROUNDED = Format.parse("f32")
 
 
 class _LayerGrid(NamedTuple):
-    """An operand in one layer. `ceiling` is as in `Static`."""
+    """How one operand is rounded in one layer. `ceiling` is as in `Static`."""
 
     name: str
     format: Format | None
@@ -102,7 +103,7 @@ def _on_one_format(site: NamedSite, parts: list[_LayerGrid], widen: bool) -> lis
 
 
 def _static(site: NamedSite, sides: list[list[_LayerGrid]]) -> Static:
-    def stacked(*arrays: Any) -> np.ndarray:
+    def stacked(*arrays: np.ndarray) -> np.ndarray:
         return np.stack(arrays).reshape(site.layers + np.shape(arrays[0]))
 
     lhs, rhs = (
@@ -117,7 +118,7 @@ def _static(site: NamedSite, sides: list[list[_LayerGrid]]) -> Static:
 def plan(
     encodings: Mapping[str, QuantizeParams],
     fn: Callable[..., Any],
-    params: Any,
+    params: PyTree,
     /,
     *args: Any,
     names: Names = None,

@@ -5,10 +5,11 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant._util.warnings import explained, some, warn
 from jaxquant.interchange.qnn import dumps, labels, legacy, modern
 from jaxquant.interchange.qnn.encodings import Encodings
@@ -36,7 +37,7 @@ class _Parser:
     layout: str = ""
     moved: list[str] = dataclasses.field(default_factory=list)
 
-    def entries(self, document: Any) -> Iterator[_Mention]:
+    def entries(self, document: Json) -> Iterator[_Mention]:
         root = Record(document, "the file")
         sections = [key for key in _SECTIONS if key in root]
         if sections or isinstance(root.get("encodings"), list):
@@ -63,7 +64,7 @@ class _Parser:
                 "'graph.tensors' and 'info.graphs', and no tensor's name with a list of encodings."
             )
 
-    def _section(self, section: Any, key: str, role: str) -> Iterator[_Mention]:
+    def _section(self, section: Json, key: str, role: str) -> Iterator[_Mention]:
         if isinstance(section, list):
             for index, value in enumerate(section):
                 with explained(f"in entry {index} of {key!r}, "):
@@ -84,7 +85,7 @@ class _Parser:
                     if str(slot).strip().isdigit() or isinstance(items, tuple | list):
                         yield self._items(f"{name}.{folded(port)}.{slot}", role, items)
 
-    def _items(self, name: str, role: str, items: Any) -> _Mention:
+    def _items(self, name: str, role: str, items: Json) -> _Mention:
         return _Mention(name, role, functools.partial(legacy.from_items, items, self.readings))
 
     def _named(self, entry: Record) -> QuantizeParams:
@@ -92,7 +93,7 @@ class _Parser:
             return modern.from_entry(entry)
         return legacy.from_entry(entry, self.readings)
 
-    def _tensor(self, name: str, tensor: Any) -> QuantizeParams | None:
+    def _tensor(self, name: str, tensor: Json) -> QuantizeParams | None:
         params, moved = dumps.from_tensor(tensor if isinstance(tensor, Record) else Record(tensor))
         self.moved += [name] * moved
         return params
@@ -115,26 +116,26 @@ class _Parser:
                 yield _Mention(name, "", functools.partial(self._tensor, name, tensor), graph_name)
 
 
-def _with_label(entry: _Mention, label: Any) -> _Mention:
+def _with_label(entry: _Mention, label: Json) -> _Mention:
     return entry._replace(parse=lambda: (p := entry.parse()) and labels.labelled(p, label))
 
 
-def _inner(value: Any, what: str) -> Record:
+def _inner(value: Json, what: str) -> Record:
     record = Record(value, what)
     return record.record("info") if "info" in record else record
 
 
-def _is_list_of_objects(value: Any) -> bool:
+def _is_list_of_objects(value: Json) -> bool:
     return isinstance(value, list) and any(isinstance(item, tuple) for item in value)
 
 
-def _has_items(value: Any) -> bool:
+def _has_items(value: Json) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, tuple) and any(folded(k) in ("bitwidth", "scale") for k, _ in first)
 
 
-def _version(document: Any, layout: str) -> str | None:
-    """Only to be shown, and to refuse files whose fields may have meanings that we do not know."""
+def _version(document: Json, layout: str) -> str | None:
+    """The stated version. It decides nothing, except that a newer major one is refused."""
     if "encodings" not in layout:
         return None
     version = str(Record(document).get("version", "0.4.0")).strip()
@@ -144,7 +145,7 @@ def _version(document: Any, layout: str) -> str | None:
     return version
 
 
-def _check_choice(name: str, value: Any, *choices: str) -> None:
+def _check_choice(name: str, value: Json, *choices: str) -> None:
     if value is not None and value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 

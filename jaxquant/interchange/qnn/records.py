@@ -17,10 +17,11 @@ import re
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant.interchange.qnn.structs import MAX_RANK
 
 MAX_BYTES = 4 * 2**30
@@ -31,7 +32,7 @@ _PREFIX = re.compile(r"^(qnn|qairt)[a-z]*?(encodingmapping|encoding|datatype|def
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
-def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Any], ...]:
+def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Json], ...]:
     """The object that a file holds, unless it is past the limits."""
     if os.stat(path).st_size > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes.")
@@ -54,19 +55,19 @@ def folded(key: str) -> str:
     return "".join(key.lower().replace("_", " ").replace("-", " ").split())
 
 
-def shown(value: Any) -> str:
+def shown(value: Json) -> str:
     """A value in a message, cut short."""
     return "an object" if isinstance(value, tuple) else reprlib.repr(value)
 
 
-def pairs(value: Any, what: str) -> tuple[tuple[str, Any], ...]:
+def pairs(value: Json, what: str) -> tuple[tuple[str, Json], ...]:
     """The members of an object, with their keys as they are."""
     if not isinstance(value, tuple):
         raise ValueError(f"{what} must be an object, not {shown(value)}.")
     return value
 
 
-def _number(value: Any, field: str) -> float:
+def _number(value: Json, field: str) -> float:
     text = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
     try:
         number = float(value) if text or type(value) in (int, float) else math.nan
@@ -78,7 +79,7 @@ def _number(value: Any, field: str) -> float:
     return number
 
 
-def numbers(value: Any, field: str, whole: bool = False) -> np.ndarray:
+def numbers(value: Json, field: str, whole: bool = False) -> np.ndarray:
     """A number, or evenly nested lists of them, as float64."""
     flat, shape = [value], []
     while flat and isinstance(flat[0], list):
@@ -104,8 +105,8 @@ class Record:
 
     __slots__ = ("fields",)
 
-    def __init__(self, value: Any, what: str = "its entry") -> None:
-        self.fields: dict[str, Any] = {}
+    def __init__(self, value: Json, what: str = "its entry") -> None:
+        self.fields: dict[str, Json] = {}
         for key, item in pairs(value, what):
             if item is not None and item != "":
                 earlier = self.fields.setdefault(folded(key), item)
@@ -115,7 +116,7 @@ class Record:
     def __contains__(self, field: str) -> bool:
         return folded(field) in self.fields
 
-    def get(self, field: str, default: Any = None) -> Any:
+    def get(self, field: str, default: Json = None) -> Json:
         value = self.fields.get(folded(field), default)
         if value is _Conflict:
             raise ValueError(f"the field {field!r} is given twice, with different values.")
@@ -125,7 +126,7 @@ class Record:
         """Which of several spellings is present; the first, if none is."""
         return next((field for field in fields if field in self), fields[0])
 
-    def need(self, field: str, default: Any = None) -> Any:
+    def need(self, field: str, default: Json = None) -> Json:
         if (value := self.get(field, default)) is None:
             raise ValueError(f"the field {field!r} is missing.")
         return value
@@ -133,7 +134,7 @@ class Record:
     def record(self, field: str) -> "Record":
         return Record(self.need(field), f"the field {field!r}")
 
-    def items(self, field: str, default: Sequence[Any] | None = None) -> list[Any]:
+    def items(self, field: str, default: Sequence[Json] | None = None) -> list[Json]:
         if not isinstance(value := self.need(field, default), list):
             raise ValueError(f"the field {field!r} must be a list, not {shown(value)}.")
         return value

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxquant._util.files import replacing
+from jaxquant._util.types import Json, PyTree
 from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Format, Grid, Integer, QArray, Vectors
 from jaxquant.formats.static import Static
@@ -27,7 +28,7 @@ from jaxquant.interchange.tensors import Blocked, Tensor, common_block
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.tracking.leaves import is_prepared, key_path
 
-_WRITERS: dict[str, Callable[[QuantizeParams], Any]] = {
+_WRITERS: dict[str, Callable[[QuantizeParams], Json]] = {
     "0.6.1": entries.v0_6_1,
     "1.0.0": entries.v1_0_0,
     "2.0.0": entries.v2_0_0,
@@ -100,7 +101,9 @@ def _layers(key: str, q: QArray, depth: int, version: str) -> Iterator[_Candidat
         yield indexed(key, index), "parameter", functools.partial(describe, index)
 
 
-def _weights(tree: Any, plan: Plan | None, rename: Renamer, version: str) -> Iterator[_Candidate]:
+def _weights(
+    tree: PyTree, plan: Plan | None, rename: Renamer, version: str
+) -> Iterator[_Candidate]:
     roles, tree = (tree.roles, dict(tree)) if isinstance(tree, Encodings) else ({}, tree)
     for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
         key = key_path(path)
@@ -162,11 +165,11 @@ def _activations(plan: Plan) -> Iterator[_Candidate]:
                 yield indexed(name, index), "activation", describe
 
 
-def _document(version: str, tensors: dict[str, tuple[str, str, Any]]) -> dict[str, Any]:
+def _document(version: str, tensors: dict[str, tuple[str, str, Json]]) -> dict[str, Json]:
     if version == "2.0.0":
         listed = [{"name": name, **entry} for name, (_, _, entry) in tensors.items()]
         return {"version": version, "encodings": listed}
-    document: dict[str, Any] = {"version": version}
+    document: dict[str, Json] = {"version": version}
     for key, wanted in (("activation_encodings", "activation"), ("param_encodings", "parameter")):
         section = {name: entry for name, (_, role, entry) in tensors.items() if role == wanted}
         named = ({"name": name, **entry} for name, entry in section.items())
@@ -176,7 +179,7 @@ def _document(version: str, tensors: dict[str, tuple[str, str, Any]]) -> dict[st
 
 def write(
     path: str | os.PathLike[str],
-    weights: Any,
+    weights: PyTree,
     plan: Plan | None = None,
     *,
     names: Names = None,

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._util.types import PyTree
 from jaxquant.backends import Selector
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.traits import traits
@@ -78,7 +79,7 @@ class ExactScheme(Scheme):
         return _code(c, is_wide(c)).count
 
     def multiply(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
+        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, backend: Selector, static: Any = None
     ) -> jax.Array:
         device, wide = traits(backend.target.platform), is_wide(c, lhs, rhs)
         if wide and device.pairs_float64:
@@ -89,7 +90,9 @@ class ExactScheme(Scheme):
         code = _code(c, wide)
         config = OzakiConfig(code, terms_of(c.k), 0, False, False, wide)
 
-        def product(c: Contraction, lhs: jax.Array, rhs: jax.Array, *addends: Any) -> jax.Array:
+        def product(
+            c: Contraction, lhs: jax.Array, rhs: jax.Array, *addends: jax.Array
+        ) -> jax.Array:
             parts = _finite_sums(backend.ozaki(c, config), _band_bits(wide), lhs, rhs, addends)
             finite = jnp.stack([jnp.isfinite(x).all() for x in (lhs, rhs, *addends)]).all()
             special = functools.partial(_with_specials, c, lhs, rhs, addends)
@@ -139,7 +142,9 @@ def _finite_sums(
         lowest = jnp.maximum(lowest, -((x.bottom - top).min() // width) - 2)
         highest = jnp.minimum(highest, (top + held * DIGIT_BITS - x.top).min() // width - 2)
 
-    def pop(part: int, total: list[Any], leading: Leading, start: Any, count: int) -> Any:
+    def pop(
+        part: int, total: list[jax.Array], leading: Leading, start: jax.Array, count: int
+    ) -> PyTree:
         rest = jnp.zeros_like(total[0])
         for i in range(count):
             position = start + i * DIGIT_BITS
@@ -149,10 +154,10 @@ def _finite_sums(
             leading = leading.push(digit, position)
         return rest, leading
 
-    def add_level(step: jax.Array, state: Any) -> Any:
+    def add_level(step: jax.Array, state: PyTree) -> PyTree:
         level = lowest - step
 
-        def add_pair(band: jax.Array, totals: list[Any]) -> list[Any]:
+        def add_pair(band: jax.Array, totals: list[list[jax.Array]]) -> list[list[jax.Array]]:
             digits = digits_of(passes, left.planes(band), right.planes(level - band))
             return list(map(passes.accumulate, totals, digits))
 
@@ -179,7 +184,11 @@ def _finite_sums(
 
 
 def _with_specials(
-    c: Contraction, lhs: jax.Array, rhs: jax.Array, addends: Sequence[Any], parts: list[jax.Array]
+    c: Contraction,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    addends: Sequence[jax.Array],
+    parts: list[jax.Array],
 ) -> list[jax.Array]:
     """Puts in the infinities and NaN that IEEE arithmetic gives in any order, barring overflow."""
     totals = [jnp.zeros(c.out_shape, jnp.float32) for _ in parts]

@@ -14,6 +14,7 @@ from jaxquant.backends.traits import traits
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.prepared import Prepared
+from jaxquant.formats.static import Static
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, OzakiConfig, Slices
 from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli, widened
@@ -35,7 +36,7 @@ def is_wide(*typed: Contraction | jax.Array | Prepared) -> bool:
     return any(jnp.finfo(x.dtype).bits == 64 for x in typed)
 
 
-def terms_of(k: Any) -> int:
+def terms_of(k: int) -> int:
     """K, or a bound on it if it is symbolic."""
     if isinstance(k, int) and k > MAX_TERMS:
         raise ValueError(
@@ -91,16 +92,16 @@ class OzakiScheme(OzakiSpec):
     def products(self, c: Contraction) -> int:
         return self._config(c.k, c.dtype, paired=False).code.products + self.guarded
 
-    def prepare(self, matrix: jax.Array, side: int, static: Any = None) -> OzakiOperand:
+    def prepare(self, matrix: jax.Array, side: int, static: Static | None = None) -> OzakiOperand:
         platform = default_platform()
         config = self._config(matrix.shape[-1], matrix.dtype, traits(platform).pairs_float64)
         return _store(matrix, config, platform)
 
-    def accepts(self, prepared: Any, side: int) -> bool:
+    def accepts(self, prepared: object, side: int) -> bool:
         return isinstance(prepared, OzakiOperand)
 
     def multiply(
-        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Any = None
+        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Static | None = None
     ) -> jax.Array:
         first = self._config_on(backend, c, lhs, rhs)
         second = _second(first, c.k) if self.guarded else None
@@ -142,7 +143,7 @@ class OzakiScheme(OzakiSpec):
                 "count chosen."
             )
 
-    def _config(self, k: Any, dtype: DTypeLike, paired: bool) -> OzakiConfig:
+    def _config(self, k: int, dtype: DTypeLike, paired: bool) -> OzakiConfig:
         terms = terms_of(k)
         self._check_terms(terms)
         precision = jnp.finfo(dtype).nmant + 1
@@ -158,7 +159,7 @@ class OzakiScheme(OzakiSpec):
         return dataclasses.replace(config, wide=is_wide(c, lhs, rhs))
 
 
-def _second(first: OzakiConfig, k: Any) -> OzakiConfig:
+def _second(first: OzakiConfig, k: int) -> OzakiConfig:
     """The config of the guard's second attempt."""
     code = widened(first.code, first.precision, terms_of(k), first.direct)
     return dataclasses.replace(first, code=code, terms=max(first.terms, _BOUNDS[-1]), sharp=True)

@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
+from jaxquant._util.types import PyTree
 from jaxquant.backends import Target
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction, Shape
@@ -71,7 +72,7 @@ def _halved(c: Contraction, target: Target, share: Callable[[int, int, int], flo
         tile[axis] = -(-tile[axis] // 2)
 
 
-def zeros_like_all(arrays: Sequence[jax.Array], dtype: Any, shape: Shape) -> jax.Array:
+def zeros_like_all(arrays: Sequence[jax.Array], dtype: DTypeLike, shape: Shape) -> jax.Array:
     """Zeros to start a loop's carry: inside a shard_map, they vary as all of `arrays` do."""
     return functools.reduce(jnp.add, (lax.full_like(x, 0, dtype, shape) for x in arrays))
 
@@ -79,8 +80,8 @@ def zeros_like_all(arrays: Sequence[jax.Array], dtype: Any, shape: Shape) -> jax
 def by_tiles(
     product: Callable[..., jax.Array],
     c: Contraction,
-    lhs: Any,
-    rhs: Any,
+    lhs: PyTree,
+    rhs: PyTree,
     tile: Shape,
     given: Sequence[jax.Array] = (),
     needed: Callable[[jax.Array], jax.Array] | None = None,
@@ -99,7 +100,7 @@ def by_tiles(
         np.subtract(c.out_shape, tile),
     ).astype(np.int32)
 
-    def cut(operand: Any, side: int, corner: jax.Array) -> Any:
+    def cut(operand: PyTree, side: int, corner: jax.Array) -> PyTree:
         def piece(x: jax.Array) -> jax.Array:
             for axis, along in _result_axes(c, side).items():
                 axis += x.ndim - len(c.shape(side))
