@@ -64,7 +64,8 @@ def encode(
         exponent = jnp.maximum(exponent_of(jnp.abs(y)), element.min_exponent) - element.mantissa
         unit = power_of_two(jnp.maximum(exponent, -126), y.dtype)
         drawn = jnp.copysign(jnp.rint(jnp.abs(y) / unit + (u - 0.5)) * unit, y)
-        return element.encode(drawn)
+        saturates = format.scale and element.wide  # Its own conversion would overflow.
+        return element.encode(jnp.clip(drawn, *element.range) if saturates else drawn)
     pairs = zip(element.levels, element.levels[1:], strict=False)
     above = [(y > low + u * (high - low)).astype(jnp.int32) for low, high in pairs]
     return sum(above[1:], above[0]).astype(element.dtype)

@@ -156,6 +156,9 @@ class Tensor:
             if name != "codebook":
                 part = Blocked.of(getattr(q, name), aligned(block, len(stored)), stored)
                 parts[name] = _moved(part, q.layout, to_stored=False)
+        steps, info = parts["scale"].values, np.finfo(np.float32)
+        if steps.dtype == np.float64 and steps[(steps > info.max) | (steps < info.tiny)].any():
+            raise ValueError("its scales are beyond the range of float32. Rescale its values.")
         contracted = tuple(
             axis
             for axis, digits in enumerate(Layout.identity(q.shape).axes)

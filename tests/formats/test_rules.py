@@ -87,6 +87,11 @@ def test_mse_is_as_good_as_a_search_of_all_clippings(format, levels):
     assert (error[:2] <= best * 1.01).all() and (error <= plain).all() and error[2] == 0
 
 
+def test_stochastic_rounding_to_scaled_float16_saturates():
+    q = jq.quantize(np.float32([[1e6, -1e6, 1]]), "e5m10", scale=1.0, key=jax.random.key(0))
+    assert q.dequantize().tolist() == [[65504, -65504, 1]]
+
+
 def test_a_key_makes_rounding_unbiased():
     x = np.tile(np.float32([3, 1.25]), (4000, 1))
     first, again, other = (jq.quantize(x, "int3", key=jax.random.key(seed)) for seed in (0, 0, 1))

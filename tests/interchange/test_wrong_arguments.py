@@ -40,3 +40,13 @@ def dense(params, x):
 def test_the_error_gives_the_remedy(call, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         call()
+
+
+@pytest.mark.parametrize("size", [1e-50, 1e50])
+def test_float64_scales_that_float32_cannot_hold_are_not_exported(x64, size):
+    q = jq.quantize(np.float64([[size, -size], [0, 0]]), "int8")
+    for export in (onednn.from_qarray, qnn.QuantizeParams.from_qarray):
+        with pytest.raises(ValueError, match="range of float32"):
+            export(q)
+    usual = jq.quantize(np.float64([[127, -127], [0, 0]]), "int8")
+    assert onednn.from_qarray(usual).scales.values.ravel().tolist() == [1, 0]
