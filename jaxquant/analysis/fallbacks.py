@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -166,9 +166,7 @@ def fallbacks(
     plan, fn = plan_for(fn, precision, args, kwargs), undecorated(fn)
     counter = _Counter(plan)
 
-    def body(
-        traced: Callable[..., Any], args: Sequence[PyTree], kwargs: dict[str, PyTree]
-    ) -> PyTree:
+    def body(traced: Callable[..., Any], args: PyTree, kwargs: PyTree) -> PyTree:
         result = interpret(traced, args, kwargs, by_layer(plan, counter), plan.weights)
         warn_of_idle_patterns(counter.plan, counter.sites)
         if not counter.runs:

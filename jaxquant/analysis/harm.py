@@ -102,12 +102,10 @@ class Switchboard:
 
         self._run = compiled(run)
 
-    def run(
-        self, sites: Sequence[SiteInfo], call: Invocation, chosen: Mapping[Spot, int]
-    ) -> PyTree:
-        """The output when each chosen spot follows the plan of its index. Others are native."""
+    def run(self, sites: Sequence[SiteInfo], call: Invocation, on: Mapping[Spot, int]) -> PyTree:
+        """The output when each spot in `on` follows the plan of that index. Others are native."""
         modes = {found.name: np.zeros(found.layers, np.int32) for found in sites}
-        for (name, layer), position in chosen.items():
+        for (name, layer), position in on.items():
             modes[name][layer] = position + 1
         return self._finished(modes, call)
 

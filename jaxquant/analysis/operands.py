@@ -15,6 +15,8 @@ from jaxquant.replace.operands import prepared_operand
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
+Figures = dict[str, jax.Array]
+
 
 def _outliers(x: jax.Array) -> jax.Array:
     """The largest column's peak over that of the median column, of those that are not zero."""
@@ -24,7 +26,7 @@ def _outliers(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> dict[str, jax.Array]:
+def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> Figures:
     if format is None:
         return {"outliers": _outliers(x)}
     x, k = widen(x), x.shape[-1]
@@ -42,9 +44,7 @@ def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> dict
     }
 
 
-def statistics(
-    product: Product, scheme: Scheme, static: Static | None
-) -> list[dict[str, jax.Array]]:
+def statistics(product: Product, scheme: Scheme, static: Static | None) -> list[Figures]:
     """For each side as it is rounded: its outliers and, if it is rounded here, some counts."""
     c = product.contraction
     operands: Sequence[Any] = product.arrays

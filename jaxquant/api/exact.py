@@ -1,7 +1,6 @@
 """`exact_matmul`: the correctly rounded `a @ b + add`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jaxquant.replace import primitive
 from jaxquant.replace.x64 import check_arguments
 from jaxquant.schemes.ozaki import ExactScheme
 
+Addends = tuple[jax.Array, ...]
 _EXACT = ContractionPrecision.parse("exact")
 
 
@@ -25,9 +25,7 @@ class _Adding(primitive.SiteConfig):
         return ExactScheme(adds=True)
 
 
-def _matmul(
-    a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Sequence[jax.Array] = ()
-) -> jax.Array:
+def _matmul(a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Addends = ()) -> jax.Array:
     """Unlike `jnp.matmul`, this never transposes its result, so addends line up with it."""
     batch: tuple[int, ...] = ()
     if a.ndim > 1 and b.ndim > 2:
@@ -46,7 +44,7 @@ def _matmul(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _words(
-    dtype: np.dtype, count: int, a: jax.Array, b: jax.Array, addends: Sequence[jax.Array]
+    dtype: np.dtype, count: int, a: jax.Array, b: jax.Array, addends: Addends
 ) -> list[jax.Array]:
     high = _matmul(a, b, dtype, addends)
     if count == 1:
@@ -57,7 +55,7 @@ def _words(
 
 @_words.defjvp
 def _words_jvp(dtype: np.dtype, count: int, primals: PyTree, tangents: PyTree) -> PyTree:
-    def total(a: jax.Array, b: jax.Array, addends: Sequence[jax.Array]) -> jax.Array:
+    def total(a: jax.Array, b: jax.Array, addends: Addends) -> jax.Array:
         return sum((x.astype(dtype) for x in addends), _matmul(a, b, dtype))
 
     words = _words(dtype, count, *primals)

@@ -86,10 +86,6 @@ def _rows(tree: PyTree) -> Iterator[list[object]]:
             yield [name, "", type(leaf).__name__, leaf, *[""] * 4]
 
 
-def _as_flag(match: re.Match[str]) -> str:
-    return f"--{match[1].replace('_', '-')} {match[2]}"
-
-
 def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
     """A checkpoint's tensors, from its headers alone, and so with no columns for scales."""
 
@@ -136,7 +132,8 @@ def _table(args: argparse.Namespace) -> str:
         try:
             found = qnn.read(args.file, **{name: getattr(args, name) for name in _READINGS})
         except ValueError as error:
-            message = re.sub(rf"\b({'|'.join(_READINGS)})=('[^']*')", _as_flag, str(error))
+            keyword = re.compile(rf"\b({'|'.join(_READINGS)})=('[^']*')")
+            message = keyword.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2]}", str(error))
             raise ValueError(message) from None
         return found._repr_html_() if args.html else repr(found)
     elif head[:1] in (b"\x08", b"\x12", b"\x3a"):

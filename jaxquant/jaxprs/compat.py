@@ -17,8 +17,6 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir, partial_eval
 from jax.tree_util import KeyPath
 
-from jaxquant._util.types import PyTree
-
 T = TypeVar("T")
 
 
@@ -210,7 +208,7 @@ def forwarded_residuals(eqn: Equation) -> Sequence[int | None]:
     return eqn.params["out_trees"]()[2]
 
 
-def with_zero_cotangents(result: PyTree, avals: Sequence[jax.core.ShapedArray]) -> PyTree:
+def with_zero_cotangents(result: Any, avals: Sequence[jax.core.ShapedArray]) -> Any:
     """What a custom_vjp's backward rule returned, with zeros for operands appended to the call."""
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
     # From jax 0.12 it is a pair of the cotangents and some logs.
@@ -219,9 +217,7 @@ def with_zero_cotangents(result: PyTree, avals: Sequence[jax.core.ShapedArray]) 
     return [*result, *zeros]
 
 
-_classic_jaxprs: weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None] = (
-    weakref.WeakKeyDictionary()
-)
+_classic_jaxprs = weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None]()
 
 
 def _with_classic_calls(jaxpr: Any) -> core.Jaxpr:
@@ -249,7 +245,7 @@ def _classic_twin(eqn: Equation) -> Any:
         """The call as a function of some operands. It may refuse tangents for the others."""
         return lambda some: bind(eqn, [some[i] if flags[i] else x for i, x in enumerate(args)])
 
-    def jvp(primals: PyTree, tangents: PyTree) -> PyTree:
+    def jvp(primals: Any, tangents: Any) -> Any:
         flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
         at, along = ({i: x for i, x in enumerate(xs) if flags[i]} for xs in (primals, tangents))
         return jax.jvp(of_perturbed(primals, flags), [at], [along])
@@ -258,7 +254,7 @@ def _classic_twin(eqn: Equation) -> Any:
         fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])
         return jax.vjp(fn, {i: x.value for i, x in enumerate(args) if x.perturbed})
 
-    def backward(pull: Callable[..., PyTree], cotangents: PyTree) -> PyTree:
+    def backward(pull: Callable[..., Any], cotangents: Any) -> Any:
         zero = jax.custom_derivatives.SymbolicZero
         dense = [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
         return tuple(map(pull(dense)[0].get, range(len(eqn.invars))))
@@ -322,9 +318,7 @@ def with_auto_axes(fn: Callable[..., Any], result: jax.NamedSharding) -> Callabl
     return jax.sharding.auto_axes(fn, axes=axes, out_sharding=result) if axes else fn
 
 
-def lower_unsharded(
-    fn: Callable[..., Any], ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]
-) -> Any:
+def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[ir.Value]) -> Any:
     """Lowers `fn` as a primitive's rule, traced on types that carry no sharding.
 
     Explicit axes become automatic ones, so that `fn` needs no sharding rules of its own.

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxquant.multiword.limbs import (
     HEADROOM,
@@ -42,7 +43,7 @@ def _signed(value: int, modulus: int) -> int:
     return (value + modulus // 2) % modulus - modulus // 2
 
 
-def _constant_limbs(value: int, count: int, bits: int = LIMB_BITS) -> list[int]:
+def _constant_limbs(value: int, count: int, bits: int) -> list[int]:
     limbs = []
     for _ in range(count - 1):
         limbs.append(_signed(value, 1 << bits))
@@ -134,14 +135,18 @@ class Moduli:
         moduli = np.array(self.moduli, np.int32).reshape((self.count,) + (1,) * (digits.ndim - 1))
         return reduce(digits, moduli).astype(jnp.int8)
 
-    def _terms(self, digits: Sequence[jax.Array]) -> tuple[list[jax.Array], list[int]]:
-        """Small int32 values and wide constants, whose products add up to the integer."""
+    def _joined(
+        self, digits: Sequence[jax.Array], count: int, bits: int, dtype: DTypeLike
+    ) -> list[jax.Array]:
+        """The integer of `digits`, as `count` limbs of `bits` bits that have not carried."""
         digits = [digit.astype(jnp.int32) for digit in digits]
         span = math.prod(self.moduli)
         basis = [_signed(span // m * pow(span // m, -1, m), span) for m in self.moduli]
         fractions = [round(b * 2**_FRACTION_BITS / span) for b in basis]
         _, quotient = carry(_combination(digits, fractions), _FRACTION_BITS)
-        return [*digits, quotient], [*basis, -span]
+        values = [x.astype(dtype) for x in (*digits, quotient)]
+        columns = zip(*(_constant_limbs(x, count, bits) for x in (*basis, -span)), strict=True)
+        return [_combination(values, column) for column in columns]
 
     def wide_digits(self, bits: int) -> int:
         """How many digits of so many bits `widened` gives."""
@@ -149,18 +154,14 @@ class Moduli:
 
     def widened(self, digits: Sequence[jax.Array], bits: int) -> list[jax.Array]:
         """The integer of `digits`, in base `2**bits`, as int64 below `2**(bits + 12)`."""
-        values, constants = self._terms(digits)
-        values, count = [x.astype(jnp.int64) for x in values], self.wide_digits(bits)
-        columns = zip(*(_constant_limbs(x, count, bits) for x in constants), strict=True)
-        return [_combination(values, column) for column in columns]
+        return self._joined(digits, self.wide_digits(bits), bits, jnp.int64)
 
     def join(
         self, digits: Sequence[jax.Array], scale: PowerOfTwo, words: int
     ) -> tuple[jax.Array, ...]:
         """The product that `digits` stand for, times `scale`, as one or two words."""
-        values, constants = self._terms(digits)
-        columns = zip(*(_constant_limbs(x, self._product_limbs) for x in constants), strict=True)
-        return self.rounded([_combination(values, column) for column in columns], scale, words)
+        limbs = self._joined(digits, self._product_limbs, LIMB_BITS, jnp.int32)
+        return self.rounded(limbs, scale, words)
 
     @property
     def _product_limbs(self) -> int:

@@ -131,5 +131,5 @@ def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
 
 def _scale_and_add(sums: jax.Array, lhs_scale: jax.Array, rhs_scale: jax.Array) -> jax.Array:
     """From one sum for each block, (batch, M, N, blocks), to the product."""
-    scales = lhs_scale[:, :, None] * rhs_scale[:, None]
-    return materialize(sums.astype(jnp.float32) * scales).sum(3)
+    terms = sums.astype(jnp.float32) * (lhs_scale[:, :, None] * rhs_scale[:, None])
+    return materialize(terms).sum(3)

@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxquant.formats import Float, Integer, Mapping
+from jaxquant.interchange.affine import DTYPES
 from jaxquant.interchange.qnn.conversion import element_fields
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record
 from jaxquant.interchange.qnn.structs import MAX_RANK
 
+# ONNX's types under ONNX's names, such as "int4", "float4e2m1" and "float8e4m3fn".
 TYPES: dict[str, Integer | Float] = {
-    **{f"int{n}": Integer(n) for n in (2, 4, 8, 16, 32)},
-    **{f"uint{n}": Integer(n, signed=False) for n in (2, 4, 8, 16)},
-    "float4e2m1": Float(2, 1),
-    "float8e4m3fn": Float(4, 3),
-    "float8e4m3fnuz": Float(4, 3, "fnuz"),
-    "float8e5m2": Float(5, 2),
-    "float8e5m2fnuz": Float(5, 2, "fnuz"),
+    np.dtype(dtype).name.replace("_", "").replace("e2m1fn", "e2m1"): element
+    for element, dtype in DTYPES.items()
 }
 
 

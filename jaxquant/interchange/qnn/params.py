@@ -51,9 +51,7 @@ def _whole(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def _array(
-    name: str, values: ArrayLike, dtype: type[np.number], low: float, high: float
-) -> np.ndarray:
+def _array(name: str, values: ArrayLike, dtype: DTypeLike, low: float, high: float) -> np.ndarray:
     """A read-only copy, if every value lies within the bounds and is whole where it must be."""
     wide = np.asarray(values, np.float64)
     good = (low <= wide) & (wide <= high)
