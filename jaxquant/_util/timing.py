@@ -31,8 +31,13 @@ class Timing:
         return statistics.median(b / a for a, b in zip(self.samples, other.samples, strict=True))
 
 
-def race(candidates: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, Timing]:
-    """Times each candidate once a round, after warming it up. A quick one repeats for 20 ms."""
+def race(
+    candidates: Mapping[str, Callable[[], object]], rounds: int = 7, min_seconds: float = 0.02
+) -> dict[str, Timing]:
+    """Times each candidate once a round, after warming it up.
+
+    A quick candidate is repeated until its sample lasts about `min_seconds`.
+    """
 
     def sample(run: Callable[[], object], repeats: int) -> float:
         start = time.perf_counter()
@@ -43,6 +48,6 @@ def race(candidates: Mapping[str, Callable[[], object]], rounds: int = 7) -> dic
     repeats = {}
     for name, run in candidates.items():
         sample(run, 1)
-        repeats[name] = max(1, int(0.02 / sample(run, 1)))
+        repeats[name] = max(1, int(min_seconds / sample(run, 1)))
     turns = [{n: sample(run, repeats[n]) for n, run in candidates.items()} for _ in range(rounds)]
     return {name: Timing(tuple(turn[name] for turn in turns)) for name in candidates}
