@@ -34,6 +34,11 @@ def local_device(target: Target) -> Any:
     return next((device for device in own if device.device_kind == target.device_kind), None)
 
 
+def multiprocessors(device_kind: str) -> int:
+    """Those of such an NVIDIA GPU, or an H100's if none is present."""
+    return getattr(local_device(Target("cuda", device_kind)), "core_count", 132)
+
+
 def mesh_of(ctx: Any) -> AbstractMesh | None:
     """A mesh on which every sharding of the program that is being lowered can be written."""
     count = getattr(ctx.module_context.axis_context, "num_devices", 1)  # Not in a shard_map.

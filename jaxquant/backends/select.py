@@ -13,7 +13,7 @@ from jaxquant.backends.base import TOO_SMALL, Backend, Declined, Floats, Operand
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.cpu import Cpu
 from jaxquant.backends.devices import FAMILIES
-from jaxquant.backends.pallas import Hopper, Tpu
+from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.xla import Xla
@@ -21,9 +21,9 @@ from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
 
 # The first that accepts a job gets it. The last accepts everything.
-BACKENDS: tuple[Backend, ...] = (Cpu(), Hopper(), Tpu(), Xla())
+BACKENDS: tuple[Backend, ...] = (Cpu(), Gpu(), Tpu(), Xla())
 
-SIMULATED = {"gpu": Hopper, "tpu": Tpu}
+SIMULATED = {"gpu": Gpu, "tpu": Tpu}
 # A timing stands for matrices down to this many times smaller, and must show a clear loss.
 _REACH, _CLEARLY_SLOWER = 16, 0.95
 
@@ -44,7 +44,7 @@ def candidates(choice: str, target: Target) -> list[Backend]:
         return [backend for backend in BACKENDS[:-1] if backend.name not in others]
     if choice == "pallas" or choice.startswith("interpret:"):
         simulated = choice.partition(":")[2]
-        pallas: Any = SIMULATED.get(simulated or family, Hopper)
+        pallas: Any = SIMULATED.get(simulated or family, Gpu)
         return [pallas(insist=True, interpret=bool(simulated))]
     return [backend for backend in BACKENDS[:-1] if backend.name == choice]
 

@@ -39,7 +39,8 @@ _EXACT_ENTRIES = 24
 
 def backends():
     """Those that can run on this machine."""
-    interpreters = ["interpret:tpu"] + ["interpret:gpu"] * (jax.__version_info__ >= (0, 11, 2))
+    interpreters = ["interpret:tpu"]
+    interpreters += ["interpret:gpu", "emulate:gpu"] * (jax.__version_info__ >= (0, 11, 2))
     kernels = [f"cpu:{name}" for name in hosts.instruction_sets()]
     return ["auto", "xla", *(f"xla:{name}" for name in TARGETS), *kernels, *interpreters]
 
@@ -54,7 +55,11 @@ def _choice(backend):
         if family == "xla" and device:
             forced = mock.patch.object(lowering, "lowering_target", lambda *_: TARGETS[device])
             stack.enter_context(forced)
-        yield backend if family == "interpret" else family
+        if family == "emulate":
+            from tests.backends import emulator  # It imports Mosaic GPU, which takes a while.
+
+            stack.enter_context(emulator.emulating())
+        yield {"interpret": backend, "emulate": "pallas"}.get(family, family)
 
 
 def _span(case):
@@ -91,7 +96,8 @@ def _assert_right(case, operation, result, prepared, *arrays):
         ]
     w, x = parts[0], oracle.rounded(x, other)
     if case.formats:
-        accelerator = case.backend.startswith(("xla:", "interpret")) and case.backend != "xla:cpus"
+        accelerator = case.backend.startswith(("xla:", "interpret", "emulate"))
+        accelerator &= case.backend != "xla:cpus"
         unit = 2.0**-53 if _span(case) == "float64" else 2.0**-24
         expected = oracle.product(x, w, case.dtype, unit, accelerator)
     else:

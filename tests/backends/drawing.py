@@ -21,7 +21,14 @@ ONLY_XLA = ["int16", "uint16/64", "s12", "s8:half", "s4/64:scale(u4):outer(row)"
 ONLY_XLA += ["int4/6", "int3/20", "bf16", "vq(2;4;8x32;s8)"]
 # The weights that kernels decode in registers, against floats.
 NIBBLES = ["int4", "uint4", "s4:half", "int4/128", "uint4/64", "q4_0", "q4_k", "u4:offset"]
-BYTES_AND_TABLES = ["int8", "uint8/32", "q8_0", "fp8", "mxfp8", "mxfp4", "nvfp4", "iq4_xs", "nl4"]
+# The GPU's few-row kernel takes all formats of 4 and 8 bits. The first have exact int32 sums.
+WHOLE = ["int8", "uint8", "int4", "uint4", "int8/tensor", "s8:scale(f16)"]
+SCALED = ["int4/128", "int4/32", "uint4/64", "q4_0", "q4_1", "q4_k", "u4:offset", "int8/128"]
+SCALED += ["uint8/32", "q8_0", "u8/32:offset", "s4/32:scale(bf16)", "int8/16x32", "mxint8", "mxfp4"]
+SCALED += ["nvfp4", "nvfp4:divided", "nf4", "nl4", "iq4_xs", "fp8", "fp8_e5m2", "fp8/128x128"]
+SCALED += ["mxfp8", "mxfp8_e5m2", "e4m3fnuz", "e2m1fn/8", "int4/6", "uint8/48", "s4/24:half"]
+SCALED += ["u8/64:zp(s32)", "u4/16:zp(code;64)", "int4/32:scale(e5m2)", "e3m4/32"]
+ONLY_BY_FLOATS = ["s4:half", "s8:plus1", "e2m1", "u8:zp(s32)", "s4/64:scale(u4):outer(row)"]
 OZAKI = ["ozaki", "ozaki", "ozaki1", "ozaki2:9+guard", "ozaki1:4+guard", "exact"]
 
 OPERATIONS = ["dot", "batched", "ragged", "grouped", "depthwise", "dx", "dw"]
@@ -35,7 +42,8 @@ class Case:
     """One program. Its `repr` is the code that makes it.
 
     Attributes:
-        backend: "auto", "xla", "xla:DEVICE", "cpu:INSTRUCTION_SET" or "interpret:DEVICE".
+        backend: "auto", "xla", "xla:DEVICE", "cpu:INSTRUCTION_SET", "interpret:DEVICE", or
+            "emulate:gpu" for the few-row kernel.
         sizes: The batch or the groups, and M, K and N of each. A convolution comes near them.
         layout: The order of the axes of x and of w, as letters. The lhs comes first.
         seed: Of the data, and of a convolution's options.
@@ -66,9 +74,13 @@ def _formats(rng, backend, dtype):
     family, _, device = backend.partition(":")
     if family in ("cpu", "interpret") and dtype == "float64":
         return pick(rng, ROWS), pick(rng, ROWS)
+    if family == "emulate":
+        floats = WHOLE + SCALED + ONLY_BY_FLOATS, [None]
+        pairs = floats, floats, (WHOLE, WHOLE), (SCALED, WHOLE + SCALED)
+        return tuple(pick(rng, names) for names in pick(rng, pairs))
     if family == "interpret":
-        weights = NIBBLES + BYTES_AND_TABLES * (device == "gpu")
-        pairs = (ROWS, ROWS), (BLOCKS, ROWS + BLOCKS), (FP8, FP8), (weights, [None])
+        pairs = (ROWS, ROWS), (BLOCKS, ROWS + BLOCKS), (FP8, FP8)
+        pairs += ((NIBBLES, [None]),) * (device == "tpu")
         return tuple(pick(rng, names) for names in pick(rng, pairs))
     kinds = [ROWS, ROWS, BLOCKS, BLOCKS, FP8, TABLES] + [ONLY_XLA] * (family != "cpu")
     w = pick(rng, pick(rng, kinds))
@@ -94,6 +106,9 @@ def draw(seed, backend, operation=None, emulated=None):
     emulated = rng.random() < (0.04 if simulated else 0.15) if emulated is None else emulated
     dtype = pick(rng, ["float32", "float32", "float32", "bfloat16", "float16", "float64"])
     sizes = _sizes(rng, operation, small=emulated or simulated or dtype == "float64")
+    if backend == "emulate:gpu":
+        emulated, dtype = False, pick(rng, ["bfloat16", "bfloat16", "float32", "float16"])
+        sizes = sizes[0], min(sizes[1], 32), sizes[2], sizes[3]
     letters = [f"{'b' * (operation == 'batched')}{rows}k" for rows in "mn"]
     layout = ",".join(rng.permutation(["".join(rng.permutation(list(x))) for x in letters]))
     prepared = operation not in ("dx", "dw") and bool(rng.integers(2))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxquant.backends import Target
-from jaxquant.backends.pallas import Hopper, Tpu
+from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.backends.xla import Xla
 from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, Slices
 from jaxquant.multiword.limbs import HEADROOM, LIMB_BITS, limb_count
@@ -21,7 +21,7 @@ def call(choice, capfd):
     """Makes one step of the passes as a lowering rule would, and insists on a kernel."""
 
     def make(name, c, code, *args, kernel=True, tiles=None):
-        kind = {"interpret:gpu": Hopper, "interpret:tpu": Tpu}.get(choice)
+        kind = {"interpret:gpu": Gpu, "interpret:tpu": Tpu}.get(choice)
         backend = kind(interpret=True, tiles=tiles) if kind else Xla()
         config = OzakiConfig(code, c.k, 0, False, False, c.dtype == np.float64)
         with jax.enable_x64(True):

@@ -21,10 +21,10 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.operands import Side
 from jaxquant.backends.common.products import rescaled
-from jaxquant.backends.common.routes import excess_power
+from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, excess_power
 from jaxquant.backends.traits import units
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Codebook, Float, Format, blocks, codec, scales
+from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, scales
 from jaxquant.formats.floats import exponent_of, invert, power_of_two
 from jaxquant.formats.rounding import Step
 
@@ -70,6 +70,18 @@ def exact_in_bfloat16(format: Format, k: int) -> bool:
             return False
         bits += _SCALE_BITS[format.scale.dtype]
     return bits <= _BFLOAT16_BITS
+
+
+def whole_numbers(c: Contraction, formats: Formats) -> bool:
+    """Whether both sides are integers with one scale a row, that bfloat16 and int32 sums hold."""
+
+    def small(f: Format | None) -> bool:
+        if f is None or not isinstance(f.element, Integer) or f.element.shift or f.element.point:
+            return False
+        whole_rows = shared_parameter(f, c.k) == "scale" and not block_length(f, c.k, "floats")
+        return whole_rows and exact_in_bfloat16(f, c.k)
+
+    return c.is_concrete and c.k <= MAX_SHIFTED_TERMS and all(map(small, formats))
 
 
 def row_step(x: Rounded) -> tuple[Rounded, Step | None]:

@@ -42,7 +42,7 @@ class Route(NamedTuple):
     """How a contraction runs.
 
     Attributes:
-        kind: "rows", "blocks", "packed" or "dequantized"; or "weight", which only kernels have.
+        kind: "rows", "blocks", "packed" or "dequantized".
         carrier: "int8" or "fp8".
         length: The terms that share a scale, or None for all.
         weight: The side whose codes stay packed.

@@ -8,8 +8,8 @@ any size, and provides:
     can_quantize, quantize      the one-pass quantizer
     product                     an 8-bit product with any elementwise epilogue
     block_product               an 8-bit product with scales in blocks
-    can_decode, weight_product  a few rows times weights of 4 or 8 bits, read as they are stored
     elementwise, slice_product  Ozaki's passes
+    weight_product              a few rows times 4-bit integers, on a TPU. GPUs have `gemv`.
 """
 
 import dataclasses
@@ -125,7 +125,7 @@ class Kernels(Products):
 
         `scale` has one value for each block of `length`, in a type that scales are stored in.
         """
-        terms = [rows] if rows.dtype in (jnp.int8, jnp.bfloat16) else _bfloat16_terms(rows)
+        terms = [rows] if rows.dtype == jnp.int8 else bfloat16_terms(rows)
         arguments = jnp.concatenate(terms, 1), codes, element, scale, length
         total = self.device.weight_product(self.launch, *arguments)
         total = total.reshape(len(rows), len(terms), rows.shape[1], -1).sum(1)
@@ -144,7 +144,7 @@ def _per_row(c: Contraction, factors: _Vectors, side: int) -> list[jax.Array]:
     return [c.matrix(jnp.broadcast_to(x, shape), side)[:, :, 0] for x in factors]
 
 
-def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:
+def bfloat16_terms(x: jax.Array) -> list[jax.Array]:
     """Arrays of bfloat16 that add up to `x` exactly, eight significant bits to each."""
     rest, terms = x.astype(jnp.float32), []
     for _ in range(jnp.finfo(x.dtype).nmant // 8):

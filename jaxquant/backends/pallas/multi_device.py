@@ -15,15 +15,10 @@ from jaxquant.backends.common.products import Products, rescaled
 from jaxquant.backends.pallas import sharded
 from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.backends.pallas.ozaki import KernelPasses
-from jaxquant.backends.pallas.sharded import Arrays
+from jaxquant.backends.pallas.sharded import Arrays, merged
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.elements import Element
 from jaxquant.formats.rounding import Step
-
-
-def _merged(c: Contraction, x: jax.Array, side: int) -> jax.Array:
-    """One device's part of an array with K last, as (batch, rows, any)."""
-    return x.reshape(*c.matrix_shape(side)[:2], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +31,7 @@ class ShardedKernels(Kernels):
         return Kernels(target, self.device, self.launch, self.insist)
 
     def inner(self, c: Contraction) -> Contraction:
-        c = c.grouped(0).grouped(1)
-        lhs, rhs = ((*c.shape(side)[: -len(c.contracted(side)) or None], c.k) for side in (0, 1))
-        dims = ((len(lhs) - 1,), (len(rhs) - 1,)), c.dimension_numbers[1]
-        return Contraction(lhs, rhs, dims, c.dtype)
+        return sharded.unmerged(c)
 
     def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
         return "its rows may be split over devices"
@@ -74,7 +66,7 @@ class ShardedKernels(Kernels):
         rhs_scale: jax.Array,
     ) -> jax.Array:
         def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Any) -> jax.Array:
-            arrays = (_merged(c, x[i], side) for i in (0, 1) for side, x in enumerate((lhs, rhs)))
+            arrays = (merged(c, x[i], side) for i in (0, 1) for side, x in enumerate((lhs, rhs)))
             total = self._own.block_scaled_dot(c.as_matrices(), *arrays).reshape(c.out_shape)
             return add(total) if add else total
 
@@ -92,9 +84,9 @@ class ShardedKernels(Kernels):
     ) -> jax.Array:
         def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Any) -> jax.Array:
             [x], weight = (lhs, rhs) if side else (rhs, lhs)
-            codes, scale, *_ = *(_merged(c, array, side) for array in weight), None
+            codes, scale, *_ = *(merged(c, array, side) for array in weight), None
             assert codes is not None
-            arguments = _merged(c, x, 1 - side), codes, element, scale, length
+            arguments = merged(c, x, 1 - side), codes, element, scale, length
             total = self._own.weight_dot(c.as_matrices(), side, *arguments).reshape(c.out_shape)
             return add(total) if add else total
 

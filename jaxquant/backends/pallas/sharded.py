@@ -22,9 +22,23 @@ from jaxquant.backends.devices import mesh_of
 from jaxquant.contraction import Contraction
 
 Arrays = Sequence[jax.Array]
-# Takes one device's `Contraction`, its parts of both sides' arrays, and, if K is split, the
-# function that adds up a result over the devices.
-Local = Callable[[Contraction, Arrays, Arrays, Callable[[jax.Array], jax.Array] | None], jax.Array]
+# If K is split, the function that adds up a result over the devices.
+Add = Callable[[jax.Array], jax.Array] | None
+# Takes one device's `Contraction`, and its parts of both sides' arrays.
+Local = Callable[[Contraction, Arrays, Arrays, Add], jax.Array]
+
+
+def unmerged(c: Contraction) -> Contraction:
+    """`c` with K last, and no other axes merged, since any of them may be sharded."""
+    c = c.grouped(0).grouped(1)
+    lhs, rhs = ((*c.shape(side)[: -len(c.contracted(side)) or None], c.k) for side in (0, 1))
+    dims = ((len(lhs) - 1,), (len(rhs) - 1,)), c.dimension_numbers[1]
+    return Contraction(lhs, rhs, dims, c.dtype)
+
+
+def merged(c: Contraction, x: jax.Array, side: int) -> jax.Array:
+    """One device's part of an array with K last, as (batch, rows, any)."""
+    return x.reshape(*c.matrix_shape(side)[:2], -1)
 
 
 def product(

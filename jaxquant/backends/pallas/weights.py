@@ -1,4 +1,4 @@
-"""A few rows times a weight that a kernel reads as it is stored, and decodes in registers.
+"""A few rows times 4-bit integers that a TPU's kernel reads as they are stored.
 
 The kernel multiplies by the codes' levels, and by one scale for each block. What else a format
 has is folded into the result: a scale that a whole row shares, and offsets, which cost a product
@@ -20,7 +20,6 @@ from jaxquant.backends.common.decoded import (
     decoded,
     exact_in_bfloat16,
     finish,
-    level_bits,
     row_step,
 )
 from jaxquant.backends.common.int8_form import block_length, is_plain_int8
@@ -34,22 +33,20 @@ from jaxquant.formats import Format, Integer, blocks, packing, scales
 _EXACT_TERMS = 2**14
 
 
-def side_for(
-    kernels: Kernels, c: Contraction, formats: Sequence[Format | None], route: Route
-) -> int | None:
+def side_for(c: Contraction, formats: Sequence[Format | None], route: Route) -> int | None:
     """Which side the kernel can take as its weight, if either."""
     m, n = (c.matrix_shape(side)[1] for side in (0, 1))
     side = formats.index(None) ^ 1 if None in formats else int(m <= n)
     format, other = formats[side], formats[1 - side]
     if format is None or jnp.float64 in (c.dtype, c.operand_dtype):
         return None
+    if not isinstance(format.element, Integer) or format.bits != 4:
+        return None
     if route.kind == "rows":  # It must give the bits of the exact integer product.
         plain = all(f and f.integer and scales.plain_limit(f) for f in (format, other))
-        return side if plain and format.bits == 4 and c.k <= _EXACT_TERMS else None
+        return side if plain and c.k <= _EXACT_TERMS else None
     length = block_length(format, c.k, "floats") or SHORTEST_BLOCK
-    rounds = not format.integer and level_bits(format) > 8 and c.operand_dtype != jnp.bfloat16
-    fits = length % 2 == 0 and length >= SHORTEST_BLOCK and not rounds
-    return side if fits and kernels.device.can_decode(format.element) else None
+    return side if length % 2 == 0 and length >= SHORTEST_BLOCK else None
 
 
 def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) -> jax.Array:
@@ -75,7 +72,8 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
         return values.reshape(*inner.shape(side)[:-1], -1)
 
     # The kernel takes integers as their codes.
-    shift, unit = (element.shift, 2.0**-element.point) if isinstance(element, Integer) else (0, 1)
+    assert isinstance(element, Integer)
+    shift, unit = element.shift, 2.0**-element.point
     length, scale = block_length(dataclasses.replace(format, offset=None), c.k, "floats"), None
     if length:
         scale = lead(block_scales(w, length))

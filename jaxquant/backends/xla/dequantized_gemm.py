@@ -24,17 +24,16 @@ from jaxquant.backends.common.decoded import (
     finish,
     operand_type,
     row_step,
-    shared_parameter,
     streamed_side,
+    whole_numbers,
 )
 from jaxquant.backends.common.int8_form import block_length
 from jaxquant.backends.common.operands import Side, sides_of
-from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS
 from jaxquant.backends.traits import units
 from jaxquant.backends.xla import gpu_gemv
 from jaxquant.backends.xla.blocks import XlaProducts
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Float, Format, Integer, packing, scales
+from jaxquant.formats import Float, Format, packing, scales
 from jaxquant.formats.rounding import Step
 
 _E2M1 = Float(2, 1)
@@ -119,17 +118,10 @@ def _two_terms(c: Contraction, operands: Sequence[jax.Array], wide: Sequence[boo
 def sums_exactly(c: Contraction, formats: Formats, target: Target) -> bool:
     """Whether these are a few rows by integers that the int8 product would first have to recode.
 
-    `fused` then gives that product's bits.
+    `gpu_gemv` then gives that product's bits.
     """
-
-    def small(f: Format | None) -> bool:
-        if f is None or not isinstance(f.element, Integer) or f.element.shift or f.element.point:
-            return False
-        whole_rows = shared_parameter(f, c.k) == "scale" and not block_length(f, c.k, "floats")
-        return whole_rows and exact_in_bfloat16(f, c.k)
-
-    fits = c.is_concrete and c.k <= MAX_SHIFTED_TERMS and all(map(small, formats))
-    return fits and target.platform != "tpu" and streamed_side(c, formats, target) is not None
+    streamed = streamed_side(c, formats, target) is not None
+    return streamed and target.platform != "tpu" and whole_numbers(c, formats)
 
 
 def multiply(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.Array:

@@ -17,15 +17,11 @@ from jaxquant.backends.pallas.launch import Launcher, ceil_div, pad_to, regular_
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.backends.pallas.tpu.products import column_scales, run_product
-from jaxquant.formats.elements import Element, Integer
+from jaxquant.formats.elements import Integer
 from jaxquant.formats.scales import read
 
 _TILES = Tiles(64, 1024, 1024)  # Its terms are bytes of weights.
 _SHORTEST_PIECE = 16  # The fewest bytes of weights that share one scale.
-
-
-def can_decode(element: Element) -> bool:
-    return isinstance(element, Integer) and element.bits == 4
 
 
 def _as_int8(packed: jax.Array, signed: bool) -> list[jax.Array]:

@@ -1,0 +1,270 @@
+"""Generates the few-row kernel's PTX from a `GemvConfig`.
+
+A sum may be taken in any order. So each thread loads 16 bytes of a weight row straight into
+registers, as they are stored, and the other rows are permuted to match. The loop has no barrier and
+no shared memory. The weights of its next turn are loaded before this turn's arithmetic.
+
+`mma.m16n8k16` multiplies a tile of 16 weight rows by 8 columns. Thread `4·g + t` of a warp gives it
+four terms of rows `g` and `g + 8` and of column `g`, and gets back columns `2t` and `2t + 1` of
+those rows. Where the four threads' terms have different scales, each column is zero in all but the
+threads that get it back. Every thread then holds the sums of its own block, and scales them in
+float32. The price is fewer rows to an instruction, so a bfloat16 model with more rows scales first.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from jaxquant.backends.pallas.gemv import decode
+from jaxquant.backends.pallas.gemv.config import LINE, GemvConfig, StoredParameter
+from jaxquant.backends.pallas.gemv.ptx import Ptx, twice
+from jaxquant.backends.pallas.launch import ceil_div
+from jaxquant.formats import Float, Integer, Vectors
+
+_MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+_CACHED = "ld.global.nc"
+# Weights are read once, and should not push the other rows out of the first cache.
+_STREAMED = "ld.global.nc.L1::no_allocate.L2::128B"
+# What a thread holds of one line of one weight row: "codes", and each parameter's pieces.
+_Line = dict[str, list[str]]
+
+
+def assembly(config: GemvConfig, names: Sequence[str]) -> str:
+    """The kernel, in which `$i` is the address of the array `names[i]`.
+
+    They are "rows", "codes", the parameters, any "index" and "table", and the "result".
+    """
+    kernel = _Generator(config, {name: f"${i}" for i, name in enumerate(names)})
+    kernel.loop()
+    kernel.store()
+    return kernel.p.text()
+
+
+class _Generator:
+    """Begins by working out a thread's place, and where its rows lie."""
+
+    def __init__(self, config: GemvConfig, arrays: dict[str, str]) -> None:
+        self.config, self.arrays, self.p = config, arrays, (p := Ptx())
+        (_, down, across), (height, lines, warps) = config.grid, config.tiles
+        self.thread, block = p("mov.u32", "%tid.x"), p("mov.u32", "%ctaid.x")
+        self.warp, self.t = p("shr.u32", self.thread, 5), p("and.b32", self.thread, 3)
+        self.g = p("and.b32", p("shr.u32", self.thread, 2), 7)
+        self.entry, columns = p("div.u32", block, down * across), 2 * config.share
+        self.top = p("mul.lo.u32", p("rem.u32", p("div.u32", block, across), down), 16 * height)
+        self.left = p("mul.lo.u32", p("rem.u32", block, across), columns * config.groups)
+        self.stride = 4 * config.span * lines * warps  # The terms of one turn.
+        self.ragged = config.k % self.stride > 0
+        self.row_bytes = ceil_div(config.k * config.format.bits, 8)
+
+        own = self.entry
+        if config.indexed:
+            own = p(f"{_CACHED}.u32", f"[{p('mad.wide.u32', own, 4, arrays['index'])}]")
+        # Rows past the end repeat the last one, and are not stored.
+        self.starts, self.constants = [], []
+        for i in range(2 * height):
+            row = p("min.u32", p("add.u32", p("add.u32", self.top, self.g), 8 * i), config.n - 1)
+            starts = {x.name: self._parameter_row(x, own, row) for x in config.parameters}
+            line = p("mad.lo.u32", own, config.n, row)
+            starts["codes"] = p("mad.wide.u32", line, self.row_bytes, arrays["codes"])
+            self.starts.append(starts)
+            self.constants.append({})
+            for x in (x for x in config.parameters if x.shape[2] == 1):
+                [bits] = p.load(_CACHED, starts[x.name], x.dtype.itemsize, None, False)
+                self.constants[i] |= decode.parameter(p, config.format, x.name, bits, x.dtype)
+        self.rows, first = [], p("add.u32", self.left, p("rem.u32", self.g, columns))
+        for group in range(config.groups):
+            row = p("min.u32", p("add.u32", first, columns * group), config.m - 1)
+            line = p("mad.lo.u32", self.entry, config.m, row)
+            self.rows.append(p("mad.wide.u32", line, 2 * config.k, arrays["rows"]))
+        self.part = p("div.u32", self.t, config.share)
+        mine = p("setp.eq.u32", p("div.u32", self.g, columns), self.part)
+        self.mine = mine if config.share < 4 else None
+        places = itertools.product(range(height), range(config.groups))
+        self.totals = {place: [p("mov.b32", 0) for _ in range(4)] for place in places}
+
+    def _parameter_row(self, x: StoredParameter, entry: str, row: str) -> str:
+        p, address = self.p, self.arrays[x.name]
+        for axis, index in enumerate((entry, row)):
+            if x.shape[axis] > 1:
+                stride = math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize
+                address = p("mad.wide.u32", p("div.u32", index, x.block[axis]), stride, address)
+        return address
+
+    def loop(self) -> None:
+        p, config, lines = self.p, self.config, self.config.tiles.lines
+        term = p("mul.lo.u32", p("mad.lo.u32", self.warp, 4 * lines, self.t), config.span)
+
+        def starts(ahead: int) -> list[str]:
+            return [p("add.u32", term, ahead + 4 * config.span * i) for i in range(lines)]
+
+        held = [line for start in starts(0) for line in self._fetch(start, None)]
+        left = p("mov.u32", ceil_div(config.k, self.stride))
+        # Unrolling would only take registers, and with them warps that hide the memory's latency.
+        p.lines += ["TURN:", '.pragma "nounroll";']
+        p.emit("sub.u32", left, left, 1)
+        more = p("setp.ne.u32", left, 0)
+        coming = [line for start in starts(self.stride) for line in self._fetch(start, more)]
+        for i, start in enumerate(starts(0)):
+            self._multiply(start, held[i * len(self.starts) : (i + 1) * len(self.starts)])
+        for old, new in zip(held, coming, strict=True):
+            for name in old:
+                for pair in zip(old[name], new[name], strict=True):
+                    p.emit("mov.b32", *pair)
+        p.emit("add.u32", term, term, self.stride)
+        p.emit("bra.uni", "TURN", when=more)
+
+    def _fetch(self, term: str, when: str | None) -> list[_Line]:
+        """Loads a line of each weight row. What lies past K repeats the row's end."""
+        p, config, size = self.p, self.config, math.gcd(self.row_bytes, 16)
+        byte = p("div.u32", term, 8 // config.format.bits)
+
+        def gather(name: str, places: list[str], last: int, step: int, size: int) -> None:
+            places = [p("min.u32", x, last) for x in places] if self.ragged else places
+            op = _STREAMED if name == "codes" and size == 16 else _CACHED
+            for line, start in zip(found, self.starts, strict=True):
+                addresses = (p("mad.wide.u32", x, step, start[name]) for x in places)
+                words = [word for at in addresses for word in p.load(op, at, size, when, False)]
+                line[name] = p.joined(words, size) if name == "codes" else words
+
+        found: list[_Line] = [{} for _ in self.starts]
+        places = [p("add.u32", byte, i) for i in range(0, LINE // 4, size)]
+        gather("codes", places, self.row_bytes - size, 1, size)
+        for x in (x for x in config.parameters if x.shape[2] > 1):
+            firsts = range(0, config.span, math.gcd(x.block[2], config.span))
+            places = [p("div.u32", p("add.u32", term, i), x.block[2]) for i in firsts]
+            gather(x.name, places, x.shape[2] - 1, x.dtype.itemsize, x.dtype.itemsize)
+        return found
+
+    def _columns(self, start: str, term: str, first: int) -> list[str]:
+        """Eight terms of one of the other rows, as pairs in the weights' order. Past K, zeros."""
+        p, config, size = self.p, self.config, math.gcd(2 * self.config.k, 16)
+        address, words = p("mad.wide.u32", term, 2, start), []
+        for i in range(first, first + 8, size // 2):
+            inside = p("setp.lt.s32", term, config.k - i) if self.ragged else None
+            words += p.load(_CACHED, f"{address}+{2 * i}", size, p.both(inside, self.mine), True)
+        words, pairs = p.joined(words, size), []
+        for base in range(0, 8, 32 // config.format.bits):
+            for a, b in decode.order(config.format.element):
+                low, high = words[(base + a) // 2], words[(base + b) // 2]
+                pairs.append(low if low == high else p("prmt.b32", low, high, 0x5410 + a % 2 * 0x2222))
+        return pairs
+
+    def _block(self, row: int, line: _Line, first: int) -> tuple[str, str | int, str | None]:
+        """The scale, the `bias` of `decode.integers` and the offset of the piece at `first`."""
+        p, config, values = self.p, self.config, dict(self.constants[row])
+        for x in (x for x in config.parameters if x.shape[2] > 1):
+            bits = line[x.name][first * len(line[x.name]) // config.span]
+            values |= decode.parameter(p, config.format, x.name, bits, x.dtype)
+        scale, zero, offset = decode.block(p, config.format, values)
+        bias: str | int = 0
+        if integer := config.format.integer:
+            unit = config.unit * 2.0**-integer.point
+            bias = twice(decode.excess(integer) * -unit)
+            if zero:
+                value = p("fma.rn.f32", zero, -unit, decode.excess(integer) * -unit)
+                bias = p("cvt.rn.bf16x2.f32", value, value)
+        if config.rounds_weights:
+            scale, offset = (
+                x and p("cvt.rn.bf16x2.f32", x, x)  # type: ignore[misc]
+                for x in (scale, offset and p("mul.f32", offset, config.unit))
+            )
+        return scale, bias, offset
+
+    def _levels(self, word: str, bias: str | int) -> list[list[str]]:
+        """A word's pairs. A table that bfloat16 does not hold has several planes, to be summed."""
+        p, element, unit = self.p, self.config.format.element, self.config.unit
+        assert not isinstance(element, Vectors)
+        if isinstance(element, Integer):
+            return [decode.integers(p, word, element, unit * 2.0**-element.point, bias)]
+        if isinstance(element, Float) and not decode.by_table(element):
+            return [decode.floats(p, word, element, unit)]
+        tables = decode.tables(element, unit, self.config.rounds_table)
+        if element.bits == 4:
+            return [decode.from_16_levels(p, word, table) for table in tables]
+        return [decode.from_256_levels(p, word, self.arrays["table"], i) for i in range(len(tables))]
+
+    def _mma(self, a: list[str], b: list[str], sums: list[str]) -> None:
+        self.p.emit(_MMA, sums, a, b, sums)
+
+    def _multiply(self, term: str, lines: list[_Line]) -> None:
+        """Adds one line of each weight row to the totals."""
+        p, config, per_word = self.p, self.config, 32 // self.config.format.bits
+        early, piece = config.rounds_weights, min(config.piece, config.span)
+        columns = [
+            [pair for i in range(0, config.span, 8) for pair in self._columns(start, term, i)]
+            for start in self.rows
+        ]
+
+        def zeros() -> list[list[str]]:
+            return [[p("mov.b32", 0) for _ in range(4)] for _ in columns]
+
+        for first in range(0, config.span, piece):
+            # Offsets meet the sums of the other rows, which are their products with a constant.
+            bare, ones = zeros(), [p("mov.b32", twice(config.unit))] * 4
+            if decode.has_offset(config.format) and not early:
+                for b, sums in zip(columns, bare, strict=True):
+                    for i in range(first // 2, (first + piece) // 2, 2):
+                        self._mma(ones, b[i : i + 2], sums)
+            for tile in range(config.tiles.height):
+                rows = 2 * tile, 2 * tile + 1
+                blocks = [self._block(row, lines[row], first) for row in rows]
+                totals = [self.totals[tile, group] for group in range(config.groups)]
+                partial = totals if early else zeros()
+                for at in range(first, first + piece, per_word):
+                    words = (lines[row]["codes"][at // per_word] for row in rows)
+                    planes = map(self._weights, words, blocks)
+                    for upper, lower in zip(*planes, strict=True):
+                        for i in range(0, len(upper), 2):
+                            a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
+                            for b, sums in zip(columns, partial, strict=True):
+                                self._mma(a, b[at // 2 + i :][:2], sums)
+                for group, i in itertools.product(range(0 if early else config.groups), range(4)):
+                    (scale, _, offset), total = blocks[i // 2], totals[group][i]
+                    if config.dtype == jnp.int32:
+                        p.emit("add.u32", total, total, p("cvt.rni.s32.f32", partial[group][i]))
+                    else:
+                        p.emit("fma.rn.f32", total, partial[group][i], scale, total)
+                    if offset:
+                        p.emit("fma.rn.f32", total, bare[group][i], offset, total)
+
+    def _weights(self, word: str, block: tuple[str, str | int, str | None]) -> list[list[str]]:
+        scale, bias, offset = block
+        planes = self._levels(word, bias)
+        if not self.config.rounds_weights:
+            return planes
+        return [[self.p.fma_pairs(x, scale, offset or decode.NEGATIVE_ZERO) for x in planes[0]]]
+
+    def store(self) -> None:
+        """Adds up the threads' totals in shared memory, in a fixed order, and writes the result."""
+        p, config = self.p, self.config
+        height, columns, threads = 16 * config.tiles.height, 2 * config.share, 32 * config.tiles.warps
+        count, parts = height * columns * config.groups, config.tiles.warps * 4 // config.share
+        p.lines.append(f".shared .align 4 .b32 parts[{parts * count}];")
+        shared = p("mov.u32", "parts")
+        part = p("mad.lo.u32", self.warp, 4 // config.share, self.part)
+        place = p("mad.lo.u32", p("rem.u32", self.t, config.share), 2 * height, self.g)
+        mine = p("mad.lo.u32", p("mad.lo.u32", part, count, place), 4, shared)
+        for (tile, group), totals in self.totals.items():
+            for i, total in enumerate(totals):
+                at = (group * columns + i % 2) * height + 16 * tile + 8 * (i // 2)
+                p.emit("st.shared.u32", f"[{mine}+{4 * at}]", total)
+        p.emit("bar.sync", 0)
+        whole, size = config.dtype == jnp.int32, config.dtype.itemsize
+        for first in range(0, count, threads):
+            place = p("add.u32", self.thread, first)
+            at = p("mad.lo.u32", p("min.u32", place, count - 1), 4, shared)
+            total, *others = (p("ld.shared.u32", f"[{at}+{4 * count * i}]") for i in range(parts))
+            for other in others:
+                total = p("add.u32" if whole else "add.f32", total, other)
+            total = total if whole else p("mul.f32", total, 1 / config.unit)
+            total = p("cvt.rn.bf16x2.f32", total, total) if size == 2 else total
+            row = p("add.u32", self.left, p("div.u32", place, height))
+            column = p("add.u32", self.top, p("rem.u32", place, height))
+            inside = p.both(p("setp.lt.u32", row, config.m), p("setp.lt.u32", column, config.n))
+            inside = p.both(inside, p("setp.lt.u32", place, count))
+            line = p("mad.lo.u32", self.entry, config.m, row)
+            at = p("mad.wide.u32", line, config.n * size, self.arrays["result"])
+            at = p("mad.wide.u32", column, size, at)
+            p.emit(f"st.global.u{8 * size}", f"[{at}]", total, when=inside)

@@ -1,0 +1,80 @@
+"""Finds the arrays from which the few-row kernel reads a weight, with no copy where it can."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+import jax
+
+from jaxquant.backends.base import Source, Stacked
+from jaxquant.backends.common.int8_form import Rounded
+from jaxquant.backends.pallas.gemv.config import StoredParameter
+from jaxquant.backends.pallas.launch import pad_to, round_up
+from jaxquant.formats import Format, blocks, packing
+from jaxquant.formats.format import Block, aligned
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredWeight:
+    """A weight's `arrays`: its "codes", each parameter of `sharing`, and a stack's "index"."""
+
+    format: Format
+    k: int
+    arrays: dict[str, jax.Array]
+    sharing: dict[str, Block]
+
+    @classmethod
+    def of(cls, w: Rounded, names: Collection[str], lead: tuple[int, ...]) -> "StoredWeight":
+        """With the parameters of these names for each row, and rows in axes of the sizes `lead`."""
+        sharing: dict[str, Block] = {name: (1, w.format.blocks[name][-1]) for name in names}
+        arrays = {x: w.per_block(getattr(w.grid, x), x, sharing[x][-1]) for x in names}
+        arrays["codes"] = packing.pack(w.codes, w.format.bits) if w.packed is None else w.packed
+        arrays = {name: x.reshape(*lead, -1) for name, x in arrays.items()}
+        return cls(w.format, w.shape[-1], arrays, sharing)
+
+    def in_place(self, w: Rounded, source: Source | None) -> "StoredWeight":
+        """The same matrices, with parameters that rows share as they are, or within their stack."""
+        arrays, grid = dict(self.arrays), w.grid
+        if isinstance(source, Stacked) and not self._uneven:
+            arrays |= {"codes": source.whole.codes, "index": source.index}
+            grid = source.whole.params
+        for name in self.sharing:
+            x = getattr(grid, name)
+            arrays[name] = x.reshape(aligned(x.shape, 3))
+        sharing = {name: w.format.blocks[name] for name in self.sharing}
+        return dataclasses.replace(self, arrays=arrays, sharing=sharing)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Those of the blocks that are shorter than a row."""
+        return [size for *_, size in self.sharing.values() if size and size < self.k]
+
+    @property
+    def _uneven(self) -> bool:
+        return math.gcd(*self.lengths) * self.format.bits % 32 > 0
+
+    def evened(self, rows: jax.Array) -> tuple["StoredWeight", jax.Array]:
+        """Pads blocks that end within a 32-bit word, and the other rows alike. This copies."""
+        if not self._uneven:
+            return self, rows
+        bits, old = self.format.bits, math.gcd(*self.lengths)
+        new = round_up(old, 32 // bits)
+
+        def padded(x: jax.Array) -> jax.Array:
+            x = blocks.pad_last(x, old).reshape(*x.shape[:2], -1, old)
+            return pad_to(x, new).reshape(*x.shape[:2], -1)
+
+        codes = packing.unpack(self.arrays["codes"], bits, rows.shape[2])
+        arrays = self.arrays | {"codes": packing.pack(padded(codes), bits)}
+        sharing = {
+            name: (*block[:-1], block[-1] and block[-1] // old * new)
+            for name, block in self.sharing.items()
+        }
+        return dataclasses.replace(self, arrays=arrays, sharing=sharing), padded(rows)
+
+    def parameters(self) -> tuple[StoredParameter, ...]:
+        return tuple(
+            StoredParameter(name, x.dtype, x.shape, tuple(size or 0 for size in aligned(block, 3)))
+            for name, block in self.sharing.items()
+            for x in [self.arrays[name]]
+        )
