@@ -16,6 +16,7 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.gemv.config import LINE, GemvConfig, StoredParameter
@@ -51,9 +52,9 @@ class _Generator:
         self.thread, block = p("mov.u32", "%tid.x"), p("mov.u32", "%ctaid.x")
         self.warp, self.t = p("shr.u32", self.thread, 5), p("and.b32", self.thread, 3)
         self.g = p("and.b32", p("shr.u32", self.thread, 2), 7)
-        self.entry, columns = p("div.u32", block, down * across), 2 * config.share
-        self.top = p("mul.lo.u32", p("rem.u32", p("div.u32", block, across), down), 16 * height)
-        self.left = p("mul.lo.u32", p("rem.u32", block, across), columns * config.groups)
+        self.entry, columns = p.quotient(block, down * across), 2 * config.share
+        self.top = p("mul.lo.u32", p.remainder(p.quotient(block, across), down), 16 * height)
+        self.left = p("mul.lo.u32", p.remainder(block, across), columns * config.groups)
         self.stride = 4 * config.span * lines * warps  # The terms of one turn.
         self.ragged = config.k % self.stride > 0
         self.row_bytes = ceil_div(config.k * config.format.bits, 8)
@@ -61,36 +62,43 @@ class _Generator:
         own = self.entry
         if config.indexed:
             own = p(f"{_CACHED}.u32", f"[{p('mad.wide.u32', own, 4, arrays['index'])}]")
-        # Rows past the end repeat the last one, and are not stored.
-        self.starts, self.constants = [], []
-        for i in range(2 * height):
-            row = p("min.u32", p("add.u32", p("add.u32", self.top, self.g), 8 * i), config.n - 1)
-            starts = {x.name: self._parameter_row(x, own, row) for x in config.parameters}
-            line = p("mad.lo.u32", own, config.n, row)
-            starts["codes"] = p("mad.wide.u32", line, self.row_bytes, arrays["codes"])
-            self.starts.append(starts)
-            self.constants.append({})
-            for x in (x for x in config.parameters if x.shape[2] == 1):
-                [bits] = p.load(_CACHED, starts[x.name], x.dtype.itemsize, None, False)
-                self.constants[i] |= decode.parameter(p, config.format, x.name, bits, x.dtype)
-        self.rows, first = [], p("add.u32", self.left, p("rem.u32", self.g, columns))
+        codes = StoredParameter("codes", np.dtype("u1"), (2, config.n, self.row_bytes), (1, 1, 1))
+        self.starts = {x.name: self._starts(x, own) for x in (codes, *config.parameters)}
+        self.constants: list[dict[str, str]] = [{} for _ in range(2 * height)]
+        for x in (x for x in config.parameters if x.shape[2] == 1):
+            for values, (start, offset) in zip(self.constants, self.starts[x.name], strict=True):
+                [bits] = p.load(_CACHED, f"{start}+{offset}", x.dtype.itemsize, None, False)
+                values |= decode.parameter(p, config.format, x.name, bits, x.dtype)
+        self.rows, first = [], p("add.u32", self.left, p.remainder(self.g, columns))
         for group in range(config.groups):
             row = p("min.u32", p("add.u32", first, columns * group), config.m - 1)
             line = p("mad.lo.u32", self.entry, config.m, row)
             self.rows.append(p("mad.wide.u32", line, 2 * config.k, arrays["rows"]))
-        self.part = p("div.u32", self.t, config.share)
-        mine = p("setp.eq.u32", p("div.u32", self.g, columns), self.part)
+        self.part = p.quotient(self.t, config.share)
+        mine = p("setp.eq.u32", p.quotient(self.g, columns), self.part)
         self.mine = mine if config.share < 4 else None
         places = itertools.product(range(height), range(config.groups))
         self.totals = {place: [p("mov.b32", 0) for _ in range(4)] for place in places}
 
-    def _parameter_row(self, x: StoredParameter, entry: str, row: str) -> str:
-        p, address = self.p, self.arrays[x.name]
-        for axis, index in enumerate((entry, row)):
-            if x.shape[axis] > 1:
-                stride = math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize
-                address = p("mad.wide.u32", p("div.u32", index, x.block[axis]), stride, address)
-        return address
+    def _starts(self, x: StoredParameter, entry: str) -> list[tuple[str, int]]:
+        """Where each of this thread's weight rows begins in an array: a register, and an offset."""
+        p, config, height = self.p, self.config, self.config.tiles.height
+        line = p("mul.lo.u32", p.quotient(entry, x.block[0]), x.shape[1]) if x.shape[0] > 1 else 0
+        stride = x.shape[2] * x.dtype.itemsize
+        start = p("mad.wide.u32", line, stride, self.arrays[x.name])
+        if x.shape[1] == 1:
+            return [(start, 0)] * (2 * height)
+
+        def address(down: int) -> str:
+            """Rows past the end repeat the last one, and their results are not stored."""
+            row = p("min.u32", p("add.u32", p("add.u32", self.top, self.g), down), config.n - 1)
+            return p("mad.wide.u32", p.quotient(row, x.block[1]), stride, start)
+
+        downs = range(0, 16 * height, 8)
+        if x.block[1] == 1 and config.n % (16 * height) == 0 and stride < 2**24:
+            first = address(0)  # One register serves all.
+            return [(first, down * stride) for down in downs]
+        return [(address(down), 0) for down in downs]
 
     def loop(self) -> None:
         p, config, lines = self.p, self.config, self.config.tiles.lines
@@ -107,7 +115,7 @@ class _Generator:
         more = p("setp.ne.u32", left, 0)
         coming = [line for start in starts(self.stride) for line in self._fetch(start, more)]
         for i, start in enumerate(starts(0)):
-            self._multiply(start, held[i * len(self.starts) : (i + 1) * len(self.starts)])
+            self._multiply(start, held[i * len(self.constants) :])
         for old, new in zip(held, coming, strict=True):
             for name in old:
                 for pair in zip(old[name], new[name], strict=True):
@@ -118,22 +126,22 @@ class _Generator:
     def _fetch(self, term: str, when: str | None) -> list[_Line]:
         """Loads a line of each weight row. What lies past K repeats the row's end."""
         p, config, size = self.p, self.config, math.gcd(self.row_bytes, 16)
-        byte = p("div.u32", term, 8 // config.format.bits)
+        byte = p.quotient(term, 8 // config.format.bits)
 
         def gather(name: str, places: list[str], last: int, step: int, size: int) -> None:
             places = [p("min.u32", x, last) for x in places] if self.ragged else places
             op = _STREAMED if name == "codes" and size == 16 else _CACHED
-            for line, start in zip(found, self.starts, strict=True):
-                addresses = (p("mad.wide.u32", x, step, start[name]) for x in places)
+            for line, (start, offset) in zip(found, self.starts[name], strict=True):
+                addresses = (f"{p('mad.wide.u32', x, step, start)}+{offset}" for x in places)
                 words = [word for at in addresses for word in p.load(op, at, size, when, False)]
                 line[name] = p.joined(words, size) if name == "codes" else words
 
-        found: list[_Line] = [{} for _ in self.starts]
+        found: list[_Line] = [{} for _ in self.constants]
         places = [p("add.u32", byte, i) for i in range(0, LINE // 4, size)]
         gather("codes", places, self.row_bytes - size, 1, size)
         for x in (x for x in config.parameters if x.shape[2] > 1):
             firsts = range(0, config.span, math.gcd(x.block[2], config.span))
-            places = [p("div.u32", p("add.u32", term, i), x.block[2]) for i in firsts]
+            places = [p.quotient(p("add.u32", term, i), x.block[2]) for i in firsts]
             gather(x.name, places, x.shape[2] - 1, x.dtype.itemsize, x.dtype.itemsize)
         return found
 
@@ -244,7 +252,7 @@ class _Generator:
         p.lines.append(f".shared .align 4 .b32 parts[{parts * count}];")
         shared = p("mov.u32", "parts")
         part = p("mad.lo.u32", self.warp, 4 // config.share, self.part)
-        place = p("mad.lo.u32", p("rem.u32", self.t, config.share), 2 * height, self.g)
+        place = p("mad.lo.u32", p.remainder(self.t, config.share), 2 * height, self.g)
         mine = p("mad.lo.u32", p("mad.lo.u32", part, count, place), 4, shared)
         for (tile, group), totals in self.totals.items():
             for i, total in enumerate(totals):
@@ -260,8 +268,8 @@ class _Generator:
                 total = p("add.u32" if whole else "add.f32", total, other)
             total = total if whole else p("mul.f32", total, 1 / config.unit)
             total = p("cvt.rn.bf16x2.f32", total, total) if size == 2 else total
-            row = p("add.u32", self.left, p("div.u32", place, height))
-            column = p("add.u32", self.top, p("rem.u32", place, height))
+            row = p("add.u32", self.left, p.quotient(place, height))
+            column = p("add.u32", self.top, p.remainder(place, height))
             inside = p.both(p("setp.lt.u32", row, config.m), p("setp.lt.u32", column, config.n))
             inside = p.both(inside, p("setp.lt.u32", place, count))
             line = p("mad.lo.u32", self.entry, config.m, row)

@@ -48,6 +48,16 @@ class Ptx:
         self.emit(op, result := self.register("d" if ".wide" in op else kind), *arguments)
         return result
 
+    def quotient(self, x: str, divisor: int) -> str:
+        """Of a number under 2**31. `ptxas` would divide at length, even by a power of two."""
+        bits = (divisor - 1).bit_length()
+        if divisor.bit_count() == 1:
+            return self("shr.u32", x, bits)
+        return self("shr.u32", self("mul.hi.u32", x, 2 ** (31 + bits) // divisor + 1), bits - 1)
+
+    def remainder(self, x: str, divisor: int) -> str:
+        return self("sub.u32", x, self("mul.lo.u32", self.quotient(x, divisor), divisor))
+
     def fma_pairs(self, *operands: str | int) -> str:
         """`a·b + c` for both bfloat16 halves. The instruction takes no constants."""
         return self("fma.rn.bf16x2", *(self("mov.b32", x) for x in operands))
