@@ -95,11 +95,15 @@ class GemvConfig:
 
     def tiled(self, cores: int, tiles: GemvTiles | None) -> "GemvConfig":
         """With these tiles or the usual ones, made smaller until each multiprocessor has work."""
-        # Taller tiles share each load of the rows, which matters when those are many.
+        # Taller tiles share each load of the other rows, which matters when those are many. They
+        # would spill with more than one value for each line of a row, or an address for each row.
+        values = sum(ceil_div(self.span, x.block[2]) for x in self.parameters if x.shape[2] > 1)
+        light = values <= 1 and self.groups <= 2 and self.n % 64 == 0
         height, lines, warps = tiles or (4 if self.groups == 2 else 2, 1, 4)
-        height = min(height, 8 // self.groups)  # More would spill.
-        while height > 1 and self.batch * self.n < 16 * height * cores:
+        height, rows = min(height, 4 if light else 2), self.batch * self.n
+        while height > 1 and rows < 16 * height * cores:
             height //= 2
-        if not tiles and self.batch * self.n < 64 * height * cores and self.k >= 64 * self.span:
-            warps = 8
+        if not tiles:  # With few blocks, each must keep more loads in flight.
+            warps = 8 if rows < 64 * height * cores and self.k >= 64 * self.span else 4
+            lines = 2 if height == 1 and self.k % (8 * self.span * warps) == 0 else 1
         return dataclasses.replace(self, tiles=GemvTiles(height, lines, warps))
