@@ -17,7 +17,7 @@ from jaxquant.multiword import OzakiConfig
 from jaxquant.strided import Strided
 
 _STATIC = {"static": True}
-# As a kernel's `slower`, this one is final, and the listing does not trouble to repeat it.
+# As a kernel's `slower`, this is one that the listing does not trouble to repeat.
 TOO_SMALL = "it would save microseconds, which do not repay compiling it"
 
 

@@ -16,6 +16,7 @@ from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.records import Verdict
 from jaxquant.backends.xla import Xla
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
@@ -24,7 +25,8 @@ from jaxquant.multiword import OzakiConfig
 BACKENDS: tuple[Backend, ...] = (Cpu(), Gpu(), Tpu(), Xla())
 
 SIMULATED = {"gpu": Gpu, "tpu": Tpu}
-# A timing stands for matrices down to this many times smaller, and must show a clear loss.
+# Tuned tiles serve matrices down to this many times smaller than those timed. A CPU's kernels are
+# presumed to win, so there a timing counts only so far, and only if it shows a clear loss.
 _REACH, _CLEARLY_SLOWER = 16, 0.95
 
 
@@ -118,14 +120,17 @@ class Selector:
         return self._backends[-1].name, ask(self._backends[-1]), reasons
 
     def _vetted(self, backend: Any, case: Case, ask: Callable[[Backend], Any], answer: Any) -> Any:
-        """Declines a kernel that failed its check or is slower. A stored timing beats a guess."""
-        if answer.slower == TOO_SMALL:
-            return Declined(TOO_SMALL)
-        record = trust.record_for(backend, case, self.target, wanted=not answer.slower)
-        if record and record.fault:
+        """Declines a kernel that failed its check, or was timed as slower than XLA."""
+        if answer.slower:
+            return Declined(answer.slower)
+        record = trust.record_for(backend, case, self.target) or Verdict()
+        if record.fault:
             return Declined(f"it has not passed its check: {record.fault}")
-        if record and 0 < record.size <= _REACH * case.size:
-            if record.speedup < (1 if answer.slower else _CLEARLY_SLOWER):
-                return Declined(f"it was timed at {record.speedup:.2f} of XLA's speed")
-            return ask(backend.tiled(record.tiles)) if record.tiles else answer
-        return Declined(answer.slower) if answer.slower else answer
+        near, presumed = (
+            0 < record.size <= _REACH * case.size,
+            self.target.platform in trust.SAMPLED,
+        )
+        needed = _CLEARLY_SLOWER * near if presumed else 1
+        if record.size and record.speedup < needed:
+            return Declined(f"it was timed at {record.speedup:.2f} of XLA's speed")
+        return ask(backend.tiled(record.tiles)) if near and record.tiles else answer

@@ -138,7 +138,8 @@ def run(args: argparse.Namespace) -> int:
     done = [
         (n, case, r) for case, _ in cases for n in tilings if () in (r := journal.results(n, case))
     ]
-    print(f"jaxquant tune on {found['about']}")
+    clocks = sorted({each["clock"] for *_, r in done for each in r.values() if "clock" in each})
+    print(f"jaxquant tune on {found['about']}" + "".join(f", by the {x}'s clock" for x in clocks))
     print(tables.as_text(_HEADER, [_row(*entry) for entry in done]))
     faults = [
         f"FAILED {name}: {case.family}{f', tiles {tiles}' if tiles else ''}: {result['fault']}"

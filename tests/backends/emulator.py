@@ -3,7 +3,8 @@
 The instructions follow NVIDIA's PTX manual. Every access is checked: it must be aligned and lie
 within its array, only the result may be written, and each of its entries exactly once. A word of
 shared memory may be written once, and read only after a barrier. A register that a thread never
-set holds a NaN. Tensor cores truncate their sums, and so does `mma` here. It shows nothing of speed.
+set holds a NaN. Tensor cores truncate their sums, and so does `mma` here.
+It shows nothing of speed.
 """
 
 import contextlib
@@ -152,7 +153,9 @@ class _Machine:
             assert (at < 4 * memory.shape[1]).all(), "out of bounds"
             if not loads:
                 np.add.at(self.written, index, 1)
-            assert (self.visible if loads else self.written)[index].tolist() == [1] * len(at), "race"
+            assert (self.visible if loads else self.written)[index].tolist() == [1] * len(at), (
+                "race"
+            )
             indices = [index]
         else:
             [which] = set((at >> _APART).tolist()) or [len(self.memories)]

@@ -42,8 +42,10 @@ class Planted:
             if fault == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             result = xla.run(lhs, rhs)
-            if fault == "tunable" and not self.tiles:
+            if fault == "slow" or (fault == "tunable" and not self.tiles):
                 result = jax.pure_callback(_slowly, jax.typeof(result), result)
+            if fault == "blank":
+                return 0 * result
             wrong = fault == "wrong" or self.tiles == (1,)
             return result.at[-1, -1].multiply(0.5) if wrong else result
 

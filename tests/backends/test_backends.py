@@ -171,6 +171,10 @@ def test_block_scaled_dot(call, case):
     assert_close(got, scaled(lhs, left), scaled(rhs, right), roundings)
 
 
+# The GPU's kernel for packed weights is in `test_gemv.py`.
+NIBBLES = ["xla", "interpret:tpu"]
+
+
 def packed_dot(call, choice, c, lhs, packed, left, right):
     if choice == "xla":
         return call("packed_dot", c, lhs, packed, left, right)
@@ -179,7 +183,7 @@ def packed_dot(call, choice, c, lhs, packed, left, right):
 
 
 @pairwise(
-    choice=CHOICES,
+    choice=NIBBLES,
     case=[
         (np.int8, 1, 1, 200, 128, 3),
         (np.int8, 2, 3, 10, 32, 3),
@@ -202,7 +206,7 @@ def test_packed_dot(call, choice, case):
         assert_close(got, scaled(lhs, left), scaled(weights, right), blocks + 3)
 
 
-@pairwise(choice=CHOICES, dtype=[jnp.bfloat16, np.float16, np.float32])
+@pairwise(choice=NIBBLES, dtype=[jnp.bfloat16, np.float16, np.float32])
 def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, choice, dtype):
     # Row i of the weights holds code i alone, once in a low nibble and once in a high one.
     packed = np.zeros((1, 32, 16), np.uint8)

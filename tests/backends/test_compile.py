@@ -1,8 +1,11 @@
-"""Every kernel is really compiled for an H100 and for TPUs v5e, v5p and v6e, with no device."""
+"""Every kernel is really compiled for its GPUs, and for TPUs v5e, v5p and v6e, with no device."""
 
 import functools
+import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -58,6 +61,8 @@ def each_case(size, platform, products_only=False):
         if re.search(REPEATS, case.family):
             continue
         if case.job == "product":
+            if platform == "cuda" and case.m <= 32:  # `test_the_few_row_kernel` has these.
+                continue
             formats = (Floats(format, None) for format in case.formats)
             if isinstance(backend.matmul(case.contraction, *formats, target), Declined):
                 continue
@@ -108,11 +113,10 @@ def compile_on_mesh(devices, spec, rows, split, manual=False):
         return jax.jit(jq.with_precision(spec)(function)).lower(*shapes).compile().as_text()
 
 
-def operand_kind(case, platform):
+def operand_kind(case):
     """The type of the matrix instructions' operands."""
     rows, weight = map(str, case.formats)
-    few = platform == "cuda" and case.m <= 64 and "int4" in weight
-    if case.job == "product" and (rows == "None" or few):
+    if case.job == "product" and rows == "None":
         return "bf16"
     return "e4m3" if "fp8" in weight else "s8"
 
@@ -121,6 +125,30 @@ def operand_kind(case, platform):
 def checked(monkeypatch):
     """No kernel can be checked on a stand-in, so "auto" is told that all have passed."""
     monkeypatch.setattr(trust, "record_for", lambda *_, **__: Verdict())
+
+
+# At 3 TB/s, an H100's multiprocessor can issue 40 instructions while 16×16 nibbles arrive.
+MOST_INSTRUCTIONS = 24
+INTEGERS = [f"w={name} {m} 8192 28672" for name in ("int4/128", "q4_0", "int8") for m in (1, 16)]
+OTHERS = ["w=uint4/128 4 4096 14336", "w=nf4 16 8192 28672", "w=mxfp4 1 8192 28672"]
+OTHERS += ["w=q4_k 32 4096 4096", "w=nvfp4 16 11008 4096", "w=fp8/128x128 9 7168 18432"]
+OTHERS += ["w=int4/128 32 8192 28672", "w=iq4_xs 8 14336 4096", "w=u8/48:offset 3 1001 50257"]
+
+
+@pytest.mark.parametrize(("i", "gpu"), list(enumerate(offline.GPUS)), ids=list(offline.GPUS))
+def test_the_few_row_kernel(i, gpu):
+    """It is one launch that copies nothing, spills nothing, and can keep up with the memory."""
+    offline.gpu_devices(gpu)
+    products = INTEGERS + OTHERS[i :: len(offline.GPUS)]
+    command = sys.executable, "-m", "tests.backends.machine_code", gpu, *products
+    ran = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert ran.returncode == 0, ran.stderr
+    for product, found in zip(products, map(json.loads, ran.stdout.splitlines()), strict=True):
+        assert found["target"].rstrip("a") == "sm_{}{}".format(*offline.GPUS[gpu][1])
+        counts = [found[name] for name in ("launches", "temporary bytes", "spilled bytes")]
+        assert counts == [1, 0, 0], product
+        # No loop can be shorter than the four masks, four subtractions and one product of a tile.
+        assert product not in INTEGERS or 9 <= found["instructions for 16×16"] <= MOST_INSTRUCTIONS
 
 
 class TestHopper:
@@ -156,7 +184,7 @@ class TestHopper:
         ptx = assembly()
         assert ".target sm_90a" in ptx
         types = set(re.findall(r"wgmma\.mma_async\S*\.(\w+\.\w+)\s", ptx))
-        kind = operand_kind(case, "cuda")
+        kind = operand_kind(case)
         assert types == (set() if case.job == "quantizer" else {f"{kind}.{kind}"})
 
     def test_the_compiler_enforces_shared_memory(self, device, monkeypatch):
@@ -171,7 +199,7 @@ class TestHopper:
     @awkward
     def test_decorated(self, device, assembly, case):
         compile_decorated(device, case)
-        assert "wgmma.mma_async" in assembly()
+        assert re.search(r"wgmma\.mma_async|mma\.sync", assembly())
 
     @pytest.mark.parametrize(
         ("family", "tiles"),
@@ -195,6 +223,7 @@ class TestHopper:
             ("w=nvfp4", 4096),
             ("w=uint8", 4128),
             ("w=fp8", 4096),
+            ("w=q4_k", 4096),
             ("int8", 4128),
         ],
     )
@@ -202,10 +231,21 @@ class TestHopper:
         w, x = arguments(spec, 8, k, 28672)
         model = jq.with_precision(spec, backend="pallas")(dense)
         program = offline.compile_for(device, model, w, x)
-        assert "wgmma" in assembly()
-        # There is room for the parts of the result and for offsets, but for no copy of any scales.
-        offsets = w.scale.size * 4 if "uint" in spec else 0
-        assert program.memory_analysis().temp_size_in_bytes <= 8 * 28672 * 4 * 2.1 + offsets
+        assert "mma.sync" in assembly()
+        # Rows that are rounded take some room, and so do their sums before they are scaled.
+        room = 8 * (28672 + k) * 4 * 2 if spec == "int8" else 0
+        assert program.memory_analysis().temp_size_in_bytes <= room
+
+    def test_a_stack_is_read_where_it_lies(self, device):
+        floats = jax.ShapeDtypeStruct((8, 4096, 4096), jnp.bfloat16)
+        w = jax.eval_shape(lambda w: jq.quantize(w, "uint4/128", axis=1), floats)
+
+        @jq.with_precision("w=uint4/128", backend="pallas")
+        def layers(w, x):
+            return jax.lax.scan(lambda x, layer: (x @ layer, None), x, w)[0]
+
+        program = offline.compile_for(device, layers, w, arguments("w4a16", 1, 4096, 4096)[1])
+        assert program.memory_analysis().temp_size_in_bytes < w.offset.size // 8
 
     @pytest.mark.parametrize(
         ("spec", "rows", "split", "manual"),
@@ -256,7 +296,7 @@ class TestTpu:
         written = set(Path(folder[1]).glob("*product*final_bundles.txt")) - earlier
         code = "".join(path.read_text() for path in written)
         instructions = re.findall(r"vmatmul\S*", code)
-        assert instructions and all(operand_kind(case, "tpu") in name for name in instructions)
+        assert instructions and all(operand_kind(case) in name for name in instructions)
 
     @awkward
     def test_decorated(self, device, case):

@@ -1,5 +1,6 @@
 """The quick form of `tests.backends.differential`, and each fault that its long form has found."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,6 +33,18 @@ def drawn(seeds, emulated):
 
 @pytest.mark.parametrize("case", drawn(0, emulated=False), ids=name_of)
 def test_drawn_products(case):
+    run(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(draw(200 + i, "emulate:gpu", OPERATIONS[i % 7]), marks=[slow] * (i > 1))
+        for i in range(12)
+    ],
+    ids=name_of,
+)
+def test_drawn_products_on_the_gpus_few_row_kernel(case):
     run(case)
 
 
@@ -78,6 +91,13 @@ def test_floats_and_weights_at_the_ends_of_the_range(backend, spec):
     w = np.full((256, 3), [1e-3, 1e30, 3e-38])
     x = np.full((256, 3), [2.0**120, 2.0**-123, 1]).T
     run(Case(backend, spec, sizes=(1, 3, 256, 3)), w.astype("f"), x.astype("f"))
+
+
+@pytest.mark.parametrize("spec", ["w8a16", "w=int4/32", pytest.param("w=fp8_e5m2", marks=slow)])
+def test_bfloat16_rows_at_the_ends_of_the_range_need_no_pass_of_their_own(spec):
+    w, x = np.full((256, 2), [1e-3, 1e30]), np.full((256, 2), [2.0**127, 1.01 * 2.0**-126]).T
+    case = Case("emulate:gpu", spec, sizes=(1, 2, 256, 2), dtype="bfloat16")
+    run(case, w.astype(jnp.bfloat16), x.astype(jnp.bfloat16))
 
 
 def test_a_depthwise_convolution_of_floats_too_large_to_meet_bare_levels():

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def traced(choice, target, size=128, formats=("int8", "int8"), rows=None, k=512)
     return backend
 
 
-INT4 = {"formats": (None, "int4/128"), "rows": 1}
+INT4 = {"formats": (None, "int4/128"), "rows": 1, "size": 512}
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,17 @@ INT4 = {"formats": (None, "int4/128"), "rows": 1}
     [
         pytest.param("auto", Target("cuda", H100), {}, "gpu", marks=needs_gpu_kernels),
         pytest.param("auto", Target("cuda", "NVIDIA GH200"), INT4, "gpu", marks=needs_gpu_kernels),
+        *(
+            pytest.param(
+                "auto", Target("cuda", f"NVIDIA {kind}"), job, "gpu", marks=needs_gpu_kernels
+            )
+            for kind, job in [
+                ("A100-SXM4-80GB", INT4),
+                ("L4", INT4 | {"formats": ("int8", "int8"), "rows": 32}),
+                ("GeForce RTX 5090", INT4 | {"formats": (None, "nf4"), "k": 1001}),
+            ]
+        ),
+        ("auto", Target("tpu", "TPU7x"), {}, "tpu"),
         pytest.param("pallas", Target("cuda"), {}, "gpu", marks=needs_gpu_kernels),
         ("auto", Target("tpu", "TPU v5 lite"), INT4, "tpu"),
         ("pallas", Target("tpu", "TPU7x"), {}, "tpu"),
@@ -63,8 +75,6 @@ def test_a_kernel_is_chosen(choice, target, job, name):
         ("auto", Target("cuda", "NVIDIA A100-SXM4-80GB"), "need a Hopper GPU"),
         ("pallas", Target("cuda", "NVIDIA GB200"), "need a Hopper GPU"),
         ("auto", Target("tpu", "TPU v4"), "v5e or later"),
-        ("auto", Target("tpu", "TPU7x"), "int8 unit"),
-        ("auto", Target("tpu", "TPU v5 lite"), "no gain"),
         ("auto", Target("tpu"), "generation is unknown"),
         ("auto", Target("tpu", "TPU v6 lite", partitioned=True), "shard_map"),
         ("pallas", Target("tpu", partitioned=True, portable=True), "exported"),
@@ -77,22 +87,20 @@ def test_xla_is_chosen_with_a_reason(choice, target, reason):
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize(
-    "job",
-    [
-        {"formats": ("mxfp8", "mxfp8")},
-        {"formats": (None, "int8"), "rows": 4},
-        {"formats": (None, "int4/128"), "rows": 4, "k": 136},
-        {"k": 16384},
-    ],
-)
-def test_an_untuned_hopper_leaves_to_xla_what_arithmetic_does_not_favour(job):
-    assert "no gain" in traced("auto", Target("cuda", H100), **job).reason
+def test_a_gpu_before_the_a100_is_left_to_xla(monkeypatch):
+    turing = types.SimpleNamespace(compute_capability="7.5")
+    monkeypatch.setattr("jaxquant.backends.pallas.local_device", lambda _: turing)
+    assert "A100 or a later" in traced("pallas", Target("cuda", "Tesla T4"), **INT4).reason
+
+
+@needs_gpu_kernels
+def test_auto_leaves_a_head_of_attention_to_xla():
+    assert "too small" in traced("auto", Target("cuda", H100), k=128, **INT4).reason
 
 
 def test_only_auto_leaves_tiny_products_to_xla():
     target = Target("tpu", "TPU v5 lite")
-    names = [traced(choice, target, size=8, **INT4).name for choice in ("auto", "pallas")]
+    names = [traced(choice, target, **INT4 | {"size": 8}).name for choice in ("auto", "pallas")]
     assert names == ["xla", "tpu"]
 
 

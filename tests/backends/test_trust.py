@@ -1,5 +1,6 @@
 """Under "auto" no kernel is used unchecked, and the cache of verdicts can do no harm."""
 
+import functools
 import os
 import signal
 import socket
@@ -16,7 +17,7 @@ import pytest
 import jaxquant as jq
 from jaxquant.backends import Selector, Target, select
 from jaxquant.backends.devices import default_target
-from jaxquant.backends.tuning import records, trials, trust
+from jaxquant.backends.tuning import cases, clock, records, trials, trust
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.tuning.records import Verdict
 from tests.backends.planted import Planted, Tunable
@@ -25,6 +26,7 @@ from tests.core.oracle import assert_product, int_matmul, normal
 W, X = normal(0, 64, 48), normal(1, 1, 64)
 INT8 = jq.Format.parse("int8")
 CASE = Case("product", (INT8, INT8), np.dtype("float32"), 1, 48, 64)
+PASSED = Verdict(None, CASE.large(Target("cpu")).size, 2.0)
 
 
 def dense(w, x):
@@ -37,7 +39,10 @@ def plant(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(trust, "SAMPLED", ())
 
-    def plant(backend):
+    def plant(backend, timed=False):
+        """Unless it is really `timed`, it is twice as fast as XLA."""
+        if not timed:
+            monkeypatch.setattr(trials, "speedup", lambda *_: 2.0)
         monkeypatch.setattr(select, "BACKENDS", (backend, select.BACKENDS[-1]))
         return records.path_of(records.folder(default_target()), backend.name, CASE.family)
 
@@ -110,11 +115,11 @@ def test_the_users_settings_do_not_reach_the_check(plant):
     try:
         for name, value in strict.items():  # As the environment sets them: for every thread.
             jax.config.update(f"jax_{name}", value)
-        record = trust.record_for(select.BACKENDS[0], CASE, default_target(), True)
+        record = trust.record_for(select.BACKENDS[0], CASE, default_target())
     finally:
         for name, value in before.items():
             jax.config.update(f"jax_{name}", value)
-    assert record == records.read(path) == Verdict()
+    assert record == records.read(path) == PASSED
 
 
 def test_ctrl_c_is_raised_once_the_check_has_left_its_thread(plant, monkeypatch):
@@ -146,6 +151,7 @@ from jaxquant.backends.tuning import trials, trust
 from tests.backends.planted import Planted
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 select.BACKENDS, trust.SAMPLED = (Planted("sound"), select.BACKENDS[-1]), ()
+trials.speedup = lambda *_: 2.0
 trials.check = lambda *_: signal.raise_signal(int(sys.argv[1]))
 jq.contractions(lambda w, x: x @ w, "int8", np.ones((64, 48), "f4"), np.ones((1, 64), "f4"))
 """
@@ -181,7 +187,7 @@ def test_a_damaged_record_is_checked_again(plant, checks, damage):
     path.parent.mkdir(parents=True)
     path.write_bytes(damage)
     assert site_in_a_new_process().backend == "sound" and checks == [CASE.family]
-    assert records.read(path) == Verdict()
+    assert records.read(path) == PASSED
 
 
 def test_a_cache_that_cannot_be_written_costs_one_check_a_process(plant, checks, tmp_path):
@@ -214,14 +220,57 @@ def test_a_kernel_for_an_absent_device_is_not_used():
     assert backend.name == "xla" and "no such device is present" in backend.reason
 
 
+@pytest.mark.parametrize("backend", ["sound", "xla"])
+def test_first_use_keeps_the_faster_and_says_so_once(plant, checks, monkeypatch, capsys, backend):
+    """The loser sleeps. That is the kernel, or else what it is timed against."""
+    path = plant(Planted("sound" if backend == "sound" else "slow"), timed=True)
+    monkeypatch.setattr(trials, "_XLA", Planted("slow" if backend == "sound" else "sound"))
+    monkeypatch.setattr(cases, "usual_size", lambda _: 128)
+    monkeypatch.setattr(clock, "_ROUNDS", 1)
+    monkeypatch.setattr(trials, "_MOST_COPIES", 1)
+    assert site_in_a_new_process().backend == backend
+    assert (records.read(path).speedup > 1) == (backend == "sound") == bool(checks)
+    begun, ended = capsys.readouterr().err.splitlines()
+    assert CASE.family in begun and ("the kernel is used" in ended) == (backend == "sound")
+    monkeypatch.delattr(trials, "speedup")
+    assert site_in_a_new_process().backend == backend and not capsys.readouterr().err
+
+
+def test_a_kernel_that_is_wrong_only_at_the_size_timed_is_not_used(plant, checks, monkeypatch):
+    plant(Planted("blank"), timed=True)
+    monkeypatch.setattr(cases, "usual_size", lambda _: 128)
+    with pytest.warns(UserWarning, match="differ from XLA's"):
+        assert site_in_a_new_process().backend == "xla"
+
+
+@pytest.mark.parametrize("profiler", ["works", "sees nothing", "fails"])
+def test_tune_reads_a_gpus_own_clock_where_it_can(monkeypatch, profiler):
+    from jax.experimental.mosaic.gpu.profiler import Cupti
+
+    def measure(self, f, *, iterations):
+        if profiler == "fails":
+            raise RuntimeError("CUPTI_ERROR_INSUFFICIENT_PRIVILEGES")
+        return lambda ms: (f(ms), [ms] * iterations if profiler == "works" else None)
+
+    monkeypatch.setattr(Cupti, "measure", measure)
+    times = clock.by_device({"one": functools.partial(abs, 3.0)}, Target("cuda"))
+    assert (times and times["one"].median) == (0.003 if profiler == "works" else None)
+
+
 @pytest.mark.parametrize(
-    ("record", "backend"),
-    [(Verdict(None, W.size, 0.5), "xla"), (Verdict(None, 17 * W.size, 0.5), "sound")],
+    ("sampled", "record", "backend"),
+    [
+        ((), Verdict(None, 17 * W.size, 0.99), "xla"),
+        (("cpu",), Verdict(None, W.size, 0.5), "xla"),
+        (("cpu",), Verdict(None, W.size, 0.99), "sound"),
+        (("cpu",), Verdict(None, 17 * W.size, 0.5), "sound"),
+    ],
 )
-def test_a_timing_decides_for_products_of_about_its_size(plant, record, backend):
+def test_on_a_cpu_a_timing_must_be_near_and_clear(plant, monkeypatch, sampled, record, backend):
     records.write(plant(Planted("sound")), record)
+    monkeypatch.setattr(trust, "SAMPLED", sampled)
     site = site_in_a_new_process()
-    assert site.backend == backend and ("0.50 of XLA" in (site.note or "")) == (backend == "xla")
+    assert site.backend == backend and ("of XLA's speed" in (site.note or "")) == (backend == "xla")
 
 
 def test_tuned_tiles_are_used(plant):
@@ -247,6 +296,7 @@ from jaxquant.backends import select
 from jaxquant.backends.tuning import trials, trust
 from tests.backends.planted import Planted
 select.BACKENDS, trust.SAMPLED = (Planted("sound"), select.BACKENDS[-1]), ()
+trials.speedup = lambda *_: 2.0
 trials.check = lambda *_: "it fails on this host alone" if rank else None
 for rows in (1, 2, 40, 70)[: 4 - rank]:  # The last is lowered on one host only.
     w, x = np.ones((64, 99), "f4"), np.ones((rows, 64), "f4")

@@ -189,7 +189,9 @@ class Gpu(Pallas):
 
     @property
     def no_decoder(self) -> str:
-        return "the interpreter cannot run a decoder's PTX" if self.interpret else super().no_decoder
+        return (
+            "the interpreter cannot run a decoder's PTX" if self.interpret else super().no_decoder
+        )
 
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target

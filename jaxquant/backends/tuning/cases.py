@@ -20,7 +20,12 @@ from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import automatic
 
 # For each class of rows: the most that it has, its name, and the rows with which it is checked.
-_CLASSES = ((1, "1 row", 1), (16, "2 to 16 rows", 13), (64, "17 to 64 rows", 40))
+_CLASSES = (
+    (1, "1 row", 1),
+    (16, "2 to 16 rows", 13),
+    (32, "17 to 32 rows", 27),
+    (64, "33 to 64 rows", 50),
+)
 _MANY = ("many rows", 200)
 # The formats of the rows and of the weight, and the number of rows; 0 is as many as columns.
 _MAJOR = [
@@ -33,11 +38,13 @@ _MAJOR = [
     (None, "int8", 1),
 ]
 _MINOR = [
-    *(("int8", weight, rows) for weight in ("int8", "int4/128") for rows in (16, 64)),
+    *(("int8", weight, 16) for weight in ("int8", "int4/128")),
+    ("int8", "int8", 64),
+    ("int8", "int4/128", 32),
     *((None, weight, 1) for weight in ("int4/32", "int4/64", "uint4/128", "nf4", "mxfp4")),
     ("int8", "int4/128", 0),
     ("int8", "int4/32", 1),
-    (None, "int4/128", 64),
+    (None, "int4/128", 32),
     (None, "int8", 16),
     ("fp8", "fp8", 1),
     *((f, f, 0) for f in ("int8/128", "fp8/128", "uint8", "mxfp8", "mxfp4", "nvfp4")),
@@ -117,6 +124,13 @@ class Case:
         """Nearly the same, with a partial last tile of rows and of columns."""
         m = self.m - 8 * (self._rows == _MANY)
         return dataclasses.replace(self, m=m, n=max(self.n - 24, 1))
+
+    def large(self, target: Target) -> "Case":
+        """One of the same family that keeps a device busy, and fits in memory beside a model."""
+        side = usual_size(target) // (4 if self.job.startswith("ozaki") else 2)
+        m = side if self._rows == _MANY else self._rows[1]
+        n = side * 7 // 2 if self.job == "product" and m < side else side
+        return dataclasses.replace(self, m=m, n=n, k=side, prepared=True)
 
     def small(self, target: Target) -> list["Case"]:
         """Quick cases of the same family, which leave the last tiles ragged."""

@@ -31,7 +31,7 @@ class Verdict:
     """The verdict and timing that are stored for one family of kernels on one device.
 
     Attributes:
-        fault: How it failed its check, or None if it passed.
+        fault: How it failed its check, if it did.
         size: The `Case.size` at which it was timed, or 0 if it was not.
         speedup: Over XLA's path, at that size.
         tiles: The fastest tiling, if that is not the backend's own.

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._util.timing import race
 from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
 from jaxquant.backends.common.decoded import exact_in_bfloat16, level_bits
+from jaxquant.backends.common.int8_form import block_length
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS
+from jaxquant.backends.tuning import clock
 from jaxquant.backends.tuning.cases import SAMPLE, Case
+from jaxquant.backends.tuning.clock import Program
 from jaxquant.backends.xla import Xla
 from jaxquant.formats import Float, Format, Grid, codec, packing
 
@@ -28,12 +30,16 @@ _STRIPE, _ALL_ROWS = 32, 256
 _POOL = 32749
 # A few rows are timed on up to 4 copies of the weight in turn, enough to fill any cache.
 _UNCACHED_BYTES, _MOST_COPIES = 2**28, 4
-# Calls are timed in bursts, so that dispatch overlaps with work.
-_BURST = 4
+# Two paths each round a term at most twice to bfloat16, and then the result.
+_APART = 6 * 2.0**-8
 
 
 class NoKernel(Exception):
     """The backend declines a case."""
+
+
+class Disagreement(Exception):
+    """A kernel's product is far from XLA's."""
 
 
 @contextlib.contextmanager
@@ -112,6 +118,11 @@ def operand_types(case: Case) -> list[Any]:
     return [_draw.eval_shape(case, side)[0] for side in (0, 1)]
 
 
+def _copies(case: Case, rhs: Any) -> int:
+    size = sum(x.nbytes for x in jax.tree.leaves(rhs))
+    return min(-(-_UNCACHED_BYTES // size), _MOST_COPIES) if case.m < case.n else 1
+
+
 @dataclasses.dataclass(eq=False)
 class Trial:
     """A case with its data, for use under `plain_settings`. If `timed`, weights are uncached."""
@@ -122,15 +133,13 @@ class Trial:
 
     def __post_init__(self) -> None:
         (self._lhs, self._x, self._a), (rhs, w, self._b) = (_draw(self.case, s) for s in (0, 1))
-        size = sum(x.nbytes for x in jax.tree.leaves(rhs))
-        few = self.timed and self.case.m < self.case.n
-        self._copies = min(-(-_UNCACHED_BYTES // size), _MOST_COPIES) if few else 1
+        self._copies = _copies(self.case, rhs) if self.timed else 1
         self._rhs, self._w = (
             [x, *(jax.tree.map(jnp.copy, x) for _ in range(self._copies - 1))] for x in (rhs, w)
         )
-        self._programs: dict[Backend, Callable[[], Any]] = {}
+        self._programs: dict[Backend, Program] = {}
 
-    def program(self, backend: Backend) -> Callable[[], Any]:
+    def program(self, backend: Backend) -> Program:
         """Compiles the case, once. The program returns a result for each copy of the weight."""
         if backend not in self._programs:
             one = functools.partial(run, self.case, backend, self.target)
@@ -170,36 +179,38 @@ class Trial:
             error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR
         if case.dtype == jnp.bfloat16 and case.job == "product":
             # Such a model lets a kernel round to its type a table's levels, and rows with blocks.
+            # A GPU's may instead round the scales and the values of fp8, or of short blocks.
             lhs, rhs = case.formats
-            rounded = [
-                bool(lhs and not exact_in_bfloat16(lhs, case.k)),
-                rhs and level_bits(rhs) > 8,
-            ]
-            error += 2.0**-8 * sum(map(bool, rounded)) * (case.m <= MEMORY_BOUND_ROWS or not lhs)
+            assert rhs is not None
+            count = bool(lhs and not exact_in_bfloat16(lhs, case.k)) + (level_bits(rhs) > 8)
+            short = case.m > 2 and (block_length(rhs, case.k, "floats") or 512) * rhs.bits < 512
+            if self.target.platform == "cuda" and (short or isinstance(rhs.element, Float)):
+                count = 2
+            error += 2.0**-8 * count * (case.m <= MEMORY_BOUND_ROWS or not lhs)
         return rows, exact, error * norms + float(jnp.finfo(case.dtype).eps) * np.abs(exact)
 
     @functools.cached_property
-    def _native(self) -> Callable[[], Any]:
+    def _native(self) -> Program:
         dims, narrow = self.case.contraction.dimension_numbers, self.case.dtype.itemsize == 2
         precision = None if narrow else lax.Precision.HIGHEST
         return _compiled(lambda x, w: lax.dot_general(x, w, dims, precision), self._x, self._w)
 
-    def speed(self, backend: Backend) -> dict[str, float]:
-        """A backend's milliseconds, and its speed-up over XLA's path and the native product."""
+    def speed(self, backend: Backend) -> dict[str, Any]:
+        """Its milliseconds, its speed-up over XLA's path and the native product, and the clock."""
         programs = {"ms": self.program(backend), "xla": self.program(_XLA)}
         programs |= {} if self.case.job == "quantizer" else {"native": self._native}
-        burst = 1 if self.target.one_cpu else _BURST
-        bursts = {name: lambda f=f: [f() for _ in range(burst)] for name, f in programs.items()}
-        times = race(bursts, rounds=5)  # type: ignore[arg-type]
+        found = clock.by_device(programs, self.target)
+        times = found or clock.by_host(programs, self.target)
         ours = times.pop("ms")
         ratios = {name: ours.speedup_over(other) for name, other in times.items()}
-        return {"ms": ours.median * 1e3 / burst / self._copies, **ratios}
+        whose = "device" if found else "host"
+        return {"ms": ours.median * 1e3 / self._copies, **ratios, "clock": whose}
 
 
 _XLA = Xla()
 
 
-def _compiled(fn: Callable[..., Any], lhs: Any, copies: list[Any]) -> Callable[[], Any]:
+def _compiled(fn: Callable[..., Any], lhs: Any, copies: list[Any]) -> Program:
     program = jax.jit(lambda lhs, copies: [fn(lhs, rhs) for rhs in copies])
     return functools.partial(program.lower(lhs, copies).compile(), lhs, copies)
 
@@ -244,3 +255,25 @@ def check(case: Case, backend: Backend, target: Target) -> str | None:
         except Exception as error:  # Whatever keeps a kernel from running is its verdict.
             return describe(error)
     return f"it declines the small cases: {declined[0]}" if len(declined) == len(cases) else None
+
+
+@plain_settings()
+def speedup(case: Case, backend: Backend, target: Target) -> float:
+    """A backend's speed over XLA's on a large case, at little cost in compiling and in memory.
+
+    Its operands repeat those of a small case. Raises `Disagreement` if the two products differ.
+    """
+    small = [_draw(case.small(target)[0], side)[0] for side in (0, 1)]
+    host = jax.tree.map(lambda x, like: np.resize(x, like.shape), small, operand_types(case))
+    lhs = jax.device_put(host[0])
+    copies = [jax.device_put(host[1], may_alias=False) for _ in range(_copies(case, host[1]))]
+    programs = {
+        name: _compiled(functools.partial(run, case, each, target), lhs, copies)
+        for name, each in (("ours", backend), ("xla", _XLA))
+    }
+    if case.job == "product":  # A kernel may cut up so large a product in other ways.
+        ours, theirs = (np.asarray(program()[0], np.float32) for program in programs.values())
+        if fault := _counted(~(np.abs(ours - theirs) <= _APART * np.abs(theirs).max()), "XLA's"):
+            raise Disagreement(fault)
+    times = clock.by_host(programs, target)
+    return times["ours"].speedup_over(times["xla"])

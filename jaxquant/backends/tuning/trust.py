@@ -1,11 +1,12 @@
-"""The correctness check that `backend="auto"` runs before it first uses a family of kernels.
+"""The check and the timing that `backend="auto"` runs before it first uses a family of kernels.
 
-A pass is kept for later processes. A failure may come from this process's settings, its memory or
-the machine's load, so it holds for this process alone. Only a crash is kept, since repeating that
-check would end every later process too.
+A pass and its timing are kept for later processes. A failure may come from this process's settings,
+its memory or the machine's load, so it holds for this process alone. Only a crash is kept, since
+repeating that check would end every later process too.
 """
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from jaxquant.backends.tuning.records import Verdict
 # The platforms on which one small product stands for all of a backend's kernels. A CPU's share
 # their generator, which the differential test covers, so what is left to learn is whether they run
 # on this machine. A check for each family would cost a short program more than the kernels save.
+# Nor are they timed there.
 SAMPLED = ("cpu",)
 SECONDS = 180.0
 
@@ -31,8 +33,8 @@ _lock = threading.RLock()
 _known: dict[tuple[Any, ...], Verdict | None] = {}
 
 
-def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Verdict | None:
-    """The family's record. If it has none and its kernel is `wanted`, it may be checked first."""
+def record_for(backend: Backend, case: Case, target: Target) -> Verdict | None:
+    """The family's record. If it has none, it is checked first."""
     target = Target(target.platform, target.device_kind)
     key = target, backend.name, case.family
     with _lock:
@@ -40,9 +42,9 @@ def record_for(backend: Backend, case: Case, target: Target, wanted: bool) -> Ve
             return record
         # Hosts whose caches differ must take the same path through here, and so agree on both.
         record = _agreed(f"{key!r}/kept", lambda: _kept(*key))
-        if record is None and wanted:
+        if record is None:
             if target.platform in SAMPLED and case is not SAMPLE and _takes_sample(backend, target):
-                record = _known[(records.root(), *key)] = record_for(backend, SAMPLE, target, True)
+                record = _known[(records.root(), *key)] = record_for(backend, SAMPLE, target)
                 return record
             record = _agreed(f"{key!r}/checked", lambda: _first_check(backend, case, target))
         if record and record.fault and record != _ABSENT:
@@ -83,21 +85,43 @@ def _first_check(backend: Backend, case: Case, target: Target) -> Verdict:
     if log := records.crash_log(path):
         return Verdict(f"a process crashed while it was checking them, as {log} shows")
     with records.logging_crashes(path):
-        record = Verdict(_in_thread(device, lambda: trials.check(case, backend, target)))
+        if target.platform in SAMPLED:
+            record = _in_thread(device, lambda: Verdict(trials.check(case, backend, target)))
+        else:
+            record = _in_thread(device, lambda: _timed_check(backend, case, target))
     if record.fault is None and records.read(path) is None:
         records.write(path, record)
     return record
 
 
-def _in_thread(device: Any, check: Callable[[], str | None]) -> str | None:
+def _timed_check(backend: Backend, case: Case, target: Target) -> Verdict:
+    """A kernel that loses to XLA will not be used, so only one that wins is checked in full."""
+    _say(f"timing the {backend.name} kernel for {case.family} beside XLA, once for this machine")
+    start, large = time.monotonic(), case.large(target)
+    try:
+        speedup = trials.speedup(large, backend, target)
+    except Exception as error:  # Whatever keeps a kernel from running is its verdict.
+        return Verdict(trials.describe(error))
+    if speedup >= 1 and (fault := trials.check(case, backend, target)):
+        return Verdict(fault)
+    kept, seconds = "the kernel" if speedup >= 1 else "XLA", time.monotonic() - start
+    _say(f"it has {speedup:.2f} times XLA's speed, so {kept} is used ({seconds:.0f} s)")
+    return Verdict(None, large.size, speedup)
+
+
+def _say(news: str) -> None:
+    print(f"jaxquant: {news}", file=sys.stderr, flush=True)
+
+
+def _in_thread(device: Any, check: Callable[[], Verdict]) -> Verdict:
     """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
-    faults: list[str | None] = [f"they did not finish in {SECONDS:g} seconds"]
+    verdicts = [Verdict(f"they did not finish in {SECONDS:g} seconds")]
     done, deadline = threading.Event(), time.monotonic() + SECONDS
 
     def run() -> None:
         try:
             with jax.default_device(device):
-                faults.append(check())
+                verdicts.append(check())
         finally:
             done.set()
 
@@ -110,7 +134,7 @@ def _in_thread(device: Any, check: Callable[[], str | None]) -> str | None:
         while thread.is_alive() and not done.is_set() and time.monotonic() < deadline:
             with contextlib.suppress(KeyboardInterrupt):
                 done.wait(deadline - time.monotonic())
-    return faults[-1]
+    return verdicts[-1]
 
 
 def _agreed(name: str, find: Callable[[], Verdict | None]) -> Verdict | None:

@@ -156,7 +156,9 @@ class _Generator:
         for base in range(0, 8, 32 // config.format.bits):
             for a, b in decode.order(config.format.element):
                 low, high = words[(base + a) // 2], words[(base + b) // 2]
-                pairs.append(low if low == high else p("prmt.b32", low, high, 0x5410 + a % 2 * 0x2222))
+                pairs.append(
+                    low if low == high else p("prmt.b32", low, high, 0x5410 + a % 2 * 0x2222)
+                )
         return pairs
 
     def _block(self, row: int, line: _Line, first: int) -> tuple[str, str | int, str | None]:
@@ -191,7 +193,9 @@ class _Generator:
         tables = decode.tables(element, unit, self.config.rounds_table)
         if element.bits == 4:
             return [decode.from_16_levels(p, word, table) for table in tables]
-        return [decode.from_256_levels(p, word, self.arrays["table"], i) for i in range(len(tables))]
+        return [
+            decode.from_256_levels(p, word, self.arrays["table"], i) for i in range(len(tables))
+        ]
 
     def _mma(self, a: list[str], b: list[str], sums: list[str]) -> None:
         self.p.emit(_MMA, sums, a, b, sums)
@@ -247,7 +251,11 @@ class _Generator:
     def store(self) -> None:
         """Adds up the threads' totals in shared memory, in a fixed order, and writes the result."""
         p, config = self.p, self.config
-        height, columns, threads = 16 * config.tiles.height, 2 * config.share, 32 * config.tiles.warps
+        height, columns, threads = (
+            16 * config.tiles.height,
+            2 * config.share,
+            32 * config.tiles.warps,
+        )
         count, parts = height * columns * config.groups, config.tiles.warps * 4 // config.share
         p.lines.append(f".shared .align 4 .b32 parts[{parts * count}];")
         shared = p("mov.u32", "parts")
