@@ -191,7 +191,7 @@ STUDIES = {
     "refinement": Study(_refinement, ("scipy",)),
     "overhead": Study(lambda o: overhead.measure()),
     "training": Study(_training, ("optax", "tqdm")),
-    "accelerator": Study(lambda o: list(accelerator.table(1, "")), accelerator=True),
+    "accelerator": Study(lambda o: list(accelerator.table(1)), accelerator=True),
     "losses": Study(_losses, ("optax", "tqdm"), ("calibration",)),
     "custom": Study(_custom, _HUB, downloads=True),
     "gpt2": Study(_gpt2, _HUB, ("test",)),

@@ -19,7 +19,12 @@ import numpy as np
 
 import jaxquant as jq
 from jaxquant.backends import Target
+from jaxquant.backends.base import Declined
+from jaxquant.backends.common.int8_form import fp8_type, runs_as_int8
+from jaxquant.backends.devices import default_target
+from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.replace.primitive import lowering
+from tests import device
 from tests.backends import drawing, oracle
 from tests.backends.cpu import hosts
 from tests.backends.operations import operation_of
@@ -37,8 +42,18 @@ TARGETS = {
 _EXACT_ENTRIES = 24
 
 
+def kernels_of(target):
+    """The kinds of kernel that an accelerator has."""
+    if target.platform == "tpu":
+        return [] if isinstance(Tpu().kernels(target), Declined) else ["pallas:tpu"]
+    hopper = not isinstance(Gpu().kernels(target), Declined)
+    return ["pallas:gemv"] * (not Gpu().unavailable(target)) + ["pallas:gpu"] * hopper
+
+
 def backends():
-    """Those that can run on this machine."""
+    """Those that can run on the default device."""
+    if jax.default_backend() != "cpu":
+        return ["auto", "xla", *kernels_of(default_target())]
     interpreters = ["interpret:tpu"]
     interpreters += ["interpret:gpu", "emulate:gpu"] * (jax.__version_info__ >= (0, 11, 2))
     kernels = [f"cpu:{name}" for name in hosts.instruction_sets()]
@@ -48,12 +63,12 @@ def backends():
 @contextlib.contextmanager
 def _choice(backend):
     """Yields a plan's `backend`. Any but "auto" and "xla" raises if it declines a product."""
-    family, _, device = backend.partition(":")
+    family, _, kind = backend.partition(":")
     with contextlib.ExitStack() as stack:
-        if family == "cpu" and device:
-            stack.enter_context(hosts.running_on(device))
-        if family == "xla" and device:
-            forced = mock.patch.object(lowering, "lowering_target", lambda *_: TARGETS[device])
+        if family == "cpu" and kind:
+            stack.enter_context(hosts.running_on(kind))
+        if family == "xla" and kind:
+            forced = mock.patch.object(lowering, "lowering_target", lambda *_: TARGETS[kind])
             stack.enter_context(forced)
         if family == "emulate":
             from tests.backends import emulator  # It imports Mosaic GPU, which takes a while.
@@ -97,8 +112,11 @@ def _assert_right(case, operation, result, prepared, *arrays):
     w, x = parts[0], oracle.rounded(x, other)
     if case.formats:
         accelerator = case.backend.startswith(("xla:", "interpret", "emulate"))
-        accelerator &= case.backend != "xla:cpus"
+        accelerator = (accelerator and case.backend != "xla:cpus") or jax.default_backend() != "cpu"
         unit = 2.0**-53 if _span(case) == "float64" else 2.0**-24
+        if jax.default_backend() == "gpu" and all(f and fp8_type(f) for f in case.formats):
+            # Tensor cores keep about 14 bits of a sum of fp8 products, for up to 8 steps at a time.
+            unit = unit if all(map(runs_as_int8, case.formats)) else 2.0**-13
         expected = oracle.product(x, w, case.dtype, unit, accelerator)
     else:
         unit = float(jnp.finfo(case.dtype).eps)
@@ -146,6 +164,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=3600, help="of CPU time")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", action="store_true", help="on the default GPU or TPU")
+    # An interpreter's callback runs programs of its own, and eight devices leave it threads.
+    device.configure(parser.parse_known_args()[0].device)
     parser.add_argument("--backends", nargs="+", default=backends(), choices=backends())
     options = parser.parse_args()
     families = collections.defaultdict(list)
@@ -175,7 +196,4 @@ def main():
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    # An interpreter's callback runs programs of its own, which need threads to spare.
-    jax.config.update("jax_num_cpu_devices", 8)
     sys.exit(main())

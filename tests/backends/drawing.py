@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -43,7 +44,7 @@ class Case:
 
     Attributes:
         backend: "auto", "xla", "xla:DEVICE", "cpu:INSTRUCTION_SET", "interpret:DEVICE", or
-            "emulate:gpu" for the few-row kernel.
+            "emulate:gpu" for the few-row kernel. On an accelerator, "pallas:KIND".
         sizes: The batch or the groups, and M, K and N of each. A convolution comes near them.
         layout: The order of the axes of x and of w, as letters. The lhs comes first.
         seed: Of the data, and of a convolution's options.
@@ -65,6 +66,10 @@ class Case:
         return None if emulated else jq.ContractionPrecision.parse(self.spec).formats
 
 
+# An accelerator's own kernels take what their simulations take.
+_SIMULATED = {"pallas:gemv": "emulate", "pallas:gpu": "interpret", "pallas:tpu": "interpret"}
+
+
 def pick(rng, options):
     return options[rng.integers(len(options))]
 
@@ -72,6 +77,7 @@ def pick(rng, options):
 def _formats(rng, backend, dtype):
     """The names of a pair that the manual says this backend takes."""
     family, _, device = backend.partition(":")
+    family = _SIMULATED.get(backend, family)
     if family in ("cpu", "interpret") and dtype == "float64":
         return pick(rng, ROWS), pick(rng, ROWS)
     if family == "emulate":
@@ -105,8 +111,9 @@ def draw(seed, backend, operation=None, emulated=None):
     simulated = backend.startswith("interpret")
     emulated = rng.random() < (0.04 if simulated else 0.15) if emulated is None else emulated
     dtype = pick(rng, ["float32", "float32", "float32", "bfloat16", "float16", "float64"])
+    dtype = "float32" if dtype == "float64" and jax.default_backend() == "tpu" else dtype
     sizes = _sizes(rng, operation, small=emulated or simulated or dtype == "float64")
-    if backend == "emulate:gpu":
+    if backend in ("emulate:gpu", "pallas:gemv"):
         emulated, dtype = False, pick(rng, ["bfloat16", "bfloat16", "float32", "float16"])
         sizes = sizes[0], min(sizes[1], 32), sizes[2], sizes[3]
     letters = [f"{'b' * (operation == 'batched')}{rows}k" for rows in "mn"]
@@ -116,7 +123,8 @@ def draw(seed, backend, operation=None, emulated=None):
         spec = pick(rng, OZAKI)
         dtype = pick(rng, [dtype, "float32", "float64", pick(rng, ["complex64", "complex128"])])
         # A TPU has no true float64, and so another bound.
-        dtype = "float32" if backend.endswith("tpu") and jnp.finfo(dtype).bits == 64 else dtype
+        paired = backend.endswith("tpu") or jax.default_backend() == "tpu"
+        dtype = "float32" if paired and jnp.finfo(dtype).bits == 64 else dtype
         if simulated:  # Each plane of each tile is a step of the interpreter.
             sizes = 1, min(sizes[1], 12), min(sizes[2], 140), min(sizes[3], 20)
             dtype = jnp.finfo(dtype).dtype.name

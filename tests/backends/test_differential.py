@@ -1,5 +1,6 @@
 """The quick form of `tests.backends.differential`, and each fault that its long form has found."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,6 +47,18 @@ def test_drawn_products(case):
 )
 def test_drawn_products_on_the_gpus_few_row_kernel(case):
     run(case)
+
+
+def pytest_generate_tests(metafunc):
+    if "own" in metafunc.fixturenames:
+        # With no accelerator there is only one, to keep this test itself working.
+        names = [name for name in backends() if name == "auto" or name.startswith("pallas")]
+        seeds = range(300, 301 if jax.default_backend() == "cpu" else 340)
+        metafunc.parametrize("own", [draw(s, name) for name in names for s in seeds], ids=name_of)
+
+
+def test_drawn_products_on_the_default_device(own):
+    run(own)
 
 
 @slow
@@ -96,7 +109,8 @@ def test_floats_and_weights_at_the_ends_of_the_range(backend, spec):
 @pytest.mark.parametrize("spec", ["w8a16", "w=int4/32", pytest.param("w=fp8_e5m2", marks=slow)])
 def test_bfloat16_rows_at_the_ends_of_the_range_need_no_pass_of_their_own(spec):
     w, x = np.full((256, 2), [1e-3, 1e30]), np.full((256, 2), [2.0**127, 1.01 * 2.0**-126]).T
-    case = Case("emulate:gpu", spec, sizes=(1, 2, 256, 2), dtype="bfloat16")
+    backend = "pallas:gemv" if "pallas:gemv" in backends() else "emulate:gpu"
+    case = Case(backend, spec, sizes=(1, 2, 256, 2), dtype="bfloat16")
     run(case, w.astype(jnp.bfloat16), x.astype(jnp.bfloat16))
 
 

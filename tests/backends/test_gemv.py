@@ -1,7 +1,9 @@
-"""The GPU's few-row kernel, with its PTX run on the host. The differential test draws more."""
+"""The GPU's few-row kernel, in the emulator or, under `--device`, on the GPU itself."""
 
+import contextlib
 import dataclasses
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import pytest
 
 import jaxquant as jq
 from jaxquant.backends import Target, select
+from jaxquant.backends.devices import default_target
 from jaxquant.backends.pallas import Gpu
 from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.gemv.config import GemvConfig, GemvTiles, StoredParameter
@@ -28,6 +31,10 @@ if jax.__version_info__ < (0, 11, 2):
 
 from tests.backends import emulator
 
+REAL = jax.default_backend() != "cpu"
+if REAL and (reason := Gpu().unavailable(default_target())):
+    pytest.skip(reason, allow_module_level=True)
+emulated = pytest.mark.skipif(REAL, reason="it tests the emulator, or needs several devices")
 slow = pytest.mark.slow
 BYTES = np.arange(256, dtype=np.uint8)
 
@@ -45,6 +52,8 @@ def launch(format, rows, codes, scale=None, tiles=(1, 1, 4), edit=lambda text: t
     config = dataclasses.replace(config, tiles=GemvTiles(*tiles))
     if isinstance(format.element, Codebook):
         arrays["table"] = decode.tables(format.element, config.unit, False)
+    if REAL:
+        return np.asarray(emulator.call.run(config, {k: x[None] for k, x in arrays.items()}))[0]
     text, result = edit(assembly(config, [*arrays, "result"])), np.zeros((m, n), np.float32)
     emulator.run(text, [*arrays.values(), result], math.prod(config.grid), 32 * tiles[2])
     return result
@@ -115,6 +124,7 @@ def test_every_tiling_takes_whole_and_ragged_shapes(i, tiles):
         np.testing.assert_array_equal(launch(*arguments, tiles, rounds_weights=early), exact)
 
 
+@emulated
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
@@ -137,9 +147,13 @@ def test_the_emulator_finds_a_planted_fault(old, new, fault):
 
 
 def on_a_gpu(spec, fn, *arguments):
-    with emulator.emulating() as launches:
+    """The result, and the config of each launch."""
+    with (
+        contextlib.nullcontext() if REAL else emulator.emulating(),
+        mock.patch.object(emulator.call, "run", wraps=emulator.call.run) as run,
+    ):
         result = jax.jit(jq.with_precision(spec, backend="pallas")(fn))(*arguments)
-    return np.asarray(result), launches
+    return np.asarray(result), [call.args[0] for call in run.call_args_list]
 
 
 @pytest.mark.parametrize("spec", ["int8", pytest.param("w=uint4,a=uint8", marks=slow)])
@@ -188,6 +202,7 @@ def test_other_rows(spec, rows):
 
 
 @slow
+@emulated
 @pytest.mark.parametrize("family", ["int4/128 product with floats, 2 to 16", "mxfp4 product with"])
 def test_the_kernel_passes_the_check_at_first_use(family):
     case = next(case for case, _ in catalogue(128, emulator.A100) if case.family.startswith(family))
@@ -208,6 +223,7 @@ def by_the_codec(config, arrays):
 
 
 @slow
+@emulated
 @pytest.mark.parametrize(
     ("spec", "layout"),
     [("w=uint4/64", "K"), ("w=nvfp4", "columns"), ("w=q4_0", "rows"), ("int8", "K")],

@@ -35,7 +35,9 @@ def placed(layout, w, x, shape=(2, 2), kind=AxisType.Auto):
     def put(leaf):
         """A prepared weight's arrays are (N, K or blocks)."""
         spec = weight if leaf is w else P(*(*weight, None, None)[1::-1])
-        spec = P(*(name if size > 1 else None for name, size in zip(spec, leaf.shape, strict=False)))
+        spec = P(
+            *(name if size > 1 else None for name, size in zip(spec, leaf.shape, strict=False))
+        )
         return jax.device_put(leaf, NamedSharding(mesh, spec))
 
     return jax.tree.map(put, w), jax.device_put(x, NamedSharding(mesh, rows))

@@ -152,7 +152,9 @@ def multiply(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.A
     steps, total_type = [x.step for x in both], jnp.promote_types(dtype, jnp.float32)
     if dtype == jnp.bfloat16 and any(wide):
         return finish(c, _two_terms(c, [x.values.astype(total_type) for x in both], wide), steps)
-    precision = None if None in formats else lax.Precision.HIGH
+    # A program that asks for all of float32's bits gets them.
+    highest = jax.config.jax_default_matmul_precision in ("highest", "float32")
+    precision = None if None in formats or highest else lax.Precision.HIGH
     if dtype == jnp.bfloat16:
         precision = lax.Precision.DEFAULT
         total_type = dtype if c.dtype == dtype and not any(steps) else total_type
