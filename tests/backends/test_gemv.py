@@ -20,7 +20,7 @@ from jaxquant.backends.pallas.gemv.config import GemvConfig, GemvTiles, StoredPa
 from jaxquant.backends.pallas.gemv.kernel import assembly
 from jaxquant.backends.tuning import trials
 from jaxquant.backends.tuning.cases import catalogue
-from jaxquant.formats import Codebook, Format, Grid, codec, packing
+from jaxquant.formats import Format, Grid, codec, packing
 from jaxquant.formats.rows import by_row
 from tests.backends import test_sharded
 from tests.backends.programs import dense
@@ -50,8 +50,8 @@ def launch(format, rows, codes, scale=None, tiles=(1, 1, 4), edit=lambda text: t
         stored.append(StoredParameter("scale", scale.dtype, (1, *scale.shape), block))
     config = GemvConfig(format, 1, m, n, k, tuple(stored), np.dtype("f4"), **options)
     config = dataclasses.replace(config, tiles=GemvTiles(*tiles))
-    if isinstance(format.element, Codebook):
-        arrays["table"] = decode.tables(format.element, config.unit, False)
+    if decode.by_table(format.element):
+        arrays["table"] = config.tables
     if REAL:
         return np.asarray(emulator.call.run(config, {k: x[None] for k, x in arrays.items()}))[0]
     text, result = edit(assembly(config, [*arrays, "result"])), np.zeros((m, n), np.float32)

@@ -215,8 +215,8 @@ class Gpu(Pallas):
             ]
         if rows > GEMV_ROWS:
             return list(itertools.product((64, 128, 192, 256), [MEMORY_BOUND_ROWS], (4, 8)))
-        shapes = (1, 2), (2, 1), (2, 2), (4, 1)
-        return [(height, lines, warps) for height, lines in shapes for warps in (4, 8)]
+        sizes = (1, 2), (2, 1), (2, 2), (4, 1)
+        return [(height, lines, warps) for height, lines in sizes for warps in (4, 8)]
 
 
 class Tpu(Pallas):

@@ -140,7 +140,8 @@ class Case:
         whole = any(format and format.superblocks for format in self.formats)
         ragged = dataclasses.replace(case, k=768 if whole else 600, prepared=True)
         cases = [ragged, case] if self.job == "product" else [ragged]
-        if self._rows == _MANY and self.job != "quantizer" and target.platform == "cuda":
+        tiled = self.job.startswith("ozaki") or all(self.formats)
+        if self._rows == _MANY and tiled and target.platform == "cuda":
             # Only with more tiles than blocks does each take several, in its usual schedules.
             cases += [dataclasses.replace(ragged, m=1160, n=3976, k=k) for k in (768, 4352)]
         return cases

@@ -6,14 +6,13 @@ A product of a few rows takes microseconds, which is about what the host takes t
 import contextlib
 import functools
 from collections.abc import Mapping
-
-import jax
+from typing import Any
 
 from jaxquant._util.timing import Timing, race
 from jaxquant.backends.base import Target
 
 # A compiled function with its arguments.
-Program = functools.partial[list[jax.Array]]
+Program = functools.partial[list[Any]]
 _ROUNDS = 5
 # Calls are timed in bursts, so that dispatch overlaps with work.
 _BURST = 4

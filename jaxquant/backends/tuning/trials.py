@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -58,6 +60,18 @@ def plain_settings() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
+
+
+def side_by_side(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Future[Any]]:
+    """Finished calls of a function that compiles, which leaves Python free for the others."""
+    device = jax.config.jax_default_device
+
+    def call(item: Any) -> Any:
+        with plain_settings(), jax.default_device(device):
+            return fn(item)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return [pool.submit(call, item) for item in items]
 
 
 def _values(x: Floats | Quantized, k: int) -> jax.Array:
@@ -242,14 +256,18 @@ def _sample_fault(backend: Backend, target: Target) -> str | None:
 
 def check(case: Case, backend: Backend, target: Target) -> str | None:
     """What is wrong with a backend on the small cases of this one's family, if anything."""
+
+    def compiled(small: Case) -> Trial:
+        (trial := Trial(small, target)).program(backend)
+        return trial
+
     declined, cases = [], case.small(target)
-    for small in cases:
+    for trial in [None] if case is SAMPLE else side_by_side(compiled, cases):
         try:
             with plain_settings():
-                if small is SAMPLE:
-                    return _sample_fault(backend, target)
-                if fault := Trial(small, target).fault(backend):
-                    return fault
+                fault = trial.result().fault(backend) if trial else _sample_fault(backend, target)
+            if fault:
+                return fault
         except NoKernel as reason:
             declined.append(reason)
         except Exception as error:  # Whatever keeps a kernel from running is its verdict.
@@ -267,10 +285,9 @@ def speedup(case: Case, backend: Backend, target: Target) -> float:
     host = jax.tree.map(lambda x, like: np.resize(x, like.shape), small, operand_types(case))
     lhs = jax.device_put(host[0])
     copies = [jax.device_put(host[1], may_alias=False) for _ in range(_copies(case, host[1]))]
-    programs = {
-        name: _compiled(functools.partial(run, case, each, target), lhs, copies)
-        for name, each in (("ours", backend), ("xla", _XLA))
-    }
+    runs = (functools.partial(run, case, each, target) for each in (backend, _XLA))
+    futures = side_by_side(lambda one: _compiled(one, lhs, copies), runs)
+    programs = {"ours": futures[0].result(), "xla": futures[1].result()}
     if case.job == "product":  # A kernel may cut up so large a product in other ways.
         ours, theirs = (np.asarray(program()[0], np.float32) for program in programs.values())
         if fault := _counted(~(np.abs(ours - theirs) <= _APART * np.abs(theirs).max()), "XLA's"):

@@ -1,10 +1,8 @@
 """A child process that holds the device, so that a kernel that hangs or crashes ends only it."""
 
-import concurrent.futures
 import contextlib
 import functools
 import multiprocessing
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -114,13 +112,8 @@ def _backend(name: str, tiles: Tiles) -> Any:
 
 def compile_ahead(name: str, case: Case, tilings: Sequence[Tiles]) -> None:
     """Compiles these tilings side by side. `measure` reports any that fails."""
-    with (
-        contextlib.suppress(Exception),
-        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
-    ):
-        trial = _trial(case)
-        for tiles in tilings:
-            pool.submit(trials.plain_settings()(trial.program), _backend(name, tiles))
+    with contextlib.suppress(Exception):
+        trials.side_by_side(_trial(case).program, [_backend(name, tiles) for tiles in tilings])
 
 
 def measure(name: str, case: Case, tiles: Tiles) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from jaxquant.backends.pallas.gemv.weight import StoredWeight
 from jaxquant.backends.pallas.kernels import bfloat16_terms
 from jaxquant.backends.pallas.sharded import Add, Arrays
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Codebook, Float, Vectors
+from jaxquant.formats import Float, Vectors
 from jaxquant.formats.floats import exponent_of, invert, power_of_two
 from jaxquant.formats.rounding import Step
 
@@ -71,8 +71,8 @@ def _rows(side: Side) -> tuple[Decoded, bool]:
 
 
 def _launch(config: GemvConfig, arrays: dict[str, jax.Array]) -> jax.Array:
-    if isinstance(element := config.format.element, Codebook) and element.bits == 8:
-        arrays["table"] = jnp.asarray(decode.tables(element, config.unit, config.rounds_table))
+    if decode.by_table(config.format.element):
+        arrays["table"] = jnp.asarray(config.tables)
     # Importing Pallas takes a while, and most programs on a CPU never need it.
     return importlib.import_module(f"{__name__}.call").run(config, arrays)
 
@@ -140,8 +140,8 @@ class Gemv:
     def _kernel(self, w: StoredWeight, rows: jax.Array, dtype: DTypeLike, exact: bool) -> jax.Array:
         (batch, m, k), n, format = rows.shape, w.arrays["codes"].shape[1], w.format
         narrow = self.c.operand_dtype == jnp.bfloat16
-        options = {"rounds_table": narrow, "indexed": "index" in w.arrays}
-        config = GemvConfig(format, batch, m, n, k, w.parameters(), jnp.dtype(dtype), **options)
+        sizes, indexed = (batch, m, n, k), "index" in w.arrays
+        config = GemvConfig(format, *sizes, w.parameters(), jnp.dtype(dtype), narrow, indexed)
         # A bfloat16 model expects two roundings of a term to its type. If the rows and the levels
         # take none, the scale and the weight may. That serves more rows, and fp8's wide range.
         spare = narrow and exact and (format.integer or level_bits(format) <= 8)

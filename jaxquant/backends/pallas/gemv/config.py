@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.launch import ceil_div
 from jaxquant.formats import Format
 
@@ -41,8 +42,8 @@ class GemvConfig:
     Attributes:
         dtype: The result's: bfloat16, float32, or int32 for the exact sums of whole numbers.
         rounds_table: Whether a table's levels may be rounded to bfloat16.
-        rounds_weights: Whether levels are scaled before the product, and so rounded to bfloat16.
         indexed: Whether an array says which entry of the weight each product takes.
+        rounds_weights: Whether levels are scaled before the product, and so rounded to bfloat16.
     """
 
     format: Format
@@ -53,8 +54,8 @@ class GemvConfig:
     parameters: tuple[StoredParameter, ...]
     dtype: np.dtype
     rounds_table: bool = False
-    rounds_weights: bool = False
     indexed: bool = False
+    rounds_weights: bool = False
     tiles: GemvTiles = GemvTiles(1, 1, 4)  # noqa: RUF009
 
     @property
@@ -92,6 +93,11 @@ class GemvConfig:
         bits = 0 if bare else math.ceil(math.log2(max(reach, 1) * self.piece))
         # `decode.integers` needs an even exponent.
         return 2.0 ** -(bits + (bits + (integer.point if integer else 0)) % 2)
+
+    @property
+    def tables(self) -> np.ndarray:
+        """The array "table", for a format whose levels are looked up."""
+        return decode.tables(self.format.element, self.unit, self.rounds_table)
 
     def tiled(self, cores: int, tiles: GemvTiles | None) -> "GemvConfig":
         """With these tiles or the usual ones, made smaller until each multiprocessor has work."""

@@ -35,7 +35,10 @@ def order(element: Element) -> list[tuple[int, int]]:
 
 @functools.cache
 def tables(element: Float | Codebook, unit: float, rounded: bool) -> np.ndarray:
-    """The bits of bfloat16 tables that add up to the levels. If `rounded`, there is only one."""
+    """The bytes of bfloat16 tables that add up to the levels. If `rounded`, there is only one.
+
+    A table of 16 has all its low bytes first.
+    """
     with jax.ensure_compile_time_eval():
         rest = np.array(element.decode(jnp.arange(2**element.bits), jnp.float32)) * np.float32(unit)
     planes: list[np.ndarray] = []
@@ -43,7 +46,8 @@ def tables(element: Float | Codebook, unit: float, rounded: bool) -> np.ndarray:
         planes.append(rest.astype(jnp.bfloat16))
         with np.errstate(invalid="ignore"):
             rest = np.nan_to_num(rest - planes[-1].astype(np.float32))
-    return np.stack(planes).view(np.uint16)
+    pairs = np.stack(planes).view(np.uint8).reshape(len(planes), -1, 2)
+    return (pairs.swapaxes(1, 2) if element.bits == 4 else pairs).reshape(len(planes), -1)
 
 
 def excess(element: Integer) -> int:
@@ -96,16 +100,15 @@ def floats(p: Ptx, word: str, element: Float, unit: float) -> list[str]:
     return [p.fma_pairs(x, factor, NEGATIVE_ZERO) for x in placed]
 
 
-def from_16_levels(p: Ptx, word: str, table: np.ndarray) -> list[str]:
+def from_16_levels(p: Ptx, word: str, table: list[list[str]]) -> list[str]:
     """`prmt` picks four of eight bytes by four nibbles, so each byte of the levels takes three."""
-    planes = [half.astype(np.uint8).view("<u4").tolist() for half in (table & 255, table >> 8)]
     place = p("and.b32", word, 0x77777777)
     side = p("lop3.b32", p("shr.u32", word, 1), 0x44444444, 0x32103210, _AND_OR)
     pairs = []
     for at, which in (place, side), (p("shr.u32", place, 16), p("shr.u32", side, 16)):
         low, high = (
             p("prmt.b32", p("prmt.b32", a, b, at), p("prmt.b32", c, d, at), which)
-            for a, b, c, d in planes
+            for a, b, c, d in table
         )
         pairs += [p("prmt.b32", low, high, 0x5140), p("prmt.b32", low, high, 0x7362)]
     return pairs

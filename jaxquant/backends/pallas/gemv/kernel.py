@@ -69,6 +69,12 @@ class _Generator:
             for values, (start, offset) in zip(self.constants, self.starts[x.name], strict=True):
                 [bits] = p.load(_CACHED, f"{start}+{offset}", x.dtype.itemsize, None, False)
                 values |= decode.parameter(p, config.format, x.name, bits, x.dtype)
+        # As constants, a table's words would be moved into registers anew for each lookup.
+        short = "table" in arrays and config.format.bits == 4
+        self.tables = [
+            [p.load(_CACHED, f"{arrays['table']}+{32 * i + at}", 16, None, False) for at in (0, 16)]
+            for i in range(len(config.tables) if short else 0)
+        ]
         self.rows, first = [], p("add.u32", self.left, p.remainder(self.g, columns))
         for group in range(config.groups):
             row = p("min.u32", p("add.u32", first, columns * group), config.m - 1)
@@ -173,13 +179,10 @@ class _Generator:
             unit = config.unit * 2.0**-integer.point
             bias = twice(decode.excess(integer) * -unit)
             if zero:
-                value = p("fma.rn.f32", zero, -unit, decode.excess(integer) * -unit)
-                bias = p("cvt.rn.bf16x2.f32", value, value)
+                bias = p.paired(p("fma.rn.f32", zero, -unit, decode.excess(integer) * -unit))
         if config.rounds_weights:
-            scale, offset = (
-                x and p("cvt.rn.bf16x2.f32", x, x)  # type: ignore[misc]
-                for x in (scale, offset and p("mul.f32", offset, config.unit))
-            )
+            scale = p.paired(scale)
+            offset = offset and p.paired(p("mul.f32", offset, config.unit))
         return scale, bias, offset
 
     def _levels(self, word: str, bias: str | int) -> list[list[str]]:
@@ -190,15 +193,10 @@ class _Generator:
             return [decode.integers(p, word, element, unit * 2.0**-element.point, bias)]
         if isinstance(element, Float) and not decode.by_table(element):
             return [decode.floats(p, word, element, unit)]
-        tables = decode.tables(element, unit, self.config.rounds_table)
         if element.bits == 4:
-            return [decode.from_16_levels(p, word, table) for table in tables]
-        return [
-            decode.from_256_levels(p, word, self.arrays["table"], i) for i in range(len(tables))
-        ]
-
-    def _mma(self, a: list[str], b: list[str], sums: list[str]) -> None:
-        self.p.emit(_MMA, sums, a, b, sums)
+            return [decode.from_16_levels(p, word, table) for table in self.tables]
+        planes = range(len(self.config.tables))
+        return [decode.from_256_levels(p, word, self.arrays["table"], i) for i in planes]
 
     def _multiply(self, term: str, lines: list[_Line]) -> None:
         """Adds one line of each weight row to the totals."""
@@ -218,7 +216,7 @@ class _Generator:
             if decode.has_offset(config.format) and not early:
                 for b, sums in zip(columns, bare, strict=True):
                     for i in range(first // 2, (first + piece) // 2, 2):
-                        self._mma(ones, b[i : i + 2], sums)
+                        p.emit(_MMA, sums, ones, b[i : i + 2], sums)
             for tile in range(config.tiles.height):
                 rows = 2 * tile, 2 * tile + 1
                 blocks = [self._block(row, lines[row], first) for row in rows]
@@ -231,7 +229,7 @@ class _Generator:
                         for i in range(0, len(upper), 2):
                             a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
                             for b, sums in zip(columns, partial, strict=True):
-                                self._mma(a, b[at // 2 + i :][:2], sums)
+                                p.emit(_MMA, sums, a, b[at // 2 + i :][:2], sums)
                 for group, i in itertools.product(range(0 if early else config.groups), range(4)):
                     (scale, _, offset), total = blocks[i // 2], totals[group][i]
                     if config.dtype == jnp.int32:
@@ -250,12 +248,8 @@ class _Generator:
 
     def store(self) -> None:
         """Adds up the threads' totals in shared memory, in a fixed order, and writes the result."""
-        p, config = self.p, self.config
-        height, columns, threads = (
-            16 * config.tiles.height,
-            2 * config.share,
-            32 * config.tiles.warps,
-        )
+        p, config, threads = self.p, self.config, 32 * self.config.tiles.warps
+        height, columns = 16 * config.tiles.height, 2 * config.share
         count, parts = height * columns * config.groups, config.tiles.warps * 4 // config.share
         p.lines.append(f".shared .align 4 .b32 parts[{parts * count}];")
         shared = p("mov.u32", "parts")
@@ -264,8 +258,8 @@ class _Generator:
         mine = p("mad.lo.u32", p("mad.lo.u32", part, count, place), 4, shared)
         for (tile, group), totals in self.totals.items():
             for i, total in enumerate(totals):
-                at = (group * columns + i % 2) * height + 16 * tile + 8 * (i // 2)
-                p.emit("st.shared.u32", f"[{mine}+{4 * at}]", total)
+                word = (group * columns + i % 2) * height + 16 * tile + 8 * (i // 2)
+                p.emit("st.shared.u32", f"[{mine}+{4 * word}]", total)
         p.emit("bar.sync", 0)
         whole, size = config.dtype == jnp.int32, config.dtype.itemsize
         for first in range(0, count, threads):
@@ -275,7 +269,7 @@ class _Generator:
             for other in others:
                 total = p("add.u32" if whole else "add.f32", total, other)
             total = total if whole else p("mul.f32", total, 1 / config.unit)
-            total = p("cvt.rn.bf16x2.f32", total, total) if size == 2 else total
+            total = p.paired(total) if size == 2 else total
             row = p("add.u32", self.left, p.quotient(place, height))
             column = p("add.u32", self.top, p.remainder(place, height))
             inside = p.both(p("setp.lt.u32", row, config.m), p("setp.lt.u32", column, config.n))

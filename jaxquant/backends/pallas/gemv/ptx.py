@@ -58,6 +58,10 @@ class Ptx:
     def remainder(self, x: str, divisor: int) -> str:
         return self("sub.u32", x, self("mul.lo.u32", self.quotient(x, divisor), divisor))
 
+    def paired(self, x: str) -> str:
+        """A float32, rounded to bfloat16 in both halves."""
+        return self("cvt.rn.bf16x2.f32", x, x)
+
     def fma_pairs(self, *operands: str | int) -> str:
         """`a·b + c` for both bfloat16 halves. The instruction takes no constants."""
         return self("fma.rn.bf16x2", *(self("mov.b32", x) for x in operands))
