@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -31,7 +32,6 @@ def _code_count(format: Format, k: int) -> int:
     return -(-k // format.element.dimension) if isinstance(format.element, Vectors) else k
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArray(Prepared):
     """Packed codes and their scales, standing for a float array. Make one with `quantize`.
@@ -193,24 +193,43 @@ class QArray(Prepared):
         layout = Layout.identity(self.layout.storage_shape[1:])
         return dataclasses.replace(self, format=format, layout=layout, **arrays)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        names = array_names(self.format)
-        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+    @functools.cached_property
+    def _flat(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Its children, and the static part of the pytree.
+
+        A jitted function flattens and compares its arguments on every call. Since this is kept,
+        JAX does both with no call of Python: it finds the very tuple that it saw before.
+        """
+        arrays = tuple(getattr(self, name) for name in array_names(self.format))
         key = LayoutKey(self.layout)
         return arrays, (self.format, key, self.dtype, self.rotated, self.provisional, self.given)
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        (arrays, facts), keys = self._flat, map(jax.tree_util.GetAttrKey, array_names(self.format))
+        return list(zip(keys, arrays, strict=True)), facts
+
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
-        format, key, *rest, given = facts
-        layout = key.following(getattr(arrays[0], "shape", None))
-        fields: list[Any] = [*arrays[: len(_ARRAYS)], format, layout, *rest]
-        later = list(zip(array_names(format), arrays, strict=True))[len(_ARRAYS) :]
-        return cls(*fields, **dict([*later, ("given", given)]))
+        """Sets the fields at once, since a cache that a step returns is rebuilt for every token."""
+        q, (format, key, dtype, rotated, provisional, given) = object.__new__(cls), facts
+        layout, fields = key.following(getattr(arrays[0], "shape", None)), vars(q)
+        names = _ARRAYS if len(arrays) == len(_ARRAYS) else array_names(format)
+        fields.update(zip(names, arrays, strict=True))
+        fields.update(format=format, layout=layout, dtype=dtype, rotated=rotated)
+        fields.update(provisional=provisional, given=given)
+        if layout is key.layout:
+            fields["_flat"] = tuple(arrays), facts
+        return q
 
     def __repr__(self) -> str:
         sized = hasattr(self.codes, "dtype") and hasattr(self.codes, "size")
         size = f", {self.nbytes} bytes" if sized else ""
         return f"QArray({self.dtype}[{','.join(map(str, self.shape))}], {self.spec}{size})"
+
+
+jax.tree_util.register_pytree_with_keys(
+    QArray, QArray.tree_flatten_with_keys, QArray.tree_unflatten, operator.attrgetter("_flat")
+)
 
 
 def _without_axis(format: Format, rank: int) -> Format:
