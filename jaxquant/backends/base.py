@@ -117,11 +117,13 @@ class Kernel:
     """A backend's implementation of one job. `run` takes the operands that it was asked about.
 
     `note` is for the listing. `slower` says why "auto" should prefer a later backend, if it should.
+    `finds_nans` is a side whose rows give NaN if they hold one, even under static scales.
     """
 
     run: Callable[..., Any]
     note: str | None = None
     slower: str | None = None
+    finds_nans: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

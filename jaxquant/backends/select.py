@@ -55,14 +55,16 @@ class Selector:
     """Gives each job of one contraction to the first backend that accepts it.
 
     The `choice` "auto" tries all backends, and passes over a kernel that is slower or fails its
-    check. Any other of `choices()` tries one backend as it is, and then XLA. Afterwards `name` and
-    `note` describe the kernel that multiplied, and `passed_over` has each earlier backend's reason.
+    check. Any other of `choices()` tries one backend as it is, and then XLA. Afterwards `name`,
+    `note` and `finds_nans` describe the kernel that multiplied, and `passed_over` has each earlier
+    backend's reason.
     """
 
     def __init__(self, choice: str, target: Target) -> None:
         self.choice, self.target = choice, target
         self._backends = [*candidates(choice, target), BACKENDS[-1]]
         self.name, self.note = "xla", None
+        self.finds_nans: int | None = None
         self.passed_over: dict[str, str] = {}
 
     @property
@@ -96,7 +98,9 @@ class Selector:
                 return backend.matmul(c, lhs, rhs, self.target)
             return Declined("both operands are floats, as values with offsets are decoded")
 
-        return self._choose(case, ask).run(lhs, rhs)
+        kernel = self._choose(case, ask)
+        self.finds_nans = kernel.finds_nans
+        return kernel.run(lhs, rhs)
 
     def ozaki(self, c: Contraction, config: OzakiConfig) -> Passes:
         """The passes of an emulated product."""

@@ -209,7 +209,7 @@ class QArray(Prepared):
         return list(zip(keys, arrays, strict=True)), facts
 
     @classmethod
-    def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Any) -> Self:
         """Sets the fields at once, since a cache that a step returns is rebuilt for every token."""
         q, (format, key, dtype, rotated, provisional, given) = object.__new__(cls), facts
         layout, fields = key.following(getattr(arrays[0], "shape", None)), vars(q)

@@ -157,7 +157,7 @@ class QuantizedScheme(QuantizedSpec):
         ]
         product = backend.matmul(c, *drawn)
         for side, x in enumerate(operands):
-            if isinstance(x, Floats) and _hides_nans(x):
+            if isinstance(x, Floats) and _hides_nans(x) and side != backend.finds_nans:
                 bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
                 product = jnp.where(c.spread(bad, side), jnp.nan, product)
         for power in powers:  # One at a time, since their product may underflow.

@@ -95,6 +95,13 @@ def test_what_was_found(case):
     run(case)
 
 
+@slow
+@pytest.mark.parametrize("backend", ["cpu", "cpu:avx2"])
+@pytest.mark.parametrize("spec", ["w=nf4", "w=uint4/64", "w=q4_1", "w=uint4", "w=q4_1,a=q8_0"])
+def test_a_few_short_rows_against_four_bits(backend, spec):
+    run(Case(backend, spec, sizes=(1, 2, 160, 37)))
+
+
 @pytest.mark.parametrize(
     ("backend", "spec"),
     [("cpu", "w8a16"), ("xla", "w=int4"), ("xla:a100", "w8a16"), ("interpret:tpu", "w=int4")],

@@ -76,9 +76,10 @@ def _rows(isa: Isa, c: Contraction, side: int, x: Operand) -> product.FloatRows 
     rounding = rounding_for(x, c.matrix_shape(side))
     if isinstance(rounding, Declined) or (rounding.block or 1).bit_count() > 1:
         return _quantized(isa, c, side, x)
-    return product.FloatRows(
-        view, rounding, outside_values(rounding, c.matrix(x.values, side), x.given)
-    )
+    outside = outside_values(rounding, c.matrix(x.values, side), x.given)
+    scalars = {name for name, value in x.given.arrays().items() if np.size(value) == 1}
+    alike = c.matrix_shape(side)[0] == 1 or outside.keys() <= scalars
+    return product.FloatRows(view, rounding, outside, alike and not rounding.inside)
 
 
 def _multiply(
@@ -136,7 +137,10 @@ class Cpu:
         if not arithmetic.exact and (c.dtype == jnp.float64 or product.is_wide((x, w))):
             return Declined("its blocks and floats are summed in float32, and these are float64")
         note = None if arithmetic.integer else "decoded to float32 in the kernel"
-        return Kernel(functools.partial(_multiply, isa, c, side, arithmetic), note, _too_small(c))
+        rounding = isinstance(x, Floats) and x.format and rounding_for(x, c.matrix_shape(1 - side))
+        finds_nans = 1 - side if isinstance(rounding, Rounding) and not rounding.inside else None
+        run = functools.partial(_multiply, isa, c, side, arithmetic)
+        return Kernel(run, note, _too_small(c), finds_nans)
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> CpuPasses | Declined:
         if isinstance(isa := isa_for(c, target), Declined):

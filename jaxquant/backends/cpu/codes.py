@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxquant.backends.cpu.floats import as_halves, convert, half_unit
-from jaxquant.backends.cpu.ir import F32, I8, I32, U8, U16, IrValue, Pointer, type_of
-from jaxquant.backends.cpu.vectors import pieces
+from jaxquant.backends.cpu.ir import F32, I8, I16, I32, U8, U16, IrValue, Pointer, type_of
+from jaxquant.backends.cpu.vectors import pieces, zipped
 from jaxquant.formats import Codebook, Float, Integer
 
 Element = Integer | Float | Codebook
@@ -73,6 +73,10 @@ class Codes:
     width: int
     phases: int = 1
 
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(levels_of(self.element)).all())
+
     def span(self, lanes: int) -> int:
         return 4 * lanes * self.phases
 
@@ -126,10 +130,13 @@ class Codes:
         form, bits = bytes_of(self.element), self.element.bits
         assert form is not None
         [raw], table = self._bytes(at, None)(4 * at.f.lanes), [x + bias for x in form.table]
-        if self.phases == 2:
-            parts = [raw & 15, (raw.view(U16) >> 4).view(U8) & 15]
-        else:
-            parts = [raw & (2**bits - 1) if bits < self.width else raw]
+        if self.phases == 2 and table == [code ^ 8 for code in range(16)]:
+            raw, table = raw ^ 0x88, list(range(16))  # Both signs at once.
+        parts = (
+            _nibbles(raw)
+            if self.phases == 2
+            else [raw & (2**bits - 1) if bits < self.width else raw]
+        )
         for flip in (0, 2 ** (bits - 1), table[0] % 256):
             if all((level - (code ^ flip)) % 256 == 0 for code, level in enumerate(table)):
                 return [(part ^ flip).view(I8) for part in parts]
@@ -138,6 +145,24 @@ class Codes:
             return [at.f.isa.look_up_bytes(whole, part.view(I8)) for part in parts]
         flip = 2 ** (bits - 1) * self.element.signed
         return [((part ^ flip) * form.times + table[flip]).view(I8) for part in parts]
+
+    def by_words(self, at: Pointer) -> list[IrValue]:
+        """The levels of a span of 4-bit codes. Lane `i` of vector `j` has code `8i + j`.
+
+        Each byte of the floats is looked up apart, so that no shuffle leaves its 128 bits. Joining
+        the bytes transposes squares of 4 × 4, and so the codes are transposed first.
+        """
+        f, size, found = at.f, 4 * at.f.lanes, []
+        planes = np.array(levels_of(self.element), F32).view(I8).reshape(16, 4).T.tolist()
+        raw = at.load(U8, size).shuffle(i // 16 * 16 + i % 4 * 4 + i % 16 // 4 for i in range(size))
+        for codes in _nibbles(raw):
+            a, b, c, d = (
+                f.isa.look_up_bytes(x, codes.view(I8)) if any(x) else f.constant(0, I8, size)
+                for x in planes
+            )
+            halves = zip(zipped(a, b), zipped(c, d), strict=True)
+            found += [x for low, high in halves for x in zipped(low.view(I16), high.view(I16))]
+        return [found[j % 2 * 4 + j // 2].view(F32) for j in range(8)]
 
     def floats(
         self,
@@ -184,6 +209,10 @@ class Codes:
         return [
             part.cast(F32) + element.shift if element.shift else part.cast(F32) for part in parts
         ]
+
+
+def _nibbles(raw: IrValue) -> list[IrValue]:
+    return [raw & 15, (raw.view(U16) >> 4).view(U8) & 15]
 
 
 def _gathered(levels: Sequence[float], codes: IrValue) -> IrValue:

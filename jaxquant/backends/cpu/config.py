@@ -38,6 +38,8 @@ class KernelConfig:
         columns: Whether the weight's codes lie as (K, rows), packed along the rows.
         epilogue: If given, it replaces `finish`.
         single: Whether there are only a few rows, whichever way vectors run.
+        nibbles: Whether a few rows of floats meet 4-bit levels, and their sums are scaled.
+        image: Whether the rows are windows of an input that is rounded once.
     """
 
     w: Matrix
@@ -53,6 +55,8 @@ class KernelConfig:
     columns: bool = False
     epilogue: Any = None
     single: bool = False
+    nibbles: bool = False
+    image: bool = False
 
     @property
     def integer(self) -> bool:

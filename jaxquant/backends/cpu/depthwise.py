@@ -83,7 +83,8 @@ def _multiply(f: Function, form: _Form) -> None:
                 for j in f.loop(k):
                     x = term(j)
                     if rounding:
-                        x = traced(_levels, rounder.code(x), rounder.grid, format=rounding.format)
+                        y = traced(_levels, rounder.code(x), rounder.grid, format=rounding.format)
+                        x = y if rounding.inside else x.equals(x).where(y, np.nan)
                     w = (f.buffer("levels") + 4 * ((column * k + j) * batch + first)).load(
                         F32, lanes
                     )

@@ -24,7 +24,7 @@ from jaxquant.backends.cpu.isa import Sum
 from jaxquant.backends.cpu.matrix import TERMS_BYTES, parameters
 from jaxquant.backends.cpu.rows import arrange_range
 from jaxquant.backends.cpu.vectors import pieces, transpose
-from jaxquant.backends.cpu.weights import open_group, sum_bytes
+from jaxquant.backends.cpu.weights import sum_bytes
 
 Cells = dict[tuple[int, int], Variable]
 
@@ -38,7 +38,9 @@ def _pack(f: Function, form: KernelConfig) -> None:
     tile = f.local(lanes * count * vector)
     for g in f.loop(((f.size("rows") - f.size("row") + (lanes - 1)) // lanes).min(form.tile[1])):
         terms = panel + TERMS_BYTES * g
-        group = open_group(f, form, f.size("entry"), f.size("row") + lanes * g, terms)
+        row = f.size("row") + lanes * g
+        f.call(parameters, form.w, row=row, count=(f.size("rows") - row).min(lanes), terms=terms)
+        group = form.w.rows(f, f.size("entry"), row, lanes)
         if not form.integer and form.w.has_offset:  # Decoding looks for zero points here.
             f.copy(f.buffer("terms"), terms, f.constant(TERMS_BYTES, g.dtype))
         for term in f.loop(f.size("padded"), span):

@@ -2,16 +2,30 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
 from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, Variable, routine
 from jaxquant.backends.cpu.isa import Sum
+from jaxquant.backends.cpu.matrix import ZERO, dense_parameters
 from jaxquant.backends.cpu.vectors import fold, spread
-from jaxquant.backends.cpu.weights import open_group, sum_bytes
+from jaxquant.backends.cpu.weights import sum_bytes
 
 # How far prefetching runs ahead of the rows that come next, in bytes. It aims at the second cache,
 # which can wait for more lines at once than the first.
 _AHEAD = 8192
+
+
+def _by_lane(form: KernelConfig, array: Pointer, term: IrValue) -> IrValue:
+    """Of a float for each block, the one for each lane's four bytes of the span from `term` on."""
+    block, phases = form.w.block, form.w.codes.phases
+    assert block
+    order = [4 * phases * i // block for i in range(array.f.lanes)]
+    return spread(array + 4 * (term // block), order)
+
+
+def _of_weight(form: KernelConfig, name: str, r: IrValue, term: IrValue) -> IrValue:
+    return _by_lane(form, r.f.buffer(name) + r * r.f.size("block_bytes"), term)
 
 
 def _add_bytes(
@@ -26,11 +40,7 @@ def _add_bytes(
     lanes, bias = f.lanes, f.isa.bias(form.range)
     levels = form.w.codes.integers(at, bias)
 
-    def scales(array: Pointer) -> IrValue:
-        assert block
-        return spread(array + 4 * (term // block), [4 * phases * i // block for i in range(lanes)])
-
-    scale = scales(f.buffer("scales") + r * f.size("block_bytes")) if block else None
+    scale = _of_weight(form, "scales", r, term) if block else None
     for row, total in zip(rows, sums, strict=True):
         start = f.constant(0, I32, lanes) if block else total.get()
         if block and bias:
@@ -41,7 +51,9 @@ def _add_bytes(
         if scale is None:
             total.set(running.total())
             continue
-        both = scale * scales(row + f.size("scales_at")) if form.x and form.x.block else scale
+        both = scale
+        if form.x and form.x.block:
+            both *= _by_lane(form, row + f.size("scales_at"), term)
         total.set(running.total().cast(F32).fma(both, total.get()))
 
 
@@ -59,6 +71,36 @@ def _add_floats(
             total.set(
                 w.fma((row + (LEVELS + 4 * lanes * v) + 4 * term).load(F32, lanes), total.get())
             )
+
+
+def _add_nibbles(
+    form: KernelConfig,
+    at: Pointer,
+    r: IrValue,
+    term: IrValue,
+    rows: Sequence[Pointer],
+    sums: Sequence[Variable],
+) -> None:
+    """A lane's eight terms lie in one block, so its scale and its offset apply to their sum."""
+    f, w = at.f, form.w
+    levels = w.codes.by_words(at)
+    scale = _of_weight(form, "scales", r, term) if w.block else f.constant(1, F32, f.lanes)
+    if w.has_offset and w.block:
+        offset = _of_weight(form, "offsets", r, term)
+    elif w.has_offset:
+        offset = (f.buffer("terms") + (ZERO + 4 * r)).load(I32).cast(F32)
+    for row, total in zip(rows, sums, strict=True):
+        xs = [(row + (LEVELS + 4 * f.lanes * j) + 4 * term).load(F32, f.lanes) for j in range(8)]
+        part, before = levels[0] * xs[0], total.get()
+        for level, x in zip(levels[1:], xs[1:], strict=True):
+            part = level.fma(x, part)
+        if w.has_offset:
+            eight = (row + f.size("sums_at") + term // 2).load(F32, f.lanes)
+            if w.has_zero_point:
+                part = eight.fma(offset * -1, part)
+            else:
+                before = eight.fma(offset, before)
+        total.set(part.fma(scale, before))
 
 
 def _prefetch(form: KernelConfig, done: IrValue, size: int) -> None:
@@ -83,10 +125,8 @@ def _tile(f: Function, form: KernelConfig) -> None:
     lanes, codes, (height, width) = f.lanes, form.w.codes, form.tile
     span, row_bytes = codes.span(lanes), f.size("row_bytes")
     rows = [f.buffer("arranged") + f.size("stride") * i for i in range(height)]
-    zero, add = (
-        f.constant(0, I32 if form.exact else F32, lanes),
-        _add_bytes if form.integer else _add_floats,
-    )
+    zero = f.constant(0, I32 if form.exact else F32, lanes)
+    add = _add_bytes if form.integer else _add_nibbles if form.nibbles else _add_floats
     for first in f.loop(lanes, width):
         sums = [[f.variable(zero) for _ in rows] for _ in range(width)]
         start = f.buffer("group") + first * row_bytes
@@ -113,20 +153,20 @@ def _tile(f: Function, form: KernelConfig) -> None:
 def multiply_few(f: Function, form: KernelConfig) -> None:
     """A phase, whose units are the groups of the weight's rows."""
     lanes, m, n, height = f.lanes, f.size("m"), f.size("rows"), form.tile[0]
-    groups, terms, totals = (
-        (n + (lanes - 1)) // lanes,
-        f.buffer("terms"),
-        f.local(4 * height * lanes**2),
-    )
+    groups, terms = (n + (lanes - 1)) // lanes, f.buffer("terms")
+    totals = f.local(4 * height * lanes**2)
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         batch, first = unit // groups, unit % groups * lanes
-        group = open_group(f, form, form.entry(f, batch), first, terms)
+        entry = form.entry(f, batch)
+        pitch = dense_parameters(f, form.w, entry=entry, row=first, count=(n - first).min(lanes))
+        group = form.w.rows(f, entry, first, lanes)
         for top in f.loop(m, height):
             rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
-            f.call(_tile, form, arranged=rows, group=group, totals=totals, turn=top // height)
+            rest: Any = {"totals": totals, "turn": top // height, "block_bytes": pitch}
+            f.call(_tile, form, arranged=rows, group=group, **rest)
             if form.sums_weights:
                 with f.when(top.equals(0)):
-                    f.call(sum_bytes, form, group=group, terms=terms)
+                    f.call(sum_bytes, form, group=group)
             for i in f.loop((m - top).min(height)):
                 own, dtype = totals + 4 * lanes**2 * i, I32 if form.exact else F32
                 total = fold(

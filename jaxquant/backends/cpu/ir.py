@@ -213,6 +213,19 @@ class Pointer(IrValue):
             mask = f.first_lanes(count, value.lanes)
             f.extern(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, self, mask)
 
+    def load_atomic(self) -> IrValue:
+        """An int64 that other threads may write, as for the next two."""
+        return self.f.emit(f"load atomic i64, {self} acquire, align 8", I64)
+
+    def store_atomic(self, value: IrValue | int) -> None:
+        text = value if isinstance(value, IrValue) else f"i64 {value}"
+        self.f.line(f"store atomic {text}, {self} release, align 8")
+
+    def update_atomic(self, operation: str, value: IrValue | int) -> IrValue:
+        """Applies "add", "xchg" and so on. Returns what was there before."""
+        text = value if isinstance(value, IrValue) else f"i64 {value}"
+        return self.f.emit(f"atomicrmw {operation} {self}, {text} acq_rel, align 8", I64)
+
     def prefetch(self, level: int = 1) -> None:
         """A hint to bring it into that level of the cache. It cannot fault."""
         options = (self.f.constant(n, I32) for n in (0, 4 - level, 1))

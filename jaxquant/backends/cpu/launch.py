@@ -21,7 +21,7 @@ from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, Pointer, Routi
 
 LINE = 64
 # With fewer cycles than this for each, another thread costs more than it saves.
-_CYCLES_PER_THREAD = 8_000
+_CYCLES_PER_THREAD = 4_000
 
 
 class Phase(NamedTuple):

@@ -16,7 +16,19 @@ import numpy as np
 
 from jaxquant.backends.cpu.codes import Codes, bytes_of
 from jaxquant.backends.cpu.floats import BF16
-from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U32, Function, IrValue, Pointer, routine
+from jaxquant.backends.cpu.ir import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Function,
+    IrValue,
+    Pointer,
+    routine,
+)
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import spread
 from jaxquant.formats import Format, Grid, codec, scales
@@ -207,7 +219,7 @@ def _blocks(f: Function, matrix: Matrix, i: IrValue) -> Iterator[tuple[IrValue, 
 
 def _store(
     matrix: Matrix, at: IrValue, grid: Grid, exists: IrValue, scale: IrValue, shrink: Any
-) -> None:
+) -> list[IrValue]:
     f = at.f
     scale = exists.where(scale * matrix.unit, 0)
     (f.buffer("scales") + at).store(scale)
@@ -217,8 +229,10 @@ def _store(
     elif matrix.has_offset:
         offset = traced(_offset, grid, format=matrix.format) * shrink
         offset = scale.fma(matrix.bytes.excess, offset) if matrix.integer else offset
-    if matrix.has_offset:
-        (f.buffer("offsets") + at).store(exists.where(offset, 0))
+    else:
+        return [scale]
+    (f.buffer("offsets") + at).store(offset := exists.where(offset, 0))
+    return [scale, offset]
 
 
 @routine
@@ -244,21 +258,16 @@ def _extreme_blocks(f: Function, matrix: Matrix) -> None:
 
 
 @routine
-def parameters(f: Function, matrix: Matrix) -> None:
-    """Decodes those of `count` rows, from `row` of `entry` on.
+def _plain_blocks(f: Function, matrix: Matrix) -> None:
+    """As `parameters`, unless scales are extreme.
 
-    It fills `terms`. With blocks it also fills `scales` and `offsets`, whose rows are
-    `block_bytes` apart and end in zeros. For bytes, an offset is what a block adds to each scaled
-    byte. For floats it is as the format has it.
+    The two bytes at `found` say whether they are, and whether any result is huge or NaN.
     """
-    if not matrix.block:
-        return _whole_rows(f, matrix)
     one = f.constant(1, F32, f.lanes)
     for factor in (FINE, COARSE):
         (f.buffer("terms") + factor).store(one)
-    bounds = [np.float32(2.0**n).view(np.uint32).item() for n in (-_SAFE, _SAFE)]
-    least, most = (f.variable(f.constant(bound, U32, f.lanes)) for bound in bounds)
-    risky: list[IrValue] = []
+    bounds = [np.float32(2.0**n).view(np.uint32).item() for n in (-_SAFE, _SAFE, 100)]
+    least, most, stored = (f.variable(f.constant(bound, U32, f.lanes)) for bound in bounds)
     for i in f.loop(f.size("count")):
         for at, grid, exists in _blocks(f, matrix, i):
             scale, risky = (
@@ -268,7 +277,43 @@ def parameters(f: Function, matrix: Matrix) -> None:
                 size = exists.where(factor.view(U32) & 0x7FFFFFFF, 0)
                 least.set(least.get().min(size - 1))  # 0 wraps, as it is harmless.
                 most.set(most.get().max(size))
-            _store(matrix, at, grid, exists, scale, 1)
-    if risky:
-        with f.when((least.get().differs(bounds[0]) | most.get().differs(bounds[1])).reduce("or")):
+            for x in _store(matrix, at, grid, exists, scale, 1):
+                stored.set(stored.get().max(x.view(U32) & 0x7FFFFFFF))
+    extreme = least.get().differs(bounds[0]) | most.get().differs(bounds[1])
+    flags = extreme.cast(U16) | stored.get().differs(bounds[2]).cast(U16) << 8
+    f.buffer("found").store(flags.reduce("or"))
+
+
+@routine
+def parameters(f: Function, matrix: Matrix) -> None:
+    """Decodes those of `count` rows, from `row` of `entry` on.
+
+    It fills `terms`. With blocks it also fills `scales` and `offsets`, whose rows are
+    `block_bytes` apart and end in zeros. For bytes, an offset is what a block adds to each scaled
+    byte. For floats it is as the format has it.
+    """
+    if not matrix.block:
+        return _whole_rows(f, matrix)
+    f.call(_plain_blocks, matrix, found=(found := f.local(2)))
+    if any(p.dtype in _WIDE_RANGE for p in matrix.parameters if p.name in ("scale", "outer")):
+        with f.when(found.load(U8).differs(0)):
             f.call(_extreme_blocks, matrix)
+
+
+def dense_parameters(f: Function, matrix: Matrix, **place: Any) -> IrValue:
+    """As `parameters`, but it returns how far apart the rows are, and they may not end in zeros.
+
+    A short row fills few vectors, and the last only in part. So if the arrays are `dense`, the
+    rows are decoded as one. What follows a row is then the next, which is harmless where it meets
+    zeros, provided that it is far from infinite.
+    """
+    padded, blocks, found = f.size("block_bytes"), f.size("blocks"), f.local(2)
+    found.store(f.constant(1, U16))
+    if matrix.block:
+        with f.when(f.size("dense").differs(0)):
+            size = 4 * blocks * (place["count"] - 1) + padded
+            as_one = {"count": 1, "blocks": blocks * place["count"], "block_bytes": size}
+            f.call(_plain_blocks, matrix, found=found, **place | as_one)
+    with f.when(failed := found.load(U16).differs(0)):
+        f.call(parameters, matrix, **place)
+    return failed.where(padded, 4 * blocks)

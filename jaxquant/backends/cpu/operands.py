@@ -29,6 +29,7 @@ def _parameter(
     sizes = {
         "size": math.prod(shape),
         "entry": math.prod(shape[1:]) * (shape[0] > 1),
+        "entry_size": math.prod(shape[1:]),
         "row": shape[2],
     }
     described = GridParameter(name, np.dtype(dtype), rows, terms)
@@ -51,7 +52,7 @@ def from_codes(
     reach = padded * width // 8 + LINE
     values = {"codes": x.codes, "codes_bytes": x.codes.size, "rows": rows, "row_bytes": row_bytes}
     values |= {"reach": reach, "spare": Scratch(row_bytes * isa.lanes + reach)}
-    found = []
+    found, dense = [], True
     for name, (height, length) in format.blocks.items():
         array = getattr(x.params, name)
         array = array.reshape((1,) * (3 - array.ndim) + array.shape)
@@ -62,6 +63,9 @@ def from_codes(
         described, sizes = _parameter(name, array.shape, height, length, array.dtype)
         found.append(described)
         values |= sizes | {name: array}
+        filled = height == 1 and length and array.shape[2] * length == round_up(k, block)
+        dense &= bool(filled or not (height or length))
+    values["dense"] = int(dense)
     codes = Codes(format.element, width, phases)  # type: ignore[arg-type]
     return Matrix(format, codes, tuple(found), *rest), values | _decoded(isa, block, k, padded)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 
 from jaxquant.backends.base import Declined, Lines, Quantized, Stacked
 from jaxquant.backends.common import int8_form
-from jaxquant.backends.cpu import gemm, operands
-from jaxquant.backends.cpu.codes import bytes_of, levels_of
+from jaxquant.backends.cpu import gemm, operands, windows
+from jaxquant.backends.cpu.codes import bytes_of
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
 from jaxquant.backends.cpu.gemv import multiply_few
 from jaxquant.backends.cpu.ir import F32, F64
@@ -22,6 +23,7 @@ from jaxquant.backends.cpu.operands import Values, block_of
 from jaxquant.backends.cpu.rounding import Rounding
 from jaxquant.backends.cpu.rows import arrange_all
 from jaxquant.backends.cpu.views import kind_of
+from jaxquant.backends.cpu.weights import announce
 from jaxquant.formats import Format, Vectors
 from jaxquant.strided import Strided
 
@@ -30,6 +32,8 @@ _SHORTEST_BLOCK = 8
 ROWS_WITHOUT_PANELS = 12
 # The arranged rows that should stay in the second cache beside a panel.
 _BAND_BYTES = 2**18
+# Packing a panel takes about a fifth as long as multiplying it by this many rows.
+_SHORT_BAND = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +98,7 @@ def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[
     large = isa.registers == 32
     if few:
         height = -(-m // -(-m // (6 if large and arithmetic.exact else 4)))
-        return height, 4 if large or height == 1 else 2
+        return height, 4 if height == 1 or (large and (arithmetic.exact or height == 2)) else 2
     if not large:
         return min(4 if arithmetic.integer else 6, m), 2
     if arithmetic.integer and not arithmetic.exact:  # Each result needs two registers.
@@ -105,11 +109,15 @@ def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FloatRows:
-    """Floats that are to be a product's rows, and what rounds them, if anything does."""
+    """Floats that are to be a product's rows, and what rounds them, if anything does.
+
+    `one_grid` says that every entry, of the whole batch, is rounded alike.
+    """
 
     view: Strided
     rounding: Rounding | None
     outside: Values
+    one_grid: bool = False
 
 
 def _by_columns(arithmetic: Arithmetic, x: FloatRows | Quantized, w: Quantized) -> bool:
@@ -157,26 +165,41 @@ def multiply(
     rows, own = _rows(isa, x, k, padded, *x_rest)
     values |= {f"x.{name}": value for name, value in own.items()}
     values |= {"m": m, "k": k, "padded": padded, "index": index, "entries": len(w.codes)}
-    values |= {"height": operands.height_for(isa, view, padded)}
+    image = isinstance(x, FloatRows) and x.one_grid and batch * m * k > x.view.array.size
+    values |= {"height": isa.lanes if image else operands.height_for(isa, view, padded)}
     values["out"] = jax.ShapeDtypeStruct((batch, m, n), dtype)
     if w.columns is not None:
         values |= {"columns": w.columns, "columns_bytes": w.columns.size}
         values["column_bytes"] = w.columns.shape[2]
 
     few = m <= ROWS_WITHOUT_PANELS and not columns
-    single, finite = m <= ROWS_WITHOUT_PANELS, np.isfinite(levels_of(weight.codes.element)).all()
+    single, finite = m <= ROWS_WITHOUT_PANELS, weight.codes.finite
     streams = columns and single and not arithmetic.integer
     masked = (streams or bool(k % span)) and not finite
     if isinstance(w.source, Lines) and (w.columns is None or (columns and finite) or streams):
         weight = dataclasses.replace(weight, scattered=True)
         values |= _in_place(isa, w.source, values["reach"])
+    # Where one vector holds a table of 16 floats, scaling that table is as fast.
+    nibbles = few and not arithmetic.integer and phases == 2 and finite and isa.lanes < 16
     tile = _tile(isa, arithmetic, few, m, n)
+    tile = (tile[0], 1) if nibbles else tile  # Its levels and tables fill the registers.
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
     kind = kind_of(view) if view else None
-    form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single)
+    form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single, nibbles, image)
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
-    return launch((_few if few else _many)(isa, form, values, batch), values, cycles)["out"]
+    steps = [*_opening(isa, form, values), *(_few if few else _many)(isa, form, values, batch)]
+    return launch(steps, values, cycles)["out"]
+
+
+def _opening(isa: Isa, form: KernelConfig, values: Values) -> Iterator[Phase]:
+    """The phases that come before the product's own."""
+    if not (form.w.scattered or form.columns):
+        yield Phase(announce(isa, form), 1)
+    if form.image:
+        size = values["x.image_size"] = values["x.source"].size
+        values |= dict.fromkeys(("x.image", "x.image_nans"), Scratch(size + LINE, own=False))
+        yield Phase(windows.round_image(isa, form.view, form.rounding), -(-size // windows.UNIT))
 
 
 def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
@@ -193,7 +216,8 @@ def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -
     """Where each part of one lies."""
     starts = LEVELS + padded * (1 if form.integer else 4)
     if not form.integer or form.exact:
-        return {"stride": round_up(starts, 2 * LINE) + LINE}
+        sums = padded // 2 * (form.nibbles and form.w.has_offset)
+        return {"sums_at": starts, "stride": round_up(starts + sums, 2 * LINE) + LINE}
     scales = starts + (padded // form.w.codes.phases if form.few else block_bytes)
     sums = scales + block_bytes * bool(form.x and form.x.block)
     # An odd number of lines keeps neighbouring rows out of each other's cache sets.
@@ -240,7 +264,9 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phas
     )
     wanted = 8 * cores()  # Units, so that the threads finish together.
     if m <= n or form.streams:
-        band = round_up(-(-m // -(-wanted // (batch * count))), 4 * height)
+        # A thread packs each panel that it meets, so short bands must be needed to be worth it.
+        most = max(m // _SHORT_BAND, -(-2 * cores() // (batch * count)))
+        band = round_up(-(-m // min(-(-wanted // (batch * count)), most)), 4 * height)
         values |= {"band": band, "panel": Scratch(size)}
         units = batch * count * -(-m // band)
         return [

@@ -1,8 +1,11 @@
 """Packs a product's activations: loads and quantizes them, and orders them as the weight is."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from jaxquant.backends.cpu import config as layout
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
@@ -13,6 +16,7 @@ from jaxquant.backends.cpu.rounding import round_rows
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import fold, joined
 from jaxquant.backends.cpu.views import load
+from jaxquant.backends.cpu.windows import gather
 from jaxquant.formats.floats import invert
 from jaxquant.formats.rounding import split_step
 
@@ -73,11 +77,8 @@ def _bytes(
         f.copy(to + f.size("scales_at"), scales, f.size("x.block_bytes"))
     if form.w.has_offset:
         for at, sums in _run_sums(f, block, f.size("padded") // block):
-            sums = (
-                sums.cast(F32)
-                if scales is None
-                else sums.cast(F32) * (scales + at).load(F32, f.lanes)
-            )
+            sums = f.first_lanes(f.size("blocks") - at // 4, f.lanes).where(sums.cast(F32), 0)
+            sums = sums if scales is None else sums * (scales + at).load(F32, f.lanes)
             (to + f.size("sums_at") + at).store(sums)
 
 
@@ -96,6 +97,14 @@ def _floats(
             for v, values in enumerate(form.x.floats(at, i, term, "x.", masked=False)):
                 exists = f.constant(range(v * lanes, (v + 1) * lanes), I32) < left.cast(I32)
                 vectors.append(exists.where(values, 0))
+        if form.nibbles:
+            vectors = [joined(vectors).shuffle(range(j, 8 * lanes, 8)) for j in range(8)]
+            (to + LEVELS + 4 * starts[0]).store(joined(vectors))
+            if form.w.has_offset:
+                (to + f.size("sums_at") + starts[0] // 2).store(
+                    functools.reduce(operator.add, vectors)
+                )
+            continue
         for v, places in enumerate(form.w.codes.float_order(lanes)):
             first = v // phases * phases
             vector = joined(vectors[first : first + phases]).shuffle(
@@ -104,16 +113,21 @@ def _floats(
             (to + LEVELS + 4 * (starts[0] + v * lanes)).store(vector)
 
 
-def _to_middle_range(f: Function, row: Pointer) -> IrValue:
-    """Divides very large or small floats, in place, by a power of two, and returns that.
-
-    A weight with one scale to a row is multiplied as bare levels. Without this, their sums with
-    the floats could overflow or underflow where the scaled result does not.
-    """
+def _peak(f: Function, row: Pointer) -> IrValue:
+    """The largest magnitude of a row of floats, or a NaN if it has one."""
     peak = f.variable(f.constant(0, I32, f.lanes))
     for term in f.loop(f.size("k"), f.lanes):
         peak.set(peak.get().max((row + 4 * term).load(I32, f.lanes) & 0x7FFFFFFF))
-    power = traced(split_step, peak.get().reduce("smax").view(F32)).coarse
+    return peak.get().reduce("smax").view(F32)
+
+
+def _to_middle_range(f: Function, row: Pointer) -> IrValue:
+    """Divides very large or small floats, in place, by a power of two, and returns that.
+
+    Nibbles, and weights with one scale to a row, are multiplied as bare levels. Without this,
+    their sums with the floats could overflow or underflow where the scaled result does not.
+    """
+    power = traced(split_step, _peak(f, row)).coarse
     with f.when(power.differs(1), rarely=True):
         inverse = traced(invert, power)
         for term in f.loop(f.size("k"), f.lanes):
@@ -132,23 +146,33 @@ def arrange(f: Function, form: KernelConfig) -> None:
     x, count, real = form.x, f.size("count"), form.w.real
     place = {"entry": f.size("entry"), "row": f.size("row"), "count": count}
     sizes = {"k": f.size("k"), "padded": f.size("padded")}
-    if form.view:
+    nans = f.local(f.lanes)
+    if form.image:
+        f.call(gather, form.view, of="x.", nans=nans, **place, **sizes)
+    elif form.view:
         f.call(load, form.view, of="x.", **place, **sizes)
-    if form.rounding:
+    if form.rounding and not form.image:
         f.call(round_rows, form.rounding, of="x.", **place, **sizes)
     codes = f.variable(f.buffer("x.codes")) if x else None
     if x and codes:
         if not form.rounding:
             f.call(_rows_of, x, of="x.", found=codes.slot, **place)
         f.call(parameters, x, of="x.", **place | ({"row": 0} if form.rounding else {}))
+
+    def floats(i: IrValue) -> Pointer:
+        return f.buffer("x.floats") + 4 * i * f.size("padded")
+
     for i in f.loop(count):
         to = f.buffer("to") + i * f.size("stride")
         for own, term in (layout.ROW_FINE, FINE), (layout.ROW_COARSE, COARSE):
             found = x and (f.buffer("x.terms") + (term + real.itemsize * i)).load(real)
             (to + own).store(f.constant(1, real) if found is None else found)
-        if not x and not form.w.block:
-            power = _to_middle_range(f, f.buffer("x.floats") + 4 * i * f.size("padded"))
-            (to + layout.ROW_COARSE).store(power)
+        if not x and (form.nibbles or not form.w.block):
+            (to + layout.ROW_COARSE).store(_to_middle_range(f, floats(i)))
+        if form.rounding and not form.rounding.inside:  # No fitted scale is there to show a NaN.
+            peak = (nans + i).load(U8) if form.image else _peak(f, floats(i))
+            with f.when(peak.differs(0 if form.image else peak), rarely=True):
+                (to + layout.ROW_FINE).store(f.constant(np.nan, real))
         if form.sums_weights:
             (to + layout.ROW_ZERO).store((f.buffer("x.terms") + (ZERO + 4 * i)).load(I32))
         row: Any = codes and codes.get() + i * f.size("x.row_bytes")

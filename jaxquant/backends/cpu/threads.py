@@ -4,38 +4,29 @@ The caller posts its work on a *board*, and starts on it. Helpers from the pool 
 in time. The caller waits only for those that did join, so a busy pool cannot block it.
 
 Waking a thread takes longer than a small product. So a helper that runs out of work watches the
-boards for a short while before it returns to the pool.
+boards for a short while before it returns to the pool, and meanwhile fetches the next weights.
 """
 
 from collections.abc import Iterator
 
-from jaxquant.backends.cpu import ffi
+from jaxquant.backends.cpu import ffi, lookahead
 from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, IrValue, Pointer, routine
 
 # Calls beyond this many at once run on their own thread alone.
-_BOARDS, _BOARD_BYTES = 16, 128
+_BOARDS = 16
+# A board's units are cut into parts. Each has a cache line, which counts those that are taken.
+_PARTS, _COUNTS = 16, 128
+_BOARD_BYTES = _COUNTS + 64 * _PARTS
 # `_MEMBERS` counts the helpers at work, plus `_OPEN` while more may join.
-_TAKEN, _MEMBERS, _NEXT, _SEATED, _UNITS, _SEATS, _WORK, _FRAME = range(0, 64, 8)
+_TAKEN, _MEMBERS, _SEATED, _UNITS, _SEATS, _WORK, _FRAME = range(0, 56, 8)
 _OPEN = 1 << 32
 # About a tenth of a millisecond of pauses.
 _PATIENCE = 4096
-# The count of helpers follows the boards.
+# The count of helpers follows the boards, and then whether one of them is fetching ahead.
 _HELPERS = _BOARDS * _BOARD_BYTES
+_FETCHER = _HELPERS + 8
 
-
-def _read(at: Pointer) -> IrValue:
-    return at.f.emit(f"load atomic i64, {at} acquire, align 8", I64)
-
-
-def _write(at: Pointer, value: IrValue | int) -> None:
-    text = value if isinstance(value, IrValue) else f"i64 {value}"
-    at.f.line(f"store atomic {text}, {at} release, align 8")
-
-
-def _update(at: Pointer, operation: str, value: IrValue | int) -> IrValue:
-    """Returns what was there before."""
-    text = value if isinstance(value, IrValue) else f"i64 {value}"
-    return at.f.emit(f"atomicrmw {operation} {at}, {text} acq_rel, align 8", I64)
+_read, _write, _update = Pointer.load_atomic, Pointer.store_atomic, Pointer.update_atomic
 
 
 def _run(work: Pointer, frame: Pointer, start: IrValue, stop: IrValue, seat: IrValue) -> None:
@@ -43,14 +34,25 @@ def _run(work: Pointer, frame: Pointer, start: IrValue, stop: IrValue, seat: IrV
 
 
 def _take_units(board: Pointer, seat: IrValue) -> None:
-    """Long runs of units stream best, and short ones at the end finish together."""
+    """A thread streams through a part of its own, and then helps with the others.
+
+    Its runs of units get shorter, so that all finish together. The first part goes to a helper,
+    since that is what `lookahead` has brought into a helper's cache.
+    """
     f, units, seats = board.f, _read(board + _UNITS), _read(board + _SEATS)
-    for _ in f.repeat(lambda: _read(board + _NEXT) < units):
-        count = ((units - _read(board + _NEXT)).max(0) // (2 * seats)).max(1)
-        start = _update(board + _NEXT, "add", count)
-        with f.when(start < units):
-            work, frame = ((board + at).load(POINTER) for at in (_WORK, _FRAME))
-            _run(work, frame, start, (start + count).min(units), seat)
+    work, frame = ((board + at).load(POINTER) for at in (_WORK, _FRAME))
+    parts, sharers = seats.min(_PARTS), (seats + (_PARTS - 1)) // _PARTS
+    for turn in f.loop(parts):
+        part = (seat + turn + parts - 1) % parts
+        taken, first, last = (
+            board + _COUNTS + 64 * part,
+            *(units * (part + i) // parts for i in (0, 1)),
+        )
+        for _ in f.repeat(lambda: first + _read(taken) < last):  # noqa: B023
+            count = ((last - first - _read(taken)).max(0) // (2 * sharers)).max(1)
+            start = first + _update(taken, "add", count)
+            with f.when(start < last):
+                _run(work, frame, start, (start + count).min(last), seat)
 
 
 def _boards(state: Pointer) -> Iterator[Pointer]:
@@ -61,20 +63,25 @@ def _boards(state: Pointer) -> Iterator[Pointer]:
 @routine
 def _helper(f: Function) -> None:
     state, idle = f.buffer("state"), f.variable(f.constant(0, I64))
+    fetches = _update(state + _FETCHER, "xchg", 1).equals(0)
     for _ in f.repeat(lambda: idle.get() < _PATIENCE):
         idle.set(idle.get() + 1)
-        f.isa.pause(f)
+        with f.when(fetches):
+            f.call(lookahead.fetch)
+        with f.when(fetches ^ 1):
+            f.isa.pause(f)
         for board in _boards(state):
-            with f.when(_read(board + _MEMBERS) >= _OPEN):
-                wanted = _read(board + _SEATED) < _read(board + _SEATS)
-                with f.when(wanted & (_read(board + _NEXT) < _read(board + _UNITS))):
-                    # Once it is counted on an open board, the caller's buffers stay alive.
-                    with f.when(_update(board + _MEMBERS, "add", 1) >= _OPEN):
-                        seat = _update(board + _SEATED, "add", 1)
-                        with f.when(seat < _read(board + _SEATS)):
-                            _take_units(board, seat)
-                            idle.set(f.constant(0, I64))
-                    _update(board + _MEMBERS, "sub", 1)
+            is_open = _read(board + _MEMBERS) >= _OPEN
+            with f.when(is_open & (_read(board + _SEATED) < _read(board + _SEATS))):
+                # Once it is counted on an open board, the caller's buffers stay alive.
+                with f.when(_update(board + _MEMBERS, "add", 1) >= _OPEN):
+                    seat = _update(board + _SEATED, "add", 1)
+                    with f.when(seat < _read(board + _SEATS)):
+                        _take_units(board, seat)
+                        idle.set(f.constant(0, I64))
+                _update(board + _MEMBERS, "sub", 1)
+    with f.when(fetches):
+        _write(state + _FETCHER, 0)
     _update(state + _HELPERS, "sub", 1)
 
 
@@ -122,9 +129,11 @@ def share(f: Function) -> None:
         _run(work, frame, zero, units, zero)
     with f.when(found.get() >= 0):
         board = state + found.get()
-        posted = {_NEXT: 0, _SEATED: 1, _UNITS: units, _SEATS: seats, _WORK: work, _FRAME: frame}
+        posted = {_SEATED: 1, _UNITS: units, _SEATS: seats, _WORK: work, _FRAME: frame}
         for offset, value in posted.items():
             _write(board + offset, value)  # type: ignore[arg-type]
+        for part in f.loop(seats.min(_PARTS)):
+            _write(board + _COUNTS + 64 * part, 0)
         _update(board + _MEMBERS, "add", _OPEN)
         _take_units(board, zero)
         _update(board + _MEMBERS, "sub", _OPEN)

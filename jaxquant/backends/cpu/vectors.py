@@ -17,6 +17,13 @@ def pieces(x: IrValue, lanes: int) -> list[IrValue]:
     return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
 
 
+def zipped(a: IrValue, b: IrValue) -> list[IrValue]:
+    """Pairs the lanes of the lower halves of every 128 bits, and then those of the upper halves."""
+    n = 16 // a.dtype.itemsize
+    order = [i // n * n + i % n // 2 + i % 2 * a.lanes for i in range(a.lanes)]
+    return [a.shuffle((i + half for i in order), b) for half in (0, n // 2)]
+
+
 def fold(parts: Sequence[IrValue], combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
     """Of 1, 2, 4, ... vectors laid end to end, combines each run of that many neighbours.
 

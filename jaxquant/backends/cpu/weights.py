@@ -1,11 +1,12 @@
-"""The per-row setup of a weight that the GEMM and GEMV kernels share."""
+"""The steps on a weight that the GEMM and GEMV kernels share."""
 
 import operator
 
+from jaxquant.backends.cpu import lookahead
 from jaxquant.backends.cpu.config import KernelConfig
-from jaxquant.backends.cpu.ir import I32, U8, Function, IrValue, Pointer, routine
+from jaxquant.backends.cpu.ir import I32, I64, U8, Function, routine
 from jaxquant.backends.cpu.isa import Sum
-from jaxquant.backends.cpu.matrix import SUM, parameters
+from jaxquant.backends.cpu.matrix import SUM
 from jaxquant.backends.cpu.vectors import fold
 
 
@@ -28,10 +29,13 @@ def sum_bytes(f: Function, form: KernelConfig) -> None:
     (f.buffer("terms") + SUM).store(fold(rows, operator.add))
 
 
-def open_group(
-    f: Function, form: KernelConfig, entry: IrValue, row: IrValue, terms: Pointer
-) -> Pointer:
-    """Decodes its parameters, and returns its codes. Rows past the last hold anything."""
-    count = (f.size("rows") - row).min(f.lanes)
-    f.call(parameters, form.w, entry=entry, row=row, count=count, terms=terms)
-    return form.w.rows(f, entry, row, f.lanes)
+@routine
+def announce(f: Function, form: KernelConfig) -> None:
+    """A phase of one unit, which tells `lookahead` of the weight's first entry."""
+    entry = form.entry(f, f.constant(0, I64))
+    for p in form.w.parameters:
+        size = f.size(f"{p.name}_entry_size") * p.dtype.itemsize
+        at = f.buffer(p.name) + entry * f.size(f"{p.name}_entry") * p.dtype.itemsize
+        f.call(lookahead.announce, at=at, size=size)
+    size = f.size("rows") * f.size("row_bytes")
+    f.call(lookahead.announce, at=f.buffer("codes") + entry * size, size=size)

@@ -8,6 +8,9 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.backends.cpu.isa import ISAS
+from jaxquant.formats import Grid
+from jaxquant.formats.static import Static
+from jaxquant.plan import SiteStatic
 from tests.formats.common import assert_is_product, normal, same_bits
 
 # One or more of each way to decode, to scale and to sum.
@@ -66,6 +69,7 @@ CONVOLUTIONS = {
         (2, 2, 3, 6),
         {"window_strides": (1, 1), "padding": "VALID", "batch_group_count": 2},
     ),
+    "sparse": ((1, 9, 8, 70), (1, 1, 70, 5), {"window_strides": (2, 2), "padding": "VALID"}),
     "depthwise": (
         (2, 7, 6, 21),
         (3, 3, 1, 42),
@@ -79,6 +83,22 @@ def check_convolution(name, spec="int8"):
     x, w = (normal(*shape) for shape in shapes)
     ours, theirs = (on(b, spec, convolution(options))(w, x) for b in ("cpu", "xla"))
     assert same_bits(ours, theirs) and not same_bits(ours, convolution(options)(w, x))
+
+
+def check_static_convolution(name, spec="int8"):
+    """Some of its input saturates, and two entries are NaN."""
+    *shapes, options = CONVOLUTIONS[name]
+    (x, w), fn = (normal(*shape) for shape in shapes), convolution(options)
+    x[0, 1:3, 2, 0], x[-1, -1, -1, -1] = np.nan, np.inf
+    static = SiteStatic(Static(Grid(0.02, 99 if spec == "uint8" else None)))
+    statics = {jq.contractions(fn, spec, w, x)[0].name: static}
+    ours, theirs = (
+        jq.with_precision(jq.Plan(spec, backend=b).with_statics(statics))(fn)(w, x)
+        for b in ("cpu", "xla")
+    )
+    np.testing.assert_array_equal(ours, theirs)
+    reached = fn(np.ones_like(w), np.isnan(x).astype(x.dtype)) > 0
+    assert reached.any() and np.array_equal(np.isnan(ours), reached)
 
 
 def check_ozaki(spec, dtype, m, k, n):

@@ -1,5 +1,7 @@
 """The kernels' products, against NumPy in float64 and against XLA's bits."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +42,10 @@ def test_every_instruction_set(run_on, name):
     for index, spec in enumerate(specs):
         for shape in SHAPES[:2] if index < 3 else [SHAPES[index % 3]]:
             check(spec, *shape)
+    for spec in "w=nf4", "w=uint4/64", "w=q4_1":
+        check(spec, *SHAPES[0])
     cases.check_convolution("depthwise")
+    cases.check_static_convolution("plain")
     cases.check_ozaki("ozaki2:15", np.float64, 18, 140, 17)
 
 
@@ -117,10 +122,33 @@ def test_a_nan_code_spoils_only_its_own_column(m):
     np.testing.assert_array_equal(result, [[70, np.nan, 70]] * m)
 
 
+@pytest.mark.parametrize("spec", ["w=s4/32:scale(f16),a=int8", "w=s4/32:scale(f16)"])
+def test_a_bad_scale_spoils_only_its_own_column(spec):
+    """A row of five blocks ends within a vector, where the next row's scales follow its own."""
+    scales = np.ones((40, 5), np.float16)
+    scales[1, 0], scales[20, 1] = np.nan, np.inf
+    small = jq.QArray.from_codes(np.ones((40, 160), int), "s4/32:scale(f16)", Grid(1.0))
+    small = dataclasses.replace(small, scale=jnp.asarray(scales))
+    result = on("cpu", spec, lambda w, x: x @ w.T)(small, jnp.full((1, 160), 127.0))[0]
+    expected = np.where(np.isfinite(scales).all(1), 127 * 160, np.nan)
+    np.testing.assert_array_equal(np.where(np.isfinite(result), result, np.nan), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", cases.CONVOLUTIONS)
 def test_convolutions_have_xlas_bits(name):
     cases.check_convolution(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [
+        ("plain", "uint8"),
+        *(pytest.param(name, "int8", marks=pytest.mark.slow) for name in cases.CONVOLUTIONS),
+    ],
+)
+def test_convolutions_under_static_scales(name, spec):
+    cases.check_static_convolution(name, spec)
 
 
 def test_a_depthwise_convolution_with_zero_points():

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends.cpu import compiler, ffi
+from jaxquant.backends.cpu import compiler, ffi, lookahead
 from tests.backends.cpu.cases import dense, on
 from tests.formats.common import normal, same_bits
 
@@ -72,6 +72,19 @@ def test_more_threads_than_boards_call_at_once(expected):
 
     with concurrent.futures.ThreadPoolExecutor(20) as pool:
         assert all(pool.map(run, range(20)))
+
+
+def test_fetching_ahead_follows_the_last_order_and_reads_nothing():
+    def call(writer, *numbers):
+        address = compiler.address(writer(compiler.chosen_isa()))
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(address)(*numbers)
+
+    first, second, state = 2**12, 2**13, ctypes.c_int64()  # Nothing is mapped there.
+    for address in first, second, first:
+        call(lookahead.announce, address, 2**30)
+    call(lookahead.fetch)
+    call(lookahead._locate, ctypes.addressof(state))
+    assert ctypes.c_int64.from_address(state.value + lookahead._CURSOR).value == second
 
 
 def test_the_setting_names_an_instruction_set_of_this_machine(monkeypatch):

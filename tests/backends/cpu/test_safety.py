@@ -34,6 +34,10 @@ def test_every_kernel_between_guard_pages(run_on, name):
     products(20 if name == compiler.host_isas()[0].name else 6, seed=len(name))
     for convolution in cases.CONVOLUTIONS:
         cases.check_convolution(convolution)
+    for convolution in "plain", "dilated":
+        cases.check_static_convolution(convolution)
+    for spec in "w=s4/32:scale(f16),a=int8", "w=uint4/64":  # Short rows, and a part of a group.
+        cases.check(spec, 1, 160, 19)
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
 
 

@@ -1,0 +1,74 @@
+"""Fetches the next product's weight into the cache while no product is running.
+
+Generating a token is bound by memory, which yet lies idle between products, as XLA runs a norm or
+sets up a call. A model reads its weights in the same order for every token. So each product
+`announce`s its arrays, a table remembers which array followed which, and an idle thread follows
+that chain.
+
+Only prefetch hints are issued, which cannot fault. So a wrong guess, a freed array or a race
+between two models costs a little time, and can change no result.
+"""
+
+from jaxquant.backends.cpu.ir import I64, POINTER, Function, IrValue, Pointer, Variable, routine
+
+# How far to run ahead, so that the second cache holds it, and how much to fetch between two looks
+# for work.
+_WINDOW, _STEP = 2**19, 2**11
+_SLOT_BITS, _GOLDEN = 14, 0x9E3779B97F4A7C15
+# Products write the address of the last array, and count the bytes so far. The idle thread's cursor
+# has a cache line of its own: an array, the place within it, its size, and the place in that count.
+_LAST, _ANNOUNCED, _CURSOR, _TABLE = 0, 8, 128, 256
+
+
+@routine
+def _locate(f: Function) -> None:
+    """A global belongs to one routine, so this one gives its address to the other two."""
+    kind = f"internal global [{_TABLE + 16 * 2**_SLOT_BITS} x i8] zeroinitializer, align 128"
+    f.buffer("found").store(f.declare("chain", kind))
+
+
+def _state(f: Function) -> Pointer:
+    found = f.variable(Pointer(f, "null", POINTER))
+    f.call(_locate, found=found.slot)
+    return found.get()
+
+
+def _successor(state: Pointer, address: IrValue) -> Pointer:
+    """The slot with the address and the size of the array that came after this one."""
+    return state + _TABLE + 16 * ((address * _GOLDEN >> 64 - _SLOT_BITS) & (2**_SLOT_BITS - 1))
+
+
+@routine
+def announce(f: Function) -> None:
+    """Notes that `size` bytes from `at` on are about to be read."""
+    state, address = _state(f), Pointer(f, "null", POINTER).distance_to(f.buffer("at"))
+    slot = _successor(state, (state + _LAST).load_atomic())
+    slot.store_atomic(address)
+    (slot + 8).store_atomic(f.size("size"))
+    (state + _LAST).store_atomic(address)
+    (state + _ANNOUNCED).store_atomic((state + _ANNOUNCED).load_atomic() + f.size("size"))
+
+
+@routine
+def fetch(f: Function) -> None:
+    """Fetches a little more, or pauses if it is far enough ahead. One thread calls it at a time."""
+    state = _state(f)
+    array, done, size, fetched = (Variable(state + (_CURSOR + 8 * i), I64, 0) for i in range(4))
+    announced = (state + _ANNOUNCED).load_atomic()
+    with f.when(fetched.get() <= announced):  # The products have caught up.
+        array.set((state + _LAST).load_atomic())
+        done.set(size.get())
+        fetched.set(announced)
+    with f.when(done.get() >= size.get()):
+        slot = _successor(state, array.get())
+        array.set(slot.load_atomic())
+        size.set((slot + 8).load_atomic())
+        done.set(f.constant(0, I64))
+    count = (size.get() - done.get()).min(announced + _WINDOW - fetched.get()).min(_STEP)
+    start = f.emit(f"inttoptr {array.get() + done.get()} to ptr", POINTER)
+    for line in f.loop(count, 64):
+        (start + line).prefetch(2)
+    with f.when(count <= 0):
+        f.isa.pause(f)
+    done.set(done.get() + count.max(0))
+    fetched.set(fetched.get() + count.max(0))
