@@ -1,6 +1,7 @@
 """A few decoder layers of Llama-3-8B's shape, with random weights, for timing generation.
 
-There is no embedding and no head: each token's output is the next token's input.
+There is no embedding and no head: each token's input is given, as it is to a model that
+has just sampled it.
 """
 
 import jax
@@ -16,7 +17,7 @@ Cache = tuple[jax.Array, jax.Array]
 
 
 def create(shrink: int) -> tuple[list[Layer], tuple[jax.Array, list[Cache]]]:
-    """The weights, and a first input with full caches. `shrink` divides the widths and the time."""
+    """The weights, and the inputs with full caches. `shrink` divides the widths and the time."""
     width, hidden = WIDTH // shrink, HIDDEN // shrink
     narrow = width * KEY_HEADS // HEADS
     outputs = {"q": width, "k": narrow, "v": narrow, "o": width, "gate": hidden, "up": hidden}
@@ -28,7 +29,7 @@ def create(shrink: int) -> tuple[list[Layer], tuple[jax.Array, list[Cache]]]:
 
     layers = [{n: normal(*s) * s[0] ** -0.5 for n, s in shapes.items()} for _ in range(LAYERS)]
     past = KEY_HEADS, CONTEXT // shrink + TOKENS, width // HEADS
-    return layers, (normal(1, width), [(normal(*past), normal(*past)) for _ in layers])
+    return layers, (normal(TOKENS, 1, width), [(normal(*past), normal(*past)) for _ in layers])
 
 
 def _norm(x: jax.Array) -> jax.Array:
@@ -57,12 +58,13 @@ def _layer(w: Layer, x: jax.Array, cache: Cache, position: jax.Array) -> tuple[j
 def generate(params: list[Layer], state: tuple[jax.Array, list[Cache]]) -> jax.Array:
     """The outputs for the last `TOKENS` places of one sequence, one after the other."""
 
-    def advance(state: tuple[jax.Array, list[Cache]], position: jax.Array) -> tuple[object, object]:
-        (x, old), caches = state, []
+    def advance(old: list[Cache], token: tuple[jax.Array, ...]) -> tuple[list[Cache], jax.Array]:
+        (x, position), caches = token, []
         for w, cache in zip(params, old, strict=True):
             x, cache = _layer(w, x, cache, position)
             caches.append(cache)
-        return (_norm(x), caches), x
+        return caches, x
 
-    end = state[1][0][0].shape[1]
-    return lax.scan(advance, state, jnp.arange(end - TOKENS, end))[1]  # type: ignore[arg-type]
+    inputs, caches = state
+    end = caches[0][0].shape[1]
+    return lax.scan(advance, caches, (inputs, jnp.arange(end - TOKENS, end)))[1]

@@ -131,6 +131,9 @@ def draw(seed, backend, operation=None, emulated=None):
         prepared &= spec != "exact"
         return Case(backend, spec, operation, sizes, dtype, prepared, layout, seed)
     w, x = _formats(rng, backend, dtype)
+    # Blocks as long as a row make an exact int8 product, which that kernel takes only of integers.
+    if backend in ("emulate:gpu", "pallas:gemv") and sizes[2] <= 128 and not {w, x} <= {*WHOLE}:
+        x = None
     # A ragged product deals its rows into tiles, which then decide what rows share.
     if operation == "ragged" and x and not _row_by_row(jq.Format.parse(x)):
         x = "fp8" if w in FP8 else "int8"

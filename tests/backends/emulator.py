@@ -21,6 +21,7 @@ from jaxquant.backends import Target
 from jaxquant.backends.pallas.gemv import call
 from jaxquant.backends.pallas.gemv.kernel import assembly
 from jaxquant.replace.primitive import lowering
+from tests.backends import offline
 
 A100 = Target("cuda", "NVIDIA A100-SXM4-80GB")
 _JUNK = 0xFFFFFFFF
@@ -227,6 +228,7 @@ def emulating(target=A100):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(call, "run", emulated))
+        stack.enter_context(offline.present((8, 0)))
         if target:
             stack.enter_context(mock.patch.object(lowering, "lowering_target", lambda *_: target))
         yield launches

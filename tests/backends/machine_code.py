@@ -32,15 +32,13 @@ def _run(*command):
 
 def measure(gpu, spec, m, k, n):
     """What the program launches and copies, and the kernel's registers, spills and inner loop."""
-    from jax.experimental.mosaic.gpu import utils
-
     from jaxquant.backends.pallas.gemv import call
 
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
-        # It would take any stand-in for a Hopper. A real device gives its own capability.
-        mock.patch.object(utils, "_infer_arch", lambda: offline.GPUS[gpu][1]),
+        offline.present(offline.GPUS[gpu][1]),
+        mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: offline.GPUS[gpu][1]),
         mock.patch.object(call, "run", wraps=call.run) as run,
     ):
         model = jq.with_precision(spec, backend="pallas")(dense)

@@ -1,9 +1,12 @@
 """Compiles for a GPU or TPU that is not present. Run the tests that use it by `.ci/kernels`."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import socket
+import types
+from unittest import mock
 
 import jax
 import pytest
@@ -67,6 +70,14 @@ def tpu_devices(generation):
         pytest.fail("libtpu may run only with no network and TPU_SKIP_MDS_QUERY=1: use .ci/kernels")
     shape = "2x2" if generation.endswith("e") else "2x2x1"
     return topologies.get_topology_desc(f"{generation}:{shape}", "tpu").devices
+
+
+@contextlib.contextmanager
+def present(capability):
+    """Answers for an absent GPU of this capability as a real one would answer for itself."""
+    device = types.SimpleNamespace(compute_capability="{}.{}".format(*capability))
+    with mock.patch("jaxquant.backends.pallas.local_device", lambda _: device):
+        yield
 
 
 def compile_for(device, function, *arguments, **options):

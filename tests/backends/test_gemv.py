@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant.backends import Target, select
+from jaxquant.backends import Target
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.pallas import Gpu
 from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.gemv.config import GemvConfig, GemvTiles, StoredParameter
 from jaxquant.backends.pallas.gemv.kernel import assembly
-from jaxquant.backends.tuning import trials
+from jaxquant.backends.tuning import clock, trials
 from jaxquant.backends.tuning.cases import catalogue
 from jaxquant.formats import Format, Grid, codec, packing
 from jaxquant.formats.rows import by_row
@@ -177,6 +177,13 @@ def test_a_layer_of_a_stack_is_read_in_place(format):
 
 
 @slow
+def test_float64_scales_of_a_float32_weight_are_read_as_numbers(x64):
+    w, x = jq.quantize(normal(64, 24, seed=1), "int4/32", axis=0), normal(2, 64)
+    wide = dataclasses.replace(w, scale=w.scale.astype(np.float64))
+    assert_is_product(on_a_gpu("w=int4/32", dense, wide, x)[0], x, w)
+
+
+@slow
 def test_chosen_experts_are_read_in_place():
     w, x = jq.quantize(normal(5, 64, 24, seed=1), "q4_0", axis=1), normal(2, 64)
 
@@ -204,12 +211,14 @@ def test_other_rows(spec, rows):
 @slow
 @emulated
 @pytest.mark.parametrize("family", ["int4/128 product with floats, 2 to 16", "mxfp4 product with"])
-def test_the_kernel_passes_the_check_at_first_use(family):
+def test_the_kernel_passes_the_check_at_first_use(monkeypatch, family):
+    monkeypatch.setattr(clock, "_ROUNDS", 1)
+    monkeypatch.setattr(trials, "_MOST_COPIES", 1)
     case = next(case for case, _ in catalogue(128, emulator.A100) if case.family.startswith(family))
     with emulator.emulating(None) as launches:
-        assert (
-            trials.check(case, *select.candidates("pallas", emulator.A100), emulator.A100) is None
-        )
+        assert trials.check(case, Gpu(), emulator.A100) is None
+        # It raises if the two disagree.
+        assert trials.speedup(case, Gpu(), emulator.A100) > 0
     assert launches
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from jaxquant.backends.tuning.cases import Case, catalogue
 from jaxquant.backends.tuning.records import Verdict
 from jaxquant.backends.tuning.trials import operand_types
 from jaxquant.cli import check
+from tests.backends import offline
 
 needs_gpu_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 H100 = "NVIDIA H100 80GB HBM3"
@@ -64,7 +64,8 @@ INT4 = {"formats": (None, "int4/128"), "rows": 1, "size": 512}
     ],
 )
 def test_a_kernel_is_chosen(choice, target, job, name):
-    assert traced(choice, target, **job).name == name
+    with offline.present((8, 0)):
+        assert traced(choice, target, **job).name == name
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,7 @@ def test_a_kernel_is_chosen(choice, target, job, name):
         ("auto", Target("cuda", "NVIDIA A100-SXM4-80GB"), "need a Hopper GPU"),
         ("pallas", Target("cuda", "NVIDIA GB200"), "need a Hopper GPU"),
         ("auto", Target("tpu", "TPU v4"), "v5e or later"),
+        ("auto", Target("tpu", "TPU v5 lite", portable=True), "another kind of device"),
         ("auto", Target("tpu"), "generation is unknown"),
         ("auto", Target("tpu", "TPU v6 lite", partitioned=True), "shard_map"),
         ("pallas", Target("tpu", partitioned=True, portable=True), "exported"),
@@ -87,10 +89,10 @@ def test_xla_is_chosen_with_a_reason(choice, target, reason):
 
 
 @needs_gpu_kernels
-def test_a_gpu_before_the_a100_is_left_to_xla(monkeypatch):
-    turing = types.SimpleNamespace(compute_capability="7.5")
-    monkeypatch.setattr("jaxquant.backends.pallas.local_device", lambda _: turing)
-    assert "A100 or a later" in traced("pallas", Target("cuda", "Tesla T4"), **INT4).reason
+def test_a_gpu_that_is_too_old_or_absent_is_left_to_xla():
+    with offline.present((7, 5)):
+        assert "A100 or a later" in traced("pallas", Target("cuda", "Tesla T4"), **INT4).reason
+    assert "one is present" in traced("pallas", Target("cuda", "NVIDIA L4"), **INT4).reason
 
 
 @needs_gpu_kernels

@@ -95,7 +95,7 @@ class Pallas:
 
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target
-    ) -> Kernel | None:
+    ) -> Kernel | Declined | None:
         """The kernel that decodes a weight in registers, if it takes this product."""
         raise NotImplementedError
 
@@ -104,6 +104,8 @@ class Pallas:
 
     def slower(self, c: Contraction, target: Target) -> str | None:
         """Why XLA should be preferred for any kernel of this shape, if so."""
+        if target.portable:
+            return "an exported program may run on another kind of device"
         if not target.device_kind:
             return f"no {target.platform} device is present, so its generation is unknown"
         if min(max(c.matrix_shape(0)[1], c.matrix_shape(1)[1]), c.k) < _TINY:
@@ -195,12 +197,16 @@ class Gpu(Pallas):
 
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target
-    ) -> Kernel | None:
+    ) -> Kernel | Declined | None:
         one_pass, side = _rows(c) <= GEMV_ROWS, gemv.side_for(c, formats, route)
         if side is None or self.interpret or (route.kind == "rows" and not one_pass):
             return None
+        kind = target.device_kind
+        if kind and not re.search(self.kinds, kind) and local_device(target) is None:
+            # It would assume a Hopper, and LLVM would then abort the process.
+            return Declined(f"Mosaic GPU compiles for {kind} only where one is present")
         tiles = GemvTiles(*self.tiles) if self.tiles and one_pass else None
-        run = gemv.Gemv(c, side, formats, target, multiprocessors(target.device_kind), tiles)
+        run = gemv.Gemv(c, side, formats, target, multiprocessors(kind), tiles)
         # Such are attention's heads, of which a timing of large weights says nothing.
         small = min(c.matrix_shape(side)[1:]) <= _SMALL_WEIGHT
         return Kernel(run, _IN_REGISTERS, _TOO_TINY if small else self.slower(c, target))
@@ -232,7 +238,7 @@ class Tpu(Pallas):
 
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target
-    ) -> Kernel | None:
+    ) -> Kernel | Declined | None:
         side = weights.side_for(c, formats, route)
         if side is None or isinstance(kernels := self.kernels(target), Declined):
             return None

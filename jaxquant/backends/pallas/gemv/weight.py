@@ -10,8 +10,13 @@ from jaxquant.backends.base import Source, Stacked
 from jaxquant.backends.common.int8_form import Rounded
 from jaxquant.backends.pallas.gemv.config import StoredParameter
 from jaxquant.backends.pallas.launch import pad_to, round_up
-from jaxquant.formats import Format, blocks, packing
+from jaxquant.formats import Format, Grid, blocks, packing
 from jaxquant.formats.format import Block, aligned
+
+
+def _parameter(grid: Grid, name: str) -> jax.Array:
+    x: jax.Array = getattr(grid, name)
+    return x.astype("float32") if x.dtype == "float64" else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +32,7 @@ class StoredWeight:
     def of(cls, w: Rounded, names: Collection[str], lead: tuple[int, ...]) -> "StoredWeight":
         """With the parameters of these names for each row, and rows in axes of the sizes `lead`."""
         sharing: dict[str, Block] = {name: (1, w.format.blocks[name][-1]) for name in names}
-        arrays = {x: w.per_block(getattr(w.grid, x), x, sharing[x][-1]) for x in names}
+        arrays = {x: w.per_block(_parameter(w.grid, x), x, sharing[x][-1]) for x in names}
         arrays["codes"] = packing.pack(w.codes, w.format.bits) if w.packed is None else w.packed
         arrays = {name: x.reshape(*lead, -1) for name, x in arrays.items()}
         return cls(w.format, w.shape[-1], arrays, sharing)
@@ -39,7 +44,7 @@ class StoredWeight:
             arrays |= {"codes": source.whole.codes, "index": source.index}
             grid = source.whole.params
         for name in self.sharing:
-            x = getattr(grid, name)
+            x = _parameter(grid, name)
             arrays[name] = x.reshape(aligned(x.shape, 3))
         sharing = {name: w.format.blocks[name] for name in self.sharing}
         return dataclasses.replace(self, arrays=arrays, sharing=sharing)
