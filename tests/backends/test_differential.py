@@ -102,6 +102,11 @@ def test_a_few_short_rows_against_four_bits(backend, spec):
     run(Case(backend, spec, sizes=(1, 2, 160, 37)))
 
 
+@slow
+def test_many_rows_of_bytes_that_avx2_must_halve():
+    run(Case("cpu:avx2", "int8", sizes=(1, 15, 200, 37)))
+
+
 @pytest.mark.parametrize(
     ("backend", "spec"),
     [("cpu", "w8a16"), ("xla", "w=int4"), ("xla:a100", "w8a16"), ("interpret:tpu", "w=int4")],

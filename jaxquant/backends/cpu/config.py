@@ -17,7 +17,7 @@ from jaxquant.backends.cpu.rounding import Rounding
 from jaxquant.backends.cpu.views import ViewKind
 
 # An arranged row begins with its own terms. Its levels follow, and then arrays for its blocks.
-ROW_FINE, ROW_COARSE, ROW_ZERO, ROW_SUM, LEVELS = 0, 8, 16, 20, 64
+ROW_FINE, ROW_COARSE, ROW_ZERO, ROW_SUM, ROW_RESTS, LEVELS = 0, 8, 16, 20, 24, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,7 @@ class KernelConfig:
         single: Whether there are only a few rows, whichever way vectors run.
         nibbles: Whether a few rows of floats meet 4-bit levels, and their sums are scaled.
         image: Whether the rows are windows of an input that is rounded once.
+        halves: Whether rows are arranged so that no two neighbouring bytes add up to over 128.
     """
 
     w: Matrix
@@ -57,6 +58,7 @@ class KernelConfig:
     single: bool = False
     nibbles: bool = False
     image: bool = False
+    halves: bool = False
 
     @property
     def integer(self) -> bool:
@@ -78,7 +80,8 @@ class KernelConfig:
         table, integer = self.w.bytes.table, self.x.format.integer
         # Only codes made here are known to avoid a narrow integer's lowest.
         narrow = self.rounding and integer and integer.narrow and not integer.shift
-        return Range(min(table), max(table), max(map(abs, self.x.bytes.table)) - bool(narrow))
+        other = 64 if self.halves else max(map(abs, self.x.bytes.table)) - bool(narrow)
+        return Range(min(table), max(table), other)
 
     @property
     def sums_weights(self) -> bool:

@@ -8,12 +8,13 @@ one line for each term or each four bytes along K.
 import functools
 from collections.abc import Callable, Sequence
 
-from jaxquant.backends.cpu.config import LEVELS, KernelConfig
+from jaxquant.backends.cpu.config import LEVELS, ROW_RESTS, KernelConfig
 from jaxquant.backends.cpu.ir import (
     F32,
     I8,
     I16,
     I32,
+    I64,
     Function,
     IrValue,
     Pointer,
@@ -129,6 +130,7 @@ def _add_bytes(
     """Adds `steps` lines from line `first` on."""
     f, width = levels.f, form.tile[1]
     vector, unroll = 4 * f.lanes, min(form.w.block // 4, 8) if form.w.block else f.isa.unroll
+    unroll = 2 if form.halves else unroll  # No sums wait in 16 bits.
     for step in f.loop(first + steps, unroll, start=first):
         running = {cell: Sum(total.get(), form.range) for cell, total in sums.items()}
         for u in range(unroll):
@@ -142,6 +144,19 @@ def _add_bytes(
                     running[i, j].add(w, x)
         for cell, total in sums.items():
             total.set(running[cell].total())
+
+
+def _add_rests(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sums: Cells) -> None:
+    """Adds what was left out when some of the rows' bytes were halved."""
+    f, width = levels.f, form.tile[1]
+    for i, row in enumerate(rows):
+        # Rows past the last hold anything.
+        for at in f.loop((f.size("left") > i).where(8 * (row + ROW_RESTS).load(I64), 0), 8):
+            term, x = ((row + f.size("rests_at") + (at + part)).load(I32) for part in (0, 4))
+            for j in range(width):
+                w = (levels + f.lanes * (term.cast(I64) * width + 4 * j)).load(I8, 4 * f.lanes)
+                pairs = f.isa.pairs(w, x.splat(f.lanes).view(I8))
+                sums[i, j].set(sums[i, j].get() + f.isa.widened(pairs))
 
 
 def _add_floats(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sums: Cells) -> None:
@@ -219,6 +234,8 @@ def _tile(f: Function, form: KernelConfig) -> None:
         _add_bytes(
             form, rows, levels, f.constant(0, f.size("used").dtype), f.size("used") // 4, sums
         )
+        if form.halves:
+            _add_rests(form, rows, levels, sums)
     elif form.streams:
         _add_columns(form, rows, sums)
     else:
@@ -238,7 +255,7 @@ def _sweep(f: Function, form: KernelConfig) -> None:
         for i in f.loop(height):
             for line in range(0, width * lanes * size, 64):
                 (outs + (i * n * size + line)).prefetch()
-        f.call(_tile, form, arranged=rows, totals=totals)
+        f.call(_tile, form, arranged=rows, totals=totals, left=f.size("count") - top)
         for j in f.loop(width):
             left = n - f.size("row") - lanes * j
             for i in f.loop((f.size("count") - top).min(height)):

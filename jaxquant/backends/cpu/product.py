@@ -186,6 +186,10 @@ def multiply(
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
     kind = kind_of(view) if view else None
     form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single, nibbles, image)
+    if form.exact and not few and form.range.other < 128:
+        halved = dataclasses.replace(form, halves=True)
+        helps = isa.terms_in_16_bits(halved.range) > isa.terms_in_16_bits(form.range) == 0
+        form = halved if helps else form
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
     steps = [*_opening(isa, form, values), *(_few if few else _many)(isa, form, values, batch)]
@@ -216,8 +220,9 @@ def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -
     """Where each part of one lies."""
     starts = LEVELS + padded * (1 if form.integer else 4)
     if not form.integer or form.exact:
-        sums = padded // 2 * (form.nibbles and form.w.has_offset)
-        return {"sums_at": starts, "stride": round_up(starts + sums, 2 * LINE) + LINE}
+        more = 2 * padded if form.halves else padded // 2 * (form.nibbles and form.w.has_offset)
+        stride = round_up(starts + more, 2 * LINE) + LINE
+        return {"sums_at": starts, "rests_at": starts, "stride": stride}
     scales = starts + (padded // form.w.codes.phases if form.few else block_bytes)
     sums = scales + block_bytes * bool(form.x and form.x.block)
     # An odd number of lines keeps neighbouring rows out of each other's cache sets.
@@ -274,7 +279,7 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phas
             Phase(gemm.multiply_by_panels(isa, form), units),
         ]
     unit = math.lcm(height, values["height"]) if values["height"] == isa.lanes else 4 * height
-    most = _BAND_BYTES // values["stride"] if count > 1 else 0
+    most = _BAND_BYTES * (3 if form.halves else 1) // values["stride"] if count > 1 else 0
     band = max(min(most, batch * m // wanted) // unit, 1) * unit
     values |= {"band": band, "arranged": Scratch(band * values["stride"]), "panel_bytes": size}
     values["panels"] = Scratch(batch * count * size, own=False)

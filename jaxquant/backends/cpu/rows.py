@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant.backends.cpu import config as layout
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
-from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, IrValue, Pointer, routine
+from jaxquant.backends.cpu.ir import F32, I8, I16, I32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import sums_of_four
 from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
 from jaxquant.backends.cpu.rounding import round_rows
@@ -50,6 +50,28 @@ def _run_sums(f: Function, size: int, count: IrValue) -> Iterator[tuple[IrValue,
         yield at, fold(vectors, operator.add)
 
 
+def _halve(f: Function, to: Pointer) -> None:
+    """Halves each four bytes in which a pair could saturate, and lists their places and *rests*.
+
+    Invariant: the bytes of a pair then add up to at most 128 in magnitude, so their products with
+    any unsigned bytes fit 16 bits. Few fours of real activations are that large.
+    """
+    count, size, kept = f.variable(f.constant(0, I64)), 4 * f.lanes, f.local(8 * f.lanes)
+    for term in f.loop(f.size("padded"), size):
+        x = (to + LEVELS + term).load(I8, size)
+        sums = f.isa.pairs(f.constant(1, U8, size), x)
+        large = (sums.max(0 - sums) > 128).cast(I16).view(I32).differs(0)
+        with f.when(large.reduce("or")):
+            (to + LEVELS + term).store(large.where((x >> 1).view(I32), x.view(I32)))
+            kept.store(joined([(x - (x >> 1)).view(I32), large.cast(I32)]))
+            for i in f.loop(size, 4):
+                rest = to + f.size("rests_at") + 8 * count.get()
+                rest.store((term + i).cast(I32))
+                (rest + 4).store((kept + i).load(I32))
+                count.set(count.get() + (kept + size + i).load(I32).cast(I64))
+    (to + layout.ROW_RESTS).store(count.get())
+
+
 def _bytes(
     f: Function, form: KernelConfig, x: Matrix, codes: Pointer, i: IrValue, to: Pointer
 ) -> None:
@@ -66,7 +88,7 @@ def _bytes(
         (to + LEVELS + starts[0]).store(joined(parts).shuffle(_byte_order(form, f.lanes)))
     if not block:
         (to + layout.ROW_SUM).store(total.get().reduce("add"))
-        return
+        return _halve(f, to) if form.halves else None
     # Each sum starts from what takes the weight's bias out of it again.
     if bias := f.isa.bias(form.range):
         cell = 4 * form.w.codes.phases if form.few else block

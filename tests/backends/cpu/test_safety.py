@@ -38,6 +38,7 @@ def test_every_kernel_between_guard_pages(run_on, name):
         cases.check_static_convolution(convolution)
     for spec in "w=s4/32:scale(f16),a=int8", "w=uint4/64":  # Short rows, and a part of a group.
         cases.check(spec, 1, 160, 19)
+    cases.check("int8", 15, 70, 19)  # Its last tile has rows that were never arranged.
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
 
 
