@@ -173,6 +173,7 @@ STUDIES = {
     "generation": Study(
         lambda o: prepared.formats(prepared.scaled(prepared.ONE_ROW, o.size), o.rounds)
     ),
+    "short-rows": Study(lambda o: prepared.short_rows(max(30 * o.size // 2048, 1), o.rounds)),
     "formats": Study(lambda o: prepared.formats([o.size // 2] * 3, o.rounds)),
     "kquants": Study(lambda o: kquants.measure(o.size, o.rounds)),
     "smollm": Study(_smollm, _HUB, downloads=True),

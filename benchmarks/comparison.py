@@ -39,7 +39,12 @@ class Candidate:
 
     @classmethod
     def prepared(
-        cls, function: Callable[..., Any], spec: str, params: Any, x: Any, backend: str = "auto"
+        cls,
+        function: Callable[..., Any],
+        spec: str | jq.Plan,
+        params: Any,
+        x: Any,
+        backend: str = "auto",
     ) -> Self:
         """`function(params, x)` under `spec`, with its weights prepared ahead of time."""
         plan = jq.Plan(spec, backend=backend)

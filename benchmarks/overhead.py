@@ -49,6 +49,23 @@ def warm_calls() -> list[Row]:
     return rows
 
 
+def prepared_trees(weights: int = 211) -> list[Row]:
+    """Passing a small language model's weights to a jitted function that does nothing."""
+    small = [jq.quantize(jnp.full((32, 2), i + 1.0), "int4/32", axis=0) for i in range(weights)]
+    trees = {
+        "their codes and scales": [(w.codes, w.scale) for w in small],
+        "QArrays": small,
+        "float arrays": [jnp.ones((32, 2)) for _ in small],
+    }
+    idle = jax.jit(lambda tree: jnp.zeros(()), keep_unused=True)
+    times = race({name: functools.partial(idle, tree) for name, tree in trees.items()}, 15)
+    work = f"passing {weights} weights"
+    return [
+        {"work": work, "candidate": name, "µs": timing.median * 1e6, "spread": timing.spread}
+        for name, timing in times.items()
+    ]
+
+
 def compilations(depths: tuple[int, ...] = (12, 24, 48)) -> list[Row]:
     """Tracing, lowering and compiling from cold caches."""
 
@@ -70,7 +87,7 @@ def compilations(depths: tuple[int, ...] = (12, 24, 48)) -> list[Row]:
 
 
 def measure() -> list[Row]:
-    return warm_calls() + compilations()
+    return warm_calls() + prepared_trees() + compilations()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,9 @@ FORMATS = ("int8", "uint8", "fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6", "
 FORMATS += ("mxfp4", "mxint8", "nvfp4", "nf4", "w=int4/128", "w=int4/128,a=int8")
 FORMATS += ("int3", "w=int3/128,a=int8")
 BLOCK = 128
+# A small language model's layer: K, and the N of each product that follows it.
+LAYER = ((576, (576, 192, 192)), (576, (576,)), (576, (1536, 1536)), (1536, (576,)))
+LAYER_SPECS = ("int8", "w=s4/32:scale(f16),a=int8", "w=nf4", "w=uint4/64")
 MATMUL = (((1,), (0,)), ((), ()))
 
 
@@ -114,6 +117,37 @@ def formats(shape: Sequence[int], rounds: int) -> list[Row]:
     candidates |= {spec: Candidate.prepared(dense, spec, w, x) for spec in FORMATS}
     work, rivals = "×".join(map(str, shape)), dict.fromkeys(FORMATS, "int8")
     return compare(work, candidates, product_error(x, w), rounds, rivals, "over int8")
+
+
+def short_rows(depth: int, rounds: int) -> list[Row]:
+    """One row through many small products, beside one large int8 product that only streams."""
+
+    def model(layers: Any, x: jax.Array) -> jax.Array:
+        for weights in layers:
+            for (k, _), group in zip(LAYER, weights, strict=True):
+                row = jnp.tanh(x[:, :k])
+                x = jnp.concatenate([row @ w for w in group], 1)
+        return x
+
+    rng = np.random.default_rng(0)
+    layer = [[rng.standard_normal((k, n), np.float32) for n in ns] for k, ns in LAYER]
+    x, large = jnp.ones((1, 576)), jq.quantize(jnp.ones((4096, 864 * depth)), "int8", axis=0)
+    stream = Candidate.compiled(jq.with_precision("int8")(dense), large, jnp.ones((1, 4096)))
+    candidates = {"one large product": stream}
+    for spec in LAYER_SPECS:
+        small = jq.quantize_weights(model, spec, [layer], x)[0]
+        layers = [jax.tree.map(jnp.copy, small) for _ in range(depth)]
+        candidates[spec] = Candidate.compiled(jq.with_precision(spec)(model), layers, x)
+    times = race({name: candidate.run for name, candidate in candidates.items()}, rounds, 0.1)
+    rows: list[Row] = []
+    for name, timing in times.items():
+        size = candidates[name].facts["operands MB"]
+        share = timing.speedup_over(times["one large product"]) * size / stream.facts["operands MB"]
+        row = {"work": f"{7 * depth} products", "candidate": name, "ms": timing.median * 1e3}
+        rows.append(
+            row | {"spread": timing.spread, "MB": size, "share of its bytes a second": share}
+        )
+    return rows
 
 
 def scaled(shape: Sequence[int], size: int) -> list[int]:

@@ -1,7 +1,8 @@
 """ResNet-18 in int8 beside ONNX Runtime's own static int8 quantization of the same network.
 
-Ours rounds each window as it comes, and passes floats between layers. ONNX Runtime calibrates one
-range for each tensor, and passes bytes. The error is that of the logits, against float32's.
+Both calibrate one range for each tensor, on the same images. We pass floats between layers, and
+ONNX Runtime passes bytes. Without calibration, we round each window as it comes. The error is that
+of the logits, against float32's.
 """
 
 import functools
@@ -103,9 +104,10 @@ def _temporaries(params: model.Params, images: np.ndarray) -> list[Row]:
 
 def measure(rounds: int, params: model.Params | None = None) -> list[Row]:
     params, pictures = params or model.load(), photos.read()
-    peers = {}
+    peers, sample = {}, photos.crops(pictures[1::2], 16)
+    static = jq.calibrate(model.logits, SPEC, params, [(x[None],) for x in sample], progress=False)
     if installed("onnx", "onnxruntime"):
-        peers = _sessions(params, photos.crops(pictures[1::2], 16))
+        peers = _sessions(params, sample)
     rows: list[Row] = []
     for batch in BATCHES:
         images = photos.crops(pictures[::2], batch)
@@ -113,6 +115,7 @@ def measure(rounds: int, params: model.Params | None = None) -> list[Row]:
         candidates = {
             "float32": Candidate.compiled(model.logits, params, on_device),
             SPEC: Candidate.prepared(model.logits, SPEC, params, on_device),
+            f"static {SPEC}": Candidate.prepared(model.logits, static, params, on_device),
             f"{SPEC} on xla": Candidate.prepared(
                 model.logits, SPEC, params, on_device, backend="xla"
             ),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant.backends.cpu.floats import convert
-from jaxquant.backends.cpu.ir import I32, Function, IrValue, Pointer
+from jaxquant.backends.cpu.ir import F32, I32, Function, IrValue, Pointer
 from jaxquant.backends.cpu.isa import Range
 from jaxquant.backends.cpu.matrix import COARSE, FINE, SUM, ZERO, Matrix
 from jaxquant.backends.cpu.rounding import Rounding
@@ -68,6 +68,11 @@ class KernelConfig:
     def exact(self) -> bool:
         """Whether each result is one integer sum."""
         return self.integer and not self.w.block
+
+    @property
+    def total(self) -> np.dtype:
+        """The type of the sums."""
+        return I32 if self.exact else F32
 
     @property
     def streams(self) -> bool:

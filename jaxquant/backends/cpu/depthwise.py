@@ -73,11 +73,8 @@ def _multiply(f: Function, form: _Form) -> None:
                     for n, t in rounding.outside
                 }
                 rounder = Rounder(rounding, extremes.bits(), given)
-                step = (
-                    traced(grid_step, rounder.grid, format=rounding.format)
-                    if rounding.format.scale
-                    else step
-                )
+                if rounding.format.scale:
+                    step = traced(grid_step, rounder.grid, format=rounding.format)
             for column in f.loop(f.size("n")):
                 total = f.variable(f.constant(0, F32, lanes))
                 for j in f.loop(k):
@@ -85,19 +82,12 @@ def _multiply(f: Function, form: _Form) -> None:
                     if rounding:
                         y = traced(_levels, rounder.code(x), rounder.grid, format=rounding.format)
                         x = y if rounding.inside else x.equals(x).where(y, np.nan)
-                    w = (f.buffer("levels") + 4 * ((column * k + j) * batch + first)).load(
-                        F32, lanes
-                    )
-                    total.set(x.fma(w, total.get()))
-                own = Step(
-                    *(
-                        (f.buffer(n) + 4 * (column * batch + first)).load(F32, lanes)
-                        for n in Step._fields
-                    )
-                )
-                out = f.buffer("out") + form.dtype.itemsize * (
-                    (column * f.size("m") + window) * batch + first
-                )
+                    w = f.buffer("levels") + 4 * ((column * k + j) * batch + first)
+                    total.set(x.fma(w.load(F32, lanes), total.get()))
+                at = 4 * (column * batch + first)
+                own = Step(*((f.buffer(n) + at).load(F32, lanes) for n in Step._fields))
+                index = (column * f.size("m") + window) * batch + first
+                out = f.buffer("out") + form.dtype.itemsize * index
                 out.store(convert(traced(rescale, total.get(), step, own), form.dtype))
 
 
@@ -115,9 +105,7 @@ def multiply(
         name: jnp.broadcast_to(part, (batch, n, 1)).T for name, part in step._asdict().items()
     }
     values |= values_of(x.view) | x.outside | {"batch": batch, "m": m, "n": n, "k": k}
-    values |= {
-        "levels": levels.transpose(1, 2, 0),
-        "out": jax.ShapeDtypeStruct((n, m, batch), dtype),
-    }
+    values["levels"] = levels.transpose(1, 2, 0)
+    values["out"] = jax.ShapeDtypeStruct((n, m, batch), dtype)
     phase = Phase(_multiply(isa, _Form(kind_of(x.view), x.rounding, dtype)), m)
     return launch([phase], values, batch * m * n * k / 2)["out"]

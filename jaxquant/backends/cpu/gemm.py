@@ -36,7 +36,7 @@ def _pack(f: Function, form: KernelConfig) -> None:
     lanes, codes, panel = f.lanes, form.w.codes, f.buffer("panel")
     span, vector, line = codes.span(lanes), 4 * lanes, 4 * lanes * form.tile[1]
     count = codes.phases * (1 if form.integer else 4)
-    tile = f.local(lanes * count * vector)
+    tile, levels_at = f.local(lanes * count * vector), panel + f.size("levels_at")
     for g in f.loop(((f.size("rows") - f.size("row") + (lanes - 1)) // lanes).min(form.tile[1])):
         terms = panel + TERMS_BYTES * g
         row = f.size("row") + lanes * g
@@ -54,11 +54,7 @@ def _pack(f: Function, form: KernelConfig) -> None:
                     vectors = form.w.floats(at, r, term, "", form.masked)
                 for j, levels in enumerate(vectors):
                     (tile + vector * (r * count + j)).store(levels)
-            to = (
-                panel
-                + f.size("levels_at")
-                + (line * (term // 4 if form.integer else term) + vector * g)
-            )
+            to = levels_at + (line * (term // 4 if form.integer else term) + vector * g)
             # The phases of bytes alternate line by line.
             step, stride = (line, line * count) if form.integer else (line * lanes, line)
             for v in f.loop(count):
@@ -66,9 +62,8 @@ def _pack(f: Function, form: KernelConfig) -> None:
                 f.call(transpose, **source, to=to + step * v, to_stride=stride)
         if form.sums_weights:
             f.call(sum_bytes, form, group=group, terms=terms)
-        for name in ("scales", "offsets")[
-            : bool(form.integer and form.w.block) * (1 + form.w.has_offset)
-        ]:
+        names = ["scales"] + ["offsets"] * form.w.has_offset
+        for name in names if form.integer and form.w.block else ():
             for at in f.loop(f.size("block_bytes"), vector):
                 to = panel + f.size(f"panel_{name}_at") + (at // 4 * line + vector * g)
                 source = {"source": f.buffer(name) + at, "source_stride": f.size("block_bytes")}
@@ -228,12 +223,10 @@ def _tile(f: Function, form: KernelConfig) -> None:
 
     if form.integer and not form.exact:
         return _add_blocks(form, rows, panel, cell)
-    zero, levels = f.constant(0, I32 if form.exact else F32, f.lanes), panel + f.size("levels_at")
+    zero, levels = f.constant(0, form.total, f.lanes), panel + f.size("levels_at")
     sums = {(i, j): f.variable(zero) for i in range(height) for j in range(width)}
     if form.exact:
-        _add_bytes(
-            form, rows, levels, f.constant(0, f.size("used").dtype), f.size("used") // 4, sums
-        )
+        _add_bytes(form, rows, levels, f.constant(0, I64), f.size("used") // 4, sums)
         if form.halves:
             _add_rests(form, rows, levels, sums)
     elif form.streams:
@@ -257,14 +250,10 @@ def _sweep(f: Function, form: KernelConfig) -> None:
                 (outs + (i * n * size + line)).prefetch()
         f.call(_tile, form, arranged=rows, totals=totals, left=f.size("count") - top)
         for j in f.loop(width):
-            left = n - f.size("row") - lanes * j
+            left, terms = n - f.size("row") - lanes * j, f.buffer("panel") + TERMS_BYTES * j
             for i in f.loop((f.size("count") - top).min(height)):
-                total = (totals + 4 * lanes * (i * width + j)).load(
-                    I32 if form.exact else F32, lanes
-                )
-                result = form.finish(
-                    total, rows + i * f.size("stride"), f.buffer("panel") + TERMS_BYTES * j
-                )
+                total = (totals + 4 * lanes * (i * width + j)).load(form.total, lanes)
+                result = form.finish(total, rows + i * f.size("stride"), terms)
                 (outs + (i * n + lanes * j) * size).store_first(left, result)
 
 
@@ -283,18 +272,12 @@ def multiply_by_panels(f: Function, form: KernelConfig) -> None:
     """A phase for rows that are all arranged. A unit is one panel by a `band` of them."""
     (width, panels, bands), m, band = _counts(f, form), f.size("m"), f.size("band")
     for unit in f.loop(f.size("stop"), start=f.size("start")):
-        top, row, batch = (
-            unit % bands * band,
-            unit // bands % panels * width,
-            unit // bands // panels,
-        )
+        top, batch = unit % bands * band, unit // bands // panels
+        row, entry = unit // bands % panels * width, form.entry(f, batch)
         with f.when(top.equals(0) | unit.equals(f.size("start"))):
-            f.call(
-                _pack_columns if form.columns else _pack, form, entry=form.entry(f, batch), row=row
-            )
+            f.call(_pack_columns if form.columns else _pack, form, entry=entry, row=row)
         rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
-        to = _results(f, form, batch, top)
-        place = {"entry": form.entry(f, batch), "row": row, "to": to}
+        place = {"entry": entry, "row": row, "to": _results(f, form, batch, top)}
         f.call(_sweep, form, arranged=rows, count=(m - top).min(band), **place)
 
 
@@ -304,13 +287,8 @@ def pack_all(f: Function, form: KernelConfig) -> None:
     width, panels, _ = _counts(f, form)
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         panel = f.buffer("panels") + unit * f.size("panel_bytes")
-        f.call(
-            _pack_columns if form.columns else _pack,
-            form,
-            entry=form.entry(f, unit // panels),
-            row=unit % panels * width,
-            panel=panel,
-        )
+        entry, row = form.entry(f, unit // panels), unit % panels * width
+        f.call(_pack_columns if form.columns else _pack, form, entry=entry, row=row, panel=panel)
 
 
 @routine

@@ -15,6 +15,9 @@ from jaxquant.backends.cpu.weights import sum_bytes
 # which can wait for more lines at once than the first.
 _AHEAD = 8192
 
+# Arranged rows, each with its running sum.
+RowSums = Sequence[tuple[Pointer, Variable]]
+
 
 def _by_lane(form: KernelConfig, array: Pointer, term: IrValue) -> IrValue:
     """Of a float for each block, the one for each lane's four bytes of the span from `term` on."""
@@ -28,20 +31,12 @@ def _of_weight(form: KernelConfig, name: str, r: IrValue, term: IrValue) -> IrVa
     return _by_lane(form, r.f.buffer(name) + r * r.f.size("block_bytes"), term)
 
 
-def _add_bytes(
-    form: KernelConfig,
-    at: Pointer,
-    r: IrValue,
-    term: IrValue,
-    rows: Sequence[Pointer],
-    sums: Sequence[Variable],
-) -> None:
+def _add_bytes(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
     f, block, phases = at.f, form.w.block, form.w.codes.phases
     lanes, bias = f.lanes, f.isa.bias(form.range)
     levels = form.w.codes.integers(at, bias)
-
     scale = _of_weight(form, "scales", r, term) if block else None
-    for row, total in zip(rows, sums, strict=True):
+    for row, total in sums:
         start = f.constant(0, I32, lanes) if block else total.get()
         if block and bias:
             start = (row + f.size("starts_at") + term // phases).load(I32, lanes)
@@ -57,30 +52,15 @@ def _add_bytes(
         total.set(running.total().cast(F32).fma(both, total.get()))
 
 
-def _add_floats(
-    form: KernelConfig,
-    at: Pointer,
-    r: IrValue,
-    term: IrValue,
-    rows: Sequence[Pointer],
-    sums: Sequence[Variable],
-) -> None:
+def _add_floats(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
     lanes = at.f.lanes
     for v, w in enumerate(form.w.floats(at, r, term, "", form.masked)):
-        for row, total in zip(rows, sums, strict=True):
-            total.set(
-                w.fma((row + (LEVELS + 4 * lanes * v) + 4 * term).load(F32, lanes), total.get())
-            )
+        for row, total in sums:
+            x = (row + (LEVELS + 4 * lanes * v) + 4 * term).load(F32, lanes)
+            total.set(w.fma(x, total.get()))
 
 
-def _add_nibbles(
-    form: KernelConfig,
-    at: Pointer,
-    r: IrValue,
-    term: IrValue,
-    rows: Sequence[Pointer],
-    sums: Sequence[Variable],
-) -> None:
+def _add_nibbles(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
     """A lane's eight terms lie in one block, so its scale and its offset apply to their sum."""
     f, w = at.f, form.w
     levels = w.codes.by_words(at)
@@ -89,7 +69,7 @@ def _add_nibbles(
         offset = _of_weight(form, "offsets", r, term)
     elif w.has_offset:
         offset = (f.buffer("terms") + (ZERO + 4 * r)).load(I32).cast(F32)
-    for row, total in zip(rows, sums, strict=True):
+    for row, total in sums:
         xs = [(row + (LEVELS + 4 * f.lanes * j) + 4 * term).load(F32, f.lanes) for j in range(8)]
         part, before = levels[0] * xs[0], total.get()
         for level, x in zip(levels[1:], xs[1:], strict=True):
@@ -125,27 +105,26 @@ def _tile(f: Function, form: KernelConfig) -> None:
     lanes, codes, (height, width) = f.lanes, form.w.codes, form.tile
     span, row_bytes = codes.span(lanes), f.size("row_bytes")
     rows = [f.buffer("arranged") + f.size("stride") * i for i in range(height)]
-    zero = f.constant(0, I32 if form.exact else F32, lanes)
+    zero = f.constant(0, form.total, lanes)
     add = _add_bytes if form.integer else _add_nibbles if form.nibbles else _add_floats
     for first in f.loop(lanes, width):
-        sums = [[f.variable(zero) for _ in rows] for _ in range(width)]
+        sums = [[(row, f.variable(zero)) for row in rows] for _ in range(width)]
         start = f.buffer("group") + first * row_bytes
         for step in f.loop((f.size("k") + (span - 1)) // span):
             read = span * codes.width // 8
             _prefetch(form, first * row_bytes + step * (read * width), read * width)
             for r in range(width):
-                add(
-                    form, start + row_bytes * r + step * read, first + r, step * span, rows, sums[r]
-                )
+                at = start + row_bytes * r + step * read
+                add(form, at, first + r, step * span, sums[r])
         if form.integer and form.w.block and form.w.has_offset:
             for at in f.loop(f.size("block_bytes"), 4 * lanes):
                 for r in range(width):
                     offsets = f.buffer("offsets") + ((first + r) * f.size("block_bytes") + at)
-                    for row, total in zip(rows, sums[r], strict=True):
+                    for row, total in sums[r]:
                         own = (row + f.size("sums_at") + at).load(F32, lanes)
                         total.set(offsets.load(F32, lanes).fma(own, total.get()))
         for r in range(width):
-            for i, total in enumerate(sums[r]):
+            for i, (_, total) in enumerate(sums[r]):
                 (f.buffer("totals") + 4 * lanes * (first + (i * lanes + r))).store(total.get())
 
 
@@ -168,9 +147,8 @@ def multiply_few(f: Function, form: KernelConfig) -> None:
                 with f.when(top.equals(0)):
                     f.call(sum_bytes, form, group=group)
             for i in f.loop((m - top).min(height)):
-                own, dtype = totals + 4 * lanes**2 * i, I32 if form.exact else F32
-                total = fold(
-                    [(own + 4 * lanes * r).load(dtype, lanes) for r in range(lanes)], operator.add
-                )
+                own = totals + 4 * lanes**2 * i
+                each = [(own + 4 * lanes * r).load(form.total, lanes) for r in range(lanes)]
+                total = fold(each, operator.add)
                 out = f.buffer("out") + ((batch * m + top + i) * n + first) * form.dtype.itemsize
                 out.store_first(n - first, form.finish(total, rows + i * f.size("stride"), terms))

@@ -354,10 +354,8 @@ class Function:
 
     @contextlib.contextmanager
     def when(self, condition: IrValue, rarely: bool = False) -> Iterator[None]:
-        label, odds = (
-            f"b{len(self._body)}",
-            ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely,
-        )
+        label = f"b{len(self._body)}"
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely
         self.line(f"br {condition}, label %{label}.then, label %{label}.end{odds}\n{label}.then:")
         yield
         self.line(f"br label %{label}.end\n{label}.end:")

@@ -72,11 +72,9 @@ def from_codes(
 
 def height_for(isa: Isa, view: Strided | None, padded: int) -> int:
     """How many rows to load and round at a time."""
-    return (
-        isa.lanes
-        if view is None or kind_of(view).across
-        else min(max(_FLOATS_AT_ONCE // padded, 1), isa.lanes)
-    )
+    if view is None or kind_of(view).across:
+        return isa.lanes
+    return min(max(_FLOATS_AT_ONCE // padded, 1), isa.lanes)
 
 
 def loaded(isa: Isa, view: Strided, padded: int) -> Values:

@@ -58,11 +58,9 @@ def _reach(format: Format) -> float:
     low, high = min(form.table) + form.excess, max(form.table) + form.excess
     if not format.offset:
         return max(-low, high)
-    return (
-        math.inf
-        if format.offset.dtype == "s32"
-        else high - low + max(-low, high) * (form.times - 1) + 1
-    )
+    if format.offset.dtype == "s32":
+        return math.inf
+    return high - low + max(-low, high) * (form.times - 1) + 1
 
 
 def arithmetic_for(w: Format, x: Format | None, k: int) -> Arithmetic | Declined:
@@ -228,13 +226,8 @@ def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -
     # An odd number of lines keeps neighbouring rows out of each other's cache sets.
     stride = round_up(sums + block_bytes * form.w.has_offset, 2 * LINE) + LINE
     quads = Scratch(block_bytes // 4 * (form.w.block or 0))
-    return {
-        "starts_at": starts,
-        "scales_at": scales,
-        "sums_at": sums,
-        "stride": stride,
-        "quads": quads,
-    }
+    places = {"starts_at": starts, "scales_at": scales, "sums_at": sums}
+    return places | {"stride": stride, "quads": quads}
 
 
 def _arranging(isa: Isa, form: KernelConfig, values: Values, batch: int) -> Phase:
@@ -257,11 +250,8 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phas
     levels = scales + per_block * (1 + form.w.has_offset)
     kept = 0 if form.streams else values["padded"] * line // (4 if form.integer else 1)
     size = round_up(levels + kept, LINE)
-    values |= {
-        "panel_scales_at": scales,
-        "panel_offsets_at": scales + per_block,
-        "levels_at": levels,
-    }
+    values |= {"panel_scales_at": scales, "panel_offsets_at": scales + per_block}
+    values["levels_at"] = levels
     # Lines past this hold only padding.
     phases = form.w.codes.phases
     values["used"] = round_up(
@@ -273,11 +263,8 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phas
         most = max(m // _SHORT_BAND, -(-2 * cores() // (batch * count)))
         band = round_up(-(-m // min(-(-wanted // (batch * count)), most)), 4 * height)
         values |= {"band": band, "panel": Scratch(size)}
-        units = batch * count * -(-m // band)
-        return [
-            _arranging(isa, form, values, batch),
-            Phase(gemm.multiply_by_panels(isa, form), units),
-        ]
+        multiplying = Phase(gemm.multiply_by_panels(isa, form), batch * count * -(-m // band))
+        return [_arranging(isa, form, values, batch), multiplying]
     unit = math.lcm(height, values["height"]) if values["height"] == isa.lanes else 4 * height
     most = _BAND_BYTES * (3 if form.halves else 1) // values["stride"] if count > 1 else 0
     band = max(min(most, batch * m // wanted) // unit, 1) * unit

@@ -44,10 +44,8 @@ def _take_units(board: Pointer, seat: IrValue) -> None:
     parts, sharers = seats.min(_PARTS), (seats + (_PARTS - 1)) // _PARTS
     for turn in f.loop(parts):
         part = (seat + turn + parts - 1) % parts
-        taken, first, last = (
-            board + _COUNTS + 64 * part,
-            *(units * (part + i) // parts for i in (0, 1)),
-        )
+        taken = board + _COUNTS + 64 * part
+        first, last = units * part // parts, units * (part + 1) // parts
         for _ in f.repeat(lambda: first + _read(taken) < last):  # noqa: B023
             count = ((last - first - _read(taken)).max(0) // (2 * sharers)).max(1)
             start = first + _update(taken, "add", count)
@@ -112,12 +110,8 @@ def share(f: Function) -> None:
 
     No two threads have one seat at a time, so a seat may own some scratch memory.
     """
-    frame, work, units, seats = (
-        f.buffer("frame"),
-        f.buffer("work"),
-        f.size("units"),
-        f.size("seats"),
-    )
+    frame, work = f.buffer("frame"), f.buffer("work")
+    units, seats = f.size("units"), f.size("seats")
     state = f.declare("state", f"internal global [{_HELPERS + 64} x i8] zeroinitializer, align 128")
     zero, found = f.constant(0, I64), f.variable(f.constant(-1, I64))
     with f.when(seats > 1):

@@ -75,15 +75,12 @@ def _load_across(f: Function, kind: ViewKind, source: Pointer) -> None:
     tile, step = f.local(size * lanes * lanes), f.size("run_step0")
     for first in f.loop(padded, lanes):
         for i in f.loop(lanes):
-            at, count = (
-                source + (first + i) * step,
-                (first + i < f.size("k")).where(f.size("count"), 0),
-            )
+            at = source + (first + i) * step
+            count = (first + i < f.size("k")).where(f.size("count"), 0)
             for line in range(0, lanes * kind.dtype.itemsize + 1, 64):
                 (at + (2 * lanes * step + line)).prefetch()
-            (tile + size * lanes * i).store(
-                convert(at.load_first(count, kind.dtype, lanes), kind.word)
-            )
+            found = at.load_first(count, kind.dtype, lanes)
+            (tile + size * lanes * i).store(convert(found, kind.word))
         to = f.buffer("floats") + size * first
         if kind.word == F32:
             f.call(transpose, source=tile, source_stride=4 * lanes, to=to, to_stride=4 * padded)
