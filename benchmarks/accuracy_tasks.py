@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,9 +16,10 @@ from examples.gpt2 import model as gpt2
 from examples.gpt2.measure import read_windows
 from examples.resnet import model as resnet
 from examples.resnet import photos
-from examples.smollm import model as smollm
 from examples.vit import model as vit
+from jaxquant.models import decoder, source
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 512
 _IMAGES = 8
 
@@ -76,13 +78,15 @@ class Task:
 
 
 def language(name: str, calibration: Path, test: Path, batches: int, windows: int) -> Task:
-    model, dense = (smollm, "*:layers/*") if name == "smollm" else (gpt2, "*:h/*")
-    params, tokenizer = gpt2.load("distilbert/distilgpt2") if name == "distilgpt2" else model.load()
+    if name == "smollm":
+        config, params, tokenizer = source.load(SMOLLM)
+        logits, dense = jax.jit(functools.partial(decoder.logits, config)), "*:model.layers.*"
+    else:
+        params, tokenizer = gpt2.load(*["distilbert/distilgpt2"] * (name == "distilgpt2"))
+        logits, dense = gpt2.logits, "*:h/*"
     sample = [(window,) for window in read_windows(calibration, tokenizer, _TOKENS, 9 * batches)]
     unseen = read_windows(test, tokenizer, _TOKENS, windows)
-    return Task(
-        model.logits, params, dense, sample[:batches], sample[batches:], unseen, is_text=True
-    )
+    return Task(logits, params, dense, sample[:batches], sample[batches:], unseen, is_text=True)
 
 
 def images(name: str, folder: Path | None, batches: int, windows: int) -> Task:

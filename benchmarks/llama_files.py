@@ -7,62 +7,47 @@ windows that our recipes are calibrated on. Only the layers' weights are taken f
 they are multiplied as floats, so neither a rounded embedding nor rounded activations count.
 """
 
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.accuracy_tasks import Task, parser_for, task_for
-from examples.smollm import export, files, model
+from benchmarks.accuracy_tasks import SMOLLM, Task, parser_for, task_for
+from benchmarks.served import importance, llama
+from jaxquant.models import llama_cpp
+from jaxquant.models.config import Config
+from jaxquant.models.source import Source
 
 # The types that give SmolLM2's layers about four and a half bits.
 PUBLISHED = ("Q3_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q3_K_M", "Q4_K_S")
 
 
-def _run(program: str, *arguments: object) -> None:
-    if not shutil.which(f"llama-{program}"):
-        raise ValueError(f"llama-{program} is not on the PATH. Install llama.cpp.")
-    command = [f"llama-{program}", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        raise ValueError(f"llama-{program} failed:\n{result.stderr[-1000:]}")
-
-
-def _layers(path: Path, depth: int) -> tuple[model.Params, float]:
-    """The stacked layers, decoded by llama.cpp's own package, and their matrices' mean bits."""
+def _layers(path: Path, config: Config) -> tuple[dict[str, jax.Array], float]:
+    """The layers' matrices, decoded by llama.cpp's own package, and their mean bits."""
     import gguf
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    dense = [t for name, t in tensors.items() if name.startswith("blk.") and len(t.shape) == 2]
-
-    def read(name: str) -> np.ndarray:
-        return gguf.dequantize(tensors[name].data, tensors[name].tensor_type)
-
-    layers = [files.gguf_layer(read, i) for i in range(depth)]
-    bits = 8 * sum(t.n_bytes for t in dense) / sum(t.n_elements for t in dense)
-    return jax.tree.map(lambda *each: jnp.asarray(np.stack(each)), *layers), bits
+    dense = {name: tensors[own] for name, own in llama_cpp.names(config).items() if "_proj" in name}
+    layers = {
+        name: llama_cpp.reordered(config, name, gguf.dequantize(t.data, t.tensor_type), back=True)
+        for name, t in dense.items()
+    }
+    bits = 8 * sum(t.n_bytes for t in dense.values()) / sum(t.n_elements for t in dense.values())
+    return jax.device_put(layers), bits
 
 
 def measure(task: Task, kinds: Sequence[str]) -> Iterator[timing.Row]:
-    natives = [task.logits(task.params, x) for x in task.test]
-    windows = np.concatenate(task.batches)
+    natives, config = [task.logits(task.params, x) for x in task.test], Source(SMOLLM).config
     with tempfile.TemporaryDirectory() as scratch:
-        names = "floats.gguf", "text.txt", "importance.gguf", "small.gguf"
-        floats, text, importance, small = (Path(scratch, name) for name in names)
-        export.write(floats, task.params)
-        text.write_text(model.load()[1].decode(windows.ravel().tolist()), encoding="utf-8")
-        _run("imatrix", "-m", floats, "-f", text, "-o", importance, "-c", windows.shape[1])
+        floats, matrix = importance(Path(scratch), np.concatenate(task.batches))
         for kind in kinds:
-            _run("quantize", "--imatrix", importance, floats, small, kind)
-            layers, bits = _layers(small, len(task.params["layers"]["q_proj"]))
-            outputs = (task.logits(task.params | {"layers": layers}, x) for x in task.test)
+            llama("quantize", "--imatrix", matrix, floats, small := Path(scratch, "q.gguf"), kind)
+            layers, bits = _layers(small, config)
+            outputs = (task.logits(task.params | layers, x) for x in task.test)
             scores = task.score(outputs, natives)
             yield {"recipe": kind, "bits": f"{bits:.3f}", **scores}
 

@@ -23,6 +23,7 @@ from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision, Kind, OzakiVariant, Rescaling, custom
 from jaxquant.ptq.calibrate import calibrate
 from jaxquant.ptq.distill import distill
+from jaxquant.ptq.equalize import equalize
 from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.weights import quantize_weights
 from jaxquant.sites import Site, Sites
@@ -57,6 +58,7 @@ __all__ = [
     "dequantize",
     "distill",
     "dot_general",
+    "equalize",
     "error_report",
     "exact_matmul",
     "fallbacks",

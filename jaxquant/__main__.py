@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxquant.cli import check, inspect, tour, tune
+from jaxquant.cli import check, inspect, quantize, tour, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,7 +12,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     tour.add_arguments(parser)
     parser.set_defaults(run=tour.run)
     commands = parser.add_subparsers(title="other commands")
-    for name, command in (("check", check), ("tune", tune), ("inspect", inspect)):
+    for command in (quantize, check, tune, inspect):
+        name = command.__name__.rpartition(".")[2]
         summary = (command.__doc__ or "").partition("\n")[0]
         own = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_arguments(own)
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

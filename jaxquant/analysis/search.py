@@ -20,7 +20,7 @@ from jaxquant.analysis.trials import Metric, Mix, Trials
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.ptq.running import Batch, each_batch, replayable
-from jaxquant.ptq.smoothing import find_balances
+from jaxquant.ptq.smoothing import balancing
 from jaxquant.schemes import family
 from jaxquant.transform import plan_for, undecorated
 
@@ -181,7 +181,7 @@ def search_precision(
         warn("No candidate replaces any site, so the plan is native. jq.contractions says why.")
         return base
     if trials.sites and (smoothing := [p for p in ranked if p.smooth]):
-        balances = find_balances(fn, base.replace(rules=smoothing[0]), params, kept, progress)
+        balances = balancing(fn, base.replace(rules=smoothing[0]), progress)(params, kept)
         trials.base = base.with_statics(balances)
 
     with bars.bar("searching", None, progress) as trials.advance:

@@ -144,6 +144,7 @@ def _rope(record: Mapping[str, Any], context: int) -> Rope:
         raise ValueError(f"the rope setting {others[0]} is not implemented")
     own = {**record, **own}
     setting(own, "partial_rotary_factor", 1, 1)
+    setting(own, "rope_interleaved", False, False)
     numbers = {key: _positive(own, key, usual, False) for key, usual in _ROPES[kind].items()}
     base = _positive(own, "rope_theta", 10000, False)
     return Rope(kind, float(base), _positive(own, _ORIGINAL, context), **numbers)

@@ -11,13 +11,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant.interchange import hf
 from jaxquant.interchange.checkpoint import blaming
 from jaxquant.interchange.hf.reading import Folder, settings_in
 from jaxquant.interchange.hf.shards import INDEX, SINGLE, read_json
 from jaxquant.interchange.hf.weights import FLOATS
-from jaxquant.models.config import HEAD, Config, parse
+from jaxquant.models.config import EMBEDDING, HEAD, Config, parse
 
 # The files that a model needs beside its config and weights, as patterns.
 COMPANIONS = (
@@ -91,6 +92,21 @@ class Source:
         return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
 
     @functools.cached_property
+    def opening(self) -> list[int]:
+        """The tokens that its tokenizer puts before a text."""
+        encode = self.tokenizer().encode
+        whole, plain = (list(encode("a", add_special_tokens=x).ids) for x in (True, False))
+        return whole[: whole.index(plain[0])] if plain else []
+
+    def weight(self, name: str) -> np.ndarray:
+        """One of `tensors`, on the host."""
+        entry = self.tensors.entries[name]
+        with blaming("read", self.name, name):
+            if not np.isfinite(x := entry.load()).all():
+                raise ValueError("it holds NaN or infinity")
+        return x
+
+    @functools.cached_property
     def tensors(self) -> Folder:
         """Its weights, each read when it is looked up, in the type that the file has."""
         path = self._fetch(SINGLE, INDEX, "model-*.safetensors")
@@ -106,11 +122,14 @@ class Source:
                 if entry.shape != shapes.get(name, entry.shape) or entry.dtype.name not in FLOATS:
                     found = f"{entry.dtype}{list(entry.shape)}"
                     raise ValueError(f"it is {found}, and the config needs floats{shapes[name]}")
+        tables = (folder.entries[name].load() for name in (EMBEDDING, HEAD))
+        if self.config.tied and HEAD in folder and not np.array_equal(*tables):
+            raise ValueError(f"{self.name} has a head of its own, but tie_word_embeddings is true.")
         return folder
 
 
 def load(name: str | os.PathLike[str]) -> tuple[Config, dict[str, jax.Array], Any]:
     """The config, all weights in float32, and the tokenizer of a folder or a name on the hub."""
     source = Source(name)
-    params = {key: jnp.asarray(source.tensors[key], "float32") for key in source.config.shapes()}
+    params = {key: jnp.asarray(source.weight(key), "float32") for key in source.config.shapes()}
     return source.config, params, source.tokenizer()

@@ -18,8 +18,8 @@ from jaxquant.plan import Plan, Precision, SiteStatic
 from jaxquant.ptq import losses, masks
 from jaxquant.ptq.caches import Caches
 from jaxquant.ptq.ranges import Range, Summary, has_static_scale, summarize
-from jaxquant.ptq.running import Batch, Layer, label, observe, replayable, send
-from jaxquant.ptq.smoothing import find_balances, settled, smooths
+from jaxquant.ptq.running import Batch, Layer, label, observing, replayable, send
+from jaxquant.ptq.smoothing import balancing, settled, smooths
 from jaxquant.replace.policy import static_at
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.transform import plan_for, undecorated
@@ -163,15 +163,14 @@ def calibrate(
     if balanced:
         batches = batches if method == "dynamic" and not loss else replayable(batches)
         how: Any = {"warn": True, "mask": mask, "static": method != "dynamic", "loss": loss}
-        plan = plan.with_statics(find_balances(fn, plan, params, batches, progress, **how))
+        plan = plan.with_statics(balancing(fn, plan, progress, **how)(params, batches))
 
     operands: dict[tuple[str, int], _Operand] = {}
     caches = Caches(method != "minmax")
     if method != "dynamic":
         look = functools.partial(_measure, operands, plan, mask is not None)
-        observe(
-            fn, plan, params, batches, look, "calibrating", progress, not balanced, caches, mask
-        )
+        observe = observing(fn, plan, look, "calibrating", progress, not balanced, caches, mask)
+        observe(params, batches)
 
     @functools.cache
     def choose(seen: Summary, format: Format) -> Range:

@@ -28,10 +28,10 @@ from jaxquant.ptq.columns import floored
 from jaxquant.ptq.compensation import Inputs, Options, compensate
 from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, each_batch, label, observe, replayable, send
+from jaxquant.ptq.running import Batch, each_batch, label, observing, replayable, send
 from jaxquant.ptq.sequential import Part, Sweep
 from jaxquant.ptq.simulation import Basis, part_of
-from jaxquant.ptq.smoothing import find_balances
+from jaxquant.ptq.smoothing import balancing
 from jaxquant.ptq.uses import Index, Weight, find_weights
 from jaxquant.ptq.weights import completed
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -248,7 +248,7 @@ def gptq(
         batches = replayable(batches) if again else batches
     # The weights keep these factors, so the function needs only its own plan afterwards.
     if unbalanced:
-        found = find_balances(fn, plan, params, batches, progress, mask=mask)
+        found = balancing(fn, plan, progress, mask=mask)(params, batches)
         own = {use.name for w in weights.values() if _unbalanced(plan, w) for use in w.uses}
         new = {name: found[name] for name in own & found.keys() - plan.statics.keys()}
         plan = plan.with_statics({**plan.statics, **new})
@@ -276,16 +276,12 @@ def gptq(
     with bars.bar("rounding", len(parts), progress) as advance:
         swept = {i: w for i, w in weights.items() if sequential and _compensable(w)}
         later = [i for i, weight in swept.items() if not _unbalanced(plan, weight)]
-        sweep = (
-            Sweep(fn, plan, params, swept, later, list(each_batch(batches)), mask)
-            if later
-            else None
-        )
+        sweep = Sweep(fn, plan, params, swept, later, batches, mask) if later else None
         reached = set(sweep.order if sweep else ())
         for group in _passes(weights, (part for part in parts if part not in reached), memory):
             gatherer = _Gatherer(weights, [p for p in group if _compensable(weights[p[0]])])
             if gatherer.wanted:
-                observe(fn, plan, params, batches, gatherer, "gathering", progress, mask=mask)
+                observing(fn, plan, gatherer, "gathering", progress, mask=mask)(params, batches)
             for part in group:
                 finish(part, gatherer.inputs.pop(part, None))
         if sweep:

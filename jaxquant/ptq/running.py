@@ -147,25 +147,23 @@ class _Observer:
             self.spoiled[outer, layer, own] = f"the {operand} of {where(info)}{within}"
 
 
-def observe(
+def observing(
     fn: Callable[..., Any],
     plan: Plan,
-    params: Any,
-    batches: Iterable[Batch],
     look: Look,
     title: str,
     shown: bool,
     warn: bool = False,
     leaving: Any = None,
     mask: masks.Mask | None = None,
-) -> None:
-    """Runs `fn(params, *batch)` natively for each batch, and shows `look` the plan's sites.
+) -> Callable[[Any, Iterable[Batch]], None]:
+    """Gives a function that runs `fn` natively on params and batches, and shows `look` the sites.
 
     Weights come with their access paths, and activations are zero where `mask` is false. `leaving`
     is shown the caches that `fn` writes, as in `Keeping`. The progress bar has a `title`, if it is
     `shown`. With `warn`, patterns that match nothing are warned of.
 
-    Raises `ValueError`, naming the first site whose operand is not finite.
+    It raises `ValueError`, naming the first site whose operand is not finite.
     """
     observer = _Observer(plan, look, mask is not None)
 
@@ -184,19 +182,24 @@ def observe(
     step = compiled(
         lambda params, keep, batch: masks.following(functools.partial(run, params), keep, batch)
     )
-    with progress.bar(title, len(batches) if isinstance(batches, Sized) else None, shown) as done:
-        for number, batch in enumerate(each_batch(batches)):
-            keep = masks.mask_of(mask, batch)
-            try:
-                step(params, keep, batch)
-            except (TypeError, ValueError) as error:
-                error.add_note(f"This was in fn(params, *batch), for batch {number}.")
-                raise
-            jax.effects_barrier()
-            if observer.spoiled:
-                raise ValueError(
-                    f"Batch {number} gives NaN or infinity in "
-                    f"{observer.spoiled[min(observer.spoiled)]}. Statistics need finite values: "
-                    "fix the data or the model, or leave that batch out."
-                )
-            done()
+
+    def observe(params: Any, batches: Iterable[Batch]) -> None:
+        total = len(batches) if isinstance(batches, Sized) else None
+        with progress.bar(title, total, shown) as done:
+            for number, batch in enumerate(each_batch(batches)):
+                keep = masks.mask_of(mask, batch)
+                try:
+                    step(params, keep, batch)
+                except (TypeError, ValueError) as error:
+                    error.add_note(f"This was in fn(params, *batch), for batch {number}.")
+                    raise
+                jax.effects_barrier()
+                if observer.spoiled:
+                    raise ValueError(
+                        f"Batch {number} gives NaN or infinity in "
+                        f"{observer.spoiled[min(observer.spoiled)]}. Statistics need finite "
+                        "values: fix the data or the model, or leave that batch out."
+                    )
+                done()
+
+    return observe

@@ -8,7 +8,7 @@ computed twice for each batch, whatever the depth.
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from jaxquant.interpreter import Product, SiteInfo, interpret
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
 from jaxquant.ptq.compensation import Inputs
-from jaxquant.ptq.running import Batch, label, signature, unsharded
+from jaxquant.ptq.running import Batch, each_batch, label, signature, unsharded
 from jaxquant.ptq.segments import Dataflow, Segment, arrays_of, tap_p, traced
 from jaxquant.ptq.simulation import (
     Basis,
@@ -41,17 +41,34 @@ from jaxquant.tracking.leaves import is_prepared
 Part = tuple[int, Index]
 
 
+class Relay(list[Batch]):
+    """The batches of a model that `gptq` prepares one block at a time, as a list of native ones.
+
+    A sweep through a block replaces them with its outputs, which the next block takes.
+
+    Attributes:
+        drifted: The same batches, as the quantized blocks so far give them.
+        compiled: The segments so far, which like blocks share.
+    """
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        super().__init__(batches)
+        self.drifted, self.compiled = list(batches), dict[Any, Any]()
+
+
 class _Route(NamedTuple):
     """One function for one shape of batch.
 
     Attributes:
         arguments: The values that a batch's arrays are.
+        results: Those that the function returns, under a `Relay`.
         sources: For each given value, its leaf and the entry of that leaf's first axis, if any.
         stops: For each part in turn, where its inputs are ready and the value that they are.
     """
 
     graph: Dataflow
     arguments: list[int]
+    results: list[int]
     sources: dict[int, tuple[int, int | None]]
     stops: dict[Part, tuple[int, int]]
 
@@ -78,12 +95,13 @@ class Sweep:
         params: Any,
         weights: dict[int, Weight],
         wanted: Sequence[int],
-        batches: Sequence[Batch],
+        batches: Iterable[Batch],
         mask: masks.Mask | None,
     ) -> None:
         self._fn, self._plan, self._weights, self._wanted = fn, plan, weights, wanted
+        self._relay = batches if isinstance(batches, Relay) else Relay([])
         self._leaves, self._tree = jax.tree.flatten(params, is_prepared)
-        self._calls = [(masks.mask_of(mask, batch), batch) for batch in batches]
+        self._calls = [(masks.mask_of(mask, batch), batch) for batch in each_batch(batches)]
         self._shapes = {signature(call): call for call in self._calls}
         self._native = {shape: self._route(call, None) for shape, call in self._shapes.items()}
         orders = [list(route.stops) for route in self._native.values()]
@@ -104,16 +122,17 @@ class Sweep:
                         x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
                         tap_p.bind(x, *access.indices, label=access.leaf)
 
-        def run(leaves: list[Any], keep: Any, batch: Batch) -> None:
+        def run(leaves: list[Any], keep: Any, batch: Batch) -> Any:
             plan = Plan("native") if bases is None else self._plan
             own = bases or dict.fromkeys(self._weights, Basis(None, False))
             handler = simulating(plan, own, see, masked)
             params, weights = jax.tree.unflatten(self._tree, leaves), self._plan.weights
-            masks.following(
+            result = masks.following(
                 lambda *args: interpret(self._fn, (params, *args), {}, handler, weights, True),
                 keep,
                 batch,
             )
+            return result if self._relay else None
 
         graph, sources, masked = Dataflow(), {}, call[0] is not None
 
@@ -127,7 +146,7 @@ class Sweep:
             else given(leaf)
             for leaf, weight in self._weights.items()
         }
-        arguments, _ = traced(graph, run, self._leaves, inputs, call)
+        arguments, results = traced(graph, run, self._leaves, inputs, call)
         held = graph.held_bytes([])
         stops = {
             (tap.label, tuple(int(graph.constants[i]) for i in tap.values[1:])): (
@@ -139,7 +158,7 @@ class Sweep:
         }
         counts = collections.Counter(leaf for leaf, _ in stops)
         stops = {part: stop for part, stop in stops.items() if counts[part[0]] == products[part[0]]}
-        return _Route(graph, arguments, sources, stops)
+        return _Route(graph, arguments, results, sources, stops)
 
     def _value(self, source: tuple[int, int | None], done: dict[Part, Any]) -> Any:
         """A leaf or an entry of it, with the rounded values of the parts that are `done`."""
@@ -155,24 +174,28 @@ class Sweep:
         return floats
 
     def _stream(
-        self, routes: dict[Any, _Route], done: dict[Part, Any], compiled: dict[Any, Any]
-    ) -> Iterator[list[jax.Array]]:
-        """For each part in turn, its inputs in all batches."""
+        self, routes: dict[Any, _Route], done: dict[Part, Any], calls: Sequence[Any]
+    ) -> Iterator[list[Any]]:
+        """For each part in turn, its inputs in all batches, and at last the results of each."""
         segments: dict[Any, list[Segment]] = {}
         for shape, route in routes.items():
-            stops = [route.stops[part] for part in self.order]
-            segments[shape] = route.graph.cut([(at, [x]) for at, x in stops], compiled)
+            ends = [(at, [x]) for at, x in map(route.stops.__getitem__, self.order)]
+            ends.append((len(route.graph.steps), route.results))
+            segments[shape] = route.graph.cut(ends, self._relay.compiled)
         shapes = list(map(signature, self._calls))
         states = [
             dict(zip(routes[shape].arguments, arrays_of(call), strict=True))
-            for shape, call in zip(shapes, self._calls, strict=True)
+            for shape, call in zip(shapes, calls, strict=True)
         ]
-        for number, part in enumerate(self.order):
+        for number, part in enumerate([*self.order, None]):
             value = functools.cache(functools.partial(self._value, done=done))
             for i, shape in enumerate(shapes):
                 segment, sources = segments[shape][number], routes[shape].sources
                 states[i] = segment(states[i], [value(sources[v]) for v in segment.given])
-            yield [s[routes[shape].stops[part][1]] for s, shape in zip(states, shapes, strict=True)]
+            yield [
+                own[route.stops[part][1]] if part else tuple(own[i] for i in route.results)
+                for own, route in zip(states, map(routes.__getitem__, shapes), strict=True)
+            ]
 
     def inputs(
         self, bases: dict[int, Basis], done: dict[Part, Any]
@@ -181,13 +204,15 @@ class Sweep:
         if not self.order:
             return
         routes = {shape: self._route(call, bases) for shape, call in self._shapes.items()}
-        compiled: dict[Any, Any] = {}
-        streams = self._stream(routes, done, compiled), self._stream(self._native, {}, compiled)
+        drifted = [(None, batch) for batch in self._relay.drifted] or self._calls
+        streams = self._stream(routes, done, drifted), self._stream(self._native, {}, self._calls)
         for part in self.order:
             weight = self._weights[part[0]]
             matrix = part_of(weight, self._leaves[part[0]], part[1])
             name = label(weight.uses_of(part[1])[0].name, part[1])
             yield part, _statistics(next(streams[0]), next(streams[1]), matrix, name)
+        if self._relay:
+            self._relay.drifted, self._relay[:] = map(next, streams)
 
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)

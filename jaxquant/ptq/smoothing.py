@@ -16,7 +16,7 @@ from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.ptq.columns import ROWS, Columns, floored
 from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, Layer, observe, send
+from jaxquant.ptq.running import Batch, Layer, observing, send
 from jaxquant.ptq.sensitivity import curvatures
 from jaxquant.replace.operands import prepared_operand
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -37,6 +37,9 @@ class _Peaks:
 
     def __init__(self, layers: Layer) -> None:
         self.layers = layers
+        self.clear()
+
+    def clear(self) -> None:
         self.peaks: np.ndarray | None = None
         self.fixed = True
 
@@ -61,6 +64,10 @@ class _Search:
 
     def __init__(self, layers: Layer, scheme: QuantizedScheme, side: int, static: bool) -> None:
         self.layers, self._how = layers, (scheme, side, static)
+        self.clear()
+
+    def clear(self) -> None:
+        vars(self).pop("balance", None)
         self._seen: dict[Layer, Columns] = collections.defaultdict(Columns)
         self._shapes: set[tuple[int, int]] = set()
 
@@ -94,19 +101,19 @@ def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
 _balance_for = jax.jit(transforms.balance_for)
 
 
-def find_balances(
+def balancing(
     fn: Callable[..., Any],
     plan: Plan,
-    params: Any,
-    batches: Iterable[Batch],
     shown: bool,
     warn: bool = False,
     *,
     mask: Mask | None = None,
     static: bool = False,
     loss: str | None = None,
-) -> dict[str, SiteStatic]:
-    """The smoothing factors of each smoothed site, but for products of two weights.
+) -> Callable[[Any, Iterable[Batch]], dict[str, SiteStatic]]:
+    """Gives a function of params and batches that finds each smoothed site's smoothing factors.
+
+    Products of two weights get none. Further calls with the same shapes compile nothing.
 
     A weight's is searched for the least error, with `static` or dynamic scales for its activations.
     With a `loss`, each column's error counts as much as it would at the function's output.
@@ -147,17 +154,24 @@ def find_balances(
         send(search.add, info.layer, x, *_outline(w))
         return True
 
-    observe(fn, plan, params, batches, look, "balancing", shown, warn, mask=mask)
-    if loss and by_weight:
-        for name, each in curvatures(fn, plan, params, batches, loss, shown, mask).items():
-            if isinstance(by_site.get(name), _Search):
-                by_site[name].weigh(each)
-    balances = {name: columns.balance for name, columns in by_site.items()}
-    for name in unweighted:
-        if name not in scores or balances[name] is None:
-            balances[name] = np.ones((*by_site[name].layers, 1), np.float32)
-    return {
-        name: SiteStatic(Static(balance=balance), by_site[name].layers)
-        for name, balance in balances.items()
-        if balance is not None
-    }
+    observe = observing(fn, plan, look, "balancing", shown, warn, mask=mask)
+
+    def find(params: Any, batches: Iterable[Batch]) -> dict[str, SiteStatic]:
+        for statistics in by_site.values():
+            statistics.clear()
+        observe(params, batches)
+        if loss and by_weight:
+            for name, each in curvatures(fn, plan, params, batches, loss, shown, mask).items():
+                if isinstance(by_site.get(name), _Search):
+                    by_site[name].weigh(each)
+        balances = {name: columns.balance for name, columns in by_site.items()}
+        for name in unweighted:
+            if name not in scores or balances[name] is None:
+                balances[name] = np.ones((*by_site[name].layers, 1), np.float32)
+        return {
+            name: SiteStatic(Static(balance=balance), by_site[name].layers)
+            for name, balance in balances.items()
+            if balance is not None
+        }
+
+    return find

@@ -1,5 +1,13 @@
 """Configs of tiny models, which between them use every setting that the decoder implements."""
 
+import json
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from jaxquant.interchange import hf
+from jaxquant.models.config import parse
+
 SIZES = {
     "vocab_size": 320,
     "hidden_size": 64,
@@ -28,3 +36,51 @@ CONFIGS = {
         "qwen3-sliding": _SLIDING | {"attention_bias": True, "head_dim": 16},
     }.items()
 }
+
+
+TEXT = "\n".join(topics[name][:1500] for name in sorted(topics)[:12])
+TEMPLATE = "{% for m in messages %}<s>{{ m['role'] }}\n{{ m['content'] }}</s>{% endfor %}"
+
+
+def byte_tokenizer():
+    """A tokenizer.json in SmolLM2's manner, with a few merges."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    merges = [["Ġ", "t"], ["h", "e"], ["Ġt", "he"], ["i", "n"], ["Ġ", "a"], ["1", "2"], ["Ġ", "Ġ"]]
+    tokens = ["<s>", "</s>", *map(chr, [*shown, *range(256, 324)]), *map("".join, merges)]
+    bytewise = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    steps = [{"type": "Digits", "individual_digits": True}, bytewise]
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": tokens[i], "special": True} | flags for i in (0, 1)],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": bytewise,
+        "model": {"type": "BPE", "vocab": {t: i for i, t in enumerate(tokens)}, "merges": merges},
+    }
+
+
+def random_weights(record, dtype="float32"):
+    """Weights whose norms magnify a few channels as trained ones do."""
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in parse(record).shapes().items():
+        tensors[name] = rng.normal(size=shape) / shape[-1] ** 0.5
+        if "layernorm" in name:
+            tensors[name] = np.where(rng.random(shape) < 0.05, 4, 0.3 + tensors[name] / 4)
+        elif "norm" in name:
+            tensors[name] += 1
+    return {name: x.astype(dtype) for name, x in tensors.items()}
+
+
+def write_model(folder, record, dtype="float32", tokenizer=None):
+    tensors = random_weights(record, dtype)
+    hf.write(folder, tensors, record | {"dtype": dtype, "bos_token_id": 0, "eos_token_id": 1})
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer or byte_tokenizer()))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

@@ -246,7 +246,7 @@ def _write_json(path: Path, record: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _is_stale(name: str) -> bool:
+def is_stale(name: str) -> bool:
     """Whether a file belongs to the model that is replaced. Variants, as `model.fp16…`, do not."""
     shard = re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name)
     return bool(shard) or name in (SINGLE, INDEX, *OWN_CONFIGS)
@@ -297,7 +297,7 @@ def write(
                 advance()
 
     folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing_in(folder.resolve(), _is_stale) as draft:
+    with files.replacing_in(folder.resolve(), is_stale) as draft:
         _write_shards(draft, converted(), max_shard_bytes)
         with blaming("write", folder):
             _write_json(draft / "config.json", converter.finished_config())

@@ -6,10 +6,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
-from examples.smollm import files
 from jaxquant.interchange.gguf import read, write
 from jaxquant.interchange.gguf.types import TYPES
+from jaxquant.models import llama_cpp as layout
+from jaxquant.models.config import parse
 from tests.interchange.checkpoints.common import llama_cpp
+from tests.models.tiny import CONFIGS
 
 pytestmark = pytest.mark.vendor
 WIDTH, DEPTH = 256, 3
@@ -20,13 +22,14 @@ MADE_BY_LLAMA_CPP = [name for name in TYPES if "FP4" not in name]
 @pytest.fixture(scope="module")
 def model():
     """Its tensors, and its metadata."""
-    rng = np.random.default_rng(0)
-    matrices = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    layers = {n: rng.standard_t(5, (DEPTH, WIDTH, WIDTH)).astype("f4") / 50 for n in matrices}
-    for name in ("input_layernorm", "post_attention_layernorm"):
-        layers[name] = np.ones((DEPTH, WIDTH), "f4")
-    params = {"layers": layers, "norm": np.ones(WIDTH, "f4"), "embed_tokens": layers["q_proj"][0]}
-    return files.gguf_tensors(params), files.gguf_metadata(params | {"frequencies": np.ones(32)})
+    sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], WIDTH)
+    sizes |= {"num_hidden_layers": DEPTH, "num_key_value_heads": 4}
+    config, rng = parse(CONFIGS["llama-smol"] | sizes), np.random.default_rng(0)
+    params = {
+        name: rng.standard_t(5, shape).astype("f4") / 50 if shape[1:] else np.ones(shape, "f4")
+        for name, shape in config.shapes().items()
+    }
+    return layout.tensors(config, params), layout.metadata(config)
 
 
 def decoded_by_llama_cpp(path):

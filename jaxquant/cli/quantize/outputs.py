@@ -1,0 +1,217 @@
+"""The two things that `quantize` writes: a GGUF file, and a compressed-tensors folder.
+
+Each picks a format for every matrix, and refuses what it cannot hold before a weight is fetched.
+"""
+
+import abc
+import dataclasses
+import fnmatch
+import math
+import shutil
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from jaxquant._util import files
+from jaxquant.formats import Float, Format
+from jaxquant.formats.format import TENSOR
+from jaxquant.interchange import gguf, hf
+from jaxquant.interchange.checkpoint import Entry
+from jaxquant.interchange.gguf.package import import_gguf
+from jaxquant.interchange.gguf.types import TYPES, type_for
+from jaxquant.interchange.hf.arguments import arguments_of, input_format
+from jaxquant.interchange.hf.plans import InputScheme, pattern_for
+from jaxquant.interchange.hf.reading import settings_in
+from jaxquant.interchange.hf.shards import read_json
+from jaxquant.interchange.hf.weights import float_dtype
+from jaxquant.interchange.hf.writing import is_stale
+from jaxquant.models import llama_cpp, vocabulary
+from jaxquant.models.config import EMBEDDING
+from jaxquant.models.source import COMPANIONS, Source
+from jaxquant.plan import Plan, SiteStatic
+from jaxquant.precision import ContractionPrecision, Kind
+
+Statics = Mapping[str, SiteStatic]
+# What llama.cpp takes for rows that are no multiple of 256. If 32 does not divide them, it is f16.
+_FALLBACKS = {"Q4_K": "q5_0", "Q5_K": "q5_1", "Q6_K": "q8_0", "IQ4_XS": "iq4_nl"}
+_FALLBACKS |= dict.fromkeys(["Q2_K", "Q3_K", "TQ2_0"], "q4_0")
+_TYPES = f"{', '.join(name.lower() for name in TYPES if name != 'NVFP4')}, f16 and bf16"
+
+
+class Output(abc.ABC):
+    """Where the model goes, and in which formats.
+
+    Attributes:
+        weights: The format that was asked for, and `inputs` that of the layers' inputs, if any.
+        equalized: Whether smoothing factors are folded in. Under GPTQ, float inputs gain nothing.
+        formats: Each quantized matrix's own format, by its name.
+        statics: The static input scales that `read` found, by their weight's name.
+        notes: What the report should say of these choices.
+    """
+
+    def __init__(self, source: Source, path: Path, weights: Format, inputs: Format | None) -> None:
+        self.source, self.path, self.weights, self.inputs = source, path, weights, inputs
+        self.equalized = inputs is not None
+        self.static = bool(inputs and (inputs.outer or inputs.blocks.get("scale") == TENSOR))
+        self.formats: dict[str, Format] = {}
+        self.statics: Statics = {}
+        self.notes: list[str] = []
+
+    def _choose(self, wanted: Mapping[str, Format]) -> None:
+        shapes, changed = self.source.config.shapes(), dict[tuple[Any, ...], int]()
+        for name, format in wanted.items():
+            self.formats[name] = held = self._held(format, k := shapes[name][1])
+            if held != format:
+                changed[format, k, held] = changed.get((format, k, held), 0) + 1
+        for (format, k, held), count in changed.items():
+            which = f"{count} matrices fall" if count > 1 else "1 matrix falls"
+            old, new = (str(x).partition(":")[0] for x in (format, held))
+            self.notes.append(f"{old} cannot hold rows of {k}, so {which} back to {new}.")
+
+    def _in_layers(self, format: Format) -> dict[str, Format]:
+        return {
+            name: format for name in self.source.config.shapes() if name.endswith("_proj.weight")
+        }
+
+    @abc.abstractmethod
+    def _held(self, format: Format, k: int) -> Format:
+        """The format, or its stand-in for rows of `k` entries. Raises if there is none."""
+
+    @abc.abstractmethod
+    def draft(self) -> AbstractContextManager[Path]:
+        """Where to `write`. It replaces the output once the block has succeeded."""
+
+    @abc.abstractmethod
+    def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None: ...
+
+    @abc.abstractmethod
+    def read(self) -> dict[str, Entry]:
+        """The written tensors, as the decoder takes them. It also reads `inputs` and `statics`."""
+
+
+class GgufOutput(Output):
+    def __init__(self, source: Source, path: Path, format: Format) -> None:
+        super().__init__(source, path, format, None)
+        config, cast = source.config, isinstance(format.element, Float) and not format.scale
+        kind = str(format).upper() if cast else type_for(format, 256).name
+        if cast and kind not in ("F16", "BF16"):
+            raise ValueError(f"GGUF has no type for {format}. Its types are {_TYPES}.")
+        # As in llama.cpp, the head is kept finer than the layers.
+        table = format if format.bits >= 4 else Format.parse("q4_k")
+        head = format if format.bits >= 8 else Format.parse("q6_k")
+        self._choose(self._in_layers(format) | {EMBEDDING: table} | {config.head: head})
+        known = import_gguf().LlamaFileType.__members__
+        self._metadata = llama_cpp.metadata(config) | vocabulary.metadata(source)
+        self._metadata["general.name"] = Path(source.name).resolve().name
+        for end in ("", "_S", "_MOE"):
+            if (label := f"MOSTLY_{kind}{end}") in known:
+                self._metadata["general.file_type"] = int(known[label])
+        if (context := llama_cpp.context(config)) < config.context:
+            self.notes.append(f"llama.cpp slides no window here, so the context is {context}.")
+
+    def _held(self, format: Format, k: int) -> Format:
+        if not format.scale or k % (kind := type_for(format, 256)).length == 0:
+            return format
+        return Format.parse("f16" if k % 32 else _FALLBACKS.get(kind.name, "q4_0"))
+
+    def draft(self) -> AbstractContextManager[Path]:
+        return files.replacing(self.path)
+
+    def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
+        gguf.write(draft, llama_cpp.tensors(self.source.config, params), self._metadata)
+
+    def read(self) -> dict[str, Entry]:
+        config, entries = self.source.config, gguf.read(self.path).entries
+
+        def restored(name: str, entry: Entry) -> Entry:
+            return dataclasses.replace(
+                entry, load=lambda: llama_cpp.reordered(config, name, entry.load(), back=True)
+            )
+
+        return {name: restored(name, entries[own]) for name, own in llama_cpp.names(config).items()}
+
+
+def _rescaled(format: Format, **changes: Any) -> Format:
+    assert format.scale is not None
+    return dataclasses.replace(format, scale=dataclasses.replace(format.scale, **changes))
+
+
+def _is_companion(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in COMPANIONS)
+
+
+class FolderOutput(Output):
+    def __init__(self, source: Source, path: Path, weights: Format, inputs: Format | None) -> None:
+        # Any block divides this length, so only the kind of format is judged here.
+        fine = "scale_dtype" in arguments_of(weights, math.factorial(12) << 10)
+        # transformers decodes MX and NVFP4 to bfloat16, and casts other scales to the model's type.
+        dtype = "bfloat16" if fine else float_dtype(source.record).name
+        self._record = source.record | {"dtype": dtype, "torch_dtype": dtype}
+        if not fine:
+            weights = _rescaled(weights, dtype={"bfloat16": "bf16"}.get(dtype, f"f{dtype[-2:]}"))
+        for k in {shape[-1] for shape in source.config.layer_shapes().values() if shape[1:]}:
+            if inputs:  # The config has no field for the rule that picks their scales.
+                theirs = input_format(arguments_of(inputs, k, inputs=True)).scale
+                assert theirs is not None
+                inputs = _rescaled(inputs, rule=theirs.rule, dtype=theirs.dtype)
+        super().__init__(source, path, weights, inputs)
+        self._choose(self._in_layers(weights))
+        own = path / "config.json"
+        taken = path.is_dir() and any(not p.name.startswith(".") for p in path.iterdir())
+        if taken and not (own.is_file() and settings_in(read_json(own))):
+            raise ValueError(f"{path} holds other files than a quantized model. Name a new folder.")
+
+    def _held(self, format: Format, k: int) -> Format:
+        rows, size = format.blocks["scale"][-2:]
+        if format.integer and rows == 1 and size and (common := math.gcd(size, k)) >= 32:
+            format = _rescaled(format, block=(1, common))
+        arguments_of(format, k)
+        return format
+
+    def draft(self) -> AbstractContextManager[Path]:
+        if not (path := self.path.resolve()).parent.is_dir():
+            raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+        return files.replacing_in(path, lambda name: is_stale(name) or _is_companion(name))
+
+    def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
+        plan = Plan("w=stored" + f",a={self.inputs}" * bool(self.inputs))
+        plan = plan.with_statics({f":{name}": static for name, static in statics.items()})
+        hf.write(draft, params, self._record, plan=plan)
+        for path in self.source.folder.iterdir():
+            if _is_companion(path.name) and path.is_file():
+                shutil.copyfile(path, draft / path.name)
+
+    def read(self) -> dict[str, Entry]:
+        folder = hf.read(self.path)
+        found = folder.plan.statics
+        self.statics = {n: found[pattern_for(n)] for n in self.formats if pattern_for(n) in found}
+        self.inputs = InputScheme(folder.plan).of(next(iter(self.formats)))[0]
+        return folder.entries
+
+
+def output_for(source: Source, path: Path, spec: str, calibrated: bool) -> Output:
+    """The output that a path and a spec name, or `ValueError` if it cannot be written."""
+    name, single = spec.strip().upper(), path.suffix.lower() == ".gguf"
+    if name[:-2] in TYPES and name[-2:] in ("_S", "_M", "_L"):
+        raise ValueError(f"{spec} is a mix of types. Give one type for the layers: {name[:-2]}.")
+    precision = ContractionPrecision.parse(spec)
+    weights, inputs = precision.formats if precision.kind is Kind.QUANTIZE else (None, None)
+    if weights is None or precision.rotate or precision.random or precision.gradients:
+        raise ValueError(
+            f"No file can hold {spec!r}. Give a format for the weights, such as iq4_nl or W4A16, "
+            "with no +rotate and no stochastic rounding."
+        )
+    source.tokenizer()
+    if single and inputs not in (None, weights):
+        raise ValueError(f"llama.cpp decides how inputs are rounded. Give one of {_TYPES}.")
+    if not single and name in TYPES and "FP4" not in name:
+        raise ValueError(f"{spec} is one of GGUF's types, so the output's name must end in .gguf.")
+    inputs = inputs if inputs and inputs.bits < 16 else None
+    output = (
+        GgufOutput(source, path, weights) if single else FolderOutput(source, path, weights, inputs)
+    )
+    output.equalized |= precision.smooth
+    if (output.static or precision.smooth) and not calibrated:
+        raise ValueError(f"{spec} has static scales or smoothing factors, which need --text.")
+    return output
