@@ -94,7 +94,7 @@ def transformers_logits(path: Path, tokens: np.ndarray) -> Iterator[np.ndarray]:
         False
     )
     model(torch.zeros(1, 1).long())  # The first call decodes the weights.
-    model.float()
+    torch.nn.Module.float(model)
     return (model(torch.tensor(w)[None].long()).logits[0].detach().numpy() for w in tokens)
 
 

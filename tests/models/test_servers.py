@@ -114,12 +114,14 @@ def test_short_rows_fall_back_as_llama_cpps_do(kind, tmp_path):
     model, paths = write_model(tmp_path / "model", record), [tmp_path / f"{x}.gguf" for x in "abc"]
     quantize(model, paths[0], "--format", "f16")
     quantize(model, paths[1], "--format", kind)
-    llama_cpp("quantize", "--pure", paths[0], paths[2], kind, 1)
+    llama_cpp("quantize", paths[0], paths[2], kind, 1)
+    # Its mixes give finer types to some of the others.
+    plain = [f"blk.0.{name}.weight" for name in ("attn_q", "ffn_up", "ffn_down")]
     ours, theirs = (
-        {t.name: t.tensor_type for t in gguf.GGUFReader(path).tensors if "blk" in t.name}
+        {t.name: t.tensor_type for t in gguf.GGUFReader(path).tensors if t.name in plain}
         for path in paths[1:]
     )
-    assert ours == theirs
+    assert ours == theirs and len(ours) == 3
 
 
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "NVFP4A16", "W8A8", "FP8_DYNAMIC"])
