@@ -15,6 +15,7 @@ import jax
 
 from benchmarks import (
     accelerator,
+    attention,
     compiling,
     kquants,
     overhead,
@@ -177,6 +178,7 @@ STUDIES = {
     "formats": Study(lambda o: prepared.formats([o.size // 2] * 3, o.rounds)),
     "kquants": Study(lambda o: kquants.measure(o.size, o.rounds)),
     "smollm": Study(_smollm, _HUB, downloads=True),
+    "attention": Study(lambda o: attention.measure(o.size, o.rounds)),
     "serving": Study(_serving),
     "serving-accuracy": Study(_serving_accuracy, _HUB, ("test",)),
     "resnet": Study(_resnet, (*_HUB, "skimage"), downloads=True),

@@ -8,12 +8,13 @@ from typing import Any, TypeVar, cast
 import jax
 
 from jaxquant._util.warnings import brief
+from jaxquant.backends import Selector
 from jaxquant.backends.devices import default_target
 from jaxquant.formats.qarray import QArray, with_static
 from jaxquant.interpreter import interpret, staged, trace_only
 from jaxquant.jaxprs import compat
 from jaxquant.plan import CACHE, Plan, Precision
-from jaxquant.replace import x64
+from jaxquant.replace import attention, x64
 from jaxquant.replace.diagnostics import warn_if_idle, warn_of_idle_patterns
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.replacer import Replacer
@@ -124,6 +125,8 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
         return with_static(q, entry.static.lhs) if entry and fitted else q
 
     options: dict[str, Any] = {"keeping": Keeping(plan.keep_quantized, entering)}
+    if Selector(plan.backend, default_target()).attends:
+        options["attending"] = functools.partial(attention.fused, report=replacer.attended)
     if _emulates(plan):
         options["inspecting"] = x64.check_constants
     return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)
@@ -193,5 +196,7 @@ def contractions(
     replacer = Replacer(plan, listing=target)
     body = functools.partial(_interpret, plan, replacer)
     trace_only(fn, body, *args, **kwargs)
+    for error in replacer.refusals.values():
+        raise error
     warn_of_idle_patterns(replacer.plan, replacer.sites)
     return Sites(replacer.sites)

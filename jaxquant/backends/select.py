@@ -9,13 +9,23 @@ from typing import Any
 
 import jax
 
-from jaxquant.backends.base import TOO_SMALL, Backend, Declined, Floats, Operand, Quantized, Target
+from jaxquant.backends.base import (
+    TOO_SMALL,
+    Backend,
+    Declined,
+    Floats,
+    Kernel,
+    Operand,
+    Quantized,
+    Target,
+)
+from jaxquant.backends.common.attention import Attends, Attention
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.cpu import Cpu
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.backends.tuning import trust
-from jaxquant.backends.tuning.cases import Case
+from jaxquant.backends.tuning.cases import SAMPLE, Case
 from jaxquant.backends.tuning.records import Verdict
 from jaxquant.backends.xla import Xla
 from jaxquant.contraction import Contraction
@@ -106,6 +116,26 @@ class Selector:
         """The passes of an emulated product."""
         case = Case.ozaki(c, config)
         return self._choose(case, lambda backend: backend.ozaki(c, config, self.target))
+
+    @property
+    def attends(self) -> bool:
+        """Whether any of its backends has a kernel for all of attention."""
+        return any(isinstance(backend, Attends) for backend in self._backends)
+
+    def attention(self, job: Attention) -> Kernel | Declined:
+        """That kernel. It is trusted wherever its backend's products are."""
+        answer: Kernel | Declined = Declined("no backend of this device takes it whole")
+        for backend in self._backends:
+            if isinstance(backend, Attends) and isinstance(answer, Declined):
+                self.name, answer = backend.name, backend.attention(job, self.target)
+                if self.choice == "auto" and isinstance(answer, Kernel):
+                    answer = self._trusted(backend, answer)
+        return answer
+
+    def _trusted(self, backend: Backend, kernel: Kernel) -> Kernel | Declined:
+        record = None if kernel.slower else trust.record_for(backend, SAMPLE, self.target)
+        fault = kernel.slower or (record and record.fault)
+        return Declined(fault) if fault else kernel
 
     def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
         self.name, answer, self.passed_over = self._first(case, ask)

@@ -1,5 +1,6 @@
 """Traces one call of a Python function, and evaluates it with a handler."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ def interpret(
     keeping: Keeping | None = None,
     watcher: Watcher | None = None,
     inspecting: Callable[[Program, Callable[[], Program]], None] | None = None,
+    attending: Callable[[Callable[[], Any]], Any] | None = None,
 ) -> Any:
     """Returns `fn(*args, **kwargs)`, with its contractions computed as `handler` says.
 
@@ -43,7 +45,8 @@ def interpret(
     `follow_weights`, the floats in the arguments named by `weights` get access paths too.
 
     Without `keeping`, every result is an array. `inspecting` is given the traced program, and a
-    function that traces it again.
+    function that traces it again. If the program multiplies softmax weights, its evaluation is left
+    to `attending`, as a function that gives a pytree of arrays.
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)
@@ -76,11 +79,15 @@ def interpret(
         if follow_weights and origins[i].is_leaf_weight and not inputs[i].access:
             inputs[i] = a.value(followed=True)
     walker = Walker(handler, watcher=watcher, origins=Origins(roles.constants))
+    walker.origins.of(program, origins)
+    around = attending if attending and walker.origins.attends else operator.call
     # The outputs' numbers stand in for them, to find those that are written back.
     numbered = results[0].fill(range(len(program.jaxpr.outvars)))
     changes = numbered.changes if isinstance(numbered, Watched) else None
     if not changes and not any(is_prepared(a.leaf) for a in arguments):
-        return results[0].fill([x.array for x in walker.run(program, inputs, origins)])
+        return results[0].fill(
+            around(lambda: [x.array for x in walker.run(program, inputs, origins)])
+        )
 
     def run(
         program: Program, values: Sequence[Value], owners: Sequence[Argument], state: frozenset[int]
@@ -89,8 +96,13 @@ def interpret(
         return walker.but(state=state).run(program, values, own)
 
     replaced = changes.leaves if changes else {}
-    outputs, unchanged = evaluate(
-        run, program, arguments, inputs, roles.holders, replaced, keeping or Keeping()
-    )
-    result = results[0].fill(outputs)
+    unchanged: set[str] = set()
+
+    def outputs() -> list[Any]:
+        options = roles.holders, replaced, keeping or Keeping()
+        found, same = evaluate(run, program, arguments, inputs, *options)
+        unchanged.update(same)
+        return found
+
+    result = results[0].fill(around(outputs))
     return result.without(unchanged) if unchanged else result

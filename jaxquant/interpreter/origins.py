@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import CONTRACTIONS, data_operands
+from jaxquant.jaxprs.primitives import ATTENTION, CONTRACTIONS, data_operands
 
 
 class Origin(NamedTuple):
@@ -47,12 +47,14 @@ DERIVATIVE = Origin(math.inf, "derivative")
 class Origins:
     """Propagates origins through programs, with a cache. Closed-over arrays count as `constants`.
 
-    `products` collects the origins of the operands of each contraction that it meets.
+    `products` collects the origins of the operands of each contraction that it meets, and
+    `attends` says whether any multiplies softmax weights.
     """
 
     def __init__(self, constants: Origin = CONSTANT) -> None:
         self._constants = constants
         self.products: dict[Any, list[Origin]] = {}
+        self.attends = False
         self._known: dict[tuple[Any, ...], dict[Any, Origin]] = {}
 
     def of(self, program: Program, inputs: Sequence[Origin]) -> dict[Any, Origin]:
@@ -90,6 +92,9 @@ class Origins:
             return self.outputs(body, operands)
         if name in CONTRACTIONS:
             self.products[eqn] = operands
+        self.attends |= name == ATTENTION or (
+            name in CONTRACTIONS and any(x.softmax for x in operands)
+        )
         if name == "optimization_barrier":
             return operands
         # An effect may bring in anything: a reference's contents, a callback's answer.

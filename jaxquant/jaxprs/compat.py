@@ -112,6 +112,12 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
     return Program(jaxpr, consts)
 
 
+def jaxpr_of(inputs: Sequence[Any], outputs: Sequence[Any], eqns: Sequence[Any], like: Any) -> Any:
+    """A jaxpr of some equations of the jaxpr `like`. They have no effects."""
+    info = like.debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, outputs, eqns, debug_info=info)
+
+
 def name_after(
     flat: Any, fn: Callable[..., Any], positional: int, paths: Sequence[KeyPath]
 ) -> None:

@@ -13,8 +13,8 @@ from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
-def fingerprint(program: Program) -> Hashable:
-    """Equal for two programs only if they compute the same, and have the same rules."""
+def fingerprint(program: Program, scopes: bool = True) -> Hashable:
+    """Equal for two programs only if they compute the same, with the same rules and `scopes`."""
     numbers = {var: i for i, var in enumerate(program.binders)}
 
     def atom(x: Atom) -> Hashable:
@@ -24,7 +24,7 @@ def fingerprint(program: Program) -> Hashable:
 
     def step(eqn: Equation) -> Hashable:
         atoms = tuple(map(atom, (*eqn.invars, *eqn.outvars)))
-        return eqn.primitive, atoms, parameters_of(eqn), compat.scopes_of(eqn)
+        return eqn.primitive, atoms, parameters_of(eqn), scopes and compat.scopes_of(eqn)
 
     equations = tuple(map(step, program.jaxpr.eqns))
     ends = tuple(map(atom, (*program.binders, *program.jaxpr.outvars)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxquant.backends.base import Declined, Kernel
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo
 from jaxquant.jaxprs.primitives import REPLACEMENT
@@ -45,6 +46,15 @@ def site_of(info: SiteInfo, config: SiteConfig | None, reason: str | None, platf
         backend="xla",
     )
     return factorizations.described(site, info)
+
+
+def in_attention(site: Site, own: Sequence[str], backend: str, answer: Kernel | Declined) -> Site:
+    """The row of one of attention's products. `own` are its notes that hold for any backend."""
+    if isinstance(answer, Kernel):
+        note = "; ".join(["one kernel with attention's other product", *own])
+        return dataclasses.replace(site, backend=backend, note=note)
+    apart = f"attention is not one kernel: {answer.reason}"
+    return dataclasses.replace(site, note="; ".join(filter(None, [apart, site.note])))
 
 
 def preparation_notes(

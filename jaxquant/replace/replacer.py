@@ -1,19 +1,25 @@
 """The handler that replaces each contraction as a plan says, and records what it did."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant import linalg
-from jaxquant.backends import Target
+from jaxquant.backends import Selector, Target
+from jaxquant.backends.base import Declined
+from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.devices import default_platform
 from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
+from jaxquant.jaxprs.compat import Equation, scopes_of
 from jaxquant.plan import Plan
 from jaxquant.replace import primitive
-from jaxquant.replace.listing import preparation_notes, site_of
+from jaxquant.replace.attention import NotAttention
+from jaxquant.replace.listing import in_attention, preparation_notes, site_of
 from jaxquant.replace.operands import read, with_stacks
 from jaxquant.replace.policy import (
     MEANT,
@@ -30,6 +36,8 @@ from jaxquant.schemes.causal import remarks
 from jaxquant.sites import Site
 
 _UNREAD = "its QArray is dequantized: the product cannot read the codes as they are stored"
+# In a listing, each replaced product lies in a scope of this name and its site's number.
+_SITE = "jaxquant.site"
 
 
 class Replacer:
@@ -47,6 +55,10 @@ class Replacer:
         self.platform = default_platform()
         self.sites: list[Site] = []
         self.replaced = False
+        # A backend that refuses a product may yet take it as a part of attention.
+        self.refusals: dict[int, ValueError] = {}
+        # For each product in a listing: its description, and the notes that no backend changes.
+        self._listed: dict[int, tuple[SiteInfo, list[str]]] = {}
 
     def __call__(self, info: SiteInfo) -> Any:
         blocks = info.primitive in linalg.ALGORITHMS
@@ -119,15 +131,31 @@ class Replacer:
             error.add_note(f"While computing {where(info)} in {config.forward}.")
             raise
         if self.listing:
-            notes = [scheme.note(call.contraction), self.sites[index].note]
-            notes += remarks(scheme, prepared, info.weights, static)
+            notes = remarks(scheme, prepared, info.weights, static)
             notes += preparation_notes(product, info, prepared, own)
             notes += ["static scales"] if static is not None else []
-            note = "; ".join(filter(None, notes)) or None
+            self._listed[index] = info, notes
+            before = [scheme.note(call.contraction), self.sites[index].note]
+            note = "; ".join(filter(None, before + notes)) or None
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
         if config.forward.differentiated:
             return primitive.inline(call, operands)
-        return primitive.dot_p.bind(*operands, call=call)
+        with jax.named_scope(f"{_SITE}{index}") if self.listing else contextlib.nullcontext():
+            return primitive.dot_p.bind(*operands, call=call)
+
+    def attended(self, products: Sequence[Equation], job: Attention | NotAttention) -> None:
+        """Notes in the listing whether these replaced products are one kernel, or why not."""
+        scopes = [scope for eqn in products for scope in scopes_of(eqn)[-1:]]
+        indices = [int(scope.removeprefix(_SITE)) for scope in scopes if scope.startswith(_SITE)]
+        if not indices or not any((info := self._listed[indices[-1]][0]).softmax):
+            return
+        backend = Selector(self.plan.backend, self._target(info))
+        answer = Declined(str(job)) if isinstance(job, NotAttention) else backend.attention(job)
+        for index in indices:
+            own = self._listed[index][1]
+            if not isinstance(answer, Declined):
+                self.refusals.pop(index, None)
+            self.sites[index] = in_attention(self.sites[index], own, backend.name, answer)
 
     def _key_at(self, info: SiteInfo, config: SiteConfig, index: int) -> jax.Array | None:
         """A key of its own for each site, and for each iteration of the scans around it."""
@@ -143,14 +171,19 @@ class Replacer:
             key = keys.fold(key, loop.index)
         return key
 
+    def _target(self, info: SiteInfo) -> Target:
+        target = self.listing or Target(self.platform)
+        return dataclasses.replace(target, partitioned=target.partitioned and not info.manual)
+
     def _record(
         self, info: SiteInfo, index: int, call: primitive.Call, operands: list[Any]
     ) -> None:
-        target = self.listing
-        if target is None:  # Only the scales are being checked, which any backend can do.
-            target = Target(self.platform)
+        if self.listing is None:  # Only the scales are being checked, which any backend can do.
             call = dataclasses.replace(call, config=dataclasses.replace(call.config, backend="xla"))
-        target = dataclasses.replace(target, partitioned=target.partitioned and not info.manual)
-        backend = primitive.rehearse(call, operands, target)
+        try:
+            backend = primitive.rehearse(call, operands, self._target(info))
+        except primitive.BackendRefusal as error:
+            self.refusals[index] = error
+            return
         note = "; ".join(backend.remarks) if self.listing else None
         self.sites[index] = dataclasses.replace(self.sites[index], backend=backend.name, note=note)

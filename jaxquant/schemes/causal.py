@@ -7,8 +7,9 @@ those are rounded. A masked weight is zero, and so its position adds exactly not
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -97,7 +98,8 @@ class FoldedScheme(QuantizedScheme):
         v, p = self.side, 1 - self.side
         values, weights = (lhs, rhs)[v], (lhs, rhs)[p]
         if not self.folds(values, static):
-            return super().multiply(c, lhs, rhs, backend, static)
+            multiply = functools.partial(super().multiply, c, backend=backend, static=static)
+            return multiply(lhs, rhs) if static else _cancelling(multiply, c, lhs, rhs, v)
         batch, rows, inner = ([c.shape(p)[a] for a in axes] for axes in c.groups(p))
         width = c.matrix_shape(v)[1]
         format, codes, grid = self._rounded(c, values, (*batch, *inner, width), backend)
@@ -144,6 +146,23 @@ class FoldedScheme(QuantizedScheme):
             return format, *_by_position(x, format, backend)
         grid = codec.fit(x, format)
         return format, stochastic.encode(x, format, grid, keys.wrapped(key)), grid
+
+
+def _cancelling(
+    multiply: Callable[..., jax.Array], c: Contraction, lhs: jax.Array, rhs: jax.Array, side: int
+) -> jax.Array:
+    """`multiply(lhs, rhs)`, but a weight of zero cancels a value on `side` that is not finite."""
+    result = multiply(lhs, rhs)
+
+    def mended() -> jax.Array:
+        clean, marks = [lhs, rhs], [lhs != 0, rhs != 0]
+        marks[side] = ~jnp.isfinite(clean[side])
+        clean[side] = jnp.where(marks[side], 0, clean[side])
+        left, right = (x.astype(jnp.float32) for x in marks)
+        met = jax.lax.dot_general(left, right, c.dimension_numbers)
+        return jnp.where(met > 0, result, multiply(*clean))
+
+    return jax.lax.cond(jnp.isfinite(result).all(), lambda: result, mended)
 
 
 def _by_position(x: jax.Array, format: Format, backend: Selector) -> tuple[jax.Array, Grid]:

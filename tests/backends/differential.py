@@ -2,7 +2,8 @@
 
     python -m tests.backends.differential --seconds 3600 --seed 1
 
-It prints each case, and goes on after one that fails. `check(Case(...))` replays that one.
+It prints each case, and goes on after one that fails. `check(Case(...))` replays that one, or
+`attention.check(Attention(...))`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from jaxquant.backends.devices import default_target
 from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.replace.primitive import lowering
 from tests import device
-from tests.backends import drawing, oracle
+from tests.backends import attention, drawing, oracle
 from tests.backends.cpu import hosts
 from tests.backends.operations import operation_of
 
@@ -178,9 +179,12 @@ def main():
     for index in itertools.count(1):
         backend = drawing.pick(rng, families[drawing.pick(rng, turns)])
         case = drawing.draw(int(rng.integers(2**31)), backend)
+        attends = backend.startswith("cpu:") and rng.random() < 0.25
+        if attends:
+            case = attention.draw(case.seed, backend.removeprefix("cpu:"))
         print(f"{_cpu_seconds():.0f} s {case}", flush=True)
         try:
-            check(case)
+            (attention.check if attends else check)(case)
             counts[backend]["passed"] += 1
         except Exception as error:
             print(f"FAILED {case}\n{type(error).__name__}: {str(error)[:1200]}", flush=True)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.backends import drawing
+from tests.backends import attention, drawing
+from tests.backends.cpu import hosts
 from tests.backends.differential import TARGETS, backends, check
 from tests.backends.drawing import OPERATIONS, Case, draw
 from tests.backends.operations import operation_of
@@ -71,6 +72,27 @@ def test_drawn_emulated_products(case):
 @pytest.mark.parametrize("name", drawing.ONLY_XLA)
 def test_formats_that_only_xla_takes(name):
     run(Case("xla", f"w={name},a=int8", prepared=True))
+
+
+# Each way of multiplying, and then some of everything on each instruction set.
+ATTENTIONS = [
+    attention.Attention(spec="int8", layout="library"),
+    attention.Attention(hiding="added", softmax="logsumexp", window=30, extras=("bias", "cap")),
+    attention.Attention(spec="int8", sizes=(2, 1, 150, 2, 3, 64, 64), cache="int4/32"),
+    attention.Attention(spec="fp8", sizes=(1, 5, 99, 1, 2, 8, 80), layout="transposed keys"),
+    attention.Attention("avx2", "int8", layout="keys first", softmax="by hand"),
+    *(
+        pytest.param(attention.draw(seed, isa), marks=slow)
+        for seed, isa in enumerate([None, None, "avx2", "avxvnni", "dotprod", "neon"] * 2)
+    ),
+]
+
+
+@pytest.mark.parametrize("case", ATTENTIONS, ids=lambda c: f"{c.isa} {c.spec} {c.cache} {c.layout}")
+def test_attention(case):
+    if not hosts.instruction_sets() or case.isa not in (None, *hosts.instruction_sets()):
+        pytest.skip("its kernel does not run on this machine")
+    attention.check(case)
 
 
 FOUND = [

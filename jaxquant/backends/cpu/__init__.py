@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import TOO_SMALL, Declined, Floats, Kernel, Operand, Quantized, Target
-from jaxquant.backends.cpu import compiler, depthwise, ffi, operands, ozaki_small, product
+from jaxquant.backends.common.attention import Attention
+from jaxquant.backends.cpu import (
+    attention,
+    compiler,
+    depthwise,
+    ffi,
+    operands,
+    ozaki_small,
+    product,
+)
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.ozaki import CpuPasses
 from jaxquant.backends.cpu.rounding import Rounding, outside_values, rounding_for
@@ -27,7 +36,7 @@ def _too_small(c: Contraction, least: int = _LEAST_WORK) -> str | None:
     return TOO_SMALL if batch * k * (m + n + m * n / 16) < least else None
 
 
-def isa_for(c: Contraction, target: Target) -> Isa | Declined:
+def isa_for(c: Contraction | None, target: Target) -> Isa | Declined:
     """The instruction set to use, or why no kernel can be."""
     if target.platform != "cpu":
         return Declined(f"the CPU kernels do not run on {target.platform}")
@@ -37,7 +46,7 @@ def isa_for(c: Contraction, target: Target) -> Isa | Declined:
         return Declined(
             "a kernel cannot be split over the devices of a jit, only run inside shard_map"
         )
-    if not c.is_concrete:
+    if c and not c.is_concrete:
         return Declined("its shapes are symbolic")
     version = ffi.minor_version()
     return version if isinstance(version, Declined) else compiler.chosen_isa()
@@ -141,6 +150,10 @@ class Cpu:
         finds_nans = 1 - side if isinstance(rounding, Rounding) and not rounding.inside else None
         run = functools.partial(_multiply, isa, c, side, arithmetic)
         return Kernel(run, note, _too_small(c), finds_nans)
+
+    def attention(self, job: Attention, target: Target) -> Kernel | Declined:
+        isa = isa_for(None, target)
+        return isa if isinstance(isa, Declined) else attention.kernel_for(isa, job)
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> CpuPasses | Declined:
         if isinstance(isa := isa_for(c, target), Declined):

@@ -46,7 +46,7 @@ def _power(x: IrValue, y: int) -> IrValue:
     return functools.reduce(operator.mul, [x] * y)
 
 
-_ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
+ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
     "div": operator.truediv,
     "and": operator.and_,
@@ -99,8 +99,8 @@ def _array(x: Any) -> np.ndarray:
 def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     name, p = eqn.primitive.name, eqn.params
     shape = eqn.outvars[0].aval.shape
-    if name in _ELEMENTWISE:
-        return [_each(_ELEMENTWISE[name], *args)]
+    if name in ELEMENTWISE:
+        return [_each(ELEMENTWISE[name], *args)]
     if name in _WITH_PARAMETER:
         rule, key = _WITH_PARAMETER[name]
         return [_each(lambda x: rule(x, p[key]), *args)]

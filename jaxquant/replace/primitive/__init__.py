@@ -13,10 +13,20 @@ from jaxquant.backends.devices import FAMILIES
 from jaxquant.jaxprs import compat
 from jaxquant.replace.primitive import derivatives, lowering, mapping, residuals
 from jaxquant.replace.primitive.call import Call, SiteConfig, describe, dot_p, multiply, replacing
-from jaxquant.replace.primitive.lowering import inline, rehearse
+from jaxquant.replace.primitive.lowering import BackendRefusal, inline, rehearse
 from jaxquant.replace.primitive.remat import split_by_policy
 
-__all__ = ["Call", "SiteConfig", "describe", "dot_p", "inline", "multiply", "rehearse", "replacing"]
+__all__ = [
+    "BackendRefusal",
+    "Call",
+    "SiteConfig",
+    "describe",
+    "dot_p",
+    "inline",
+    "multiply",
+    "rehearse",
+    "replacing",
+]
 
 ad.primitive_jvps[dot_p] = derivatives.jvp
 ad.primitive_transposes[dot_p] = derivatives.transpose

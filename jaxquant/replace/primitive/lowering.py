@@ -20,6 +20,10 @@ from jaxquant.replace.primitive.call import Call, SiteConfig, dot_p
 from jaxquant.schemes import family
 
 
+class BackendRefusal(ValueError):
+    """The backend that a plan insists on has no kernel for a product."""
+
+
 def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
     """What the primitive computes on `backend`. Trace it with 64-bit types enabled."""
     c, config = call.contraction, call.config
@@ -49,7 +53,7 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
     scheme = scheme.keyed(key) if config.forward.random else scheme
     result = scheme.multiply(c, lhs, rhs, backend, static)
     if config.backend not in ("auto", "xla") and backend.name == "xla":
-        raise ValueError(
+        raise BackendRefusal(
             f"backend={config.backend!r} was asked for, but no kernel computes {config.forward} "
             f"at {config.site}: {backend.reason}. Use backend='auto' to fall back to XLA."
         )

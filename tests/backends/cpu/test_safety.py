@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxquant.backends.cpu import compiler
+from tests.backends import attention
 from tests.backends.cpu import cases, hosts
 
 
@@ -23,6 +24,9 @@ def products(count, seed):
 def test_random_shapes_between_guard_pages(run_on):
     run_on(compiler.host_isas()[0].name, hosts.guarded)
     products(4, seed=0)
+    attention.check(
+        attention.Attention(sizes=(1, 1, 75, 2, 2, 40, 24), cache="int3", extras=("bias",))
+    )
 
 
 @pytest.mark.slow
@@ -40,6 +44,8 @@ def test_every_kernel_between_guard_pages(run_on, name):
         cases.check(spec, 1, 160, 19)
     cases.check("int8", 15, 70, 19)  # Its last tile has rows that were never arranged.
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
+    for seed in range(len(name), len(name) + 4):
+        attention.check(attention.draw(seed))
 
 
 @pytest.mark.slow

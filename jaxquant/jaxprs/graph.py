@@ -1,0 +1,81 @@
+"""A jaxpr as a graph, with its plain calls inlined, for passes that read it from the results back.
+
+>>> import jax.numpy as jnp
+>>> program = Program.of(jax.make_jaxpr(lambda x: jnp.where(x > 0, x, 0.0))(1.0))
+>>> (result,) = graph_of(program)
+>>> result.op, float(result.evaluate([-2.0], {}))
+('select_n', 0.0)
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import call_of
+from jaxquant.jaxprs.compat import Equation, Program
+
+_INLINED = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """Result number `value` of an equation, "input" number `value`, or a "constant" `value`."""
+
+    op: str
+    aval: jax.core.ShapedArray
+    value: Any
+    eqn: Equation | None = None
+    operands: tuple["Node", ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params if self.eqn else {}
+
+    def evaluate(self, inputs: Sequence[Any], known: dict["Node", Any]) -> Any:
+        """Computes only what this node needs. `known` keeps that for other nodes."""
+        if self.eqn is None:
+            return inputs[self.value] if self.op == "input" else self.value
+        if self not in known:
+            operands = [x.evaluate(inputs, known) for x in self.operands]
+            known[self] = compat.bind(self.eqn, operands)[self.value]
+        return known[self]
+
+
+def body_of(eqn: Equation) -> Program | None:
+    """The body of a call that means nothing else, once derivatives are set aside."""
+    return call_of(eqn) if eqn.primitive.name in _INLINED else None
+
+
+def graph_of(program: Program, inputs: Sequence[Node] | None = None) -> list[Node]:
+    """The nodes of a program's results."""
+    if inputs is None:
+        inputs = [Node("input", aval, i) for i, aval in enumerate(program.in_avals)]
+    constants = [
+        Node("constant", v.aval, x) for v, x in zip(program.binders, program.consts, strict=False)
+    ]
+    nodes = dict(zip(program.binders, [*constants, *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Node]:
+        literal: Any = core.Literal
+        return [
+            Node("constant", x.aval, x.val) if isinstance(x, literal) else nodes[x] for x in atoms
+        ]
+
+    for eqn in program.jaxpr.eqns:
+        name, operands = eqn.primitive.name, tuple(read(eqn.invars))
+        own = (Node(name, x.aval, i, eqn, operands) for i, x in enumerate(eqn.outvars))
+        body = body_of(eqn)
+        nodes.update(zip(eqn.outvars, graph_of(body, operands) if body else own, strict=True))
+    return read(program.jaxpr.outvars)

@@ -1,0 +1,117 @@
+"""Follows an array back through reshapes, transpositions, broadcasts and slices, copying nothing.
+
+*Axes* say which entry of an array each of a kernel's indices reads. Each is a list of (size,
+stride) digits of the array's row-major index. So a reshape changes nothing, and a broadcast is a
+stride of 0.
+
+    >>> restrided((((6, 1),),), shape=(2, 3), strides=(1, 2))   # undoes a transposition
+    (((2, 1), (3, 2)),)
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxquant.backends.common.attention import Located
+from jaxquant.formats.layout import Digits, merged
+from jaxquant.jaxprs.graph import Node
+from jaxquant.jaxprs.primitives import UNCHANGING
+from jaxquant.strided import Strided, strides_of
+
+Axes = tuple[Digits, ...]
+
+_FLAT = UNCHANGING | {"squeeze", "reshape"}
+_SLICES = frozenset({"slice", "dynamic_slice"})
+MOVES = _FLAT | _SLICES | {"transpose", "broadcast_in_dim"}
+
+
+def restrided(axes: Axes, shape: Sequence[int], strides: Sequence[int]) -> Axes | None:
+    """The same entries, if the array of `shape` had these strides; None if digits cannot say so."""
+    units, reach = strides_of(shape), [0] * len(shape)
+
+    def split(size: int, stride: int) -> list[tuple[int, int]]:
+        if not stride:
+            return [(size, 0)]
+        axis = next(a for a, unit in enumerate(units) if unit <= stride)
+        step, rest = divmod(stride, units[axis])
+        inside = size if (size - 1) * step < shape[axis] else math.gcd(size, shape[axis] // step)
+        # A digit that straddles axes unevenly makes this one overflow.
+        reach[axis] += shape[axis] if rest or inside == 1 else (inside - 1) * step
+        above = split(size // inside, stride * inside) if 1 < inside < size else []
+        return [*above, (inside, step * strides[axis])]
+
+    result = tuple(merged(d for digit in digits for d in split(*digit)) for digits in axes)
+    return result if all(last < size for last, size in zip(reach, shape, strict=True)) else None
+
+
+def broadcast_back(axes: Axes, shape: Sequence[int], x: Node, dims: Sequence[int]) -> Axes | None:
+    """The axes in `x`, whose own become the `dims` of an array of `shape`."""
+    own = {d: s for d, s, size in zip(dims, strides_of(x.shape), x.shape, strict=True) if size > 1}
+    return restrided(axes, shape, [own.get(a, 0) for a in range(len(shape))])
+
+
+def moved_back(node: Node, axes: Axes) -> Axes | None:
+    """The axes in the first operand of a node that only moves data. A slice's start is left out."""
+    p = node.params
+    if node.op not in MOVES or (node.op == "reshape" and p["dimensions"]):
+        return None
+    x = node.operands[0]
+    if node.op in _FLAT:
+        return axes
+    if node.op == "broadcast_in_dim":
+        return broadcast_back(axes, node.shape, x, p["broadcast_dimensions"])
+    strides = strides_of(x.shape)
+    if node.op == "transpose":
+        return restrided(axes, node.shape, [strides[a] for a in p["permutation"]])
+    steps = p.get("strides") or [1] * len(strides)
+    return restrided(axes, node.shape, [a * b for a, b in zip(strides, steps, strict=True)])
+
+
+def is_shifted(node: Node) -> bool:
+    """Whether it is a slice that may start past the first entry."""
+    return node.op == "dynamic_slice" or (node.op == "slice" and any(node.params["start_indices"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """The first entry of a slice, if there is one, in the array that it is cut from."""
+
+    cut: Node | None = None
+
+    def evaluate(self, inputs: Sequence[Any], known: dict[Node, Any]) -> Any:
+        total = jnp.zeros((), jnp.int64)
+        if self.cut:
+            (whole, *indices), sizes = self.cut.operands, self.cut.shape
+            starts = self.cut.params.get("start_indices") or [
+                jnp.clip(jnp.asarray(i.evaluate(inputs, known), jnp.int64), 0, n - size)
+                for i, n, size in zip(indices, whole.shape, sizes, strict=True)
+            ]
+            total += sum(a * b for a, b in zip(starts, strides_of(whole.shape), strict=True))
+        return total
+
+
+def _widens(node: Node) -> bool:
+    return (
+        node.op == "convert_element_type"
+        and node.dtype == jnp.float32
+        and (node.operands[0].dtype in (jnp.bfloat16, jnp.float16))
+    )
+
+
+def locate(node: Node, axes: Axes, fits: Callable[[Axes], bool], widened: bool = False) -> Located:
+    """The earliest array that holds these entries in a way that `fits`, or else `node` itself.
+
+    If the reader `widened` 16-bit floats anyway, it may be one of those.
+    """
+    best, start = Located(Strided(node, *axes), _Start()), _Start()  # type: ignore[arg-type]
+    while back := axes if widened and _widens(node) else moved_back(node, axes):
+        # A start is an index into the whole array, which only these leave as it is.
+        if start.cut and node.op not in _FLAT | {"convert_element_type"}:
+            break
+        node, axes, start = node.operands[0], back, _Start(node) if is_shifted(node) else start
+        if fits(axes):
+            best = Located(Strided(node, *axes), start)  # type: ignore[arg-type]
+    return best

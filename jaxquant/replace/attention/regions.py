@@ -1,0 +1,219 @@
+"""Finds the equations that make up each attention in a program, and puts one in their place.
+
+A *region* is the two products and all that lies between them. It also repeats the equations that
+only rearrange its operands or build its masks, so that a kernel can look through those. The
+originals are then dead code, unless something else uses them.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxquant.backends.common.attention import ELEMENTWISE, ON_FLOATS, Attention
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.fingerprints import fingerprint
+from jaxquant.jaxprs.graph import body_of
+from jaxquant.jaxprs.primitives import CONTRACTIONS, REPLACEMENT
+from jaxquant.replace.attention.addresses import MOVES
+from jaxquant.replace.attention.pattern import NotAttention, attention_in
+from jaxquant.replace.attention.primitive import attention_p
+from jaxquant.schemes.causal import FoldedScheme
+
+# Is told of the products of each attention, and of its job or why it has none.
+Report = Callable[[Sequence[Equation], Attention | NotAttention], None]
+
+_PRODUCTS = CONTRACTIONS | {REPLACEMENT}
+_REARRANGING = MOVES | {"convert_element_type"}
+_MASKING = MOVES | ELEMENTWISE | ON_FLOATS | {"iota"}
+
+
+def _variables(atoms: Iterable[Any]) -> list[Any]:
+    return [x for x in atoms if not isinstance(x, core.Literal)]
+
+
+def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
+    """Whether an equation is one of these. A call may also work out scalars, such as indices."""
+    if body := body_of(eqn):
+        return all(
+            _is_only(e, names) for e in body.jaxpr.eqns if any(x.aval.ndim for x in e.outvars)
+        )
+    return eqn.primitive.name in names
+
+
+class _Flow:
+    """The live equations of one jaxpr, with which makes and which use each variable."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.users: dict[Any, list[Any]] = collections.defaultdict(list)
+        for x in _variables(jaxpr.outvars):
+            self.users[x].append(None)
+        self.eqns: list[Equation] = []
+        for eqn in reversed(jaxpr.eqns):
+            if eqn.effects or any(x in self.users for x in eqn.outvars):
+                self.eqns.append(eqn)
+                for x in _variables(eqn.invars):
+                    self.users[x].append(eqn)
+        self.eqns.reverse()
+        self.place = {eqn: i for i, eqn in enumerate(self.eqns)}
+        self.maker = {x: eqn for eqn in self.eqns for x in eqn.outvars}
+
+    def ancestors(self, atoms: Iterable[Any], through: Callable[[Any], bool]) -> set[Equation]:
+        """The equations that lead to these atoms, by way of variables that pass `through`."""
+        found, waiting = set(), _variables(atoms)
+        while waiting:
+            eqn = self.maker.get(x := waiting.pop())
+            if eqn and eqn not in found and through(x):
+                found.add(eqn)
+                waiting += _variables(eqn.invars)
+        return found
+
+    def first_product(self, weights: Any) -> Equation:
+        """The nearest product whose result is as large as the softmax weights."""
+        products = []
+
+        def through(x: Any) -> bool:
+            if x.aval.size == weights.aval.size and self.maker[x].primitive.name in _PRODUCTS:
+                products.append(self.maker[x])
+            return x.aval.size == weights.aval.size and self.maker[x] not in products
+
+        self.ancestors([weights], through)
+        if replaced := [eqn for eqn in products if eqn.primitive.name == REPLACEMENT]:
+            return min(replaced, key=self.place.__getitem__)
+        raise NotAttention(
+            "its first product is native" if products else "its scores are made in another body"
+        )
+
+    def between(self, first: Equation, second: Equation) -> set[Equation]:
+        """The equations that read whole rows of scores, and those that lead to them."""
+        size, full, derived = first.outvars[0].aval.size, {first}, set()
+        waiting = list(first.outvars)
+        while waiting:
+            derived.add(x := waiting.pop())
+            for eqn in self.users[x]:
+                product = eqn is not None and eqn.primitive.name in _PRODUCTS
+                if x.aval.size >= size:
+                    if eqn is None or eqn.effects or (product and eqn is not second):
+                        raise NotAttention("its scores have another use")
+                    full.add(eqn)
+                # Past the last use of the scores, a statistic of theirs is none of our business.
+                if eqn and not product and (eqn in full or self.place[eqn] < self.place[second]):
+                    waiting += set(eqn.outvars) - derived
+        return full | self.ancestors((x for e in full for x in e.invars), derived.__contains__)
+
+    def region(self, first: Equation, second: Equation) -> tuple[set[Equation], Any]:
+        """The equations that go, and the jaxpr that stands for them."""
+        own = self.between(first, second)
+        side = 1 - second.params["call"].config.nominal.side
+        weights = second.invars[second.params["call"].position(side)]
+        operands = [x for x in (*first.invars, *second.invars) if x is not weights]
+        masks = (x for eqn in own - {first, second} for x in eqn.invars)
+        eqns = own | self.ancestors(operands, lambda x: _is_only(self.maker[x], _REARRANGING))
+        eqns |= self.ancestors(masks, lambda x: x.aval.ndim and _is_only(self.maker[x], _MASKING))
+        ordered = sorted(eqns, key=self.place.__getitem__)
+        used = dict.fromkeys(_variables(x for eqn in ordered for x in eqn.invars))
+        inputs = [x for x in used if self.maker.get(x) not in eqns]
+        made = (x for eqn in ordered if eqn in own and eqn is not second for x in eqn.outvars)
+        outputs = [*second.outvars, *(x for x in made if set(self.users[x]) - own)]
+        return own, (inputs, outputs, ordered)
+
+
+def _in_order(eqns: Sequence[Equation]) -> list[Equation] | None:
+    """The equations, each delayed until its operands are made. None if that moves an effect."""
+    missing = {x for eqn in eqns for x in eqn.outvars}
+    done: list[Equation] = []
+    waiting: list[Equation] = []
+    for eqn in eqns:
+        waiting.append(eqn)
+        while ready := next((e for e in waiting if missing.isdisjoint(_variables(e.invars))), None):
+            waiting.remove(ready)
+            done.append(ready)
+            missing.difference_update(ready.outvars)
+        if waiting and eqn.effects:
+            return None
+    return None if waiting else done
+
+
+@dataclasses.dataclass
+class _Fuser:
+    """Remembers the bodies and the regions that it has seen, so that like ones are lowered once."""
+
+    report: Report
+    bodies: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    regions: dict[Hashable, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def parameter(self, value: Any) -> Any:
+        """An equation's parameter with any body in it rewritten; the same object if none is."""
+        if compat.is_jaxpr(value):
+            if value not in self.bodies:
+                old = Program.of(value)
+                new = Program(self.jaxpr(old.jaxpr), old.consts)
+                self.bodies[value] = value if new.jaxpr is old.jaxpr else new.as_param(value)
+            return self.bodies[value]
+        if type(value) is tuple and any(map(compat.is_jaxpr, value)):
+            items = tuple(map(self.parameter, value))
+            return value if items == value else items
+        return value
+
+    def jaxpr(self, jaxpr: Any) -> Any:
+        flow, changed = _Flow(jaxpr), dict[Equation, Equation | None]()
+        taken = []
+        for eqn in flow.eqns:
+            params = {name: self.parameter(value) for name, value in eqn.params.items()}
+            if any(params[name] is not value for name, value in eqn.params.items()):
+                changed[eqn] = eqn.replace(params=params)
+            elif eqn.primitive.name == REPLACEMENT:
+                taken += self._attention(jaxpr, flow, eqn, changed)
+        if not changed:
+            return jaxpr
+        eqns = _in_order([new for eqn in flow.eqns if (new := changed.get(eqn, eqn))])
+        for products, job in taken:
+            self.report(products, job if eqns else NotAttention("its scores have another use"))
+        return jaxpr.replace(eqns=eqns) if eqns else jaxpr
+
+    def _attention(
+        self, jaxpr: Any, flow: _Flow, second: Equation, changed: dict[Equation, Equation | None]
+    ) -> list[tuple[list[Equation], Attention]]:
+        """Notes in `changed` what becomes of the attention that ends in `second`, if one does."""
+        call, products = second.params["call"], [second]
+        if not isinstance(scheme := call.config.nominal, FoldedScheme):
+            return []
+        try:
+            weights = second.invars[call.position(1 - scheme.side)]
+            if (
+                not call.contraction.is_concrete
+                or call.contraction.k < 2
+                or not call.contraction.flops
+            ):
+                raise NotAttention("it has fewer than two positions, or symbolic shapes")
+            if weights.aval.sharding.mesh.explicit_axes:
+                raise NotAttention("it is on an explicit mesh")
+            products.insert(0, flow.first_product(weights))
+            own, (inputs, outputs, eqns) = flow.region(*products)
+            if not own.isdisjoint(changed) or not products[0].params["call"].contraction.flops:
+                raise NotAttention("its scores have another use")
+            body = compat.jaxpr_of(inputs, outputs, eqns, like=jaxpr)
+            key = fingerprint(Program(body), scopes=False)
+            if key not in self.regions:
+                self.regions[key] = {
+                    "jaxpr": body,
+                    "job": attention_in(Program(body)),
+                    "call": call,
+                }
+        except NotAttention as reason:
+            self.report(products, reason)
+            return []
+        new = {"invars": inputs, "outvars": outputs, "params": self.regions[key]}
+        changed |= dict.fromkeys(own) | {second: second.replace(primitive=attention_p, **new)}
+        return [(products, self.regions[key]["job"])]
+
+
+def fused(compute: Callable[[], Any], report: Report) -> Any:
+    """`compute()`, which gives a pytree of arrays, with each attention in it as one primitive."""
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    program = Program.of(_Fuser(report).parameter(closed))
+    return jax.tree.unflatten(jax.tree.structure(shapes), program())

@@ -1,0 +1,226 @@
+"""Attention as one kernel: which code is taken, and that taking it changes no meaning.
+
+Its numbers are held to float64 in the differential test. Here the two products apart, as XLA's
+backend computes them, are the reference.
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.backends.base import Declined
+from jaxquant.backends.cpu import compiler
+from tests import partners
+
+pytestmark = pytest.mark.skipif(isinstance(compiler.host_isas(), Declined), reason="no CPU kernels")
+
+HEADS, LENGTH, WIDTH = 2, 200, 32
+Q, K, V = np.random.default_rng(0).standard_normal((3, HEADS, LENGTH, WIDTH), np.float32)
+CAUSAL = np.tri(LENGTH, dtype=bool)
+# Scores of size up to 6 are sums of 32 terms, and their errors are the weights' relative errors.
+# Those multiply values of size up to 5. Both sides of a comparison may be off by that.
+CLOSE = {"rtol": 0, "atol": 2 * 5 * 2 * 6 * (32**0.5 + 8) * 2.0**-24}
+
+
+def scores(q, k):
+    return q @ k.mT * WIDTH**-0.5
+
+
+def plain(q, k, v, mask=CAUSAL):
+    return jax.nn.softmax(jnp.where(mask, scores(q, k), -jnp.inf)) @ v
+
+
+def added(q, k, v, mask=CAUSAL):
+    return jax.nn.softmax(scores(q, k) + jnp.where(mask, 0, -1e9)) @ v
+
+
+def zeroed(q, k, v, mask=CAUSAL):
+    return jax.nn.softmax(scores(q, k), where=mask) @ v
+
+
+def divided_last(q, k, v):
+    x = jnp.where(CAUSAL, scores(q, k), -jnp.inf)
+    peak = x.max(-1, keepdims=True)
+    weights = jnp.exp(x - peak)
+    mixed = (weights @ v).swapaxes(0, 1)
+    total = weights.sum(-1)
+    return mixed / total.T[..., None], peak[..., 0] + jnp.log(total)
+
+
+def with_dropout_and_alibi(q, k, v):
+    distance = jnp.arange(LENGTH)[:, None] - jnp.arange(LENGTH)
+    x = scores(q, k) - jnp.array([0.5, 0.01])[:, None, None] * jnp.abs(distance)
+    kept = jax.random.bernoulli(jax.random.key(0), 0.9, x.shape)
+    return jnp.where(kept, jax.nn.softmax(x) / 0.9, 0) @ v
+
+
+def in_bodies(q, k, v):
+    def layer(q, _):
+        return jax.lax.cond(
+            q[0, 0, 0] > -9, jax.checkpoint(jax.jit(plain)), lambda q, *_: q, q, k, v
+        ), ()
+
+    return jax.lax.scan(layer, q, length=1)[0]
+
+
+def decorated(fn, spec="f32", **options):
+    return jq.with_precision(spec, weights=None, **options)(fn)
+
+
+def notes(fn, *args, spec="f32", **options):
+    return [
+        s.note or "" for s in jq.contractions(fn, jq.Plan(spec, weights=None, **options), *args)
+    ]
+
+
+def kernels(fn, *args):
+    return jax.jit(fn).lower(*args).as_text().count("custom_call @jaxquant")
+
+
+def assert_as_apart(fn, *args, spec="f32"):
+    assert all(note.startswith("one kernel") for note in notes(fn, *args, spec=spec))
+    pair = (decorated(fn, spec, backend=backend)(*args) for backend in ("auto", "xla"))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, **CLOSE), *pair)
+
+
+@pytest.mark.parametrize("fn", [divided_last, with_dropout_and_alibi, in_bodies])
+def test_other_spellings(fn):
+    assert_as_apart(fn, Q, K, V)
+
+
+@pytest.mark.parametrize("library", ["flax.linen", "equinox"])
+def test_the_frameworks(library):
+    module, x = partners.partner(library), np.concatenate(Q, -1)
+    if library == "equinox":
+        layer = module.nn.MultiheadAttention(HEADS, x.shape[-1], key=jax.random.key(0))
+        fn = functools.partial(layer, mask=CAUSAL)
+    else:
+        layer = module.MultiHeadDotProductAttention(HEADS)
+        fn = functools.partial(layer.apply, layer.init(jax.random.key(0), x), mask=CAUSAL[None])
+    assert sum(note.startswith("one kernel") for note in notes(fn, x, x, x)) == 2
+    np.testing.assert_allclose(decorated(fn)(x, x, x), fn(x, x, x), **CLOSE)
+
+
+@pytest.mark.parametrize(("fn", "rows"), [(plain, 200), (added, 200), (added, 1), (zeroed, 9)])
+def test_rows_that_are_wholly_masked_or_not_finite(fn, rows):
+    mask = CAUSAL[:rows] | (np.arange(LENGTH) < 3)
+    fused, apart = (decorated(fn, backend=backend) for backend in ("cpu", "xla"))
+    cases = [(Q[:, :rows], K, V, mask & (np.arange(rows) % 30 > 0)[:, None])]
+    for which, position in [(0, 0), (1, 2), (1, 190), (2, 2), (2, 100)]:
+        for bad in (np.nan, np.inf, -np.inf):
+            arrays = [Q[:, :rows].copy(), K.copy(), V.copy()]
+            arrays[which][0, position, 5] = bad
+            cases.append((*arrays, mask))
+    # A key so large that a finite mask does not hide it.
+    cases.append((Q[:, :rows], np.where(np.arange(LENGTH)[:, None] == 190, 1e12, K), V, mask))
+    for i, case in enumerate(cases):
+        np.testing.assert_allclose(fused(*case), apart(*case), **CLOSE, err_msg=f"case {i}")
+    # Where a value that is not finite is seen, it counts as it does natively.
+    np.testing.assert_allclose(fused(*cases[11]), fn(*cases[11]), **CLOSE)
+
+
+def test_logits_as_low_as_a_mask_are_not_left_out():
+    def fn(q, k, v):
+        return jax.nn.softmax(scores(q, k) + jnp.where(CAUSAL, -4999.0, -5001.0)) @ v
+
+    # A logit of this size is rounded by 2**-12.
+    np.testing.assert_allclose(
+        decorated(fn)(Q / 64, K / 64, V), fn(Q / 64, K / 64, V), 0, 5 * 2.0**-10
+    )
+
+
+@pytest.mark.parametrize("spec", ["f32", "int8"])
+def test_a_token_has_the_same_bits_whatever_follows_it(spec):
+    later = np.arange(LENGTH)[:, None] >= 77
+    changed = [np.where(later, other, x) for x, other in ((Q, 3), (K, 1e30), (V, np.nan))]
+    fn = decorated(plain, spec)
+    np.testing.assert_array_equal(fn(*changed)[:, :77], fn(Q, K, V)[:, :77])
+
+
+def test_temporaries_are_linear_in_the_length():
+    fn = decorated(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    x = jax.ShapeDtypeStruct((1, 8192, 4, 64), "float32")
+    temporaries = fn.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 8192**2  # One byte for each entry of one head's mask.
+
+
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "int4/32"])
+def test_a_layer_of_a_stacked_cache_is_read_in_place(format):
+    def step(q, cache, position):
+        def layer(state, i):
+            q, cache = state
+            cache = [x.at[i, position].set(q[:2].astype(x.dtype)) for x in cache]
+            k, v = (jnp.repeat(x[i], 3, 1).swapaxes(0, 1).astype(q.dtype) for x in cache)
+            return (plain(q[:, None], k, v, jnp.arange(4096) <= position)[:, 0], cache), ()
+
+        return jax.lax.scan(layer, (q, cache), jnp.arange(3))[0]
+
+    x = jnp.asarray(np.resize(K, (3, 4096, 2, WIDTH)))
+    cache = [x.astype(format) if "float" in format else jq.quantize(x, format, axis=-1)] * 2
+    assert_as_apart(lambda *args: step(*args)[0], Q[0, :6], cache, 70)
+    program = decorated(jax.jit(step, donate_argnums=1)).lower(Q[0, :6], cache, 70).compile()
+    # XLA writes into a 16-bit array by way of float32. Of the others, nothing as large as one
+    # layer's codes is made.
+    if format != "bfloat16":
+        assert not re.search(
+            r"\[(\d+,)*4096,(\d+,)*(16|32)\]\S* (copy|transpose|dynamic-slice)", program.as_text()
+        )
+
+
+def _returned(q, k, v):
+    weights = jax.nn.softmax(scores(q, k))
+    return weights @ v, weights
+
+
+REFUSALS = {
+    "its scores have another use": (_returned, {}),
+    "its scores pass through sort": (lambda q, k, v: jax.nn.softmax(scores(q, k).sort()) @ v, {}),
+    "along another axis": (lambda q, k, v: jax.nn.softmax(scores(q, k), 1) @ v, {}),
+    "made in another body": (lambda q, k, v: jax.jit(lambda x: jnp.exp(x) @ v)(scores(q, k)), {}),
+    r"\+rotate": (plain, {"spec": "int8+rotate"}),
+    "no level for 0": (plain, {"spec": "s4:half"}),
+    "microseconds": (lambda q, k, v: plain(q[:, :2], k[:, :9], v[:, :9], True), {}),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSALS)
+def test_the_listing_says_why_not(reason):
+    fn, options = REFUSALS[reason]
+    assert re.search(f"attention is not one kernel: .*({reason})", notes(fn, Q, K, V, **options)[1])
+
+
+def test_a_native_site_is_left_alone():
+    def fn(q, k, v):
+        with jax.named_scope("scores"):
+            x = scores(q, k)
+        return jax.nn.softmax(x) @ v
+
+    plan = {"scores": "native", "*": "f32"}
+    assert "its first product is native" in notes(fn, Q, K, V, spec=plan)[1]
+    assert kernels(decorated(fn, plan), Q, K, V) == 0 < kernels(decorated(fn), Q, K, V)
+
+
+TRANSFORMATIONS = {
+    "grad": lambda f: jax.grad(lambda q, k, v: f(q, k, v)[0, -1].sum(), (0, 1, 2)),
+    "jvp": lambda f: lambda *x: jax.jvp(lambda v: f(*x[:2], v), x[2:], x[:1]),
+    "transpose": lambda f: lambda q, k, v: jax.linear_transpose(lambda v: f(q, k, v), v)(q / 16),
+    "vmap": lambda f: jax.vmap(f, (0, None, 0)),
+    "decorated again": lambda f: decorated(lambda q, k, v: f(q, k, v) @ np.eye(WIDTH, dtype="f")),
+    "shard_map": lambda f: jax.shard_map(
+        f, mesh=jax.sharding.Mesh(jax.devices()[:2], "x"), in_specs=jax.P("x"), out_specs=jax.P("x")
+    ),
+    "export": lambda f: jax.export.export(jax.jit(f))(Q, K, V).call,
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations(name):
+    args = (Q[:, None], K[:1], V[:, None]) if name == "vmap" else (Q, K, V)
+    ours, native = (jax.jit(TRANSFORMATIONS[name](f)) for f in (decorated(plain), plain))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, **CLOSE), ours(*args), native(*args))
+    assert kernels(ours, *args) == (name in ("vmap", "decorated again", "shard_map"))
