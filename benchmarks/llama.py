@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a GGUF file of the example's SmolLM2, and a model that runs it.
+"""llama.cpp as a peer: a GGUF file of the decoder, and a model that runs it.
 
 Wheels and conda-forge's build leave out the host's vector instructions, so build it yourself:
 
@@ -8,25 +8,25 @@ Wheels and conda-forge's build leave out the host's vector instructions, so buil
 
 import ctypes
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxquant as jq
-from examples.smollm import files
-from examples.smollm.model import Params
+from jaxquant.models import llama_cpp as layout
+from jaxquant.models.config import Config
+from jaxquant.models.decoder import Params
 
 
-def write_gguf(path: Path, params: Params, kind: str) -> None:
-    """Writes the weights of `examples.smollm.model.load`, with no tokenizer.
+def write_gguf(path: Path, config: Config, params: Params, kind: str) -> None:
+    """Writes the decoder's weights, with no tokenizer.
 
     Every matrix, the tied embedding too, has the type `kind`, such as "Q4_0".
     """
-    tensors = files.gguf_tensors(params)
+    tensors = layout.tensors(config, params)
     rounded = jax.tree.map(lambda x: jq.quantize(x, kind) if x.ndim == 2 else x, tensors)
-    jq.interchange.gguf.write(path, rounded, files.gguf_metadata(params))
+    jq.interchange.gguf.write(path, rounded, layout.metadata(config))
 
 
 class Llama:
@@ -45,14 +45,15 @@ class Llama:
         if not self._model:
             raise ValueError(f"llama.cpp cannot load {path}.")
         options = api.llama_context_default_params()
-        options.n_ctx, options.flash_attn_type = capacity, int(flash)
+        options.n_ctx = options.n_batch = capacity
+        options.flash_attn_type = int(flash)
         options.n_threads = options.n_threads_batch = threads
         self._context = api.llama_init_from_model(self._model, options)
         self._words = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
 
-    def feed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+    def feed(self, tokens: np.ndarray, start: int) -> np.ndarray:
         """The logits after `tokens`, which follow the first `start` in the cache."""
-        api, ids = self._api, (ctypes.c_int32 * len(tokens))(*tokens)
+        api, ids = self._api, (ctypes.c_int32 * len(tokens))(*tokens.tolist())
         api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, start, -1)
         if status := api.llama_decode(self._context, api.llama_batch_get_one(ids, len(ids))):
             raise RuntimeError(f"llama_decode returned {status}.")

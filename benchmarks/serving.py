@@ -9,81 +9,62 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, megabytes, relative_error
 from benchmarks.timing import Row, race
-from examples.smollm import cached, model
+from examples.smollm import chat
+from jaxquant.models import decoder
+from jaxquant.models.config import Config, parse
 
 CACHES = ("int8", "fp8", "int4/32")
-# SmolLM2-135M's sizes.
-_LAYERS, _WIDTH, _HIDDEN, _KV_WIDTH, _VOCABULARY = 30, 576, 1536, 192, 49152
 _STEPS = 8
 
 
-def quantized(cache: cached.Cache, format: str) -> Any:
-    """A scale for each token and head. This model keeps its keys transposed."""
-    return [(jq.quantize(k, format, axis=1), jq.quantize(v, format, axis=2)) for k, v in cache]
-
-
-def _random_model(layers: int, vocabulary: int) -> model.Params:
-    """Speed does not depend on the values, so nothing is downloaded."""
-    rng = np.random.default_rng(0)
-
-    def matrix(rows: int, k: int) -> jax.Array:
-        return jnp.asarray(rng.standard_normal((rows, k), np.float32) * k**-0.5)
-
-    def layer() -> model.Params:
-        norms = {f"{name}_layernorm": jnp.ones(_WIDTH) for name in ("input", "post_attention")}
-        attention = {"qkv_proj": (_WIDTH + 2 * _KV_WIDTH, _WIDTH), "o_proj": (_WIDTH, _WIDTH)}
-        mlp = {"gate_up_proj": (2 * _HIDDEN, _WIDTH), "down_proj": (_WIDTH, _HIDDEN)}
-        return norms | {name: matrix(*shape) for name, shape in (attention | mlp).items()}
-
-    return {
-        "embed_tokens": matrix(vocabulary, _WIDTH),
-        "layers": [layer() for _ in range(layers)],
-        "norm": jnp.ones(_WIDTH),
-        "frequencies": jnp.asarray(1e5 ** -np.linspace(0, 1, 32, endpoint=False), jnp.float32),
-    }
+def _random_model(share: float) -> tuple[Config, dict[str, jax.Array]]:
+    """A share of SmolLM2-135M's layers and words. Speed does not depend on the values."""
+    record = {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536}
+    record |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    record |= {"num_hidden_layers": max(int(30 * share), 1), "vocab_size": int(49152 * share)}
+    config, normal = parse(record), np.random.default_rng(0).standard_normal
+    shapes = config.shapes().items()
+    return config, {n: jnp.asarray(normal(s, np.float32) * s[-1] ** -0.5) for n, s in shapes}
 
 
 class _Generating:
     """Writes the last `_STEPS` slots of a donated cache, again and again."""
 
-    def __init__(self, plan: jq.Plan, params: Any, cache: Any, length: int) -> None:
-        self.args, self.cache, self.start = (params, jnp.int32(0)), cache, length - _STEPS
-        generate = jq.with_precision(plan)(cached.generate)
-        self.program = generate.lower(*self.args, cache, self.start, _STEPS).compile()
+    def __init__(self, step: Any, params: Any, cache: Any, length: int) -> None:
+        self.args, self.cache, self.length = (params, jnp.zeros(1, "int32")), cache, length
+        self.program = step.lower(*self.args, cache, np.int32(0)).compile()
 
     def __call__(self) -> jax.Array:
-        tokens, self.cache = self.program(*self.args, self.cache, self.start)
-        return tokens
+        for start in range(self.length - _STEPS, self.length):
+            logits, self.cache = self.program(*self.args, self.cache, np.int32(start))
+        return logits
 
 
 def generation(size: int, rounds: int) -> list[Row]:
-    """SmolLM2's architecture with `2 * size` tokens cached, and then with a quarter of them."""
-    share = min(size / 2048, 1)
-    floats = _random_model(max(int(_LAYERS * share), 1), int(_VOCABULARY * share))
-    plan = jq.Plan({"*_proj": "w4a8", "head*": "w4a8"})
-    example = np.zeros(1, np.int32), cached.empty_cache(floats, _STEPS), 0
-    params, rng, rows = jq.quantize_weights(cached.step, plan, floats, *example), np.random, []
-    for length, formats in ((2 * size, CACHES), (size // 2, CACHES[:1])):
-        one = [
-            rng.default_rng(1).normal(size=x.shape) for x in cached.empty_cache(floats, length)[0]
-        ]
-        full = [tuple(jnp.array(x, jnp.float32) for x in one) for _ in floats["layers"]]
-        caches = {"float32": full} | {format: quantized(full, format) for format in formats}
-        runs = {name: _Generating(plan, params, cache, length) for name, cache in caches.items()}
-        times = race(runs, rounds)
-        rows += [
-            {
-                "work": f"generating, {length} tokens cached, w4a8",
-                "candidate": f"{name} cache",
-                "tokens/s": _STEPS / times[name].median,
-                "spread": times[name].spread,
-                "speed-up": times[name].speedup_over(times["float32"]),
-                "cache MB": megabytes(run.cache),
-                "workspace MB": run.program.memory_analysis().temp_size_in_bytes / 1e6,
-            }
-            for name, run in runs.items()
-        ]
-    return rows
+    """SmolLM2's architecture with `2 * size` tokens cached."""
+    (config, floats), length = _random_model(min(size / 2048, 1)), 2 * size
+    plan, step = chat.plan_of("w4a8"), chat.step_of(config)
+    example = np.zeros(1, np.int32), decoder.empty_cache(config, 1), 0
+    params, rng = jq.quantize_weights(step, plan, floats, *example), np.random.default_rng(1)
+    one = rng.standard_normal((config.kv_heads, length, config.head_width), np.float32)
+    runs = {}
+    for format in ("float32", *CACHES):
+        kept = jnp.asarray(one) if format == "float32" else jq.quantize(one, format)
+        cache = jax.tree.map(jnp.copy, [(kept, kept)] * config.depth)
+        runs[format] = _Generating(jq.with_precision(plan)(step), params, cache, length)
+    times = race(runs, rounds)
+    return [
+        {
+            "work": f"generating, {length} tokens cached, w4a8",
+            "candidate": f"{name} cache",
+            "tokens/s": _STEPS / times[name].median,
+            "spread": times[name].spread,
+            "speed-up": times[name].speedup_over(times["float32"]),
+            "cache MB": megabytes(run.cache),
+            "workspace MB": run.program.memory_analysis().temp_size_in_bytes / 1e6,
+        }
+        for name, run in runs.items()
+    ]
 
 
 def experts(size: int, rounds: int) -> list[Row]:

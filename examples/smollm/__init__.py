@@ -1,1 +1,1 @@
-"""SmolLM2, a Llama-style model: with stacked layers for `scan`, and with a key-value cache."""
+"""SmolLM2 answers a prompt, from the plain decoder in `jaxquant.models`."""

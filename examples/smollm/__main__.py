@@ -14,12 +14,10 @@ import jax
 import numpy as np
 
 import jaxquant as jq
-from examples.plans import read_plan
-from examples.smollm import cached, chat, files, model
-from examples.tokens import load_tokenizer
+from examples.smollm import chat
+from jaxquant.models import source
 
 _CONTEXT = 8192
-_BURST = 8
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -36,7 +34,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "a JSON object from patterns to specs, or the path of a saved plan",
     )
     parser.add_argument("--tokens", type=int, default=200, help="the most to write")
-    parser.add_argument("--model", default=model.REPOSITORY, help="a SmolLM2 on the hub")
+    parser.add_argument("--cache", choices=chat.CACHES, default="float32", help="the KV cache")
+    parser.add_argument("--model", default=chat.REPOSITORY, help="a SmolLM2: a folder or hub name")
     parser.add_argument("--gguf", help="a file to take the weights from, in their own formats")
     args = parser.parse_args(argv)
     args.plan = args.plan or (chat.STORED if args.gguf else chat.FOUR_BITS)
@@ -44,19 +43,22 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--tokens must be from 1 to {_CONTEXT - 1}")
     if not args.prompt.strip():
         parser.error("the prompt is empty")
+    if args.plan == "native" and args.cache != "float32":
+        parser.error("--plan native leaves the model as it is, with a float32 cache")
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _arguments(argv)
-    plan = None if args.plan == "native" else read_plan(args.plan, chat.DENSE)
+    plan = None if args.plan == "native" else chat.plan_of(args.plan, args.cache)
     print(f"Loading {args.gguf or args.model}", file=sys.stderr)
     if args.gguf:
-        params, tokenizer = files.from_gguf(args.gguf), load_tokenizer(args.model)
+        model = source.Source(args.model)
+        config, tokenizer = model.config, model.tokenizer()
+        params = chat.from_gguf(args.gguf, config)
         params = params if chat.takes_as_stored(plan) else jq.dequantize(params)
     else:
-        params, tokenizer = model.load(args.model)
-        params = cached.arrange(params)
+        config, params, tokenizer = source.load(args.model)
     prompt = np.array(tokenizer.encode(chat.template(args.prompt)).ids, np.int32)
     (end,) = tokenizer.encode(chat.END).ids
     if len(prompt) + args.tokens > _CONTEXT:
@@ -66,17 +68,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
 
     print("Preparing the weights, and compiling", file=sys.stderr)
-    capacity = len(prompt) + -(-args.tokens // _BURST) * _BURST
-    writer = chat.Writer(params, plan, capacity, _BURST)
+    writer = chat.Writer(config, params, plan, len(prompt) + args.tokens, args.cache)
     del params
     writer.read(prompt)
     next(writer.write(0, len(prompt)))
 
     began = time.perf_counter()
-    tokens = [int(np.argmax(np.asarray(writer.read(prompt))))]
+    tokens = [int(writer.read(prompt).argmax())]
     reading, writing, shown = time.perf_counter() - began, 0.0, ""
-    for burst in writer.write(tokens[0], len(prompt)):
-        writing, tokens = time.perf_counter() - began - reading, tokens + burst
+    for token in writer.write(tokens[0], len(prompt)):
+        writing, tokens = time.perf_counter() - began - reading, [*tokens, token]
         answer = tokens[: min([*tokens, end].index(end), args.tokens)]
         # A character may be split over tokens: hold back a part of one.
         text = tokenizer.decode(answer).rstrip("\N{REPLACEMENT CHARACTER}")

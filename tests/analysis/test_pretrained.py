@@ -21,11 +21,13 @@ def test_the_head_is_the_most_harmful_site_of_gpt2(tmp_path):
 
 
 def test_smollm_completes_a_sentence():
-    from examples.smollm import model
+    from examples.smollm.chat import REPOSITORY
+    from jaxquant.models import decoder, source
 
-    params, tokenizer = model.load()
+    config, params, tokenizer = source.load(REPOSITORY)
     tokens = np.array(tokenizer.encode("The days are Monday, Tuesday, Wednesday,").ids)
-    assert tokenizer.decode([int(model.logits(params, tokens)[-1].argmax())]) == " Thursday"
+    logits = decoder.logits(config, params, tokens)
+    assert tokenizer.decode([int(logits[-1].argmax())]) == " Thursday"
 
 
 def test_resnet_knows_a_cat_and_an_espresso():
