@@ -100,6 +100,15 @@ def test_auto_leaves_a_head_of_attention_to_xla():
     assert "too small" in traced("auto", Target("cuda", H100), k=128, **INT4).reason
 
 
+@needs_gpu_kernels
+@pytest.mark.parametrize("tiles", [(), (2, 1, 4)])
+def test_the_few_row_kernels_verdict_stands_for_no_other(monkeypatch, tiles):
+    """It takes exact sums of up to 33,025 terms. Hopper's product would refuse its tiles."""
+    monkeypatch.setattr(trust, "record_for", lambda *_: Verdict(None, 2**24, 2.0, tiles))
+    job = {"target": Target("cuda", H100), "size": 512, "rows": 1}
+    assert [traced("auto", k=k, **job).name for k in (33025, 33026)] == ["gpu", "xla"]
+
+
 def test_only_auto_leaves_tiny_products_to_xla():
     target = Target("tpu", "TPU v5 lite")
     names = [traced(choice, target, **INT4 | {"size": 8}).name for choice in ("auto", "pallas")]

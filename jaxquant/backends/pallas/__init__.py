@@ -18,7 +18,13 @@ from jaxquant.backends.base import Declined, Floats, Kernel, Operand, Target
 from jaxquant.backends.common.decoded import Formats
 from jaxquant.backends.common.operands import Side, by_absmax, sides_of
 from jaxquant.backends.common.ozaki import Passes
-from jaxquant.backends.common.routes import Route, by_blocks, by_rows, choose_route
+from jaxquant.backends.common.routes import (
+    MAX_SHIFTED_TERMS,
+    Route,
+    by_blocks,
+    by_rows,
+    choose_route,
+)
 from jaxquant.backends.devices import local_device, multiprocessors
 from jaxquant.backends.pallas import gemv, weights
 from jaxquant.backends.pallas.gemv import GEMV_ROWS
@@ -199,6 +205,14 @@ class Gpu(Pallas):
         self, c: Contraction, formats: Formats, route: Route, target: Target
     ) -> Kernel | Declined | None:
         one_pass, side = _rows(c) <= GEMV_ROWS, gemv.side_for(c, formats, route)
+        if (
+            side is None
+            and one_pass
+            and not self.insist
+            and (self.tiles or c.k > MAX_SHIFTED_TERMS)
+        ):
+            # Its family's check, timing and tiles may be that kernel's, and so not Hopper's.
+            return Declined("the few-row kernel does not take it")
         if side is None or self.interpret or (route.kind == "rows" and not one_pass):
             return None
         kind = target.device_kind
