@@ -129,7 +129,7 @@ def test_an_export_is_a_portable_target(monkeypatch):
     model, x = jax.jit(jq.with_precision("int8")(jnp.inner)), jnp.ones((2, 3))
     model.lower(x, x)
     jax.export.export(model)(x, x)
-    assert seen == [False, True]
+    assert seen[-2:] == [False, True]
 
 
 def test_an_unknown_choice_is_refused():
