@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxquant.backends import select
-from jaxquant.backends.base import Tunable
+from jaxquant.backends.base import Backend, Tunable
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
@@ -89,13 +89,13 @@ def survey(size: int | None) -> dict[str, Any]:
     """The device, where its records are, its cases, and each backend's tilings for them."""
     target = default_target()
     cases = list(catalogue(size or usual_size(target), target))
-    tilings = {
-        backend.name: {
-            case: backend.tilings(case.m) if isinstance(backend, Tunable) else []
-            for case, _ in cases
-        }
-        for backend in select.candidates("auto", target)
-    }
+
+    def others(backend: Backend, case: Case) -> list[Tiles]:
+        tiled = case.job != "quantizer"
+        return backend.tilings(case.m) if tiled and isinstance(backend, Tunable) else []
+
+    backends = select.candidates("auto", target)
+    tilings = {each.name: {case: others(each, case) for case, _ in cases} for each in backends}
     about = f"{records.device_name(target)}, jax {jax.__version__}"
     return {"about": about, "folder": records.folder(target), "cases": cases, "tilings": tilings}
 
