@@ -22,12 +22,12 @@ def needs_gpu_kernels(request):
 def call(choice, capfd):
     """Makes one backend call as a lowering rule would, and insists that a kernel made it."""
 
-    def make(name, c, *args, tiles=()):
+    def make(name, *args, tiles=()):
         products = XlaProducts(Target("cpu"))
         for backend in select.candidates(choice, Target("cpu")):
             products = backend.tiled(tiles).kernels(Target("cpu"))
         with jax.enable_x64(True):
-            traced = jax.jit(lambda: getattr(products, name)(c, *args)).trace()
+            traced = jax.jit(lambda: getattr(products, name)(*args)).trace()
             result = jax.device_get(traced.lower().compile()())
         assert ("callback" in str(traced.jaxpr)) == (choice != "xla")
         # Some versions of the interpreters report a race only by printing it.

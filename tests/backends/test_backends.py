@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats import Integer
 from jaxquant.formats.rounding import Step
 from tests.backends.programs import CHOICES
 from tests.pairs import pairwise
@@ -178,7 +177,7 @@ NIBBLES = ["xla", "interpret:tpu"]
 def packed_dot(call, choice, c, lhs, packed, left, right):
     if choice == "xla":
         return call("packed_dot", c, lhs, packed, left, right)
-    total = call("weight_dot", c, 1, lhs, packed, Integer(4), right, c.k // right.shape[2])
+    total = call("weight_dot", True, c.k // right.shape[2], lhs, packed, right)
     return total if left is None else total * left
 
 

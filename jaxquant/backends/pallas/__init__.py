@@ -9,22 +9,17 @@ import functools
 import importlib
 import itertools
 import re
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant.backends.base import Declined, Floats, Kernel, Operand, Target
+from jaxquant.backends.common import routes
 from jaxquant.backends.common.decoded import Formats
 from jaxquant.backends.common.operands import Side, by_absmax, sides_of
 from jaxquant.backends.common.ozaki import Passes
-from jaxquant.backends.common.routes import (
-    MAX_SHIFTED_TERMS,
-    Route,
-    by_blocks,
-    by_rows,
-    choose_route,
-)
+from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, Route
 from jaxquant.backends.devices import local_device, multiprocessors
 from jaxquant.backends.pallas import gemv, weights
 from jaxquant.backends.pallas.gemv import GEMV_ROWS
@@ -136,7 +131,10 @@ class Pallas:
         if reason := self.unavailable(target) or (not c.is_concrete and "its shapes are symbolic"):
             return Declined(reason)
         formats = lhs.format, rhs.format
-        route, few = choose_route(c, formats), None in formats or _rows(c) <= MEMORY_BOUND_ROWS
+        route, few = (
+            routes.choose_route(c, formats),
+            None in formats or _rows(c) <= MEMORY_BOUND_ROWS,
+        )
         if few and (kernel := self.few_rows(c, formats, route, target)):
             return kernel
         if isinstance(kernels := self.kernels(target), Declined):
@@ -144,15 +142,10 @@ class Pallas:
         if route.kind == "dequantized" or None in formats:
             if jnp.float64 in (c.dtype, c.operand_dtype):
                 return Declined("its blocks are summed in float64")
-            return Declined(f"its format has no 8-bit product, and {self.no_decoder}")
+            return Declined("its format has no 8-bit product, and no kernel decodes it")
         # Against many rows, unpacking once is cheaper than unpacking for every tile.
         route = route._replace(kind="blocks") if route.kind == "packed" else route
         return Kernel(functools.partial(_multiply, kernels, c, route), None, self.slower(c, target))
-
-    @property
-    def no_decoder(self) -> str:
-        """What to say of a weight that `few_rows` does not take."""
-        return "no kernel decodes it"
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Passes | Declined:
         kernels = self.kernels(target)
@@ -160,19 +153,15 @@ class Pallas:
             return kernels
         if not c.is_concrete:
             return Declined("its shapes are symbolic")
-        slower = self.slower(c, target)
-        if isinstance(kernels, ShardedKernels):
-            return ShardedPasses(c, config, kernels.target, kernels, slower=slower)
-        return KernelPasses(
-            c, config, kernels.target, kernels.device, kernels.launch, slower=slower
-        )
+        passes: Any = ShardedPasses if target.partitioned else KernelPasses
+        return passes(c, config, kernels.target, kernels, slower=self.slower(c, target))
 
 
 def _multiply(kernels: Kernels, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
     c, (lhs, rhs) = sides_of(c, operands, kernels)
     if route.kind == "rows":
-        return by_rows(c, lhs.by_rows(route.carrier), rhs.by_rows(route.carrier), kernels)
-    return by_blocks(c, [lhs.rounded(), rhs.rounded()], route, kernels)
+        return routes.by_rows(c, lhs.by_rows(route.carrier), rhs.by_rows(route.carrier), kernels)
+    return routes.by_blocks(c, [lhs.rounded(), rhs.rounded()], route, kernels)
 
 
 def _rows(c: Contraction) -> int:
@@ -195,24 +184,16 @@ class Gpu(Pallas):
         simulated = "the GPU interpreter cannot be split" if self.interpret else None
         return simulated or super().cannot_split(target)
 
-    @property
-    def no_decoder(self) -> str:
-        return (
-            "the interpreter cannot run a decoder's PTX" if self.interpret else super().no_decoder
-        )
-
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target
     ) -> Kernel | Declined | None:
         one_pass, side = _rows(c) <= GEMV_ROWS, gemv.side_for(c, formats, route)
-        if (
-            side is None
-            and one_pass
-            and not self.insist
-            and (self.tiles or c.k > MAX_SHIFTED_TERMS)
-        ):
-            # Its family's check, timing and tiles may be that kernel's, and so not Hopper's.
+        # Under "auto", this kernel's check, timing and tiles must not stand for Hopper's product.
+        borrowed = not self.insist and (self.tiles or c.k > MAX_SHIFTED_TERMS)
+        if side is None and one_pass and borrowed:
             return Declined("the few-row kernel does not take it")
+        if side is not None and self.interpret and (None in formats or route.kind == "dequantized"):
+            return Declined("the interpreter cannot run the few-row kernel's PTX")
         if side is None or self.interpret or (route.kind == "rows" and not one_pass):
             return None
         kind = target.device_kind

@@ -24,7 +24,6 @@ from jax.typing import DTypeLike
 from jaxquant.backends.common.products import Products
 from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats.elements import Element
 from jaxquant.formats.rounding import Step, rescale
 
 # Up to this many rows, a kernel's product takes as long as reading the other side.
@@ -112,24 +111,16 @@ class Kernels(Products):
         )
 
     def weight_dot(
-        self,
-        c: Contraction,
-        side: int,
-        rows: jax.Array,
-        codes: jax.Array,
-        element: Element,
-        scale: jax.Array | None,
-        length: int | None,
+        self, signed: bool, length: int | None, rows: jax.Array, *weight: jax.Array
     ) -> jax.Array:
-        """The float32 product of int8 or float rows with the levels of this side's packed codes.
+        """One device's (batch, M, N) float32 product of int8 or float rows with 4-bit codes.
 
-        `scale` has one value for each block of `length`, in a type that scales are stored in.
+        `weight` is the packed codes, and a stored scale for each block if there is a `length`.
         """
         terms = [rows] if rows.dtype == jnp.int8 else bfloat16_terms(rows)
-        arguments = jnp.concatenate(terms, 1), codes, element, scale, length
+        arguments = signed, length, jnp.concatenate(terms, 1), *weight
         total = self.device.weight_product(self.launch, *arguments)
-        total = total.reshape(len(rows), len(terms), rows.shape[1], -1).sum(1)
-        return total if side else total.swapaxes(1, 2)
+        return total.reshape(len(rows), len(terms), rows.shape[1], -1).sum(1)
 
 
 def _by_columns(c: Contraction, side: int) -> bool:

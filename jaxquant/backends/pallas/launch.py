@@ -132,19 +132,3 @@ def even_pieces(
     piece = min(block & -block, largest)
     x = pad_to(x.reshape(*x.shape[:2], blocks, -1), block).reshape(*x.shape[:2], -1)
     return x, jnp.repeat(scale, block // piece, axis=2), piece
-
-
-def regular_blocks(
-    x: jax.Array, codes: jax.Array, scale: jax.Array, length: int, phases: int, smallest: int
-) -> tuple[jax.Array, jax.Array, jax.Array, int]:
-    """Rows, bytes of `phases` codes and their scales, in blocks of a power of two bytes.
-
-    Blocks that are so already, and have at least `smallest` bytes, are left as they are. The
-    last may be short. Returns the three arrays, and the bytes of a block.
-    """
-    size, count = length // phases, scale.shape[2]
-    if size % smallest == 0:
-        piece = size & -size
-        return x, codes, scale if piece == size else jnp.repeat(scale, size // piece, 2), piece
-    x = even_pieces(pad_to(x, count * length), scale, phases * smallest, phases * smallest)[0]
-    return x, *even_pieces(pad_to(codes, count * size), scale, smallest, smallest)

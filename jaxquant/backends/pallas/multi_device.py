@@ -17,7 +17,6 @@ from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.backends.pallas.ozaki import KernelPasses
 from jaxquant.backends.pallas.sharded import Arrays, merged
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats.elements import Element
 from jaxquant.formats.rounding import Step
 
 
@@ -72,28 +71,6 @@ class ShardedKernels(Kernels):
 
         return sharded.product(c, local, [lhs, lhs_scale], [rhs, rhs_scale])
 
-    def weight_dot(
-        self,
-        c: Contraction,
-        side: int,
-        rows: jax.Array,
-        codes: jax.Array,
-        element: Element,
-        scale: jax.Array | None,
-        length: int | None,
-    ) -> jax.Array:
-        def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Any) -> jax.Array:
-            [x], weight = (lhs, rhs) if side else (rhs, lhs)
-            codes, scale, *_ = *(merged(c, array, side) for array in weight), None
-            assert codes is not None
-            arguments = merged(c, x, 1 - side), codes, element, scale, length
-            total = self._own.weight_dot(c.as_matrices(), side, *arguments).reshape(c.out_shape)
-            return add(total) if add else total
-
-        weight = [codes] if scale is None else [codes, scale]
-        lhs, rhs = ([rows], weight) if side else (weight, [rows])
-        return sharded.product(c, local, lhs, rhs, whole_k=c.k % (length or 8 // element.bits) > 0)
-
 
 @dataclasses.dataclass(frozen=True)
 class ShardedPasses(Passes):
@@ -107,7 +84,7 @@ class ShardedPasses(Passes):
         own = self.kernels._own
 
         def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Any) -> jax.Array:
-            parts = c, self.config, own.target, own.device, own.launch
+            parts = c, self.config, own.target, own
             passes = _SummedPasses(*parts, add) if add else KernelPasses(*parts)
             planes = (x[0].reshape(-1, *c.matrix_shape(side)) for side, x in enumerate((lhs, rhs)))
             return passes.multiply(*planes).reshape(-1, *c.out_shape)

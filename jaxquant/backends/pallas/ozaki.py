@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant.backends.common.ozaki import Passes
-from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.multiword import PowerOfTwo, Slices
 from jaxquant.multiword.moduli import reduce_product
@@ -20,28 +19,27 @@ _Vectors = Sequence[jax.Array]
 class KernelPasses(Passes):
     """XLA still does the reductions over rows, and steps in a float type that kernels lack."""
 
-    device: Any
-    launch: Launcher
+    kernels: Kernels
 
     def planes(self, words: _Vectors, scale: PowerOfTwo, side: int) -> jax.Array:
         code = self.config.code
-        if words[0].dtype not in self.device.FLOATS:
+        if words[0].dtype not in self.kernels.device.FLOATS:
             return super().planes(words, scale, side)
 
         def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
             return code.split(words, PowerOfTwo(*rows))
 
         stacks, vectors = [word[None] for word in words], ([x[..., 0] for x in scale], ())
-        return self.device.elementwise(
-            self.launch, ozaki_split, stacks, vectors, code.count, jnp.int8
-        )
+        launch, elementwise = self.kernels.launch, self.kernels.device.elementwise
+        return elementwise(launch, ozaki_split, stacks, vectors, code.count, jnp.int8)
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         code, (count, batch, m, k) = self.config.code, lhs.shape
+        launch, device = self.kernels.launch, self.kernels.device
         if k > MAX_EXACT_TERMS:
             return super().multiply(lhs, rhs)
         if isinstance(code, Slices):
-            return self.device.slice_product(self.launch, lhs, rhs, code)
+            return device.slice_product(launch, lhs, rhs, code)
         # Planes join the batch, and each row is told its modulus.
         constants = [
             jnp.broadcast_to(jnp.array(x, jnp.int32)[:, None], (count, batch * m)).reshape(-1, m)
@@ -52,23 +50,20 @@ class KernelPasses(Passes):
             return reduce_product(total, *rows)
 
         planes = (x.reshape(count * batch, -1, k) for x in (lhs, rhs))
-        digits = self.device.product(self.launch, *planes, finish, (constants, []), jnp.int8)
+        digits = device.product(launch, *planes, finish, (constants, []), jnp.int8)
         return digits.reshape(count, *self.inner.out_shape)
 
     def words(self, digits: jax.Array, lhs: PowerOfTwo, rhs: PowerOfTwo) -> tuple[jax.Array, ...]:
         code, word, count = self.config.code, self.config.word, self.config.words(self.c.dtype)
-        if word not in self.device.FLOATS:
+        if word not in self.kernels.device.FLOATS:
             return super().words(digits, lhs, rhs)
 
         def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
             return code.join(digits, PowerOfTwo(*rows).times(PowerOfTwo(*columns)), count)
 
         scales = tuple([x[..., 0] for x in scale] for scale in (lhs, rhs))
-        return tuple(
-            self.device.elementwise(self.launch, ozaki_join, [digits], scales, count, word)
-        )
+        launch, elementwise = self.kernels.launch, self.kernels.device.elementwise
+        return tuple(elementwise(launch, ozaki_join, [digits], scales, count, word))
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
-        total = self.device.product(self.launch, *matrices, lambda x, *_: x, ((), ()), jnp.int32)
-        return total.reshape(c.out_shape)
+        return self.kernels.dot(c, lhs, rhs)

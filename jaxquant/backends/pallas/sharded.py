@@ -54,6 +54,28 @@ def product(
     return _sharded_p.bind(*lhs, *rhs, split=split)
 
 
+def by_weight(
+    c: Contraction, side: int, fn: Callable[..., jax.Array], arrays: Arrays, unit: int | None
+) -> jax.Array:
+    """`fn(*arrays)` is the (batch, M, N) product of some rows and the arrays of a weight on `side`.
+
+    Devices split K only between blocks of `unit` terms. With no `unit`, there is one device.
+    """
+
+    def oriented(c: Contraction, total: jax.Array) -> jax.Array:
+        return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
+
+    def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Add) -> jax.Array:
+        [rows], weight = (lhs, rhs) if side else (rhs, lhs)
+        total = oriented(c, fn(merged(c, rows, 1 - side), *(merged(c, x, side) for x in weight)))
+        return add(total) if add else total
+
+    if unit is None:
+        return oriented(c, fn(*arrays))
+    lhs, rhs = (arrays[:1], arrays[1:]) if side else (arrays[1:], arrays[:1])
+    return product(c, local, lhs, rhs, c.k % unit > 0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Split:
     c: Contraction

@@ -6,6 +6,7 @@ with one term for each block.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -25,6 +26,7 @@ from jaxquant.backends.common.decoded import (
 from jaxquant.backends.common.int8_form import block_length, is_plain_int8
 from jaxquant.backends.common.operands import sides_of
 from jaxquant.backends.common.routes import SHORTEST_BLOCK, Route
+from jaxquant.backends.pallas import sharded
 from jaxquant.backends.pallas.kernels import Kernels
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Integer, blocks, packing, scales
@@ -74,12 +76,12 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
     # The kernel takes integers as their codes.
     assert isinstance(element, Integer)
     shift, unit = element.shift, 2.0**-element.point
-    length, scale = block_length(dataclasses.replace(format, offset=None), c.k, "floats"), None
-    if length:
-        scale = lead(block_scales(w, length))
-        scale = scales.read(scale) if scale.dtype == jnp.float8_e5m2 else scale
-    codes = lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)
-    total = kernels.weight_dot(inner, side, rows, codes, element, scale, length)
+    length = block_length(dataclasses.replace(format, offset=None), c.k, "floats")
+    arrays = [rows, lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)]
+    arrays += [lead(block_scales(w, length))] if length else []
+    dot = functools.partial(kernels.weight_dot, element.signed, length)
+    block = (length or 2) if kernels.target.partitioned else None
+    total = sharded.by_weight(inner, side, dot, arrays, block)
     if not length and not step and format.scale:  # With a float offset, it stays in `w`.
         total *= inner.spread(lead(scales.read(block_scales(w, None))), side)
     total = total if unit == 1 else total * unit

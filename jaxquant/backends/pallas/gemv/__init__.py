@@ -33,7 +33,6 @@ from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.gemv.config import GemvConfig, GemvTiles
 from jaxquant.backends.pallas.gemv.weight import StoredWeight
 from jaxquant.backends.pallas.kernels import bfloat16_terms
-from jaxquant.backends.pallas.sharded import Add, Arrays
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Vectors
 from jaxquant.formats.floats import exponent_of, invert, power_of_two
@@ -106,21 +105,12 @@ class Gemv:
         if not split and w.shape == inner.shape(side):
             weight = weight.in_place(w, operands[side].source)
 
-        def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Add) -> jax.Array:
-            [rows], arrays = (lhs, rhs) if side else (rhs, lhs)
-            arrays = [sharded.merged(c, array, side) for array in arrays] if split else arrays
+        def local(rows: jax.Array, *arrays: jax.Array) -> jax.Array:
             own = dataclasses.replace(weight, arrays=dict(zip(weight.arrays, arrays, strict=True)))
-            total = self._product(*own.evened(sharded.merged(c, rows, 1 - side)), exact)
-            total = (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
-            return add(total) if add else total
+            return self._product(*own.evened(rows), exact)
 
-        arrays = list(weight.arrays.values())
-        lhs, rhs = ([rows], arrays) if side else (arrays, [rows])
-        if split:
-            whole_k = c.k % math.lcm(8 // w.format.bits, *weight.lengths) > 0
-            total = sharded.product(inner, local, lhs, rhs, whole_k)
-        else:
-            total = local(inner, lhs, rhs, None)
+        unit = math.lcm(8 // w.format.bits, *weight.lengths) if split else None
+        total = sharded.by_weight(inner, side, local, [rows, *weight.arrays.values()], unit)
         return finish(c, total.reshape(c.out_shape), (x.step, step) if side else (step, x.step))
 
     def _product(self, w: StoredWeight, rows: jax.Array, exact: bool) -> jax.Array:

@@ -98,20 +98,18 @@ def swizzle_for(row_bytes: int) -> int:
 
 
 def operand(x: jax.Array, window: tuple[int, int], swizzle: int) -> jax.Array:
-    """Pads a (batch, rows, K) operand as little as TMA allows: what lies beyond loads as zeros."""
-    sizes = round_up(x.shape[1], 8), round_up(x.shape[2], swizzle // x.itemsize)
-    return pad_to(x, *map(max, sizes, window))
+    """Pads (batch, rows, K) bytes as little as TMA allows: what lies beyond loads as zeros."""
+    return pad_to(x, *map(max, (round_up(x.shape[1], 8), round_up(x.shape[2], swizzle)), window))
 
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """A multiplying warpgroup's view of the stages of one `tile`, of which it has some `rows`.
+    """A multiplying warpgroup's view of the stages of one tile, of which it has some `rows`.
 
     It must `acquire` and `release` every step once, in order.
     """
 
     rows: Any
-    tile: Tile
     _buffers: Sequence[Any]
     _loaded: Any
     _freed: Any
@@ -311,7 +309,7 @@ class TiledProduct:
             tile = tile._replace(row=tile.row + top)
             store = functools.partial(self._store, tile, extras, staging.at[group], result)
             barriers = loaded, freed, turn * self.steps, group * stages if alternate else 0
-            self.multiply(Ring(pl.ds(top, height), tile, buffers, *barriers), store)
+            self.multiply(Ring(pl.ds(top, height), buffers, *barriers), store)
 
         @pl.when(group == self._groups)
         def _() -> None:

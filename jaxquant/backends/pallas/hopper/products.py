@@ -54,17 +54,14 @@ def choose_parts(launch: Launcher, tiles: Tiles, batch: int, m: int, n: int, ste
     return largest_divisor(steps, min(launch.cores // count, steps // _SHORTEST_PART))
 
 
-def operand_stream(
-    x: jax.Array, side: int, tiles: Tiles, steps: int, parts: int, width: int, swizzle: int
-) -> Stream:
-    """Streams `width` entries of each row of a tile's operand, for `steps` steps in each part."""
-    rows = tiles.columns if side else tiles.rows
+def operand_stream(x: jax.Array, side: int, tiles: Tiles, steps: int, swizzle: int) -> Stream:
+    """Streams a line of each row of a tile's operand, for `steps` steps in each part."""
+    shape = tiles.columns if side else tiles.rows, LINE
 
     def window(tile: Tile, step: Any) -> tuple[Any, ...]:
-        terms = pl.ds((tile.part * steps + step) * width, width)
-        return tile.batch, pl.ds(tile.column if side else tile.row, rows), terms
+        terms = pl.ds((tile.part * steps + step) * LINE, LINE)
+        return tile.batch, pl.ds(tile.column if side else tile.row, shape[0]), terms
 
-    shape = rows, width
     return Stream(pipeline.operand(x, shape, swizzle), shape, window, swizzle, common=bool(side))
 
 
@@ -154,7 +151,7 @@ def product(
         shape=(batch, parts, m, n),
         steps=steps,
         streams=[
-            operand_stream(x, side, tiles, steps, parts, LINE, pipeline.swizzle_for(k))
+            operand_stream(x, side, tiles, steps, pipeline.swizzle_for(k))
             for side, x in enumerate((lhs, rhs))
         ],
         multiply=multiply,
@@ -215,8 +212,8 @@ def block_product(
         store(loop(steps, advance, pipeline.zeros(tiles.columns, jnp.float32)))
 
     streams = [
-        operand_stream(lhs, 0, tiles, steps, parts, LINE, piece),
-        operand_stream(rhs, 1, tiles, steps, parts, LINE, piece),
+        operand_stream(lhs, 0, tiles, steps, piece),
+        operand_stream(rhs, 1, tiles, steps, piece),
         scale_stream(lhs_scale, 0, tiles, steps, parts, pieces),
         scale_stream(rhs_scale, 1, tiles, steps, parts, pieces),
     ]

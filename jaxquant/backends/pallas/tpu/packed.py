@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, pad_to, regular_blocks, round_up
+from jaxquant.backends.pallas.launch import Launcher, ceil_div, even_pieces, pad_to, round_up
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.backends.pallas.tpu.products import column_scales, run_product
-from jaxquant.formats.elements import Integer
 from jaxquant.formats.scales import read
 
 _TILES = Tiles(64, 1024, 1024)  # Its terms are bytes of weights.
@@ -34,24 +33,30 @@ def _as_int8(packed: jax.Array, signed: bool) -> list[jax.Array]:
 
 def weight_product(
     launch: Launcher,
+    signed: bool,
+    length: int | None,
     lhs: jax.Array,
     packed: jax.Array,
-    element: Integer,
-    scale: jax.Array | None,
-    length: int | None,
+    scale: jax.Array | None = None,
 ) -> jax.Array:
     """The float32 product of int8 or bfloat16 rows with codes, scaled in blocks of `length`."""
     if scale is None or length is None:
         length = 2 * round_up(packed.shape[2], LANES)
         scale = jnp.ones((*packed.shape[:2], 1), jnp.float32)
-    lhs, packed, scale, block = regular_blocks(lhs, packed, read(scale), length, 2, _SHORTEST_PIECE)
+    scale, size, least = read(scale), length // 2, _SHORTEST_PIECE
+    if size % least:  # Blocks are padded to whole pieces, which copies the codes.
+        lhs, packed = pad_to(lhs, scale.shape[2] * length), pad_to(packed, scale.shape[2] * size)
+        lhs = even_pieces(lhs, scale, 2 * least, 2 * least)[0]
+        packed, scale, size = even_pieces(packed, scale, least, least)
+    block = size & -size
+    scale = scale if block == size else jnp.repeat(scale, size // block, 2)
     (batch, m, _), (_, n, size), half = lhs.shape, packed.shape, min(block, LANES)
     t, pieces = (launch.tiles or _TILES).fit(m, n, size), LANES // half
     # The copies of the rows fill a register between them.
     t = dataclasses.replace(t, rows=min(t.rows, round_up(m, max(BYTE_ROWS // pieces, 8))))
     steps, down = ceil_div(size, t.terms), ceil_div(m, t.rows)
     piece_scale = jnp.repeat(scale, block // half, 2)[:, :, : steps * t.terms // half]
-    unit = 1 / 16 if element.signed else 1
+    unit = 1 / 16 if signed else 1
 
     # (batch, tile of rows, nibble, piece and row, byte)
     lhs = pad_to(lhs, down * t.rows, 2 * steps * t.terms).reshape(batch, down, 1, t.rows, -1, 2)
@@ -64,9 +69,7 @@ def weight_product(
         term = jnp.zeros(total.shape, jnp.float32)
         for line in range(t.terms // LANES):
             lanes = slice(line * LANES, (line + 1) * LANES)
-            codes = jnp.concatenate(_as_int8(weights[:, lanes], element.signed), 1).astype(
-                rows.dtype
-            )
+            codes = jnp.concatenate(_as_int8(weights[:, lanes], signed), 1).astype(rows.dtype)
             sums = grid.dot(jnp.concatenate([rows[0, :, lanes], rows[1, :, lanes]], 1), codes)
             for i in range(pieces):
                 own = sums[i * t.rows : (i + 1) * t.rows].astype(jnp.float32) * unit
