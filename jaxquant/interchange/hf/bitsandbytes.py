@@ -25,14 +25,14 @@ def weight_name(name: str) -> str | None:
 def _int8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     codes = weight.take_matrix(".weight", ("int8",))
     peaks = weight.take(".SCB", FLOATS, codes.shape[:1])
-    if weight.has(".weight_format") and weight.take(".weight_format", ("uint8",)).read().any():
+    if weight.has(".weight_format") and weight.take(".weight_format", ("uint8",)).load().any():
         raise ValueError("its codes are tiled for a GPU. Save it again with a newer bitsandbytes")
     # With a threshold, outliers are multiplied as floats, so rounding every input would be worse.
     if not setting(config, "llm_int8_threshold", 6.0, float, int):
         weight.activations = Format.parse("int8")
 
     def arrays() -> Arrays:
-        return {"codes": codes.read(), "scale": peaks.read().astype(np.float32) / np.float32(127)}
+        return {"codes": codes.load(), "scale": peaks.load().astype(np.float32) / np.float32(127)}
 
     return weight.entry(Format.parse("int8"), weight.linear_layout(codes.shape), np.float32, arrays)
 
@@ -47,7 +47,7 @@ def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     own = weight.name.removeprefix(weight.module)
     kind = "fp4" if weight.has(f"{own}{_STATE}fp4") else "nf4"
     setting(config, "bnb_4bit_quant_type", kind, kind)
-    state = json.loads(weight.take(f"{own}{_STATE}{kind}", ("uint8",)).read().tobytes())
+    state = json.loads(weight.take(f"{own}{_STATE}{kind}", ("uint8",)).load().tobytes())
     shape = tuple(setting(state, "shape", None, list))
     if len(shape) < 2 or not all(isinstance(n, int) and n > 0 for n in shape):
         raise ValueError(f"its shape, {shape}, is no matrix's")
@@ -63,7 +63,7 @@ def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
         outer = weight.take(f"{own}.nested_absmax", ("float32",), (-(-count // span),))
         table = weight.take(f"{own}.nested_quant_map", ("float32",), (256,))
     # FP4's levels are not in order and have two zeros, so its codes are renumbered.
-    listed = weight.take(f"{own}.quant_map", ("float32",), (16,)).read()
+    listed = weight.take(f"{own}.quant_map", ("float32",), (16,)).load()
     levels, renumbered = np.unique(listed + np.float32(0), return_inverse=True)
     # The first of a byte's two codes is in its high half.
     swapped = (renumbered[:, None] | renumbered << 4).astype(np.uint8).ravel()
@@ -71,9 +71,9 @@ def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     block = math.gcd(size, k)
 
     def arrays() -> Arrays:
-        scale, stream = peaks.read(), codes.read().reshape(-1).view(np.uint8)[: -(-total // 2)]
+        scale, stream = peaks.load(), codes.load().reshape(-1).view(np.uint8)[: -(-total // 2)]
         if nested:
-            scale = table.read()[scale] * np.repeat(outer.read(), span)[:count] + offset
+            scale = table.load()[scale] * np.repeat(outer.load(), span)[:count] + offset
         for start in range(0, len(stream), 2**20):
             stream[start : start + 2**20] = swapped[stream[start : start + 2**20]]
         if k % 2:

@@ -81,7 +81,7 @@ def _inputs(weight: PackedWeight, args: Record) -> None:
 
 
 def _no_zero_point(weight: PackedWeight, suffix: str) -> None:
-    if weight.has(suffix) and weight.take(suffix, ()).read().astype(np.float32).any():
+    if weight.has(suffix) and weight.take(suffix, ()).load().astype(np.float32).any():
         raise ValueError(f"the config says symmetric, but {weight.module + suffix!r} is not zero")
 
 
@@ -91,31 +91,31 @@ def _codes(weight: PackedWeight, format: Format) -> tuple[Shape, Callable[[], np
     if not format.integer:
         suffix, dtype = (".weight_packed", "uint8") if width == 4 else (".weight", "float8_e4m3fn")
         raw = weight.take_matrix(suffix, (dtype,), most=3)
-        return (*raw.shape[:-1], raw.shape[-1] * 8 // width), raw.read
+        return (*raw.shape[:-1], raw.shape[-1] * 8 // width), raw.load
     if not weight.has(".weight_packed"):
         plain = weight.take_matrix(".weight", ("int8",), most=3)
 
         def packed() -> np.ndarray:
-            codes = plain.read()
+            codes = plain.load()
             if not -(2 ** (width - 1)) <= int(codes.min()) <= int(codes.max()) < 2 ** (width - 1):
                 raise ValueError(f"its codes do not fit in the config's {width} bits")
             return codes if width == 8 else bits.pack(codes, width)
 
         return plain.shape, packed
-    shape = tuple(weight.take(".weight_shape", ("int64", "int32"), (2,), (3,)).read().tolist())
+    shape = tuple(weight.take(".weight_shape", ("int64", "int32"), (2,), (3,)).load().tolist())
     words = weight.take(".weight_packed", ("int32",), (*shape[:-1], -(-shape[-1] * width // 32)))
-    return shape, lambda: bits.toggle_sign(words.read().view(np.uint8), width, shape[-1])
+    return shape, lambda: bits.toggle_sign(words.load().view(np.uint8), width, shape[-1])
 
 
 def _zero_points(weight: PackedWeight, format: Format, shape: Shape) -> Callable[[], np.ndarray]:
     block, suffix = format.blocks["scale"], ".weight_zero_point"
-    if not weight.has(suffix) or weight.shards.entry(weight.module + suffix).dtype != np.int32:
-        return weight.take_blocks(suffix, ("int8",), shape, block).read
+    if not weight.has(suffix) or weight.shards[weight.module + suffix].dtype != np.int32:
+        return weight.take_blocks(suffix, ("int8",), shape, block).load
     *lead, rows, count = blocks.counts(shape, block)
     words = weight.take(suffix, ("int32",), (*lead, -(-rows * format.bits // 32), count))
 
     def read() -> np.ndarray:
-        stream = np.ascontiguousarray(words.read().swapaxes(-1, -2)).view(np.uint8)
+        stream = np.ascontiguousarray(words.load().swapaxes(-1, -2)).view(np.uint8)
         zeros = bits.unpack(stream, format.bits, rows) - np.uint8(2 ** (format.bits - 1))
         return zeros.view(np.int8).swapaxes(-1, -2)
 
@@ -134,24 +134,24 @@ def describe(weight: PackedWeight, config: Record) -> Entry:
     readers, block = {"codes": codes}, format.scale.block
     types = {"e8m0": E8M0, "e4m3": ("float8_e4m3fn",)}.get(format.scale.dtype, FLOATS)
     scales = weight.take_blocks(".weight_scale", types, shape, block)
-    readers["scale"], dtype = scales.read, scales.dtype if types == FLOATS else jnp.bfloat16
+    readers["scale"], dtype = scales.load, scales.dtype if types == FLOATS else jnp.bfloat16
     if types == E8M0:
-        readers["scale"] = lambda: scales.read().view(jnp.float8_e8m0fnu)
+        readers["scale"] = lambda: scales.load().view(jnp.float8_e8m0fnu)
     elif types == FLOATS:
         scale = dataclasses.replace(format.scale, dtype=scale_type_of(dtype))
         format = dataclasses.replace(format, scale=scale)
     if format.outer:
         outer = weight.take_blocks(".weight_global_scale", FLOATS, shape, format.outer)
-        readers["outer"] = lambda: outer.read().astype(np.float32)
+        readers["outer"] = lambda: outer.load().astype(np.float32)
     if format.offset:
         readers["offset"] = _zero_points(weight, format, shape)
     else:
         _no_zero_point(weight, ".weight_zero_point")
     if weight.has(".weight_g_idx") or args.get("actorder") in (True, "group", "dynamic"):
         groups = weight.take(".weight_g_idx", ("int32", "int64"), shape[-1:])
-        if (groups.read() != -1).any():
+        if (groups.load() != -1).any():
             format = dataclasses.replace(format, permuted=True)
-            readers["order"] = lambda: column_order(groups.read(), block[-1] or shape[-1])
+            readers["order"] = lambda: column_order(groups.load(), block[-1] or shape[-1])
     if group.get("input_activations"):
         _inputs(weight, setting(group, "input_activations", None, dict))
 

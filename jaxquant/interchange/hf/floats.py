@@ -40,7 +40,7 @@ def _static_scale(weight: PackedWeight, experts: tuple[int, ...]) -> np.ndarray:
     suffix = next(filter(weight.has, _INPUT_SCALES), _INPUT_SCALES[0])
     if not experts:
         return weight.take_scalar(suffix)
-    scales = weight.take(suffix, FLOATS, experts, (*experts, 1), (1,), ()).read().astype(np.float32)
+    scales = weight.take(suffix, FLOATS, experts, (*experts, 1), (1,), ()).load().astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         raise ValueError(f"{weight.module + suffix!r} holds a value that is no scale")
     # A site has one static scale: as in vLLM, the largest. If they differ, they stay a tensor too.
@@ -62,7 +62,7 @@ def _divided(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     divisors = weight.take_blocks(".weight_scale_inv", FLOATS, codes.shape, block)
 
     def arrays() -> Arrays:
-        return {"codes": codes.read(), "scale": 1 / divisors.read().astype(np.float32)}
+        return {"codes": codes.load(), "scale": 1 / divisors.load().astype(np.float32)}
 
     format = Format(elements[kind], Scale(block))
     return weight.entry(format, weight.linear_layout(codes.shape), weight.model_dtype, arrays)
@@ -80,7 +80,7 @@ def describe_fp8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
         element, shape, block = Float(2, 1), (*shape[:-1], 2 * shape[-1]), (1, 32)
     # Despite its name, scale_inv is what the codes are multiplied by.
     suffix = next(filter(weight.has, _SCALES))
-    if block == TENSOR and weight.shards.entry(weight.module + suffix).shape[1:] == (2, 1):
+    if block == TENSOR and weight.shards[weight.module + suffix].shape[1:] == (2, 1):
         block = (-(-shape[-2] // 2), None)  # An expert's gate and its up projection have one each.
     scales = weight.take_blocks(suffix, FLOATS + E8M0, shape, Scale(block).block)
     powers = scales.dtype.name in E8M0
@@ -89,8 +89,8 @@ def describe_fp8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
         weight.static = Grid(_static_scale(weight, shape[:-2]))
 
     def arrays() -> Arrays:
-        scale = scales.read()
-        return {"codes": codes.read(), "scale": scale.view(jnp.float8_e8m0fnu) if powers else scale}
+        scale = scales.load()
+        return {"codes": codes.load(), "scale": scale.view(jnp.float8_e8m0fnu) if powers else scale}
 
     format = Format(element, Scale(block, "e8m0" if powers else scale_type_of(scales.dtype)))
     return weight.entry(format, Layout.identity(shape), weight.model_dtype, arrays)
@@ -111,7 +111,7 @@ def describe_mxfp4(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     scales = weight.take(own + "_scales", E8M0, (experts, n, count))
 
     def arrays() -> Arrays:
-        return {"codes": codes.read(), "scale": scales.read().view(jnp.float8_e8m0fnu)}
+        return {"codes": codes.load(), "scale": scales.load().view(jnp.float8_e8m0fnu)}
 
     layout = Layout.identity((experts, 32 * count, n)).transpose((0, 2, 1))
     return weight.entry(Format.parse("mxfp4"), layout, jnp.bfloat16, arrays)

@@ -76,22 +76,22 @@ def describe_gptq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     zeros = weight.take(".qzeros", _WORDS, (count, -(-n * width // 32)))
     # All of a model's weights get one format, so that its layers can be stacked.
     permuted = bool(config.get("desc_act")) and not config.get("static_groups") and count > 1
-    permuted |= groups is not None and bool((groups.read() != np.arange(k) // size).any())
+    permuted |= groups is not None and bool((groups.load() != np.arange(k) // size).any())
     symmetric = setting(config, "sym", True, bool)
     if symmetric:
-        middle = _zero_points(zeros.read(), width, n, less_one) == 2 ** (width - 1)
+        middle = _zero_points(zeros.load(), width, n, less_one) == 2 ** (width - 1)
         symmetric = bool(middle.all())
     scale = Scale((1, size if count > 1 else None), scale_type_of(scales.dtype))
     element = Integer(width, signed=symmetric, narrow=symmetric)
     format = Format(element, scale, None if symmetric else Offset(), permuted=permuted)
 
     def arrays() -> Arrays:
-        words, parts = codes.read(), {"scale": scales.read().T}
+        words, parts = codes.load(), {"scale": scales.load().T}
         if permuted:
             assert groups is not None
-            parts["order"] = column_order(groups.read(), size)
+            parts["order"] = column_order(groups.load(), size)
         if not symmetric:
-            parts["offset"] = _zero_points(zeros.read(), width, n, less_one).T
+            parts["offset"] = _zero_points(zeros.load(), width, n, less_one).T
 
         def convert(rows: slice) -> Arrays:
             stream = np.ascontiguousarray(words[:, rows].T).view(np.uint8)
@@ -125,12 +125,12 @@ def describe_awq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     scale = Scale((1, size if count > 1 else None), scale_type_of(scales.dtype))
 
     def arrays() -> Arrays:
-        words = codes.read()
+        words = codes.load()
 
         def convert(rows: slice) -> Arrays:
             return {"codes": bits.pack(_awq_columns(words[:, rows.start // 8 : rows.stop // 8]), 4)}
 
-        parts = {"scale": scales.read().T, "offset": _awq_columns(zeros.read())}
+        parts = {"scale": scales.load().T, "offset": _awq_columns(zeros.load())}
         return parts | bits.by_rows(convert, n, k)
 
     format = Format(Integer(4, signed=False), scale, Offset())

@@ -1,6 +1,5 @@
 """Opens a Hugging Face folder, however it was quantized."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -111,11 +110,10 @@ def _method(settings: Record) -> str:
 
 def _holds_codes(shards: Shards, name: str) -> bool:
     kinds = ("int8", "uint8", "uint32", "float8")
-    return name in shards and shards.entry(name).dtype.name.startswith(kinds)
+    return name in shards and shards[name].dtype.name.startswith(kinds)
 
 
-def _plain(shards: Shards, name: str, source: Path, quantized: bool) -> Entry:
-    _, dtype, shape = shards.entry(name)
+def _check_plain(shards: Shards, name: str, source: Path, quantized: bool) -> None:
     if quantized and name.endswith(("act.scales", "gelu_impl.scales")):
         raise ValueError(
             "AWQ divides an activation by these scales, which the float model's code would not. "
@@ -124,8 +122,6 @@ def _plain(shards: Shards, name: str, source: Path, quantized: bool) -> Entry:
     codes = name.endswith(".weight") and _holds_codes(shards, name)
     if name.endswith(_PARTS) or (codes and quantized):
         raise ValueError(f"it is part of a quantized weight that {source} does not describe")
-    load = functools.partial(shards.read, name)
-    return Entry(shards.file(name), shape, dtype, None, shards.nbytes(name), load)
 
 
 def read(folder: str | os.PathLike[str]) -> Folder:
@@ -158,17 +154,16 @@ def read(folder: str | os.PathLike[str]) -> Folder:
             if (name := weight_name(raw)) and name not in entries:
                 if raw.endswith(".scale") and not _holds_codes(shards, name):
                     continue  # A norm's gain may have that name too.
-                conv1d = is_conv1d(config, name.removesuffix(".weight"))
-                weights.append(
-                    PackedWeight(shards, shards.file(raw), name, float_dtype(config), conv1d)
-                )
-                with blaming("read", shards.file(raw), name):
+                file, conv1d = shards[raw].file, is_conv1d(config, name.removesuffix(".weight"))
+                weights.append(PackedWeight(shards, file, name, float_dtype(config), conv1d))
+                with blaming("read", file, name):
                     entries[name] = describe(weights[-1], settings)
     for name in shards.free:
-        with blaming("read", shards.file(name), name):
+        with blaming("read", shards[name].file, name):
             if name in entries:
                 raise ValueError("it is there both as floats and quantized")
-            entries[name] = _plain(shards, name, source, bool(settings))
+            _check_plain(shards, name, source, bool(settings))
+        entries[name] = shards[name]
     if settings and not weights and not settings.get("kv_cache_scheme"):
         raise ValueError(f"Cannot read {folder}: {source.name} says {method}, but no tensor is so.")
     with blaming("read", source):

@@ -1,16 +1,16 @@
 """A folder's raw tensors, across its safetensors files."""
 
+import functools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import numpy as np
-
+from jaxquant._util.warnings import explained
 from jaxquant.formats import tensorfile
-from jaxquant.interchange.checkpoint import blaming, check_downloaded
+from jaxquant.interchange.checkpoint import Entry, blaming, check_downloaded
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PART = re.compile(r".*-\d{5}-of-\d{5}\.safetensors")
@@ -29,20 +29,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def _open(path: Path) -> tensorfile.Reader:
+def _open(path: Path) -> dict[str, Entry]:
     with blaming("read", path):
         check_downloaded(path)
-        try:
-            return tensorfile.Reader(path)
-        except ValueError as error:
-            raise ValueError(f"it {error}") from None
+        with explained("it "):
+            reader = tensorfile.Reader(path)
+    entries = {}
+    for name, (_, dtype, shape) in reader.entries.items():
+        size, load = math.prod(shape) * dtype.itemsize, functools.partial(reader.read, name)
+        entries[name] = Entry(path, shape, dtype, None, size, load)
+    return entries
 
 
-def _indexed(index: Path) -> Iterator[tuple[str, Path, tensorfile.Reader]]:
+def _indexed(index: Path) -> Iterator[tuple[str, Entry]]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
         raise ValueError(f"Cannot read {index}: it has no weight_map from tensors to files.")
-    readers: dict[str, tensorfile.Reader] = {}
+    opened: dict[str, dict[str, Entry]] = {}
     for name, shard in places.items():
         with blaming("read", index, name):
             # Only the name is judged: in a model hub's cache, every file is a link out of it.
@@ -50,30 +53,26 @@ def _indexed(index: Path) -> Iterator[tuple[str, Path, tensorfile.Reader]]:
                 raise ValueError(f"its shard {shard!r} lies outside the folder")
             if shard.endswith(_PICKLES):
                 raise ValueError(f"its shard {shard} {_PICKLED}")
-            if shard not in readers:
+            if shard not in opened:
                 if not (index.parent / shard).is_file():
                     raise ValueError(f"its shard {shard} is missing")
-                try:
-                    readers[shard] = _open(index.parent / shard)
-                except ValueError as error:
-                    raise ValueError(f"its shard is unusable. {error}") from None
-            if name not in readers[shard].entries:
+                with explained("its shard is unusable. "):
+                    opened[shard] = _open(index.parent / shard)
+            if name not in opened[shard]:
                 raise ValueError(f"its shard {shard} does not hold it")
-        yield name, index.parent / shard, readers[shard]
-    for shard, reader in readers.items():
-        yield from ((n, index.parent / shard, reader) for n in reader.entries if n not in places)
+        yield name, opened[shard][name]
+    for entries in opened.values():
+        yield from ((name, entry) for name, entry in entries.items() if name not in places)
 
 
-def _find(folder: Path) -> Iterator[tuple[str, Path, tensorfile.Reader]]:
+def _find(folder: Path) -> Iterable[tuple[str, Entry]]:
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     indices = [name for name in names if name.endswith(".safetensors.index.json")]
     found = [name for name in names if name.endswith(".safetensors")]
     if SINGLE not in found and (INDEX in indices or len(indices) == 1):
         return _indexed(folder / (INDEX if INDEX in indices else indices[0]))
     if SINGLE in found or (len(found) == 1 and not PART.fullmatch(found[0])):
-        path = folder / (SINGLE if SINGLE in found else found[0])
-        reader = _open(path)
-        return ((name, path, reader) for name in sorted(reader.entries))
+        return sorted(_open(folder / (SINGLE if SINGLE in found else found[0])).items())
     fault = "it has no safetensors file"
     if found:
         fault = f"it has {found[0]}, but neither {SINGLE} nor {INDEX}"
@@ -84,27 +83,12 @@ def _find(folder: Path) -> Iterator[tuple[str, Path, tensorfile.Reader]]:
     raise ValueError(f"Cannot read {folder}: {fault}.")
 
 
-class Shards:
+class Shards(dict[str, Entry]):
     """Raw tensors by name. `free` holds the names that no quantized weight has taken yet."""
 
     def __init__(self, folder: Path) -> None:
         if folder.is_file():
             fault = _PICKLED if folder.suffix in _PICKLES else "is a file. Give its folder"
             raise ValueError(f"Cannot read {folder}: it {fault}.")
-        self._places = {name: (path, reader) for name, path, reader in _find(folder)}
-        self.free = dict.fromkeys(self._places)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def file(self, name: str) -> Path:
-        return self._places[name][0]
-
-    def entry(self, name: str) -> tensorfile.TensorInfo:
-        return self._places[name][1].entries[name]
-
-    def nbytes(self, name: str) -> int:
-        return math.prod(self.entry(name).shape) * self.entry(name).dtype.itemsize
-
-    def read(self, name: str) -> np.ndarray:
-        return self._places[name][1].read(name)
+        super().__init__(_find(folder))
+        self.free = dict.fromkeys(self)

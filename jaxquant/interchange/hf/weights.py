@@ -48,23 +48,23 @@ class PackedWeight:
     def has(self, suffix: str) -> bool:
         return self.module + suffix in self.shards
 
-    def take(self, suffix: str, dtypes: tuple[str, ...], *shapes: Shape) -> "Raw":
+    def take(self, suffix: str, dtypes: tuple[str, ...], *shapes: Shape) -> Entry:
         """The tensor named by the module and a suffix, which must have a given type and shape."""
         name = self.module + suffix
         if name not in self.shards:
             raise ValueError(f"the config calls for the tensor {name!r}, which is missing")
-        _, dtype, shape = self.shards.entry(name)
-        if dtypes and dtype.name not in dtypes:
-            raise ValueError(f"the config calls for {name!r} in {dtypes[0]}, but it is {dtype}")
-        if shapes and shape not in shapes:
+        raw = self.shards[name]
+        if dtypes and raw.dtype.name not in dtypes:
+            raise ValueError(f"the config calls for {name!r} in {dtypes[0]}, but it is {raw.dtype}")
+        if shapes and raw.shape not in shapes:
             raise ValueError(
-                f"the config calls for {name!r} of shape {shapes[0]}, but it has {shape}"
+                f"the config calls for {name!r} of shape {shapes[0]}, but it has {raw.shape}"
             )
         self.shards.free.pop(name, None)
-        self.nbytes += self.shards.nbytes(name)
-        return Raw(dtype, shape, lambda: self.shards.read(name))
+        self.nbytes += raw.nbytes
+        return raw
 
-    def take_matrix(self, suffix: str, dtypes: tuple[str, ...], most: int = 2) -> "Raw":
+    def take_matrix(self, suffix: str, dtypes: tuple[str, ...], most: int = 2) -> Entry:
         raw = self.take(suffix, dtypes)
         if not 2 <= len(raw.shape) <= most or 0 in raw.shape:
             raise ValueError(f"{self.module + suffix!r} has shape {raw.shape}, and is no matrix")
@@ -72,7 +72,7 @@ class PackedWeight:
 
     def take_blocks(
         self, suffix: str, dtypes: tuple[str, ...], shape: Shape, block: Block
-    ) -> "Raw":
+    ) -> Entry:
         """A parameter with one value for each block. Axes of size 1 may be left off its end."""
         full = blocks.counts(shape, block)
         shorter = [full[:n] for n in range(len(full)) if set(full[n:]) == {1}]
@@ -80,7 +80,7 @@ class PackedWeight:
 
     def take_scalar(self, suffix: str, dtypes: tuple[str, ...] = FLOATS) -> np.ndarray:
         """A static parameter of the inputs."""
-        value = self.take(suffix, dtypes, (1,), (), (1, 1)).read().reshape(())
+        value = self.take(suffix, dtypes, (1,), (), (1, 1)).load().reshape(())
         if dtypes == FLOATS and not 0 < float(value) < np.inf:
             raise ValueError(f"{self.module + suffix!r} is {value}, which is no scale")
         return value.astype(np.float32) if dtypes == FLOATS else value
@@ -108,15 +108,6 @@ class PackedWeight:
             return packed_array(format, layout, dtype, **parts)
 
         return Entry(self.file, layout.shape, dtype, format, self.nbytes, load)
-
-
-@dataclasses.dataclass(frozen=True)
-class Raw:
-    """One of a file's own tensors, not yet read."""
-
-    dtype: np.dtype
-    shape: Shape
-    read: Callable[[], np.ndarray]
 
 
 def float_dtype(config: Mapping[str, Any]) -> np.dtype:
