@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._util import progress as bars
-from jaxquant._util.warnings import some, warn
+from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Grid, QArray, Vectors, ranges, shards, transforms
 from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
@@ -263,13 +263,9 @@ def gptq(
             unseen.append(label(weight.key, index))
         matrix = part_of(weight, leaves[part[0]], index)
         static = weight.with_outer(weight.static(plan, index), index)
-        try:
+        with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
             result = _prepare(weight, matrix, static or Static(), inputs, options)
             result = result if static and static.grid(weight.side) else ranges.held(result, matrix)
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
-            ) from None
         done[part] = jax.block_until_ready(result)
         advance()
 

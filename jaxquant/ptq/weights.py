@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxquant._util.warnings import explained
 from jaxquant.plan import Plan, Precision
 from jaxquant.ptq import pieces
 from jaxquant.ptq.fusing import share_outer_scales
@@ -51,12 +52,8 @@ def quantize_weights(
             )
     share_outer_scales(weights, fn, plan, params, *args, **kwargs)
     for position, weight in weights.items():
-        try:
+        with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
             leaves[position] = pieces.prepare(weight, plan, leaves[position])
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot prepare {weight.key!r} in {weight.precision}: {error}"
-            ) from None
     return jax.tree.unflatten(tree, completed(leaves, weights, plan))
 
 

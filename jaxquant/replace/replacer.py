@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant import linalg
+from jaxquant._util.warnings import explained
 from jaxquant.backends import Selector, Target
 from jaxquant.backends.base import Declined
 from jaxquant.backends.common.attention import Attention
@@ -87,10 +88,8 @@ class Replacer:
     ) -> jax.Array:
         """One of a factorization's products."""
         call, operands = primitive.describe(product, config)
-        try:
+        with explained(f"Cannot compute {where(info)} in {config.forward}: "):
             config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
-        except ValueError as error:
-            raise ValueError(f"Cannot compute {where(info)} in {config.forward}: {error}") from None
         if self.listing:
             site = self.sites[index]
             self._record(info, index, call, operands)

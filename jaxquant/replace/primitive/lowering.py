@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._util.warnings import explained
 from jaxquant.backends import Selector, Target
 from jaxquant.backends.devices import default_target, lowering_target
 from jaxquant.formats.prepared import Prepared
@@ -33,12 +34,8 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
         return lax.dot_general_p.bind(lhs, rhs, **dict(call.params) | {"out_sharding": None})
     if any(isinstance(size, int) and size == 0 for size in c.lhs_shape + c.rhs_shape):
         return jnp.zeros(c.out_shape, c.dtype)
-    try:
+    with explained(f"Cannot compute {config.site or 'a site'} in {config.forward}: "):
         scheme.check(c)
-    except ValueError as error:
-        raise ValueError(
-            f"Cannot compute {config.site or 'a site'} in {config.forward}: {error}"
-        ) from None
     given = lhs, rhs
     # A weight that was prepared for another platform's scheme is prepared again.
     lhs, rhs = (
