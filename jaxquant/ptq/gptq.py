@@ -24,6 +24,7 @@ from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, Precision
+from jaxquant.ptq import pieces
 from jaxquant.ptq.columns import floored
 from jaxquant.ptq.compensation import Inputs, Options, compensate
 from jaxquant.ptq.fusing import share_outer_scales
@@ -285,7 +286,7 @@ def gptq(
             for part, inputs in sweep.inputs(bases, done):
                 finish(part, inputs)
     for leaf, weight in weights.items():
-        whole = weight.assemble([done.pop((leaf, i)) for i in weight.indices])
+        whole = pieces.joined(weight.layout, [done.pop((leaf, i)) for i in weight.indices])
         sharding = shards.sharding_of(leaves[leaf])
         leaves[leaf] = (
             jax.device_put(whole, shards.stored_shardings(whole, sharding)) if sharding else whole

@@ -76,11 +76,11 @@ def table(leaf: Any, plan: Plan) -> Prepared:
     return prepare(Weight("", layout, (), NATIVE, scheme, 0, []), plan, leaf)
 
 
-def _cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
+def cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
     """The values that the product sees. Without a barrier, XLA may skip a narrower type."""
     dtype = x.dtype
-    for cast in casts:
-        x = lax.optimization_barrier(x.astype(cast))
+    for each in casts:
+        x = lax.optimization_barrier(x.astype(each))
     return x.astype(dtype)
 
 
@@ -93,19 +93,24 @@ def _whole(layout: Layout, parts: Any) -> Prepared:
     return dataclasses.replace(parts, layout=layout.reshape(stored))
 
 
+def joined(layout: Layout, parts: Sequence[Prepared]) -> Prepared:
+    """As `_whole`, from a list of the parts in the order of `Weight.indices`."""
+    stack = layout.storage_shape[:-3]
+    stacked = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *parts)
+    return _whole(layout, stacked)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _at_once(how: Any, sharding: Any, leaf: jax.Array, statics: Any) -> Prepared:
     scheme, side, layout, casts = how
 
     def one(part: jax.Array, static: Any = None) -> Prepared:
-        return scheme.prepare(_cast(part, casts), side, static)
+        return scheme.prepare(cast(part, casts), side, static)
 
     def whole(leaf: jax.Array, sharding: Any, statics: Any) -> Prepared:
         parts, stack = shards.arranged(leaf, layout, sharding), layout.storage_shape[:-3]
         if statics:
-            each = [one(parts[index], static) for index, static in statics.items()]
-            done = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *each)
-            return _whole(layout, done)
+            return joined(layout, [one(parts[index], static) for index, static in statics.items()])
         every: Any = one
         for _ in stack:  # A loop would gather a stack that is itself sharded.
             every = jax.vmap(every) if sharding else functools.partial(lax.map, every)
@@ -175,7 +180,7 @@ def _cut(leaf: Any, layout: Layout, casts: Any, extents: Box, box: Box) -> jax.A
 def _window(how: Any, leaf: jax.Array, starts: jax.Array) -> jax.Array:
     shape, lengths, order, matrix, casts = how
     x = lax.dynamic_slice(leaf.reshape(shape), list(starts), lengths)
-    return _cast(x.transpose(order).reshape(matrix), casts)
+    return cast(x.transpose(order).reshape(matrix), casts)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -199,7 +204,7 @@ def _finite_peaks(x: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _peaks_at_once(layout: Layout, casts: Any, sharding: Any, leaf: jax.Array) -> jax.Array:
     def each(leaf: jax.Array) -> jax.Array:
-        return _finite_peaks(_cast(layout.arrange(leaf), casts))
+        return _finite_peaks(cast(layout.arrange(leaf), casts))
 
     return shards.computed(each, sharding.update(spec=jax.P()), leaf) if sharding else each(leaf)
 

@@ -19,7 +19,7 @@ from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Handler, Product, SiteInfo, Value
 from jaxquant.plan import Plan
-from jaxquant.ptq import masks
+from jaxquant.ptq import masks, pieces
 from jaxquant.ptq.running import seeded_replacer
 from jaxquant.ptq.uses import Index, Weight
 from jaxquant.replace.layers import by_layer
@@ -51,13 +51,13 @@ def layer_layout(layout: Layout, rank: int) -> Layout | None:
 
 
 def part_of(weight: Weight, leaf: Any, index: Index) -> jax.Array:
-    """One of `weight.parts`, with no copy of the others where that can be, and on one device."""
+    """One part as its product sees it, on one device, and if possible with no copy of the rest."""
     if layout := layer_layout(weight.layout, 3):
         return part_of(
             dataclasses.replace(weight, layout=layout), entry_of(leaf, index[0]), index[1:]
         )
     whole = np.asarray(leaf) if shards.sharding_of(leaf) else leaf
-    return next(part for at, part in weight.parts(whole) if at == index)
+    return pieces.cast(jnp.asarray(weight.layout.arrange(whole)[index]), weight.casts)
 
 
 def entry_of(stack: Any, index: int) -> Any:

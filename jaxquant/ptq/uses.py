@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from jaxquant.api.trees import refuse_hidden_arrays
 from jaxquant.backends.devices import default_platform
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.layout import Layout
-from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
 from jaxquant.plan import Plan
@@ -87,16 +86,6 @@ class Weight:
         """The index of each part in the stack."""
         return list(itertools.product(*map(range, self.layout.storage_shape[:-3])))
 
-    def parts(self, leaf: Any) -> Iterator[tuple[Index, jax.Array]]:
-        """Each part of the leaf, as (batch, rows, K), with the values that its product sees."""
-        stack = self.layout.arrange(leaf)
-        for index in self.indices:
-            part = jnp.asarray(stack[index])
-            dtype = part.dtype
-            for cast in self.casts:
-                part = part.astype(cast)
-            yield index, part.astype(dtype)
-
     def uses_of(self, index: Index) -> list[Use]:
         """The sites that may take one part."""
         return [
@@ -119,18 +108,6 @@ class Weight:
             return static
         grid: Any = {("lhs", "rhs")[self.side]: Grid(outer=self.outers[index])}
         return dataclasses.replace(static or Static(), **grid)
-
-    def assemble(self, parts: Sequence[Prepared]) -> Prepared:
-        """Joins the prepared parts, in the order of `parts`, into what stands for the leaf."""
-        *stack, batch, rows, k = self.layout.storage_shape
-        plain = [part.regroup((rows, k)) for part in parts] if batch == 1 else [None]
-        chosen: Any = parts if None in plain else plain
-
-        def stacked(*arrays: jax.Array) -> jax.Array:
-            return jnp.stack(arrays).reshape(*stack, *arrays[0].shape) if stack else arrays[0]
-
-        layout = self.layout.reshape((*stack, *chosen[0].layout.storage_shape))
-        return dataclasses.replace(jax.tree.map(stacked, *chosen), layout=layout)
 
 
 class Weights(dict[int, Weight]):
