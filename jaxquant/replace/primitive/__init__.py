@@ -32,8 +32,8 @@ ad.primitive_jvps[dot_p] = derivatives.jvp
 ad.primitive_transposes[dot_p] = derivatives.transpose
 batching.primitive_batchers[dot_p] = mapping.batch
 compat.register_remat_rule(dot_p, split_by_policy)
-dot_p.def_impl(lowering.execute)
 for _primitive, _rule in (dot_p, lowering.lower), (residuals.round_p, residuals.lower):
+    _primitive.def_impl(functools.partial(lowering.execute, _primitive))
     mlir.register_lowering(_primitive, functools.partial(_rule, "other"))
     for _platform in FAMILIES:
         mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)

@@ -58,16 +58,6 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
     return results, [0] * len(results)
 
 
-@functools.partial(jax.jit, static_argnames=("c", "config"))
-def _compiled(*operands: Any, c: Contraction, config: SiteConfig) -> Any:
-    return round_p.bind(*operands, c=c, config=config)
-
-
-def _execute(*operands: Any, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
-
-
 def _no_second_derivative(primals: Any, tangents: Any, **params: Any) -> Any:
     raise NotImplementedError(
         "This gradient was traced with its activations kept as codes, so it cannot be "
@@ -76,7 +66,6 @@ def _no_second_derivative(primals: Any, tangents: Any, **params: Any) -> Any:
     )
 
 
-round_p.def_impl(_execute)
 batching.primitive_batchers[round_p] = _batch
 ad.primitive_jvps[round_p] = _no_second_derivative
 
