@@ -210,10 +210,10 @@ def _shard_map(
         x.access.narrowed() if x.access and _is_replicated(x.access, spec) else None
         for x, spec in zip(operands, p["in_specs"], strict=True)
     ]
-    extras, packed = pack(whole, walker.loops)
+    extras, unpack = pack(whole, walker.loops)
 
     def run(*args: Any) -> tuple[Any, ...]:
-        accesses, loops = packed.unpack(args[count:])
+        accesses, loops = unpack(args[count:])
         inner, values = walker.but(manual=True, loops=loops), list(map(Value, args, accesses))
         return tuple(_arrays(inner.run(Program.of(p["jaxpr"]), values, origins)))
 

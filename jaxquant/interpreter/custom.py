@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxquant.interpreter.control import Rule, WalkerProtocol
-from jaxquant.interpreter.operand_threading import Packed, pack
+from jaxquant.interpreter.operand_threading import Unpack, pack
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
@@ -23,15 +23,15 @@ from jaxquant.tracking.leaves import is_array
 class RuleScope:
     """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
-    `extras` are the types of the operands that are appended to the call's own, to carry `packed`.
+    `extras` are the types of the operands that are appended to the call's own, for `unpack`.
     """
 
     def __init__(
-        self, walker: WalkerProtocol, eqn: Equation, extras: list[Any], packed: Packed
+        self, walker: WalkerProtocol, eqn: Equation, extras: list[Any], unpack: Unpack
     ) -> None:
         self.walker = walker.but(in_custom_rule=True, loops=())
         self.params = eqn.params
-        self.extras, self._packed = extras, packed
+        self.extras, self._unpack = extras, unpack
         self._seen = walker.seen.copy()
 
     def _for_rule(self) -> WalkerProtocol:
@@ -53,7 +53,7 @@ class RuleScope:
         end = count + len(self.extras)
 
         def run(*args: Any) -> list[Any]:
-            accesses = self._packed.unpack(args[count:end])[0] if self.extras else [None] * count
+            accesses = self._unpack(args[count:end])[0] if self.extras else [None] * count
             values = [*map(Value, args[:count], accesses[len(accesses) - count :])]
             values += map(Value, args[end : len(args) - len(unused)])
             return [x.array for x in walker.run(body, values, origins)]
@@ -113,8 +113,8 @@ def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
     def rule(
         walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
     ) -> list[Value]:
-        extras, packed = pack([x.access for x in operands] if takes_accesses else [])
-        new = changes(RuleScope(walker, eqn, list(map(jax.typeof, extras)), packed), eqn, origins)
+        extras, unpack = pack([x.access for x in operands] if takes_accesses else [])
+        new = changes(RuleScope(walker, eqn, list(map(jax.typeof, extras)), unpack), eqn, origins)
         return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
 
     return rule
