@@ -15,8 +15,6 @@ from jaxquant.jaxprs.compat import Program
 from jaxquant.jaxprs.primitives import RESHAPING
 from jaxquant.tracking.leaves import is_prepared
 
-# Between `A @ B` and the sum, or between the sum and its product.
-
 
 def declared(tree: Any) -> list[bool]:
     """For each leaf, whether it lies in a `LoRAParam` of Flax NNX. A `Prepared` is one leaf."""

@@ -25,7 +25,7 @@ class Loop(NamedTuple):
     over_weights: bool
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class SiteInfo:
     """One contraction of a traced function, or one call that may hide some.
 
@@ -61,15 +61,15 @@ class SiteInfo:
     params: Mapping[str, Any]
     operands: tuple[Any, ...]
     result: Any
-    weights: tuple[bool, bool]
-    named: tuple[bool, bool]
-    keys: tuple[str, str]
-    prepared: tuple[bool, bool]
-    sources: tuple[object, object]
-    cached: tuple[bool, bool]
-    softmax: tuple[bool, bool]
-    adapter: bool
-    flops: int | None
+    weights: tuple[bool, bool] = (False, False)
+    named: tuple[bool, bool] = (False, False)
+    keys: tuple[str, str] = ("", "")
+    prepared: tuple[bool, bool] = (False, False)
+    sources: tuple[object, object] = (None, None)
+    cached: tuple[bool, bool] = (False, False)
+    softmax: tuple[bool, bool] = (False, False)
+    adapter: bool = False
+    flops: int | None = None
     loops: tuple[Loop, ...]
     repeats: int
     in_custom_rule: bool

@@ -204,23 +204,22 @@ class Walker:
         name = eqn.primitive.name
         avals = tuple(atom.aval for atom in eqn.invars)
         result = eqn.outvars[0].aval if eqn.outvars else None
-        weights = named = prepared = cached = softmax = (False, False)
-        adapter = False
-        keys, flops = ("", ""), None
-        sources: tuple[object, object] = (None, None)
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
+        facts: dict[str, Any] = {}
         if name in _CONTRACTIONS:
-            avals, origins = avals[:2], origins[:2]
-            weights = (origins[0].is_weight, origins[1].is_weight)
-            named = (origins[0].is_leaf_weight, origins[1].is_leaf_weight)
-            prepared = (origins[0].prepared, origins[1].prepared)
-            lhs, rhs = operands[:2]
-            sources = (lhs.base.source, rhs.base.source)
-            cached = (self._is_state(lhs), self._is_state(rhs))
-            softmax = (origins[0].softmax, origins[1].softmax)
-            adapter = origins[0].adapter or origins[1].adapter
-            keys = (origins[0].key * weights[0], origins[1].key * weights[1])
-            flops, obstacle = _flops(eqn, *avals), _obstacle(eqn, *avals)
+            avals, origins, operands = avals[:2], origins[:2], operands[:2]
+            obstacle = _obstacle(eqn, *avals)
+            facts = {
+                "weights": tuple(x.is_weight for x in origins),
+                "named": tuple(x.is_leaf_weight for x in origins),
+                "keys": tuple(x.key * x.is_weight for x in origins),
+                "prepared": tuple(x.prepared for x in origins),
+                "sources": tuple(x.base.source for x in operands),
+                "cached": tuple(map(self._is_state, operands)),
+                "softmax": tuple(x.softmax for x in origins),
+                "adapter": any(x.adapter for x in origins),
+                "flops": _flops(eqn, *avals),
+            }
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
         path = "/".join(s for s in self.scopes if s != KEPT) + (f":{key}" if key else "")
         if KEPT in self.scopes:
@@ -237,15 +236,7 @@ class Walker:
             params=eqn.params,
             operands=avals,
             result=result,
-            weights=weights,
-            named=named,
-            keys=keys,
-            prepared=prepared,
-            sources=sources,
-            cached=cached,
-            softmax=softmax,
-            adapter=adapter,
-            flops=flops,
+            **facts,
             loops=self.loops,
             repeats=self.repeats,
             in_custom_rule=self.in_custom_rule,
