@@ -15,7 +15,7 @@ from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.static import Static
-from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Code, Moduli, OzakiConfig, Slices
+from jaxquant.multiword import Code, Moduli, OzakiConfig, Slices
 from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import MAX_TERMS, automatic, fewest_moduli, widened
 from jaxquant.schemes.base import Fields, OzakiVariant, Rescaling
@@ -129,13 +129,6 @@ class OzakiScheme(OzakiSpec):
         return by_tiles(product, c, operands[0], operands[1], tile)
 
     def _check_terms(self, terms: int) -> None:
-        spec, unit = ("ozaki2", "moduli") if self.modular else ("ozaki1", "slices")
-        most = MAX_MODULI if self.modular else MAX_SLICES
-        if not 0 <= self.count <= most:
-            raise ValueError(
-                f"{spec}:{self.count} asks for {self.count} {unit}, but it takes 1 to {most}. "
-                f"Use at most {spec}:{most}, or {spec} to have the count chosen."
-            )
         if self.modular and 0 < self.count < (fewest := fewest_moduli(terms)):
             raise ValueError(
                 f"ozaki2:{self.count} has too few moduli for K = {terms}: their product leaves "

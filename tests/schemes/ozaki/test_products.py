@@ -11,7 +11,7 @@ from jax import lax
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from jaxquant.multiword import Moduli
-from jaxquant.schemes.ozaki import OzakiScheme, slices_like
+from jaxquant.schemes.ozaki import slices_like
 from tests.pairs import slow
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
 
@@ -172,10 +172,8 @@ def test_too_few_moduli_for_k_are_refused_with_the_site_and_the_remedy():
 
 @pytest.mark.parametrize(("spec", "most"), [("ozaki1:17", 16), ("ozaki2:21", 20)])
 def test_too_many_planes_are_refused(spec, most):
-    with pytest.raises(ValueError, match=str(most)):
-        jq.with_precision(spec)
     with pytest.raises(ValueError, match=f"1 to {most}"):
-        OzakiScheme(spec.startswith("ozaki2"), most + 1, False).prepare(jnp.ones((2, 2)), 0)
+        jq.with_precision(spec)
 
 
 @pytest.mark.slow
