@@ -10,7 +10,6 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxquant._util.types import PyTree
-from jaxquant.interpreter import interpret
 from jaxquant.precision import ContractionPrecision
 from jaxquant.replace import primitive
 from jaxquant.replace.x64 import check_arguments
@@ -18,11 +17,6 @@ from jaxquant.schemes.ozaki import ExactScheme
 
 Addends = tuple[jax.Array, ...]
 _EXACT = ContractionPrecision.parse("exact")
-
-
-class _Adding(primitive.SiteConfig):
-    def scheme(self, platform: str) -> ExactScheme:
-        return ExactScheme(adds=True)
 
 
 def _matmul(a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Addends = ()) -> jax.Array:
@@ -36,10 +30,11 @@ def _matmul(a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Addends = ()) 
     if a.shape[-1] == 0:  # An empty product is skipped, and its addends would be too.
         a = jnp.zeros((*a.shape[:-1], 1), a.dtype)
         b = jnp.zeros([1 if i == dims[0][1][0] else n for i, n in enumerate(b.shape)], b.dtype)
-    config = (_Adding if addends else primitive.SiteConfig)(_EXACT, (_EXACT, _EXACT))
+    adding = ExactScheme(adds=True) if addends else None
+    config = primitive.SiteConfig(_EXACT, (_EXACT, _EXACT), adapted=adding)
     multiply = functools.partial(primitive.multiply, config=config, static=addends or None)
     product = functools.partial(lax.dot_general, preferred_element_type=dtype)
-    return interpret(lambda a, b: product(a, b, dims), (a, b), {}, lambda _: multiply, weights=())
+    return primitive.replacing(lambda a, b: product(a, b, dims), (a, b), multiply)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

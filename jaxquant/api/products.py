@@ -15,7 +15,6 @@ from jaxquant.contraction import Contraction
 from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter import interpret
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replace import primitive, x64
@@ -105,7 +104,7 @@ def _replaced(
     product = functools.partial(lax.dot_general, preferred_element_type=c.dtype)
     multiply = functools.partial(primitive.multiply, config=config, prepared=prepared, key=key)
     dims = c.dimension_numbers
-    return interpret(lambda a, b: product(a, b, dims), arrays, {}, lambda _: multiply, weights=())
+    return primitive.replacing(lambda a, b: product(a, b, dims), arrays, multiply)
 
 
 _cached = jax.jit(_replaced, static_argnums=(0, 1))
