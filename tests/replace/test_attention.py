@@ -68,6 +68,18 @@ def in_bodies(q, k, v):
     return jax.lax.scan(layer, q, length=1)[0]
 
 
+def in_chunks(q, k, v):
+    """An online softmax, in which each chunk reads the maximum of the one before."""
+    peak, total, mixed = -jnp.inf, 0, 0
+    for keys in (slice(100), slice(100, None)):
+        x = scores(q, k[:, keys])
+        before, peak = peak, jnp.maximum(peak, x.max(-1, keepdims=True))
+        weights, decay = jnp.exp(x - peak), jnp.exp(before - peak)
+        total = total * decay + weights.sum(-1, keepdims=True)
+        mixed = mixed * decay + weights @ v[:, keys]
+    return mixed / total
+
+
 def decorated(fn, spec="f32", **options):
     return jq.with_precision(spec, weights=None, **options)(fn)
 
@@ -91,6 +103,50 @@ def assert_as_apart(fn, *args, spec="f32"):
 @pytest.mark.parametrize("fn", [divided_last, with_dropout_and_alibi, in_bodies])
 def test_other_spellings(fn):
     assert_as_apart(fn, Q, K, V)
+
+
+def test_an_attention_that_reads_the_maximum_of_another():
+    assert kernels(decorated(in_chunks), Q, K, V)
+    weights = np.exp(scores(Q.astype(float), K))
+    exact = weights / weights.sum(-1, keepdims=True) @ V
+    np.testing.assert_allclose(decorated(in_chunks)(Q, K, V), exact, **CLOSE)
+
+
+def test_narrow_scores_are_rounded_as_their_maximum_is():
+    # bfloat16 rounds the one large score, 2**17 + 2**8, by more than exp can take.
+    q, k = np.zeros((2, *Q.shape), jnp.bfloat16)
+    q[..., :2], k[:, 7, :2], v = 2**8, (2**9, 1), V.astype(jnp.bfloat16)
+    result = decorated(lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v)(q, k, v)
+    np.testing.assert_array_equal(result, np.broadcast_to(v[:, 7:8], v.shape))
+
+
+def test_an_effect_between_the_products_is_kept():
+    seen = []
+
+    @jax.jit
+    def noted(x):
+        jax.debug.callback(lambda: seen.append(x.shape))
+        return -x
+
+    def fn(q, k, v):
+        x = scores(q, k)
+        return jnp.exp(x + noted(x.max(-1, keepdims=True))) @ v
+
+    assert "another use" in notes(fn, Q, K, V)[1]
+    jax.block_until_ready(decorated(fn)(Q, K, V))
+    jax.effects_barrier()
+    assert seen == [(HEADS, LENGTH, 1)]
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="no references")
+def test_a_reference_is_read_before_it_is_written():
+    def fn(q, k, v):
+        start = jax.new_ref(jnp.int32(0))
+        k = jax.jit(lambda k, start: jax.lax.dynamic_slice_in_dim(k, start[...], 100, 1))(k, start)
+        start[...] = 20
+        return plain(q, k, v[:, :100], True)
+
+    np.testing.assert_allclose(decorated(fn)(Q, K, V), fn(Q, K, V), **CLOSE)
 
 
 @pytest.mark.parametrize("library", ["flax.linen", "equinox"])
@@ -177,7 +233,19 @@ def _returned(q, k, v):
     return weights @ v, weights
 
 
+def _with_a_sink(q, k, v):
+    return jax.nn.softmax(jnp.concatenate([scores(q, k), q[..., :1]], -1))[..., :-1] @ v
+
+
+def _mean_of_peaks(q, k, v):
+    x = scores(q, k)
+    return jnp.exp(x - jnp.broadcast_to(x.max(-1, keepdims=True), x.shape).mean(-1)[..., None]) @ v
+
+
 REFUSALS = {
+    "its scores are joined": (_with_a_sink, {}),
+    "the same for all positions": (_mean_of_peaks, {}),
+    "no scale for each position": (plain, {"spec": "int8/tensor"}),
     "its scores have another use": (_returned, {}),
     "its scores pass through sort": (lambda q, k, v: jax.nn.softmax(scores(q, k).sort()) @ v, {}),
     "along another axis": (lambda q, k, v: jax.nn.softmax(scores(q, k), 1) @ v, {}),

@@ -30,7 +30,8 @@ class RowStep(NamedTuple):
     """One operation on a row of scores. `operands` are the numbers of earlier steps.
 
     Attributes:
-        op: A primitive's name, "scores", "constant" (of this `value`), or "input" (of this number).
+        op: A primitive's name, "scores" (in float32), "constant" (of this `value`), or "input" (of
+            this number).
         keyed: Whether it differs from key to key. If not, a row has one value of it.
         scored: Whether it depends on the scores.
     """

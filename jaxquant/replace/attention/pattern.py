@@ -76,7 +76,10 @@ class _Steps:
             if self.axes not in (None, axes):
                 raise NotAttention("its scores are not read one row at a time")
             self.axes = axes
-            return self._add(RowStep("scores", node.dtype, keyed=True, scored=True))
+            step = RowStep("scores", _FLOATS[0], keyed=True, scored=True)
+            if node.dtype != step.dtype:  # Their maximum is rounded, so they must be too.
+                step = RowStep("convert_element_type", node.dtype, (self._add(step),), *step[3:])
+            return self._add(step)
         if node.op == "constant" and not node.shape:
             return self._add(RowStep("constant", node.dtype, value=np.asarray(node.value).item()))
         if not addresses.is_shifted(node) and (back := addresses.moved_back(node, axes)):
@@ -98,7 +101,10 @@ class _Steps:
         else:
             return self._input(node, axes)
         own = [step for step, number in self.steps.items() if number in operands]
-        keyed = node.op not in attention.REDUCTIONS and any(step.keyed for step in own)
+        keyed = any(step.keyed for step in own)
+        if node.op in attention.REDUCTIONS and not keyed:
+            raise NotAttention("it reduces what is the same for all positions")
+        keyed &= node.op not in attention.REDUCTIONS
         return self._add(RowStep(node.op, node.dtype, tuple(operands), None, keyed, scored))
 
     def _reduced(self, node: Node, axes: Axes) -> int:

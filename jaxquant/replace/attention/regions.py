@@ -23,6 +23,7 @@ from jaxquant.replace.attention.addresses import MOVES
 from jaxquant.replace.attention.pattern import NotAttention, attention_in
 from jaxquant.replace.attention.primitive import attention_p
 from jaxquant.schemes.causal import FoldedScheme
+from jaxquant.schemes.quantized import QuantizedScheme
 
 # Is told of the products of each attention, and of its job or why it has none.
 Report = Callable[[Sequence[Equation], Attention | NotAttention], None]
@@ -46,7 +47,10 @@ def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
 
 
 class _Flow:
-    """The live equations of one jaxpr, with which makes and which use each variable."""
+    """The live equations of one jaxpr, with which makes and which use each variable.
+
+    `changed` has what stands for an equation in the new jaxpr: None if a region took it.
+    """
 
     def __init__(self, jaxpr: Any) -> None:
         self.users: dict[Any, list[Any]] = collections.defaultdict(list)
@@ -61,6 +65,7 @@ class _Flow:
         self.eqns.reverse()
         self.place = {eqn: i for i, eqn in enumerate(self.eqns)}
         self.maker = {x: eqn for eqn in self.eqns for x in eqn.outvars}
+        self.changed: dict[Equation, Equation | None] = {}
 
     def ancestors(self, atoms: Iterable[Any], through: Callable[[Any], bool]) -> set[Equation]:
         """The equations that lead to these atoms, by way of variables that pass `through`."""
@@ -84,9 +89,9 @@ class _Flow:
         self.ancestors([weights], through)
         if replaced := [eqn for eqn in products if eqn.primitive.name == REPLACEMENT]:
             return min(replaced, key=self.place.__getitem__)
-        raise NotAttention(
-            "its first product is native" if products else "its scores are made in another body"
-        )
+        if products:
+            raise NotAttention("its first product is native")
+        raise NotAttention("its scores are joined, cut, broadcast or made in another body")
 
     def between(self, first: Equation, second: Equation) -> set[Equation]:
         """The equations that read whole rows of scores, and those that lead to them."""
@@ -97,7 +102,7 @@ class _Flow:
             for eqn in self.users[x]:
                 product = eqn is not None and eqn.primitive.name in _PRODUCTS
                 if x.aval.size >= size:
-                    if eqn is None or eqn.effects or (product and eqn is not second):
+                    if eqn is None or (product and eqn is not second):
                         raise NotAttention("its scores have another use")
                     full.add(eqn)
                 # Past the last use of the scores, a statistic of theirs is none of our business.
@@ -108,12 +113,20 @@ class _Flow:
     def region(self, first: Equation, second: Equation) -> tuple[set[Equation], Any]:
         """The equations that go, and the jaxpr that stands for them."""
         own = self.between(first, second)
+        if any(eqn.effects or eqn in self.changed for eqn in own):
+            raise NotAttention("its scores have another use")
+
+        def repeats(x: Any, names: frozenset[str]) -> bool:
+            """Not an effect, nor a part of another region, whose inner variables are gone."""
+            eqn = self.maker[x]
+            return not eqn.effects and eqn not in self.changed and _is_only(eqn, names)
+
         side = 1 - second.params["call"].config.nominal.side
         weights = second.invars[second.params["call"].position(side)]
         operands = [x for x in (*first.invars, *second.invars) if x is not weights]
         masks = (x for eqn in own - {first, second} for x in eqn.invars)
-        eqns = own | self.ancestors(operands, lambda x: _is_only(self.maker[x], _REARRANGING))
-        eqns |= self.ancestors(masks, lambda x: x.aval.ndim and _is_only(self.maker[x], _MASKING))
+        eqns = own | self.ancestors(operands, lambda x: repeats(x, _REARRANGING))
+        eqns |= self.ancestors(masks, lambda x: x.aval.ndim and repeats(x, _MASKING))
         ordered = sorted(eqns, key=self.place.__getitem__)
         used = dict.fromkeys(_variables(x for eqn in ordered for x in eqn.invars))
         inputs = [x for x in used if self.maker.get(x) not in eqns]
@@ -160,27 +173,28 @@ class _Fuser:
         return value
 
     def jaxpr(self, jaxpr: Any) -> Any:
-        flow, changed = _Flow(jaxpr), dict[Equation, Equation | None]()
-        taken = []
+        flow, taken = _Flow(jaxpr), []
         for eqn in flow.eqns:
             params = {name: self.parameter(value) for name, value in eqn.params.items()}
             if any(params[name] is not value for name, value in eqn.params.items()):
-                changed[eqn] = eqn.replace(params=params)
+                flow.changed[eqn] = eqn.replace(params=params)
             elif eqn.primitive.name == REPLACEMENT:
-                taken += self._attention(jaxpr, flow, eqn, changed)
-        if not changed:
+                taken += self._attention(jaxpr, flow, eqn)
+        if not flow.changed:
             return jaxpr
-        eqns = _in_order([new for eqn in flow.eqns if (new := changed.get(eqn, eqn))])
+        eqns = _in_order([new for eqn in flow.eqns if (new := flow.changed.get(eqn, eqn))])
         for products, job in taken:
             self.report(products, job if eqns else NotAttention("its scores have another use"))
         return jaxpr.replace(eqns=eqns) if eqns else jaxpr
 
     def _attention(
-        self, jaxpr: Any, flow: _Flow, second: Equation, changed: dict[Equation, Equation | None]
+        self, jaxpr: Any, flow: _Flow, second: Equation
     ) -> list[tuple[list[Equation], Attention]]:
-        """Notes in `changed` what becomes of the attention that ends in `second`, if one does."""
+        """Notes in `flow` what becomes of the attention that ends in `second`, if one does."""
         call, products = second.params["call"], [second]
         if not isinstance(scheme := call.config.nominal, FoldedScheme):
+            if isinstance(scheme, QuantizedScheme) and not any(call.config.weights):
+                self.report(products, NotAttention("its values have no scale for each position"))
             return []
         try:
             weights = second.invars[call.position(1 - scheme.side)]
@@ -194,8 +208,8 @@ class _Fuser:
                 raise NotAttention("it is on an explicit mesh")
             products.insert(0, flow.first_product(weights))
             own, (inputs, outputs, eqns) = flow.region(*products)
-            if not own.isdisjoint(changed) or not products[0].params["call"].contraction.flops:
-                raise NotAttention("its scores have another use")
+            if not products[0].params["call"].contraction.flops:
+                raise NotAttention("its heads are empty")
             body = compat.jaxpr_of(inputs, outputs, eqns, like=jaxpr)
             key = fingerprint(Program(body), scopes=False)
             if key not in self.regions:
@@ -208,7 +222,9 @@ class _Fuser:
             self.report(products, reason)
             return []
         new = {"invars": inputs, "outvars": outputs, "params": self.regions[key]}
-        changed |= dict.fromkeys(own) | {second: second.replace(primitive=attention_p, **new)}
+        flow.changed |= dict.fromkeys(own) | {second: second.replace(primitive=attention_p, **new)}
+        for x in inputs:  # A later region must still give whatever this one reads.
+            flow.users[x].append(second)
         return [(products, self.regions[key]["job"])]
 
 
