@@ -97,8 +97,10 @@ class Channels:
         labels = [Entries(i, np.indices(x, sparse=True)) if x else None for i, x in shapes.items()]
         self._pin(*map(self._used, self._run(program, labels)))
         # An entry with a second use, as in a tied embedding, cannot change for the first one.
+        # Unused entries, as in a table of positions, may join a channel when the input is longer.
+        partial = {leaf: not uses.all() for leaf, uses in self._uses.items()}
         for entries, channels, _ in self.folds:
-            shared = self._uses[entries.leaf][entries.at] > 1
+            shared = (self._uses[entries.leaf][entries.at] > 1) | partial[entries.leaf]
             self._pin(np.broadcast_to(channels, shared.shape)[shared])
 
     def _run(self, program: Program, labels: Sequence[Label]) -> list[Label]:

@@ -69,8 +69,8 @@ FOLDED = {
 }
 
 
-def mostly_slow(names, quick):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in names]
+def mostly_slow(names, *quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
 
 
 @pytest.mark.parametrize("name", mostly_slow(FOLDED, "siblings"))
@@ -93,11 +93,12 @@ PINNED = {
     "cast to integers": lambda p, x: normed(p, x).astype(int).astype("f4") @ p["a"],
     "tied": lambda p, x: normed(p, x) @ p["a"] + p["a"][jnp.arange(48) % K],
     "gain used again": lambda p, x: normed(p, x) @ p["a"] + p["gain"].sum(),
+    "positions": lambda p, x: (x[:8] @ p["rows"] + p["b"][:8]) @ p["a"],
     "in a loop": lambda p, x: lax.fori_loop(0, 2, lambda _, x: normed(p, x) @ p["a"], x),
 }
 
 
-@pytest.mark.parametrize("name", mostly_slow(PINNED, "residual"))
+@pytest.mark.parametrize("name", mostly_slow(PINNED, "residual", "positions"))
 def test_what_cannot_be_folded_is_left_alone(name):
     with pytest.warns(UserWarning, match="Nothing was equalized"):
         assert not changed(PARAMS, jq.equalize(PINNED[name], "int8", PARAMS, [(X,)]))
