@@ -142,7 +142,8 @@ def _rope(record: Mapping[str, Any], context: int) -> Rope:
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_ROPES[kind]}
     if others := sorted(key for key in own.keys() - known if own[key] is not None):
         raise ValueError(f"the rope setting {others[0]} is not implemented")
-    own = {**record, **own}
+    # As in transformers, only the original length is taken from the top level first.
+    own = {**record, **own} | {key: record[key] for key in [_ORIGINAL] if record.get(key)}
     setting(own, "partial_rotary_factor", 1, 1)
     setting(own, "rope_interleaved", False, False)
     numbers = {key: _positive(own, key, usual, False) for key, usual in _ROPES[kind].items()}
@@ -171,6 +172,7 @@ def parse(record: Mapping[str, Any]) -> Config:
     usual = [f"{family.capitalize()}ForCausalLM"]
     setting(record, "architectures", usual, usual)
     setting(record, "hidden_act", "silu", "silu", "swish")
+    setting(record, "is_causal", True, True)
     if "AutoModelForCausalLM" in setting(record, "auto_map", {}, dict):
         raise ValueError("the config's auto_map gives the model code of its own")
     biased = [f"self_attn.{x}_proj" for x in "qkv" if family == "qwen2"]

@@ -20,11 +20,13 @@ from jaxquant.interchange.hf.shards import INDEX, SINGLE, read_json
 from jaxquant.interchange.hf.weights import FLOATS
 from jaxquant.models.config import EMBEDDING, HEAD, Config, parse
 
-# The files that a model needs beside its config and weights, as patterns.
+# The files beside its config and weights that transformers reads, and more that it has as patterns.
 COMPANIONS = (
-    *("tokenizer*.json", "tokenizer.model*", "vocab.json", "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*", "generation_config.json", "LICENSE*"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("vocab.json", "merges.txt", "added_tokens.json", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
 )
+LICENCES, MORE_TEMPLATES = "LICENSE*", "additional_chat_templates/*.jinja"
 _OTHERS = (
     "The built-in decoder is Llama 2 and 3, Mistral, Qwen 2 and 3, and SmolLM2. For another "
     'model, see "Your own model" in docs/reference/quantize.md.'
@@ -53,7 +55,7 @@ class Source:
             raise ValueError(f"{name} is a file. Give the folder that holds config.json.")
         if not self._local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
             raise ValueError(f"There is no folder {name}, and a name on the hub is OWNER/MODEL.")
-        self.folder = self._fetch("config.json", *COMPANIONS)
+        self.folder = self._fetch("config.json", *COMPANIONS, LICENCES, MORE_TEMPLATES)
         self.record = self.read("config.json")
         if settings_in(self.record):
             raise ValueError(f"{name} is quantized already. Give the float model.")
@@ -68,9 +70,9 @@ class Source:
         hub = _extra("huggingface_hub")
         try:
             return Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
-        except OSError as error:
+        except Exception as error:  # Those of its HTTP and download clients share no class.
             cause = " ".join(str(error).split())
-            raise OSError(f"{self.name} is no folder, and the hub answers: {cause}") from None
+            raise OSError(f"{self.name} is no folder, and the hub's client says: {cause}") from None
 
     def read(self, name: str, needed: bool = True) -> dict[str, Any]:
         """One of its JSON files. One that is absent and not `needed` is empty."""
@@ -82,6 +84,11 @@ class Source:
 
     def tokenizer(self) -> Any:
         """Its `tokenizers.Tokenizer`, which neither pads nor truncates."""
+        if not (self.folder / "tokenizer.json").is_file():
+            raise ValueError(
+                f"{self.name} has no tokenizer.json. transformers makes one from older files: "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
         record = self.read("tokenizer.json") | {"truncation": None, "padding": None}
         package = _extra("tokenizers")
         try:
@@ -98,6 +105,18 @@ class Source:
         whole, plain = (list(encode("a", add_special_tokens=x).ids) for x in (True, False))
         return whole[: whole.index(plain[0])] if plain else []
 
+    def templates(self) -> dict[str, str]:
+        """Its chat templates by name. As in transformers, files of their own come first."""
+        paths = {path.stem: path for path in sorted(self.folder.glob(MORE_TEMPLATES))}
+        if (path := self.folder / "chat_template.jinja").is_file():
+            paths["default"] = path
+        found: Any = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            found = found or self.read(name, needed=False).get("chat_template") or {}
+        if isinstance(found, list):
+            return {each["name"]: each["template"] for each in found}
+        return {"default": found} if isinstance(found, str) else found
+
     def weight(self, name: str) -> np.ndarray:
         """One of `tensors`, on the host."""
         entry = self.tensors.entries[name]
@@ -109,17 +128,20 @@ class Source:
     @functools.cached_property
     def tensors(self) -> Folder:
         """Its weights, each read when it is looked up, in the type that the file has."""
-        path = self._fetch(SINGLE, INDEX, "model-*.safetensors")
+        path = self._fetch(SINGLE, INDEX, "model*-of-*.safetensors")
         folder, shapes = hf.read(path), self.config.shapes()
-        for name in sorted({*shapes, *folder}):
+        if self.config.tied and HEAD in folder:  # Some tools keep a tied pair under this name.
+            folder.entries.setdefault(EMBEDDING, folder.entries[HEAD])
+            shapes[HEAD] = shapes[EMBEDDING]
+        # Old checkpoints store the rope's frequencies.
+        for name in sorted(name for name in {*shapes, *folder} if not name.endswith(".inv_freq")):
             with blaming("read", self.name, name):
                 if name not in folder:
                     raise ValueError("the config needs it, but no file holds it")
-                entry = folder.entries[name]
-                # Old checkpoints store the rope's frequencies, and some a tied head again.
-                if name not in shapes and name != HEAD and not name.endswith(".inv_freq"):
+                if name not in shapes:
                     raise ValueError(f"the config has no use for it. {_OTHERS}")
-                if entry.shape != shapes.get(name, entry.shape) or entry.dtype.name not in FLOATS:
+                entry = folder.entries[name]
+                if entry.shape != shapes[name] or entry.dtype.name not in FLOATS:
                     found = f"{entry.dtype}{list(entry.shape)}"
                     raise ValueError(f"it is {found}, and the config needs floats{shapes[name]}")
         tables = (folder.entries[name].load() for name in (EMBEDDING, HEAD))

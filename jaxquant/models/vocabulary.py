@@ -20,9 +20,9 @@ _CASED = rf"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*|\p{{N}}" + _REST.replace("n]*"
 _SPLITS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_WORDS + "{1,3}" + _REST, "ByteLevel"): "llama-bpe",
-    (_WORDS + _REST, "ByteLevel"): "qwen2",
-    (_CASED, "ByteLevel"): "tekken",
+    (_WORDS + "{1,3}" + _REST, "bytes"): "llama-bpe",
+    (_WORDS + _REST, "bytes"): "qwen2",
+    (_CASED, "bytes"): "tekken",
 }
 
 
@@ -32,10 +32,19 @@ def _steps(stage: Record | None) -> list[Record]:
     return stage.get("normalizers", stage.get("pretokenizers", [stage]))
 
 
+def _split(step: Record) -> str:
+    """A pre-tokenizer's pattern or type. Two types have an option that makes them another."""
+    if not step.get("use_regex", True):
+        return "bytes"
+    if step["type"] == "Digits" and not step.get("individual_digits"):
+        return "numbers"
+    return step.get("pattern", {}).get("Regex", step["type"])
+
+
 def _algorithm(record: Record, tokens: list[str]) -> dict[str, Any]:
     model, steps = record["model"], _steps(record.get("pre_tokenizer"))
     merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", ())]
-    splits = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    splits = tuple(map(_split, steps))
     # llama.cpp leaves out NFC, which changes only text that is not composed already.
     steps = steps + [step for step in _steps(record.get("normalizer")) if step["type"] != "NFC"]
     kinds = {step["type"] for step in steps}
@@ -43,9 +52,8 @@ def _algorithm(record: Record, tokens: list[str]) -> dict[str, Any]:
         # SentencePiece first joins the pair whose token has the highest score.
         ranks = {merge.replace(" ", ""): i for i, merge in reversed(list(enumerate(merges)))}
         scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-        spaced = "Prepend" in kinds or any(
-            s.get("prepend_scheme") in ("first", "always") for s in steps
-        )
+        never = any(step.get("prepend_scheme") == "never" for step in steps)
+        spaced = "Prepend" in kinds or ("Metaspace" in kinds and not never)
         return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
     plain = len(steps) == len(splits) and not any(step.get("add_prefix_space") for step in steps)
     if merges and plain and splits in _SPLITS:
@@ -54,17 +62,6 @@ def _algorithm(record: Record, tokens: list[str]) -> dict[str, Any]:
         "The model's tokenizer.json is none that llama.cpp is known to match: those of GPT-2, "
         "Llama, Mistral, Qwen and SmolLM. Write a folder instead, which keeps any tokenizer."
     )
-
-
-def _templates(source: Source, settings: Record) -> dict[str, Any]:
-    found = settings.get("chat_template") or source.read("chat_template.json", False).get(
-        "chat_template"
-    )
-    if (path := source.folder / "chat_template.jinja").is_file():
-        found = path.read_text(encoding="utf-8-sig")
-    named = [{"name": "default", "template": found}] if isinstance(found, str) else found or []
-    keys = [f"tokenizer.chat_template.{each['name']}".removesuffix(".default") for each in named]
-    return {key: each["template"] for key, each in zip(keys, named, strict=True)}
 
 
 def metadata(source: Source) -> dict[str, Any]:
@@ -94,4 +91,12 @@ def metadata(source: Source) -> dict[str, Any]:
         if isinstance(number, int) and 0 <= number < size:
             own[f"{key}_token_id"] = number
     own |= {"add_bos_token": bool(opening)} | ({"bos_token_id": opening[0]} if opening else {})
-    return {f"tokenizer.ggml.{key}": x for key, x in own.items()} | _templates(source, settings)
+    # A chat model may end its turn with other tokens than `eos`. llama.cpp has room for two.
+    ends = (source.record | source.read("generation_config.json", False)).get("eos_token_id")
+    ends = [i for i in (ends if isinstance(ends, list) else [ends]) if i in range(size)]
+    others = [i for i in reversed(ends) if i != own.get("eos_token_id")]
+    own |= dict(zip(["eot_token_id", "eom_token_id"], others, strict=False))
+    return {f"tokenizer.ggml.{key}": x for key, x in own.items()} | {
+        f"tokenizer.chat_template.{name}".removesuffix(".default"): template
+        for name, template in source.templates().items()
+    }

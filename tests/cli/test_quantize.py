@@ -14,7 +14,7 @@ import jaxquant as jq
 from jaxquant.__main__ import main
 from jaxquant.cli import quantize
 from jaxquant.interchange import gguf, hf
-from jaxquant.models import decoder, llama_cpp
+from jaxquant.models import decoder, llama_cpp, vocabulary
 from jaxquant.models.source import Source, load
 from tests.models import tiny
 
@@ -50,7 +50,8 @@ def assert_scores(row, config, params, native, tokens, fn=lambda fn: fn):
     assert row[1] == pytest.approx(np.exp(surprise), abs=0.01, rel=1e-4)
 
 
-def test_it_reports_on_the_file_as_it_is_read_back(model, capsys):
+def test_it_reports_on_the_file_as_it_is_read_back(model, capsys, monkeypatch):
+    monkeypatch.setattr(quantize.layers, "_ROWS", 160)
     assert command("model out.gguf --format Q3_K --test text --test-tokens 64") == 0
     printed, file = capsys.readouterr().out, gguf.read("out.gguf")
     config, native, tokenizer = load(model)
@@ -97,9 +98,10 @@ def test_layer_by_layer_is_sequential_gptq_of_the_whole_model(model, capsys, mon
 @pytest.mark.slow
 def test_static_inputs_are_equalized_calibrated_and_read_back(model, capsys):
     line = "--format w=int8,a=int4/tensor --text text --tokens 256 --test text --test-tokens 64"
-    with pytest.warns(UserWarning) as caught:
-        assert command(f"model out {line}") == 0
-    assert any("transformers alone" in str(warning.message) for warning in caught)
+    assert command(f"model out {line}") == 0
+    printed = capsys.readouterr().out
+    assert "transformers alone" in printed
+    assert "--test is the calibration text" in printed
     (config, native, tokenizer), folder = load(model), hf.read("out")
     params = {n: x if isinstance(x, jq.QArray) else x.astype("f4") for n, x in folder.items()}
     tokens = np.array([tokenizer.encode(tiny.TEXT).ids[:64]])
@@ -108,7 +110,7 @@ def test_static_inputs_are_equalized_calibrated_and_read_back(model, capsys):
     gain = "model.layers.1.input_layernorm.weight"
     assert np.ptp(params[gain]) < np.ptp(native[gain]) / 2
     plan = folder.plan.replace(rules={"head:*": "native"} | dict(folder.plan.rules))
-    row = reported(capsys.readouterr().out)["this file"]
+    row = reported(printed)["this file"]
     assert_scores(row, config, params, native, tokens, jq.with_precision(plan))
 
 
@@ -131,8 +133,53 @@ def test_a_folder_is_complete_and_replaced_whole_or_not_at_all(model, monkeypatc
         patch.setattr(shutil, "copyfile", full)
         assert command("model out --format W4A16") == 2
     assert contents() == before
+    users = {"LICENSE-mine", "chat_template.jinja.bak", "tokenizer_config.old.json"}
+    for name in users:
+        (model.parent / "out" / name).touch()
     assert command("model out --format W4A16") == 0
-    assert contents().keys() == before.keys() - {"chat_template.jinja"}
+    assert "will replace the model in out" in capsys.readouterr().out
+    assert contents().keys() == before.keys() - {"chat_template.jinja"} | users
+
+
+def test_another_tools_model_is_not_replaced(model, capsys):
+    (folder := model.parent / "awq").mkdir()
+    (folder / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
+    assert command("model awq --format W4A16") == 2
+    assert "Name a new folder" in capsys.readouterr().err
+
+
+def test_all_chat_templates_and_ends_of_a_turn_come_along(model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (model / "chat_template.jinja").write_text("chat")
+    (model / "generation_config.json").write_text('{"eos_token_id": [1, 7, 9]}')
+    found = vocabulary.metadata(Source(model))
+    assert [found[f"tokenizer.ggml.{x}_token_id"] for x in ("eos", "eom", "eot")] == [1, 7, 9]
+    assert [found[f"tokenizer.chat_template{x}"] for x in ("", ".tool_use")] == ["chat", "tools"]
+    assert command("model out --format W4A16") == 0
+    named = json.loads((model.parent / "out/tokenizer_config.json").read_text())["chat_template"]
+    assert {x["name"]: x["template"] for x in named} == {"default": "chat", "tool_use": "tools"}
+    assert not (model.parent / "out/chat_template.jinja").exists()
+
+
+def test_a_tied_pair_may_be_stored_as_the_head(model):
+    tensors = {name: x for name, x in hf.read(model).items() if "embed" not in name}
+    hf.write(model, tensors, RECORD | {"tie_word_embeddings": True})
+    assert (Source(model).weight("model.embed_tokens.weight") == tensors["lm_head.weight"]).all()
+
+
+def test_a_name_on_the_hub_is_judged_before_its_weights_are_fetched(model, monkeypatch):
+    def download(name, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in model.glob(pattern)):
+            shutil.copy(path, cache)
+        return cache
+
+    (cache := model.parent / "cache").mkdir()
+    hf.write(model, dict(hf.read(model)), RECORD, max_shard_bytes=1e5)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert command("owner/name out --format q4_0") == 2
+    assert not list(cache.glob("*.safetensors"))
+    assert Source("owner/name").tensors.keys() == hf.read(model).keys()
 
 
 REFUSED_LINES = {
@@ -141,6 +188,8 @@ REFUSED_LINES = {
     "model o.gguf --format w=q4_0,a=int8": "llama.cpp decides",
     "model o.gguf --format fp8": "GGUF has no type",
     "model o --format q4_0": "must end in .gguf",
+    "model o --format q4_0+smooth --text text": "must end in .gguf",
+    "model o.gguf --format IQ3_XXS": "GGUF's types are q4_0",
     "model o --format w=nf4": "compressed-tensors cannot hold",
     "model o --format bf16": "compressed-tensors cannot hold",
     "model o --format int8+rotate": "No file can hold",
@@ -178,6 +227,7 @@ def test_a_bad_argument_is_refused_before_any_weight_is_read(line, model, capsys
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 3}}, "mscale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"is_causal": False}, "is_causal"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"hidden_size": None}, "hidden_size"),
@@ -206,9 +256,16 @@ def test_weights_that_the_config_does_not_describe_are_refused(change, cause, mo
     assert cause in capsys.readouterr().err
 
 
-def test_a_tokenizer_that_llama_cpp_lacks_is_refused(model, capsys):
-    record = tiny.byte_tokenizer() | {"normalizer": {"type": "Lowercase"}}
-    (model / "tokenizer.json").write_text(json.dumps(record))
+@pytest.mark.parametrize(
+    "change",
+    [
+        ('"version"', '"normalizer": {"type": "Lowercase"}, "version"'),
+        ('"use_regex": true', '"use_regex": false'),
+        ('"individual_digits": true', '"individual_digits": false'),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(change, model, capsys):
+    (model / "tokenizer.json").write_text(json.dumps(tiny.byte_tokenizer()).replace(*change))
     assert command("model o.gguf --format q4_0") == 2
     assert "Write a folder instead" in capsys.readouterr().err
 

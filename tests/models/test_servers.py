@@ -14,7 +14,7 @@ from jaxquant.interchange import hf
 from jaxquant.models import decoder
 from jaxquant.models.source import Source, load
 from tests.interchange.checkpoints.common import llama_cpp
-from tests.models.tiny import CONFIGS, TEXT, write_model
+from tests.models.tiny import CONFIGS, TEMPLATE, TEXT, write_model
 from tests.partners import partner
 
 pytestmark = pytest.mark.vendor
@@ -93,13 +93,20 @@ def trained(family):
         converter = partner("transformers.convert_slow_tokenizer").TikTokenConverter
         pattern = inspect.signature(converter).parameters["pattern"].default
         result.pre_tokenizer[0] = splits.Split(tokenizers.Regex(pattern), "isolated")
+    if family == "tekken":
+        result.pre_tokenizer[0] = splits.Split(tokenizers.Regex(TEKKEN), "isolated")
     return json.loads(result.to_str())
 
 
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 MIXED = "He's got 1234567 camelCase a/b (café);\n\n  naïve 日本 DON'T x=1.5"
 
 
-@pytest.mark.parametrize("family", ["llama-2", "llama-3", "qwen", "gpt-2"])
+@pytest.mark.parametrize("family", ["llama-2", "llama-3", "qwen", "gpt-2", "tekken"])
 def test_llama_cpp_gives_the_tokenizers_tokens(family, tmp_path):
     record = CONFIGS["llama-smol"] | {"vocab_size": 512}
     source = Source(write_model(tmp_path / "model", record, tokenizer=trained(family)))
@@ -127,10 +134,14 @@ def test_short_rows_fall_back_as_llama_cpps_do(kind, tmp_path):
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "NVFP4A16", "W8A8", "FP8_DYNAMIC"])
 def test_transformers_generates_from_a_folder(scheme, tmp_path):
     model = write_model(tmp_path / "model", CONFIGS["qwen2"], "bfloat16")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
     quantize(model, path := tmp_path / "small", "--format", scheme)
     writer = partner("transformers").pipeline("text-generation", str(path))
     (answer,) = writer([{"role": "user", "content": "Hi"}], min_new_tokens=3, max_new_tokens=3)
     assert answer["generated_text"][-1]["role"] == "assistant"
+    assert writer.tokenizer.chat_template == {"default": TEMPLATE, "tool_use": "tools"}
 
     config, native, tokenizer = load(model)
     tokens = np.array(tokenizer.encode(PROMPT).ids)

@@ -18,6 +18,7 @@ SIZES = {
     "max_position_embeddings": 128,
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"type": "yarn", "factor": 4.0}
 _SHORT = {"original_max_position_embeddings": 32}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 CONFIGS = {
@@ -31,7 +32,8 @@ CONFIGS = {
         "mistral-sliding": {"sliding_window": 7},
         "qwen2": {"sliding_window": 5},
         "qwen2-sliding": _SLIDING,
-        "qwen2-yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0} | _SHORT},
+        "qwen2-yarn": {"rope_scaling": _YARN | _SHORT},
+        "qwen3-yarn": _SHORT | {"rope_scaling": _YARN | dict.fromkeys(_SHORT, 8), "head_dim": 16},
         "qwen3": {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
         "qwen3-sliding": _SLIDING | {"attention_bias": True, "head_dim": 16},
     }.items()

@@ -6,6 +6,7 @@ sequential GPTQ, and else to nearest. It needs the extra: pip install 'jaxquant[
 
 import argparse
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -61,12 +62,21 @@ def run(args: argparse.Namespace) -> int:
     output = output_for(source, args.output, args.format, calibrated=bool(args.text))
     text = args.text and windows(source, args.text, args.tokens, spread=True)
     test = args.test and windows(source, args.test, args.test_tokens, spread=False)
+    if args.text and args.test and args.text.samefile(args.test):
+        output.notes.append("--test is the calibration text, so other text will lose more.")
+    replaced = args.output.is_file() or (args.output / "config.json").exists()
     with output.draft() as draft:
         inputs = f"inputs in {output.inputs}" if output.inputs else "float inputs"
         method = "to nearest" if text is None else f"by sequential GPTQ on {text.size} tokens"
         method += ", after equalizing" * (output.equalized and text is not None)
         print(f"Rounding {source.name} to {output.weights}, with {inputs}, {method}.", flush=True)
-        output.write(draft, *layers.quantized(source, output, text))
+        if replaced:
+            print(f"The result will replace the model in {args.output}.", flush=True)
+        params, statics = layers.quantized(source, output, text)
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            output.write(draft, params, statics)
+        output.notes += [str(warning.message) for warning in caught]
+        del params
 
     stored, shapes = output.read(), source.config.shapes()
     inner = [name for name in shapes if ".layers." in name and name.endswith("_proj.weight")]

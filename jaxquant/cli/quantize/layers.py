@@ -5,7 +5,6 @@ next. So the float model is never in memory, and like layers share their compila
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,6 +33,8 @@ Read = Callable[[str], Any]
 States = list[tuple[jax.Array]]
 # Smoothing factors need fewer windows than GPTQ does.
 _FEW = 4
+# How many rows of the head are decoded at once. All logits would outweigh several layers.
+_ROWS = 8192
 
 
 @functools.lru_cache(8)
@@ -113,12 +114,41 @@ def quantized(
     return params, statics
 
 
-@jax.jit
-def _losses(logits: jax.Array, native: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The mean KL divergence from the native predictions, and the mean surprise at each token."""
-    log_q, log_p = jax.nn.log_softmax(logits), jax.nn.log_softmax(native)
-    surprise = -jnp.take_along_axis(log_q[:-1], tokens[1:, None], 1).mean()
-    return jnp.stack([(jnp.exp(log_p) * (log_p - log_q)).sum(-1).mean(), surprise])
+@functools.partial(jax.jit, static_argnums=0)
+def _summaries(config: Config, heads: list[Any], xs: list[jax.Array], rows: jax.Array) -> jax.Array:
+    """Three sums over some rows of the head, for each run and position. The first run is native.
+
+    They are the logsumexp of the logits, how far they lie below the native ones on average under
+    the native softmax, and the logit of the next token if that is one of these `rows`.
+    """
+    logits = jnp.stack([decoder.head(config, p, x) for p, x in zip(heads, xs, strict=True)])
+    gap = (jax.nn.softmax(logits[0]) * (logits[0] - logits)).sum(-1)
+    picked = jnp.where(rows[:, None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
+    return jnp.stack([jax.nn.logsumexp(logits, -1), gap, picked])
+
+
+def _losses(
+    config: Config, reads: list[Read], runs: list[States], windows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's mean KL divergence from the first, and its mean surprise at the next token."""
+    own = {read: (read(NORM).astype("float32"), read(config.head)) for read in set(reads)}
+    starts, parts = range(0, config.vocabulary, _ROWS), []
+    with progress.bar("measuring the head", len(starts)) as done:
+        for start in starts:
+            rows = np.arange(start, min(start + _ROWS, config.vocabulary))[None]
+            heads = {
+                r: {NORM: g, config.head: _embedded(w, rows)[0][0]} for r, (g, w) in own.items()
+            }
+            each = [
+                _summaries(config, [heads[r] for r in reads], [x for (x,) in xs], following - start)
+                for following, *xs in zip(np.roll(windows, -1, 1), *runs, strict=True)
+            ]
+            parts.append(np.stack(each, 2, dtype=np.float64))
+            done()
+    sums, gaps, picked = np.stack(parts, 1)  # Each is (part, run, window, position).
+    total = np.logaddexp.reduce(sums)
+    kl = (np.exp(sums[:, :1] - total[0]) * gaps).sum(0) + total - total[0]
+    return kl.mean((1, 2)).clip(0), (total - picked.sum(0))[..., :-1].mean((1, 2))
 
 
 def scores(
@@ -136,7 +166,7 @@ def scores(
 
     native, ours = (_embedded(own(EMBEDDING), windows) for own in (source.weight, read))
     nearest = list(ours) if beside_nearest else []
-    with progress.bar("measuring", config.depth + len(windows)) as done:
+    with progress.bar("measuring", config.depth) as done:
         for i, window in enumerate(config.windows):
             fn, p = _layer(config, window), _layer_params(config, source.weight, i)
             if nearest:
@@ -145,19 +175,11 @@ def scores(
             _advance(fn, p, native)
             found = {_site(n): output.statics.get(f"model.layers.{i}.{n}") for n in p}
             own = _plan(output, stored=True).with_statics({n: x for n, x in found.items() if x})
-            _advance(_layer(config, window, own), _layer_params(config, read, i), ours)
+            p = _layer_params(config, read, i)
+            coded = any(isinstance(x, QArray) for x in p.values())
+            _advance(_layer(config, window, own) if coded else fn, p, ours)
             done()
-        head = jax.jit(lambda p, x: decoder.head(config, dequantize(p), x))
-        floats, small = (
-            jax.device_put({name: own(name) for name in (NORM, config.head)})
-            for own in (source.weight, read)
-        )
-        runs = {"float": native, "this file": ours} | ({"to nearest": nearest} if nearest else {})
-        totals = {name: np.zeros(2) for name in runs}
-        for i, tokens in enumerate(windows):
-            expected = head(floats, *native[i])
-            for name, states in runs.items():
-                logits = expected if states is native else head(small, *states[i])
-                totals[name] += np.asarray(_losses(logits, expected, tokens)) / len(windows)
-            done()
-    return {name: (kl, math.exp(min(surprise, 700))) for name, (kl, surprise) in totals.items()}
+    runs = {"float": native, "this file": ours} | ({"to nearest": nearest} if nearest else {})
+    reads: list[Read] = [source.weight, *[read] * (len(runs) - 1)]
+    kl, surprise = _losses(config, reads, list(runs.values()), windows)
+    return dict(zip(runs, zip(kl, np.exp(surprise.clip(max=700)), strict=True), strict=True))

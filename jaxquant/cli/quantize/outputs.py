@@ -5,7 +5,7 @@ Each picks a format for every matrix, and refuses what it cannot hold before a w
 
 import abc
 import dataclasses
-import fnmatch
+import json
 import math
 import shutil
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ from jaxquant.interchange.hf.weights import float_dtype
 from jaxquant.interchange.hf.writing import is_stale
 from jaxquant.models import llama_cpp, vocabulary
 from jaxquant.models.config import EMBEDDING
-from jaxquant.models.source import COMPANIONS, Source
+from jaxquant.models.source import COMPANIONS, LICENCES, MORE_TEMPLATES, Source
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.precision import ContractionPrecision, Kind
 
@@ -37,6 +37,7 @@ Statics = Mapping[str, SiteStatic]
 _FALLBACKS = {"Q4_K": "q5_0", "Q5_K": "q5_1", "Q6_K": "q8_0", "IQ4_XS": "iq4_nl"}
 _FALLBACKS |= dict.fromkeys(["Q2_K", "Q3_K", "TQ2_0"], "q4_0")
 _TYPES = f"{', '.join(name.lower() for name in TYPES if name != 'NVFP4')}, f16 and bf16"
+_SCHEMES = "a scheme such as W8A8, W4A16, FP8_DYNAMIC or NVFP4A16, or a spec such as w=int4/32"
 
 
 class Output(abc.ABC):
@@ -137,10 +138,6 @@ def _rescaled(format: Format, **changes: Any) -> Format:
     return dataclasses.replace(format, scale=dataclasses.replace(format.scale, **changes))
 
 
-def _is_companion(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in COMPANIONS)
-
-
 class FolderOutput(Output):
     def __init__(self, source: Source, path: Path, weights: Format, inputs: Format | None) -> None:
         # Any block divides this length, so only the kind of format is judged here.
@@ -157,10 +154,11 @@ class FolderOutput(Output):
                 inputs = _rescaled(inputs, rule=theirs.rule, dtype=theirs.dtype)
         super().__init__(source, path, weights, inputs)
         self._choose(self._in_layers(weights))
-        own = path / "config.json"
-        taken = path.is_dir() and any(not p.name.startswith(".") for p in path.iterdir())
-        if taken and not (own.is_file() and settings_in(read_json(own))):
-            raise ValueError(f"{path} holds other files than a quantized model. Name a new folder.")
+        settings = settings_in(read_json(own)) if (own := path / "config.json").is_file() else {}
+        if any(path.glob("[!.]*")) and settings.get("quant_method") != "compressed-tensors":
+            raise ValueError(
+                f"{path} holds other files than a compressed-tensors model. Name a new folder."
+            )
 
     def _held(self, format: Format, k: int) -> Format:
         rows, size = format.blocks["scale"][-2:]
@@ -172,15 +170,21 @@ class FolderOutput(Output):
     def draft(self) -> AbstractContextManager[Path]:
         if not (path := self.path.resolve()).parent.is_dir():
             raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
-        return files.replacing_in(path, lambda name: is_stale(name) or _is_companion(name))
+        return files.replacing_in(path, lambda name: is_stale(name) or name in COMPANIONS)
 
     def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
         plan = Plan("w=stored" + f",a={self.inputs}" * bool(self.inputs))
         plan = plan.with_statics({f":{name}": static for name, static in statics.items()})
         hf.write(draft, params, self._record, plan=plan)
-        for path in self.source.folder.iterdir():
-            if _is_companion(path.name) and path.is_file():
+        for pattern in (*COMPANIONS, LICENCES):
+            for path in filter(Path.is_file, self.source.folder.glob(pattern)):
                 shutil.copyfile(path, draft / path.name)
+        if any(self.source.folder.glob(MORE_TEMPLATES)):
+            # Only files are replaced as one, so all templates go into the tokenizer's config.
+            named = [{"name": name, "template": x} for name, x in self.source.templates().items()]
+            record = self.source.read("tokenizer_config.json", False) | {"chat_template": named}
+            (draft / "tokenizer_config.json").write_text(json.dumps(record, indent=2))
+            (draft / "chat_template.jinja").unlink(missing_ok=True)
 
     def read(self) -> dict[str, Entry]:
         folder = hf.read(self.path)
@@ -192,10 +196,15 @@ class FolderOutput(Output):
 
 def output_for(source: Source, path: Path, spec: str, calibrated: bool) -> Output:
     """The output that a path and a spec name, or `ValueError` if it cannot be written."""
-    name, single = spec.strip().upper(), path.suffix.lower() == ".gguf"
+    name = spec.strip().upper().removeprefix("W=").removesuffix("+SMOOTH")
+    single = path.suffix.lower() == ".gguf"
     if name[:-2] in TYPES and name[-2:] in ("_S", "_M", "_L"):
         raise ValueError(f"{spec} is a mix of types. Give one type for the layers: {name[:-2]}.")
-    precision = ContractionPrecision.parse(spec)
+    try:
+        precision = ContractionPrecision.parse(spec)
+    except ValueError as error:  # Most of the specs that it lists cannot be written.
+        known = f"GGUF's types are {_TYPES}" if single else f"A folder takes {_SCHEMES}"
+        raise ValueError(f"{str(error).partition(' Specs are')[0]} {known}.") from None
     weights, inputs = precision.formats if precision.kind is Kind.QUANTIZE else (None, None)
     if weights is None or precision.rotate or precision.random or precision.gradients:
         raise ValueError(
