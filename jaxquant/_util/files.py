@@ -77,7 +77,10 @@ def _scratch(parent: Path) -> Iterator[Path]:
             if next(other.glob("*"), None) and _lock(other, held):
                 _discard(other)
     with contextlib.ExitStack() as held:
-        scratch = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=parent))
+        try:
+            scratch = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=parent))
+        except OSError as error:  # Its own message names a folder that the user never chose.
+            raise OSError(error.errno, error.strerror, os.fspath(parent)) from None
         held.callback(_discard, scratch)
         _lock(scratch, held)
         yield scratch

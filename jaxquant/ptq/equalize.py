@@ -87,7 +87,8 @@ def equalizing(
 
     def outputs(floats: list[Any], batch: Batch = batch) -> list[Any]:
         own = dict(enumerate(leaves)) | dict(zip(places, floats, strict=True))
-        return list(filter(is_array, jax.tree.leaves(fn(tree.unflatten(own.values()), *batch))))
+        found = fn(jax.tree.unflatten(tree, own.values()), *batch)
+        return [x for x in jax.tree.leaves(found) if is_array(x)]
 
     channels = Channels(Program.of(jax.make_jaxpr(outputs)([leaves[i] for i in places])), places)
     if weights and all(channels.pinned[f.channels].all() for f in channels.folds if f.power > 0):
@@ -100,10 +101,9 @@ def equalizing(
         new = [_folded(leaf, i, channels, exponents) for i, leaf in enumerate(old)]
         with jax.default_matmul_precision("highest"):
             first = next(each_batch(batches))
-            _check(
-                *(run([x[i] for i in places], first) for x in (old, new)), narrow=channels.narrow
-            )
-        return tree.unflatten(new)
+            before, after = (run([x[i] for i in places], first) for x in (old, new))
+        _check(before, after, channels.narrow)
+        return jax.tree.unflatten(tree, new)
 
     return equalized
 

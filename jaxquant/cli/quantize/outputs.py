@@ -30,7 +30,8 @@ from jaxquant.models import llama_cpp, vocabulary
 from jaxquant.models.config import EMBEDDING
 from jaxquant.models.source import COMPANIONS, LICENCES, MORE_TEMPLATES, Source
 from jaxquant.plan import Plan, SiteStatic
-from jaxquant.precision import ContractionPrecision, Kind
+from jaxquant.precision import ContractionPrecision
+from jaxquant.schemes import family
 
 Statics = Mapping[str, SiteStatic]
 # What llama.cpp takes for rows that are no multiple of 256. If 32 does not divide them, it is f16.
@@ -205,7 +206,7 @@ def output_for(source: Source, path: Path, spec: str, calibrated: bool) -> Outpu
     except ValueError as error:  # Most of the specs that it lists cannot be written.
         known = f"GGUF's types are {_TYPES}" if single else f"A folder takes {_SCHEMES}"
         raise ValueError(f"{str(error).partition(' Specs are')[0]} {known}.") from None
-    weights, inputs = precision.formats if precision.kind is Kind.QUANTIZE else (None, None)
+    weights, inputs = precision.formats if family(precision).rounds else (None, None)
     if weights is None or precision.rotate or precision.random or precision.gradients:
         raise ValueError(
             f"No file can hold {spec!r}. Give a format for the weights, such as iq4_nl or W4A16, "
