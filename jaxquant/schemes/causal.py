@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Lines, Operand, Quantized
+from jaxquant.backends.common.attention import gain_of
 from jaxquant.contraction import Contraction
 from jaxquant.formats import (
     Float,
@@ -28,6 +29,7 @@ from jaxquant.formats import (
     blocks,
     codec,
     packing,
+    ranges,
     stochastic,
 )
 from jaxquant.formats.layout import Layout
@@ -99,11 +101,18 @@ class FoldedScheme(QuantizedScheme):
         values, weights = (lhs, rhs)[v], (lhs, rhs)[p]
         if not self.folds(values, static):
             multiply = functools.partial(super().multiply, c, backend=backend, static=static)
-            return multiply(lhs, rhs) if static else _cancelling(multiply, c, lhs, rhs, v)
+            if static:
+                return multiply(lhs, rhs)
+            return _cancelling(multiply, c, lhs, rhs, v, self.formats[v])
         batch, rows, inner = ([c.shape(p)[a] for a in axes] for axes in c.groups(p))
         width = c.matrix_shape(v)[1]
         format, codes, grid = self._rounded(c, values, (*batch, *inner, width), backend)
-        factor, levels = _parts(format, codes, grid)
+        own = self.formats[p]
+        own = by_row(own) if own and own.outer and not _couples_rows(own) else own
+        # Only rounding under a wide scale is blind to a power of two.
+        blind = own is None or (own.scale and not ranges.least_peak(own, jnp.float32))
+        gain = gain_of(format) if blind else 1
+        factor, levels = _parts(format, codes, grid, gain)
 
         # Each block of columns has scales of its own, and so is an entry of one more batch axis.
         count, rank = factor.shape[-1], len(batch) + 1
@@ -119,11 +128,10 @@ class FoldedScheme(QuantizedScheme):
         folded = Contraction(x.shape, levels.shape, (summed, (tuple(range(rank)),) * 2), c.dtype)  # type: ignore[arg-type]
         folded = dataclasses.replace(folded, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
 
-        own = self.formats[p]
-        own = by_row(own) if own and own.outer and not _couples_rows(own) else own
         left = self._drawn(folded, 0, Floats(own, x), backend, self.key_for(p))
         stored = isinstance(values, QArray) and self.sources[v]
-        result = backend.matmul(folded, left, _operand(folded, format, levels, stored, count))
+        right = _operand(folded, format, levels, gain, stored, count)
+        result = backend.matmul(folded, left, right)
         result = jnp.moveaxis(result, len(batch), -2).reshape(*batch, *rows, count * length)
         result = jax.lax.slice_in_dim(result, 0, width, axis=-1)
         return (result if v else jnp.moveaxis(result, -1, len(batch))).reshape(c.out_shape)
@@ -149,14 +157,20 @@ class FoldedScheme(QuantizedScheme):
 
 
 def _cancelling(
-    multiply: Callable[..., jax.Array], c: Contraction, lhs: jax.Array, rhs: jax.Array, side: int
+    multiply: Callable[..., jax.Array],
+    c: Contraction,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    side: int,
+    format: Format | None,
 ) -> jax.Array:
     """`multiply(lhs, rhs)`, but a weight of zero cancels a value on `side` that is not finite."""
     result = multiply(lhs, rhs)
 
     def mended() -> jax.Array:
         clean, marks = [lhs, rhs], [lhs != 0, rhs != 0]
-        marks[side] = ~jnp.isfinite(clean[side])
+        wide = format and isinstance(format.element, Float) and format.element.wide
+        marks[side] = ~jnp.isfinite(clean[side].astype(wide or clean[side].dtype))
         clean[side] = jnp.where(marks[side], 0, clean[side])
         left, right = (x.astype(jnp.float32) for x in marks)
         met = jax.lax.dot_general(left, right, c.dimension_numbers)
@@ -176,7 +190,9 @@ def _by_position(x: jax.Array, format: Format, backend: Selector) -> tuple[jax.A
     return codes.view(format.element.dtype), grid
 
 
-def _parts(format: Format, codes: jax.Array, grid: Grid) -> tuple[jax.Array, jax.Array]:
+def _parts(
+    format: Format, codes: jax.Array, grid: Grid, gain: float
+) -> tuple[jax.Array, jax.Array]:
     """A factor for each position and block, and what it multiplies: codes, or else floats.
 
     Only the factors carry an infinity or a NaN, so that a weight of zero can cancel it.
@@ -187,19 +203,21 @@ def _parts(format: Format, codes: jax.Array, grid: Grid) -> tuple[jax.Array, jax
         factor = jnp.where(bad, jnp.nan, 1).astype(values.dtype)
         return factor, jnp.where(bad, 0, values)
     step = codec.steps(format, grid, codes.shape)
-    factor = step.fine * step.coarse
+    factor = step.fine * (step.coarse * gain)
     if isinstance(format.element, Float) and format.element.specials != "finite":
         bad = blocks.expand(~jnp.isfinite(factor), format.blocks["scale"], codes.shape)
         codes = jnp.where(bad, jnp.zeros_like(codes), codes)
     return factor, codes
 
 
-def _operand(c: Contraction, format: Format, levels: jax.Array, stored: Any, count: int) -> Operand:
+def _operand(
+    c: Contraction, format: Format, levels: jax.Array, gain: float, stored: Any, count: int
+) -> Operand:
     """`stored` may say where the values lie, whose lines are cut into `count` blocks."""
     if jnp.issubdtype(levels.dtype, jnp.floating):
         return Floats(None, levels)
     batch, rows, k = c.matrix_shape(1)
-    unit = Grid(jnp.ones((batch, rows, 1), jnp.float32))
+    unit = Grid(jnp.full((batch, rows, 1), 1 / gain, jnp.float32))
     result = Quantized(Format(format.element, Scale()), c.matrix(levels, 1), unit, packed=False)
     if format.bits not in (4, 8):
         return result

@@ -59,6 +59,12 @@ def with_dropout_and_alibi(q, k, v):
     return jnp.where(kept, jax.nn.softmax(x) / 0.9, 0) @ v
 
 
+def with_largest_score(q, k, v):
+    """The raw scores outlive a pass, beside the masked ones."""
+    x = scores(q, k)
+    return jax.nn.softmax(jnp.where(CAUSAL, x, -jnp.inf)) @ v, x.max(-1)
+
+
 def in_bodies(q, k, v):
     def layer(q, _):
         return jax.lax.cond(
@@ -100,7 +106,9 @@ def assert_as_apart(fn, *args, spec="f32"):
     jax.tree.map(functools.partial(np.testing.assert_allclose, **CLOSE), *pair)
 
 
-@pytest.mark.parametrize("fn", [divided_last, with_dropout_and_alibi, in_bodies])
+@pytest.mark.parametrize(
+    "fn", [divided_last, with_dropout_and_alibi, with_largest_score, in_bodies]
+)
 def test_other_spellings(fn):
     assert_as_apart(fn, Q, K, V)
 
@@ -292,3 +300,24 @@ def test_transformations(name):
     ours, native = (jax.jit(TRANSFORMATIONS[name](f)) for f in (decorated(plain), plain))
     jax.tree.map(functools.partial(np.testing.assert_allclose, **CLOSE), ours(*args), native(*args))
     assert kernels(ours, *args) == (name in ("vmap", "decorated again", "shard_map"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_masked_value_that_float16_cannot_hold_spoils_no_other_row(backend):
+    v = V.copy()
+    v[0, -1, 5] = 1e5
+    found = jq.with_precision("f16", weights=None, backend=backend)(plain)(Q, K, v)
+    assert np.argwhere(~np.isfinite(found)).tolist() == [[0, LENGTH - 1, 5]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_operands_whose_scales_are_subnormal(backend):
+    """Powers of two change no code, so they change the result only by themselves."""
+    run, tiny = jq.with_precision("int8", weights=None, backend=backend)(plain), 2.0**-112
+    expected = run(Q, K, V)
+    np.testing.assert_allclose(run(Q, K, V * tiny) / tiny, expected, rtol=0, atol=5 / 127)
+    np.testing.assert_allclose(
+        run(Q * tiny / 256, K / tiny * 256, V), expected, rtol=0, atol=5 / 127
+    )

@@ -6,6 +6,7 @@ numbered through all heads and sequences, so grouped queries and broadcast masks
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -24,6 +25,15 @@ ELEMENTWISE = frozenset(
 )
 ON_FLOATS = frozenset({"div", "exp", "exp2", "log", "tanh", "logistic", "sqrt", "is_finite"})
 REDUCTIONS = frozenset({"reduce_max", "reduce_sum"})
+
+
+def gain_of(format: Format | None) -> float:
+    """A power of two near a format's top level, which a folded scale takes from its levels.
+
+    The scale is then as large as the values, and underflows no sooner than they do.
+    """
+    scaled = format is not None and format.scale and not format.offset
+    return 2.0 ** max(math.frexp(max(map(abs, format.element.range)))[1] - 1, 0) if scaled else 1  # type: ignore[union-attr]
 
 
 class RowStep(NamedTuple):

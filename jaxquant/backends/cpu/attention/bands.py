@@ -38,12 +38,14 @@ def _rows(f: Function, name: str, stride: str = "stride") -> Iterator[tuple[IrVa
         yield i, f.buffer(name) + i * f.size(stride)
 
 
-def _floats(f: Function, form: Form, sums: Pointer, row: IrValue, scale: IrValue | int) -> IrValue:
-    """A vector of a product's results."""
+def _floats(
+    f: Function, form: Form, sums: Pointer, row: IrValue, scale: Any, gain: float
+) -> IrValue:
+    """A vector of a product's results. `gain` is that of both sides."""
     if not form.integer:
         return sums.load(F32, f.lanes)
     exact = sums.load(I32, f.lanes) - (f.buffer("excess") + 4 * row).load(I32)
-    return exact.cast(F32) * ((f.buffer("steps") + 4 * row).load(F32) * scale)
+    return exact.cast(F32) * (1 / gain) * ((f.buffer("steps") + 4 * row).load(F32) * scale)
 
 
 @routine
@@ -68,13 +70,12 @@ def _read_queries(f: Function, form: Form) -> None:
             for at in f.loop(4 * count, 4 * f.lanes):
                 size.set(size.get() + (query + at).load(F32, f.lanes).apply("fabs"))
             most = softmax.across(size.get(), IrValue.__add__) * peak.get().view(F32) * 2
-            most *= step.load(F32) * tiles.LEVELS.high if form.integer else 1
+            most *= step.load(F32) * 2 if form.integer else 1  # Factored levels are under 2.
             f.buffer("ceiling").store(most + most * 0)  # A score that may overflow may be NaN.
             f.call(softmax.find_unmasked, form.softmax, row=row)
         if form.integer:
-            f.call(
-                tiles.to_bytes, False, levels=query, count=count, excess=f.buffer("excess") + 4 * i
-            )
+            run = {"levels": query, "count": count, "excess": f.buffer("excess") + 4 * i}
+            f.call(tiles.to_bytes, False, form.queries.gain, **run)
 
 
 @routine
@@ -95,7 +96,9 @@ def _weigh(f: Function, form: Form) -> None:
     for i, scores in _rows(f, "scores"):
         for at in f.loop(4 * high, 4 * f.lanes, 4 * low) if form.integer else ():
             scale = (scales_of(f, form, "key_scales") + at).load(F32, f.lanes)
-            (scores + at).store(_floats(f, form, scores + at, i, scale))
+            (scores + at).store(
+                _floats(f, form, scores + at, i, scale, form.queries.gain * form.keys.gain)
+            )
         row = f.size("first") + i
         f.call(softmax.weigh, form.softmax, row=row, scores=scores, low=low, high=high)
 
@@ -119,7 +122,7 @@ def _round_weights(f: Function, form: Form) -> None:
             f.call(round_run, form.rounding, form.integer, **run)
         if form.integer:
             run = {"levels": weights + 4 * low, "count": high - low}
-            f.call(tiles.to_bytes, False, excess=f.buffer("excess") + 4 * i, **run)
+            f.call(tiles.to_bytes, False, form.gain, excess=f.buffer("excess") + 4 * i, **run)
 
 
 @routine
@@ -157,7 +160,7 @@ def _mix(f: Function, form: Form, careful: bool) -> None:
             )
     for i in f.loop(f.size("rows")):
         for at in f.loop(width, f.lanes):
-            x = _floats(f, form, sums + 4 * (i * columns + at), i, 1)
+            x = _floats(f, form, sums + 4 * (i * columns + at), i, 1, form.gain * form.values.gain)
             (f.buffer("out") + 4 * ((f.size("first") + i) * width + at)).store_first(width - at, x)
             with f.when(
                 (f.first_lanes(width - at, f.lanes) & (x * 0).differs(0)).reduce("or"), True

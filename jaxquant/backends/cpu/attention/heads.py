@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import Declined, Floats
-from jaxquant.backends.common.attention import Heads
+from jaxquant.backends.common.attention import Heads, gain_of
 from jaxquant.backends.cpu.attention.softmax import across, start_of
 from jaxquant.backends.cpu.codes import Codes, levels_of
 from jaxquant.backends.cpu.floats import convert
@@ -47,6 +47,11 @@ class LineKind(NamedTuple):
     @property
     def is_scaled(self) -> bool:
         return isinstance(self.rounding, Rounding) or bool(self.stored and self.stored.scale)
+
+    @property
+    def gain(self) -> float:
+        """What takes its factored levels to whole numbers."""
+        return gain_of(self.stored or getattr(self.rounding, "format", None))
 
 
 def rounding_of(format: Format | None, width: int) -> Rounds | Declined | None:
@@ -99,7 +104,7 @@ def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax
     if offset and offset.is_zero_point:
         levels -= grid.offset.astype(levels.dtype) * 2.0**-format.integer.point  # type: ignore[union-attr]
     elif factored and not offset:
-        return levels
+        return levels * (1 / gain_of(format))
     x = levels * step.fine * step.coarse
     return x + grid.offset.astype(x.dtype) if offset and not offset.is_zero_point else x
 
@@ -107,7 +112,7 @@ def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax
 def _factor(grid: Grid, format: Format) -> jax.Array:
     """What is folded into the weights. Values with offsets are decoded, so it is 1 or NaN."""
     step = _step(grid, format)
-    return step.fine * 0 + 1 if format.offset else step.fine * step.coarse
+    return step.fine * 0 + 1 if format.offset else step.fine * (step.coarse * gain_of(format))
 
 
 def _level(codes: jax.Array, format: Format) -> jax.Array:

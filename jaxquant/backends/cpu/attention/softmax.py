@@ -203,6 +203,8 @@ class _Row:
         f, steps = self.f, self.steps
         done = {i for i, step in enumerate(steps) if step.op == "scores"}
         stored = dict.fromkeys(done, scores)
+        spare = range(sum(step.keyed and step.scored for step in steps))
+        places = [scores, *(f.buffer("spare") + n * f.size("stride") for n in spare)]
 
         def along(term: int, pending: set[int], fill: float) -> Iterator[tuple[IrValue, IrValue]]:
             """One pass. It stores what the `pending` steps will need, in place of what it read."""
@@ -216,9 +218,9 @@ class _Row:
                 )
                 kept = sorted(_frontier(steps, pending, done))
                 stored.clear()
-                for n, i in enumerate(kept):
-                    stored[i] = f.buffer("spare") + (n - 1) * f.size("stride") if n else scores
-                    (stored[i] + 4 * key).store(known[i])
+                stored.update(zip(kept, places, strict=False))
+                for i, at in stored.items():
+                    (at + 4 * key).store(known[i])
                 yield key, f.first_lanes(f.size("length") - key, f.lanes).where(x, fill)
 
         reductions = [i for i, step in enumerate(steps) if step.op in REDUCTIONS]

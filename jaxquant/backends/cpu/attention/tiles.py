@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxquant.backends.common.attention import gain_of
 from jaxquant.backends.cpu.attention.heads import LineKind, Rounds, read_lines
 from jaxquant.backends.cpu.attention.softmax import Softmax, across
 from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, routine
@@ -46,6 +47,11 @@ class Form(NamedTuple):
     def factored(self) -> bool:
         """Whether the values' scales are folded into the weights before those are rounded."""
         return self.rounding is not None and self.values.is_scaled
+
+    @property
+    def gain(self) -> float:
+        """That of the weights."""
+        return gain_of(getattr(self.rounding, "format", None))
 
     def columns(self, isa: Isa) -> tuple[int, int, int]:
         """Of the values: the vectors multiplied at once, the columns of one fold, and of all."""
@@ -88,15 +94,15 @@ def multiply(f: Function, height: int, vectors: int, adds: bool, kind: str) -> N
 
 
 @routine
-def to_bytes(f: Function, biased: bool) -> None:
-    """Narrows `count` `levels` in place.
+def to_bytes(f: Function, biased: bool, gain: float) -> None:
+    """Narrows `count` `levels`, times `gain`, in place.
 
     Keys are `biased`. For the other side, it writes the `excess` that their bias adds to a sum.
     """
     at, bias = f.buffer("levels"), f.isa.bias(LEVELS)
     total = f.variable(f.constant(0, I32, f.lanes))
     for i in f.loop(f.size("count"), f.lanes):
-        levels = (at + 4 * i).load(F32, f.lanes).cast(I32)
+        levels = ((at + 4 * i).load(F32, f.lanes) * gain).cast(I32)
         total.set(total.get() + levels)
         (at + i).store((levels + bias * biased).cast(I8))
     if not biased:
@@ -135,7 +141,7 @@ def make_keys(f: Function, form: Form) -> None:
             bits = (sizes + 4 * at).load_first(total - at, I32, f.lanes)
             peak.set(peak.get().max(bits & 0x7FFFFFFF))
         for line in f.loop(count) if form.integer else ():
-            f.call(to_bytes, True, levels=lines + 4 * padded * line, count=padded)
+            f.call(to_bytes, True, form.keys.gain, levels=lines + 4 * padded * line, count=padded)
         for column in f.loop(padded if form.integer else 4 * padded, 4 * f.lanes):
             to = tile_of(f, form, "key_tiles", key) + (column * TILE + 4 * i)
             source = lines + column
@@ -156,8 +162,10 @@ def make_values(f: Function, form: Form) -> None:
         for column in f.loop(line, 4 * f.lanes):
             word = f.constant(0, I32, f.lanes)
             for i in range(4):
-                levels = (tile + ((4 * quad + i) * line + column)).load(F32, f.lanes).cast(I32)
-                word |= ((levels + f.isa.bias(LEVELS)) & 255) << 8 * i
+                levels = (tile + ((4 * quad + i) * line + column)).load(F32, f.lanes)
+                word |= (
+                    ((levels * form.values.gain).cast(I32) + f.isa.bias(LEVELS)) & 255
+                ) << 8 * i
             (tile + (quad * line + column)).store(word)
 
 
