@@ -14,7 +14,7 @@ from jaxquant.formats.qarray import QArray, with_static
 from jaxquant.interpreter import interpret, staged, trace_only
 from jaxquant.jaxprs import compat
 from jaxquant.plan import CACHE, Plan, Precision
-from jaxquant.replace import attention, x64
+from jaxquant.replace import fusion, x64
 from jaxquant.replace.diagnostics import warn_if_idle, warn_of_idle_patterns
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.replacer import Replacer
@@ -126,7 +126,7 @@ def _interpret(plan: Plan, replacer: Replacer, fn: Any, args: Any, kwargs: Any) 
 
     options: dict[str, Any] = {"keeping": Keeping(plan.keep_quantized, entering)}
     if Selector(plan.backend, default_target()).attends:
-        options["attending"] = functools.partial(attention.fused, report=replacer.attended)
+        options["fusing"] = functools.partial(fusion.fused, report=replacer.attended)
     if _emulates(plan):
         options["inspecting"] = x64.check_constants
     return interpret(fn, args, kwargs, by_layer(plan, replacer), plan.weights, **options)

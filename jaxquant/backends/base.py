@@ -6,7 +6,7 @@ operand or result is empty.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -112,18 +112,28 @@ Operand = Quantized | Floats
 Source = Stacked | Lines | Strided
 
 
+class Job(NamedTuple):
+    """A product and its operands."""
+
+    c: Contraction
+    lhs: Operand
+    rhs: Operand
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A backend's implementation of one job. `run` takes the operands that it was asked about.
 
     `note` is for the listing. `slower` says why "auto" should prefer a later backend, if it should.
     `finds_nans` is a side whose rows give NaN if they hold one, even under static scales.
+    `run_all` takes several `Job`s of this backend that share a float input, and rounds it once.
     """
 
     run: Callable[..., Any]
     note: str | None = None
     slower: str | None = None
     finds_nans: int | None = None
+    run_all: Callable[[Sequence[Job]], list[jax.Array]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

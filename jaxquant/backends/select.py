@@ -4,7 +4,7 @@
 ('auto', 'xla', 'pallas')
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxquant.backends.base import (
     Backend,
     Declined,
     Floats,
+    Job,
     Kernel,
     Operand,
     Quantized,
@@ -101,16 +102,22 @@ class Selector:
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
-        case = Case.product(c, lhs, rhs)
+        kernel = self._product(c, lhs, rhs)
+        self.finds_nans = kernel.finds_nans
+        return kernel.run(lhs, rhs)
 
+    def matmuls(self, jobs: Sequence[Job]) -> list[jax.Array] | None:
+        """Products that share a float input, if a backend runs them together."""
+        runs = [self._product(*job).run_all for job in jobs]
+        return runs[0](jobs) if runs[0] and all(runs) else None
+
+    def _product(self, c: Contraction, lhs: Operand, rhs: Operand) -> Kernel:
         def ask(backend: Backend) -> Any:
             if lhs.format or rhs.format or backend is self._backends[-1]:
                 return backend.matmul(c, lhs, rhs, self.target)
             return Declined("both operands are floats, as values with offsets are decoded")
 
-        kernel = self._choose(case, ask)
-        self.finds_nans = kernel.finds_nans
-        return kernel.run(lhs, rhs)
+        return self._choose(Case.product(c, lhs, rhs), ask)
 
     def ozaki(self, c: Contraction, config: OzakiConfig) -> Passes:
         """The passes of an emulated product."""

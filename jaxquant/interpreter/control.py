@@ -20,7 +20,7 @@ from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import loop_of
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.fingerprints import fingerprint
-from jaxquant.jaxprs.primitives import ATTENTION
+from jaxquant.jaxprs.primitives import FUSED
 from jaxquant.tracking.access import Access, Value
 
 
@@ -240,7 +240,7 @@ CONTROL_RULES: dict[str, Rule] = {
     "core_call": _inline,
     "eval_jaxpr": _inline,
     "composite": _inline,
-    ATTENTION: _inline,
+    FUSED: _inline,
     "cond": _cond,
     "while": _while,
     "scan": _scan,

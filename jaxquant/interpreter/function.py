@@ -36,7 +36,7 @@ def interpret(
     keeping: Keeping | None = None,
     watcher: Watcher | None = None,
     inspecting: Callable[[Program, Callable[[], Program]], None] | None = None,
-    attending: Callable[[Callable[[], Any]], Any] | None = None,
+    fusing: Callable[[Callable[[], Any]], Any] | None = None,
 ) -> Any:
     """Returns `fn(*args, **kwargs)`, with its contractions computed as `handler` says.
 
@@ -45,8 +45,8 @@ def interpret(
     `follow_weights`, the floats in the arguments named by `weights` get access paths too.
 
     Without `keeping`, every result is an array. `inspecting` is given the traced program, and a
-    function that traces it again. If the program multiplies softmax weights, its evaluation is left
-    to `attending`, as a function that gives a pytree of arrays.
+    function that traces it again. If the program has prepared arguments or multiplies softmax
+    weights, its evaluation is left to `fusing`, as a function that gives a pytree of arrays.
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)
@@ -80,11 +80,12 @@ def interpret(
             inputs[i] = a.value(followed=True)
     walker = Walker(handler, watcher=watcher, origins=Origins(roles.constants))
     walker.origins.of(program, origins)
-    around = attending if attending and walker.origins.attends else operator.call
+    prepared = any(is_prepared(a.leaf) for a in arguments)
+    around = fusing if fusing and (prepared or walker.origins.attends) else operator.call
     # The outputs' numbers stand in for them, to find those that are written back.
     numbered = results[0].fill(range(len(program.jaxpr.outvars)))
     changes = numbered.changes if isinstance(numbered, Watched) else None
-    if not changes and not any(is_prepared(a.leaf) for a in arguments):
+    if not changes and not prepared:
         return results[0].fill(
             around(lambda: [x.array for x in walker.run(program, inputs, origins)])
         )

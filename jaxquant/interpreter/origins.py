@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import ATTENTION, CONTRACTIONS, data_operands
+from jaxquant.jaxprs.primitives import CONTRACTIONS, FUSED, data_operands
 
 
 class Origin(NamedTuple):
@@ -92,9 +92,7 @@ class Origins:
             return self.outputs(body, operands)
         if name in CONTRACTIONS:
             self.products[eqn] = operands
-        self.attends |= name == ATTENTION or (
-            name in CONTRACTIONS and any(x.softmax for x in operands)
-        )
+        self.attends |= name == FUSED or (name in CONTRACTIONS and any(x.softmax for x in operands))
         if name == "optimization_barrier":
             return operands
         # An effect may bring in anything: a reference's contents, a callback's answer.

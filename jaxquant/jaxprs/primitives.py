@@ -3,8 +3,8 @@
 CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 # The primitive that stands for one of those once it has been replaced.
 REPLACEMENT = "jaxquant_dot"
-# The one that stands for two such replacements and the softmax between them. It holds their jaxpr.
-ATTENTION = "jaxquant_attention"
+# The one that stands for several that may be one kernel, such as attention. It holds their jaxpr.
+FUSED = "jaxquant_fused"
 
 # Each result is the operand in the same place.
 FORWARDING = frozenset({"optimization_barrier", "device_put"})

@@ -19,7 +19,7 @@ from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
 from jaxquant.jaxprs.compat import Equation, scopes_of
 from jaxquant.plan import Plan
 from jaxquant.replace import primitive
-from jaxquant.replace.attention import NotAttention
+from jaxquant.replace.fusion import NotAttention
 from jaxquant.replace.listing import in_attention, preparation_notes, site_of
 from jaxquant.replace.operands import read, with_stacks
 from jaxquant.replace.policy import (

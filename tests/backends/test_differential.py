@@ -125,6 +125,13 @@ def test_a_few_short_rows_against_four_bits(backend, spec):
 
 
 @slow
+@pytest.mark.parametrize("k", [160, 256])
+@pytest.mark.parametrize("spec", ["w=q4_0,a=int8", "w=iq4_nl,a=q8_0", "w=q8_0,a=int8/32"])
+def test_float16_scales_that_a_few_rows_read_in_place(spec, k):
+    run(Case("cpu", spec, sizes=(1, 2, k, 37)))
+
+
+@slow
 def test_many_rows_of_bytes_that_avx2_must_halve():
     run(Case("cpu:avx2", "int8", sizes=(1, 15, 200, 37)))
 

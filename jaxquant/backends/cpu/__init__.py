@@ -2,12 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends.base import TOO_SMALL, Declined, Floats, Kernel, Operand, Quantized, Target
+from jaxquant.backends.base import (
+    TOO_SMALL,
+    Declined,
+    Floats,
+    Job,
+    Kernel,
+    Operand,
+    Quantized,
+    Target,
+)
 from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.cpu import (
     attention,
@@ -91,23 +102,32 @@ def _rows(isa: Isa, c: Contraction, side: int, x: Operand) -> product.FloatRows 
     return product.FloatRows(view, rounding, outside, alike and not rounding.inside)
 
 
-def _multiply(
-    isa: Isa, c: Contraction, side: int, arithmetic: product.Arithmetic, *sides: Operand
-) -> jax.Array:
-    """`side` is the weight's."""
+def _parts(isa: Isa, side: int, c: Contraction, *sides: Operand) -> tuple[Any, ...]:
+    """What `product.plan` is told. `side` is the weight's."""
     x, w = _rows(isa, c, 1 - side, sides[1 - side]), _quantized(isa, c, side, sides[side])
     if not w.packed:
         w = dataclasses.replace(w, codes=packing.pack(w.codes, w.format.bits), packed=True)
-    shape, n = c.matrix_shape(1 - side), c.matrix_shape(side)[1]
+    arithmetic = product.arithmetic_for(w.format, sides[1 - side].format, c.k)
     dtype = c.dtype if c.dtype in FLOATS else np.dtype(np.float32)
+    return isa, arithmetic, c.matrix_shape(1 - side), x, w, dtype
+
+
+def _multiply_all(isa: Isa, side: int, jobs: Sequence[Job]) -> list[jax.Array]:
+    results = product.multiply_all(isa, [product.plan(*_parts(isa, side, *job)) for job in jobs])
+    pairs = zip(jobs, results, strict=True)
+    return [_in_order(job.c, result, (0, 2 - side, 1 + side)) for job, result in pairs]
+
+
+def _multiply(isa: Isa, side: int, c: Contraction, *sides: Operand) -> jax.Array:
+    _, _, shape, x, w, dtype = parts = _parts(isa, side, c, *sides)
+    n = c.matrix_shape(side)[1]
     narrow = (
         isinstance(x, product.FloatRows) and dtype != jnp.float64 and not product.is_wide(sides)
     )
-    if narrow and depthwise.applies(isa, x, w.format, shape, n):  # type: ignore[arg-type]
-        result = depthwise.multiply(isa, shape, x, w, dtype)  # type: ignore[arg-type]
+    if narrow and depthwise.applies(isa, x, w.format, shape, n):
+        result = depthwise.multiply(isa, shape, x, w, dtype)
         return _in_order(c, result, (1 + side, 2 - side, 0))
-    result = product.multiply(isa, arithmetic, shape, x, w, dtype)
-    return _in_order(c, result, (0, 2 - side, 1 + side))
+    return _in_order(c, product.multiply(*parts), (0, 2 - side, 1 + side))
 
 
 def _in_order(c: Contraction, result: jax.Array, groups: tuple[int, ...]) -> jax.Array:
@@ -148,8 +168,9 @@ class Cpu:
         note = None if arithmetic.integer else "decoded to float32 in the kernel"
         rounding = isinstance(x, Floats) and x.format and rounding_for(x, c.matrix_shape(1 - side))
         finds_nans = 1 - side if isinstance(rounding, Rounding) and not rounding.inside else None
-        run = functools.partial(_multiply, isa, c, side, arithmetic)
-        return Kernel(run, note, _too_small(c), finds_nans)
+        run_all = functools.partial(_multiply_all, isa, side) if isinstance(x, Floats) else None
+        run = functools.partial(_multiply, isa, side, c)
+        return Kernel(run, note, _too_small(c), finds_nans, run_all)
 
     def attention(self, job: Attention, target: Target) -> Kernel | Declined:
         isa = isa_for(None, target)

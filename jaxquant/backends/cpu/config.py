@@ -41,6 +41,7 @@ class KernelConfig:
         nibbles: Whether a few rows of floats meet 4-bit levels, and their sums are scaled.
         image: Whether the rows are windows of an input that is rounded once.
         halves: Whether rows are arranged so that no two neighbouring bytes add up to over 128.
+        ragged: Whether the last span of a row runs past its end.
     """
 
     w: Matrix
@@ -59,6 +60,7 @@ class KernelConfig:
     nibbles: bool = False
     image: bool = False
     halves: bool = False
+    ragged: bool = True
 
     @property
     def integer(self) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
+from jaxquant.backends.cpu.floats import F16, convert
 from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, Variable, routine
 from jaxquant.backends.cpu.isa import Sum
-from jaxquant.backends.cpu.matrix import ZERO, dense_parameters
+from jaxquant.backends.cpu.matrix import ZERO, dense_parameters, scales_in_place
 from jaxquant.backends.cpu.vectors import fold, spread
 from jaxquant.backends.cpu.weights import sum_bytes
 
@@ -19,16 +20,30 @@ _AHEAD = 8192
 RowSums = Sequence[tuple[Pointer, Variable]]
 
 
-def _by_lane(form: KernelConfig, array: Pointer, term: IrValue) -> IrValue:
-    """Of a float for each block, the one for each lane's four bytes of the span from `term` on."""
+def _blocks(form: KernelConfig, term: IrValue) -> tuple[IrValue, list[int]]:
+    """The block in which a span starts, and from there on, that of each lane's four bytes."""
     block, phases = form.w.block, form.w.codes.phases
     assert block
-    order = [4 * phases * i // block for i in range(array.f.lanes)]
-    return spread(array + 4 * (term // block), order)
+    return term >> block.bit_length() - 1, [4 * phases * i // block for i in range(term.f.lanes)]
+
+
+def _by_lane(form: KernelConfig, array: Pointer, term: IrValue) -> IrValue:
+    """Of a float for each block, the one for each lane of the span from `term` on."""
+    first, order = _blocks(form, term)
+    return spread(array + 4 * first, order)
 
 
 def _of_weight(form: KernelConfig, name: str, r: IrValue, term: IrValue) -> IrValue:
-    return _by_lane(form, r.f.buffer(name) + r * r.f.size("block_bytes"), term)
+    f = r.f
+    if not form.w.scales_in_place:
+        return _by_lane(form, f.buffer(name) + r * f.size("block_bytes"), term)
+    (first, order), blocks = _blocks(form, term), f.size("scale_row")
+    at, count = (
+        f.buffer("stored") + 2 * (r.min(f.size("count") - 1) * blocks + first),
+        order[-1] + 1,
+    )
+    halves = at.load_first(blocks - first, F16, count) if form.ragged else at.load(F16, count)
+    return convert(halves.shuffle(order), F32)
 
 
 def _add_bytes(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
@@ -137,12 +152,15 @@ def multiply_few(f: Function, form: KernelConfig) -> None:
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         batch, first = unit // groups, unit % groups * lanes
         entry = form.entry(f, batch)
-        pitch = dense_parameters(f, form.w, entry=entry, row=first, count=(n - first).min(lanes))
+        rest: Any = {"totals": totals, "count": (count := (n - first).min(lanes))}
+        if form.w.scales_in_place:
+            rest["stored"] = scales_in_place(f, entry, first)
+        else:
+            rest["block_bytes"] = dense_parameters(f, form.w, entry=entry, row=first, count=count)
         group = form.w.rows(f, entry, first, lanes)
         for top in f.loop(m, height):
             rows = f.buffer("arranged") + (batch * m + top) * f.size("stride")
-            rest: Any = {"totals": totals, "turn": top // height, "block_bytes": pitch}
-            f.call(_tile, form, arranged=rows, group=group, **rest)
+            f.call(_tile, form, arranged=rows, group=group, turn=top // height, **rest)
             if form.sums_weights:
                 with f.when(top.equals(0)):
                     f.call(sum_bytes, form, group=group)

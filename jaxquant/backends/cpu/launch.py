@@ -25,8 +25,11 @@ _CYCLES_PER_THREAD = 4_000
 
 
 class Phase(NamedTuple):
+    """Where a value is named with the prefix `of`, the routine gets that one."""
+
     routine: Routine
     units: int
+    of: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +114,8 @@ def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) ->
     used = {True: 0, False: 0}
     sources: dict[str, _Source] = dict.fromkeys(("start", "stop"), ("range", 0))
     shared = []
-    for name in dict.fromkeys(n for p in phases for n in p.routine.arguments if n not in sources):
+    names = [[p.of * (p.of + n in values) + n for n in p.routine.arguments] for p in phases]
+    for name in dict.fromkeys(n for each in names for n in each if n not in sources):
         value = values[name]
         if isinstance(value, jax.ShapeDtypeStruct):
             sources[name], outputs[name] = ("rets", len(outputs)), value
@@ -133,8 +137,8 @@ def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) ->
     scratch = jax.ShapeDtypeStruct((LINE + seats * used[True] + used[False],), np.uint8)
     isa = phases[0].routine.isa
     entries = tuple(
-        _entry(isa, p.routine, tuple(map(sources.get, p.routine.arguments)), len(outputs))
-        for p in phases
+        _entry(isa, p.routine, tuple(map(sources.get, each)), len(outputs))
+        for p, each in zip(phases, names, strict=True)
     )
     results = [*outputs.values(), scratch]
     found = custom_call(_kernel(isa, entries), _alike(inputs), results, np.array(numbers, np.int64))

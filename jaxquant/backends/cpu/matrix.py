@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.cpu.codes import Codes, bytes_of
-from jaxquant.backends.cpu.floats import BF16
+from jaxquant.backends.cpu.floats import BF16, F16
 from jaxquant.backends.cpu.ir import (
     F32,
     F64,
@@ -93,6 +93,13 @@ class Matrix:
     @property
     def has_zero_point(self) -> bool:
         return self.has_offset and (not self.format.offset or self.format.offset.is_zero_point)
+
+    @property
+    def scales_in_place(self) -> bool:
+        """Whether its only parameter is a float16 for each block, which needs no decoding."""
+        only = (GridParameter("scale", F16, 1, self.block),)
+        plain = self.integer and self.unit == 1 and not self.has_offset
+        return bool(self.block and plain and self.parameters == only)
 
     def start(self, f: Function, entry: IrValue, size: IrValue) -> IrValue:
         """The offset of an entry's codes, which take `size` bytes unless they are scattered."""
@@ -298,6 +305,16 @@ def parameters(f: Function, matrix: Matrix) -> None:
     if any(p.dtype in _WIDE_RANGE for p in matrix.parameters if p.name in ("scale", "outer")):
         with f.when(found.load(U8).differs(0)):
             f.call(_extreme_blocks, matrix)
+
+
+def scales_in_place(f: Function, entry: IrValue, row: IrValue) -> Pointer:
+    """The first scale of a group, for a `Matrix` whose scales are read as they are stored."""
+    for factor in (FINE, COARSE):
+        (f.buffer("terms") + factor).store(f.constant(1, F32, f.lanes))
+    at = f.buffer("scale") + 2 * (entry * f.size("scale_entry") + row * f.size("scale_row"))
+    for line in f.loop(2 * f.lanes * f.size("scale_row"), 64):
+        (at + _AHEAD + line).prefetch(2)
+    return at
 
 
 def dense_parameters(f: Function, matrix: Matrix, **place: Any) -> IrValue:

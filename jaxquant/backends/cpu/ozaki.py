@@ -305,7 +305,7 @@ class CpuPasses(XlaPasses):
             for a, s in zip((lhs, rhs), scales, strict=True)
         )
         exact = product.Arithmetic(True, (None, None))
-        return product.multiply(self.isa, exact, lhs.shape, x, w, dtype, epilogue=epilogue)  # type: ignore[arg-type]
+        return product.multiply(self.isa, exact, lhs.shape, x, w, dtype, epilogue=epilogue)
 
     def join(self, digits: Sequence[jax.Array], lhs: Split, rhs: Split) -> jax.Array:
         config, dtype, (batch, m, n) = self.config, np.dtype(self.c.dtype), self.inner.out_shape

@@ -1,9 +1,10 @@
 """Chooses the kernel, tiles and buffers of a quantized product, and runs it as one custom call."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -138,7 +139,39 @@ def _rows(
     return matrix, values | operands.loaded(isa, x.view, padded)
 
 
-def multiply(
+class ProductCall(NamedTuple):
+    """What is launched for a product, and about how many cycles it takes."""
+
+    form: KernelConfig
+    phases: list[Phase]
+    values: Values
+    cycles: float
+
+
+def multiply(*args: Any, **options: Any) -> jax.Array:
+    """Runs what `plan` gives for these arguments."""
+    return launch(*plan(*args, **options)[1:])["out"]
+
+
+def multiply_all(isa: Isa, calls: Sequence[ProductCall]) -> list[jax.Array]:
+    """Products with the same rows. Those that arrange them alike, and all at once, share that."""
+    groups, results = collections.defaultdict(list), dict[int, jax.Array]()
+    for i, call in enumerate(calls):
+        whole = any(p.routine is arrange_all(isa, call.form) for p in call.phases)
+        groups[call.form if whole else i].append(i)
+    for first, *others in groups.values():
+        (form, phases, values, cycles), names = calls[first], {first: "out"}
+        for i in others:
+            own = (p for p in calls[i].phases if p.routine is not arrange_all(isa, form))
+            phases, names[i] = phases + [p._replace(of=f"{i}:") for p in own], f"{i}:out"
+            values = values | {f"{i}:{n}": x for n, x in calls[i].values.items() if n != "arranged"}
+            cycles += calls[i].cycles
+        found = launch(phases, values, cycles)
+        results |= {i: found[name] for i, name in names.items()}
+    return [results[i] for i in range(len(calls))]
+
+
+def plan(
     isa: Isa,
     arithmetic: Arithmetic,
     shape: tuple[int, ...],
@@ -146,7 +179,7 @@ def multiply(
     w: Quantized,
     dtype: np.dtype,
     epilogue: Any = None,
-) -> jax.Array:
+) -> ProductCall:
     """Rows of `shape`, (batch, M, K), by a packed weight of (batch, N, K), as (batch, M, N)."""
     w, index = w.source if isinstance(w.source, Stacked) else (w, None)
     (batch, m, k), n, columns = shape, w.codes.shape[1], _by_columns(arithmetic, x, w)
@@ -184,6 +217,8 @@ def multiply(
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
     kind = kind_of(view) if view else None
     form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single, nibbles, image)
+    if few and weight.scales_in_place:
+        form = dataclasses.replace(form, ragged=bool(k % span))
     if form.exact and not few and form.range.other < 128:
         halved = dataclasses.replace(form, halves=True)
         helps = isa.terms_in_16_bits(halved.range) > isa.terms_in_16_bits(form.range) == 0
@@ -191,7 +226,7 @@ def multiply(
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
     steps = [*_opening(isa, form, values), *(_few if few else _many)(isa, form, values, batch)]
-    return launch(steps, values, cycles)["out"]
+    return ProductCall(form, steps, values, cycles)
 
 
 def _opening(isa: Isa, form: KernelConfig, values: Values) -> Iterator[Phase]:

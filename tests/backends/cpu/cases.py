@@ -43,6 +43,22 @@ def check(spec, m, k, n, seed=0):
     return result, x, w
 
 
+def each(weights, x):
+    return [x @ w for w in weights]
+
+
+def check_siblings(spec, m, k=160):
+    weights, activations = jq.ContractionPrecision.parse(spec).formats
+    small, x = (
+        [jq.quantize(normal(k, n, seed=n), weights, axis=0) for n in (70, 65, 81)],
+        normal(m, k),
+    )
+    for w, result in zip(small, on("cpu", spec, each)(small, x), strict=True):
+        assert_is_product(result, jq.quantize(x, activations) if activations else x, w)
+        assert same_bits(result, on("cpu", spec)(w, x))
+    return small, x
+
+
 def convolution(options):
     def convolve(w, x):
         return lax.conv_general_dilated(x, w, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)

@@ -216,3 +216,12 @@ def test_backward_and_ragged_products_reach_the_kernels():
 )
 def test_ozaki_has_xlas_bits(spec, dtype, shape):
     cases.check_ozaki(spec, dtype, *shape)
+
+
+def test_a_scale_that_is_not_finite_spoils_only_its_column():
+    """The last span of a row runs on into the next row's scales."""
+    w = normal(96, 9)
+    w[0, 4] = np.nan
+    small = jq.quantize(w, "s4/32:scale(f16)", axis=0)
+    found = cases.on("cpu", "w=s4/32:scale(f16),a=int8")(small, normal(1, 96))
+    assert np.isnan(found)[0].tolist() == [i == 4 for i in range(9)]

@@ -42,6 +42,9 @@ def test_every_kernel_between_guard_pages(run_on, name):
         cases.check_static_convolution(convolution)
     for spec in "w=s4/32:scale(f16),a=int8", "w=uint4/64":  # Short rows, and a part of a group.
         cases.check(spec, 1, 160, 19)
+    cases.check("w=q8_0,a=int8/32", 5, 128, 19)  # Its scales are read in whole spans.
+    for m in (2, 14):
+        cases.check_siblings("w=s4/32:scale(f16),a=int8", m)
     cases.check("int8", 15, 70, 19)  # Its last tile has rows that were never arranged.
     cases.check_ozaki("ozaki", np.float64, 17, 131, 19)
     for seed in range(len(name), len(name) + 4):

@@ -19,8 +19,8 @@ from jaxquant.formats.layout import merged
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.graph import Node, graph_of
 from jaxquant.jaxprs.primitives import REPLACEMENT
-from jaxquant.replace.attention import addresses
-from jaxquant.replace.attention.addresses import Axes, locate, restrided
+from jaxquant.replace.fusion import addresses
+from jaxquant.replace.fusion.addresses import Axes, locate, restrided
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.strided import strides_of

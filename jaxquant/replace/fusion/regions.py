@@ -1,6 +1,6 @@
-"""Finds the equations that make up each attention in a program, and puts one in their place.
+"""Finds the *regions* of a program that may be one kernel, and puts one equation for each.
 
-A *region* is the two products and all that lies between them. It also repeats the equations that
+That of attention is the two products and all between them. It also repeats the equations that
 only rearrange its operands or build its masks, so that a kernel can look through those. The
 originals are then dead code, unless something else uses them.
 """
@@ -19,9 +19,10 @@ from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.fingerprints import fingerprint
 from jaxquant.jaxprs.graph import body_of
 from jaxquant.jaxprs.primitives import CONTRACTIONS, REPLACEMENT
-from jaxquant.replace.attention.addresses import MOVES
-from jaxquant.replace.attention.pattern import NotAttention, attention_in
-from jaxquant.replace.attention.primitive import attention_p
+from jaxquant.replace.fusion import siblings
+from jaxquant.replace.fusion.addresses import MOVES
+from jaxquant.replace.fusion.pattern import NotAttention, attention_in
+from jaxquant.replace.fusion.primitive import fused_p
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -134,6 +135,27 @@ class _Flow:
         outputs = [*second.outvars, *(x for x in made if set(self.users[x]) - own)]
         return own, (inputs, outputs, ordered)
 
+    def families(self) -> list[list[Equation]]:
+        """Each group of siblings. None of them waits for a result that comes after the first."""
+        found, growing = list[list[Equation]](), dict[Hashable, list[Equation]]()
+        for eqn in self.eqns:
+            if eqn.effects:  # No product is moved across it.
+                growing.clear()
+            free = eqn.primitive.name == REPLACEMENT and eqn not in self.changed
+            if not free or not (key := siblings.family_of(eqn)):
+                continue
+            family = growing.get(key, [])
+            if not 0 < len(family) < siblings.MOST or self._waits(eqn, self.place[family[0]]):
+                found.append(family := [])
+            growing[key] = family
+            family.append(eqn)
+        return [family for family in found if len(family) > 1]
+
+    def _waits(self, eqn: Equation, since: int) -> bool:
+        """Whether it needs more from that place on than the rearranging of arrays."""
+        later = self.ancestors(eqn.invars, lambda x: self.place[self.maker[x]] >= since)
+        return any(e in self.changed or not _is_only(e, MOVES) for e in later)
+
 
 def _in_order(eqns: Sequence[Equation]) -> list[Equation] | None:
     """The equations, each delayed until its operands are made. None if that moves an effect."""
@@ -180,6 +202,9 @@ class _Fuser:
                 flow.changed[eqn] = eqn.replace(params=params)
             elif eqn.primitive.name == REPLACEMENT:
                 taken += self._attention(jaxpr, flow, eqn)
+        for family in flow.families():
+            inputs = list(dict.fromkeys(x for eqn in family for x in eqn.invars))
+            self._join(jaxpr, flow, set(family), inputs, [e.outvars[0] for e in family], family)
         if not flow.changed:
             return jaxpr
         eqns = _in_order([new for eqn in flow.eqns if (new := flow.changed.get(eqn, eqn))])
@@ -210,26 +235,36 @@ class _Fuser:
             own, (inputs, outputs, eqns) = flow.region(*products)
             if not products[0].params["call"].contraction.flops:
                 raise NotAttention("its heads are empty")
-            body = compat.jaxpr_of(inputs, outputs, eqns, like=jaxpr)
-            key = fingerprint(Program(body), scopes=False)
-            if key not in self.regions:
-                self.regions[key] = {
-                    "jaxpr": body,
-                    "job": attention_in(Program(body)),
-                    "call": call,
-                }
+            job = self._join(jaxpr, flow, own, inputs, outputs, eqns, second)
         except NotAttention as reason:
             self.report(products, reason)
             return []
+        return [(products, job)]
+
+    def _join(
+        self,
+        jaxpr: Any,
+        flow: _Flow,
+        own: set[Equation],
+        inputs: list[Any],
+        outputs: list[Any],
+        eqns: list[Equation],
+        second: Equation | None = None,
+    ) -> Any:
+        """Puts one equation for `own`. If they end in attention's `second`, returns their job."""
+        body, last = compat.jaxpr_of(inputs, outputs, eqns, like=jaxpr), second or eqns[0]
+        if (key := fingerprint(Program(body), scopes=False)) not in self.regions:
+            job = attention_in(Program(body)) if second else None
+            self.regions[key] = {"jaxpr": body, "job": job, "call": last.params["call"]}
         new = {"invars": inputs, "outvars": outputs, "params": self.regions[key]}
-        flow.changed |= dict.fromkeys(own) | {second: second.replace(primitive=attention_p, **new)}
+        flow.changed |= dict.fromkeys(own) | {last: last.replace(primitive=fused_p, **new)}
         for x in inputs:  # A later region must still give whatever this one reads.
-            flow.users[x].append(second)
-        return [(products, self.regions[key]["job"])]
+            flow.users[x].append(last)
+        return self.regions[key]["job"]
 
 
 def fused(compute: Callable[[], Any], report: Report) -> Any:
-    """`compute()`, which gives a pytree of arrays, with each attention in it as one primitive."""
+    """`compute()`, which gives a pytree of arrays, with one primitive for each region."""
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     program = Program.of(_Fuser(report).parameter(closed))
     return jax.tree.unflatten(jax.tree.structure(shapes), program())

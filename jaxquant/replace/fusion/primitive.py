@@ -1,4 +1,4 @@
-"""The primitive that stands for all of attention, and holds the equations that it stands for.
+"""The primitive that stands for attention or for siblings, and holds their equations.
 
 It is lowered to a backend's kernel if one accepts it, and otherwise to those equations.
 Derivatives are always theirs.
@@ -16,24 +16,31 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Declined
-from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.devices import FAMILIES, lowering_target
 from jaxquant.jaxprs.compat import Program
-from jaxquant.jaxprs.primitives import ATTENTION
+from jaxquant.jaxprs.primitives import FUSED
+from jaxquant.replace.fusion import siblings
 from jaxquant.replace.primitive import Call
 from jaxquant.replace.primitive.lowering import scheme_settings
 
-# Its parameters are the `jaxpr`, the `job` that it was read as, and its second product's `call`.
-attention_p = core.Primitive(ATTENTION)
-attention_p.multiple_results = True
-attention_p.def_abstract_eval(lambda *_, jaxpr, **__: [x.aval for x in jaxpr.outvars])
-attention_p.def_impl(lambda *operands, jaxpr, **_: Program(jaxpr)(*operands))
+# Its parameters are the `jaxpr`, one product's `call`, and for attention the `job` that it is.
+fused_p = core.Primitive(FUSED)
+fused_p.multiple_results = True
+fused_p.def_abstract_eval(lambda *_, jaxpr, **__: [x.aval for x in jaxpr.outvars])
+fused_p.def_impl(lambda *operands, jaxpr, **_: Program(jaxpr)(*operands))
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, jaxpr: Any, job: Attention, call: Call) -> Any:
-    kernel = Selector(call.config.backend, lowering_target(ctx, platform)).attention(job)
-    if isinstance(kernel, Declined):
-        return mlir.lower_fun(Program(jaxpr))(ctx, *operands)
+def _lower(platform: str, ctx: Any, *operands: Any, jaxpr: Any, job: Any, call: Call) -> Any:
+    backend, apart = Selector(call.config.backend, lowering_target(ctx, platform)), Program(jaxpr)
+
+    def joined(*inputs: jax.Array) -> Sequence[jax.Array]:
+        return siblings.together(jaxpr, backend, *inputs) or apart(*inputs)
+
+    if job is None:
+        with scheme_settings(call.config):
+            return mlir.lower_fun(joined)(ctx, *operands)
+    if isinstance(kernel := backend.attention(job), Declined):
+        return mlir.lower_fun(apart)(ctx, *operands)
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
         known: dict[Any, Any] = {}
@@ -66,19 +73,22 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, **_: Any) 
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-    """As for the second product alone, each entry of the batch gets what it would get alone."""
+    """In attention, each entry of the batch gets what it would get alone."""
+    if params["job"] is None:
+        results = jax.vmap(Program(params["jaxpr"]), tuple(axes))(*operands)
+        return results, [0] * len(results)
 
     def one(mapped: dict[int, Any]) -> list[jax.Array]:
-        return attention_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), **params)
+        return fused_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), **params)
 
     moved = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
     results = lax.map(one, moved)
     return results, [0] * len(results)
 
 
-ad.primitive_jvps[attention_p] = _jvp
-ad.primitive_transposes[attention_p] = _transpose
-batching.primitive_batchers[attention_p] = _batch
-mlir.register_lowering(attention_p, functools.partial(_lower, "other"))
+ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
+batching.primitive_batchers[fused_p] = _batch
+mlir.register_lowering(fused_p, functools.partial(_lower, "other"))
 for _platform in FAMILIES:
-    mlir.register_lowering(attention_p, functools.partial(_lower, _platform), platform=_platform)
+    mlir.register_lowering(fused_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,0 +1,83 @@
+"""Products that share an input are one call, and have the bits that each has alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.backends.base import Declined
+from jaxquant.backends.cpu import compiler
+from tests.backends.cpu import cases
+from tests.formats.common import normal
+
+pytestmark = pytest.mark.skipif(isinstance(compiler.host_isas(), Declined), reason="no CPU kernels")
+slow = pytest.mark.slow
+WEIGHTS = [jq.quantize(normal(64, 64, seed=i), "int8", axis=0) for i in range(6)]
+X = normal(3, 64)
+
+
+def calls(fn, *args):
+    return jax.jit(fn).lower(*args).compile().as_text().count('custom_call_target="jaxquant')
+
+
+def alone(w, x):
+    return cases.on("xla", "int8")(w, x)
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows", "expected"),
+    [
+        ("w=s4/32:scale(f16),a=int8", 1, 1),
+        ("int8", 14, 1),
+        pytest.param("w=nf4", 2, 1, marks=slow),
+        pytest.param("uint8", 2, 1, marks=slow),
+        pytest.param("w=q4_1,a=int8/32", 15, 1, marks=slow),
+        # Many rows are rounded a band at a time, while it is in the cache.
+        pytest.param("int8", 90, 3, marks=slow),
+        # Each product scales its own input into the range of float16 scales.
+        pytest.param("w=q4_0,a=q8_0", 1, 3, marks=slow),
+    ],
+)
+def test_calls_and_values(spec, rows, expected):
+    weights, x = cases.check_siblings(spec, rows)
+    assert calls(cases.on("cpu", spec, cases.each), weights, x) == expected
+
+
+@slow
+def test_weights_of_other_formats_round_apart():
+    weights = [*WEIGHTS[:2], jq.quantize(normal(64, 20), "int4/32", axis=0)]
+    run = cases.on("cpu", "int8", cases.each)
+    assert calls(run, weights, X) == 2
+    for w, found in zip(weights, run(weights, X), strict=True):
+        np.testing.assert_array_equal(found, cases.on("cpu", "int8")(w, X))
+
+
+@slow
+def test_at_most_four_results_are_made_at_once():
+    assert calls(cases.on("cpu", "int8", cases.each), WEIGHTS, X) == 2
+
+
+@slow
+def test_a_weight_that_a_sibling_picks_waits_for_it():
+    def routed(ws, x):
+        return x @ ws[1][(x @ ws[0])[0, :4].argmax()]
+
+    experts = jq.quantize(normal(4, 64, 64), "int8", axis=1)
+    found, expected = (
+        cases.on(b, "int8", routed)([WEIGHTS[0], experts], X) for b in ("cpu", "xla")
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+@slow
+def test_under_transformations_and_on_the_left():
+    def gated(ws, x):
+        return (ws[0].T @ x) * (ws[1].T @ x)
+
+    ours, theirs = (cases.on(b, "int8", gated) for b in ("cpu", "xla"))
+    expected = alone(WEIGHTS[0], X) * alone(WEIGHTS[1], X)
+    np.testing.assert_array_equal(jax.vmap(ours, (None, 0))(WEIGHTS[:2], X), expected)
+    assert calls(ours, WEIGHTS[:2], X[0]) == 1
+    slopes = [jax.grad(lambda x, f=f: jnp.sum(f(WEIGHTS[:2], x)))(X[0]) for f in (ours, theirs)]
+    np.testing.assert_array_equal(*slopes)
