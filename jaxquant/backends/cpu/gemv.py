@@ -12,8 +12,8 @@ from jaxquant.backends.cpu.matrix import ZERO, dense_parameters, scales_in_place
 from jaxquant.backends.cpu.vectors import fold, spread
 from jaxquant.backends.cpu.weights import sum_bytes
 
-# How far prefetching runs ahead of the rows that come next, in bytes. It aims at the second cache,
-# which can wait for more lines at once than the first.
+# The least that prefetching runs ahead, in bytes. It aims at the second cache, which can wait for
+# more lines at once than the first.
 _AHEAD = 8192
 
 # Arranged rows, each with its running sum.
@@ -107,7 +107,7 @@ def _prefetch(form: KernelConfig, done: IrValue, size: int) -> None:
     f, passes = done.f, form.passes
     group, row_bytes = f.buffer("group"), f.size("row_bytes")
     if passes == 1:
-        at = group + (row_bytes * form.tile[1] + _AHEAD) + done
+        at = group + (row_bytes * form.tile[1]).max(_AHEAD) + done
     else:
         at = group + (row_bytes * f.lanes * (f.size("turn") + passes) + done) // passes
     for line in range(0, -(-size // passes), 64):

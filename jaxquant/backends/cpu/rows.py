@@ -50,6 +50,11 @@ def _run_sums(f: Function, size: int, count: IrValue) -> Iterator[tuple[IrValue,
         yield at, fold(vectors, operator.add)
 
 
+def _pair_sizes(x: IrValue) -> IrValue:
+    sums = x.f.isa.pairs(x.f.constant(1, U8, x.lanes), x)
+    return sums.max(0 - sums)
+
+
 def _halve(f: Function, to: Pointer) -> None:
     """Halves each four bytes in which a pair could saturate, and lists their places and *rests*.
 
@@ -59,8 +64,7 @@ def _halve(f: Function, to: Pointer) -> None:
     count, size, kept = f.variable(f.constant(0, I64)), 4 * f.lanes, f.local(8 * f.lanes)
     for term in f.loop(f.size("padded"), size):
         x = (to + LEVELS + term).load(I8, size)
-        sums = f.isa.pairs(f.constant(1, U8, size), x)
-        large = (sums.max(0 - sums) > 128).cast(I16).view(I32).differs(0)
+        large = (_pair_sizes(x) > 128).cast(I16).view(I32).differs(0)
         with f.when(large.reduce("or")):
             (to + LEVELS + term).store(large.where((x >> 1).view(I32), x.view(I32)))
             kept.store(joined([(x - (x >> 1)).view(I32), large.cast(I32)]))
@@ -76,19 +80,27 @@ def _bytes(
     f: Function, form: KernelConfig, x: Matrix, codes: Pointer, i: IrValue, to: Pointer
 ) -> None:
     size, block = 4 * f.lanes, form.w.block
-    total = f.variable(f.constant(0, I32, f.lanes))
+    total, peak = (f.variable(f.constant(0, t, size // t.itemsize)) for t in (I32, I16))
     for starts in _spans(f, form):
         parts = []
         for term in starts:
             [levels] = x.codes.integers(codes + term * x.codes.width // 8)
-            count = (f.size("k") - term).max(0).min(size).cast(U8)
-            parts.append((f.constant(range(size), U8) < count).where(levels.view(I8), 0))
+            part, left = f.variable(levels.view(I8)), f.size("k") - term
+            with f.when(left < size, rarely=True):
+                part.set((f.constant(range(size), U8) < left.max(0).cast(U8)).where(part.get(), 0))
+            parts.append(part.get())
+            if form.halves:
+                peak.set(peak.get().max(_pair_sizes(parts[-1])))
             quads = sums_of_four(parts[-1])
             (f.buffer("quads") + term).store(quads) if block else total.set(total.get() + quads)
         (to + LEVELS + starts[0]).store(joined(parts).shuffle(_byte_order(form, f.lanes)))
     if not block:
         (to + layout.ROW_SUM).store(total.get().reduce("add"))
-        return _halve(f, to) if form.halves else None
+        if form.halves:
+            (to + layout.ROW_RESTS).store(f.constant(0, I64))
+            with f.when((peak.get() > 128).reduce("or")):
+                _halve(f, to)
+        return
     # Each sum starts from what takes the weight's bias out of it again.
     if bias := f.isa.bias(form.range):
         cell = 4 * form.w.codes.phases if form.few else block

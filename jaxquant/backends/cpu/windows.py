@@ -36,12 +36,13 @@ def gather(f: Function, kind: ViewKind) -> None:
     entry, runs = place(f, "batch", kind.counts[0], f.size("entry")), f.size("k") // run
     for i in f.loop(f.size("count")):
         row = entry + place(f, "row", kind.counts[1], f.size("row") + i)
-        to, nans = f.buffer("codes") + i * f.size("row_bytes"), f.variable(f.constant(0, U8, size))
+        to, nans = f.buffer("codes") + i * f.size("row_bytes"), f.buffer("nans") + i
+        nans.store(f.constant(0, U8))
         for j in f.loop(runs):
             start = (row + place(f, "run", kind.counts[2], j)) // word
             for term in f.loop(run, size):
                 (to + (j * run + term)).store((f.buffer("image") + (start + term)).load(U8, size))
-                inside = f.constant(range(size), U8) < (run - term).min(size).cast(U8)
-                found = (f.buffer("image_nans") + (start + term)).load(U8, size)
-                nans.set(nans.get() | inside.where(found, 0))
-        (f.buffer("nans") + i).store(nans.get().differs(0).reduce("or").cast(U8))
+                found = (f.buffer("image_nans") + (start + term)).load(U8, size).differs(0)
+                with f.when(found.reduce("or"), rarely=True):
+                    inside = f.first_lanes(run - term, size)
+                    nans.store(nans.load(U8) | (found & inside).reduce("or").cast(U8))
