@@ -89,11 +89,12 @@ def _bytes(
             with f.when(left < size, rarely=True):
                 part.set((f.constant(range(size), U8) < left.max(0).cast(U8)).where(part.get(), 0))
             parts.append(part.get())
-            if form.halves:
-                peak.set(peak.get().max(_pair_sizes(parts[-1])))
             quads = sums_of_four(parts[-1])
             (f.buffer("quads") + term).store(quads) if block else total.set(total.get() + quads)
-        (to + LEVELS + starts[0]).store(joined(parts).shuffle(_byte_order(form, f.lanes)))
+        ordered = joined(parts).shuffle(_byte_order(form, f.lanes))
+        (to + LEVELS + starts[0]).store(ordered)
+        for at in range(0, ordered.lanes, size) if form.halves else ():
+            peak.set(peak.get().max(_pair_sizes(ordered.shuffle(range(at, at + size)))))
     if not block:
         (to + layout.ROW_SUM).store(total.get().reduce("add"))
         if form.halves:

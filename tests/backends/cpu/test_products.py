@@ -67,6 +67,16 @@ def test_no_sum_of_extreme_codes_saturates(run_on, name):
             np.testing.assert_array_equal(result, (x @ w.T).astype(np.float32))
 
 
+def test_no_sum_with_a_table_of_large_nibbles_saturates(run_on):
+    """Nibbles pair each term with the next but one."""
+    run_on("avx2")
+    table = "lut(-127;-104;-83;-65;-49;-35;-22;-10;1;13;25;38;53;69;89;113)"
+    x, w = np.tile(np.float32([127, 0]), (14, 32)), np.full((17, 64), 15)
+    small = jq.QArray.from_codes(w, table, Grid(1.0))
+    result = on("cpu", f"w={table},a=int8", lambda w, x: x @ w.T)(small, x)
+    np.testing.assert_array_equal(result, np.full((14, 17), 32 * 127 * 113))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_other_float_types_have_xlas_bits(dtype, x64):
     x, w = (jnp.asarray(normal(*shape), dtype) for shape in ((15, 37), (37, 19)))
