@@ -9,7 +9,7 @@ import jaxquant as jq
 from jaxquant.backends.base import Declined
 from jaxquant.backends.cpu import compiler
 from tests.backends.cpu import cases
-from tests.formats.common import normal
+from tests.formats.common import assert_is_product, normal
 
 pytestmark = pytest.mark.skipif(isinstance(compiler.host_isas(), Declined), reason="no CPU kernels")
 slow = pytest.mark.slow
@@ -68,6 +68,26 @@ def test_a_weight_that_a_sibling_picks_waits_for_it():
         cases.on(b, "int8", routed)([WEIGHTS[0], experts], X) for b in ("cpu", "xla")
     )
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_sibling_that_the_caller_drops_is_not_computed():
+    run = cases.on("cpu", "int8", cases.each)
+    second = jax.jit(lambda ws, x: run(ws, x)[1])
+    (kept, _), _ = second.lower(WEIGHTS[:3], X).compile().input_shardings
+    assert [bool(jax.tree.leaves(w)) for w in kept] == [False, True, False]
+    assert_is_product(second(WEIGHTS[:3], X), jq.quantize(X, "int8"), WEIGHTS[1])
+
+
+@slow
+def test_the_layers_of_stacks_in_a_scan():
+    def layers(stacks, x):
+        return jax.lax.map(lambda ws: cases.each(ws, x), stacks)
+
+    stacks = [jq.quantize(normal(3, 64, n, seed=n), "int8", axis=1) for n in (20, 64)]
+    run = cases.on("cpu", "int8", layers)
+    assert calls(run, stacks, X) == 1
+    for stack, found in zip(stacks, run(stacks, X), strict=True):
+        assert_is_product(found, jq.quantize(X, "int8"), stack)
 
 
 @slow

@@ -6,18 +6,19 @@ Derivatives are always theirs.
 
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Declined
 from jaxquant.backends.devices import FAMILIES, lowering_target
-from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import FUSED
 from jaxquant.replace.fusion import siblings
 from jaxquant.replace.primitive import Call
@@ -86,6 +87,17 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
     return results, [0] * len(results)
 
 
+def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Equation | None]:
+    """Leaves out the siblings whose results the caller drops, and so their weights."""
+    eqn = rest[-1]  # Newer versions of JAX pass the live references before it.
+    if eqn.params["job"] is not None or not any(used) or all(used):
+        return [any(used)] * len(eqn.invars), eqn if any(used) else None
+    jaxpr, read = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
+    invars, outvars = list(compress(eqn.invars, read)), list(compress(eqn.outvars, used))
+    return read, eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": jaxpr})
+
+
+partial_eval.dce_rules[fused_p] = _pruned
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.primitive_batchers[fused_p] = _batch

@@ -47,6 +47,11 @@ def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
     return eqn.primitive.name in names
 
 
+def _is_index(eqn: Equation) -> bool:
+    """Whether it gives only single integers, such as the layer of a stack that a scan is at."""
+    return all(x.aval.size == 1 and x.aval.dtype in ("bool", "int32", "int64") for x in eqn.outvars)
+
+
 class _Flow:
     """The live equations of one jaxpr, with which makes and which use each variable.
 
@@ -152,9 +157,9 @@ class _Flow:
         return [family for family in found if len(family) > 1]
 
     def _waits(self, eqn: Equation, since: int) -> bool:
-        """Whether it needs more from that place on than the rearranging of arrays."""
+        """Whether it needs more from that place on than indices and rearranged arrays."""
         later = self.ancestors(eqn.invars, lambda x: self.place[self.maker[x]] >= since)
-        return any(e in self.changed or not _is_only(e, MOVES) for e in later)
+        return any(e in self.changed or not (_is_only(e, MOVES) or _is_index(e)) for e in later)
 
 
 def _in_order(eqns: Sequence[Equation]) -> list[Equation] | None:
