@@ -43,6 +43,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--tokens must be from 1 to {_CONTEXT - 1}")
     if not args.prompt.strip():
         parser.error("the prompt is empty")
+    if args.prompt.encode(errors="replace").decode() != args.prompt:
+        parser.error("the prompt is not valid text in this locale: pass it as UTF-8")
     if args.plan == "native" and args.cache != "float32":
         parser.error("--plan native leaves the model as it is, with a float32 cache")
     return args
@@ -96,5 +98,5 @@ if __name__ == "__main__":
         main()
     except ModuleNotFoundError as problem:
         sys.exit(f'error: {problem}. This example needs an extra: pip install ".[examples]"')
-    except (ValueError, OSError) as problem:
+    except (ValueError, TypeError, OSError) as problem:
         sys.exit(f"error: {problem}")
