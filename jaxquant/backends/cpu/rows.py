@@ -93,8 +93,8 @@ def _bytes(
             (f.buffer("quads") + term).store(quads) if block else total.set(total.get() + quads)
         ordered = joined(parts).shuffle(_byte_order(form, f.lanes))
         (to + LEVELS + starts[0]).store(ordered)
-        for at in range(0, ordered.lanes, size) if form.halves else ():
-            peak.set(peak.get().max(_pair_sizes(ordered.shuffle(range(at, at + size)))))
+        for n in range(0, ordered.lanes, size) if form.halves else ():
+            peak.set(peak.get().max(_pair_sizes(ordered.shuffle(range(n, n + size)))))
     if not block:
         (to + layout.ROW_SUM).store(total.get().reduce("add"))
         if form.halves:

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Declined
 from jaxquant.backends.devices import FAMILIES, lowering_target
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Program
 from jaxquant.jaxprs.primitives import FUSED
 from jaxquant.replace.fusion import siblings
 from jaxquant.replace.primitive import Call
@@ -87,7 +87,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
     return results, [0] * len(results)
 
 
-def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Equation | None]:
+def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Leaves out the siblings whose results the caller drops, and so their weights."""
     eqn = rest[-1]  # Newer versions of JAX pass the live references before it.
     if eqn.params["job"] is not None or not any(used) or all(used):
