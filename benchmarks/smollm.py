@@ -67,7 +67,7 @@ def _beside(spec: str, config: Config, params: Any, prompt: np.ndarray, rounds: 
         }
         rows = []
         for work, (runs, count) in works.items():
-            times = race(runs, rounds)
+            times = race(runs, rounds * (4 if runs is writing else 1))  # Its samples are short.
             best = min((times[name] for name in peers), key=lambda t: t.median, default=None)
             for name, time in times.items():
                 row = {"work": work, "candidate": name}

@@ -80,7 +80,9 @@ def _scratch(parent: Path) -> Iterator[Path]:
         try:
             scratch = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=parent))
         except OSError as error:  # Its own message names a folder that the user never chose.
-            raise OSError(error.errno, error.strerror, os.fspath(parent)) from None
+            if error.filename:
+                error.filename = os.fspath(parent)
+            raise
         held.callback(_discard, scratch)
         _lock(scratch, held)
         yield scratch

@@ -65,6 +65,9 @@ def test_checkify_still_finds_a_nan_of_the_users():
 def test_jet_and_sparsify_say_what_to_do_and_that_works():
     with pytest.raises(NotImplementedError, match=r"jet.*int4.*decorator outside"):
         jet.jet(lambda x: int4(product)(W, x), (X,), ((X,),))
+    small, twice = jq.quantize(W, "int4", axis=0), int4(lambda w, x: (x @ w, x @ w))
+    with pytest.raises(NotImplementedError, match=r"jet.*int4.*decorator outside"):
+        jet.jet(lambda x: twice(small, x), (X,), ((X,),))
     _, (term,) = int4(lambda w, x: jet.jet(lambda x: x @ w, (x,), ((-x,),)))(W, X)
     assert_product(term, -int_matmul(X, W))
     matrix = sparse.BCOO.fromdense(X)

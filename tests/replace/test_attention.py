@@ -321,3 +321,10 @@ def test_operands_whose_scales_are_subnormal(backend):
     np.testing.assert_allclose(
         run(Q * tiny / 256, K / tiny * 256, V), expected, rtol=0, atol=5 / 127
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_huge_values_whose_scales_are_rounded_up(backend):
+    run = jq.with_precision("s8:scale(e8m0)", weights=None, backend=backend)(plain)
+    np.testing.assert_array_equal(run(Q, K, V * 2.0**125), run(Q, K, V) * 2.0**125)

@@ -28,12 +28,15 @@ REDUCTIONS = frozenset({"reduce_max", "reduce_sum"})
 
 
 def gain_of(format: Format | None) -> float:
-    """A power of two near a format's top level, which a folded scale takes from its levels.
+    """A power of two that a folded scale takes from its levels, which it leaves under 4.
 
-    The scale is then as large as the values, and underflows no sooner than they do.
+    The scale is then nearly as large as the values, so it underflows little sooner than they do.
+    One that was rounded up to a power of two is still no larger than they are.
     """
-    scaled = format is not None and format.scale and not format.offset
-    return 2.0 ** max(math.frexp(max(map(abs, format.element.range)))[1] - 1, 0) if scaled else 1  # type: ignore[union-attr]
+    if format is None or not format.scale or format.offset:
+        return 1
+    top = max(map(abs, format.element.range))
+    return 2.0 ** max(math.frexp(top)[1] - 2, 0)
 
 
 class RowStep(NamedTuple):

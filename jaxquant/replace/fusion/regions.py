@@ -23,6 +23,7 @@ from jaxquant.replace.fusion import siblings
 from jaxquant.replace.fusion.addresses import MOVES
 from jaxquant.replace.fusion.pattern import NotAttention, attention_in
 from jaxquant.replace.fusion.primitive import fused_p
+from jaxquant.replace.primitive import refusals
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -270,6 +271,7 @@ class _Fuser:
 
 def fused(compute: Callable[[], Any], report: Report) -> Any:
     """`compute()`, which gives a pytree of arrays, with one primitive for each region."""
+    refusals.register(fused_p)
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     program = Program.of(_Fuser(report).parameter(closed))
     return jax.tree.unflatten(jax.tree.structure(shapes), program())

@@ -4,7 +4,7 @@ import sys
 from typing import Any, NoReturn
 
 
-def _jet(*args: Any, call: Any) -> NoReturn:
+def _jet(*args: Any, call: Any, **_: Any) -> NoReturn:
     raise NotImplementedError(
         f"jet cannot expand a product that with_precision has replaced ({call.config.forward}). "
         "Put the decorator outside, so that the products of the series are replaced too: "
@@ -12,7 +12,7 @@ def _jet(*args: Any, call: Any) -> NoReturn:
     )
 
 
-def _sparsify(*args: Any, call: Any) -> NoReturn:
+def _sparsify(*args: Any, call: Any, **_: Any) -> NoReturn:
     raise NotImplementedError(
         f"sparsify reached a product that with_precision has replaced ({call.config.forward}), "
         "which takes dense arrays only. Call todense() on the operand, or put the decorator "

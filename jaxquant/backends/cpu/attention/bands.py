@@ -70,7 +70,7 @@ def _read_queries(f: Function, form: Form) -> None:
             for at in f.loop(4 * count, 4 * f.lanes):
                 size.set(size.get() + (query + at).load(F32, f.lanes).apply("fabs"))
             most = softmax.across(size.get(), IrValue.__add__) * peak.get().view(F32) * 2
-            most *= step.load(F32) * 2 if form.integer else 1  # Factored levels are under 2.
+            most *= step.load(F32) * 4 if form.integer else 1  # Factored levels are under 4.
             f.buffer("ceiling").store(most + most * 0)  # A score that may overflow may be NaN.
             f.call(softmax.find_unmasked, form.softmax, row=row)
         if form.integer:
