@@ -57,7 +57,7 @@ def draw(folder: Path, path: Path) -> None:
     figure = Figure((10, 4.8), layout="constrained")
     (top, bottom), model = figure.subplots(2, 2), dict(works("smollm"))
     for axes, work in zip(top, ("reading 2048 tokens", "generating after 256"), strict=True):
-        _panel(axes, f"SmolLM2, {work}: tokens/s", _model_bars(model[work]), "{:.0f}")
+        _panel(axes, f"SmolLM2, {work}\n(tokens a second)", _model_bars(model[work]), "{:.0f}")
     products = works("prepared")
     for axes, (work, rows) in zip(bottom, (products[1], products[3]), strict=True):
         _panel(axes, f"{work}: speed over float32", _product_bars(rows), "{:.1f}×")
