@@ -138,7 +138,11 @@ def name_after(
 
 def is_alive(tracer: jax.core.Tracer) -> bool:
     """Whether the transformation that made a tracer is still running."""
-    return bool(tracer._trace.is_valid())
+    # jax 0.10 marks no trace as ended, but `grad` drops the equations that made its tangents.
+    tangent: Any = getattr(tracer, "tangent", None)
+    made = jax.__version_info__ < (0, 11) and getattr(tangent, "parent", None) is not None
+    dropped = made and not tangent._trace.frame.tracing_eqns
+    return bool(tracer._trace.is_valid()) and not dropped
 
 
 def is_jaxpr(value: object) -> bool:

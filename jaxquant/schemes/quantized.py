@@ -159,7 +159,8 @@ class QuantizedScheme(QuantizedSpec):
         for side, x in enumerate(operands):
             if isinstance(x, Floats) and _hides_nans(x) and side != backend.finds_nans:
                 bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
-                product = jnp.where(c.spread(bad, side), jnp.nan, product)
+                # On jax 0.10, a softmax that follows would lose a NaN that is a selected constant.
+                product -= 0 / (~c.spread(bad, side)).astype(product.dtype)
         for power in powers:  # One at a time, since their product may underflow.
             product = lax.optimization_barrier(product * invert(power).astype(product.dtype))
         return product.astype(dtype)
