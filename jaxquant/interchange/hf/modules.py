@@ -68,6 +68,11 @@ def is_embedding(module: str) -> bool:
     return usual or ("embed" in last and "proj" not in last and last != "embed_out")
 
 
+def needs_name(module: str) -> bool:
+    """Whether the target "Linear" misses it. In vLLM a head is a kind of embedding."""
+    return is_embedding(module) or bool(_HEAD.search(module))
+
+
 def is_conv1d(config: Mapping[str, Any], module: str) -> bool:
     layer = module.rpartition(".")[2] in ("c_attn", "q_attn", "c_fc", "c_proj")
     return layer and any(part.get("model_type") in _CONV1D_MODELS for part in sections(config))

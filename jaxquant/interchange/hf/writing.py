@@ -192,7 +192,7 @@ class _Converter:
         groups: list[dict[str, Any]] = []
         for text, own in sorted(self.groups.items(), key=lambda item: -len(item[1])):
             # Names are matched before classes, so the largest group can take all that are left.
-            named = own if groups else [m for m in own if modules.is_embedding(m)]
+            named = own if groups else [m for m in own if modules.needs_name(m)]
             targets = modules.targets(named, every - {*named})
             groups.append({"targets": ["Linear"] * (named != own) + targets} | json.loads(text))
         texts: dict[str, str | None] = dict.fromkeys(self.floats)

@@ -72,6 +72,12 @@ def test_the_config_names_modules_as_they_run(tmp_path, q, model):
         assert_array_equal(folder[name], x)
 
 
+def test_a_quantized_head_is_named_since_it_is_no_linear_in_vllm(tmp_path, q):
+    hf.write(tmp_path, dict.fromkeys(["layers.0.up.weight", "lm_head.weight"], q["int8"]), {})
+    (group,) = hf.read(tmp_path).config["quantization_config"]["config_groups"].values()
+    assert {"Linear", "lm_head"} <= {*group["targets"]}
+
+
 def test_the_sources_ignore_stays_unless_its_module_is_now_quantized(tmp_path, q):
     ignore = ["layers.0.renamed", "re:.*gate$", "model.language_model.layers.0.up", "re:.*up$"]
     config = {"text_config": {"quantization_config": {"ignore": ignore}}}
