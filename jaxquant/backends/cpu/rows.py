@@ -14,7 +14,7 @@ from jaxquant.backends.cpu.isa import sums_of_four
 from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
 from jaxquant.backends.cpu.rounding import round_rows
 from jaxquant.backends.cpu.tracing import traced
-from jaxquant.backends.cpu.vectors import fold, joined
+from jaxquant.backends.cpu.vectors import fold, joined, pieces
 from jaxquant.backends.cpu.views import load
 from jaxquant.backends.cpu.windows import gather
 from jaxquant.formats.floats import invert
@@ -93,8 +93,8 @@ def _bytes(
             (f.buffer("quads") + term).store(quads) if block else total.set(total.get() + quads)
         ordered = joined(parts).shuffle(_byte_order(form, f.lanes))
         (to + LEVELS + starts[0]).store(ordered)
-        for n in range(0, ordered.lanes, size) if form.halves else ():
-            peak.set(peak.get().max(_pair_sizes(ordered.shuffle(range(n, n + size)))))
+        for piece in pieces(ordered, size) if form.halves else ():
+            peak.set(peak.get().max(_pair_sizes(piece)))
     if not block:
         (to + layout.ROW_SUM).store(total.get().reduce("add"))
         if form.halves:
