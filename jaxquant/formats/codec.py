@@ -20,12 +20,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxquant._util.types import PyTree, Shape
-from jaxquant.formats import blocks, scales, superblocks, vectors
+from jaxquant.formats import blocks, rounding, scales, superblocks, vectors
 from jaxquant.formats.elements import Mapping, Vectors
-from jaxquant.formats.floats import divide, invert, join, magnitude_bits, split, split_signed
 from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
-from jaxquant.formats.rounding import Step, step_of, to_codes, widen
+from jaxquant.formats.rounding import Step, divide, invert, join, split, widen
 
 # For E4M3 scales, "mse" tries these codes, counted from the nearest. The last two take a block's
 # peak to about 4 and not 6 in E2M1. For normal values, all others would gain under 2%.
@@ -37,7 +36,8 @@ _CLIPPINGS = 16.0 ** -(np.linspace(0, 1, 48) ** 1.75)
 
 def _absmax(x: jax.Array, block: Block) -> jax.Array:
     """The largest magnitude of each block, or NaN."""
-    return lax.bitcast_convert_type(blocks.reduce(jnp.max, magnitude_bits(x), block), x.dtype)
+    bits = blocks.reduce(jnp.max, rounding.magnitude_bits(x), block)
+    return lax.bitcast_convert_type(bits, x.dtype)
 
 
 def _range(x: jax.Array, format: Format, block: Block) -> tuple[jax.Array, jax.Array]:
@@ -66,7 +66,7 @@ def block_step(format: Format, scale: jax.Array, outer: jax.Array | None = None)
         fine = value if outer is None else value * widen(outer)
         return Step(fine, lax.full_like(fine, 1))
     if outer is None:
-        return split_signed(value) if format.scale and format.scale.signed else split(value)
+        return split(value, signed=bool(format.scale and format.scale.signed))
     outer = widen(outer)  # A tree that was cast to bfloat16 has had this cast too.
     above = split(outer)
     if format.divided:
@@ -348,5 +348,6 @@ def fit_and_encode(
     block = format.blocks["scale"]
     peak = _absmax(x, block)
     dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
-    codes = to_codes(x, blocks.expand(peak, block, x.shape), limit, dtype)
-    return lax.bitcast_convert_type(codes, format.element.dtype), Grid(join(step_of(peak, limit)))
+    codes = rounding.to_codes(x, blocks.expand(peak, block, x.shape), limit, dtype)
+    codes = lax.bitcast_convert_type(codes, format.element.dtype)
+    return codes, Grid(join(rounding.step_of(peak, limit)))

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.formats.floats import bits_of, exponent_of, power_of_two
+from jaxquant.formats.rounding import bits_of, exponent_of, power_of_two
 
 
 def check_count(name: str, value: object, low: int, high: int) -> None:

@@ -21,10 +21,9 @@ from jax.typing import DTypeLike
 
 from jaxquant.formats import blocks, scales
 from jaxquant.formats.elements import Float
-from jaxquant.formats.floats import exponent_of, power_of_two
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import exponent_of, power_of_two, widen
 
 
 def _peak(x: jax.Array) -> jax.Array:

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.formats import rounding
 from jaxquant.formats.elements import Float, Integer, container
-from jaxquant.formats.floats import bits_of, divide, exponent_of, invert, join, split
 from jaxquant.formats.format import Format, Scale, whole_range
-from jaxquant.formats.rounding import Step, step_of, widen
+from jaxquant.formats.rounding import Step, bits_of, divide, exponent_of, invert, join, split
 
 FLOAT_TYPES = {
     "f32": jnp.float32,
@@ -78,7 +78,7 @@ def read(stored: jax.Array) -> jax.Array:
         byte = lax.bitcast_convert_type(stored, jnp.uint8).astype(jnp.int32)
         bits = (byte << 23) | (((byte == 0) | (byte == 255)).astype(jnp.int32) << 22)
     else:
-        return widen(stored)
+        return rounding.widen(stored)
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
@@ -115,7 +115,7 @@ def ideal(format: Format, low: jax.Array, high: jax.Array, headroom: float = 1) 
     """
     size = jnp.maximum(jnp.abs(low), jnp.abs(high))
     if limit := plain_limit(format):
-        return step_of(size, limit)
+        return rounding.step_of(size, limit)
     coarse = split(size).coarse
     low, high = low * invert(coarse), high * invert(coarse)
     bottom, top = (bound * headroom for bound in format.element.range)

@@ -12,10 +12,9 @@ from jax import lax
 
 from jaxquant.formats import codec
 from jaxquant.formats.elements import Float, Integer, Vectors
-from jaxquant.formats.floats import exponent_of, power_of_two
 from jaxquant.formats.format import Format
 from jaxquant.formats.grid import Grid
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import exponent_of, power_of_two, widen
 
 
 def check(format: Format) -> None:

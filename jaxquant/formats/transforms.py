@@ -15,8 +15,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.formats.floats import divide
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import divide, widen
 
 # Stored weights depend on this size and on `_hadamard`'s signs: neither may change.
 ROTATION_BLOCK = 64

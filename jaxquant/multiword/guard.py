@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant.formats.floats import magnitude_bits
+from jaxquant.formats.rounding import magnitude_bits
 from jaxquant.multiword.config import OzakiConfig, Parts
 from jaxquant.multiword.limbs import HEADROOM, nearest
 from jaxquant.multiword.rows import RowScaling

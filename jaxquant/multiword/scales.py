@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.formats.floats import exponent_of, power_of_two
+from jaxquant.formats.rounding import exponent_of, power_of_two
 
 
 class PowerOfTwo(NamedTuple):

@@ -16,11 +16,10 @@ from jax import lax
 from jaxquant._util import progress as bars
 from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Grid, QArray, Vectors, ranges, shards, transforms
-from jaxquant.formats.floats import invert, split
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import invert, split, widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan, Precision

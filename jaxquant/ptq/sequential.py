@@ -17,9 +17,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import QArray, transforms
-from jaxquant.formats.floats import invert, split
 from jaxquant.formats.layout import Layout
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import invert, split, widen
 from jaxquant.interpreter import Product, SiteInfo, interpret
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks

@@ -13,11 +13,10 @@ from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Quantized, Source
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
-from jaxquant.formats.floats import invert
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
-from jaxquant.formats.rounding import widen
+from jaxquant.formats.rounding import invert, widen
 from jaxquant.formats.static import Static
 from jaxquant.schemes import keys
 from jaxquant.schemes.base import Fields

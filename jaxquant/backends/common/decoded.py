@@ -25,8 +25,7 @@ from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, excess_power
 from jaxquant.backends.traits import units
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, scales
-from jaxquant.formats.floats import exponent_of, invert, power_of_two
-from jaxquant.formats.rounding import Step
+from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two
 
 # A reduction spends one operation on each weight for each row. With more rows than this, that
 # takes longer than writing a decoded copy and reading it back.

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.formats import Float, Format, Grid, Vectors, blocks, codec, scales, vectors
-from jaxquant.formats.floats import split
-from jaxquant.formats.rounding import Step
+from jaxquant.formats.rounding import Step, split
 
 
 @dataclasses.dataclass(frozen=True)

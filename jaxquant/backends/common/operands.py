@@ -13,8 +13,7 @@ from jaxquant.backends.common.products import Products
 from jaxquant.backends.common.routes import has_few_rows
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales, stochastic
-from jaxquant.formats.floats import join, split
-from jaxquant.formats.rounding import Step, step_of
+from jaxquant.formats.rounding import Step, join, split, step_of
 
 
 def by_absmax(x: Operand, k: int) -> tuple[float, Any] | None:

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 from jaxquant.backends.base import Target
 from jaxquant.contraction import Contraction
 from jaxquant.formats import packing
-from jaxquant.formats.floats import magnitude_bits
-from jaxquant.formats.rounding import Step, rescale, to_codes, widen
+from jaxquant.formats.rounding import Step, magnitude_bits, rescale, to_codes, widen
 
 
 @dataclasses.dataclass(frozen=True)

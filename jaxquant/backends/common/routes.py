@@ -26,8 +26,7 @@ from jaxquant.backends.common.tiles import FEW_ROWS
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Format, Integer, packing
 from jaxquant.formats.blocks import pad_last
-from jaxquant.formats.floats import exponent_of, invert, power_of_two
-from jaxquant.formats.rounding import Step, split_step
+from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two, split_step
 
 # Below this, scaling each block's product costs more than dequantizing.
 SHORTEST_BLOCK = 8

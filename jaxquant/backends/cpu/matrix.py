@@ -32,8 +32,7 @@ from jaxquant.backends.cpu.ir import (
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import spread
 from jaxquant.formats import Format, Grid, codec, scales
-from jaxquant.formats.floats import exponent_of, power_of_two
-from jaxquant.formats.rounding import Step
+from jaxquant.formats.rounding import Step, exponent_of, power_of_two
 
 # A group's *terms* hold one vector of each: the two factors of a row's step, its zero point, and
 # the sum of its bytes.

@@ -33,9 +33,8 @@ from jaxquant.backends.cpu.ir import (
 from jaxquant.backends.cpu.tracing import Staged
 from jaxquant.backends.cpu.vectors import fold, pieces
 from jaxquant.formats import Format, Grid, Vectors, codec, scales
-from jaxquant.formats.floats import join
 from jaxquant.formats.format import DATA_RULES, ROW, TENSOR
-from jaxquant.formats.rounding import step_of, to_codes
+from jaxquant.formats.rounding import join, step_of, to_codes
 
 _SHORTEST_BLOCK = 16
 # With a reciprocal rounded once, a quotient of at most 127 is off by under 2**-17.

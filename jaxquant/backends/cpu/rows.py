@@ -17,8 +17,7 @@ from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import fold, joined, pieces
 from jaxquant.backends.cpu.views import load
 from jaxquant.backends.cpu.windows import gather
-from jaxquant.formats.floats import invert
-from jaxquant.formats.rounding import split_step
+from jaxquant.formats.rounding import invert, split_step
 
 
 def _byte_order(form: KernelConfig, lanes: int) -> list[int]:

@@ -14,7 +14,7 @@ import jax
 from jax import lax
 
 from jaxquant.backends.common.products import absmax
-from jaxquant.formats.floats import bits_of, magnitude_bits
+from jaxquant.formats.rounding import bits_of, magnitude_bits
 
 # XLA fuses a reduction with its operand only if it is short, or has several results.
 _SHORT = 16

@@ -15,7 +15,7 @@ from jaxquant.backends.xla.cpu_gemv import MOST_INTEGER_ROWS, float_dot, integer
 from jaxquant.backends.xla.decoding import decode_through_float16, phases
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
-from jaxquant.formats.floats import invert
+from jaxquant.formats.rounding import invert
 
 
 def _length(format: Format, k: int) -> int | None:

@@ -35,8 +35,7 @@ from jaxquant.backends.pallas.gemv.weight import StoredWeight
 from jaxquant.backends.pallas.kernels import bfloat16_terms
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Vectors
-from jaxquant.formats.floats import exponent_of, invert, power_of_two
-from jaxquant.formats.rounding import Step
+from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two
 
 # The rows that share one pass over the weight. More rows take further passes.
 GEMV_ROWS = 32
