@@ -327,12 +327,11 @@ def decode(codes: jax.Array, format: Format, grid: Grid, k: int | None = None) -
 
     `k` is the length of the last axis, needed only if vectors do not divide it.
     """
-    element = format.element
-    if isinstance(element, Vectors):
-        k = codes.shape[-1] * element.dimension if k is None else k
-        codes, element = vectors.look_up(codes, grid.codebook, element, k), element.entry
+    if isinstance(format.element, Vectors):
+        k = codes.shape[-1] * format.element.dimension if k is None else k
+        codes = vectors.look_up(codes, grid.codebook, format.element, k)
     if format.scale is None:
-        return element.decode(codes, jnp.float32)
+        return format.scalar.decode(codes, jnp.float32)
     x = entry_value(format, codes, *_per_entry(format, grid, codes.shape))
     return permute(x, jnp.argsort(grid.order)) if format.permuted else x
 

@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +43,19 @@ class Mapping(enum.IntEnum):
     LINEAR_SYMMETRIC_EXCLUDE_ZERO = 2
 
 
+class _Code:
+    """What all elements share. Unless one says otherwise, a code is unsigned and one value."""
+
+    signed: bool = False
+    dimension: int = 1
+
+    @property
+    def dtype(self: Any) -> np.dtype:
+        return container(self.bits, self.signed)
+
+
 @dataclasses.dataclass(frozen=True)
-class Integer:
+class Integer(_Code):
     """Evenly spaced levels, `(code + shift) / 2**point`.
 
     Attributes:
@@ -66,10 +78,6 @@ class Integer:
         object.__setattr__(self, "mapping", Mapping(self.mapping))
         if self.narrow and (not self.signed or self.bits == 1):
             raise ValueError("Only a signed integer of two or more bits can be narrow.")
-
-    @property
-    def dtype(self) -> np.dtype:
-        return container(self.bits, self.signed)
 
     @property
     def code_range(self) -> tuple[int, int]:
@@ -109,7 +117,7 @@ _WIDE = {(5, 10): jnp.float16, (8, 7): jnp.bfloat16, (8, 23): jnp.float32}
 
 
 @dataclasses.dataclass(frozen=True)
-class Float:
+class Float(_Code):
     """A sign, `exponent` bits and `mantissa` bits, with subnormals.
 
     float16, bfloat16 and float32 convert as casts do, so they alone overflow to infinity.
@@ -143,10 +151,6 @@ class Float:
     @property
     def bits(self) -> int:
         return 1 + self.exponent + self.mantissa
-
-    @property
-    def dtype(self) -> np.dtype:
-        return container(self.bits)
 
     @property
     def min_exponent(self) -> int:
@@ -200,7 +204,7 @@ class Float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Codebook:
+class Codebook(_Code):
     """A fixed table of 2 to 256 rising float32 levels, such as NF4's. Ties go down."""
 
     levels: tuple[float, ...]
@@ -217,18 +221,13 @@ class Codebook:
         return (len(self.levels) - 1).bit_length()
 
     @property
-    def dtype(self) -> np.dtype:
-        return container(self.bits)
-
-    @property
     def range(self) -> tuple[float, float]:
         return self.levels[0], self.levels[-1]
 
     def encode(self, y: jax.Array) -> jax.Array:
-        borders = [(a + b) / 2 for a, b in itertools.pairwise(self.levels)]
         codes = jnp.zeros(y.shape, jnp.int32)
-        for border in borders:
-            codes += (y > border).astype(jnp.int32)
+        for low, high in itertools.pairwise(self.levels):
+            codes += (y > (low + high) / 2).astype(jnp.int32)
         return codes.astype(self.dtype)
 
     def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -245,7 +244,7 @@ class Codebook:
 
 
 @dataclasses.dataclass(frozen=True)
-class Vectors:
+class Vectors(_Code):
     """Tuples of neighbouring integers along K, from a codebook fitted to each tile.
 
     Attributes:
@@ -274,10 +273,6 @@ class Vectors:
     @property
     def bits(self) -> int:
         return self.index_bits
-
-    @property
-    def dtype(self) -> np.dtype:
-        return container(self.bits)
 
     @property
     def range(self) -> tuple[float, float]:

@@ -293,3 +293,11 @@ class Format:
 def aligned(block: Block, rank: int) -> Block:
     """A block with one size for each of `rank` axes."""
     return (1,) * (rank - len(block)) + block
+
+
+def reblocked(format: Format, change: Callable[[Block], Block]) -> Format:
+    """`format`, with `change` applied to the blocks of its scales and offsets."""
+    scale, offset, outer = format.scale, format.offset, format.outer
+    scale = scale and dataclasses.replace(scale, block=change(scale.block))
+    offset = offset and Offset(offset.dtype, offset.block and change(offset.block))
+    return dataclasses.replace(format, scale=scale, offset=offset, outer=outer and change(outer))

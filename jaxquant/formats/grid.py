@@ -70,10 +70,10 @@ def _check_values(name: str, value: np.ndarray, format: Format) -> None:
     with np.errstate(invalid="ignore"):
         value = value.astype(np.float64)
     good, needed = np.isfinite(value), "finite"
+    scale = format.scale if name == "scale" and format.scale else Scale()
     if name == "order":
-        value = np.atleast_1d(value)
-        good, needed = np.sort(value) == np.arange(value.shape[-1]), "a permutation of the columns"
-        value = np.sort(value)
+        value = np.sort(np.atleast_1d(value))
+        good, needed = value == np.arange(value.shape[-1]), "a permutation of the columns"
     elif bounds := _whole_range(name, format):
         good &= (value == np.rint(value)) & (bounds[0] <= value) & (value <= bounds[1])
         needed = f"whole numbers from {bounds[0]} to {bounds[1]}"
@@ -82,18 +82,17 @@ def _check_values(name: str, value: np.ndarray, format: Format) -> None:
     elif format.superblocks:
         good, needed = np.abs(value) <= np.finfo(np.float16).max, "within the range of f16"
     elif name != "offset":
-        if name == "scale" and format.scale and format.scale.signed:
-            value = np.abs(value)
-        else:
-            good, needed = good & (value >= 0), "finite and not negative"
-        if name == "scale" and format.scale and format.scale.dtype == "e8m0":
+        value = np.abs(value) if scale.signed else value
+        good &= value >= 0
+        needed = needed if scale.signed else "finite and not negative"
+        if scale.dtype == "e8m0":
             good &= (np.frexp(value)[0] == 0.5) & (value >= 2.0**-127) & (value <= 2.0**127)
             needed = "powers of two from 2**-127 to 2**127"
-        elif name == "scale" and format.scale and format.scale.dtype != "f32":
-            info = jnp.finfo(scales.FLOAT_TYPES[format.scale.dtype])
+        elif scale.dtype != "f32":
+            info = jnp.finfo(scales.FLOAT_TYPES[scale.dtype])
             least, most = float(info.smallest_subnormal), float(info.max)
             good &= (value == 0) | ((value > least / 2) & (value <= most))
-            needed = f"within the range of {format.scale.dtype}, {least:g} to {most:g}"
+            needed = f"within the range of {scale.dtype}, {least:g} to {most:g}"
     if not good.all():
         raise ValueError(
             f"The values given as {name} for {format} must be {needed}, but one is "

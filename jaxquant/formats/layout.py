@@ -90,11 +90,6 @@ class Layout:
         inverse = [order.index(i) for i in range(len(order))]
         return moved and moved.transpose(inverse).reshape(other.storage_shape)
 
-    def of_transposed(self, order: Sequence[int]) -> "Layout | None":
-        """The layout that takes the transposed original to the same stored array."""
-        transposed = Layout.identity([self.shape[a] for a in order])
-        return transposed.transpose([order.index(a) for a in range(len(order))]).then(self)
-
     def undone(self) -> "Layout":
         """Takes the stored array to a flat one in the original's order."""
         sizes, order = self._digits()
@@ -135,6 +130,7 @@ class Layout:
         return x.reshape(sizes).transpose(order).reshape(self.shape)
 
 
+@dataclasses.dataclass(unsafe_hash=True)
 class LayoutKey:
     """A layout as a part of a pytree's structure.
 
@@ -143,18 +139,12 @@ class LayoutKey:
     be symbolic.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._key = (len(layout.shape), layout.shape[-1]) if layout.is_identity else layout
+    layout: Layout = dataclasses.field(compare=False)
+    _key: object = dataclasses.field(init=False, repr=False)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LayoutKey) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __repr__(self) -> str:
-        return repr(self.layout)
+    def __post_init__(self) -> None:
+        shape = self.layout.shape
+        self._key = (len(shape), shape[-1]) if self.layout.is_identity else self.layout
 
     def following(self, stored: object) -> Layout:
         """The layout for codes of the shape `stored`, as in `Layout.following`."""

@@ -58,23 +58,19 @@ class OzakiOperand(Prepared):
     def dequantize(self) -> jax.Array:
         return self.layout.restore(self.values)
 
-    def with_layout(self, layout: Layout) -> Self:
-        return dataclasses.replace(self, layout=layout)
-
     def regroup(self, stored: tuple[int, ...]) -> Self:
-        rows = self.values.ndim - 1
+        rows, layout = self.values.ndim - 1, Layout.identity(stored)
         if stored[-2] == self.values.shape[-2]:
             # Reshapes are free, whereas XLA copies the planes for any transposition.
             new = jax.tree.map(lambda x: x.reshape(*stored[:-2], *x.shape[rows - 1 :]), self)
-            return new.with_layout(Layout.identity(stored))
+            return dataclasses.replace(new, layout=layout)
         stacked = dataclasses.replace(self, planes=jnp.moveaxis(self.planes, -3, -2))
         new = jax.tree.map(lambda x: x.reshape(*stored[:-1], *x.shape[rows:]), stacked)
-        planes = jnp.moveaxis(new.planes, -2, -3)
-        return dataclasses.replace(new, planes=planes, layout=Layout.identity(stored))
+        return dataclasses.replace(new, planes=jnp.moveaxis(new.planes, -2, -3), layout=layout)
 
     def take(self, index: int | jax.Array) -> Self:
         taken = jax.tree.map(lambda x: jnp.asarray(x)[index], self)
-        return taken.with_layout(Layout.identity(taken.values.shape))
+        return dataclasses.replace(taken, layout=Layout.identity(taken.values.shape))
 
     def __repr__(self) -> str:
         planes = f"{self.count} {'moduli' if self.modular else 'slices'}"

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.blocks import pad_last
-from jaxquant.formats.elements import container
+from jaxquant.formats.elements import Element, container
 
 
 def packed_length(count: int, bits: int) -> int:
@@ -59,3 +59,8 @@ def unpack(packed: jax.Array, bits: int, count: int, signed: bool = False) -> ja
     if signed:
         codes = (codes << (32 - bits)) >> (32 - bits)
     return codes.astype(container(bits, signed))
+
+
+def codes_of(packed: jax.Array, element: Element, k: int) -> jax.Array:
+    """`unpack`, for rows that stand for `k` values."""
+    return unpack(packed, element.bits, -(-k // element.dimension), element.signed)

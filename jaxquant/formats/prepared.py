@@ -1,6 +1,7 @@
 """`Prepared`: the base class of weights that were quantized, or split for Ozaki, ahead of time."""
 
 import abc
+import dataclasses
 from typing import Any, NoReturn, Self
 
 import jax
@@ -42,9 +43,13 @@ class Prepared(abc.ABC):
     def dequantize(self) -> jax.Array:
         """The array it stands for, of `shape` and `dtype`."""
 
-    @abc.abstractmethod
     def with_layout(self, layout: Layout) -> Self:
         """The same storage standing for another array; `layout.storage_shape` must not change."""
+        if layout.storage_shape != self.layout.storage_shape:
+            raise ValueError(
+                f"{self} is stored as {self.layout.storage_shape}, not {layout.storage_shape}."
+            )
+        return dataclasses.replace(self, layout=layout)  # type: ignore[type-var]
 
     @abc.abstractmethod
     def regroup(self, stored: tuple[int, ...]) -> Self | None:

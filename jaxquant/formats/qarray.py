@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._util.warnings import brief
 from jaxquant.formats import codec, packing, ranges, shards, stochastic, transforms
-from jaxquant.formats.elements import Codebook, Integer, Vectors
-from jaxquant.formats.format import Format
+from jaxquant.formats.elements import Codebook, Integer
+from jaxquant.formats.format import ROW, Block, Format, aligned, reblocked
 from jaxquant.formats.grid import Grid, checked, full_shape
 from jaxquant.formats.layout import Layout, LayoutKey
 from jaxquant.formats.prepared import Prepared
@@ -26,10 +26,6 @@ _ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
 def array_names(format: Format) -> tuple[str, ...]:
     """The children of a `QArray`. Orbax's files list them, so the last two come only if needed."""
     return (*_ARRAYS, *(name for name in ("outer_offset", "order") if name in format.blocks))
-
-
-def _code_count(format: Format, k: int) -> int:
-    return -(-k // format.element.dimension) if isinstance(format.element, Vectors) else k
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -100,11 +96,10 @@ class QArray(Prepared):
                 f"grid must be a jaxquant.formats.Grid(scale, offset), but got {brief(grid)}."
             )
         format = Format.parse(format)
-        codes = _checked_codes(codes, format)
-        step = format.element.dimension if isinstance(format.element, Vectors) else 1
+        codes, step = _checked_codes(codes, format), format.element.dimension
         layout = layout or Layout.identity((*codes.shape[:-1], codes.shape[-1] * step))
         *lead, k = layout.storage_shape
-        if codes.shape != (*lead, _code_count(format, k)):
+        if codes.shape != (*lead, -(-k // step)):
             raise ValueError(f"Codes of shape {codes.shape} do not fill {layout.storage_shape}.")
         grid = checked(grid, format, layout.storage_shape)
         if missing := [name for name in format.blocks if name not in grid.arrays()]:
@@ -127,8 +122,8 @@ class QArray(Prepared):
     @property
     def T(self) -> Self:
         """The array with its axes reversed. It holds the same codes and scales, with no copy."""
-        layout = self.layout.of_transposed(tuple(reversed(range(self.ndim))))
-        if layout is None:
+        back = Layout.identity(self.shape[::-1]).transpose(range(self.ndim)[::-1])
+        if (layout := back.then(self.layout)) is None:
             raise ValueError(
                 f"{self} is stored as {self.layout.storage_shape}, which cuts across its axes, so "
                 "it has no transposed view. Transpose it inside the decorated function."
@@ -137,10 +132,8 @@ class QArray(Prepared):
 
     def unpacked(self) -> jax.Array:
         """One code to an entry, as (..., rows, K): what `from_codes` takes."""
-        element = self.format.element
-        count = _code_count(self.format, self.layout.storage_shape[-1])
-        signed = isinstance(element, Integer) and element.signed
-        return packing.unpack(jnp.asarray(self.codes), element.bits, count, signed)
+        k = self.layout.storage_shape[-1]
+        return packing.codes_of(jnp.asarray(self.codes), self.format.element, k)
 
     def dequantize(self) -> jax.Array:
         sharding = jax.typeof(self.codes).sharding
@@ -151,13 +144,6 @@ class QArray(Prepared):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
 
-    def with_layout(self, layout: Layout) -> Self:
-        if layout.storage_shape != self.layout.storage_shape:
-            raise ValueError(
-                f"{self} is stored as {self.layout.storage_shape}, not {layout.storage_shape}."
-            )
-        return dataclasses.replace(self, layout=layout)
-
     def regroup(self, stored: tuple[int, ...]) -> Self | None:
         old, stored = self.layout.storage_shape, tuple(stored)
         if stored == old:
@@ -165,8 +151,7 @@ class QArray(Prepared):
         if len(stored) < 2 or stored[-1] != old[-1] or math.prod(stored) != math.prod(old):
             return None
         arrays = {"codes": self.codes.reshape(*stored[:-1], self.codes.shape[-1])}
-        shared = self.format.blocks | ({} if self.balance is None else {"balance": (None, 1)})
-        for name, block in shared.items():
+        for name, block in blocks_of(self).items():
             x, rows = getattr(self, name), block[-2]
             tail = x.shape[len(old) - 1 :]
             if len(block) > 2:
@@ -183,13 +168,11 @@ class QArray(Prepared):
 
     def take(self, index: int | jax.Array) -> Self:
         rank, arrays = len(self.layout.storage_shape), {}
-        for name in array_names(self.format):
-            if (x := getattr(self, name)) is not None:
-                block = self.format.blocks.get(name, ())
-                size = block[0] if len(block) == rank else 1
-                at = 0 if size is None else index // size
-                arrays[name] = jax.lax.dynamic_index_in_dim(jnp.asarray(x), at, keepdims=False)
-        format = _without_axis(self.format, rank)
+        for name, block in ({"codes": ROW} | blocks_of(self)).items():
+            size = aligned(block, rank)[0]
+            x, at = jnp.asarray(getattr(self, name)), 0 if size is None else index // size
+            arrays[name] = jax.lax.dynamic_index_in_dim(x, at, keepdims=False)
+        format = reblocked(self.format, lambda block: block[1 - rank :])
         layout = Layout.identity(self.layout.storage_shape[1:])
         return dataclasses.replace(self, format=format, layout=layout, **arrays)
 
@@ -232,15 +215,9 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _without_axis(format: Format, rank: int) -> Format:
-    """The format of one entry of the first of `rank` axes."""
-    if all(len(block) < rank for block in format.blocks.values()):
-        return format
-    scale, offset = format.scale, format.offset
-    scale = scale and dataclasses.replace(scale, block=scale.block[1 - rank :])
-    offset = offset and dataclasses.replace(offset, block=offset.block and offset.block[1 - rank :])
-    outer = format.outer and format.outer[1 - rank :]
-    return dataclasses.replace(format, scale=scale, offset=offset, outer=outer)
+def blocks_of(q: QArray) -> dict[str, Block]:
+    """The block of each array beside the codes. The smoothing factors span the rows."""
+    return q.format.blocks | ({} if q.balance is None else {"balance": (None, 1)})
 
 
 @jax.jit

@@ -21,26 +21,14 @@ import jax.numpy as jnp
 from jaxquant._util.types import Index
 from jaxquant.formats import blocks
 from jaxquant.formats.elements import Vectors
-from jaxquant.formats.format import Block, Format, aligned
+from jaxquant.formats.format import Block, Format, aligned, reblocked
 from jaxquant.formats.layout import Layout, by_stride, precedes
-from jaxquant.formats.qarray import QArray
+from jaxquant.formats.qarray import QArray, blocks_of
 
 
 def by_row(format: Format) -> Format:
     """`format` with the same blocks along K, and nothing shared between rows."""
-    scale, offset = format.scale, format.offset
-    return dataclasses.replace(
-        format,
-        scale=scale and dataclasses.replace(scale, block=(1, scale.block[-1])),
-        offset=offset and dataclasses.replace(offset, block=offset.block and (1, offset.block[-1])),
-        outer=format.outer and (1, format.outer[-1]),
-    )
-
-
-def _blocks(q: QArray) -> dict[str, Block]:
-    """The block of each array beside the codes. What is no part of the format spans the rows."""
-    held = (path[0].name for path, _ in jax.tree.flatten_with_path(q)[0])
-    return {name: q.format.blocks.get(name, (None, 1)) for name in held if name != "codes"}
+    return reblocked(format, lambda block: (1, block[-1]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +48,7 @@ class Rows:
         if isinstance(q.format.element, Vectors):
             return None
         shape, arrays = q.layout.storage_shape, {"codes": jnp.asarray(q.codes)}
-        for name, block in _blocks(q).items():
+        for name, block in blocks_of(q).items():
             arrays[name] = blocks.expand(jnp.asarray(getattr(q, name)), (*block[:-1], 1), shape)
         return cls(q, shape, arrays)
 
@@ -169,7 +157,7 @@ class Rows:
         if not all(fits(*each) for each in like.format.blocks.items()):
             like = dataclasses.replace(like, format=by_row(like.format))
         arrays: dict[str, Any] = {"codes": self.full("codes")}
-        for name, block in _blocks(like).items():
+        for name, block in blocks_of(like).items():
             if not fits(name, block):
                 return None
             x, lead = self.arrays[name], blocks.counts(self.shape, block)[:-1]

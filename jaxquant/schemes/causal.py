@@ -19,22 +19,11 @@ from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Lines, Operand, Quantized
 from jaxquant.backends.common.attention import gain_of
 from jaxquant.contraction import Contraction
-from jaxquant.formats import (
-    Float,
-    Format,
-    Grid,
-    QArray,
-    Scale,
-    Vectors,
-    blocks,
-    codec,
-    packing,
-    ranges,
-    stochastic,
-)
+from jaxquant.formats import Format, Grid, QArray, blocks, codec, packing, ranges, stochastic
+from jaxquant.formats.elements import Float, Vectors
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rounding import widen
-from jaxquant.formats.rows import by_row
+from jaxquant.formats.rows import Rows, by_row
 from jaxquant.formats.static import Static
 from jaxquant.schemes import keys
 from jaxquant.schemes.base import Scheme
@@ -140,11 +129,8 @@ class FoldedScheme(QuantizedScheme):
         self, c: Contraction, values: Any, shape: tuple[int, ...], backend: Selector
     ) -> tuple[Format, jax.Array, Grid]:
         """The values' unpacked codes as (batch..., positions..., columns), and their grid."""
-        if isinstance(values, QArray):
-            stored, arrays = values.layout.storage_shape, {}
-            for name, block in values.format.blocks.items():
-                x = blocks.expand(getattr(values, name), (*block[:-1], 1), stored)
-                arrays[name] = jnp.broadcast_to(x, (*stored[:-1], x.shape[-1]))
+        if isinstance(values, QArray) and (rows := Rows.of(values)):
+            arrays = {name: rows.full(name) for name in values.format.blocks}
             grid = Grid(**{n: x.reshape(*shape[:-1], x.shape[-1]) for n, x in arrays.items()})
             return by_row(values.format), values.unpacked().reshape(shape), grid
         batch, free, contracted = c.groups(self.side)
@@ -218,7 +204,7 @@ def _operand(
         return Floats(None, levels)
     batch, rows, k = c.matrix_shape(1)
     unit = Grid(jnp.full((batch, rows, 1), 1 / gain, jnp.float32))
-    result = Quantized(Format(format.element, Scale()), c.matrix(levels, 1), unit, packed=False)
+    result = Quantized(Format(format.element), c.matrix(levels, 1), unit, packed=False)
     if format.bits not in (4, 8):
         return result
     size, source = rows * format.bits // 8, None

@@ -6,8 +6,6 @@ operand's columns are gathered into it before they are rounded.
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from jaxquant.backends.base import Floats, Operand, Quantized
 from jaxquant.contraction import Contraction
 from jaxquant.formats import codec, packing
@@ -25,9 +23,7 @@ def _rounded_if_permuted(c: Contraction, side: int, x: Operand) -> Operand:
 def _as_floats(c: Contraction, side: int, x: Operand) -> Floats:
     if isinstance(x, Floats):
         return x
-    signed = jnp.issubdtype(x.format.element.dtype, jnp.signedinteger)
-    count = -(-c.k // getattr(x.format.element, "dimension", 1))
-    codes = packing.unpack(x.codes, x.format.bits, count, signed) if x.packed else x.codes
+    codes = packing.codes_of(x.codes, x.format.element, c.k) if x.packed else x.codes
     return Floats(None, c.from_matrix(codec.decode(codes, x.format, x.params, c.k), side))
 
 
