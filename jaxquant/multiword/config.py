@@ -51,6 +51,10 @@ class OzakiConfig:
         return 2 if self.paired and jnp.finfo(dtype).bits == 64 else 1
 
 
+def real_parts(x: jax.Array) -> list[jax.Array]:
+    return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+
+
 def parts_of(x: jax.Array, paired: bool) -> Parts:
     """Takes any float or complex array apart into float32 or float64 words."""
 
@@ -61,7 +65,7 @@ def parts_of(x: jax.Array, paired: bool) -> Parts:
         high = lax.optimization_barrier(part.astype(jnp.float32))
         return high, (part - high.astype(jnp.float64)).astype(jnp.float32)
 
-    return [words(part) for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+    return [words(part) for part in real_parts(x)]
 
 
 def summands(parts: Parts) -> Parts:

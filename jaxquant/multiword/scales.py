@@ -59,12 +59,9 @@ def bit_length(size: jax.Array, direct: bool) -> jax.Array:
     return exponent
 
 
-def two_to(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> jax.Array:
-    """`2**exponent`, for int32 exponents whose result and its inverse are normal."""
-    info = jnp.finfo(dtype)
-    if not direct:
-        return power_of_two(exponent, dtype)
-    number = np.dtype(dtype).type
+def _by_literals(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The direct form of `power_of_two`, where the result and its inverse are normal."""
+    info, number = jnp.finfo(dtype), np.dtype(dtype).type
     result = jnp.where(exponent < 0, number(info.tiny), number(1))
     rest = jnp.where(exponent < 0, exponent - info.minexp, exponent)
     for stride in _strides(dtype):
@@ -80,6 +77,6 @@ def scale_of(exponent: jax.Array, dtype: DTypeLike, direct: bool) -> PowerOfTwo:
     rest, number = exponent - 3 * third, np.dtype(dtype).type
     fine = jnp.where(rest < 0, number(0.5), number(2))
     fine = jnp.where(rest == 0, number(1), jnp.where(jnp.abs(rest) == 2, fine * fine, fine))
-    coarse = two_to(third, dtype, direct)
+    coarse = (_by_literals if direct else power_of_two)(third, dtype)
     # The barrier keeps XLA from repeating all those comparisons for each entry of a row.
     return PowerOfTwo(fine, lax.optimization_barrier(coarse) if direct else coarse)

@@ -72,10 +72,6 @@ class Slices:
         """Integers are below `0.99 * 2**bits` in magnitude: signed bytes reach 127/128 of it."""
         return 8 * self.count - 1
 
-    def pairs(self, level: int) -> list[tuple[int, int]]:
-        """The planes of the lhs and the rhs whose products make up one level."""
-        return [(i, self.count - 1 + level - i) for i in range(level, self.count)]
-
     def split(self, words: Sequence[jax.Array], scale: PowerOfTwo) -> list[jax.Array]:
         """The planes of up to four words' sum, as int32 values that fit int8."""
         return to_bytes(to_limbs(words, scale, limb_count(self.bits)), self.count)

@@ -1,5 +1,4 @@
 """Ozaki emulation: float products of any precision, from exact int8 products."""
 
-from jaxquant.multiword.counts import slices_like
 from jaxquant.schemes.ozaki.exact import ExactScheme
 from jaxquant.schemes.ozaki.scheme import OzakiScheme

@@ -23,13 +23,13 @@ from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import Moduli, OzakiConfig
+from jaxquant.multiword.config import real_parts
 from jaxquant.multiword.counts import moduli_for
 from jaxquant.multiword.exact import DIGIT_BITS, FAR, Binary, Leading, stand_in
 from jaxquant.multiword.limbs import carry
 from jaxquant.schemes.base import Fields, Scheme
-from jaxquant.schemes.ozaki.product import digits_of, real_parts
-from jaxquant.schemes.ozaki.scheme import is_wide, terms_of
-from jaxquant.schemes.ozaki.spec import OzakiSpec
+from jaxquant.schemes.ozaki.product import digits_of
+from jaxquant.schemes.ozaki.scheme import OzakiScheme, is_wide, terms_of
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile, zeros_like_all
 
 
@@ -62,7 +62,7 @@ class ExactScheme(Scheme):
 
     @classmethod
     def declines(cls, dtypes: Sequence[np.dtype]) -> str | None:
-        return OzakiSpec.declines(dtypes)
+        return OzakiScheme.declines(dtypes)
 
     @property
     def row_local(self) -> bool:

@@ -15,12 +15,37 @@ from jax import lax
 
 from jaxquant.backends import Selector
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import OzakiConfig
+from jaxquant.formats.rounding import widen
+from jaxquant.multiword import OzakiConfig, balance
+from jaxquant.multiword.config import parts_of, real_parts
 from jaxquant.multiword.guard import Attempts, Stage
-from jaxquant.schemes.ozaki.balance import balanced
-from jaxquant.schemes.ozaki.operands import SplitOperand
-from jaxquant.schemes.ozaki.product import emulate
+from jaxquant.multiword.rows import peak_term
+from jaxquant.schemes.ozaki.product import SplitOperand, emulate
 from jaxquant.schemes.ozaki.tiles import by_tiles, small_tile
+
+
+def _balanced(
+    c: Contraction, lhs: jax.Array, rhs: jax.Array, config: OzakiConfig
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Operands with the same product, and whether they differ from the given ones."""
+    orders = [np.argsort(c.batch(side) + c.contracted(side)) for side in (0, 1)]
+
+    def levels(x: jax.Array, side: int) -> jax.Array:
+        """Each term's largest exponent relative to its row, as (batch..., contracted...)."""
+        size = peak_term(parts_of(x, config.paired))
+        peak = size.max(c.contracted(side), keepdims=True)
+        relative = balance.relative(size, peak, config.direct).max(c.free(side))
+        return relative.transpose(np.argsort(orders[side]).tolist())
+
+    def shifted(x: jax.Array, side: int, shift: jax.Array) -> jax.Array:
+        shift = jnp.expand_dims(shift.transpose(orders[side].tolist()), c.free(side))
+        parts = [balance.shifted(widen(part), shift, config) for part in real_parts(x)]
+        return lax.complex(*parts) if len(parts) == 2 else parts[0]
+
+    narrow = config.paired or any(jnp.finfo(x.dtype).bits < 64 for x in (lhs, rhs))
+    word = np.dtype(np.float32 if narrow else np.float64)
+    shift = balance.shift_between(levels(lhs, 0), levels(rhs, 1), word)
+    return shifted(lhs, 0, shift), shifted(rhs, 1, -shift), shift.any()
 
 
 def _refused(result: jax.Array) -> jax.Array:
@@ -71,7 +96,7 @@ class LaterStages:
         return lax.switch(made.refused, [lambda x: x, fall_back], result)
 
     def _tile(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
-        *operands, moved = balanced(c, lhs, rhs, self.config)
+        *operands, moved = _balanced(c, lhs, rhs, self.config)
         result = emulate(self.backend.ozaki(c, self.config), *map(SplitOperand, operands))
         result = self._marked(result, jnp.where(moved, Stage.BALANCED, Stage.WIDENED))
         result = jnp.where(jnp.isnan(first), result, first)

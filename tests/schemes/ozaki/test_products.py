@@ -11,7 +11,7 @@ from jax import lax
 import jaxquant as jq
 from benchmarks.ozaki_oracle import Exact, sample
 from jaxquant.multiword import Moduli
-from jaxquant.schemes.ozaki import slices_like
+from jaxquant.multiword.counts import slices_like
 from tests.pairs import slow
 from tests.schemes.ozaki.common import assert_bounded, assert_same_bits, bound, matmul, operands
 
