@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxquant.backends import Target, select
-from jaxquant.backends.xla.blocks import XlaProducts
+from jaxquant.backends.xla.products import XlaProducts
 from tests.backends.programs import CHOICES
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.backends.xla.rows import as_float32
+from jaxquant.backends.xla.products import as_float32
 from jaxquant.formats import rounding
 from tests.core.oracle import assert_product, int_dot, int_matmul, normal, round_rows
 from tests.pairs import slow

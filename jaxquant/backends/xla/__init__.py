@@ -10,8 +10,8 @@ from jaxquant.backends.common.operands import Side
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.common.routes import choose_route
 from jaxquant.backends.xla import dequantized_gemm
-from jaxquant.backends.xla.blocks import XlaProducts
 from jaxquant.backends.xla.matmul import multiply, note_on
+from jaxquant.backends.xla.products import XlaProducts
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
 

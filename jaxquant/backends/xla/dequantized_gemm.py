@@ -31,7 +31,7 @@ from jaxquant.backends.common.int8_form import block_length
 from jaxquant.backends.common.operands import Side, sides_of
 from jaxquant.backends.traits import units
 from jaxquant.backends.xla import gpu_gemv
-from jaxquant.backends.xla.blocks import XlaProducts
+from jaxquant.backends.xla.products import XlaProducts
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Float, Format, packing, scales
 from jaxquant.formats.rounding import Step

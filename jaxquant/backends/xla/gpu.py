@@ -19,7 +19,7 @@ _LARGE_IF_SHARDED = 512
 
 
 def dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, target: Target) -> jax.Array:
-    """As `RowProducts.dot`."""
+    """As `XlaProducts.dot`."""
     if lhs.dtype == jnp.int8:
         return _product(c, lhs, rhs, target, jnp.int32, None)
     kind, types = units(target).fp8, {lhs.dtype.name, rhs.dtype.name}

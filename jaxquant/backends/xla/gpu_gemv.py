@@ -2,7 +2,7 @@
 
 On a GPU, XLA fuses only a plain conversion into a matrix product, but anything into a reduction.
 So there the sums are written as reductions, which all share one pass over the codes. Where a byte
-holds several codes, they are multiplied by *phase*, as in `cpu_gemv`, and never interleaved.
+holds several codes, they are multiplied by *phase*, as in `few_rows`, and never interleaved.
 """
 
 import functools
@@ -18,8 +18,8 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.common.decoded import block_scales
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.tiles import materialize, matrix_dot
-from jaxquant.backends.xla.cpu_gemv import add_each
 from jaxquant.backends.xla.decoding import aliased, decode_through_float16, phases
+from jaxquant.backends.xla.few_rows import add_each
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Vectors, blocks, codec, packing, scales
 

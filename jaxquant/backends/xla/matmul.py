@@ -14,7 +14,7 @@ from jaxquant.backends.common.operands import Side, sides_of
 from jaxquant.backends.common.routes import Route
 from jaxquant.backends.common.tiles import LONG_BLOCK
 from jaxquant.backends.xla import few_rows
-from jaxquant.backends.xla.blocks import XlaProducts
+from jaxquant.backends.xla.products import XlaProducts
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format
 
