@@ -8,6 +8,7 @@ import itertools
 import json
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,8 @@ def stages(candidate: str, depth: int) -> list[float]:
     lowered = traced.lower()
     marks.append(time.perf_counter())
     lowered.compile()
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join()  # The CPU kernels are compiled beside XLA, and may finish after it.
     marks.append(time.perf_counter())
     return [after - before for before, after in itertools.pairwise(marks)]
 

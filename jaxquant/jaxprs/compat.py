@@ -185,7 +185,7 @@ def is_plain_jit(eqn: Equation) -> bool:
     return all(x is _blank_jit()[name][0] for name in names for x in eqn.params[name])
 
 
-_ACTIVATIONS = ("jax/_src/nn/functions.py", "jax/_src/lax/other.py")
+_ACTIVATIONS = ("jax/_src/nn/functions.py", "jax/_src/lax/other.py", "jax/_src/ops/special.py")
 
 
 def is_activation(eqn: Equation) -> bool:

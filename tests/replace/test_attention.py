@@ -270,6 +270,15 @@ def test_the_listing_says_why_not(reason):
     assert re.search(f"attention is not one kernel: .*({reason})", notes(fn, Q, K, V, **options)[1])
 
 
+def test_like_layers_are_lowered_once():
+    def layers(q, k, v):
+        return plain(plain(plain(q, k, v), k, v), k, v)
+
+    outer = jq.with_precision("f32", weights=None)(jax.jit(layers)).trace(Q, K, V).jaxpr
+    bodies = [e.params["jaxpr"] for e in outer.eqns[0].params["jaxpr"].eqns if "job" in e.params]
+    assert len(bodies) == 3 and len(set(map(id, bodies))) == 1
+
+
 def test_a_native_site_is_left_alone():
     def fn(q, k, v):
         with jax.named_scope("scores"):

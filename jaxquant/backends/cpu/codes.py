@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxquant.backends.cpu.floats import as_halves, convert, half_unit
-from jaxquant.backends.cpu.ir import F32, I8, I16, I32, U8, U16, IrValue, Pointer, type_of
+from jaxquant.backends.cpu.ir import BOOL, F32, I8, I16, I32, POINTER, U8, U16, IrValue, Pointer
 from jaxquant.backends.cpu.vectors import pieces, zipped
 from jaxquant.formats import Codebook, Float, Integer
 
@@ -218,12 +218,7 @@ def _nibbles(raw: IrValue) -> list[IrValue]:
 def _gathered(levels: Sequence[float], codes: IrValue) -> IrValue:
     """The table has an entry for every byte, so no code can lead outside it."""
     f, whole = codes.f, list(levels) * (256 // len(levels))
-    table = f.declare("levels", f"private constant {f.constant(whole, F32)}")
-    places = f.emit(f"getelementptr float, {table}, {codes.cast(I32)}", I32).text
-    every, kind = f.constant(1, np.dtype(bool), f.lanes), f"<{f.lanes} x ptr>"
-    gather = f"llvm.masked.gather.v{f.lanes}f32.v{f.lanes}p0"
-    result = type_of(F32, f.lanes)
-    f.declare_function(gather, result, [kind, every.type, result])
-    return f.emit(
-        f"call {result} @{gather}({kind} {places}, {every}, {result} poison)", F32, f.lanes
-    )
+    table = f.declare("levels", f"constant {f.constant(whole, F32)}")
+    places = f.emit(f"getelementptr float, {table}, {codes.cast(I32)}", POINTER, f.lanes)
+    every, name = f.constant(1, BOOL, f.lanes), f"llvm.masked.gather.v{f.lanes}f32.v{f.lanes}p0"
+    return f.extern(name, F32, f.lanes, places, every, IrValue(f, "poison", F32, f.lanes))

@@ -16,7 +16,7 @@ SETTING = "JAXQUANT_CPU_ISA"
 # The first in which the intrinsics have the signatures that the kernels call.
 _OLDEST_LLVM = 22
 _LOCK = threading.RLock()
-_addresses: dict[str, int] = {}
+_compiled: set[str] = set()
 
 
 @functools.cache
@@ -77,10 +77,9 @@ _machine = functools.cache(_new_machine)
 def _optimized(*routines: Routine) -> Any:
     """One module for all, since starting LLVM's passes takes as long as a small routine does."""
     llvm, machine = _llvm(), _machine(routines[0].isa)
-    context = llvm.create_context()
-    module, *others = (llvm.parse_assembly(routine.text, context) for routine in routines)
-    for other in others:
-        module.link_in(other)
+    declarations = {name: text for each in routines for name, text in each.declarations.items()}
+    texts = declarations | {each.name: each.text for each in routines}
+    module = llvm.parse_assembly("\n".join(texts.values()), llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The vectors and the unrolling are written out already.
@@ -91,14 +90,8 @@ def _optimized(*routines: Routine) -> Any:
     return module
 
 
-def assembly(routine: Routine) -> str:
-    """Its instructions as text. The host need not be able to run them."""
-    with _LOCK:
-        return _machine(routine.isa).emit_assembly(_optimized(routine))
-
-
 def machine_code(*routines: Routine) -> bytes:
-    """Their object file."""
+    """Their object file. The host need not be able to run it."""
     with _LOCK:
         return _machine(routines[0].isa).emit_object(_optimized(*routines))
 
@@ -109,12 +102,13 @@ def _engine(isa: Isa) -> Any:
     return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(isa))
 
 
+@functools.cache
 def address(routine: Routine) -> int:
-    """Compiles whatever it needs that is not compiled yet."""
+    """Compiles whatever it needs that is not compiled yet. Once known, it waits for no lock."""
     with _LOCK:
-        if new := [each for each in routine.with_callees() if each.name not in _addresses]:
-            engine = _engine(routine.isa)
+        engine = _engine(routine.isa)
+        if new := [each for each in routine.with_callees() if each.name not in _compiled]:
             engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code(*new)))
             engine.finalize_object()
-            _addresses.update({each.name: engine.get_function_address(each.name) for each in new})
-        return _addresses[routine.name]
+            _compiled.update(each.name for each in new)
+        return engine.get_function_address(routine.name)

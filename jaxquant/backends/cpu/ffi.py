@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxquant.backends.base import Declined
-from jaxquant.backends.cpu.ir import POINTER, Pointer
+from jaxquant.backends.cpu.ir import I32, POINTER, IrValue, Pointer
 
 # Minor versions only append to the structs. XLA is told the newest that both sides know.
 MAJOR, NEWEST_MINOR = 0, 6
@@ -41,18 +41,19 @@ Api = _struct(
     *_HEAD,
     api_version=Version,
     internal_api=_WORD,
-    _errors=_WORD * 2,
+    XLA_FFI_Error_Create=_WORD,
+    _message=_WORD,
     XLA_FFI_Error_Destroy=_WORD,
     _others=_WORD * 8,
     XLA_FFI_ThreadPool_Schedule=_WORD,
     XLA_FFI_ThreadPool_NumThreads=_WORD,
 )
 CALLS = {
+    "Error_Create": _struct("Error_Create_Args", *_HEAD, "message", errc=_INT),
     "Error_Destroy": _struct("Error_Destroy_Args", *_HEAD, "error"),
     "ThreadPool_Schedule": _struct("ThreadPool_Schedule_Args", *_HEAD, "ctx", "task", "data"),
     "ThreadPool_NumThreads": _struct("ThreadPool_NumThreads_Args", *_HEAD, "ctx", "num_threads"),
 }
-STRUCTS = Version, Metadata, MetadataExtension, Buffer, Array, Args, Rets, Attrs, CallFrame, Api
 
 
 def header() -> Path:
@@ -78,7 +79,19 @@ def follow(at: Pointer, struct: Any, name: str) -> Pointer:
     return field(at, struct, name).load(POINTER)
 
 
-def buffer(frame: Pointer, kind: str, index: int) -> Pointer:
+def tell_version(frame: Pointer) -> IrValue:
+    """Whether XLA calls only to ask which version a handler was written for. If so, it is told."""
+    f, extension = frame.f, follow(frame, CallFrame, "extension_start")
+    with f.when(asks := extension.differs(f.null)):
+        metadata = follow(extension, MetadataExtension, "metadata")
+        version = field(metadata, Metadata, "api_version")
+        for name, number in ("major_version", MAJOR), ("minor_version", minor_version()):
+            field(version, Version, name).store(f.constant(number, I32))
+        field(metadata, Metadata, "traits").store(f.constant(0, I32))
+    return asks
+
+
+def buffer(frame: Pointer, kind: str, index: IrValue | int) -> Pointer:
     """The data of one of a call's "args" or "rets"."""
     items = follow(field(frame, CallFrame, kind), Args if kind == "args" else Rets, kind)
     return follow((items + 8 * index).load(POINTER), Buffer, "data")
@@ -90,15 +103,15 @@ def numbers(frame: Pointer) -> Pointer:
     return follow(items.load(POINTER), Array, "data")
 
 
-def call_api(frame: Pointer, name: str, **fields: Pointer) -> Pointer:
+def call_api(frame: Pointer, name: str, **fields: IrValue) -> Pointer:
     """Calls XLA back, and returns its error, which is null if there is none."""
     f, struct = frame.f, CALLS[name]
     record = f.local(ctypes.sizeof(struct))
-    fields |= {"extension_start": Pointer(f, "null", POINTER)}
+    fields |= {"extension_start": f.null}
     if hasattr(struct, "ctx"):
         fields["ctx"] = follow(frame, CallFrame, "ctx")
     f.line(f"store i64 {ctypes.sizeof(struct)}, {record}")
     for key, value in fields.items():
         field(record, struct, key).store(value)
     function = follow(follow(frame, CallFrame, "api"), Api, f"XLA_FFI_{name}")
-    return f.emit(f"call ptr {function.text}({record})", POINTER)
+    return function.call(record, dtype=POINTER)

@@ -25,18 +25,18 @@ import numpy as np
 
 BOOL, I8, U8, I16, U16, I32, U32, I64, F32, F64, POINTER = map(np.dtype, "?bBhHiIqfdO")
 _FLOATS = {F32: "float", F64: "double"}
+_NAMES = _FLOATS | {BOOL: "i1", POINTER: "ptr"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
-def _element(dtype: np.dtype) -> str:
+def type_of(dtype: np.dtype | None, lanes: int = 0) -> str:
     """Floats that LLVM has no arithmetic for are carried as their bits."""
-    if dtype in (BOOL, POINTER):
-        return "i1" if dtype == BOOL else "ptr"
-    return _FLOATS.get(dtype) or f"i{8 * dtype.itemsize}"
+    element = "void" if dtype is None else _NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
+    return f"<{lanes} x {element}>" if lanes else element
 
 
-def type_of(dtype: np.dtype, lanes: int = 0) -> str:
-    return f"<{lanes} x {_element(dtype)}>" if lanes else _element(dtype)
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _literal(value: Any, dtype: np.dtype) -> str:
@@ -87,7 +87,7 @@ class IrValue:
     @property
     def suffix(self) -> str:
         """Its type as the names of intrinsics spell it."""
-        element = f"f{8 * self.dtype.itemsize}" if self.dtype in _FLOATS else _element(self.dtype)
+        element = f"f{8 * self.dtype.itemsize}" if self.dtype in _FLOATS else type_of(self.dtype)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def paired(self, other: Any) -> tuple["IrValue", "IrValue"]:
@@ -172,6 +172,10 @@ class IrValue:
         result = self.f.emit(f"{name} {self} to {type_of(dtype, self.lanes)}", dtype, self.lanes)
         return result.frozen() if name.startswith("fpto") else result
 
+    def address(self) -> "Pointer":
+        """The pointer with this number."""
+        return self.f.emit(f"inttoptr {self} to ptr", POINTER)
+
     def frozen(self) -> "IrValue":
         """The same, but that lanes which hold nothing defined cannot spoil the others."""
         return self.f.emit(f"freeze {self}", self.dtype, self.lanes)
@@ -181,12 +185,20 @@ class Pointer(IrValue):
     """An address. Adding to it counts bytes."""
 
     def __add__(self, offset: Any) -> "Pointer":
-        index = offset if isinstance(offset, IrValue) else f"i64 {offset}"
-        return self.f.emit(f"getelementptr i8, {self}, {index}", POINTER)
+        return self.f.emit(f"getelementptr i8, {self}, {self.f.integer(offset)}", POINTER)
 
     def distance_to(self, end: "Pointer") -> IrValue:
         first, last = (self.f.emit(f"ptrtoint {p} to i64", I64) for p in (self, end))
         return last - first
+
+    def aligned(self, size: int) -> "Pointer":
+        """The first multiple of a power of two from here on."""
+        return self + (self.distance_to(self.f.null) & (size - 1))
+
+    def call(self, *args: IrValue, dtype: np.dtype | None = None, lanes: int = 0) -> Any:
+        """Calls the function at this address, whose result is of this type if it has one."""
+        text = f"call {type_of(dtype, lanes)} {self.text}({', '.join(map(str, args))})"
+        return self.f.line(text) if dtype is None else self.f.emit(text, dtype, lanes)
 
     def load(self, dtype: np.dtype, lanes: int = 0) -> Any:
         return self.f.emit(f"load {type_of(dtype, lanes)}, {self}, align 1", dtype, lanes)
@@ -218,13 +230,12 @@ class Pointer(IrValue):
         return self.f.emit(f"load atomic i64, {self} acquire, align 8", I64)
 
     def store_atomic(self, value: IrValue | int) -> None:
-        text = value if isinstance(value, IrValue) else f"i64 {value}"
-        self.f.line(f"store atomic {text}, {self} release, align 8")
+        self.f.line(f"store atomic {self.f.integer(value)}, {self} release, align 8")
 
     def update_atomic(self, operation: str, value: IrValue | int) -> IrValue:
         """Applies "add", "xchg" and so on. Returns what was there before."""
-        text = value if isinstance(value, IrValue) else f"i64 {value}"
-        return self.f.emit(f"atomicrmw {operation} {self}, {text} acq_rel, align 8", I64)
+        operands = f"{self}, {self.f.integer(value)}"
+        return self.f.emit(f"atomicrmw {operation} {operands} acq_rel, align 8", I64)
 
     def prefetch(self, level: int = 1) -> None:
         """A hint to bring it into that level of the cache. It cannot fault."""
@@ -249,10 +260,11 @@ class Variable:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Routine:
-    """One function's module. Its name is a hash of its text, its callees and its instructions."""
+    """One function. Its name is a hash of its text, its callees and its instructions."""
 
     name: str
     text: str
+    declarations: dict[str, str]
     arguments: dict[str, np.dtype]
     callees: tuple["Routine", ...]
     isa: Any
@@ -267,11 +279,11 @@ class Function:
     """The routine being written, for the instruction set `isa`."""
 
     def __init__(self, isa: Any) -> None:
-        self.isa, self.lanes = isa, isa.lanes
+        self.isa, self.lanes, self.null = isa, isa.lanes, Pointer(self, "null", POINTER)
         self.arguments: dict[str, IrValue] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
-        self._globals: dict[str, str] = {}
+        self._declarations: dict[str, str] = {}
         self._callees: dict[str, Routine] = {}
 
     def line(self, text: str) -> None:
@@ -294,23 +306,29 @@ class Function:
 
     def constant(self, value: Any, dtype: np.dtype, lanes: int = 0) -> IrValue:
         """A number in every lane, or a list with one for each."""
-        element = _element(dtype)
+        element = type_of(dtype)
         if isinstance(value, Sequence):
             items = ", ".join(f"{element} {_literal(x, dtype)}" for x in value)
             return IrValue(self, f"<{items}>", dtype, len(value))
         text = _literal(value, dtype)
         return IrValue(self, f"splat ({element} {text})" if lanes else text, dtype, lanes)
 
+    def integer(self, x: IrValue | int) -> IrValue:
+        """A Python integer as an int64, and any other value as it is."""
+        return x if isinstance(x, IrValue) else self.constant(x, I64)
+
     def first_lanes(self, count: IrValue, lanes: int) -> IrValue:
         return self.constant(range(lanes), I32) < count.max(0).min(lanes).cast(I32)
 
-    def declare(self, name: str, definition: str) -> Pointer:
-        """A global of this module."""
-        self._globals[name] = f"@{name} = {definition}"
-        return Pointer(self, f"@{name}", POINTER)
+    def declare(self, kind: str, definition: str) -> Pointer:
+        """A global. Routines that declare the same one share it."""
+        name = f"@jaxquant_{kind}_{_hash(definition)}"
+        self._declarations[name] = f"{name} = weak {definition}"
+        return Pointer(self, name, POINTER)
 
-    def declare_function(self, name: str, result: str, types: Iterable[str]) -> None:
-        self._globals[name] = f"declare {result} @{name}({', '.join(types)})"
+    def _function(self, name: str, result: str, types: Iterable[str]) -> Pointer:
+        self._declarations[name] = f"declare {result} @{name}({', '.join(types)})"
+        return Pointer(self, f"@{name}", POINTER)
 
     def local(self, size: int) -> Pointer:
         """Bytes on the stack."""
@@ -327,18 +345,15 @@ class Function:
 
     def extern(self, name: str, dtype: np.dtype | None, lanes: int, *args: IrValue) -> Any:
         """Calls an intrinsic or a function of another module."""
-        result = "void" if dtype is None else type_of(dtype, lanes)
-        self.declare_function(name, result, [a.type for a in args])
-        call = f"call {result} @{name}({', '.join(map(str, args))})"
-        return self.line(call) if dtype is None else self.emit(call, dtype, lanes)
+        function = self._function(name, type_of(dtype, lanes), [a.type for a in args])
+        return function.call(*args, dtype=dtype, lanes=lanes)
 
     def copy(self, to: Pointer, source: Pointer, size: IrValue) -> None:
         self.extern("llvm.memcpy.p0.p0.i64", None, 0, to, source, size, self.constant(0, BOOL))
 
     def address_of(self, callee: Routine) -> Pointer:
-        self.declare_function(callee.name, "void", map(type_of, callee.arguments.values()))
         self._callees[callee.name] = callee
-        return Pointer(self, f"@{callee.name}", POINTER)
+        return self._function(callee.name, "void", map(type_of, callee.arguments.values()))
 
     def call(
         self, writer: Callable[..., Routine], *static: Any, of: str = "", **given: Any
@@ -349,8 +364,7 @@ class Function:
             given[name] if name in given else self._argument(of + name, dtype)
             for name, dtype in callee.arguments.items()
         )
-        texts = (str(x) if isinstance(x, IrValue) else f"i64 {x}" for x in args)
-        self.line(f"call void {self.address_of(callee).text}({', '.join(texts)})")
+        self.address_of(callee).call(*map(self.integer, args))
 
     @contextlib.contextmanager
     def when(self, condition: IrValue, rarely: bool = False) -> Iterator[None]:
@@ -370,7 +384,7 @@ class Function:
 
     def loop(self, stop: Any, step: Any = 1, start: Any = 0) -> Iterator[IrValue]:
         """`range`: the body of a `for` over this is written once."""
-        index = self.variable(start if isinstance(start, IrValue) else self.constant(start, I64))
+        index = self.variable(self.integer(start))
         for _ in self.repeat(lambda: index.get() < stop):
             yield (current := index.get())
             index.set(current + step)
@@ -382,19 +396,13 @@ class Function:
 
     def finished(self, kind: str, result: IrValue | None = None) -> Routine:
         signature = ", ".join(map(str, self.arguments.values()))
-        returned = "void" if result is None else result.type
-        lines = [
-            *self._globals.values(),
-            f"define {returned} @ROUTINE({signature}) noinline nounwind {self.isa.attributes} {{",
-            *self._entry,
-            *self._body,
-            f"ret {'void' if result is None else result}\n}}",
-        ]
-        text = "\n".join(lines)
-        name = f"jaxquant_{kind}_{hashlib.sha256(f'{self.isa}{text}'.encode()).hexdigest()[:16]}"
+        returned, result_text = ("void", "void") if result is None else (result.type, result)
+        head = f"define {returned} @ROUTINE({signature}) noinline nounwind {self.isa.attributes} {{"
+        text = "\n".join([head, *self._entry, *self._body, f"ret {result_text}\n}}"])
+        name = f"jaxquant_{kind}_{_hash(f'{self.isa}{text}')}"
         types = {key: value.dtype for key, value in self.arguments.items()}
-        callees = tuple(self._callees.values())
-        return Routine(name, text.replace("@ROUTINE", f"@{name}"), types, callees, self.isa)
+        text, callees = text.replace("@ROUTINE", f"@{name}"), tuple(self._callees.values())
+        return Routine(name, text, self._declarations, types, callees, self.isa)
 
 
 def routine(write: Callable[..., IrValue | None]) -> Callable[..., Routine]:

@@ -3,21 +3,26 @@
 A call has *phases*, which run one after another. Each is a routine that takes a range of units,
 `start` to `stop`, and whatever else it asks for by name. The call's target is named by a hash of
 its code, and is registered while lowering, so JAX's persistent cache works.
+
+LLVM compiles a kernel on a thread of its own, while JAX goes on lowering and XLA compiles. So the
+kernel has no address yet when its target is registered. Every target is therefore one `_handler`,
+which looks the kernel up when it is called.
 """
 
 import ctypes
 import dataclasses
-import functools
 import os
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from jaxquant.backends.cpu import compiler, ffi, threads
-from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, Pointer, Routine, routine
+from jaxquant.backends.cpu.ir import I32, I64, POINTER, U8, Function, Pointer, Routine, routine
+from jaxquant.jaxprs.compat import vary
 
 LINE = 64
 # With fewer cycles than this for each, another thread costs more than it saves.
@@ -50,15 +55,22 @@ def cores() -> int:
 
 # Where a routine's argument comes from: its kind, and its place among those of that kind.
 _Source = tuple[str, int]
-# The call's numbers begin with these, and then the units of each phase.
-_SEATS, _SEAT_BYTES, _UNITS = range(3)
+# The call's numbers begin with these, and then the units of each phase. The key stands for its
+# kernel. The two after it are the place and the bytes of its largest result.
+_SEATS, _SEAT_BYTES, _KEY, _LARGEST, _LARGEST_BYTES, _UNITS = range(6)
+_HUGE_PAGE, _MADV_HUGEPAGE, _INTERNAL_ERROR = 2**21, 14, 13
+_FAILURE = b"A jaxquant kernel failed to compile, as was printed. backend='xla' needs none.\0"
+
+# A kernel's record holds its key, the address of the record before it, and its own address. That
+# is 0 while it is being compiled, and negative if that failed.
+_records: dict[str, np.ndarray] = {}
+_newest, _registering = np.zeros(1, np.int64), threading.Lock()
 
 
 @routine
 def _entry(f: Function, phase: Routine, sources: tuple[_Source, ...], scratch: int) -> None:
     frame, given = f.buffer("frame"), {name: f.size(name) for name in ("start", "stop", "seat")}
-    numbers, base = ffi.numbers(frame), ffi.buffer(frame, "rets", scratch)
-    base += base.distance_to(Pointer(f, "null", POINTER)) & (LINE - 1)
+    numbers, base = ffi.numbers(frame), ffi.buffer(frame, "rets", scratch).aligned(LINE)
     own = base + given["seat"] * (numbers + 8 * _SEAT_BYTES).load(I64)
     for name, (kind, index) in zip(phase.arguments, sources, strict=True):
         if kind in ("args", "rets"):
@@ -70,35 +82,62 @@ def _entry(f: Function, phase: Routine, sources: tuple[_Source, ...], scratch: i
 
 
 @routine
-def _kernel(f: Function, entries: tuple[Routine, ...]) -> Pointer:
-    frame, none = f.buffer("frame"), Pointer(f, "null", POINTER)
-    extension = ffi.follow(frame, ffi.CallFrame, "extension_start")
-    with f.when(extension.differs(none)):  # XLA is asking which version this was written for.
-        metadata = ffi.follow(extension, ffi.MetadataExtension, "metadata")
-        version = ffi.field(metadata, ffi.Metadata, "api_version")
-        for name, number in ("major_version", ffi.MAJOR), ("minor_version", ffi.minor_version()):
-            ffi.field(version, ffi.Version, name).store(f.constant(number, I32))
-        ffi.field(metadata, ffi.Metadata, "traits").store(f.constant(0, I32))
-    with f.when(extension.equals(none)):
-        numbers = ffi.numbers(frame)
-        for i, entry in enumerate(entries):
-            seats, units = ((numbers + 8 * at).load(I64) for at in (_SEATS, _UNITS + i))
-            f.call(threads.share, frame=frame, work=f.address_of(entry), units=units, seats=seats)
-    return none
+def _kernel(f: Function, entries: tuple[Routine, ...]) -> None:
+    numbers = ffi.numbers(f.buffer("frame"))
+    for i, entry in enumerate(entries):
+        seats, units = ((numbers + 8 * at).load(I64) for at in (_SEATS, _UNITS + i))
+        f.call(threads.share, work=f.address_of(entry), units=units, seats=seats)
 
 
-@functools.cache
-def _register(name: str, address: int) -> str:
-    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
-    return name
+def _ask_for_huge_pages(frame: Pointer) -> None:
+    """As NumPy does. XLA maps large buffers anew for each call, and each page then faults."""
+    f, numbers = frame.f, ffi.numbers(frame)
+    index, size = ((numbers + 8 * at).load(I64) for at in (_LARGEST, _LARGEST_BYTES))
+    with f.when(size >= 2 * _HUGE_PAGE):
+        start = ffi.buffer(frame, "rets", index).aligned(_HUGE_PAGE)
+        f.extern("madvise", I32, 0, start, size - _HUGE_PAGE, f.constant(_MADV_HUGEPAGE, I32))
+
+
+@routine
+def _handler(f: Function) -> Pointer:
+    """Runs the kernel with the call's key, once that is compiled. Returns an error, or null."""
+    frame, error = f.buffer("frame"), f.variable(f.null)
+    with f.when(ffi.tell_version(frame) ^ 1):
+        key = (ffi.numbers(frame) + 8 * _KEY).load(I64)
+        record = f.variable(f.constant(_newest.ctypes.data, I64).address().load(POINTER))
+        for _ in f.repeat(lambda: record.get().load(I64).differs(key)):
+            record.set((record.get() + 8).load(POINTER))
+        for _ in f.repeat(lambda: (record.get() + 16).load_atomic().equals(0)):
+            f.extern("usleep", I32, 0, f.constant(200, I32))
+        if sys.platform == "linux":
+            _ask_for_huge_pages(frame)
+        with f.when((kernel := (record.get() + 16).load(I64)) > 0):
+            kernel.address().call(frame)
+        with f.when(kernel < 0):
+            text = f.declare("failure", f"constant {f.constant(_FAILURE, U8)}")
+            code = f.constant(_INTERNAL_ERROR, I32)
+            error.set(ffi.call_api(frame, "Error_Create", message=text, errc=code))
+    return error.get()
+
+
+def _compile(kernel: Routine, record: np.ndarray) -> None:
+    try:
+        record[2] = compiler.address(kernel)
+    finally:
+        record[2] = record[2] or -1
 
 
 def custom_call(
     kernel: Routine, inputs: Sequence[Any], outputs: Sequence[Any], numbers: np.ndarray
 ) -> Sequence[jax.Array]:
-    name = _register(kernel.name, compiler.address(kernel))
-    return jax.ffi.ffi_call(name, outputs)(*inputs, numbers=numbers)
+    with _registering:
+        if kernel.name not in _records:
+            handler = ctypes.c_void_p(compiler.address(_handler(kernel.isa)))
+            jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(handler), platform="cpu")
+            record = np.array([numbers[_KEY], _newest[0], 0], np.int64)
+            threading.Thread(target=_compile, args=(kernel, record), daemon=False).start()
+            _records[kernel.name], _newest[0] = record, record.ctypes.data
+    return jax.ffi.ffi_call(kernel.name, outputs)(*inputs, numbers=numbers)
 
 
 def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) -> dict[str, Any]:
@@ -108,7 +147,7 @@ def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) ->
     Those that no routine asks for are left out.
     """
     seats = max(min(cores(), int(cycles // _CYCLES_PER_THREAD), max(p.units for p in phases)), 1)
-    numbers = [seats, 0, *(phase.units for phase in phases)]
+    numbers = [seats, *[0] * (_UNITS - 1), *(phase.units for phase in phases)]
     inputs: list[Any] = []
     outputs: dict[str, jax.ShapeDtypeStruct] = {}
     used = {True: 0, False: 0}
@@ -140,13 +179,12 @@ def launch(phases: Sequence[Phase], values: Mapping[str, Any], cycles: float) ->
         _entry(isa, p.routine, tuple(map(sources.get, each)), len(outputs))
         for p, each in zip(phases, names, strict=True)
     )
-    results = [*outputs.values(), scratch]
-    found = custom_call(_kernel(isa, entries), _alike(inputs), results, np.array(numbers, np.int64))
-    return dict(zip(outputs, _alike([*found[:-1], *inputs]), strict=False))
-
-
-def _alike(arrays: Sequence[Any]) -> list[Any]:
-    """Inside a `shard_map`, types all arrays as varying over the same axes."""
-    each = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = [tuple(frozenset().union(*each) - axes) for axes in each]
-    return [lax.pcast(x, m, to="varying") if m else x for x, m in zip(arrays, missing, strict=True)]
+    kernel, results = _kernel(isa, entries), [*outputs.values(), scratch]
+    sizes = [x.size * x.dtype.itemsize for x in results]
+    numbers[_KEY] = int(kernel.name[-15:], 16)  # The name ends in a hash.
+    numbers[_LARGEST], numbers[_LARGEST_BYTES] = sizes.index(max(sizes)), max(sizes)
+    # Inside a `shard_map`, all arrays are typed as varying over the same axes.
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
+    inputs = [vary(x, axes) for x in inputs]
+    found = custom_call(kernel, inputs, results, np.array(numbers, np.int64))
+    return {name: vary(x, axes) for name, x in zip(outputs, found, strict=False)}

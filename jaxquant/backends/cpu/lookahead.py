@@ -9,7 +9,7 @@ Only prefetch hints are issued, which cannot fault. So a wrong guess, a freed ar
 between two models costs a little time, and can change no result.
 """
 
-from jaxquant.backends.cpu.ir import I64, POINTER, Function, IrValue, Pointer, Variable, routine
+from jaxquant.backends.cpu.ir import I64, Function, IrValue, Pointer, Variable, routine
 
 # How far to run ahead, so that the second cache holds it, and how much to fetch between two looks
 # for work.
@@ -18,19 +18,7 @@ _SLOT_BITS, _GOLDEN = 14, 0x9E3779B97F4A7C15
 # Products write the address of the last array, and count the bytes so far. The idle thread's cursor
 # has a cache line of its own: an array, the place within it, its size, and the place in that count.
 _LAST, _ANNOUNCED, _CURSOR, _TABLE = 0, 8, 128, 256
-
-
-@routine
-def _locate(f: Function) -> None:
-    """A global belongs to one routine, so this one gives its address to the other two."""
-    kind = f"internal global [{_TABLE + 16 * 2**_SLOT_BITS} x i8] zeroinitializer, align 128"
-    f.buffer("found").store(f.declare("chain", kind))
-
-
-def _state(f: Function) -> Pointer:
-    found = f.variable(Pointer(f, "null", POINTER))
-    f.call(_locate, found=found.slot)
-    return found.get()
+_STATE = "chain", f"global [{_TABLE + 16 * 2**_SLOT_BITS} x i8] zeroinitializer, align 128"
 
 
 def _successor(state: Pointer, address: IrValue) -> Pointer:
@@ -41,7 +29,7 @@ def _successor(state: Pointer, address: IrValue) -> Pointer:
 @routine
 def announce(f: Function) -> None:
     """Notes that `size` bytes from `at` on are about to be read."""
-    state, address = _state(f), Pointer(f, "null", POINTER).distance_to(f.buffer("at"))
+    state, address = f.declare(*_STATE), f.null.distance_to(f.buffer("at"))
     slot = _successor(state, (state + _LAST).load_atomic())
     slot.store_atomic(address)
     (slot + 8).store_atomic(f.size("size"))
@@ -52,7 +40,7 @@ def announce(f: Function) -> None:
 @routine
 def fetch(f: Function) -> None:
     """Fetches a little more, or pauses if it is far enough ahead. One thread calls it at a time."""
-    state = _state(f)
+    state = f.declare(*_STATE)
     array, done, size, fetched = (Variable(state + (_CURSOR + 8 * i), I64, 0) for i in range(4))
     announced = (state + _ANNOUNCED).load_atomic()
     with f.when(fetched.get() <= announced):  # The products have caught up.
@@ -65,7 +53,7 @@ def fetch(f: Function) -> None:
         size.set((slot + 8).load_atomic())
         done.set(f.constant(0, I64))
     count = (size.get() - done.get()).min(announced + _WINDOW - fetched.get()).min(_STEP)
-    start = f.emit(f"inttoptr {array.get() + done.get()} to ptr", POINTER)
+    start = (array.get() + done.get()).address()
     for line in f.loop(count, 64):
         (start + line).prefetch(2)
     with f.when(count <= 0):

@@ -7,8 +7,6 @@ Waking a thread takes longer than a small product. So a helper that runs out of 
 boards for a short while before it returns to the pool, and meanwhile fetches the next weights.
 """
 
-from collections.abc import Iterator
-
 from jaxquant.backends.cpu import ffi, lookahead
 from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, IrValue, Pointer, routine
 
@@ -29,10 +27,6 @@ _FETCHER = _HELPERS + 8
 _read, _write, _update = Pointer.load_atomic, Pointer.store_atomic, Pointer.update_atomic
 
 
-def _run(work: Pointer, frame: Pointer, start: IrValue, stop: IrValue, seat: IrValue) -> None:
-    work.f.line(f"call void {work.text}({frame}, {start}, {stop}, {seat})")
-
-
 def _take_units(board: Pointer, seat: IrValue) -> None:
     """A thread streams through a part of its own, and then helps with the others.
 
@@ -50,12 +44,7 @@ def _take_units(board: Pointer, seat: IrValue) -> None:
             count = ((last - first - _read(taken)).max(0) // (2 * sharers)).max(1)
             start = first + _update(taken, "add", count)
             with f.when(start < last):
-                _run(work, frame, start, (start + count).min(last), seat)
-
-
-def _boards(state: Pointer) -> Iterator[Pointer]:
-    for at in state.f.loop(_HELPERS, _BOARD_BYTES):
-        yield state + at
+                work.call(frame, start, (start + count).min(last), seat)
 
 
 @routine
@@ -68,7 +57,8 @@ def _helper(f: Function) -> None:
             f.call(lookahead.fetch)
         with f.when(fetches ^ 1):
             f.isa.pause(f)
-        for board in _boards(state):
+        for at in f.loop(_HELPERS, _BOARD_BYTES):
+            board = state + at
             is_open = _read(board + _MEMBERS) >= _OPEN
             with f.when(is_open & (_read(board + _SEATED) < _read(board + _SEATS))):
                 # Once it is counted on an open board, the caller's buffers stay alive.
@@ -85,10 +75,9 @@ def _helper(f: Function) -> None:
 
 def _succeeds(frame: Pointer, name: str, **fields: Pointer) -> IrValue:
     error, f = ffi.call_api(frame, name, **fields), frame.f
-    none = Pointer(f, "null", POINTER)
-    with f.when(error.differs(none)):
+    with f.when(error.differs(f.null)):
         ffi.call_api(frame, "Error_Destroy", error=error)
-    return error.equals(none)
+    return error.equals(f.null)
 
 
 def _summon(frame: Pointer, state: Pointer, seats: IrValue) -> None:
@@ -112,7 +101,7 @@ def share(f: Function) -> None:
     """
     frame, work = f.buffer("frame"), f.buffer("work")
     units, seats = f.size("units"), f.size("seats")
-    state = f.declare("state", f"internal global [{_HELPERS + 64} x i8] zeroinitializer, align 128")
+    state = f.declare("state", f"global [{_HELPERS + 64} x i8] zeroinitializer, align 128")
     zero, found = f.constant(0, I64), f.variable(f.constant(-1, I64))
     with f.when(seats > 1):
         _summon(frame, state, seats)
@@ -120,7 +109,7 @@ def share(f: Function) -> None:
             with f.when((found.get() < 0) & (units > 1)):
                 found.set(_update(state + at + _TAKEN, "xchg", 1).equals(0).where(at, -1))
     with f.when(found.get() < 0):
-        _run(work, frame, zero, units, zero)
+        work.call(frame, zero, units, zero)
     with f.when(found.get() >= 0):
         board = state + found.get()
         posted = {_SEATED: 1, _UNITS: units, _SEATS: seats, _WORK: work, _FRAME: frame}

@@ -37,5 +37,6 @@ def test_products_of_bytes(name, monkeypatch):
     tiles = [r for kernel in kernels for r in kernel.with_callees() if "_tile_" in r.name]
     assert len(tiles) == 2
     wanted, unwanted = EXPECTED[name]
-    for text in map(compiler.assembly, tiles):
+    for tile in tiles:
+        text = compiler._machine(tile.isa).emit_assembly(compiler._optimized(tile))
         assert re.search(wanted, text) and not re.search(unwanted, text)

@@ -3,9 +3,11 @@
 import concurrent.futures
 import ctypes
 import os
+import queue
 import shutil
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.backends.cpu import compiler, ffi, lookahead
+from jaxquant.backends.cpu import compiler, ffi, launch, lookahead
+from jaxquant.backends.cpu.ir import I32, routine
 from tests.backends.cpu.cases import dense, on
 from tests.formats.common import normal, same_bits
 
@@ -74,16 +77,50 @@ def test_more_threads_than_boards_call_at_once(expected):
         assert all(pool.map(run, range(20)))
 
 
+def constant(number):
+    """A function with a kernel of its own, which writes this number."""
+
+    @routine
+    def write(f):
+        f.buffer("out").store(f.constant(number, I32))
+
+    phase, out = launch.Phase(write(compiler.chosen_isa()), 1), jax.ShapeDtypeStruct((), I32)
+    return jax.jit(lambda: launch.launch([phase], {"out": out}, 0)["out"])
+
+
+def test_a_program_compiles_before_its_kernel_and_then_waits_for_it(monkeypatch):
+    assert constant(1)() == 1
+    allowed, compile = threading.Event(), compiler.machine_code
+    monkeypatch.setattr(compiler, "machine_code", lambda *r: allowed.wait(60) and compile(*r))
+    program = constant(2).lower().compile()
+    threading.Timer(0.05, allowed.set).start()
+    assert program() == 2 and constant(1)() == 1
+
+
+def test_a_kernel_that_does_not_compile_is_an_error(monkeypatch):
+    assert constant(1)() == 1
+    printed = queue.Queue()
+    monkeypatch.setattr(threading, "excepthook", printed.put)
+    monkeypatch.setattr(compiler, "machine_code", lambda *_: 1 / 0)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="kernel failed to compile"):
+        constant(3)().block_until_ready()
+    assert printed.get(timeout=60).exc_type is ZeroDivisionError
+
+
 def test_fetching_ahead_follows_the_last_order_and_reads_nothing():
     def call(writer, *numbers):
         address = compiler.address(writer(compiler.chosen_isa()))
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(address)(*numbers)
 
+    @routine
+    def locate(f):
+        f.buffer("found").store(f.declare(*lookahead._STATE))
+
     first, second, state = 2**12, 2**13, ctypes.c_int64()  # Nothing is mapped there.
     for address in first, second, first:
         call(lookahead.announce, address, 2**30)
     call(lookahead.fetch)
-    call(lookahead._locate, ctypes.addressof(state))
+    call(locate, ctypes.addressof(state))
     assert ctypes.c_int64.from_address(state.value + lookahead._CURSOR).value == second
 
 
@@ -104,7 +141,8 @@ def test_an_unknown_version_of_the_ffi_is_declined(monkeypatch, tmp_path):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_structs_are_those_of_the_header():
     lines = [f'#include "{ffi.header()}"', "#include <cstddef>"]
-    for struct in (*ffi.STRUCTS, *ffi.CALLS.values()):
+    structs = [x for x in vars(ffi).values() if isinstance(x, type(ctypes.Structure))]
+    for struct in (*structs, *ffi.CALLS.values()):
         for name, kind in struct._fields_:
             if not name.startswith("_"):
                 offset = getattr(struct, name).offset
