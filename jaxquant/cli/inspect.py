@@ -22,7 +22,7 @@ from jaxquant.formats.prepared import Prepared
 from jaxquant.interchange import gguf, hf, onnx, qnn
 from jaxquant.interchange.checkpoint import Checkpoint, Entry
 from jaxquant.interchange.hf import shards
-from jaxquant.interchange.qnn.encodings import span
+from jaxquant.interchange.qnn.reading import span
 from jaxquant.plan import Plan
 from jaxquant.tracking.leaves import is_prepared, key_path
 

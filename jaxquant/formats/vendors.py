@@ -20,31 +20,42 @@ class DataType(enum.IntEnum):
         (<DataType.S8: 5>, 'bfloat16')
     """
 
+    _dtype: DTypeLike | None
+    _element: Element | None
+
+    def __new__(
+        cls, value: int, dtype: DTypeLike | None = None, element: Element | None = None
+    ) -> "DataType":
+        member = int.__new__(cls, value)
+        member._value_, member._dtype, member._element = value, dtype, element
+        return member
+
+    # Each type's value, then its JAX dtype and its element, where it has them.
     UNDEF = 0
-    F16 = 1
-    BF16 = 2
-    F32 = 3
-    S32 = 4
-    S8 = 5
-    U8 = 6
-    F64 = 7
-    BOOLEAN = 8
-    F8_E5M2 = 9
-    F8_E4M3 = 10
-    S4 = 11
-    U4 = 12
-    E8M0 = 13
-    F4_E2M1 = 14
-    F4_E3M0 = 15
-    S64 = 16
+    F16 = 1, jnp.float16, Float(5, 10)
+    BF16 = 2, jnp.bfloat16, Float(8, 7)
+    F32 = 3, jnp.float32, Float(8, 23)
+    S32 = 4, jnp.int32, Integer(32)
+    S8 = 5, jnp.int8, Integer(8)
+    U8 = 6, jnp.uint8, Integer(8, signed=False)
+    F64 = 7, jnp.float64
+    BOOLEAN = 8, jnp.bool_
+    F8_E5M2 = 9, jnp.float8_e5m2, Float(5, 2)
+    F8_E4M3 = 10, jnp.float8_e4m3fn, Float(4, 3)
+    S4 = 11, jnp.int4, Integer(4)
+    U4 = 12, jnp.uint4, Integer(4, signed=False)
+    E8M0 = 13, jnp.float8_e8m0fnu
+    F4_E2M1 = 14, jnp.float4_e2m1fn, Float(2, 1)
+    F4_E3M0 = 15, None, Float(3, 0)
+    S64 = 16, jnp.int64
 
     @property
     def dtype(self) -> np.dtype:
         """The JAX dtype. UNDEF and F4_E3M0 have none, and raise `ValueError`."""
-        if self not in _DTYPES:
-            remedy = " Its values live in a QArray: use its format()." * (self in _ELEMENTS)
+        if self._dtype is None:
+            remedy = " Its values live in a QArray: use its format()." * bool(self._element)
             raise ValueError(f"DataType.{self.name} has no JAX dtype.{remedy}")
-        return _DTYPES[self]
+        return np.dtype(self._dtype)
 
     @classmethod
     def of(cls, dtype: "DTypeLike | DataType") -> "DataType":
@@ -57,46 +68,25 @@ class DataType(enum.IntEnum):
             raise TypeError(
                 f"Expected a DataType such as DataType.S8, or a dtype, but got {brief(dtype)}."
             ) from None
-        for member, known in _DTYPES.items():
-            if known == dtype:
-                return member
-        names = ", ".join(known.name for known in _DTYPES.values())
-        raise ValueError(f"oneDNN has no type for {dtype}. It has {names}.")
+        known = {member.dtype: member for member in cls if member._dtype}
+        if dtype not in known:
+            names = ", ".join(map(str, known))
+            raise ValueError(f"oneDNN has no type for {dtype}. It has {names}.")
+        return known[dtype]
 
     @property
     def element(self) -> Element:
         """The element that an operand of this type has."""
-        if self not in _ELEMENTS:
-            names = ", ".join(member.name for member in _ELEMENTS)
+        if self._element is None:
+            names = ", ".join(member.name for member in DataType if member._element)
             raise ValueError(f"DataType.{self.name} is not one to round to. These are: {names}.")
-        return _ELEMENTS[self]
+        return self._element
 
     def format(self) -> Format:
         """A plain conversion to this type, with no scale."""
         return Format(self.element, None)
 
 
-# Each type's JAX dtype and its element, where it has them.
-_TYPES: dict[DataType, tuple[DTypeLike | None, Element | None]] = {
-    DataType.F16: (jnp.float16, Float(5, 10)),
-    DataType.BF16: (jnp.bfloat16, Float(8, 7)),
-    DataType.F32: (jnp.float32, Float(8, 23)),
-    DataType.S32: (jnp.int32, Integer(32)),
-    DataType.S8: (jnp.int8, Integer(8)),
-    DataType.U8: (jnp.uint8, Integer(8, signed=False)),
-    DataType.F64: (jnp.float64, None),
-    DataType.BOOLEAN: (jnp.bool_, None),
-    DataType.F8_E5M2: (jnp.float8_e5m2, Float(5, 2)),
-    DataType.F8_E4M3: (jnp.float8_e4m3fn, Float(4, 3)),
-    DataType.S4: (jnp.int4, Integer(4)),
-    DataType.U4: (jnp.uint4, Integer(4, signed=False)),
-    DataType.E8M0: (jnp.float8_e8m0fnu, None),
-    DataType.F4_E2M1: (jnp.float4_e2m1fn, Float(2, 1)),
-    DataType.F4_E3M0: (None, Float(3, 0)),
-    DataType.S64: (jnp.int64, None),
-}
-_DTYPES = {member: np.dtype(dtype) for member, (dtype, _) in _TYPES.items() if dtype}
-_ELEMENTS = {member: element for member, (_, element) in _TYPES.items() if element}
 _SCALE_TYPES = {DataType.of(dtype): name for name, dtype in FLOAT_TYPES.items()}
 
 

@@ -131,6 +131,8 @@ class Tensor:
 
     def __post_init__(self) -> None:
         check_shape(self.shape)
+        if isinstance(self.element, Codebook):
+            raise ValueError("its levels come from a table. Use an integer or float format.")
 
     @classmethod
     def of(cls, q: QArray) -> "Tensor":
@@ -147,8 +149,6 @@ class Tensor:
                 f"{q.format} has signed or divided scales, superblocks or permuted columns. "
                 "Quantize it to a format such as int4/32."
             )
-        if isinstance(q.format.element, Codebook):
-            raise ValueError("its levels come from a table. Use an integer or float format.")
         check_shape(q.shape)
         stored = q.layout.storage_shape
         parts = {"scale": Blocked.of(np.float32(1), (None,) * q.ndim, q.shape)}

@@ -365,3 +365,23 @@ def test_writing_reports_what_a_device_would_miss(tmp_path):
     smooth = jq.calibrate(dense, "int8+smooth", PARAMS, [(X,)], progress=False)
     with pytest.raises(ValueError, match=r"':fc/kernel'.*smooth"):
         qnn.write(path, weights, smooth)
+
+
+def test_static_activations_with_a_table_of_levels_are_refused_by_name(tmp_path):
+    plan = jq.calibrate(dense, "w=int8,a=nf4/row", PARAMS, [(X,)], progress=False)
+    with pytest.raises(ValueError, match=r"':fc/kernel'.*table"):
+        qnn.write(tmp_path / "out", {}, plan)
+
+
+def test_lpbq_is_written_with_a_negative_axis_and_refused_with_none(tmp_path):
+    def entry(axis):
+        fields = {"block_size": (3, 1), "block_scales": [1, 2, 3, 16], "block_scale_bitwidth": 4}
+        encoding = jq.QuantizationEncoding.BLOCKWISE_EXPANSION
+        p = qnn.QuantizeParams(encoding, qnn.TensorType.SFIXED_POINT_4, [2, 8], axis=axis, **fields)
+        qnn.write(tmp_path / "out", {"w": p}, version="2.0.0")
+        return json.loads((tmp_path / "out").read_text())["encodings"][0]
+
+    assert entry(-1)["per_block_int_scale"] == [[1, 3], [2, 16]]
+    assert entry(-1)["per_channel_float_scale"] == [[2, 8]]
+    with pytest.raises(ValueError, match=r"'w'.*resolve\(shape\)"):
+        entry(None)

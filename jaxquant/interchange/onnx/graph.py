@@ -35,15 +35,14 @@ def import_onnx() -> ModuleType:
     return onnx
 
 
-def load(path: str | os.PathLike[str]) -> "onnx.ModelProto":
+def _load(path: str | os.PathLike[str]) -> "onnx.ModelProto":
     """The model, without its external data."""
-    package = import_onnx()
     from google.protobuf.message import DecodeError
 
     if os.stat(path).st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES} bytes, which no ONNX model is.")
     try:
-        return package.load(os.fspath(path), format="protobuf", load_external_data=False)
+        return import_onnx().load(os.fspath(path), format="protobuf", load_external_data=False)
     except DecodeError:
         raise ValueError("it is not an ONNX model, or it is cut short.") from None
 
@@ -79,20 +78,19 @@ def _graphs(graph: "onnx.GraphProto") -> Iterator["onnx.GraphProto"]:
 
 
 class Graph:
-    """A `ModelProto`'s constants, and which node makes and takes each value.
+    """The constants of a `ModelProto` or of its file, and which node makes and takes each value.
 
-    Its external data lies in `folder`, if that is known. `operators` compute further operators on
-    constants, from this and their node. `tensors` are those that the file holds, `used` those that
-    have been read, and `fixed` the names of all values that no input affects.
+    `operators` compute further operators on constants, from this and their node. `tensors` are
+    those that the file holds, `used` those that have been read, and `fixed` the names of all values
+    that no input affects.
     """
 
-    def __init__(
-        self,
-        model: "onnx.ModelProto",
-        folder: Path | None,
-        operators: Mapping[str, Callable[..., np.ndarray]],
-    ) -> None:
-        self._onnx, self._folder, self._operators = import_onnx(), folder, operators
+    def __init__(self, model: Any, operators: Mapping[str, Callable[..., np.ndarray]]) -> None:
+        self._onnx, self._folder, self._operators = import_onnx(), None, operators
+        if isinstance(model, str | os.PathLike):
+            self._folder, model = Path(model).parent, _load(model)
+        if not model.HasField("graph"):
+            raise ValueError("it is not an ONNX model: it has no graph.")
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._depth, self._computed = 0, dict[str, np.ndarray]()
         graphs = list(_graphs(model.graph))

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant.formats import Mapping
 from jaxquant.formats import QuantizationEncoding as Encoding
-from jaxquant.interchange.qnn.enums import UNDEFINED, Definition, TensorType, ValueEncoding
+from jaxquant.interchange.qnn import structs
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interchange.qnn.records import Record, column, folded
-from jaxquant.interchange.qnn.structs import VECTOR_SIZES, code_fields, family
+from jaxquant.interchange.qnn.structs import Definition, TensorType, ValueEncoding
 
 _PAIR_LISTS = ("scale_offsets", "scale_offset", "float_scale_offset", "bw_scale_offset")
 _NARROWED = {
@@ -23,14 +24,8 @@ _NARROWED = {
 
 
 def _undefined(params: Record, field: str) -> bool:
-    text = str(params.get(field, "")).strip().lower()
-    return text.endswith("undefined") or text in (str(UNDEFINED), f"{UNDEFINED}.0")
-
-
-def _payload(params: Record, encoding: Encoding) -> Record:
-    """LiteRT prints the BW encodings under the keys of the plain ones."""
-    names = (encoding.name.lower(), encoding.name.lower().removeprefix("bw_"))
-    return params.record(params.first(*(n + end for n in names for end in ("", "_encoding"))))
+    text = str(params.get(field, "")).strip().lower().removesuffix(".0")
+    return text.endswith("undefined") or text == str(Definition.UNDEFINED)
 
 
 def _check_count(body: Record, count: int, *fields: str) -> None:
@@ -39,7 +34,7 @@ def _check_count(body: Record, count: int, *fields: str) -> None:
 
 
 def _microscaling(body: Record) -> dict[str, Any]:
-    scale_type = body.member("scale_data_type", TensorType)
+    scale_type = body.choice("scale_data_type", TensorType.__members__)
     if scale_type is TensorType.FLOAT_8:
         exponents = body.numbers("block_scales8", whole=True).ravel()
         if exponents.min() < 0 or exponents.max() > 254:
@@ -52,7 +47,7 @@ def _microscaling(body: Record) -> dict[str, Any]:
         "data_type": TensorType.FLOAT_8,
         "scales": scales,
         "scale_data_type": scale_type,
-        "value_encoding": body.member("value_encoding", ValueEncoding),
+        "value_encoding": body.choice("value_encoding", ValueEncoding.__members__),
         "block_size": _sizes(body, "block_dimensions"),
     }
 
@@ -89,39 +84,43 @@ def _on_unsigned_grid(
     return low.size == scales.size and bool((spread & (np.rint(low / scales) == offsets)).all())
 
 
-def from_tensor(tensor: Record) -> tuple[QuantizeParams | None, bool]:
+def from_tensor(value: Json) -> tuple[QuantizeParams | None, bool]:
     """A tensor's parameters, if it is quantized, and whether its offsets had to be moved."""
+    tensor = value if isinstance(value, Record) else Record(value)
     if (key := tensor.first("quant_params", "quantize_params")) not in tensor:
         return None, False
     params = tensor.record(key)
     field = params.first("encoding", "quantization_encoding")
     if _undefined(params, field) or _undefined(params, "definition"):
         return None, False
-    encoding = params.member(field, Encoding)
-    kind, body = family(encoding), _payload(params, encoding)
+    encoding = params.choice(field, Encoding.__members__)
+    kind, present = structs.family(encoding), structs.code_fields(encoding)
+    # LiteRT prints the BW encodings under the keys of the plain ones.
+    names = (encoding.name.lower(), encoding.name.lower().removeprefix("bw_"))
+    body = params.record(params.first(*(n + end for n in names for end in ("", "_encoding"))))
     fields: dict[str, Any] = {}
     if "definition" in params:
-        fields["definition"] = params.member("definition", Definition)
+        fields["definition"] = params.choice("definition", Definition.__members__)
     if kind == "micro":
         return QuantizeParams(encoding, **fields, **_microscaling(body)), False
     if (data_type := _data_type(tensor)).is_float:
         return None, False
     if kind == "vector":
-        fields |= {name: body.whole(name) for name in (*VECTOR_SIZES, "index_bitwidth")}
+        fields |= {name: body.whole(name) for name in (*structs.VECTOR_SIZES, "index_bitwidth")}
         body = body.record("bw_axis_scale_offset")
     scales, offsets, items = _pairs(body, whole="FLOAT" not in encoding.name)
     _check_count(body, scales.size, "num_scale_offsets", "num_elements")
 
     sized = [x for x in ([body] if "bitwidth" in body else items) if "bitwidth" in x]
     widths = {x.whole("bitwidth", 0, data_type.bits) or data_type.bits for x in sized}
-    if len(widths) > 1 or (not widths and "bitwidth" in code_fields(encoding)):
+    if len(widths) > 1 or (not widths and "bitwidth" in present):
         raise ValueError("the field 'bitwidth' is missing, or differs between channels.")
     bits = widths.pop() if widths else data_type.bits
     encoding = _NARROWED.get(encoding, encoding) if bits < data_type.bits else encoding
-    if bits < data_type.bits or "bitwidth" in code_fields(encoding):
+    if bits < data_type.bits or "bitwidth" in present:
         fields["bitwidth"] = bits
-    if "mapping" in code_fields(encoding):
-        fields["mapping"] = body.member("mapping", Mapping)
+    if "mapping" in present:
+        fields["mapping"] = body.choice("mapping", Mapping.__members__)
     if kind in ("axis", "vector", "expansion"):
         fields["axis"] = body.whole("axis")
     if kind == "block":
@@ -144,4 +143,4 @@ def _data_type(tensor: Record) -> TensorType:
         name = folded(member.name).replace("sfixedpoint", "int").replace("fixedpoint", "int")
         if not member.is_float and text in (name, str(member - 0x300)):
             return member
-    return tensor.member("data_type", TensorType)
+    return tensor.choice("data_type", TensorType.__members__)

@@ -1,6 +1,6 @@
 """Entries of AIMET's encodings up to 1.0.0: `x = scale · (u + offset)`, with `u` unsigned.
 
-Symmetric entries become signed codes with no offset, which are the same levels.
+Symmetric entries are read as signed codes with no offset, which are the same levels.
 """
 
 import dataclasses
@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant._util.types import Json
-from jaxquant.formats import Integer, Mapping
-from jaxquant.interchange.qnn.conversion import element_fields
-from jaxquant.interchange.qnn.enums import TensorType
-from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.formats import Float, Integer, Mapping
+from jaxquant.interchange.qnn.params import QuantizeParams, element_fields
 from jaxquant.interchange.qnn.records import Record, column, shown
+from jaxquant.interchange.qnn.shapes import UNRESOLVED, blocks_along, sharing
+from jaxquant.interchange.qnn.structs import TensorType
 
-KINDS = {
+_DTYPES = {"int": "int", "float": "float"}
+_KINDS = {
     "PER_TENSOR": "tensor",
     "PER_CHANNEL": "axis",
     "PER_BLOCK": "block",
     "LPBQ": "expansion",
     "VECTOR": "vector",
 }
-VECTOR_FIELDS = {
+_ENC_TYPES = {kind: word for word, kind in _KINDS.items()}
+_VECTOR_FIELDS = {
     "rows_per_block": "rows_per_block",
     "columns_per_block": "cols_per_block",
     "vector_dimension": "vector_dim",
@@ -93,19 +95,16 @@ def _scales_of_range(
     return np.maximum(scales, 2.0**-23 if bits <= 16 else np.finfo(np.float32).tiny)
 
 
-def _shared(values: set[Any], field: str) -> Any:
-    if len(values) > 1:
-        raise ValueError(f"its channels differ in the field {field!r}: {shown(sorted(values))}.")
-    return values.pop()
-
-
 def from_items(value: Json, readings: Readings) -> QuantizeParams:
     """An entry of versions 0.4.0 to 0.6.1: one item for the tensor, or one for each channel."""
     items = [Record(item, "each item") for item in (value if isinstance(value, list) else [value])]
     if not items:
         raise ValueError("its list of encodings is empty.")
-    bits = _shared({item.whole("bitwidth", 1, 32) for item in items}, "bitwidth")
-    if _shared({item.word("dtype", ("int", "float"), "int") for item in items}, "dtype") == "float":
+    types = {(x.whole("bitwidth", 1, 32), x.choice("dtype", _DTYPES, "int")) for x in items}
+    if len(types) > 1:
+        raise ValueError(f"its channels differ in 'bitwidth' or 'dtype': {shown(sorted(types))}.")
+    bits, dtype = types.pop()
+    if dtype == "float":
         return _floating(bits, "bitwidth")
     symmetric = np.array([item.flag("is_symmetric") for item in items])
     scales, offsets = column(items, "scale"), column(items, "offset", whole=True)
@@ -115,8 +114,6 @@ def from_items(value: Json, readings: Readings) -> QuantizeParams:
         low = column(items, "min")
     if scales is None:
         scales = _scales_of_range(bits, symmetric, low, column(items, "max"))
-    if (scales <= 0).any():
-        raise ValueError(f"the field 'scale' must be positive, not {scales.min()}.")
     if offsets is None:
         if low is None and not symmetric.all():
             raise ValueError("the field 'offset' is missing, and so is 'min'.")
@@ -130,7 +127,7 @@ def from_items(value: Json, readings: Readings) -> QuantizeParams:
 def from_entry(entry: Record, readings: Readings) -> QuantizeParams:
     """An entry of version 1.0.0."""
     bits = entry.whole("bw", 1, 32)
-    if entry.word("dtype", ("INT", "FLOAT"), "INT") == "FLOAT":
+    if entry.choice("dtype", _DTYPES, "int") == "float":
         if "scale" in entry and (entry.numbers("scale", 1) != 1).any():
             raise ValueError("it has a field 'scale', but a FLOAT entry names no type to scale.")
         return _floating(bits, "bw")
@@ -138,7 +135,7 @@ def from_entry(entry: Record, readings: Readings) -> QuantizeParams:
     evident = "PER_CHANNEL" if scales.size > 1 else "PER_TENSOR"
     hints = {"per_block_int_scale": "LPBQ", "index_bw": "VECTOR", "block_size": "PER_BLOCK"}
     evident = next((word for field, word in hints.items() if field in entry), evident)
-    kind = KINDS[entry.word("enc_type", tuple(KINDS), evident)]
+    kind = entry.choice("enc_type", _KINDS, evident)
     if kind == "tensor" and scales.size > 1:
         raise ValueError(f"it is PER_TENSOR, but its field 'scale' has {scales.size} values.")
     centre = -(2 ** (bits - 1))
@@ -153,7 +150,7 @@ def from_entry(entry: Record, readings: Readings) -> QuantizeParams:
     if kind in ("block", "expansion"):
         fields["block_size"] = entry.whole("block_size", 1)
     if kind == "vector":
-        fields |= {ours: entry.whole(theirs, 1) for ours, theirs in VECTOR_FIELDS.items()}
+        fields |= {ours: entry.whole(theirs, 1) for ours, theirs in _VECTOR_FIELDS.items()}
     if kind == "expansion":
         if not element.signed or offsets.any():
             raise ValueError(f"it is LPBQ, so it must be symmetric, with the 'offset' {centre}.")
@@ -161,3 +158,65 @@ def from_entry(entry: Record, readings: Readings) -> QuantizeParams:
         fields["block_scales"] = entry.numbers("per_block_int_scale", whole=True)
         fields["block_scale_bitwidth"] = bits - element.bits
     return QuantizeParams(scales=scales, offsets=offsets, **fields, **element_fields(element, kind))
+
+
+def lowest(element: Integer) -> float:
+    """The level of the lowest code, even if rounding avoids it."""
+    return dataclasses.replace(element, narrow=False).code_range[0] + element.shift
+
+
+def to_entry(p: QuantizeParams) -> dict[str, Json]:
+    """The inverse of `from_entry`."""
+    if p.encoding is None:
+        return {"enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": p.data_type.bits}
+    kind, element, scales, size = sharing(p), p.element, p.scales, p.block_size
+    if isinstance(element, Float):
+        raise ValueError(f"its codes are {element.bits}-bit floats. Write version 2.0.0.")
+    floor, shift = divmod(lowest(element), 1)
+    offsets = p.offsets + int(floor)
+    centred = bool((offsets == -(2 ** (element.bits - 1))).all())
+    symmetric = centred and (element.signed or bool(element.mapping))
+    entry: dict[str, Json] = {"enc_type": _ENC_TYPES[kind], "dtype": "INT", "bw": element.bits}
+    if kind == "vector":
+        entry |= {theirs: getattr(p, ours) for ours, theirs in _VECTOR_FIELDS.items()}
+    elif kind == "expansion":
+        if not symmetric or shift:
+            raise ValueError("its LPBQ has an offset or a mapping, and files have neither.")
+        bits = element.bits + (p.block_scale_bitwidth or 0)
+        entry |= {"bw": bits, "compressed_bw": element.bits}
+        entry["block_size"] = size if isinstance(size, int) else blocks_along(p)[1]
+        entry["per_block_int_scale"] = p.block_scales.ravel().tolist()
+        offsets = np.full(scales.size, -(2 ** (bits - 1)))
+    elif kind == "block" and isinstance(size, tuple):
+        axis, entry["block_size"] = blocks_along(p)
+        channels = [a for a, n in enumerate(scales.shape) if a != axis and n > 1]
+        spanned = any(n not in (1, None) for a, n in enumerate(size) if a != axis)
+        if len(channels) > 1 or (spanned and not channels):
+            raise ValueError(
+                f"its blocks of {size} are not one set for each output channel. Write version "
+                "2.0.0."
+            )
+        scales, offsets = np.moveaxis(scales, axis, -1), np.moveaxis(offsets, axis, -1)
+    elif kind == "block":
+        if scales.ndim > 1:
+            raise ValueError(UNRESOLVED)
+        entry["block_size"] = size
+    entry["is_sym"] = symmetric
+    entry |= {"scale": scales.ravel().tolist(), "offset": offsets.ravel().tolist()}
+    return entry | ({"zero_point_shift": [shift] * scales.size} if shift else {})
+
+
+def to_items(p: QuantizeParams) -> list[dict[str, Json]]:
+    """The inverse of `from_items`."""
+    if p.encoding is None:
+        return [{"bitwidth": p.data_type.bits, "dtype": "float"}]
+    if sharing(p) not in ("tensor", "axis") and isinstance(p.element, Integer):
+        raise ValueError(f"it is {p.encoding.name}. Write version 1.0.0.")
+    if "zero_point_shift" in (entry := to_entry(p)):
+        raise ValueError("it has the mapping LINEAR_SYMMETRIC_EXCLUDE_ZERO. Write version 1.0.0.")
+    common = {"bitwidth": entry["bw"], "dtype": "int", "is_symmetric": str(entry["is_sym"])}
+    top = 2 ** entry["bw"] - 1
+    return [
+        common | {"max": s * (offset + top), "min": s * offset, "offset": offset, "scale": s}
+        for s, offset in zip(entry["scale"], entry["offset"], strict=True)
+    ]

@@ -1,9 +1,18 @@
-"""Lists the operands of a function, and pairs them with the tensors of a file by name."""
+"""Names the operands of a function, and pairs them with the tensors of a file.
+
+A weight is named by its key path, `block/kernel`. The activation that meets it is named by the
+site, `scope:block/kernel`, and the operands of any other site by `site.lhs` and `site.rhs`. One
+layer of a stack has its index appended: `blocks/kernel[3]`.
+
+    >>> loosely("params/layer1/0/conv1/kernel"), loosely("layer1.0.conv1.weight")
+    ('layer1_0_conv1', 'layer1_0_conv1')
+"""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +20,41 @@ import jax
 from jaxquant._util import tables
 from jaxquant._util.types import PyTree
 from jaxquant.formats.layout import Layout
-from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed, loosely
 from jaxquant.interchange.qnn.params import QuantizeParams
 from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
+
+Names = Mapping[str, str | None] | Callable[[str], str | None] | None
+SIDES = (".lhs", ".rhs")
+
+
+def indexed(name: str, index: Sequence[int]) -> str:
+    return name + "".join(f"[{i}]" for i in index)
+
+
+def loosely(name: str) -> str:
+    """What is left of a weight's name without the habits of any one framework."""
+    words = re.findall(r"[^\W_]+", name.lower())
+    for endings in (("permute", "value"), ("weight", "kernel", "w")):
+        words = words[:-1] if words[1:] and words[-1] in endings else words
+    return "_".join(words[1:] if words[1:] and words[0] == "params" else words)
+
+
+def listed(names: Names) -> Mapping[str, str | None]:
+    """The entries of the `names` argument. A function has none."""
+    if not (names is None or callable(names) or isinstance(names, Mapping)):
+        raise TypeError(
+            "names is a dict or a function from our names to the file's, but got "
+            f"{type(names).__name__}."
+        )
+    return names if isinstance(names, Mapping) else {}
+
+
+def renamed(names: Names, ours: str) -> str | None:
+    """The file's name for a tensor, or None to leave the tensor out."""
+    theirs = names(ours) if callable(names) else listed(names).get(ours, ours)
+    if theirs is not None and not isinstance(theirs, str):
+        raise TypeError(f"names must give text or None for {ours!r}, not {theirs!r}.")
+    return theirs
 
 
 class NamedOperand(NamedTuple):
@@ -35,13 +76,6 @@ class NamedOperand(NamedTuple):
     layout: Layout | None = None
 
 
-class NamedSite(NamedTuple):
-    name: str
-    path: str
-    layers: tuple[int, ...]
-    operands: list[NamedOperand]
-
-
 def _own_layout(product: Product, side: int) -> Layout | None:
     if (access := product.matrix_access(side)) is None:
         return None
@@ -52,7 +86,7 @@ def _own_layout(product: Product, side: int) -> Layout | None:
     return Layout(whole.shape[depth:], whole.axes[depth:]).reshape((batch * rows, k))
 
 
-def _site(info: SiteInfo, product: Product) -> NamedSite:
+def _operands(info: SiteInfo, product: Product) -> list[NamedOperand]:
     c, layers = product.contraction, info.iterations
 
     def weight_names(side: int) -> list[str]:
@@ -74,22 +108,7 @@ def _site(info: SiteInfo, product: Product) -> NamedSite:
         module = weight_names(1 - side) if info.keys[1 - side] else []
         names = [indexed(whole, index) for index in layers]
         operands.append(NamedOperand(info.weights[side], names, whole, module, shape))
-    return NamedSite(info.name, info.path, info.layers, operands)
-
-
-def trace_sites(fn: Callable[..., Any], args: Sequence[PyTree]) -> list[NamedSite]:
-    sites = []
-
-    def handler(info: SiteInfo) -> Multiply | None:
-        def multiply(product: Product) -> jax.Array:
-            sites.append(_site(info, product))
-            return product.native()
-
-        return None if info.obstacle else multiply
-
-    body = functools.partial(interpret, handler=handler, weights=(0,), follow_weights=True)
-    trace_only(fn, body, *args)
-    return sites
+    return operands
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -120,19 +139,10 @@ class Match:
         return tables.as_html(*self._table())
 
 
-def check_encodings(encodings: object) -> None:
-    entries = encodings.values() if isinstance(encodings, Mapping) else [encodings]
-    wrong = [x for x in entries if x is encodings or not isinstance(x, QuantizeParams | None)]
-    if wrong:
-        raise TypeError(
-            f"The first argument maps names to QuantizeParams, but a {type(wrong[0]).__name__} was "
-            "given. Pass what qnn.read(path) returns, then the function."
-        )
-
-
-def pair(encodings: Mapping[str, QuantizeParams], sites: list[NamedSite], names: Names) -> Match:
-    rename, roles = Renamer(names), getattr(encodings, "roles", {})
-    operands = [operand for site in sites for operand in site.operands]
+def _pair(
+    encodings: Mapping[str, QuantizeParams], operands: list[NamedOperand], names: Names
+) -> Match:
+    keys, roles = listed(names), getattr(encodings, "roles", {})
     weights, inputs = collections.defaultdict(list), collections.defaultdict(list)
     for name in encodings:
         if name.endswith(".input.0"):
@@ -142,34 +152,54 @@ def pair(encodings: Mapping[str, QuantizeParams], sites: list[NamedSite], names:
     ours = {name for x in operands if x.is_weight for name in x.names}
     rivals = collections.Counter(map(loosely, ours))
 
-    def find(operand: NamedOperand, layer: int) -> str | None:
+    def candidates(operand: NamedOperand, layer: int) -> Iterable[str | None]:
         own = (operand.names[layer], operand.whole)
-        if any(map(rename.covers, own)):
-            given = (rename(name) for name in own if rename.covers(name))
-            return next((name for name in given if name in encodings), None)
-        if exact := [name for name in own if name in encodings]:
-            return exact[0]
+        if given := [name for name in own if callable(names) or name in keys]:
+            return (renamed(names, name) for name in given)
         module = operand.module[layer] if operand.module else ""
         loose = loosely(own[0] if operand.is_weight else module)
         similar = (weights if operand.is_weight else inputs).get(loose, [])
-        return similar[0] if len(similar) == 1 and rivals[loose] == 1 else None
+        return (*own, *similar) if len(similar) == 1 and rivals[loose] == 1 else own
 
-    found = {name: find(x, layer) for x in operands for layer, name in enumerate(x.names)}
-    pairs = {name: theirs for name, theirs in found.items() if theirs is not None}
+    pairs, missing = {}, []
+    for operand in operands:
+        for layer, name in enumerate(operand.names):
+            found = (x for x in candidates(operand, layer) if x is not None and x in encodings)
+            if (theirs := next(found, None)) is not None:
+                pairs[name] = theirs
+            # A dict may decline all layers at once.
+            elif None not in (renamed(names, name), renamed(keys, operand.whole)):
+                missing.append(name)
+    known = {name for x in operands for name in (*x.names, x.whole)}
     taken = set(pairs.values())
+    unused = tuple(name for name in encodings if name not in taken)
+    unknown = tuple(key for key in keys if key not in known)
+    return Match(pairs, tuple(dict.fromkeys(missing)), unused, unknown)
 
-    def is_declined(*own: str) -> bool:
-        return any(rename.covers(name) and rename(name) is None for name in own)
 
-    declined = {name for x in operands for name in x.names if is_declined(name)}
-    if not callable(names):  # A dict may decline all layers at once.
-        declined |= {name for x in operands if is_declined(x.whole) for name in x.names}
-    return Match(
-        pairs,
-        missing=tuple(name for name in found if name not in pairs and name not in declined),
-        unused=tuple(name for name in encodings if name not in taken),
-        unknown=tuple(rename.unused()),
-    )
+def traced(
+    encodings: Mapping[str, QuantizeParams], fn: Callable[..., Any], *args: PyTree, names: Names
+) -> tuple[list[tuple[SiteInfo, list[NamedOperand]]], Match]:
+    """The sites of `fn(*args)` with their operands, and how those meet the tensors."""
+    entries = encodings.values() if isinstance(encodings, Mapping) else [encodings]
+    wrong = [x for x in entries if x is encodings or not isinstance(x, QuantizeParams | None)]
+    if wrong:
+        raise TypeError(
+            f"The first argument maps names to QuantizeParams, but a {type(wrong[0]).__name__} was "
+            "given. Pass what qnn.read(path) returns, then the function."
+        )
+    sites = []
+
+    def handler(info: SiteInfo) -> Multiply | None:
+        def multiply(product: Product) -> jax.Array:
+            sites.append((info, _operands(info, product)))
+            return product.native()
+
+        return None if info.obstacle else multiply
+
+    body = functools.partial(interpret, handler=handler, weights=(0,), follow_weights=True)
+    trace_only(fn, body, *args)
+    return sites, _pair(encodings, [x for _, operands in sites for x in operands], names)
 
 
 def match(
@@ -190,5 +220,4 @@ def match(
         >>> match({}, dense, {"fc": {"kernel": np.ones((4, 2))}}, np.ones(4)).missing
         (':fc/kernel', 'fc/kernel')
     """
-    check_encodings(encodings)
-    return pair(encodings, trace_sites(fn, (params, *args)), names)
+    return traced(encodings, fn, params, *args, names=names)[1]

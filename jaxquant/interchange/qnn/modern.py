@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._util.types import Json
 from jaxquant.formats import Float, Integer, Mapping
 from jaxquant.interchange.affine import DTYPES
-from jaxquant.interchange.qnn.conversion import element_fields
-from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.qnn.params import QuantizeParams, element_fields
 from jaxquant.interchange.qnn.records import Record
+from jaxquant.interchange.qnn.shapes import UNRESOLVED, blocks_along, sharing
 from jaxquant.interchange.qnn.structs import MAX_RANK
 
 # ONNX's types under ONNX's names, such as "int4", "float4e2m1" and "float8e4m3fn".
-TYPES: dict[str, Integer | Float] = {
-    np.dtype(dtype).name.replace("_", "").replace("e2m1fn", "e2m1"): element
+_NAMES = {
+    element: np.dtype(dtype).name.replace("_", "").replace("e2m1fn", "e2m1")
     for element, dtype in DTYPES.items()
 }
+_TYPES = {name: element for element, name in _NAMES.items()}
 
 
 def _axis(record: Record, rank: int | None = None) -> int | None:
@@ -24,11 +26,6 @@ def _axis(record: Record, rank: int | None = None) -> int | None:
         return None
     axis = record.whole("axis", -(rank or MAX_RANK), (rank or MAX_RANK) - 1)
     return axis % rank if rank else axis
-
-
-def _block_size(record: Record) -> int:
-    """0, as in ONNX, means no blocks."""
-    return record.whole("block_size", 0) if "block_size" in record else 0
 
 
 def _against(
@@ -61,7 +58,7 @@ def _levels(entry: Record, field: str) -> tuple[np.ndarray, np.ndarray | None]:
     if not isinstance(entry.need(field), tuple):
         return entry.numbers(field), None
     nested = entry.record(field)
-    inner, size = nested.numbers("x"), _block_size(nested)
+    inner, size = nested.numbers("x"), nested.whole("block_size", 0, default=0)
     axis = _axis(nested, inner.ndim) if inner.ndim else None
     axes = list(range(inner.ndim)) if axis is None else [axis]
     zero = _against(nested.numbers("x_zero_point", 0), inner.shape, "x_zero_point", axes, size)
@@ -111,29 +108,66 @@ def _expansion(
 
 
 def from_entry(entry: Record) -> QuantizeParams:
-    element = TYPES[entry.word("output_dtype", tuple(TYPES))]
+    element = entry.choice("output_dtype", _TYPES)
     inner, outer = _levels(entry, "y_scale")
-    scales, size = _product(inner, outer), _block_size(entry)
-    zero = entry.numbers("y_zero_point", 0)
+    scales, zero = _product(inner, outer), entry.numbers("y_zero_point", 0)
     if zero.size != 1 and zero.shape != scales.shape:
         raise ValueError(
             f"the field 'y_zero_point' has shape {zero.shape}, but the scales have {scales.shape}."
         )
     element, offsets = _offsets(element, zero)
     fields: dict[str, Any] = {"scales": scales, "offsets": offsets}
+    size = entry.whole("block_size", 0, default=0)  # 0, as in ONNX, means no blocks.
     if scales.size == 1 and not (size and scales.ndim):
-        fields["scales"] = scales.ravel()
-        return QuantizeParams(**fields, **element_fields(element, "tensor"))
-    if not size:
+        kind, fields["scales"] = "tensor", scales.ravel()
+    elif not size:
         if scales.ndim > 1:
             raise ValueError("its scales are nested, but the field 'block_size' is missing.")
-        return QuantizeParams(**fields, axis=_axis(entry), **element_fields(element, "axis"))
-    axis = 0 if scales.ndim == 1 and "axis" not in entry else _axis(entry, scales.ndim)
-    if axis is None:
-        return QuantizeParams(**fields, block_size=size, **element_fields(element, "block"))
-    sizes = (size if a == axis else 1 if n > 1 else None for a, n in enumerate(scales.shape))
-    kind, fields["block_size"] = "block", tuple(sizes)
-    plain = isinstance(element, Integer) and not offsets.any()
-    if plain and outer is not None and (lpbq := _expansion(inner, outer, axis, element.bits)):
-        kind, fields = "expansion", fields | lpbq | {"offsets": 0}
+        kind, fields["axis"] = "axis", _axis(entry)
+    elif scales.ndim > 1 and "axis" not in entry:
+        kind, fields["block_size"] = "block", size
+    else:
+        axis = _axis(entry, scales.ndim) or 0
+        sizes = (size if a == axis else 1 if n > 1 else None for a, n in enumerate(scales.shape))
+        kind, fields["block_size"] = "block", tuple(sizes)
+        plain = isinstance(element, Integer) and not offsets.any()
+        if plain and outer is not None and (lpbq := _expansion(inner, outer, axis, element.bits)):
+            kind, fields = "expansion", fields | lpbq | {"offsets": 0}
     return QuantizeParams(**fields, **element_fields(element, kind))
+
+
+def to_entry(p: QuantizeParams) -> dict[str, Json]:
+    """The inverse of `from_entry`, in version 2.0.0."""
+    if p.encoding is None:
+        raise ValueError(f"it is {p.data_type.name}, and has no scale. Write version 1.0.0.")
+    kind, element, scales = sharing(p), p.element, p.scales
+    zero = -p.offsets
+    if isinstance(element, Integer):
+        zero = zero - element.shift
+        element = dataclasses.replace(element, narrow=False, mapping=Mapping.STANDARD_SYMMETRIC)
+        if zero.min() < element.code_range[0] or zero.max() > element.code_range[1]:
+            raise ValueError("its zero point lies outside its codes. Write version 1.0.0.")
+    if element not in _NAMES or kind == "vector":
+        what = "it is VECTOR" if kind == "vector" else f"no type has its {element.bits}-bit codes"
+        raise ValueError(f"{what}." + " Write version 1.0.0." * isinstance(element, Integer))
+    entry: dict[str, Json] = {"output_dtype": _NAMES[element]}
+    if kind in ("tensor", "axis"):
+        if scales.size > 1:
+            entry["axis"] = int(np.argmax(scales.shape)) if p.block_size else p.axis
+        scales, zero = scales.squeeze(), zero.squeeze()
+    else:
+        entry["axis"], entry["block_size"] = blocks_along(p)
+    if entry.get("axis", 0) is None or (kind == "expansion" and p.axis is None):
+        raise ValueError(UNRESOLVED)
+    if kind != "expansion":
+        entry["y_scale"] = scales.tolist()
+        return entry | ({"y_zero_point": zero.tolist()} if zero.any() else {})
+    if zero.any():
+        raise ValueError("its LPBQ has an offset or a mapping, and files have neither.")
+    # Both factors take the tensor's rank, with channels and blocks on their own axes.
+    factors = {"per_block_int_scale": p.block_scales, "per_channel_float_scale": scales[:, None]}
+    assert isinstance(p.block_size, tuple) and p.axis is not None
+    for field, table in factors.items():
+        table = table.reshape(*table.shape, *[1] * (len(p.block_size) - 2))
+        entry[field] = np.moveaxis(table, (0, 1), (p.axis, entry["axis"])).tolist()
+    return entry

@@ -1,69 +1,36 @@
-"""`Qnn_QuantizeParams_t`, with QNN's sign: `x = scale · (code + offset)`."""
+"""`QuantizeParams`, to and from a `Tensor`. QNN's offset is minus the zero point."""
 
 import contextlib
 import dataclasses
-import enum
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._util.warnings import explained
-from jaxquant.formats import Float, Format, Integer, Mapping, QArray, quantize
+from jaxquant.formats import Float, Format, Integer, Mapping, QArray, Vectors, quantize
 from jaxquant.formats import QuantizationEncoding as Encoding
-from jaxquant.interchange.qnn import conversion, shapes, structs
-from jaxquant.interchange.qnn.enums import Definition, TensorType, ValueEncoding
-from jaxquant.interchange.qnn.structs import MAX_RANK, VECTOR_SIZES, Struct, family
-from jaxquant.interchange.tensors import Axes, Tensor
+from jaxquant.interchange.qnn import shapes, structs
+from jaxquant.interchange.qnn.structs import Struct, TensorType, ValueEncoding, code_fields, family
+from jaxquant.interchange.tensors import Axes, Blocked, Shape, Tensor, common_block
 
-E = TypeVar("E", bound=enum.IntEnum)
-_FAMILY_FIELDS = {
-    "tensor": (),
-    "axis": ("axis",),
-    "block": ("axis", "block_size"),
-    "expansion": ("axis", "block_size", "block_scales", "block_scale_bitwidth"),
-    "vector": ("axis", *VECTOR_SIZES, "index_bitwidth"),
-    "micro": ("axis", "block_size", "value_encoding", "scale_data_type"),
+_SCALE_TYPES = {"e8m0": TensorType.FLOAT_8, "f16": TensorType.FLOAT_16}
+# For each way to share scales: the encoding for a whole type, for any width, for any mapping.
+_CHOICES = {
+    "tensor": (Encoding.SCALE_OFFSET, Encoding.BW_SCALE_OFFSET, Encoding.BW_BLOCK_MAPPED),
+    "axis": (
+        Encoding.AXIS_SCALE_OFFSET,
+        Encoding.BW_AXIS_SCALE_OFFSET,
+        Encoding.BW_AXIS_SCALE_OFFSET_MAPPED,
+    ),
+    "block": (Encoding.BLOCK, Encoding.BW_BLOCK_MAPPED, Encoding.BW_BLOCK_MAPPED),
+    "expansion": (Encoding.BLOCKWISE_EXPANSION, *[Encoding.BW_BLOCKWISE_EXPANSION_MAPPED] * 2),
+    "float": (Encoding.FLOAT_BLOCK, Encoding.BW_FLOAT_BLOCK, Encoding.BW_FLOAT_BLOCK),
+    "vector": (Encoding.VECTOR,) * 3,
 }
-_OPTIONAL = {name for names in _FAMILY_FIELDS.values() for name in names} | {"bitwidth", "mapping"}
-_BOUNDS = {
-    "axis": (-MAX_RANK, MAX_RANK - 1),
-    "block_scale_bitwidth": (1, 16),
-    "index_bitwidth": (1, 16),
-    **dict.fromkeys(VECTOR_SIZES, (1, 2**31)),
-}
-
-
-def _member(name: str, value: Any, kind: type[E]) -> E:
-    try:
-        return kind(value)
-    except ValueError:
-        names = ", ".join(kind.__members__)
-        raise ValueError(f"{name} must be a {kind.__name__} ({names}), not {value!r}.") from None
-
-
-def _whole(name: str, value: object, low: int, high: int) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
-    return int(value)
-
-
-def _array(name: str, values: ArrayLike, dtype: DTypeLike, low: float, high: float) -> np.ndarray:
-    """A read-only copy, if every value lies within the bounds and is whole where it must be."""
-    wide = np.asarray(values, np.float64)
-    good = (low <= wide) & (wide <= high)
-    if whole := np.issubdtype(dtype, np.integer):
-        good &= wide == np.rint(wide)
-    if not good.all():
-        kind = f"whole numbers from {low} to {high}" if whole else "finite in float32"
-        kind = f"positive and {kind}" if low > 0 and not whole else kind
-        raise ValueError(f"each {name} must be {kind}, but one is {wide[~good][0]}.")
-    result = wide.astype(dtype)
-    result.flags.writeable = False
-    return result
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -103,87 +70,6 @@ class QuantizeParams(Struct):
         {'scale': 0.5, 'offset': -2}
     """
 
-    def __post_init__(self) -> None:
-        own = vars(self)
-        self._as_member("data_type", TensorType)
-        self._as_member("definition", Definition)
-        if self.encoding is None:
-            if self.data_type not in (TensorType.FLOAT_16, TensorType.FLOAT_32):
-                raise ValueError(f"a {self.data_type.name} tensor needs an encoding.")
-            own.update(definition=Definition.UNDEFINED, scales=np.zeros(0), offsets=np.zeros(0))
-            return
-        encoding = self._as_member("encoding", Encoding)
-        kind = family(encoding)
-        fields = {*_FAMILY_FIELDS[kind], *structs.code_fields(encoding)}
-        for name in sorted(_OPTIONAL):
-            if own[name] is not None and name not in fields:
-                raise ValueError(f"{encoding.name} has no {name}.")
-            if own[name] is None and name in fields - {"axis", "block_size"}:
-                raise ValueError(f"{encoding.name} needs a {name}.")
-            if own[name] is not None and name in _BOUNDS:
-                own[name] = _whole(name, own[name], *_BOUNDS[name])
-        if isinstance(self.block_size, Sequence):
-            _whole("The length of block_size", len(self.block_size), 0, MAX_RANK)
-            sizes = (n if n is None else _whole("block_size", n, 1, 2**31) for n in self.block_size)
-            own["block_size"] = tuple(sizes)
-        elif self.block_size is not None:
-            own["block_size"] = _whole("block_size", self.block_size, 1, 2**31)
-        self._check_element(encoding)
-        self._check_arrays(encoding)
-
-    def _as_member(self, name: str, kind: type[E]) -> E:
-        member = vars(self)[name] = _member(name, getattr(self, name), kind)
-        return member
-
-    def _check_element(self, encoding: Encoding) -> None:
-        own = vars(self)
-        if encoding is Encoding.MICROSCALING:
-            if not self._as_member("scale_data_type", TensorType).is_float:
-                raise ValueError("scale_data_type must be FLOAT_8, FLOAT_16 or FLOAT_32.")
-            if not isinstance(self.value_encoding, Float):
-                self._as_member("value_encoding", ValueEncoding)
-            return
-        if self.data_type.is_float:
-            raise ValueError(
-                f"{encoding.name} needs a fixed-point type, not {self.data_type.name}."
-            )
-        if self.bitwidth is not None:
-            own["bitwidth"] = _whole("bitwidth", self.bitwidth, 1, self.data_type.bits)
-        if self.mapping is not None:
-            self._as_member("mapping", Mapping)
-        if self.mapping is Mapping.ASYMMETRIC_PLUS_ONE and not self.data_type.signed:
-            raise ValueError("QNN does not say what ASYMMETRIC_PLUS_ONE means for unsigned codes.")
-        if self.narrow and (not self.data_type.signed or self.bitwidth == 1):
-            raise ValueError("only signed codes of two or more bits can be narrow.")
-
-    def _check_arrays(self, encoding: Encoding) -> None:
-        own, info, kind = vars(self), np.finfo(np.float32), family(encoding)
-        least, most = float(info.smallest_subnormal), float(info.max)
-        scales = np.atleast_1d(_array("scale", self.scales, np.float32, least, most))
-        scales = scales if kind in ("block", "micro") else scales.ravel()
-        if scales.size == 0 or (kind == "tensor" and scales.size != 1):
-            raise ValueError(f"{encoding.name} cannot have {scales.size} scales.")
-        if "FLOAT" in encoding.name:
-            offsets = _array("offset", self.offsets, np.float32, -most, most)
-        else:
-            offsets = _array("offset", self.offsets, np.int64, 1 - 2**31, 2**31 - 1)
-        if offsets.size not in (1, scales.size):
-            raise ValueError(f"it has {scales.size} scales, but {offsets.size} offsets.")
-        offsets = np.broadcast_to(offsets.ravel(), scales.size).reshape(scales.shape)
-        own.update(scales=scales, offsets=offsets)
-        if kind == "micro" and offsets.any():
-            raise ValueError("floating-point codes take no offset.")
-        if self.scale_data_type is TensorType.FLOAT_8 and (np.frexp(scales)[0] != 0.5).any():
-            raise ValueError("each FLOAT_8 scale must be a power of two.")
-        if kind == "expansion":
-            top = 2 ** own["block_scale_bitwidth"]
-            multipliers = _array("block scale", self.block_scales, np.int32, 1, top)
-            if multipliers.size == 0 or multipliers.size % scales.size:
-                raise ValueError(
-                    f"its {multipliers.size} block scales do not suit {scales.size} channels."
-                )
-            own["block_scales"] = multipliers.reshape(scales.size, -1)
-
     def _naming(self) -> contextlib.AbstractContextManager[None]:
         who = f"tensor {self.name!r}" if self.name else "these parameters"
         return explained(f"Cannot apply {who}: ")
@@ -192,7 +78,7 @@ class QuantizeParams(Struct):
     def payload(self) -> dict[str, Any]:
         """The member of the C union that `encoding` selects, under the header's field names."""
         with self._naming():
-            return structs.payload(self)
+            return {} if self.encoding is None else structs.payload(self, self.encoding)
 
     @classmethod
     def from_qarray(cls, q: QArray, encoding: Encoding | None = None) -> "QuantizeParams":
@@ -209,9 +95,9 @@ class QuantizeParams(Struct):
             >>> QuantizeParams.from_qarray(quantize([-1.0, 126.5], "uint8/tensor"))
             QuantizeParams(SCALE_OFFSET, UFIXED_POINT_8, scale=0.5, offset=-2)
         """
-        encoding = None if encoding is None else _member("encoding", encoding, Encoding)
+        encoding = None if encoding is None else structs.member("encoding", encoding, Encoding)
         with explained(f"QNN cannot express {q}: "):
-            return cls(**conversion.fields_of(Tensor.of(q), encoding))
+            return params_of(Tensor.of(q), encoding)
 
     def resolve(
         self, shape: Sequence[int], *, axis: int | None = None, block_axis: int | None = None
@@ -258,7 +144,7 @@ class QuantizeParams(Struct):
             return quantize(x, Format(self.element, None), -1 if contract is None else contract)
         complete = self.resolve(x.shape, axis=axis, block_axis=block_axis)
         with self._naming():
-            return conversion.tensor_of(complete, x.shape).quantize(x, contract)
+            return tensor_of(complete, x.shape).quantize(x, contract)
 
     def to_qarray(
         self,
@@ -281,7 +167,7 @@ class QuantizeParams(Struct):
         given = np.asarray((given.astype(np.int64) - low) % 2**element.bits + low, element.dtype)
         complete = self.resolve(given.shape, axis=axis, block_axis=block_axis)
         with self._naming():
-            return conversion.tensor_of(complete, given.shape).with_codes(given, contract, dtype)
+            return tensor_of(complete, given.shape).with_codes(given, contract, dtype)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QuantizeParams):
@@ -301,3 +187,150 @@ class QuantizeParams(Struct):
         shown = ("bitwidth", "axis", "block_size")
         parts += [f"{name}={vars(self)[name]}" for name in shown if vars(self)[name] is not None]
         return f"QuantizeParams({', '.join(parts)})"
+
+
+def element_fields(
+    element: Integer | Float, kind: str, encoding: Encoding | None = None
+) -> dict[str, Any]:
+    """The fields that describe the codes, by default in the simplest encoding of a family."""
+    if isinstance(element, Float):
+        if encoding not in (None, Encoding.MICROSCALING):
+            raise ValueError("its codes are floats, which only MICROSCALING holds.")
+        value = next((v for v in ValueEncoding if v.element == element), element)
+        return {
+            "encoding": Encoding.MICROSCALING,
+            "data_type": TensorType.FLOAT_8,
+            "value_encoding": value,
+            "scale_data_type": TensorType.FLOAT_32,
+        }
+    bits = element.bits
+    if encoding is None:
+        whole = bits in (8, 16, 32) or (bits in (2, 4) and kind in ("block", "expansion"))
+        encoding = _CHOICES[kind][2 if element.mapping else 0 if whole else 1]
+    present = code_fields(encoding)
+    if encoding is Encoding.MICROSCALING or (element.mapping and "mapping" not in present):
+        raise ValueError(f"{encoding.name} has no {element.mapping.name} integers.")
+    if "bitwidth" not in present and bits not in (2, 4, 8, 16, 32):
+        raise ValueError(f"{encoding.name} has no codes of {bits} bits.")
+    width = 8 * element.dtype.itemsize if "bitwidth" in present else bits
+    values = {"bitwidth": bits, "mapping": element.mapping}
+    return {
+        "encoding": encoding,
+        "data_type": TensorType[f"{'S' if element.signed else 'U'}FIXED_POINT_{width}"],
+        "narrow": element.narrow,
+        **{name: values[name] for name in present},
+    }
+
+
+def _positive(scales: np.ndarray, element: Integer | Float) -> np.ndarray:
+    """QNN has no scale of 0, which ours is for a block of zeros. AIMET's least takes its place."""
+    no_zero = getattr(element, "mapping", None) is Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO
+    least = np.finfo(np.float32).smallest_subnormal if no_zero else np.float32(2.0**-23)
+    scales = scales.astype(np.float32)
+    return np.where(scales == 0, least, scales)
+
+
+def _expansion(t: Tensor) -> dict[str, Any] | None:
+    """The fields of blockwise expansion, if it can hold the tensor."""
+    scale, outer, element = t.scale, t.outer, t.element
+    if not (outer and t.scale_type[0] == "u" and isinstance(element, Integer)) or element.point:
+        return None
+    if [outer.block[a] for a in outer.axes] != [1]:
+        return None
+    (axis,) = outer.axes
+    blocked = [a for a in scale.axes if a != axis]
+    if len(blocked) != 1 or t.shape[blocked[0]] % (scale.block[blocked[0]] or 1):
+        return None
+    scales, offsets = _positive(outer.values, element), np.zeros(())
+    if t.offset:
+        if not t.has_float_offset or t.offset.block != outer.block:
+            return None
+        offsets = np.rint(t.offset.values.astype(np.float32) / scales)
+        if (offsets * scales != t.offset.values).any():
+            return None
+    return {
+        "axis": axis,
+        "scales": scales,
+        "offsets": offsets,
+        "block_size": tuple(size or n for size, n in zip(scale.block, t.shape, strict=True)),
+        "block_scales": np.moveaxis(scale.values, axis, 0),
+        "block_scale_bitwidth": int(t.scale_type[1:]),
+    }
+
+
+def params_of(t: Tensor, encoding: Encoding | None = None) -> QuantizeParams:
+    """The parameters that describe a tensor."""
+    wanted = None if encoding is None else family(encoding)
+    if isinstance(t.element, Float) and t.element.bits > 8:
+        plain = {Float(5, 10): TensorType.FLOAT_16, Float(8, 23): TensorType.FLOAT_32}
+        if t.element not in plain or t.offset or (t.scale.values != 1).any():
+            raise ValueError("beyond 8 bits, its only floats are unscaled f16 and f32.")
+        return QuantizeParams(None, plain[t.element])
+    if wanted in (None, "expansion") and (fields := _expansion(t)):
+        return QuantizeParams(**fields, **element_fields(t.scalar, "expansion", encoding))
+    t = t.flattened()
+    block, fields = common_block(t.scale, t.offset), dict[str, Any]()
+    axes = [a for a, size in enumerate(block) if size]
+    kind = "tensor" if not axes else "axis" if [block[a] for a in axes] == [1] else "block"
+    if isinstance(t.element, Vectors) and wanted in (None, "vector"):
+        rows = [a for a, n in enumerate(t.shape) if a not in t.contracted and n > 1]
+        if len(t.shape) != 2 or len(rows) != 1 or t.element.entry.point:
+            raise ValueError("VECTOR holds only matrices of whole numbers.")
+        kind, fields = "vector", {"axis": rows[0], "index_bitwidth": t.element.index_bits}
+        sizes = (*t.element.tile, t.element.dimension, 1)
+        fields.update(zip(structs.VECTOR_SIZES, sizes, strict=True))
+    if t.has_float_offset and isinstance(t.element, Float):
+        raise ValueError("floating-point codes take no offset.")
+    fields |= element_fields(t.scalar, "float" if t.has_float_offset else kind, encoding)
+    chosen = fields["encoding"]
+    target = family(chosen)
+    if target in ("block", "micro"):
+        fields["block_size"] = tuple(size or n for size, n in zip(block, t.shape, strict=True))
+    else:
+        axis = None if target == "tensor" else fields.setdefault("axis", axes[0] if axes else 0)
+        block = tuple(1 if a == axis else None for a in range(len(t.shape)))
+    # Expansion and vectors cannot stand in for another way to share scales.
+    fits = all(block[a] for a in axes) and (target == kind or target not in ("expansion", "vector"))
+    if not fits or (t.offset and t.has_float_offset != ("FLOAT" in chosen.name)):
+        raise ValueError(f"{chosen.name} does not share scales and offsets as it does.")
+    if target == "micro":
+        fields["scale_data_type"] = _SCALE_TYPES.get(t.scale_type, TensorType.FLOAT_32)
+    fields["scales"] = _positive(t.scale.refined(block, t.shape), t.scalar)
+    if t.offset:
+        offsets = t.offset.refined(block, t.shape).astype(np.float64)
+        fields["offsets"] = offsets if t.has_float_offset else -offsets
+    return QuantizeParams(**fields)
+
+
+def tensor_of(p: QuantizeParams, shape: Shape) -> Tensor:
+    """The tensor of `shape` that resolved parameters describe."""
+    scales, offsets, rows = p.scales, p.offsets, 1
+    if p.rows_per_block:
+        # One value serves each band of rows, if the rows of a band all repeat it.
+        first = np.arange(scales.size) // p.rows_per_block * p.rows_per_block
+        if (scales[first] == scales).all() and (offsets[first] == offsets).all():
+            rows = p.rows_per_block
+            scales, offsets = scales[::rows], offsets[::rows]
+    by_axis = tuple(rows if a == p.axis else None for a in range(len(shape)))
+    sizes: Any = p.block_size
+    block = sizes if p.kind in ("block", "micro") else by_axis
+    scale, offset = Blocked.of(scales, block, shape), None
+    if offsets.dtype.kind == "f":
+        offset = Blocked.of(offsets, block, shape)
+    elif p.kind == "expansion":
+        if offsets.any():
+            offset = Blocked.of(offsets.astype(np.float32) * scales, block, shape)
+        leading = all(sizes[a] >= shape[a] for a in range(p.axis or 0))
+        inner = Blocked.of(p.block_scales if leading else p.block_scales.T, sizes, shape)
+        return Tensor(shape, p.element, inner, offset, scale, f"u{p.block_scale_bitwidth}")
+    elif offsets.any() or not (p.data_type.signed or p.mapping or p.kind == "micro"):
+        offset = Blocked.of(-offsets, block, shape)
+    if p.kind != "vector":
+        stored = next((name for name, t in _SCALE_TYPES.items() if t is p.scale_data_type), "f32")
+        return Tensor(shape, p.element, scale, offset, scale_type=stored)
+    if p.vector_stride != 1:
+        raise ValueError(f"QNN does not say what a vector stride of {p.vector_stride} means.")
+    tile = p.rows_per_block, p.columns_per_block
+    vectors = Vectors(p.vector_dimension, p.index_bitwidth, tile, p.element)  # type: ignore[arg-type]
+    contracted = tuple(a for a in range(len(shape)) if a != p.axis)
+    return Tensor(shape, vectors, scale, offset, contracted=contracted)

@@ -1,132 +1,150 @@
-"""Opens any file of encodings, telling the layouts apart by their structure."""
+"""Opens any file of encodings as `Encodings`, telling the layouts apart by their structure."""
 
 import dataclasses
-import functools
+import difflib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxquant._util import tables
 from jaxquant._util.types import Json
 from jaxquant._util.warnings import explained, some, warn
-from jaxquant.interchange.qnn import dumps, labels, legacy, modern
-from jaxquant.interchange.qnn.encodings import Encodings
-from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.formats import Format, Integer, QuantizationEncoding, elements
+from jaxquant.interchange.qnn import dumps, legacy, modern
+from jaxquant.interchange.qnn.params import QuantizeParams, element_fields
 from jaxquant.interchange.qnn.records import Record, folded, load, pairs, shown
+from jaxquant.interchange.qnn.structs import TensorType, family
 
-_SECTIONS = {"activation_encodings": "activation", "param_encodings": "parameter"}
+SECTIONS = {"activation_encodings": "activation", "param_encodings": "parameter"}
+# AIMET's files have no field for QNN's MAPPED encodings. An entry holds such a tensor's levels, so
+# that any tool can read it. A note under this key labels it with its encoding and mapping.
+NOTE, NOTE_VERSION = "jaxquant", 1
 _TENSOR_LISTS = ("graphInputs", "graphOutputs", "updateableTensors")
-_NEWEST = (2, 1)
+_HEADER = ("tensor", "role", "encoding", "codes", "axis", "block", "scales", "scale", "offset")
+
+
+def span(values: np.ndarray | tuple[()]) -> str:
+    """One value, or the least and the largest of several."""
+    if np.size(values) == 0:
+        return ""
+    ends = (np.min(values).item(), np.max(values).item())
+    return " to ".join(dict.fromkeys(f"{x:.6g}" if isinstance(x, float) else str(x) for x in ends))
+
+
+def _row(p: QuantizeParams) -> list[object]:
+    codes = str(Format(p.element, None)).replace(":unscaled", "")
+    if p.encoding is None:
+        return ["(float)", codes, *[""] * 5]
+    block = p.block_size
+    sizes = "x".join(str(n or "all") for n in block) if isinstance(block, tuple) else block
+    axis = "?" if p.axis is None and p.scales.size > 1 and not isinstance(block, tuple) else p.axis
+    return [p.encoding.name, codes, axis, sizes, p.scales.size, span(p.scales), span(p.offsets)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Encodings(Mapping[str, QuantizeParams]):
+    """The quantized tensors of a file, by name. Prints as a table, and as HTML in a notebook.
+
+    Attributes:
+        source: The file's path.
+        layout: "encodings", "torch encodings", "bare", "net" or "context binary".
+        version: What a file of encodings says that it is.
+        roles: "activation" or "parameter", for the tensors of which the file says so.
+        unquantized: The names of tensors that the file lists with no quantization.
+    """
+
+    _params: Mapping[str, QuantizeParams]
+    source: str
+    layout: str
+    version: str | None
+    roles: Mapping[str, str]
+    unquantized: tuple[str, ...]
+
+    def __getitem__(self, name: str) -> QuantizeParams:
+        if name not in self._params:
+            raise _Missing(name, self)
+        return self._params[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def _table(self) -> tuple[tuple[str, ...], list[list[object]], str]:
+        rows = [[name, self.roles.get(name), *_row(p)] for name, p in self.items()]
+        rows += [[name, "", "(none)", *[""] * 6] for name in self.unquantized]
+        kind = f"{self.layout} {self.version!r}" if self.version else self.layout
+        return _HEADER, rows, f"{len(self)} of {len(rows)} tensors have an encoding ({kind})"
+
+    def __repr__(self) -> str:
+        return tables.as_text(*self._table())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(*self._table())
+
+
+class _Missing(KeyError):
+    """Looks for similar names only when shown, since `in` and `get` raise it too."""
+
+    def __str__(self) -> str:
+        name, encodings = self.args
+        if name in encodings.unquantized:
+            return f"The tensor {name!r} is not quantized in {encodings.source}."
+        nearest = difflib.get_close_matches(str(name), encodings, 3)
+        return f"{encodings.source} has no tensor {name!r}. The nearest names are {nearest}."
 
 
 class _Mention(NamedTuple):
-    """One mention of a tensor. `parse` gives None if it is not quantized."""
+    """One mention of a tensor. It is `nested` if it is an input or output of a module."""
 
     name: str
-    role: str
-    parse: Callable[[], QuantizeParams | None]
+    value: Json
+    role: str = ""
     graph: str = ""
+    nested: bool = False
 
 
-@dataclasses.dataclass
-class _Parser:
-    readings: legacy.Readings
-    graph: str | None
-    layout: str = ""
-    moved: list[str] = dataclasses.field(default_factory=list)
-
-    def entries(self, document: Json) -> Iterator[_Mention]:
-        root = Record(document, "the file")
-        sections = [key for key in _SECTIONS if key in root]
-        if sections or isinstance(root.get("encodings"), list):
-            self.layout = "encodings"
-            notes = labels.of_file(root)
-            for key in (*sections, "encodings"):
-                for entry in self._section(root.get(key, []), key, _SECTIONS.get(key, "")):
-                    yield _with_label(entry, notes[entry.name]) if entry.name in notes else entry
-        elif isinstance(root.get("graph"), tuple) and "tensors" in root.record("graph"):
-            self.layout = "net"
-            for name, tensor in pairs(root.record("graph").get("tensors"), "'tensors'"):
-                yield _Mention(name, "", functools.partial(self._tensor, name, tensor))
-        elif isinstance(root.get("info"), tuple) and "graphs" in root.record("info"):
-            self.layout = "context binary"
-            yield from self._context(root.record("info"))
-        elif tensors := [(name, value) for name, value in document if _has_items(value)]:
-            self.layout = "bare"
-            # Beside the tensors there may be notes, but no other list of objects.
-            tensors = [(name, x) for name, x in document if _has_items(x) or _is_list_of_objects(x)]
-            yield from self._section(tuple(tensors), "the file", "parameter")
-        else:
-            raise ValueError(
-                "it has none of 'encodings', 'param_encodings', 'activation_encodings', "
-                "'graph.tensors' and 'info.graphs', and no tensor's name with a list of encodings."
-            )
-
-    def _section(self, section: Json, key: str, role: str) -> Iterator[_Mention]:
-        if isinstance(section, list):
-            for index, value in enumerate(section):
-                with explained(f"in entry {index} of {key!r}, "):
-                    name = (entry := Record(value)).name()
-                yield _Mention(name, role, functools.partial(self._named, entry))
-            return
-        for name, value in pairs(section, repr(key)):
-            members = value if isinstance(value, tuple) else ()
-            ports = [(k, v) for k, v in members if folded(k) in ("input", "output")]
-            if isinstance(value, str) and name.startswith(("_", "#", "//", "comment")):
-                continue
-            if not ports:
-                yield self._items(name, role, value)
-            for port, slots in ports:
-                self.layout = "torch encodings"
-                slots = tuple(enumerate(slots)) if isinstance(slots, list) else slots
-                for slot, items in pairs(slots, f"{port!r} of {name!r}"):
-                    if str(slot).strip().isdigit() or isinstance(items, tuple | list):
-                        yield self._items(f"{name}.{folded(port)}.{slot}", role, items)
-
-    def _items(self, name: str, role: str, items: Json) -> _Mention:
-        return _Mention(name, role, functools.partial(legacy.from_items, items, self.readings))
-
-    def _named(self, entry: Record) -> QuantizeParams:
-        if any(field in entry for field in ("output_dtype", "y_scale", "per_channel_float_scale")):
-            return modern.from_entry(entry)
-        return legacy.from_entry(entry, self.readings)
-
-    def _tensor(self, name: str, tensor: Json) -> QuantizeParams | None:
-        params, moved = dumps.from_tensor(tensor if isinstance(tensor, Record) else Record(tensor))
-        self.moved += [name] * moved
-        return params
-
-    def _context(self, info: Record) -> Iterator[_Mention]:
-        graphs = [_inner(graph, "each graph") for graph in info.items("graphs")]
-        names = [str(graph.get("graphName", "")) for graph in graphs]
-        if self.graph is not None and self.graph not in names:
-            raise ValueError(f"it has no graph {self.graph!r}. Its graphs are {some(names)}.")
-        lists = [("", "contextTensors", info)] + [
-            (name, key, graph)
-            for name, graph in zip(names, graphs, strict=True)
-            for key in _TENSOR_LISTS
-            if self.graph in (None, name)
-        ]
-        for graph_name, key, owner in lists:
-            for index, value in enumerate(owner.items(key, [])):
-                with explained(f"in entry {index} of {key!r}, "):
-                    name = (tensor := _inner(value, "each tensor")).name()
-                yield _Mention(name, "", functools.partial(self._tensor, name, tensor), graph_name)
+def _listed(values: list[Json], key: str, role: str = "", graph: str = "") -> Iterator[_Mention]:
+    """The tensors of a list, which hold their own names."""
+    for index, value in enumerate(values):
+        with explained(f"in entry {index} of {key!r}, "):
+            name = (entry := Record(value)).name()
+        yield _Mention(name, entry, role, graph)
 
 
-def _with_label(entry: _Mention, label: Json) -> _Mention:
-    return entry._replace(parse=lambda: (p := entry.parse()) and labels.labelled(p, label))
+def _section(section: Json, key: str, role: str) -> Iterator[_Mention]:
+    if isinstance(section, list):
+        yield from _listed(section, key, role)
+        return
+    for name, value in pairs(section, repr(key)):
+        members = value if isinstance(value, tuple) else ()
+        ports = [(k, v) for k, v in members if folded(k) in ("input", "output")]
+        is_comment = isinstance(value, str) and name.startswith(("_", "#", "//", "comment"))
+        if not (ports or is_comment):
+            yield _Mention(name, value, role)
+        for port, slots in ports:
+            slots = tuple(enumerate(slots)) if isinstance(slots, list) else slots
+            for slot, items in pairs(slots, f"{port!r} of {name!r}"):
+                if str(slot).strip().isdigit() or isinstance(items, tuple | list):
+                    yield _Mention(f"{name}.{folded(port)}.{slot}", items, role, nested=True)
 
 
-def _inner(value: Json, what: str) -> Record:
-    record = Record(value, what)
-    return record.record("info") if "info" in record else record
+def _context(info: Record, wanted: str | None) -> Iterator[_Mention]:
+    def inner(owner: Record, key: str, default: list[Json] | None = None) -> list[Json]:
+        return [Record(x, f"each of {key!r}").get("info", x) for x in owner.items(key, default)]
 
-
-def _is_list_of_objects(value: Json) -> bool:
-    return isinstance(value, list) and any(isinstance(item, tuple) for item in value)
+    graphs = [Record(graph, "each graph") for graph in inner(info, "graphs")]
+    names = [str(graph.get("graphName", "")) for graph in graphs]
+    if wanted not in (None, *names):
+        raise ValueError(f"it has no graph {wanted!r}. Its graphs are {some(names)}.")
+    yield from _listed(inner(info, "contextTensors", []), "contextTensors")
+    for name, graph in zip(names, graphs, strict=True):
+        for key in _TENSOR_LISTS if wanted in (None, name) else ():
+            yield from _listed(inner(graph, key, []), key, graph=name)
 
 
 def _has_items(value: Json) -> bool:
@@ -134,45 +152,88 @@ def _has_items(value: Json) -> bool:
     return isinstance(first, tuple) and any(folded(k) in ("bitwidth", "scale") for k, _ in first)
 
 
-def _version(document: Json, layout: str) -> str | None:
-    """The stated version. It decides nothing, except that a newer major one is refused."""
-    if "encodings" not in layout:
-        return None
-    version = str(Record(document).get("version", "0.4.0")).strip()
-    match = re.match(r"[vV]?([0-9]{1,9})(?:\.([0-9]{1,9}))?", version)
-    if match and int(match[1]) > _NEWEST[0]:
+def _mentions(document: Json, graph: str | None) -> tuple[str, Iterable[_Mention]]:
+    """The layout of a file, and its tensors."""
+    root = Record(document, "the file")
+    if any(key in root for key in SECTIONS) or isinstance(root.get("encodings"), list):
+        roles = SECTIONS | {"encodings": ""}
+        found = [x for key in roles for x in _section(root.get(key, []), key, roles[key])]
+        return "torch encodings" if any(x.nested for x in found) else "encodings", found
+    if isinstance(root.get("graph"), tuple) and "tensors" in root.record("graph"):
+        tensors = pairs(root.record("graph").get("tensors"), "'tensors'")
+        return "net", (_Mention(name, tensor) for name, tensor in tensors)
+    if isinstance(root.get("info"), tuple) and "graphs" in root.record("info"):
+        return "context binary", _context(root.record("info"), graph)
+    if not any(_has_items(value) for _, value in document):
+        raise ValueError(
+            "it has none of 'encodings', 'param_encodings', 'activation_encodings', "
+            "'graph.tensors' and 'info.graphs', and no tensor's name with a list of encodings."
+        )
+    # Beside the tensors there may be notes, but no other list of objects.
+    return "bare", (
+        _Mention(name, value, "parameter")
+        for name, value in document
+        if _has_items(value) or (isinstance(value, list) and tuple in map(type, value))
+    )
+
+
+def _heading(root: Record) -> tuple[str, dict[str, Json]]:
+    """The stated version, and the label of each tensor that has one.
+
+    The version decides nothing, except that a newer major one is refused.
+    """
+    version = str(root.get("version", "0.4.0")).strip()
+    if (major := re.match(r"[vV]?([0-9]{1,9})", version)) and int(major[1]) > 2:
         raise ValueError(f"its 'version' is {shown(version)}, but the newest known is 2.1.0.")
-    return version
+    if NOTE not in root:
+        return version, {}
+    if (own := root.record(NOTE).whole("version")) > NOTE_VERSION:
+        raise ValueError(f"its {NOTE!r} note has version {own}. Upgrade jaxquant.")
+    return version, dict(pairs(root.record(NOTE).need("mapped"), "'mapped'"))
 
 
-def _check_choice(name: str, value: Json, *choices: str) -> None:
-    if value is not None and value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+def _entry(value: Json, readings: legacy.Readings) -> QuantizeParams:
+    """One tensor of AIMET's encodings, in any version."""
+    if not isinstance(value, Record):
+        return legacy.from_items(value, readings)
+    if any(field in value for field in ("output_dtype", "y_scale", "per_channel_float_scale")):
+        return modern.from_entry(value)
+    return legacy.from_entry(value, readings)
 
 
-def _collect(
-    entries: Iterator[_Mention], duplicates: str | None
-) -> Mapping[str, tuple[_Mention, QuantizeParams | None]]:
-    found: dict[str, tuple[_Mention, QuantizeParams | None]] = {}
-    for entry in entries:
-        with explained(f"in tensor {entry.name!r}, "), np.errstate(all="ignore"):
-            params = entry.parse()
-        if params is not None:
-            vars(params)["name"] = entry.name
-        earlier, other = found.setdefault(entry.name, (entry, params))
-        if other is params or duplicates == "first":
-            continue
-        if duplicates == "last":
-            found[entry.name] = entry, params
-        elif other != params:
-            remedy = "Pass duplicates='first' or duplicates='last'."
-            if earlier.graph != entry.graph and earlier.graph:
-                remedy = f"Pass graph={earlier.graph!r} or graph={entry.graph!r}."
-            raise ValueError(
-                f"tensor {entry.name!r} appears twice with different values, as {other} and as "
-                f"{params}. {remedy}"
-            )
-    return found
+def _labelled(p: QuantizeParams, label: Json) -> QuantizeParams:
+    """The same levels in a label's encoding. An entry edited out of it stays as it is."""
+    if label is None:
+        return p
+    record, old = Record(label, "its label"), p.element
+    encoding = record.choice("encoding", QuantizationEncoding.__members__)
+    data_type = record.choice("data_type", TensorType.__members__)
+    if p.encoding is None or not isinstance(old, Integer) or old.bits > data_type.bits:
+        return p
+    mapping = record.choice("mapping", elements.Mapping.__members__)
+    new = Integer(old.bits, data_type.signed, mapping=mapping)
+    kind, moved = family(encoding), legacy.lowest(old) - legacy.lowest(new)
+    fits = {"axis": ("tensor", "axis"), "block": ("tensor", "axis", "block")}.get(kind, (kind,))
+    if moved % 1 or p.kind not in fits:
+        return p
+    fields = element_fields(new, kind, encoding)
+    fields |= {"data_type": data_type, "narrow": record.flag("narrow")}
+    return dataclasses.replace(p, offsets=p.offsets + int(moved), **fields)
+
+
+def _add(found: dict[str, _Mention], new: _Mention, duplicates: str | None) -> None:
+    """Keeps a parsed mention, unless an earlier one of its name prevails."""
+    earlier = found.setdefault(new.name, new)
+    if duplicates == "last":
+        found[new.name] = new
+    elif duplicates is None and earlier is not new and earlier.value != new.value:
+        remedy = "Pass duplicates='first' or duplicates='last'."
+        if earlier.graph not in ("", new.graph):
+            remedy = f"Pass graph={earlier.graph!r} or graph={new.graph!r}."
+        raise ValueError(
+            f"tensor {new.name!r} appears twice with different values, as {earlier.value} and as "
+            f"{new.value}. {remedy}"
+        )
 
 
 def read(
@@ -210,27 +271,37 @@ def read(
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"read takes the path of a file, but got {type(path).__name__}.")
-    _check_choice("symmetric_zero", symmetric_zero, "signed", "unsigned")
-    _check_choice("positive_offset", positive_offset, "zero_point", "offset")
-    _check_choice("duplicates", duplicates, "first", "last")
-    source = os.fsdecode(path)
-    reader = _Parser(legacy.Readings(symmetric_zero, positive_offset), graph)
-    with explained(f"Cannot read {source}: "):
-        document = load(path)
-        found = _collect(reader.entries(document), duplicates)
-        version = _version(document, reader.layout)
-        if graph is not None and reader.layout != "context binary":
+    for name, value, choices in (
+        ("symmetric_zero", symmetric_zero, ("signed", "unsigned")),
+        ("positive_offset", positive_offset, ("zero_point", "offset")),
+        ("duplicates", duplicates, ("first", "last")),
+    ):
+        if value not in (None, *choices):
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    source, readings = os.fsdecode(path), legacy.Readings(symmetric_zero, positive_offset)
+    found: dict[str, _Mention] = {}
+    moved: list[str] = []
+    with explained(f"Cannot read {source}: "), np.errstate(all="ignore"):
+        layout, mentions = _mentions(document := load(path), graph)
+        if graph is not None and layout != "context binary":
             raise ValueError("graph= applies only to dumps of context binaries.")
-    if reader.moved:
+        version, labels = _heading(Record(document)) if "encodings" in layout else (None, {})
+        for mention in mentions:
+            with explained(f"in tensor {mention.name!r}, "):
+                if layout in ("net", "context binary"):
+                    p, was_moved = dumps.from_tensor(mention.value)
+                    moved += [mention.name] * was_moved
+                else:
+                    p = _labelled(_entry(mention.value, readings), labels.get(mention.name))
+            if p is not None:
+                vars(p)["name"] = mention.name
+            _add(found, mention._replace(value=p), duplicates)
+    if moved:
         warn(
-            f"In {source}, the signed tensors {some(reader.moved)} have the offsets of unsigned "
-            "codes. They were converted, so the levels are those from `minimum` to `maximum`."
+            f"In {source}, the signed tensors {some(moved)} have the offsets of unsigned codes. "
+            "They were converted, so the levels are those from `minimum` to `maximum`."
         )
-    return Encodings(
-        {name: params for name, (_, params) in found.items() if params is not None},
-        source=source,
-        layout=reader.layout,
-        version=version,
-        roles={name: entry.role for name, (entry, _) in found.items() if entry.role},
-        unquantized=tuple(name for name, (_, params) in found.items() if params is None),
-    )
+    params = {name: x.value for name, x in found.items() if x.value is not None}
+    roles = {name: x.role for name, x in found.items() if x.role}
+    unquantized = tuple(name for name in found if name not in params)
+    return Encodings(params, source, layout, version, roles, unquantized)

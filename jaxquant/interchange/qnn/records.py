@@ -7,7 +7,6 @@ An object is parsed to a tuple of (key, value) pairs, so that a repeated key is 
     (False, -128)
 """
 
-import enum
 import functools
 import itertools
 import json
@@ -15,7 +14,7 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,12 +23,11 @@ import numpy as np
 from jaxquant._util.types import Json
 from jaxquant.interchange.qnn.structs import MAX_RANK
 
+T = TypeVar("T")
 MAX_BYTES = 4 * 2**30
-
-E = TypeVar("E", bound=enum.IntEnum)
-_NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_MOST = 2**31 - 1
 _PREFIX = re.compile(r"^(qnn|qairt)[a-z]*?(encodingmapping|encoding|datatype|definition)")
-_FLAGS = {"true": True, "false": False, "1": True, "0": False}
+_CONFLICT = object()  # Stands for a field that is given twice, with different values.
 
 
 def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Json], ...]:
@@ -68,18 +66,17 @@ def pairs(value: Json, what: str) -> tuple[tuple[str, Json], ...]:
 
 
 def _number(value: Json, field: str) -> float:
-    text = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
     try:
-        number = float(value) if text or type(value) in (int, float) else math.nan
-    except OverflowError:
-        number = math.inf
+        number = float(value) if type(value) in (int, float, str) else math.nan
+    except (OverflowError, ValueError):
+        number = math.nan
     if not math.isfinite(number):
         problem = "is missing" if value is None else f"must be a finite number, not {shown(value)}"
         raise ValueError(f"the field {field!r} {problem}.")
     return number
 
 
-def numbers(value: Json, field: str, whole: bool = False) -> np.ndarray:
+def _numbers(value: Json, field: str, whole: bool = False) -> np.ndarray:
     """A number, or evenly nested lists of them, as float64."""
     flat, shape = [value], []
     while flat and isinstance(flat[0], list):
@@ -96,10 +93,6 @@ def numbers(value: Json, field: str, whole: bool = False) -> np.ndarray:
     return array.reshape(shape)
 
 
-class _Conflict:
-    """Stands for a field that is given twice, with different values."""
-
-
 class Record:
     """An object's fields, whatever their letter case. Null, blank and missing are the same."""
 
@@ -111,14 +104,14 @@ class Record:
             if item is not None and item != "":
                 earlier = self.fields.setdefault(folded(key), item)
                 if earlier is not item and earlier != item:
-                    self.fields[folded(key)] = _Conflict
+                    self.fields[folded(key)] = _CONFLICT
 
     def __contains__(self, field: str) -> bool:
         return folded(field) in self.fields
 
     def get(self, field: str, default: Json = None) -> Json:
         value = self.fields.get(folded(field), default)
-        if value is _Conflict:
+        if value is _CONFLICT:
             raise ValueError(f"the field {field!r} is given twice, with different values.")
         return value
 
@@ -141,47 +134,35 @@ class Record:
 
     def numbers(self, field: str, default: float | None = None, whole: bool = False) -> np.ndarray:
         """An empty list counts as missing."""
-        array = numbers(self.need(field, default), field, whole)
+        array = _numbers(self.need(field, default), field, whole)
         if array.size == 0 and default is None:
             raise ValueError(f"the field {field!r} is empty.")
         return array if array.size else np.array(default, np.float64)
 
-    def whole(self, field: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
-        number = _number(self.get(field), field)
+    def whole(self, field: str, low: int = -_MOST, high: int = _MOST, default: Json = None) -> int:
+        number = _number(self.get(field, default), field)
         if number != round(number) or not low <= number <= high:
             raise ValueError(
                 f"the field {field!r} must be a whole number from {low} to {high}, not {number:g}."
             )
         return int(number)
 
-    def flag(self, field: str) -> bool:
-        """A missing flag is false."""
-        value = self.get(field)
-        if value is None or (type(value) in (bool, int, float) and value in (0, 1)):
-            return bool(value)
-        if isinstance(value, str) and value.strip().lower() in _FLAGS:
-            return _FLAGS[value.strip().lower()]
-        raise ValueError(f"the field {field!r} must be true or false, not {shown(value)}.")
-
-    def word(self, field: str, choices: Sequence[str], default: str | None = None) -> str:
+    def choice(self, field: str, options: Mapping[str, T], default: Json = None) -> T:
+        """The option that a field names, with any of QNN's prefixes. Its number will do too."""
         value = self.need(field, default)
-        for choice in choices:
-            if isinstance(value, str) and folded(value) == folded(choice):
-                return choice
+        text = str(value).strip()
+        name = _PREFIX.sub("", folded(text))
+        for word, option in options.items():
+            numbered = isinstance(option, int) and text.removesuffix(".0") == str(int(option))
+            if numbered or folded(word) == name:
+                return option
         raise ValueError(
-            f"the field {field!r} must be one of {', '.join(choices)}, not {shown(value)}."
+            f"the field {field!r} must be one of {', '.join(options)}, not {shown(value)}."
         )
 
-    def member(self, field: str, kind: type[E]) -> E:
-        """An enum's member, by its value or by its name, with any prefix."""
-        value = self.need(field)
-        if isinstance(value, str) and not _NUMBER.fullmatch(value.strip()):
-            found = [m for m in kind if folded(m.name) == _PREFIX.sub("", folded(value))]
-        else:
-            found = [member for member in kind if member == _number(value, field)]
-        if not found:
-            raise ValueError(f"the field {field!r} has the unknown value {shown(value)}.")
-        return found[0]
+    def flag(self, field: str) -> bool:
+        """A missing flag is false."""
+        return self.choice(field, {"true": True, "false": False}, False)
 
     def name(self) -> str:
         """A tensor's name. Editors turn names such as "130" into numbers."""
@@ -200,4 +181,4 @@ def column(records: Sequence[Record], field: str, whole: bool = False) -> np.nda
         return None
     if isinstance(values[0], list):
         raise ValueError(f"the field {field!r} must be one number, not {shown(values[0])}.")
-    return numbers(values, field, whole)
+    return _numbers(values, field, whole)

@@ -1,4 +1,4 @@
-"""Finds the axes that a file leaves out, from the shape of the tensor, and never guesses."""
+"""The axes of channels and blocks. What a file leaves out is found by shape, and never guessed."""
 
 import itertools
 import math
@@ -6,8 +6,10 @@ import numbers
 from typing import Any
 
 from jaxquant.formats.blocks import counts
-from jaxquant.interchange.qnn.structs import Struct, family
+from jaxquant.interchange.qnn.structs import Struct
 from jaxquant.interchange.tensors import Shape, check_shape
+
+UNRESOLVED = "its axes are not known. Call resolve(shape) on its parameters first."
 
 
 def _allowed(name: str, axis: int | None, shape: Shape) -> list[int]:
@@ -46,12 +48,12 @@ def _channel_blocks(
     size, expanded = p.block_size, p.block_scales is not None
     total = (p.block_scales if expanded else p.scales).size
     if isinstance(size, tuple):
-        stated = [a for a, n in enumerate(size) if n is not None and a != p.axis]
-        stated = [a for a in stated if size[a] != 1 and a < len(shape)] or stated
+        stated = {a: n for a, n in enumerate(size) if n is not None and a != p.axis}
+        axes = [a for a, n in stated.items() if n != 1 and a < len(shape)] or list(stated)
         if len(size) == len(shape) and axis == p.axis and block_axis is None:
-            stated = [a for a in stated if size[a] != shape[a]] or stated  # type: ignore[index]
-            block_axis = stated[0] if stated else None
-        size = size[stated[0]] if stated else None  # type: ignore[index]
+            axes = [a for a in axes if stated[a] != shape[a]] or axes
+            block_axis = axes[0] if axes else None
+        size = stated[axes[0]] if axes else None
     pairs = []
     allowed = _allowed("axis", axis, shape), _allowed("block_axis", block_axis, shape)
     for c, b in itertools.product(*allowed):
@@ -99,12 +101,12 @@ def _stated_blocks(p: Struct, shape: Shape, block_axis: int | None) -> dict[str,
 def resolved(p: Struct, shape: Shape, axis: int | None, block_axis: int | None) -> dict[str, Any]:
     """The fields that `QuantizeParams.resolve` replaces."""
     check_shape(shape)
-    if p.encoding is None or (kind := family(p.encoding)) == "tensor":
+    if p.kind == "tensor":
         return {}
     given, axis = axis, p.axis if axis is None else axis
-    if kind in ("axis", "vector"):
+    if p.kind in ("axis", "vector"):
         return {"axis": _channels(p.scales.size, shape, axis)}
-    if kind == "expansion":
+    if p.kind == "expansion":
         c, _, block = _channel_blocks(p, shape, axis, block_axis)
         return {"axis": c, "block_size": block}
     if p.block_size is None:
@@ -121,3 +123,34 @@ def resolved(p: Struct, shape: Shape, axis: int | None, block_axis: int | None) 
         table = getattr(p, name).reshape(shape[c], -1)
         fields[name] = (table if c < b else table.T).reshape(counts(shape, block))
     return fields
+
+
+def sharing(p: Struct) -> str:
+    """As `p.kind`; but to a file, a block that is the tensor or a channel counts as that."""
+    if p.encoding is not None and "FLOAT" in p.encoding.name:
+        raise ValueError(f"it is {p.encoding.name}, and no version has float offsets.")
+    if p.kind not in ("block", "micro"):
+        return p.kind
+    if p.scales.size == 1:
+        return "tensor"
+    if not isinstance(sizes := p.block_size, tuple):
+        return "axis" if sizes is None else "block"
+    if p.scales.ndim != len(sizes):
+        raise ValueError(UNRESOLVED)
+    return "axis" if [sizes[a] for a, n in enumerate(p.scales.shape) if n > 1] == [1] else "block"
+
+
+def blocks_along(p: Struct) -> tuple[int, int]:
+    """The one axis that blocks run along, and their length. It needs a size for each axis."""
+    if not isinstance(sizes := p.block_size, tuple):
+        raise ValueError(UNRESOLVED)
+    blocked = [(a, n) for a, n in enumerate(sizes) if n and n != 1]
+    if p.kind == "expansion":
+        blocked = [(a, n) for a, n in blocked if a != p.axis]
+    else:
+        blocked = [(a, n) for a, n in blocked if p.scales.shape[a] > 1] or blocked
+    if len(blocked) != 1:
+        raise ValueError(
+            f"its blocks of {sizes} run along several axes, and files allow one. Write a matrix."
+        )
+    return blocked[0]

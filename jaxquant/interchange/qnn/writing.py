@@ -7,8 +7,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,25 +16,27 @@ import numpy as np
 from jaxquant._util.files import replacing
 from jaxquant._util.types import Json, PyTree
 from jaxquant._util.warnings import explained, some, warn
-from jaxquant.formats import Format, Grid, Integer, QArray, Vectors
+from jaxquant.formats import Format, Grid, Integer, Mapping, QArray, Vectors
 from jaxquant.formats.static import Static
 from jaxquant.interchange.affine import onnx_sharing
-from jaxquant.interchange.qnn import entries, labels
-from jaxquant.interchange.qnn.conversion import fields_of
-from jaxquant.interchange.qnn.encodings import Encodings
-from jaxquant.interchange.qnn.names import SIDES, Names, Renamer, indexed
-from jaxquant.interchange.qnn.params import QuantizeParams
+from jaxquant.interchange.qnn import legacy, modern
+from jaxquant.interchange.qnn.matching import SIDES, Names, indexed, listed, renamed
+from jaxquant.interchange.qnn.params import QuantizeParams, params_of
+from jaxquant.interchange.qnn.reading import NOTE, NOTE_VERSION, SECTIONS, Encodings
 from jaxquant.interchange.tensors import Blocked, Tensor, common_block
 from jaxquant.plan import Plan, SiteStatic
 from jaxquant.tracking.leaves import is_prepared, key_path
 
-_WRITERS: dict[str, Callable[[QuantizeParams], Json]] = {
-    "0.6.1": entries.v0_6_1,
-    "1.0.0": entries.v1_0_0,
-    "2.0.0": entries.v2_0_0,
-}
+_WRITERS = {"0.6.1": legacy.to_items, "1.0.0": legacy.to_entry, "2.0.0": modern.to_entry}
 # Our name for a tensor, its section, and its parameters, which are worked out only if wanted.
 _Candidate = tuple[str, str, Callable[[], QuantizeParams]]
+
+
+class _Written(NamedTuple):
+    ours: str
+    role: str
+    params: QuantizeParams
+    entry: Json
 
 
 def _path(site: str) -> str:
@@ -77,11 +79,10 @@ def _by_channel(t: Tensor) -> Tensor:
     return Tensor(scale.values.shape, t.element, scale, offset, scale_type=t.scale_type)
 
 
-def _stack_depth(key: str, q: QArray, plan: Plan | None, rename: Renamer) -> int:
+def _stack_depth(key: str, q: QArray, plan: Plan | None, names: Names) -> int:
     """How many leading axes of a weight count layers, each of which is a tensor of the file."""
-    listed = rename.names if isinstance(rename.names, Mapping) else {}
     for depth in range(q.ndim - 1):
-        if indexed(key, (0,) * depth) in listed:
+        if indexed(key, (0,) * depth) in listed(names):
             return depth
     for site, (_, layers) in plan.statics.items() if plan else ():
         stacked = q.shape[: len(layers)] == layers and q.ndim > len(layers) + 1
@@ -95,22 +96,20 @@ def _layers(key: str, q: QArray, depth: int, version: str) -> Iterator[_Candidat
 
     def describe(index: tuple[int, ...]) -> QuantizeParams:
         part = functools.reduce(Tensor.take, index, whole())
-        return QuantizeParams(**fields_of((_as_onnx if version == "2.0.0" else _by_channel)(part)))
+        return params_of(_as_onnx(part) if version == "2.0.0" else _by_channel(part))
 
     for index in np.ndindex(q.shape[:depth]):
         yield indexed(key, index), "parameter", functools.partial(describe, index)
 
 
-def _weights(
-    tree: PyTree, plan: Plan | None, rename: Renamer, version: str
-) -> Iterator[_Candidate]:
+def _weights(tree: PyTree, plan: Plan | None, names: Names, version: str) -> Iterator[_Candidate]:
     roles, tree = (tree.roles, dict(tree)) if isinstance(tree, Encodings) else ({}, tree)
     for path, leaf in jax.tree.flatten_with_path(tree, is_prepared)[0]:
         key = key_path(path)
         if isinstance(leaf, QuantizeParams):
             yield key, roles.get(key, "parameter"), functools.partial(copy.copy, leaf)
         elif isinstance(leaf, QArray):
-            yield from _layers(key, leaf, _stack_depth(key, leaf, plan, rename), version)
+            yield from _layers(key, leaf, _stack_depth(key, leaf, plan, names), version)
         elif is_prepared(leaf):
             raise ValueError(f"Cannot write {key!r}: it is prepared for Ozaki, and not quantized.")
 
@@ -130,7 +129,7 @@ def _static(format: Format, static: Static, side: int, transformed: bool) -> Qua
     if static.ceilings is not None and np.isfinite(ceiling := float(static.ceilings[side])):
         levels = ceiling / parts["scale"].values.item() + parts["offset"].values.item() + 1
         element = Integer(round(math.log2(levels)), signed=False)
-    return QuantizeParams(**fields_of(Tensor((), element, **parts)))
+    return params_of(Tensor((), element, **parts))
 
 
 def _activation_sides(site: str, entry: SiteStatic) -> dict[int, str]:
@@ -165,16 +164,23 @@ def _activations(plan: Plan) -> Iterator[_Candidate]:
                 yield indexed(name, index), "activation", describe
 
 
-def _document(version: str, tensors: dict[str, tuple[str, str, Json]]) -> dict[str, Json]:
-    if version == "2.0.0":
-        listed = [{"name": name, **entry} for name, (_, _, entry) in tensors.items()]
-        return {"version": version, "encodings": listed}
+def _document(version: str, tensors: dict[str, _Written]) -> dict[str, Json]:
     document: dict[str, Json] = {"version": version}
-    for key, wanted in (("activation_encodings", "activation"), ("param_encodings", "parameter")):
-        section = {name: entry for name, (_, role, entry) in tensors.items() if role == wanted}
+    for key, role in ({"encodings": None} if version == "2.0.0" else SECTIONS).items():
+        section = {name: x.entry for name, x in tensors.items() if role in (None, x.role)}
         named = ({"name": name, **entry} for name, entry in section.items())
-        document[key] = list(named) if version == "1.0.0" else section
-    return document
+        document[key] = section if version == "0.6.1" else list(named)
+    labels = {
+        name: {
+            "encoding": p.encoding.name,
+            "mapping": Mapping(p.mapping).name,
+            "data_type": p.data_type.name,
+            "narrow": p.narrow,
+        }
+        for name, (_, _, p, _) in tensors.items()
+        if p.encoding is not None and p.mapping is not None
+    }
+    return document | ({NOTE: {"version": NOTE_VERSION, "mapped": labels}} if labels else {})
 
 
 def write(
@@ -218,34 +224,31 @@ def write(
         raise ValueError(f"version must be one of {', '.join(_WRITERS)}, but got {version!r}.")
     if plan is not None and not isinstance(plan, Plan):
         raise TypeError(f"plan must be what jq.calibrate returns, but got {type(plan).__name__}.")
-    rename, tensors, kept = Renamer(names), {}, []  # type: ignore[var-annotated]
-    described: dict[str, QuantizeParams] = {}
-    sources = [*_weights(weights, plan, rename, version), *(_activations(plan) if plan else ())]
+    keys, tensors = listed(names), dict[str, _Written]()
+    sources = [*_weights(weights, plan, names, version), *(_activations(plan) if plan else ())]
     for ours, role, describe in sources:
-        if (theirs := rename(ours)) is None:
+        if (theirs := renamed(names, ours)) is None:
             continue
-        kept += [ours] * (not rename.covers(ours))
         with explained(f"Version {version} cannot express {ours!r}: "):
             if not theirs:
                 raise ValueError("it has no name. Put it in a dict, or pass names=.")
             entry = _WRITERS[version](p := describe())
-        described.setdefault(theirs, p)
-        earlier, _, other = tensors.setdefault(theirs, (ours, role, entry))
-        if other != entry:
+        earlier = tensors.setdefault(theirs, _Written(ours, role, p, entry))
+        if earlier.entry != entry:
             raise ValueError(
-                f"{earlier!r} and {ours!r} are both named {theirs!r}, but their parameters differ. "
-                "Pair one with another name, or with None, in names=."
+                f"{earlier.ours!r} and {ours!r} are both named {theirs!r}, but their parameters "
+                "differ. Pair one with another name, or with None, in names=."
             )
     if not tensors:
         raise ValueError("There is nothing to write. Pass what jq.quantize_weights returns.")
-    if unknown := rename.unused():
+    known = dict.fromkeys(ours for ours, _, _ in sources)
+    if unknown := [key for key in keys if key not in known]:
         raise ValueError(
             f"These keys of names= match no tensor: {some(unknown)}. Correct or drop them. The "
-            f"tensors are {some([ours for ours, _, _ in sources])}."
+            f"tensors are {some(list(known))}."
         )
-    document = _document(version, tensors) | labels.note(described)
-    text = json.dumps(document, indent=1, allow_nan=False)
+    text = json.dumps(_document(version, tensors), indent=1, allow_nan=False)
     with replacing(os.fsdecode(path)) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
-    if names and kept:
+    if keys and (kept := [ours for ours in known if ours not in keys]):
         warn(f"These tensors are not in names=, and keep our names: {some(kept)}.")
