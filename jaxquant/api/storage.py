@@ -10,14 +10,13 @@ import json
 import numbers
 import os
 import zlib
-from collections.abc import Collection, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.tree_util import PyTreeDef
 
 from jaxquant._util import files
 from jaxquant._util.types import Json, PyTree
@@ -25,12 +24,11 @@ from jaxquant._util.warnings import explained
 from jaxquant.api import sharding
 from jaxquant.formats import Format, tensorfile
 from jaxquant.formats.layout import Layout
-from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.formats.prepared import Prepared
-from jaxquant.formats.qarray import QArray
 from jaxquant.interpreter.staging.objects import arrays_in
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
+from jaxquant.tracking.leaves import is_prepared
 
 # The version that is written. All up to it are read.
 _VERSION = 3
@@ -38,14 +36,7 @@ _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "j
 _SHOWN = 5
 
 Key = str | int | float | bool | None
-
-
-def _prepared_classes(base: type[object] = Prepared) -> dict[str, type]:
-    """The kinds of prepared operand that the program has defined, by name."""
-    classes: dict[str, type] = {}
-    for cls in base.__subclasses__():
-        classes |= _prepared_classes(cls) | {cls.__name__: cls}
-    return classes | {"QArray": QArray, "OzakiOperand": OzakiOperand}
+KeyPath = tuple[Key, ...]
 
 
 def _plain_key(entry: Any) -> Key:
@@ -63,7 +54,7 @@ def _children(node: PyTree) -> list[tuple[Key, PyTree]] | None:
     return [(_plain_key(path[0]), child) for path, child in pairs]
 
 
-def _spell(path: tuple[Key, ...]) -> str:
+def _spell(path: KeyPath) -> str:
     return "/".join(map(str, path)) or "value"
 
 
@@ -90,16 +81,16 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.scattered = False
-        self.lost: list[tuple[Key, ...]] = []
+        self.lost: list[KeyPath] = []
         self._seen: dict[int, tuple[object, Json]] = {}
 
-    def array(self, x: Any, path: tuple[Key, ...]) -> Json:
+    def array(self, x: Any, path: KeyPath) -> Json:
         """One array under several keys is stored once."""
         if id(x) not in self._seen:
             self._seen[id(x)] = x, self._new_array(x, path)
         return self._seen[id(x)][1]
 
-    def _new_array(self, x: Any, path: tuple[Key, ...]) -> Json:
+    def _new_array(self, x: Any, path: KeyPath) -> Json:
         name, record = _spell(path), dict[str, Json](kind="array")
         if isinstance(x, jax.Ref):
             record["ref"], x = True, x[...]
@@ -121,7 +112,7 @@ class _Writer:
         self.tensors[name] = x
         return record | {"tensor": name, "crc32": _checksum(x)}
 
-    def record(self, x: PyTree, path: tuple[Key, ...] = ()) -> Json:
+    def record(self, x: PyTree, path: KeyPath = ()) -> Json:
         if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref):
             return self.array(x, path)
         if type(x) is complex:
@@ -161,7 +152,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
 
     Args:
         path: The file to write or replace.
-        tree: PyTree pytree. Leaves that are not data, such as an Equinox model's activation
+        tree: Any pytree. Leaves that are not data, such as an Equinox model's activation
             functions, are left out, and `load` takes them from its `like`.
 
     Raises:
@@ -197,10 +188,6 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     sharding.once(write) if writer.scattered else write()
 
 
-class _Omitted(NamedTuple):
-    type: str
-
-
 def _array(record: Json, reader: tensorfile.Reader) -> np.ndarray | jax.Array:
     x = reader.read(record["tensor"])
     if _checksum(x) != record["crc32"]:
@@ -212,31 +199,8 @@ def _array(record: Json, reader: tensorfile.Reader) -> np.ndarray | jax.Array:
     return x
 
 
-class _Restorer:
-    """Reads one leaf at a time, and puts it where the leaf of `like` at its path lies."""
-
-    def __init__(self, reader: tensorfile.Reader, like: PyTree) -> None:
-        self._reader, self._models = reader, _by_path(like)[0]
-        self._placed: dict[Hashable, PyTree] = {}
-
-    def __call__(self, record: Json, path: tuple[Key, ...] = ()) -> PyTree:
-        kind = record["kind"]
-        if kind in ("dict", "list", "tuple"):
-            items = {key: self(child, (*path, key)) for key, child in record["items"]}
-            return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[kind]
-        if kind not in ("array", "prepared"):
-            return _restore(record, self._reader)
-        model = self._models.get(path)
-        tie = json.dumps(record), sharding.shardings_of(model)
-        if tie not in self._placed:
-            x = sharding.placed(_restore(record, self._reader), model)
-            # An array that stayed in NumPy has 64 bits, which no reference could hold here.
-            as_ref = record.get("ref") and isinstance(x, jax.Array)
-            self._placed[tie] = jax.new_ref(x) if as_ref else x
-        return self._placed[tie]
-
-
 def _restore(record: Json, reader: tensorfile.Reader) -> PyTree:
+    """A leaf, or a field of one, on the host."""
     match record["kind"]:
         case "array":
             return _array(record, reader)
@@ -246,7 +210,8 @@ def _restore(record: Json, reader: tensorfile.Reader) -> PyTree:
             return complex(*record["value"])
         case "prepared":
             fields = {name: _restore(field, reader) for name, field in record["fields"].items()}
-            return _prepared_classes()[record["class"]](**fields)
+            classes: dict[str, type] = {cls.__name__: cls for cls in Prepared.__subclasses__()}
+            return classes[record["class"]](**fields)
         case "plan":
             arrays = {name: _array(array, reader) for name, array in record["arrays"].items()}
             return Plan.from_dict(record["plan"], arrays)
@@ -259,10 +224,61 @@ def _restore(record: Json, reader: tensorfile.Reader) -> PyTree:
             return Format.parse(record["name"])
         case "dtype":
             return jnp.dtype(record["name"])
-        case "omitted":
-            return _Omitted(record["type"])
-    items = {key: _restore(child, reader) for key, child in record["items"]}
-    return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[record["kind"]]
+        case "tuple":
+            return tuple(_restore(child, reader) for _, child in record["items"])
+    raise KeyError(record["kind"])
+
+
+class _Loader:
+    """Reads one leaf at a time, and puts it where the model at its path lies.
+
+    Attributes:
+        leaves: Those that it has read, by path. As in any pytree, None is no leaf.
+        omitted: The paths of those that were not data.
+    """
+
+    def __init__(self, reader: tensorfile.Reader, models: Mapping[KeyPath, PyTree]) -> None:
+        self._reader, self._models = reader, models
+        self._placed: dict[Hashable, PyTree] = {}
+        self.leaves: dict[KeyPath, PyTree] = {}
+        self.omitted: list[KeyPath] = []
+
+    def tree(self, record: Json, path: KeyPath = ()) -> PyTree:
+        kind = record["kind"]
+        if kind in ("dict", "list", "tuple"):
+            items = {key: self.tree(child, (*path, key)) for key, child in record["items"]}
+            return {"dict": items, "list": [*items.values()], "tuple": (*items.values(),)}[kind]
+        if kind == "omitted":
+            self.omitted.append(path)
+        elif kind in ("array", "prepared"):
+            self.leaves[path] = self._place(record, self._models.get(path))
+        elif (leaf := _restore(record, self._reader)) is not None:
+            self.leaves[path] = leaf
+        return self.leaves.get(path)
+
+    def _place(self, record: Json, model: PyTree) -> PyTree:
+        tie = json.dumps(record), sharding.shardings_of(model)
+        if tie not in self._placed:
+            x = sharding.placed(_restore(record, self._reader), model)
+            # An array that stayed in NumPy has 64 bits, which no reference could hold here.
+            as_ref = record.get("ref") and isinstance(x, jax.Array)
+            self._placed[tie] = jax.new_ref(x) if as_ref else x
+        return self._placed[tie]
+
+    def matched(self) -> list[PyTree]:
+        """The leaf for each model in turn. Where none was stored, that is the model itself."""
+        stored = {*self.leaves, *self.omitted}
+        missing = [path for path in self._models if path not in stored]
+        extra = [path for path in self.leaves if path not in self._models]
+        if missing or extra:
+            faults = [f"it lacks {_some(missing)}"] * bool(missing)
+            faults += [f"it also has {_some(extra)}"] * bool(extra)
+            raise ValueError(f"does not match like: {'; '.join(faults)}.")
+        for path, x in self.leaves.items():
+            shape, needed = getattr(x, "shape", ()), getattr(self._models[path], "shape", None)
+            if needed is not None and shape != needed:
+                raise ValueError(f"has {_spell(path)} of shape {shape}, but like has {needed}.")
+        return [self.leaves.get(path, model) for path, model in self._models.items()]
 
 
 def _read(reader: tensorfile.Reader, like: PyTree) -> PyTree:
@@ -277,51 +293,29 @@ def _read(reader: tensorfile.Reader, like: PyTree) -> PyTree:
             f"has format version {version}, newer than the {_VERSION} that this jaxquant reads. "
             "Upgrade jaxquant."
         )
+    pairs, structure = jax.tree.flatten_with_path(like, is_prepared)
+    loader = _Loader(reader, {tuple(map(_plain_key, path)): leaf for path, leaf in pairs})
     try:
         text = reader.metadata[_TREE_KEY]
         if str(_tree_checksum(text, int(version))) != reader.metadata[_CHECKSUM_KEY]:
             raise ValueError("its description does not match its checksum")
-        return _Restorer(reader, like)(json.loads(text))
+        tree = loader.tree(json.loads(text))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"is damaged or cannot be used here: {cause}.") from None
+    if like is not None:
+        return jax.tree.unflatten(structure, loader.matched())
+    if loader.omitted:
+        omitted = _some(loader.omitted)
+        raise ValueError(
+            f"was saved without {omitted}, which are not data. Pass the model as like."
+        )
+    return tree
 
 
-def _leaves(tree: PyTree, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
-    """The leaves of what `_restore` made, but for None."""
-    if type(tree) in (dict, list, tuple):
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _leaves(child, (*path, key))
-    elif tree is not None:
-        yield path, tree
-
-
-def _some(paths: list[tuple[Key, ...]]) -> str:
+def _some(paths: list[KeyPath]) -> str:
     more = f" and {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
     return ", ".join(map(_spell, paths[:_SHOWN])) + more
-
-
-def _by_path(like: PyTree) -> tuple[dict[tuple[Key, ...], Any], PyTreeDef]:
-    pairs, structure = jax.tree.flatten_with_path(like, is_leaf=lambda x: isinstance(x, Prepared))
-    return {tuple(map(_plain_key, path)): leaf for path, leaf in pairs}, structure
-
-
-def _shaped_like(tree: PyTree, like: PyTree) -> PyTree:
-    stored, (wanted, structure) = dict(_leaves(tree)), _by_path(like)
-    missing = [path for path in wanted if path not in stored]
-    extra = [path for path, x in stored.items() if path not in wanted and type(x) is not _Omitted]
-    if missing or extra:
-        faults = [f"it lacks {_some(missing)}"] * bool(missing)
-        faults += [f"it also has {_some(extra)}"] * bool(extra)
-        raise ValueError(f"does not match like: {'; '.join(faults)}.")
-    leaves = []
-    for path, model in wanted.items():
-        x = model if type(stored[path]) is _Omitted else stored[path]
-        shape, needed = getattr(x, "shape", ()), getattr(model, "shape", None)
-        if needed is not None and shape != needed:
-            raise ValueError(f"has {_spell(path)} of shape {shape}, but like has {needed}.")
-        leaves.append(x)
-    return jax.tree.unflatten(structure, leaves)
 
 
 def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
@@ -348,11 +342,4 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"load takes the path first, then like, not a {type(path).__name__}.")
     with explained(f"{os.fspath(path)} "):
-        tree = _read(tensorfile.Reader(path), like)
-        if like is not None:
-            return _shaped_like(tree, like)
-        if omitted := [where for where, x in _leaves(tree) if type(x) is _Omitted]:
-            raise ValueError(
-                f"was saved without {_some(omitted)}, which are not data. Pass the model as like."
-            )
-    return tree
+        return _read(tensorfile.Reader(path), like)

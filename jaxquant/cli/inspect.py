@@ -21,7 +21,7 @@ from jaxquant.formats import Grid, QArray, tensorfile
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interchange import gguf, hf, onnx, qnn
 from jaxquant.interchange.checkpoint import Checkpoint, Entry
-from jaxquant.interchange.hf import shards
+from jaxquant.interchange.hf.weights import PART, SINGLE
 from jaxquant.interchange.qnn.reading import span
 from jaxquant.plan import Plan
 from jaxquant.tracking.leaves import is_prepared, key_path
@@ -112,7 +112,7 @@ def _is_hugging_face(path: Path) -> bool:
         ours = any(key.startswith("jaxquant.") for key in tensorfile.Reader(path).metadata)
     except ValueError:
         return False
-    return not ours and (path.name == shards.SINGLE or bool(shards.PART.fullmatch(path.name)))
+    return not ours and (path.name == SINGLE or bool(PART.fullmatch(path.name)))
 
 
 def _table(args: argparse.Namespace) -> str:

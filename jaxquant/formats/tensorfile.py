@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxquant._util import files
+from jaxquant._util.types import Shape
 
 _NAMES = {
     "BOOL": "bool",
@@ -51,16 +51,8 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
         raise OSError(f"Cannot write {path.name}: {error}") from None
 
 
-class TensorInfo(NamedTuple):
-    """Where a tensor lies in its file."""
-
-    start: int
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-
 class Reader:
-    """An open file, whose tensors are read one at a time.
+    """An open file, whose tensors are read one at a time. `entries` has their starts and types.
 
     Raises:
         ValueError: With the rest of a sentence that begins with the file's name.
@@ -78,14 +70,14 @@ class Reader:
             raise ValueError(f"{cause} ({error}).") from None
         # The package makes no NumPy arrays of 8-bit floats. But it has checked that the tensors
         # follow each other in this order up to the file's end, which says where each one is.
-        self.entries: dict[str, TensorInfo] = {}
+        self.entries: dict[str, tuple[int, np.dtype, Shape]] = {}
         start = self._file.size
         for name, (code, shape) in reversed(kinds.items()):
             if code not in _READABLE:
                 raise ValueError(f"holds the tensor {name!r} as {code}, which is not supported.")
             dtype = jnp.dtype(_READABLE[code])
             start -= math.prod(shape) * dtype.itemsize
-            self.entries[name] = TensorInfo(start, dtype, shape)
+            self.entries[name] = start, dtype, shape
 
     def read(self, name: str) -> np.ndarray:
         return self._file.read(*self.entries[name])

@@ -5,11 +5,14 @@
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
+import jax
 import numpy as np
 
 from jaxquant.formats.packing import packed_length
 
+T = TypeVar("T")
 # Entries that are unpacked at a time.
 _CHUNK = 2**20
 
@@ -38,6 +41,8 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
 
 def unpack(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
     """The first `count` codes of a stream of bytes, unsigned."""
+    if bits == 8:
+        return stream.view(np.uint8)[..., :count]
     groups = _groups(stream, bits)
     words = np.zeros((*groups.shape[:-1], 1), "<u8")
     words.view(np.uint8)[..., :bits] = groups
@@ -53,14 +58,22 @@ def toggle_sign(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
     return stream[..., : len(signs)] ^ signs
 
 
-def by_rows(
-    convert: Callable[[slice], dict[str, np.ndarray]], rows: int, k: int
-) -> dict[str, np.ndarray]:
-    """Joins what `convert` makes of slices of rows, so that its temporaries stay small."""
-    step, result = max(8, _CHUNK // max(k, 1) // 8 * 8), {}
+def by_rows(convert: Callable[[slice], T], rows: int, k: int) -> T:
+    """Joins the arrays that `convert` makes of slices of rows, so that temporaries stay small."""
+    step = max(8, _CHUNK // max(k, 1) // 8 * 8)
     for start in range(0, max(rows, 1), step):
-        for name, part in convert(slice(start, min(start + step, rows))).items():
-            if name not in result:
-                result[name] = np.empty((rows, *part.shape[1:]), part.dtype)
-            result[name][start : start + step] = part
-    return result
+        parts, tree = jax.tree.flatten(convert(slice(start, min(start + step, rows))))
+        if not start:
+            wholes = [np.empty((rows, *part.shape[1:]), part.dtype) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[start : start + step] = part
+    return jax.tree.unflatten(tree, wholes)
+
+
+def gathered(stream: np.ndarray, bits: int, order: np.ndarray) -> np.ndarray:
+    """Packed rows with their columns taken in this order."""
+
+    def convert(rows: slice) -> np.ndarray:
+        return pack(unpack(stream[rows], bits, len(order))[:, order], bits)
+
+    return by_rows(convert, len(stream), len(order))

@@ -7,9 +7,9 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,12 +17,13 @@ from jax.typing import DTypeLike
 
 from jaxquant._util import progress
 from jaxquant._util.warnings import brief
-from jaxquant.formats import Format, QArray
+from jaxquant.formats import Float, Format, QArray
 from jaxquant.formats.grid import full_shape
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.packing import packed_length
 from jaxquant.formats.qarray import array_names
 
+T = TypeVar("T")
 # Seconds of reading after which a progress bar is opened.
 _LONG = 0.5
 
@@ -133,12 +134,6 @@ def _on_device(x: np.ndarray) -> Any:
     return jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
 
 
-def matrix_layout(shape: tuple[int, ...]) -> Layout:
-    """The layout of an array whose last axis is contracted."""
-    layout = Layout.identity(shape)
-    return layout if len(shape) > 1 else Layout(shape, ((), *layout.axes))
-
-
 def packed_array(format: Format, layout: Layout, dtype: DTypeLike, **arrays: np.ndarray) -> QArray:
     """A `QArray` of packed codes and parameters that have their storage types and sizes."""
     *lead, k = layout.storage_shape
@@ -169,14 +164,29 @@ def as_matrix(q: QArray) -> QArray:
     return matrix
 
 
-def as_array(x: Any) -> np.ndarray:
-    """A tensor that is no `QArray`, in the host's byte order."""
+def as_tensor(x: object) -> QArray | jax.Array | np.ndarray | np.generic:
+    """What a file holds for `x`: a cast is a plain array, and arrays have the host's byte order."""
+    if isinstance(x, QArray):
+        wide = x.format.element.wide if isinstance(x.format.element, Float) else None
+        return np.asarray(x).astype(wide) if wide and not x.format.scale else x
     if not isinstance(x, jax.Array | np.ndarray | np.generic):
         raise ValueError(
             f"it is {brief(x)}, not an array or a QArray. Pass a flat mapping from names to these."
         )
-    x = np.asarray(x)
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+def in_shards(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+    """Cuts items into runs of at most `limit` bytes. An item that is larger has one to itself."""
+    shard: list[T] = []
+    held = 0
+    for item in items:
+        if shard and held + size(item) > limit:
+            yield shard
+            shard, held = [], 0
+        shard.append(item)
+        held += size(item)
+    yield shard
 
 
 def check_arguments(path: Any, tensors: Any, facts: Any, what: str, limit: Any) -> None:

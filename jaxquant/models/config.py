@@ -6,12 +6,10 @@ does not implement, is refused by name.
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from jaxquant.interchange.hf.weights import setting
+from jaxquant.interchange.hf.settings import Record, positive, setting
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 Shapes = dict[str, tuple[int, ...]]
@@ -129,14 +127,7 @@ class Config:
         return {EMBEDDING: table, **layers, NORM: (self.width,), self.head: table}
 
 
-def _positive(record: Mapping[str, Any], key: str, default: Any = None, whole: bool = True) -> Any:
-    value = setting(record, key, default, *((int,) if whole else (int, float)))
-    if not 0 < value < math.inf:
-        raise ValueError(f"the config's {key} is {value!r}, and must be above 0")
-    return value
-
-
-def _rope(record: Mapping[str, Any], context: int) -> Rope:
+def _rope(record: Record, context: int) -> Rope:
     own = setting(record, "rope_scaling", {}, dict) or setting(record, "rope_parameters", {}, dict)
     kind = setting(own, "rope_type", own.get("type", "default"), *_ROPES)
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_ROPES[kind]}
@@ -146,13 +137,13 @@ def _rope(record: Mapping[str, Any], context: int) -> Rope:
     own = {**record, **own} | {key: record[key] for key in [_ORIGINAL] if record.get(key)}
     setting(own, "partial_rotary_factor", 1, 1)
     setting(own, "rope_interleaved", False, False)
-    numbers = {key: _positive(own, key, usual, False) for key, usual in _ROPES[kind].items()}
-    base = _positive(own, "rope_theta", 10000, False)
-    return Rope(kind, float(base), _positive(own, _ORIGINAL, context), **numbers)
+    numbers = {key: positive(own, key, usual, False) for key, usual in _ROPES[kind].items()}
+    base = positive(own, "rope_theta", 10000, False)
+    return Rope(kind, float(base), positive(own, _ORIGINAL, context), **numbers)
 
 
-def _windows(record: Mapping[str, Any], family: str) -> tuple[int | None, ...]:
-    depth = _positive(record, "num_hidden_layers")
+def _windows(record: Record, family: str) -> tuple[int | None, ...]:
+    depth = positive(record, "num_hidden_layers")
     sliding = [family == "mistral"] * depth
     if family.startswith("qwen") and setting(record, "use_sliding_window", False, bool):
         sliding = [i >= setting(record, "max_window_layers", 28, int) for i in range(depth)]
@@ -162,10 +153,10 @@ def _windows(record: Mapping[str, Any], family: str) -> tuple[int | None, ...]:
             raise ValueError(f"these layer_types are not implemented for {family}")
         sliding = [kind == "sliding_attention" for kind in kinds]
     used = any(sliding) and record.get("sliding_window") is not None
-    return tuple(_positive(record, "sliding_window") if used and s else None for s in sliding)
+    return tuple(positive(record, "sliding_window") if used and s else None for s in sliding)
 
 
-def parse(record: Mapping[str, Any]) -> Config:
+def parse(record: Record) -> Config:
     """The config that a config.json describes, or `ValueError` with what is not implemented."""
     family = setting(record, "model_type", None, *_DEFAULTS)
     record = {**_DEFAULTS[family], **record}
@@ -180,18 +171,18 @@ def parse(record: Mapping[str, Any]) -> Config:
         biased += [f"self_attn.{x}_proj" for x in "qkvo"]
     if family == "llama" and setting(record, "mlp_bias", False, bool):
         biased += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
-    width, heads = _positive(record, "hidden_size"), _positive(record, "num_attention_heads")
-    context = _positive(record, "max_position_embeddings")
+    width, heads = positive(record, "hidden_size"), positive(record, "num_attention_heads")
+    context = positive(record, "max_position_embeddings")
     config = Config(
         family=family,
-        vocabulary=_positive(record, "vocab_size"),
+        vocabulary=positive(record, "vocab_size"),
         width=width,
-        inner=_positive(record, "intermediate_size"),
+        inner=positive(record, "intermediate_size"),
         heads=heads,
-        kv_heads=_positive(record, "num_key_value_heads", heads),
-        head_width=_positive(record, "head_dim", width // heads),
+        kv_heads=positive(record, "num_key_value_heads", heads),
+        head_width=positive(record, "head_dim", width // heads),
         context=context,
-        epsilon=float(_positive(record, "rms_norm_eps", 1e-6, False)),
+        epsilon=float(positive(record, "rms_norm_eps", 1e-6, False)),
         rope=_rope(record, context),
         windows=_windows(record, family),
         biased=tuple(biased),

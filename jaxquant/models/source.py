@@ -1,23 +1,22 @@
 """A float model in a folder or on the Hugging Face hub, whose files are fetched when needed."""
 
 import functools
-import importlib
 import json
 import os
 import re
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._util.extras import optional
 from jaxquant.interchange import hf
 from jaxquant.interchange.checkpoint import blaming
-from jaxquant.interchange.hf.reading import Folder, settings_in
-from jaxquant.interchange.hf.shards import INDEX, SINGLE, read_json
-from jaxquant.interchange.hf.weights import FLOATS
+from jaxquant.interchange.hf.reading import Folder
+from jaxquant.interchange.hf.settings import FLOATS, read_json, settings_in
+from jaxquant.interchange.hf.weights import INDEX, SINGLE
 from jaxquant.models.config import EMBEDDING, HEAD, Config, parse
 
 # The files beside its config and weights that transformers reads, and more that it has as patterns.
@@ -31,13 +30,6 @@ _OTHERS = (
     "The built-in decoder is Llama 2 and 3, Mistral, Qwen 2 and 3, and SmolLM2. For another "
     'model, see "Your own model" in docs/reference/quantize.md.'
 )
-
-
-def _extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"This needs {name}: pip install 'jaxquant[hub]'.") from error
 
 
 class Source:
@@ -67,7 +59,7 @@ class Source:
     def _fetch(self, *patterns: str) -> Path:
         if self._local:
             return Path(self.name)
-        hub = _extra("huggingface_hub")
+        hub = optional("huggingface_hub", "hub")
         try:
             return Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
         except Exception as error:  # Those of its HTTP and download clients share no class.
@@ -82,17 +74,25 @@ class Source:
             raise ValueError(f"{self.name} has no {name}.")
         return {}
 
-    def tokenizer(self) -> Any:
-        """Its `tokenizers.Tokenizer`, which neither pads nor truncates."""
+    @functools.cached_property
+    def tokenizer_record(self) -> dict[str, Any]:
+        """Its tokenizer.json, set so that it neither pads nor truncates."""
         if not (self.folder / "tokenizer.json").is_file():
             raise ValueError(
                 f"{self.name} has no tokenizer.json. transformers makes one from older files: "
                 "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
-        record = self.read("tokenizer.json") | {"truncation": None, "padding": None}
-        package = _extra("tokenizers")
+        return self.read("tokenizer.json") | {"truncation": None, "padding": None}
+
+    def tokenizer(self) -> Any:
+        """Its `tokenizers.Tokenizer`, which is parsed only once."""
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        text, package = json.dumps(self.tokenizer_record), optional("tokenizers", "hub")
         try:
-            tokenizer = package.Tokenizer.from_str(json.dumps(record))
+            tokenizer = package.Tokenizer.from_str(text)
         except Exception as error:  # It raises nothing narrower.
             raise ValueError(f"Cannot read the tokenizer.json of {self.name}: {error}.") from None
         # From its version 1, the library encodes only with a compiled tokenizer.

@@ -14,7 +14,7 @@ import jaxquant as jq
 from jaxquant.__main__ import main
 from jaxquant.cli import quantize
 from jaxquant.interchange import gguf, hf
-from jaxquant.models import decoder, llama_cpp, vocabulary
+from jaxquant.models import decoder, llama_cpp
 from jaxquant.models.source import Source, load
 from tests.models import tiny
 
@@ -96,11 +96,13 @@ def test_layer_by_layer_is_sequential_gptq_of_the_whole_model(model, capsys, mon
 
 
 @pytest.mark.slow
-def test_static_inputs_are_equalized_calibrated_and_read_back(model, capsys):
+def test_static_inputs_are_equalized_calibrated_and_read_back(model, capsys, recwarn):
     line = "--format w=int8,a=int4/tensor --text text --tokens 256 --test text --test-tokens 64"
     assert command(f"model out {line}") == 0
     printed = capsys.readouterr().out
     assert "transformers alone" in printed
+    assert printed.count("round most entries") == 1 and "Give a --format with dynamic" in printed
+    assert "mask=" not in printed and not [w for w in recwarn if w.category is UserWarning]
     assert "--test is the calibration text" in printed
     (config, native, tokenizer), folder = load(model), hf.read("out")
     params = {n: x if isinstance(x, jq.QArray) else x.astype("f4") for n, x in folder.items()}
@@ -153,13 +155,27 @@ def test_all_chat_templates_and_ends_of_a_turn_come_along(model):
     (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
     (model / "chat_template.jinja").write_text("chat")
     (model / "generation_config.json").write_text('{"eos_token_id": [1, 7, 9]}')
-    found = vocabulary.metadata(Source(model))
+    found = llama_cpp.vocabulary(Source(model))
     assert [found[f"tokenizer.ggml.{x}_token_id"] for x in ("eos", "eom", "eot")] == [1, 7, 9]
     assert [found[f"tokenizer.chat_template{x}"] for x in ("", ".tool_use")] == ["chat", "tools"]
     assert command("model out --format W4A16") == 0
     named = json.loads((model.parent / "out/tokenizer_config.json").read_text())["chat_template"]
     assert {x["name"]: x["template"] for x in named} == {"default": "chat", "tool_use": "tools"}
     assert not (model.parent / "out/chat_template.jinja").exists()
+
+
+def test_the_tokenizer_is_parsed_once(model, monkeypatch):
+    names, read = [], Source.read
+
+    def counted(source, name, needed=True):
+        names.append(name)
+        return read(source, name, needed)
+
+    monkeypatch.setattr(Source, "read", counted)
+    (model / "model.safetensors").unlink()
+    assert command("model out.gguf --format q4_0 --text text --test text") == 2
+    assert names.count("tokenizer.json") == 1 and "generation_config.json" in names
+    assert (source := Source(model)).tokenizer() is source.tokenizer()
 
 
 def test_a_tied_pair_may_be_stored_as_the_head(model):

@@ -3,7 +3,7 @@
 import pytest
 
 import jaxquant as jq
-from jaxquant.interchange.hf.arguments import arguments_of
+from jaxquant.interchange.hf.compressed import arguments_of
 
 
 def described(format, inputs):

@@ -19,6 +19,11 @@ from jaxquant.models.source import Source
 WINDOW, _FEWEST = 512, 32
 # Calibration samples a text of up to this many characters for each token that it takes.
 _REACH = 256
+# `calibrate` warns of this for each layer, with remedies that only its own arguments offer.
+_UNDERFLOW = (
+    "Static scales round most entries of some layers' inputs to zero, since a few are far larger "
+    "than the rest. Give a --format with dynamic scales, such as W8A8, or with float inputs."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,11 +77,10 @@ def run(args: argparse.Namespace) -> int:
         print(f"Rounding {source.name} to {output.weights}, with {inputs}, {method}.", flush=True)
         if replaced:
             print(f"The result will replace the model in {args.output}.", flush=True)
-        params, statics = layers.quantized(source, output, text)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            output.write(draft, params, statics)
-        output.notes += [str(warning.message) for warning in caught]
-        del params
+            output.write(draft, *layers.quantized(source, output, text))
+    said = (str(warning.message) for warning in caught)
+    output.notes += dict.fromkeys(_UNDERFLOW if "static ranges" in x else x for x in said)
 
     stored, shapes = output.read(), source.config.shapes()
     inner = [name for name in shapes if ".layers." in name and name.endswith("_proj.weight")]

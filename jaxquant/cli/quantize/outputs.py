@@ -4,6 +4,7 @@ Each picks a format for every matrix, and refuses what it cannot hold before a w
 """
 
 import abc
+import collections
 import dataclasses
 import json
 import math
@@ -14,19 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from jaxquant._util import files
+from jaxquant._util.extras import optional
 from jaxquant.formats import Float, Format
 from jaxquant.formats.format import TENSOR
 from jaxquant.interchange import gguf, hf
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.gguf.package import import_gguf
 from jaxquant.interchange.gguf.types import TYPES, type_for
-from jaxquant.interchange.hf.arguments import arguments_of, input_format
-from jaxquant.interchange.hf.plans import InputScheme, pattern_for
-from jaxquant.interchange.hf.reading import settings_in
-from jaxquant.interchange.hf.shards import read_json
-from jaxquant.interchange.hf.weights import float_dtype
+from jaxquant.interchange.hf.compressed import arguments_of, with_tools_rule
+from jaxquant.interchange.hf.reading import pattern_for, stored_spec
+from jaxquant.interchange.hf.settings import float_dtype, read_json, settings_in
+from jaxquant.interchange.hf.weights import rescaled
 from jaxquant.interchange.hf.writing import is_stale
-from jaxquant.models import llama_cpp, vocabulary
+from jaxquant.interchange.tensors import scale_type_of
+from jaxquant.models import llama_cpp
 from jaxquant.models.config import EMBEDDING
 from jaxquant.models.source import COMPANIONS, LICENCES, MORE_TEMPLATES, Source
 from jaxquant.plan import Plan, SiteStatic
@@ -52,29 +53,23 @@ class Output(abc.ABC):
         notes: What the report should say of these choices.
     """
 
-    def __init__(self, source: Source, path: Path, weights: Format, inputs: Format | None) -> None:
+    def __init__(
+        self, source: Source, path: Path, weights: Format, inputs: Format | None, **tables: Format
+    ) -> None:
         self.source, self.path, self.weights, self.inputs = source, path, weights, inputs
         self.equalized = inputs is not None
         self.static = bool(inputs and (inputs.outer or inputs.blocks.get("scale") == TENSOR))
-        self.formats: dict[str, Format] = {}
         self.statics: Statics = {}
+        shapes = source.config.shapes()
+        wanted = {name: weights for name in shapes if name.endswith("_proj.weight")} | tables
+        self.formats = {name: self._held(x, shapes[name][1]) for name, x in wanted.items()}
+        choices = ((wanted[name], shapes[name][1], held) for name, held in self.formats.items())
         self.notes: list[str] = []
-
-    def _choose(self, wanted: Mapping[str, Format]) -> None:
-        shapes, changed = self.source.config.shapes(), dict[tuple[Any, ...], int]()
-        for name, format in wanted.items():
-            self.formats[name] = held = self._held(format, k := shapes[name][1])
+        for (format, k, held), count in collections.Counter(choices).items():
             if held != format:
-                changed[format, k, held] = changed.get((format, k, held), 0) + 1
-        for (format, k, held), count in changed.items():
-            which = f"{count} matrices fall" if count > 1 else "1 matrix falls"
-            old, new = (str(x).partition(":")[0] for x in (format, held))
-            self.notes.append(f"{old} cannot hold rows of {k}, so {which} back to {new}.")
-
-    def _in_layers(self, format: Format) -> dict[str, Format]:
-        return {
-            name: format for name in self.source.config.shapes() if name.endswith("_proj.weight")
-        }
+                which = f"{count} matrices fall" if count > 1 else "1 matrix falls"
+                old, new = (str(x).partition(":")[0] for x in (format, held))
+                self.notes.append(f"{old} cannot hold rows of {k}, so {which} back to {new}.")
 
     @abc.abstractmethod
     def _held(self, format: Format, k: int) -> Format:
@@ -94,7 +89,6 @@ class Output(abc.ABC):
 
 class GgufOutput(Output):
     def __init__(self, source: Source, path: Path, format: Format) -> None:
-        super().__init__(source, path, format, None)
         config, cast = source.config, isinstance(format.element, Float) and not format.scale
         kind = str(format).upper() if cast else type_for(format, 256).name
         if cast and kind not in ("F16", "BF16"):
@@ -102,9 +96,9 @@ class GgufOutput(Output):
         # As in llama.cpp, the head is kept finer than the layers.
         table = format if format.bits >= 4 else Format.parse("q4_k")
         head = format if format.bits >= 8 else Format.parse("q6_k")
-        self._choose(self._in_layers(format) | {EMBEDDING: table} | {config.head: head})
-        known = import_gguf().LlamaFileType.__members__
-        self._metadata = llama_cpp.metadata(config) | vocabulary.metadata(source)
+        super().__init__(source, path, format, None, **{EMBEDDING: table, config.head: head})
+        known = optional("gguf").LlamaFileType.__members__
+        self._metadata = llama_cpp.metadata(config) | llama_cpp.vocabulary(source)
         self._metadata["general.name"] = Path(source.name).resolve().name
         for end in ("", "_S", "_MOE"):
             if (label := f"MOSTLY_{kind}{end}") in known:
@@ -134,11 +128,6 @@ class GgufOutput(Output):
         return {name: restored(name, entries[own]) for name, own in llama_cpp.names(config).items()}
 
 
-def _rescaled(format: Format, **changes: Any) -> Format:
-    assert format.scale is not None
-    return dataclasses.replace(format, scale=dataclasses.replace(format.scale, **changes))
-
-
 class FolderOutput(Output):
     def __init__(self, source: Source, path: Path, weights: Format, inputs: Format | None) -> None:
         # Any block divides this length, so only the kind of format is judged here.
@@ -146,15 +135,10 @@ class FolderOutput(Output):
         # transformers decodes MX and NVFP4 to bfloat16, and casts other scales to the model's type.
         dtype = "bfloat16" if fine else float_dtype(source.record).name
         self._record = source.record | {"dtype": dtype, "torch_dtype": dtype}
-        if not fine:
-            weights = _rescaled(weights, dtype={"bfloat16": "bf16"}.get(dtype, f"f{dtype[-2:]}"))
+        weights = weights if fine else rescaled(weights, dtype=scale_type_of(dtype))
         for k in {shape[-1] for shape in source.config.layer_shapes().values() if shape[1:]}:
-            if inputs:  # The config has no field for the rule that picks their scales.
-                theirs = input_format(arguments_of(inputs, k, inputs=True)).scale
-                assert theirs is not None
-                inputs = _rescaled(inputs, rule=theirs.rule, dtype=theirs.dtype)
+            inputs = inputs and with_tools_rule(inputs, k)
         super().__init__(source, path, weights, inputs)
-        self._choose(self._in_layers(weights))
         settings = settings_in(read_json(own)) if (own := path / "config.json").is_file() else {}
         if any(path.glob("[!.]*")) and settings.get("quant_method") != "compressed-tensors":
             raise ValueError(
@@ -164,7 +148,7 @@ class FolderOutput(Output):
     def _held(self, format: Format, k: int) -> Format:
         rows, size = format.blocks["scale"][-2:]
         if format.integer and rows == 1 and size and (common := math.gcd(size, k)) >= 32:
-            format = _rescaled(format, block=(1, common))
+            format = rescaled(format, block=(1, common))
         arguments_of(format, k)
         return format
 
@@ -174,8 +158,7 @@ class FolderOutput(Output):
         return files.replacing_in(path, lambda name: is_stale(name) or name in COMPANIONS)
 
     def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
-        plan = Plan("w=stored" + f",a={self.inputs}" * bool(self.inputs))
-        plan = plan.with_statics({f":{name}": static for name, static in statics.items()})
+        plan = Plan(stored_spec(self.inputs)).with_statics({f":{n}": statics[n] for n in statics})
         hf.write(draft, params, self._record, plan=plan)
         for pattern in (*COMPANIONS, LICENCES):
             for path in filter(Path.is_file, self.source.folder.glob(pattern)):
@@ -191,7 +174,7 @@ class FolderOutput(Output):
         folder = hf.read(self.path)
         found = folder.plan.statics
         self.statics = {n: found[pattern_for(n)] for n in self.formats if pattern_for(n) in found}
-        self.inputs = InputScheme(folder.plan).of(next(iter(self.formats)))[0]
+        self.inputs = folder.plan.rules[-1][1].activations  # All layers have the same.
         return folder.entries
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp's files. They need the `gguf` package, which parses the container."""
+"""llama.cpp's files. They need the `gguf` package, which knows their types' codes."""
 
 from jaxquant.interchange.gguf.reading import read
 from jaxquant.interchange.gguf.writing import write

@@ -5,30 +5,29 @@ import glob
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxquant._util.extras import optional
 from jaxquant._util.files import OpenFile
+from jaxquant._util.types import Shape
 from jaxquant._util.warnings import brief
 from jaxquant.formats import QArray
+from jaxquant.formats.layout import Layout
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import (
     Checkpoint,
     Entry,
     blaming,
     check_downloaded,
-    matrix_layout,
     packed_array,
 )
-from jaxquant.interchange.gguf.metadata import value_of
-from jaxquant.interchange.gguf.package import import_gguf
-from jaxquant.interchange.gguf.types import PLAIN, TYPES, Type
-
-_TRUNCATED = "the file is truncated or damaged. Copy or download it again"
-ALIGNMENT, USUAL_ALIGNMENT = "general.alignment", 32
+from jaxquant.interchange.gguf import header
+from jaxquant.interchange.gguf.header import Header
+from jaxquant.interchange.gguf.types import PLAIN, TYPES, Type, size_of
 
 
 class File(Checkpoint):
@@ -39,98 +38,60 @@ class File(Checkpoint):
         self.metadata = metadata
 
 
-@functools.cache
-def _reader_class() -> type:
-    class Reader(import_gguf().GGUFReader):  # type: ignore[misc]
-        """The package's parser, stopped at the file's end, with errors that name their tensor."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, *args: Any, **kwargs: Any) -> Any:
-            if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                raise ValueError(_TRUNCATED)
-            # Slices of a plain array cost a fraction of a memmap's, and a vocabulary has many.
-            self.data: np.ndarray = np.asarray(self.data)
-            return super()._get(offset, dtype, count, *args, **kwargs)
-
-        def _get_field_parts(self, offset: int, raw_type: int) -> Any:
-            array = raw_type == self._array
-            if array and self._get(offset + 4, np.uint64)[0] > len(self.data) - offset:
-                raise ValueError(_TRUNCATED)
-            return super()._get_field_parts(offset, raw_type)
-
-        def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            tensors = []
-            for field in fields:
-                self.faults["tensor"] = field.name
-                super()._build_tensors(int(start), [field])
-                tensors += self.tensors
-            self.tensors: list[Any] = tensors
-
-        def __init__(self, path: Path, faults: dict[str, str]) -> None:
-            self.faults, self._array = faults, int(import_gguf().GGUFValueType.ARRAY)
-            super().__init__(path)
-
-    return Reader
-
-
-def _parse(path: Path) -> Any:
-    with blaming("read", path), path.open("rb") as file:
+def _parse(path: Path) -> Header:
+    with blaming("read", path):
         check_downloaded(path)
-        if not b"GGUF".startswith(head := file.read(4)):
-            raise ValueError("it is not a GGUF file. For safetensors, use interchange.hf.read.")
-        if len(head) < 4:
-            raise ValueError(_TRUNCATED)
-    faults: dict[str, str] = {}
-    try:
-        with np.errstate(over="ignore"):
-            reader = _reader_class()(path, faults)
-    except (ValueError, LookupError, OverflowError, RecursionError) as error:
-        cause = str(error)
-        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", cause):
-            cause = f"its type, {unknown[1]}, is unknown. A newer gguf package may know it"
-        with blaming("read", path, faults.get("tensor")):
-            raise ValueError(cause) from None
-    if reader.byte_order != "I":
-        raise ValueError(f"Cannot read {path}: it is big-endian. Run gguf-convert-endian on it.")
-    return reader
+        return Header(OpenFile(path))
 
 
-def _quantized(file: OpenFile, start: int, kind: Type, shape: tuple[int, ...]) -> QArray:
+def _quantized(file: OpenFile, start: int, kind: Type, shape: Shape) -> QArray:
     def convert(part: slice) -> dict[str, np.ndarray]:
         count = part.stop - part.start
         return kind.decode(file.read(start + part.start * kind.size, np.uint8, (count, kind.size)))
 
     arrays = bits.by_rows(convert, math.prod(shape) // kind.length, kind.length)
-    return packed_array(kind.format, matrix_layout(shape), np.float32, **arrays)
+    layout = Layout.identity(shape)
+    if len(shape) == 1:  # A vector is stored as one row.
+        layout = Layout(shape, ((), *layout.axes))
+    return packed_array(kind.format, layout, np.float32, **arrays)
 
 
-def _shift(reader: Any, alignment: int) -> int:
-    """How much later a part's tensors lie than its own header says.
-
-    The `gguf` package aligns all parts as the first, but says so only in the first. Such a part is
-    longer than the usual alignment would make it.
-    """
-    end = max((int(t.data_offset) + int(t.n_bytes) for t in reader.tensors), default=0)
-    longer = ALIGNMENT not in reader.fields and len(reader.data) >= end + USUAL_ALIGNMENT
-    return -int(reader.data_offset) % alignment if longer else 0
-
-
-def _entry(path: Path, file: OpenFile, tensor: Any, shift: int) -> Entry:
-    name, start = tensor.tensor_type.name, tensor.data_offset + shift
-    shape = tuple(reversed(tensor.shape.tolist()))
-    if name in PLAIN:
-        load = functools.partial(file.read, start, PLAIN[name], shape)
-        return Entry(path, shape, PLAIN[name], None, tensor.n_bytes, load)
-    if name not in TYPES:
+def _type_name(code: int, shape: Shape) -> str:
+    name = {kind.value: kind.name for kind in optional("gguf").GGMLQuantizationType}.get(code)
+    if name is None:
+        raise ValueError(f"its type, {code}, is unknown. A newer gguf package may know it")
+    if name not in TYPES | PLAIN:
         raise ValueError(
             f"its type, {name}, is not supported. Use a file whose types are among "
             f"{', '.join(TYPES)} and the float types."
         )
-    decode = functools.partial(_quantized, file, start, TYPES[name], shape)
-    return Entry(path, shape, np.dtype(np.float32), TYPES[name].format, tensor.n_bytes, decode)
+    if name in TYPES and math.prod(shape[-1:]) % TYPES[name].length:
+        raise ValueError(f"its shape is {shape}, and {name} has blocks of {TYPES[name].length}.")
+    return name
 
 
-def _number(reader: Any, key: str, default: int) -> Any:
-    return value_of(reader.fields[key]) if key in reader.fields else default
+def _entries(path: Path, part: Header, alignment: int) -> Iterator[tuple[str, Entry]]:
+    """A part's tensors. `alignment` is that of the first part."""
+    start, end, found = part.end + -part.end % part.alignment, 0, []
+    for name, shape, code, offset in part.tensors:
+        with blaming("read", path, name):
+            kind = _type_name(code, shape)
+            end = max(end, start + offset + size_of(kind, shape))
+            if end > part.file.size:
+                raise ValueError(header.TRUNCATED)
+        found.append((name, shape, kind, offset))
+    # The `gguf` package aligns all parts as the first, but says so only in the first. Such a part
+    # is longer than the usual alignment would make it.
+    if header.ALIGNMENT not in part.metadata and part.file.size >= end + part.alignment:
+        start += -start % alignment
+    for name, shape, kind, offset in found:
+        if kind in PLAIN:
+            dtype, format = PLAIN[kind], None
+            load: Any = functools.partial(part.file.read, start + offset, dtype, shape)
+        else:
+            dtype, format = np.dtype(np.float32), TYPES[kind].format
+            load = functools.partial(_quantized, part.file, start + offset, TYPES[kind], shape)
+        yield name, Entry(path, shape, dtype, format, size_of(kind, shape), load)
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -139,11 +100,11 @@ def parts_of(path: Path) -> list[Path]:
     return sorted(path.parent.glob(f"{glob.escape(path.stem)}-{number}-of-{number}.gguf"))
 
 
-def _parts(path: Path, reader: Any) -> dict[Path, Any]:
-    """The readers of all the files that `path` is one of."""
-    count = _number(reader, "split.count", 1)
-    if count in (0, 1):
-        return {path: reader}
+def _parts(path: Path) -> dict[Path, Header]:
+    """The headers of all the files that `path` is one of."""
+    own = _parse(path)
+    if (count := own.metadata.get("split.count", 1)) in (0, 1):
+        return {path: own}
     named = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", path.name, re.IGNORECASE)
     if not named or int(named[2]) != count:
         raise ValueError(
@@ -155,8 +116,8 @@ def _parts(path: Path, reader: Any) -> dict[Path, Any]:
         part = path.with_name(f"{named[1]}-{index + 1:05}-of-{named[2]}{named[3]}")
         if not part.is_file():
             raise ValueError(f"Cannot read {path}: its part {part.name} is missing.")
-        parts[part] = reader if part == path else _parse(part)
-        place = [_number(parts[part], key, -1) for key in ("split.no", "split.count")]
+        parts[part] = own if part == path else _parse(part)
+        place = [parts[part].metadata.get(key) for key in ("split.no", "split.count")]
         if place != [index, count]:
             raise ValueError(f"Cannot read {part}: it is not part {index + 1} of {count}.")
     return parts
@@ -180,17 +141,14 @@ def read(path: str | os.PathLike[str]) -> File:
     if not path.exists():
         firsts = [part for part in parts_of(path) if part.name.startswith(f"{path.stem}-00001")]
         path = firsts[0] if len(firsts) == 1 else path
-    parts, entries = _parts(path, _parse(path)), dict[str, Entry]()
+    parts, entries = _parts(path), dict[str, Entry]()
     first = next(iter(parts.values()))
-    for part, reader in parts.items():
-        file, shift = OpenFile(part), _shift(reader, int(first.alignment))
-        for tensor in reader.tensors:
-            with blaming("read", part, tensor.name):
-                if tensor.name in entries:
-                    raise ValueError("there are two tensors of that name.")
-                entries[tensor.name] = _entry(part, file, tensor, shift)
-    with blaming("read", path):
-        if (listed := _number(first, "split.tensors.count", len(entries))) != len(entries):
-            raise ValueError(f"its parts hold {len(entries)} tensors, but should hold {listed}.")
-        own = (key for key in first.fields if not key.startswith(("GGUF.", "split.")))
-        return File(path, entries, {key: value_of(first.fields[key]) for key in own})
+    for file, part in parts.items():
+        for name, entry in _entries(file, part, first.alignment):
+            if entries.setdefault(name, entry) is not entry:
+                raise ValueError(f"Cannot read {file}: there are two tensors named {name!r}.")
+    if (listed := first.metadata.get("split.tensors.count", len(entries))) != len(entries):
+        raise ValueError(
+            f"Cannot read {path}: its parts hold {len(entries)} tensors, but should hold {listed}."
+        )
+    return File(path, entries, header.without_splitting(first.metadata))

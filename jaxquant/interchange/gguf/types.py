@@ -4,13 +4,14 @@ One description serves both directions. Arrays here have one row for each block.
 """
 
 import dataclasses
-from collections.abc import Mapping
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant._util.types import Shape
 from jaxquant.formats import Codebook, Float, Format, Integer, Scale
 from jaxquant.interchange import bits
 
@@ -43,42 +44,30 @@ class _Plane(NamedTuple):
         return np.arange(0, 8, self.width, dtype=np.uint8)[:, None]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Whole:
-    """Small integers, stored plus `excess`, in planes from their lowest bits up."""
+class _Field:
+    """The bytes of values of `dtype`, stored plus `excess`, in planes from their lowest bits up."""
 
-    planes: tuple[_Plane, ...]
-    excess: int = 0
+    def __init__(self, *planes: tuple[int, ...], excess: int = 0, dtype: DTypeLike = "u1") -> None:
+        self.planes, self.excess = [_Plane(*plane) for plane in planes], np.uint8(excess)
+        self.dtype = np.int8 if excess else dtype
 
     def read(self, blocks: np.ndarray) -> np.ndarray:
         values = self.planes[0].read(blocks)
         if len(self.planes) > 1:
             values |= self.planes[1].read(blocks) << self.planes[0].width
-        return (values - np.uint8(self.excess)).view(np.int8) if self.excess else values
+        return (values - self.excess if self.excess else values).view(self.dtype)
 
     def write(self, blocks: np.ndarray, values: np.ndarray) -> None:
-        values = values.view(np.uint8) + np.uint8(self.excess)
+        values = np.ascontiguousarray(values).view(np.uint8) + self.excess
         for plane in self.planes:
             plane.write(blocks, values)
             values = values >> plane.width
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plain:
+def _plain(start: int, dtype: DTypeLike = np.float16, count: int = 1) -> _Field:
     """`count` values of a type, side by side."""
-
-    start: int
-    dtype: DTypeLike = np.float16
-    count: int = 1
-
-    def _bytes(self, blocks: np.ndarray) -> np.ndarray:
-        return blocks[:, self.start : self.start + self.count * np.dtype(self.dtype).itemsize]
-
-    def read(self, blocks: np.ndarray) -> np.ndarray:
-        return self._bytes(blocks).copy().view(self.dtype)
-
-    def write(self, blocks: np.ndarray, values: np.ndarray) -> None:
-        self._bytes(blocks)[:] = np.ascontiguousarray(values).view(np.uint8)
+    size = count * np.dtype(dtype).itemsize
+    return _Field((start, size, 8, size), dtype=dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,19 +89,12 @@ class _SixBits:
         blocks[:, 12:16] |= (values[:, 4:] & 15) << 4 * self.half
 
 
-def _whole(*planes: tuple[int, ...], excess: int = 0) -> _Whole:
-    return _Whole(tuple(_Plane(*plane) for plane in planes), excess)
-
-
-@dataclasses.dataclass(frozen=True)
 class Type:
     """One of GGUF's quantized types: blocks of `length` entries in `size` bytes."""
 
-    name: str
-    format: Format
-    length: int
-    size: int
-    fields: Mapping[str, _Whole | _Plain | _SixBits]
+    def __init__(self, name: str, length: int, size: int, **fields: _Field | _SixBits) -> None:
+        self.name, self.length, self.size, self.fields = name, length, size, fields
+        self.format = Format.parse(_NVFP4 if name == "NVFP4" else name)
 
     def decode(self, blocks: np.ndarray) -> Arrays:
         """The packed codes and the parameters."""
@@ -149,63 +131,54 @@ def _unsigned_e4m3(scale: np.ndarray) -> np.ndarray:
     return np.where(scale == 0x7F, 0, scale & 0x7F).view(jnp.float8_e4m3fn)
 
 
-def _type(name: str, length: int, size: int, **fields: _Whole | _Plain | _SixBits) -> Type:
-    format = _NVFP4 if name == "NVFP4" else name
-    return Type(name, Format.parse(format), length, size, fields)
-
-
-_MINIMA = {"scale": _Plain(0), "offset": _Plain(2)}
-_TWO_LEVELS: Mapping[str, _Plain | _SixBits] = {
-    "outer": _Plain(0),
-    "outer_offset": _Plain(2),
-    "scale": _SixBits(0),
-    "offset": _SixBits(1),
-}
+_MINIMA = {"scale": _plain(0), "offset": _plain(2)}
+_TWO_LEVELS: dict[str, _Field | _SixBits] = {"outer": _plain(0), "outer_offset": _plain(2)}
+_TWO_LEVELS |= {"scale": _SixBits(0), "offset": _SixBits(1)}
 _ALL = [
-    _type("Q4_0", 32, 18, scale=_Plain(0), codes=_whole((2, 16, 4, 16), excess=8)),
-    _type("Q4_1", 32, 20, **_MINIMA, codes=_whole((4, 16, 4, 16))),
-    _type("Q5_0", 32, 22, scale=_Plain(0), codes=_whole((6, 16, 4, 16), (2, 4, 1), excess=16)),
-    _type("Q5_1", 32, 24, **_MINIMA, codes=_whole((8, 16, 4, 16), (4, 4, 1))),
-    _type("Q8_0", 32, 34, scale=_Plain(0), codes=_Plain(2, np.int8, 32)),
-    _type(
+    Type("Q4_0", 32, 18, scale=_plain(0), codes=_Field((2, 16, 4, 16), excess=8)),
+    Type("Q4_1", 32, 20, **_MINIMA, codes=_Field((4, 16, 4, 16))),
+    Type("Q5_0", 32, 22, scale=_plain(0), codes=_Field((6, 16, 4, 16), (2, 4, 1), excess=16)),
+    Type("Q5_1", 32, 24, **_MINIMA, codes=_Field((8, 16, 4, 16), (4, 4, 1))),
+    Type("Q8_0", 32, 34, scale=_plain(0), codes=_plain(2, np.int8, 32)),
+    Type(
         "Q2_K",
         256,
         84,
-        scale=_Plain(0, np.uint8, 16),
-        codes=_whole((16, 64, 2, 32)),
-        outer=_Plain(80),
-        outer_offset=_Plain(82),
+        scale=_plain(0, np.uint8, 16),
+        codes=_Field((16, 64, 2, 32)),
+        outer=_plain(80),
+        outer_offset=_plain(82),
     ),
-    _type(
+    Type(
         "Q3_K",
         256,
         110,
-        codes=_whole((32, 64, 2, 32), (0, 32, 1, 32), excess=4),
-        scale=_whole((96, 8, 4, 8), (104, 4, 2, 4), excess=32),
-        outer=_Plain(108),
+        codes=_Field((32, 64, 2, 32), (0, 32, 1, 32), excess=4),
+        scale=_Field((96, 8, 4, 8), (104, 4, 2, 4), excess=32),
+        outer=_plain(108),
     ),
-    _type("Q4_K", 256, 144, **_TWO_LEVELS, codes=_whole((16, 128, 4, 32))),
-    _type("Q5_K", 256, 176, **_TWO_LEVELS, codes=_whole((48, 128, 4, 32), (16, 32, 1, 32))),
-    _type(
+    Type("Q4_K", 256, 144, **_TWO_LEVELS, codes=_Field((16, 128, 4, 32))),
+    Type("Q5_K", 256, 176, **_TWO_LEVELS, codes=_Field((48, 128, 4, 32), (16, 32, 1, 32))),
+    Type(
         "Q6_K",
         256,
         210,
-        codes=_whole((0, 128, 4, 64), (128, 64, 2, 32), excess=32),
-        scale=_Plain(192, np.int8, 16),
-        outer=_Plain(208),
+        codes=_Field((0, 128, 4, 64), (128, 64, 2, 32), excess=32),
+        scale=_plain(192, np.int8, 16),
+        outer=_plain(208),
     ),
-    _type("IQ4_NL", 32, 18, scale=_Plain(0), codes=_whole((2, 16, 4, 16))),
-    _type(
+    Type("IQ4_NL", 32, 18, scale=_plain(0), codes=_Field((2, 16, 4, 16))),
+    Type(
         "IQ4_XS",
         256,
         136,
-        outer=_Plain(0),
-        scale=_whole((4, 4, 4), (2, 2, 2), excess=32),
-        codes=_whole((8, 128, 4, 16)),
+        outer=_plain(0),
+        scale=_Field((4, 4, 4), (2, 2, 2), excess=32),
+        codes=_Field((8, 128, 4, 16)),
     ),
-    _type("TQ2_0", 256, 66, codes=_whole((0, 64, 2, 32), excess=1), scale=_Plain(64)),
-    _type("MXFP4", 32, 17, scale=_Plain(0, jnp.float8_e8m0fnu), codes=_whole((1, 16, 4, 16))),
-    _type("NVFP4", 64, 36, scale=_Plain(0, jnp.float8_e4m3fn, 4), codes=_whole((4, 32, 4, 8))),
+    Type("TQ2_0", 256, 66, codes=_Field((0, 64, 2, 32), excess=1), scale=_plain(64)),
+    Type("MXFP4", 32, 17, scale=_plain(0, jnp.float8_e8m0fnu), codes=_Field((1, 16, 4, 16))),
+    Type("NVFP4", 64, 36, scale=_plain(0, jnp.float8_e4m3fn, 4), codes=_Field((4, 32, 4, 8))),
 ]
 TYPES = {kind.name: kind for kind in _ALL}
 PLAIN = {
@@ -213,6 +186,13 @@ PLAIN = {
     **{f"F{width}": np.dtype(f"float{width}") for width in (16, 32, 64)},
     **{f"I{width}": np.dtype(f"int{width}") for width in (8, 16, 32, 64)},
 }
+
+
+def size_of(name: str, shape: Shape) -> int:
+    """The bytes of a tensor whose type has this name."""
+    if name in PLAIN:
+        return math.prod(shape) * PLAIN[name].itemsize
+    return math.prod(shape) // TYPES[name].length * TYPES[name].size
 
 
 def _storage(format: Format) -> Format:

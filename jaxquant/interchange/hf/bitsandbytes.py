@@ -2,27 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxquant.formats import Codebook, Format, Scale
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.weights import FLOATS, Arrays, PackedWeight, setting
+from jaxquant.interchange.hf.settings import FLOATS, Record, positive, setting
+from jaxquant.interchange.hf.weights import PackedWeight
 
-_STATE = ".quant_state.bitsandbytes__"
-
-
-def weight_name(name: str) -> str | None:
-    """The weight that a tensor of this name shows to be quantized."""
-    if name.endswith(".SCB"):
-        return name.removesuffix("SCB") + "weight"
-    return name.partition(_STATE)[0] if _STATE in name else None
+STATES = {kind: f".quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")}
 
 
-def _int8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
+def _int8(weight: PackedWeight, config: Record) -> Entry:
     codes = weight.take_matrix(".weight", ("int8",))
     peaks = weight.take(".SCB", FLOATS, codes.shape[:1])
     if weight.has(".weight_format") and weight.take(".weight_format", ("uint8",)).load().any():
@@ -31,34 +23,28 @@ def _int8(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     if not setting(config, "llm_int8_threshold", 6.0, float, int):
         weight.activations = Format.parse("int8")
 
-    def arrays() -> Arrays:
-        return {"codes": codes.load(), "scale": peaks.load().astype(np.float32) / np.float32(127)}
+    def scale() -> np.ndarray:
+        return peaks.load().astype(np.float32) / np.float32(127)
 
-    return weight.entry(Format.parse("int8"), weight.linear_layout(codes.shape), np.float32, arrays)
-
-
-def _positive(state: Mapping[str, Any], key: str) -> int:
-    if (value := setting(state, key, None, int)) <= 0:
-        raise ValueError(f"its {key} is {value}")
-    return value
+    return weight.entry(Format.parse("int8"), codes.shape, "f4", codes=codes.load, scale=scale)
 
 
-def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
-    own = weight.name.removeprefix(weight.module)
-    kind = "fp4" if weight.has(f"{own}{_STATE}fp4") else "nf4"
+def _four_bits(weight: PackedWeight, config: Record) -> Entry:
+    own = weight.ending
+    kind = "fp4" if weight.has(own + STATES["fp4"]) else "nf4"
     setting(config, "bnb_4bit_quant_type", kind, kind)
-    state = json.loads(weight.take(f"{own}{_STATE}{kind}", ("uint8",)).load().tobytes())
+    state = json.loads(weight.take(own + STATES[kind], ("uint8",)).load().tobytes())
     shape = tuple(setting(state, "shape", None, list))
     if len(shape) < 2 or not all(isinstance(n, int) and n > 0 for n in shape):
         raise ValueError(f"its shape, {shape}, is no matrix's")
-    size, total, k = _positive(state, "blocksize"), math.prod(shape), shape[-1]
+    size, total, k = positive(state, "blocksize"), math.prod(shape), shape[-1]
     codes, count = weight.take(own, ()), -(-total // size)
     if math.prod(codes.shape) != -(-total // (2 * codes.dtype.itemsize)):
         raise ValueError(f"its codes, {codes.dtype}{list(codes.shape)}, do not fill {shape}")
     nested = "nested_blocksize" in state
     peaks = weight.take(f"{own}.absmax", ("uint8",) if nested else ("float32",), (count,))
     if nested:
-        span = _positive(state, "nested_blocksize")
+        span = positive(state, "nested_blocksize")
         offset = np.float32(setting(state, "nested_offset", None, float, int))
         outer = weight.take(f"{own}.nested_absmax", ("float32",), (-(-count // span),))
         table = weight.take(f"{own}.nested_quant_map", ("float32",), (256,))
@@ -70,23 +56,24 @@ def _four_bits(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     # Blocks run on from one row into the next, so they are cut where rows may end.
     block = math.gcd(size, k)
 
-    def arrays() -> Arrays:
-        scale, stream = peaks.load(), codes.load().reshape(-1).view(np.uint8)[: -(-total // 2)]
+    def scale() -> np.ndarray:
+        scale = peaks.load()
         if nested:
             scale = table.load()[scale] * np.repeat(outer.load(), span)[:count] + offset
+        return np.repeat(scale, size // block)[: total // block]
+
+    def packed() -> np.ndarray:
+        stream = codes.load().reshape(-1).view(np.uint8)[: -(-total // 2)]
         for start in range(0, len(stream), 2**20):
             stream[start : start + 2**20] = swapped[stream[start : start + 2**20]]
-        if k % 2:
-            stream = bits.pack(bits.unpack(stream, 4, total).reshape(shape), 4)
-        return {"codes": stream, "scale": np.repeat(scale, size // block)[: total // block]}
+        return bits.pack(bits.unpack(stream, 4, total).reshape(shape), 4) if k % 2 else stream
 
     format = Format(Codebook(tuple(levels)), Scale((1, block)))
-    return weight.entry(
-        format, weight.linear_layout(shape), setting(state, "dtype", None, *FLOATS), arrays
-    )
+    dtype = setting(state, "dtype", None, *FLOATS)
+    return weight.entry(format, shape, dtype, codes=packed, scale=scale)
 
 
-def describe(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
+def describe(weight: PackedWeight, config: Record) -> Entry:
     eight = weight.has(".SCB")
     setting(config, "load_in_4bit" if eight else "load_in_8bit", False, False)
     return (_int8 if eight else _four_bits)(weight, config)

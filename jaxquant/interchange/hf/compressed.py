@@ -1,42 +1,36 @@
-"""compressed-tensors' weights, both ways.
+"""compressed-tensors, both ways: its config's groups, their arguments as formats, and its weights.
 
 Its packed integers are our bit stream in 32-bit words, in excess 2**(bits − 1). Zero points are
 signed, and packed in the same way down the rows.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats import Format, Grid, Integer, QArray, blocks
-from jaxquant.formats.layout import Layout
+from jaxquant._util.types import Shape
+from jaxquant.formats import Codebook, Float, Format, Grid, Integer, Offset, QArray, Scale, blocks
+from jaxquant.formats.format import ROW, TENSOR, Block
+from jaxquant.formats.scales import FLOAT_TYPES
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.arguments import Record, format_of, group_for, input_format
 from jaxquant.interchange.hf.floats import E8M0
-from jaxquant.interchange.hf.weights import (
-    FLOATS,
-    Arrays,
-    PackedWeight,
-    Shape,
-    column_order,
-    setting,
-)
-from jaxquant.interchange.tensors import scale_type_of
+from jaxquant.interchange.hf.gptq import column_order
+from jaxquant.interchange.hf.modules import is_embedding, unwrapped
+from jaxquant.interchange.hf.settings import FLOATS, Record, matches, setting, tile
+from jaxquant.interchange.hf.weights import Arrays, PackedWeight, Read, rescaled
 
 _LAYOUTS = (
     *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp8")),
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
 )
-
-
-def weight_name(name: str) -> str | None:
-    """The weight that a tensor of this name shows to be quantized."""
-    return name.rpartition("_")[0] if name.endswith((".weight_scale", ".weight_packed")) else None
+_STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
+# The package has no floor under NVFP4's scales, but only rounding would notice ours.
+NVFP4 = Format.parse("nvfp4:divided")
 
 
 def check(config: Record) -> None:
@@ -66,6 +60,129 @@ def beyond_plan(config: Record) -> str | None:
     return None
 
 
+def _names(target: Any, module: str) -> bool:
+    target = str(target)
+    return matches(target[3:], module) if target.startswith("re:") else target == module
+
+
+def group_for(config: Record, module: str) -> Record | None:
+    """The group that targets a module: by its name, else by a pattern, else by its class."""
+    if any(_names(target, module) for target in setting(config, "ignore", [], list)):
+        return None
+    groups = setting(config, "config_groups", {}, dict)
+    targets = {
+        str(target): groups[key]
+        for key in groups
+        for target in setting(setting(groups, key, None, dict), "targets", [], list)
+    }
+    if module in targets:
+        return targets[module]
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    found = [target for target in patterns if _names(target, module)]
+    own = unwrapped(module)
+    named = (target for target in targets if target.endswith(own[-1]))
+    found += [target for target in named if unwrapped(target) == own]
+    classes = [target for target in targets if target.isidentifier() and target[0].isupper()]
+    usual = "Embedding" if is_embedding(module) else "Linear"
+    found += [usual] if usual in classes else classes
+    return targets[found[0]] if found else None
+
+
+def _block(args: Record) -> tuple[str, Block]:
+    size = setting(args, "group_size", 0, int)
+    usual = "group" if size > 0 else "channel" if size else "tensor"
+    strategy = setting(args, "strategy", usual, *_STRATEGIES)
+    if strategy == "block":
+        return strategy, tile(args, "block_structure")
+    return strategy, (1, size) if "group" in strategy else TENSOR if strategy == "tensor" else ROW
+
+
+def format_of(args: Record) -> Format:
+    """The format that some arguments describe. Its scales are float32, unless they have 8 bits."""
+    strategy, block = _block(args)
+    if setting(args, "type", "int", "int", "float") == "int":
+        width = setting(args, "num_bits", 8, *range(2, 9))
+        if setting(args, "symmetric", True, bool):
+            return Format(Integer(width, narrow=True), Scale(block))
+        return Format(Integer(width), Scale(block), Offset())
+    setting(args, "symmetric", True, True)
+    element = Float(2, 1) if setting(args, "num_bits", 8, 4, 8) == 4 else Float(4, 3)
+    if strategy == "tensor_group":
+        return dataclasses.replace(rescaled(NVFP4, block=block), element=element)
+    powers = element.bits == 4 or args.get("scale_dtype") == "torch.uint8"
+    return Format(element, Scale(block, "e8m0" if powers else "f32"))
+
+
+def input_format(args: Record) -> Format:
+    """As `format_of`, with the rounding that inputs get."""
+    format = rescaled(format_of(args), minimum=0)
+    if format.scale and format.scale.dtype == "e8m0":
+        return rescaled(format, rule="even" if format.bits == 4 else "rceil")
+    if format.integer and not args.get("dynamic"):
+        # A static scale lets values reach the lowest code.
+        return dataclasses.replace(format, element=Integer(format.bits))
+    return format
+
+
+def with_tools_rule(format: Format, k: int) -> Format:
+    """A format of inputs, with its scales chosen as the tools would. The config has no rule."""
+    theirs = input_format(arguments_of(format, k, inputs=True)).scale or Scale()
+    return rescaled(format, rule=theirs.rule, dtype=theirs.dtype)
+
+
+def _nearest(format: Format, k: int | None) -> str:
+    size = format.blocks.get("scale", ROW)[-1]
+    size = size and math.gcd(size, k or size)
+    block = f"/{size}" if size and size >= 16 else ""
+    if isinstance(format.element, Float) and format.bits <= 8:
+        blocked = format.bits <= 4 and not (k or 16) % 16
+        return ("mxfp4" if size == 32 else "nvfp4") if blocked else "fp8"
+    kind = "uint" if format.offset or isinstance(format.element, Codebook) else "int"
+    return f"{kind}{min(max(format.bits, 2), 8)}{block}"
+
+
+def _type_of(format: Format) -> dict[str, Any] | None:
+    element, scale, offset = format.element, format.scale, format.offset
+    if scale is None or len(scale.block) > 2:
+        return None
+    args: dict[str, Any] = {"num_bits": format.bits, "type": "float", "symmetric": not offset}
+    plain = scale.dtype in ("f32", "f16", "bf16") and not format.outer
+    if isinstance(element, Integer):
+        whole = plain and 2 <= element.bits <= 8 and not (element.mapping or element.point)
+        held = offset == Offset() or (offset is None and element.signed)
+        return args | {"type": "int"} if whole and held else None
+    if offset or element not in (Float(2, 1), Float(4, 3)):
+        return None
+    if (scale.dtype, scale.block) == ("e8m0", (1, 32)):
+        return args | {"scale_dtype": "torch.uint8"}
+    if (format.bits, scale.dtype, scale.block, format.outer) == (4, "e4m3", (1, 16), TENSOR):
+        return args | {"scale_dtype": "torch.float8_e4m3fn"}
+    return args if plain and format.bits == 8 else None
+
+
+def arguments_of(format: Format, k: int, inputs: bool = False) -> dict[str, Any]:
+    """The inverse of `format_of`, or `ValueError` with the nearest format that has one."""
+    args, (rows, size) = _type_of(format), format.blocks.get("scale", ROW)[-2:]
+    if args and rows == 1 and (size is None or (size >= k and "scale_dtype" not in args)):
+        args |= {"strategy": "token" if inputs else "channel"}
+    elif args and rows == 1 and size and k % size == 0:
+        args |= {"strategy": "tensor_group" if format.outer else "group", "group_size": size}
+    elif args and (rows, size) == TENSOR:
+        args |= {"strategy": "tensor"}
+    elif args and rows and rows > 1 and size and not inputs:
+        args |= {"strategy": "block", "block_structure": [rows, size]}
+    if args and format.permuted:
+        grouped = args.get("strategy") == "group" and args["type"] == "int" and not inputs
+        args = args | {"actorder": "group"} if grouped else None
+    if not args or "strategy" not in args:
+        what = "its inputs in " * inputs + str(format) + f" for rows of {k}" * bool(args)
+        raise ValueError(
+            f"compressed-tensors cannot hold {what}. The nearest format that it can hold is "
+            f"{_nearest(format, k)}."
+        )
+    return args | {"dynamic": False}
+
+
 def _inputs(weight: PackedWeight, args: Record) -> None:
     weight.activations = format = input_format(args)
     dynamic = setting(args, "dynamic", False, False, True, "local")
@@ -85,7 +202,7 @@ def _no_zero_point(weight: PackedWeight, suffix: str) -> None:
         raise ValueError(f"the config says symmetric, but {weight.module + suffix!r} is not zero")
 
 
-def _codes(weight: PackedWeight, format: Format) -> tuple[Shape, Callable[[], np.ndarray]]:
+def _codes(weight: PackedWeight, format: Format) -> tuple[Shape, Read]:
     """The weight's shape, and a function that reads its codes in our packing."""
     width = format.bits
     if not format.integer:
@@ -107,9 +224,9 @@ def _codes(weight: PackedWeight, format: Format) -> tuple[Shape, Callable[[], np
     return shape, lambda: bits.toggle_sign(words.load().view(np.uint8), width, shape[-1])
 
 
-def _zero_points(weight: PackedWeight, format: Format, shape: Shape) -> Callable[[], np.ndarray]:
+def _zero_points(weight: PackedWeight, format: Format, shape: Shape) -> Read:
     block, suffix = format.blocks["scale"], ".weight_zero_point"
-    if not weight.has(suffix) or weight.shards[weight.module + suffix].dtype != np.int32:
+    if not weight.has(suffix) or weight.raw[weight.module + suffix].dtype != np.int32:
         return weight.take_blocks(suffix, ("int8",), shape, block).load
     *lead, rows, count = blocks.counts(shape, block)
     words = weight.take(suffix, ("int32",), (*lead, -(-rows * format.bits // 32), count))
@@ -131,44 +248,28 @@ def describe(weight: PackedWeight, config: Record) -> Entry:
     format = format_of(args)
     assert format.scale is not None
     shape, codes = _codes(weight, format)
-    readers, block = {"codes": codes}, format.scale.block
+    parts, block = {"codes": codes}, format.scale.block
     types = {"e8m0": E8M0, "e4m3": ("float8_e4m3fn",)}.get(format.scale.dtype, FLOATS)
-    scales = weight.take_blocks(".weight_scale", types, shape, block)
-    readers["scale"], dtype = scales.load, scales.dtype if types == FLOATS else jnp.bfloat16
-    if types == E8M0:
-        readers["scale"] = lambda: scales.load().view(jnp.float8_e8m0fnu)
-    elif types == FLOATS:
-        scale = dataclasses.replace(format.scale, dtype=scale_type_of(dtype))
-        format = dataclasses.replace(format, scale=scale)
+    scale, parts["scale"] = weight.take_scales(".weight_scale", types, shape, block)
+    dtype = FLOAT_TYPES[scale.dtype] if types == FLOATS else jnp.bfloat16
+    format = dataclasses.replace(format, scale=scale) if types == FLOATS else format
     if format.outer:
         outer = weight.take_blocks(".weight_global_scale", FLOATS, shape, format.outer)
-        readers["outer"] = lambda: outer.load().astype(np.float32)
+        parts["outer"] = lambda: outer.load().astype(np.float32)
     if format.offset:
-        readers["offset"] = _zero_points(weight, format, shape)
+        parts["offset"] = _zero_points(weight, format, shape)
     else:
         _no_zero_point(weight, ".weight_zero_point")
     if weight.has(".weight_g_idx") or args.get("actorder") in (True, "group", "dynamic"):
         groups = weight.take(".weight_g_idx", ("int32", "int64"), shape[-1:])
         if (groups.load() != -1).any():
             format = dataclasses.replace(format, permuted=True)
-            readers["order"] = lambda: column_order(groups.load(), block[-1] or shape[-1])
+            parts["order"] = lambda: column_order(groups.load(), block[-1] or shape[-1])
+            parts["codes"] = lambda: bits.gathered(codes(), format.bits, parts["order"]())
     if group.get("input_activations"):
         _inputs(weight, setting(group, "input_activations", None, dict))
-
-    def arrays() -> Arrays:
-        parts = {name: read() for name, read in readers.items()}
-        if format.permuted:
-            parts["codes"] = _gathered(parts["codes"], format.bits, parts["order"])
-        return parts
-
-    return weight.entry(format, Layout.identity(shape), dtype, arrays)
-
-
-def _gathered(codes: np.ndarray, width: int, order: np.ndarray) -> np.ndarray:
-    def convert(rows: slice) -> Arrays:
-        return {"codes": bits.pack(bits.unpack(codes[rows], width, len(order))[:, order], width)}
-
-    return bits.by_rows(convert, len(codes), len(order))["codes"]
+    weight.transposed = False  # This method makes no linear layer of a `Conv1D`.
+    return weight.entry(format, shape, dtype, **parts)
 
 
 def _words(stream: np.ndarray) -> np.ndarray:
@@ -194,7 +295,7 @@ def _integers(q: QArray, integer: Integer, args: Record, packed: bool) -> Arrays
     codes, parts = q.codes.view(np.uint8), {}
     if q.format.permuted:
         back = np.argsort(q.order.ravel())
-        codes = _gathered(codes, width, back)
+        codes = bits.gathered(codes, width, back)
         parts["weight_g_idx"] = (back // args["group_size"]).astype(np.int32)
     # Unsigned codes are in excess already.
     codes = bits.toggle_sign(codes, width, k) if integer.signed == packed else codes
@@ -235,7 +336,7 @@ def _divisor(outer: np.ndarray, format: Format) -> np.ndarray:
     return outer if format.divided else 1 / np.maximum(outer, np.finfo(np.float32).tiny)
 
 
-def input_tensors(format: Format, static: Grid) -> Mapping[str, Any]:
+def input_tensors(format: Format, static: Grid) -> Arrays:
     """The raw tensors of a module's static input scales."""
     if static.outer is not None:
         return {"input_global_scale": _divisor(static.outer, format)}

@@ -1,21 +1,12 @@
 """GPTQ's layout, and AWQ's GEMM layout. Both hold a weight as (in, out), in 32-bit words."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from jaxquant.formats import Format, Integer, Offset, Scale
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.weights import (
-    FLOATS,
-    Arrays,
-    PackedWeight,
-    column_order,
-    matches,
-    setting,
-)
+from jaxquant.interchange.hf.settings import FLOATS, Record, matches, setting
+from jaxquant.interchange.hf.weights import PackedWeight
 from jaxquant.interchange.tensors import scale_type_of
 
 _WORDS = ("int32", "uint32")
@@ -23,12 +14,7 @@ _WORDS = ("int32", "uint32")
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def weight_name(name: str) -> str | None:
-    """The float checkpoint's name for the weight whose codes have this name."""
-    return name.removesuffix("qweight") + "weight" if name.endswith(".qweight") else None
-
-
-def for_module(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
+def for_module(config: Record, module: str) -> Record:
     """The config with the first of its `dynamic` overrides that matches."""
     for pattern in (overrides := setting(config, "dynamic", {}, dict)):
         if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
@@ -38,11 +24,25 @@ def for_module(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
     return config
 
 
-def _group_size(config: Mapping[str, Any], k: int) -> int:
+def _parameters(
+    weight: PackedWeight, config: Record, width: int, n: int, k: int
+) -> tuple[Scale, Entry, Entry]:
+    """How the weight is scaled, with its raw scales and zero points, which have a row a group."""
     size = setting(config, "group_size", config.get("q_group_size", 128), int)
     if size <= 0 and size != -1:
         raise ValueError(f"the config's group_size is {size}")
-    return k if size == -1 else min(size, k)
+    count = 1 if size == -1 else -(-k // size)
+    scales = weight.take(".scales", FLOATS, (count, n))
+    zeros = weight.take(".qzeros", _WORDS, (count, -(-n * width // 32)))
+    return Scale((1, size if count > 1 else None), scale_type_of(scales.dtype)), scales, zeros
+
+
+def column_order(groups: np.ndarray, size: int) -> np.ndarray:
+    """The order of columns that puts each one's group in its place."""
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if (groups[order] != np.arange(len(groups)) // size).any():
+        raise ValueError(f"its g_idx does not deal the columns into groups of {size}")
+    return order
 
 
 def _zero_points(words: np.ndarray, width: int, count: int, less_one: bool) -> np.ndarray:
@@ -55,7 +55,7 @@ def _zero_points(words: np.ndarray, width: int, count: int, less_one: bool) -> n
     return (zeros + 1) & 7 if less_one and width == 3 else zeros
 
 
-def describe_gptq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
+def describe_gptq(weight: PackedWeight, config: Record) -> Entry:
     config = for_module(config, weight.module)
     width = setting(config, "bits", 4, 2, 3, 4, 8)
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
@@ -63,46 +63,38 @@ def describe_gptq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
     setting(config, "is_marlin_format", False, False)
     codes = weight.take_matrix(".qweight", _WORDS)
     n, k = codes.shape[1], codes.shape[0] * 32 // width
-    groups = None
-    if weight.has(".g_idx"):
+    ordered, groups = config.get("desc_act") and not config.get("static_groups"), None
+    if ordered or weight.has(".g_idx"):
         lengths = [(length,) for length in range(k, (codes.shape[0] - 1) * 32 // width, -1)]
         groups = weight.take(".g_idx", ("int32", "int64"), *lengths)
         k = groups.shape[0]
-    elif config.get("desc_act") and not config.get("static_groups"):
-        weight.take(".g_idx", ())
-    size = _group_size(config, k)
-    count = -(-k // size)
-    scales = weight.take(".scales", FLOATS, (count, n))
-    zeros = weight.take(".qzeros", _WORDS, (count, -(-n * width // 32)))
+    scale, scales, zeros = _parameters(weight, config, width, n, k)
+    size = scale.block[-1] or k
     # All of a model's weights get one format, so that its layers can be stacked.
-    permuted = bool(config.get("desc_act")) and not config.get("static_groups") and count > 1
+    permuted = bool(ordered) and size < k
     permuted |= groups is not None and bool((groups.load() != np.arange(k) // size).any())
-    symmetric = setting(config, "sym", True, bool)
-    if symmetric:
-        middle = _zero_points(zeros.load(), width, n, less_one) == 2 ** (width - 1)
-        symmetric = bool(middle.all())
-    scale = Scale((1, size if count > 1 else None), scale_type_of(scales.dtype))
-    element = Integer(width, signed=symmetric, narrow=symmetric)
-    format = Format(element, scale, None if symmetric else Offset(), permuted=permuted)
+    order = (lambda: column_order(groups.load(), size)) if groups and permuted else None
 
-    def arrays() -> Arrays:
-        words, parts = codes.load(), {"scale": scales.load().T}
-        if permuted:
-            assert groups is not None
-            parts["order"] = column_order(groups.load(), size)
-        if not symmetric:
-            parts["offset"] = _zero_points(zeros.load(), width, n, less_one).T
+    def offset() -> np.ndarray:
+        return _zero_points(zeros.load(), width, n, less_one).T
 
-        def convert(rows: slice) -> Arrays:
+    symmetric = setting(config, "sym", True, bool) and bool((offset() == 2 ** (width - 1)).all())
+
+    def packed() -> np.ndarray:
+        words, columns = codes.load(), order() if order else np.arange(k)
+
+        def convert(rows: slice) -> np.ndarray:
             stream = np.ascontiguousarray(words[:, rows].T).view(np.uint8)
             if permuted or k * width % 32:
-                columns = bits.unpack(stream, width, k)
-                stream = bits.pack(columns[:, parts["order"]] if permuted else columns, width)
-            return {"codes": bits.toggle_sign(stream, width, k) if symmetric else stream}
+                stream = bits.gathered(stream, width, columns)
+            return bits.toggle_sign(stream, width, k) if symmetric else stream
 
-        return parts | bits.by_rows(convert, n, k)
+        return bits.by_rows(convert, n, k)
 
-    return weight.entry(format, weight.linear_layout((n, k)), scales.dtype, arrays)
+    element = Integer(width, signed=symmetric, narrow=symmetric)
+    format = Format(element, scale, None if symmetric else Offset(), permuted=permuted)
+    parts = {"codes": packed, "scale": lambda: scales.load().T, "offset": offset, "order": order}
+    return weight.entry(format, (n, k), scales.dtype, **parts)
 
 
 def _awq_columns(words: np.ndarray) -> np.ndarray:
@@ -111,27 +103,23 @@ def _awq_columns(words: np.ndarray) -> np.ndarray:
     return nibbles.reshape(len(words), -1, 8)[..., _NIBBLES].reshape(len(words), -1).T
 
 
-def describe_awq(weight: PackedWeight, config: Mapping[str, Any]) -> Entry:
+def describe_awq(weight: PackedWeight, config: Record) -> Entry:
     config = for_module(config, weight.module)
     setting(config, "bits", config.get("w_bit", 4), 4)
     for key in ("version", "format", "checkpoint_format"):
         setting(config, key, "gemm", "gemm")
     codes = weight.take_matrix(".qweight", _WORDS)
     k, n = codes.shape[0], 8 * codes.shape[1]
-    size = _group_size(config, k)
-    count = -(-k // size)
-    scales = weight.take(".scales", FLOATS, (count, n))
-    zeros = weight.take(".qzeros", _WORDS, (count, n // 8))
-    scale = Scale((1, size if count > 1 else None), scale_type_of(scales.dtype))
+    scale, scales, zeros = _parameters(weight, config, 4, n, k)
 
-    def arrays() -> Arrays:
+    def packed() -> np.ndarray:
         words = codes.load()
 
-        def convert(rows: slice) -> Arrays:
-            return {"codes": bits.pack(_awq_columns(words[:, rows.start // 8 : rows.stop // 8]), 4)}
+        def convert(rows: slice) -> np.ndarray:
+            return bits.pack(_awq_columns(words[:, rows.start // 8 : rows.stop // 8]), 4)
 
-        parts = {"scale": scales.load().T, "offset": _awq_columns(zeros.load())}
-        return parts | bits.by_rows(convert, n, k)
+        return bits.by_rows(convert, n, k)
 
     format = Format(Integer(4, signed=False), scale, Offset())
-    return weight.entry(format, weight.linear_layout((n, k)), scales.dtype, arrays)
+    parts = {"scale": lambda: scales.load().T, "offset": lambda: _awq_columns(zeros.load())}
+    return weight.entry(format, (n, k), scales.dtype, codes=packed, **parts)

@@ -11,9 +11,8 @@ config must name modules as they run, so its patterns leave the wrappers open.
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
-from jaxquant.interchange.hf.weights import matches
+from jaxquant.interchange.hf.settings import Record, matches
 
 _WRAPPER = r"\w*model|transformer"
 _WRAPPERS = rf"(?:(?:{_WRAPPER})\.)*"
@@ -57,11 +56,6 @@ _FUSED = (
 )
 
 
-def sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A config, and those of its towers, such as `text_config`."""
-    return [config, *(part for part in config.values() if isinstance(part, Mapping))]
-
-
 def is_embedding(module: str) -> bool:
     last = module.rpartition(".")[2]
     usual = last in ("wte", "wpe", "shared") or last.endswith(("_emb", "relative_attention_bias"))
@@ -73,12 +67,13 @@ def needs_name(module: str) -> bool:
     return is_embedding(module) or bool(_HEAD.search(module))
 
 
-def is_conv1d(config: Mapping[str, Any], module: str) -> bool:
+def is_conv1d(config: Record, module: str) -> bool:
     layer = module.rpartition(".")[2] in ("c_attn", "q_attn", "c_fc", "c_proj")
-    return layer and any(part.get("model_type") in _CONV1D_MODELS for part in sections(config))
+    towers = (part for part in config.values() if isinstance(part, Mapping))
+    return layer and any(part.get("model_type") in _CONV1D_MODELS for part in (config, *towers))
 
 
-def needs_weight(config: Mapping[str, Any], module: str) -> bool:
+def needs_weight(config: Record, module: str) -> bool:
     """Whether transformers fails to load it unless it has a tensor named "weight"."""
     in_vision = re.search("vis(ion|ual)|image", module)
     # A tower is initialized by the rules of its own type.
@@ -88,13 +83,13 @@ def needs_weight(config: Mapping[str, Any], module: str) -> bool:
     return is_embedding(module) or any(re.search(pattern, module) for pattern in listed)
 
 
-def is_stacked(config: Mapping[str, Any], module: str) -> bool:
+def is_stacked(config: Record, module: str) -> bool:
     """Whether it is one of the routed experts that transformers stacks as it loads them."""
     apart = str(config.get("model_type")).startswith("llama4") or module.startswith("mtp.")
     return not apart and bool(re.search(r"(^|\.)experts\.\d+\.", module))
 
 
-def is_tied(config: Mapping[str, Any], module: str) -> bool:
+def is_tied(config: Record, module: str) -> bool:
     """Whether it is a token embedding or a head that transformers may tie to the other."""
     last = module.rpartition(".")[2]
     tokens = is_embedding(module) and not re.search("pos|wpe|type|bias|patch", last)

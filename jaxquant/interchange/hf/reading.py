@@ -1,28 +1,30 @@
 """Opens a Hugging Face folder, however it was quantized."""
 
+import collections
+import glob
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxquant._util.warnings import brief
+from jaxquant.formats import Format
+from jaxquant.formats.static import Static
 from jaxquant.interchange.checkpoint import Checkpoint, Entry, blaming
 from jaxquant.interchange.hf import bitsandbytes, compressed, floats, gptq
 from jaxquant.interchange.hf.modules import is_conv1d
-from jaxquant.interchange.hf.plans import plan_of
-from jaxquant.interchange.hf.shards import Shards, read_json
-from jaxquant.interchange.hf.weights import PackedWeight, float_dtype, setting
-from jaxquant.plan import Plan
+from jaxquant.interchange.hf.settings import Record, float_dtype, read_json, setting, settings_in
+from jaxquant.interchange.hf.weights import PackedWeight, raw_tensors
+from jaxquant.plan import Plan, SiteStatic
 
-Record = Mapping[str, Any]
-# For each method: the weight that a raw tensor's name shows to be quantized, and its reader.
-_METHODS: dict[str, tuple[Callable[[str], str | None], Callable[[PackedWeight, Record], Entry]]] = {
-    "compressed-tensors": (compressed.weight_name, compressed.describe),
-    "gptq": (gptq.weight_name, gptq.describe_gptq),
-    "awq": (gptq.weight_name, gptq.describe_awq),
-    "bitsandbytes": (bitsandbytes.weight_name, bitsandbytes.describe),
-    "fp8": (floats.fp8_name, floats.describe_fp8),
-    "mxfp4": (floats.mxfp4_name, floats.describe_mxfp4),
+# For each method: its reader, and the endings of the raw names that show a weight to be quantized.
+_METHODS = {
+    "compressed-tensors": (compressed.describe, (".weight_scale", ".weight_packed")),
+    "gptq": (gptq.describe_gptq, (".qweight",)),
+    "awq": (gptq.describe_awq, (".qweight",)),
+    "bitsandbytes": (bitsandbytes.describe, (".SCB", *bitsandbytes.STATES.values())),
+    "fp8": (floats.describe_fp8, floats.SCALES),
+    "mxfp4": (floats.describe_mxfp4, ("_blocks",)),
 }
 # Some tools keep their settings beside config.json.
 OWN_CONFIGS = {
@@ -30,8 +32,6 @@ OWN_CONFIGS = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-# The keys of a config, or of its text_config, that hold settings. The last is MLX's.
-SETTINGS = ("quantization_config", "compression_config", "quantization")
 _REFUSED = {"mlx": "MLX", "modelopt": "NVIDIA's ModelOpt"}
 # Names that mean nothing but as parts of a quantized weight.
 _PARTS = (
@@ -67,17 +67,23 @@ class Folder(Checkpoint):
         return self.partial_plan
 
 
-def settings_in(config: Record) -> Record:
-    """The settings of the quantization method that a config holds, if any."""
-    for part in (config, setting(config, "text_config", {}, dict)):
-        if isinstance(part.get("quantization"), Mapping) and part["quantization"]:
-            return {"quant_method": "mlx"}
-        for key in SETTINGS[:2]:
-            if found := setting(part, key, {}, dict):
-                if found.get("load_in_4bit") or found.get("load_in_8bit"):
-                    return {"quant_method": "bitsandbytes"} | found
-                return ({"quant_method": "modelopt"} if "quant_algo" in found else {}) | found
-    return {}
+def pattern_for(name: str) -> str:
+    """Matches the sites of a weight, whether its name is one key or a path through nested ones."""
+    return "*[:/]" + glob.escape(name).replace(".", "[./]")
+
+
+def stored_spec(activations: Format | None) -> str:
+    return "w=stored" + (f",a={activations}" if activations else "")
+
+
+def _plan(weights: Sequence[PackedWeight]) -> Plan:
+    """The commonest format takes one rule for all sites with a weight, which leaves attention."""
+    counts = collections.Counter(weight.activations for weight in weights)
+    usual = max(counts, key=counts.__getitem__, default=None)
+    rules = {pattern_for(w.name): w.activations for w in weights if w.activations != usual}
+    rules["*:*" if usual else "*"] = usual
+    statics = {pattern_for(w.name): SiteStatic(Static(w.static)) for w in weights if w.static}
+    return Plan({site: stored_spec(x) for site, x in rules.items()}).with_statics(statics)
 
 
 def _quantization(folder: Path, config: Record) -> tuple[Path, Record]:
@@ -108,18 +114,27 @@ def _method(settings: Record) -> str:
     return method
 
 
-def _holds_codes(shards: Shards, name: str) -> bool:
-    kinds = ("int8", "uint8", "uint32", "float8")
-    return name in shards and shards[name].dtype.name.startswith(kinds)
+def _weight_name(raw: str, endings: Sequence[str]) -> str:
+    """The name of the weight that a raw tensor with one of these endings belongs to, or "".
+
+    Most follow a module's name. For stacked experts and 4-bit states, they follow a weight's.
+    """
+    ending = next(filter(raw.endswith, endings), "")
+    of_module = ending.startswith(".") and ending not in bitsandbytes.STATES.values()
+    return ending and raw.removesuffix(ending) + ".weight" * of_module
 
 
-def _check_plain(shards: Shards, name: str, source: Path, quantized: bool) -> None:
+def _holds_codes(entry: Entry | None) -> bool:
+    return entry is not None and entry.dtype.name.startswith(("int8", "uint8", "uint32", "float8"))
+
+
+def _check_plain(name: str, entry: Entry, source: Path, quantized: bool) -> None:
     if quantized and name.endswith(("act.scales", "gelu_impl.scales")):
         raise ValueError(
             "AWQ divides an activation by these scales, which the float model's code would not. "
             "Use a checkpoint of another method"
         )
-    codes = name.endswith(".weight") and _holds_codes(shards, name)
+    codes = name.endswith(".weight") and _holds_codes(entry)
     if name.endswith(_PARTS) or (codes and quantized):
         raise ValueError(f"it is part of a quantized weight that {source} does not describe")
 
@@ -142,29 +157,29 @@ def read(folder: str | os.PathLike[str]) -> Folder:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"read takes the path of a folder, but got {brief(folder)}.")
     folder = Path(folder)
-    shards = Shards(folder)
+    raw = raw_tensors(folder)
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     source, settings = _quantization(folder, config)
-    entries, weights, names = {}, [], list(shards.free)
+    entries, weights = {}, []
     if settings:
         with blaming("read", source):
             method = _method(settings)
-        weight_name, describe = _METHODS[method]
-        for raw in names:
-            if (name := weight_name(raw)) and name not in entries:
-                if raw.endswith(".scale") and not _holds_codes(shards, name):
+        describe, endings = _METHODS[method]
+        for part in sorted(raw):
+            if (name := _weight_name(part, endings)) and name not in entries:
+                if part.endswith(".scale") and not _holds_codes(raw.get(name)):
                     continue  # A norm's gain may have that name too.
-                file, conv1d = shards[raw].file, is_conv1d(config, name.removesuffix(".weight"))
-                weights.append(PackedWeight(shards, file, name, float_dtype(config), conv1d))
-                with blaming("read", file, name):
+                conv1d = is_conv1d(config, name.removesuffix(".weight"))
+                weights.append(PackedWeight(raw, name, float_dtype(config), conv1d))
+                with blaming("read", raw[part].file, name):
                     entries[name] = describe(weights[-1], settings)
-    for name in shards.free:
-        with blaming("read", shards[name].file, name):
+    for name in sorted(raw.keys() - {name for weight in weights for name in weight.taken}):
+        with blaming("read", raw[name].file, name):
             if name in entries:
                 raise ValueError("it is there both as floats and quantized")
-            _check_plain(shards, name, source, bool(settings))
-        entries[name] = shards[name]
+            _check_plain(name, raw[name], source, bool(settings))
+        entries[name] = raw[name]
     if settings and not weights and not settings.get("kv_cache_scheme"):
         raise ValueError(f"Cannot read {folder}: {source.name} says {method}, but no tensor is so.")
     with blaming("read", source):
-        return Folder(folder, dict(sorted(entries.items())), config, plan_of(weights))
+        return Folder(folder, dict(sorted(entries.items())), config, _plan(weights))

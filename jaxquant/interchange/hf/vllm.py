@@ -4,11 +4,10 @@ The rules follow the source of vLLM 0.33: its choice of a scheme for each group 
 its joining of siblings such as q, k and v into one matrix. A kernel may ask more of shapes or GPUs.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 
 from jaxquant.interchange.hf import modules
-from jaxquant.interchange.hf.arguments import Record
+from jaxquant.interchange.hf.settings import Record
 
 
 def _kind(args: Record) -> str:
@@ -48,23 +47,22 @@ def _scheme_problem(group: Record) -> str | None:
 
 
 def problems(
-    groups: Mapping[str, str | None], scales: Mapping[str, Mapping[str, float]]
+    groups: Mapping[str, Record | None], scales: Mapping[str, Mapping[str, float]]
 ) -> Iterator[tuple[str, str]]:
     """Yields modules, each with what vLLM needs of it or does to it.
 
     Args:
-        groups: Each module's group of the config, as JSON. Float modules have None.
+        groups: Each module's group of the config. Float modules have None.
         scales: Each quantized module's tensors that have a single value, by their names within it.
     """
     firsts: dict[str, str] = {}
-    for module, text in groups.items():
-        group = text and json.loads(text)
+    for module, group in groups.items():
         if group and modules.is_embedding(module):
             yield module, "it loads no embedding that transformers loads quantized. Keep floats"
         elif group and (problem := _scheme_problem(group)):
             yield module, problem
         first = firsts.setdefault(modules.fused_name(module), module)
-        if groups[first] != text:
+        if groups[first] != group:
             yield module, "it joins q, k and v, or gate and up, and needs one format for them"
         elif group and group["input_activations"]:
             # With fp8 inputs it rounds the weights again, to the largest of their scales.

@@ -1,67 +1,137 @@
-"""What the readers of all quantization methods share: one weight, made of several raw tensors."""
+"""A folder's raw tensors, across its safetensors files, and weights that are made of several."""
 
 import dataclasses
+import functools
+import math
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxquant.formats import Format, Grid, QArray, blocks
+from jaxquant._util.types import Shape
+from jaxquant._util.warnings import explained
+from jaxquant.formats import Format, Grid, QArray, Scale, blocks, tensorfile
 from jaxquant.formats.format import Block
 from jaxquant.formats.layout import Layout
-from jaxquant.interchange.checkpoint import Entry, packed_array
-from jaxquant.interchange.hf.shards import Shards
+from jaxquant.interchange.checkpoint import Entry, blaming, check_downloaded, packed_array
+from jaxquant.interchange.hf.settings import FLOATS, read_json
+from jaxquant.interchange.tensors import scale_type_of
 
-Shape = tuple[int, ...]
 Arrays = dict[str, np.ndarray]
-FLOATS = ("float16", "bfloat16", "float32")
+Read = Callable[[], np.ndarray]
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PART = re.compile(r".*-\d{5}-of-\d{5}\.safetensors")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PICKLED = "is pickled, and opening it could run any code. Convert it to safetensors"
+
+
+def _open(path: Path) -> dict[str, Entry]:
+    with blaming("read", path):
+        check_downloaded(path)
+        with explained("it "):
+            reader = tensorfile.Reader(path)
+    entries = {}
+    for name, (_, dtype, shape) in reader.entries.items():
+        size, load = math.prod(shape) * dtype.itemsize, functools.partial(reader.read, name)
+        entries[name] = Entry(path, shape, dtype, None, size, load)
+    return entries
+
+
+def _indexed(index: Path) -> Iterator[tuple[str, Entry]]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
+        raise ValueError(f"Cannot read {index}: it has no weight_map from tensors to files.")
+    opened: dict[str, dict[str, Entry]] = {}
+    for name, shard in places.items():
+        with blaming("read", index, name):
+            # Only the name is judged: in a model hub's cache, every file is a link out of it.
+            if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
+                raise ValueError(f"its shard {shard!r} lies outside the folder")
+            if shard.endswith(_PICKLES):
+                raise ValueError(f"its shard {shard} {_PICKLED}")
+            if shard not in opened:
+                if not (index.parent / shard).is_file():
+                    raise ValueError(f"its shard {shard} is missing")
+                with explained("its shard is unusable. "):
+                    opened[shard] = _open(index.parent / shard)
+            if name not in opened[shard]:
+                raise ValueError(f"its shard {shard} does not hold it")
+        yield name, opened[shard][name]
+    for entries in opened.values():
+        yield from ((name, entry) for name, entry in entries.items() if name not in places)
+
+
+def raw_tensors(folder: Path) -> dict[str, Entry]:
+    if folder.is_file():
+        fault = _PICKLED if folder.suffix in _PICKLES else "is a file. Give its folder"
+        raise ValueError(f"Cannot read {folder}: it {fault}.")
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    indices = [name for name in names if name.endswith(".safetensors.index.json")]
+    found = [name for name in names if name.endswith(".safetensors")]
+    if SINGLE not in found and (INDEX in indices or len(indices) == 1):
+        return dict(_indexed(folder / (INDEX if INDEX in indices else indices[0])))
+    if SINGLE in found or (len(found) == 1 and not PART.fullmatch(found[0])):
+        return _open(folder / (SINGLE if SINGLE in found else found[0]))
+    fault = "it has no safetensors file"
+    if found:
+        fault = f"it has {found[0]}, but neither {SINGLE} nor {INDEX}"
+    elif pickles := [name for name in names if name.endswith(_PICKLES)]:
+        fault = f"{pickles[0]} {_PICKLED}"
+    elif any(name.endswith(".gguf") for name in names):
+        fault += ". For its GGUF files, use interchange.gguf.read"
+    raise ValueError(f"Cannot read {folder}: {fault}.")
 
 
 @dataclasses.dataclass
 class PackedWeight:
-    """A weight while it is being described. It takes its raw tensors out of those that are free.
+    """A weight while it is being described. It takes its parts from a folder's `raw` tensors.
 
     Attributes:
         name: Its name in the float checkpoint.
         model_dtype: The type that the config gives to the model.
-        conv1d: Whether the float checkpoint holds it as (in, out).
+        transposed: Whether the float checkpoint holds it as (in, out), unlike its codes.
         activations: The format that its inputs are rounded to, if any.
         static: Their static parameters, if any.
+        taken: The names of its raw tensors.
     """
 
-    shards: Shards
-    file: Path
+    raw: Mapping[str, Entry]
     name: str
     model_dtype: np.dtype
-    conv1d: bool
+    transposed: bool
     activations: Format | None = None
     static: Grid | None = None
-    nbytes: int = 0
+    taken: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def ending(self) -> str:
+        """What follows the module in its name. Stacked experts have nothing there."""
+        return self.name.removeprefix(self.module)
+
     def has(self, suffix: str) -> bool:
-        return self.module + suffix in self.shards
+        return self.module + suffix in self.raw
 
     def take(self, suffix: str, dtypes: tuple[str, ...], *shapes: Shape) -> Entry:
         """The tensor named by the module and a suffix, which must have a given type and shape."""
         name = self.module + suffix
-        if name not in self.shards:
+        if name not in self.raw:
             raise ValueError(f"the config calls for the tensor {name!r}, which is missing")
-        raw = self.shards[name]
+        raw = self.raw[name]
         if dtypes and raw.dtype.name not in dtypes:
             raise ValueError(f"the config calls for {name!r} in {dtypes[0]}, but it is {raw.dtype}")
         if shapes and raw.shape not in shapes:
             raise ValueError(
                 f"the config calls for {name!r} of shape {shapes[0]}, but it has {raw.shape}"
             )
-        self.shards.free.pop(name, None)
-        self.nbytes += raw.nbytes
+        self.taken.append(name)
         return raw
 
     def take_matrix(self, suffix: str, dtypes: tuple[str, ...], most: int = 2) -> Entry:
@@ -78,6 +148,14 @@ class PackedWeight:
         shorter = [full[:n] for n in range(len(full)) if set(full[n:]) == {1}]
         return self.take(suffix, dtypes, full, *shorter)
 
+    def take_scales(
+        self, suffix: str, dtypes: tuple[str, ...], shape: Shape, block: Block
+    ) -> tuple[Scale, Read]:
+        """As `take_blocks`, with the `Scale` that they are stored as. Bytes are powers of two."""
+        raw = self.take_blocks(suffix, dtypes, shape, block)
+        dtype = jnp.float8_e8m0fnu if raw.dtype == np.uint8 else raw.dtype
+        return Scale(block, scale_type_of(dtype)), lambda: raw.load().view(dtype)
+
     def take_scalar(self, suffix: str, dtypes: tuple[str, ...] = FLOATS) -> np.ndarray:
         """A static parameter of the inputs."""
         value = self.take(suffix, dtypes, (1,), (), (1, 1)).load().reshape(())
@@ -85,72 +163,31 @@ class PackedWeight:
             raise ValueError(f"{self.module + suffix!r} is {value}, which is no scale")
         return value.astype(np.float32) if dtypes == FLOATS else value
 
-    def linear_layout(self, shape: Shape) -> Layout:
-        """For codes of shape (out, in), from a tool that makes a linear layer of a `Conv1D`."""
-        if self.conv1d and len(shape) == 2:
-            return Layout.identity(shape[::-1]).transpose((1, 0))
-        return Layout.identity(shape)
-
     def entry(
-        self, format: Format, layout: Layout, dtype: Any, arrays: Callable[[], Arrays]
+        self, format: Format, shape: Shape, dtype: DTypeLike | None = None, **parts: Read | None
     ) -> Entry:
-        """`dtype` is what the method's own tool decodes to. A float32 model keeps float32."""
-        dtype = np.dtype(np.float32 if self.model_dtype == np.float32 else dtype)
-        scale = format.scale
+        """The weight, whose codes have the shape (..., out, in).
+
+        `parts` read its `QArray`'s arrays, by name. `dtype` is what the method's own tool decodes
+        to, if not the model's type. A float32 model keeps float32.
+        """
+        dtype = self.model_dtype if dtype is None or self.model_dtype == np.float32 else dtype
+        layout = Layout.identity(shape)
+        if self.transposed:
+            *lead, n, k = shape
+            layout = Layout.identity((*lead, k, n)).transpose((*range(len(lead)), -1, -2))
 
         def load() -> QArray:
-            parts = arrays()
-            if scale and not scale.signed and (parts["scale"].astype(np.float32) < 0).any():
-                signed = dataclasses.replace(scale, rule="signed")
-                return packed_array(
-                    dataclasses.replace(format, scale=signed), layout, dtype, **parts
-                )
-            return packed_array(format, layout, dtype, **parts)
+            arrays, own = {name: read() for name, read in parts.items() if read}, format
+            if (arrays["scale"].astype(np.float32) < 0).any():
+                own = rescaled(format, rule="signed")
+            return packed_array(own, layout, dtype, **arrays)
 
-        return Entry(self.file, layout.shape, dtype, format, self.nbytes, load)
+        file, size = self.raw[self.taken[0]].file, sum(self.raw[name].nbytes for name in self.taken)
+        return Entry(file, layout.shape, np.dtype(dtype), format, size, load)
 
 
-def float_dtype(config: Mapping[str, Any]) -> np.dtype:
-    """The type that a config gives to its model, or float32 if it gives none."""
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
-    names = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
-    return jnp.dtype(next((name for name in names if name in FLOATS), "float32"))
-
-
-def _whole(value: Any) -> Any:
-    """JSON has one kind of number, so 4.0 is 4."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def setting(config: Mapping[str, Any], key: str, default: Any, *allowed: Any) -> Any:
-    """A config's value for a key, which must be one of `allowed`, or of such a type."""
-    value = _whole(config.get(key))
-    value = default if value is None else value.lower() if isinstance(value, str) else value
-    if not any(isinstance(value, x) if isinstance(x, type) else value == x for x in allowed):
-        names = ", ".join(f"any {x.__name__}" if isinstance(x, type) else repr(x) for x in allowed)
-        raise ValueError(f"the config's {key} is {value!r}, and only {names} can be read")
-    return value
-
-
-def tile(value: Any, key: str) -> Block:
-    """A block of two sizes, as a list or as in "128x128"."""
-    if isinstance(value, str) and re.fullmatch(r"\d+x\d+", value):
-        value = [int(size) for size in value.split("x")]
-    if not isinstance(value, list) or len(value) != 2 or None in value:
-        raise ValueError(f"the config's {key} is {value!r}, and not two sizes")
-    return tuple(map(_whole, value))
-
-
-def matches(pattern: str, module: str) -> bool:
-    try:
-        return re.match(pattern, module) is not None
-    except re.error as error:
-        raise ValueError(f"the config's pattern {pattern!r} cannot be read: {error}") from None
-
-
-def column_order(groups: np.ndarray, size: int) -> np.ndarray:
-    """The order of columns that puts each one's group in its place."""
-    order = np.argsort(groups, kind="stable").astype(np.int32)
-    if (groups[order] != np.arange(len(groups)) // size).any():
-        raise ValueError(f"its g_idx does not deal the columns into groups of {size}")
-    return order
+def rescaled(format: Format, **changes: Any) -> Format:
+    """A format with these fields of its `Scale` changed."""
+    assert format.scale is not None
+    return dataclasses.replace(format, scale=dataclasses.replace(format.scale, **changes))

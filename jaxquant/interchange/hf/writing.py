@@ -11,26 +11,20 @@ import numpy as np
 
 from jaxquant._util import files, progress
 from jaxquant._util.warnings import warn
-from jaxquant.formats import Float, Format, Grid, QArray, tensorfile
-from jaxquant.interchange.checkpoint import as_array, as_matrix, blaming, check_arguments
+from jaxquant.formats import Format, Grid, QArray, tensorfile
+from jaxquant.interchange import checkpoint
+from jaxquant.interchange.checkpoint import as_matrix, as_tensor, blaming, in_shards
 from jaxquant.interchange.hf import compressed, floats, modules, vllm
-from jaxquant.interchange.hf.arguments import (
-    arguments_of,
-    check_input_rule,
-    group_for,
-    input_format,
-)
-from jaxquant.interchange.hf.plans import InputScheme
-from jaxquant.interchange.hf.reading import OWN_CONFIGS, SETTINGS, Folder, settings_in
-from jaxquant.interchange.hf.shards import INDEX, SINGLE
-from jaxquant.interchange.hf.weights import Arrays
+from jaxquant.interchange.hf.reading import OWN_CONFIGS, Folder, pattern_for
+from jaxquant.interchange.hf.settings import SETTINGS, Record, settings_in
+from jaxquant.interchange.hf.weights import INDEX, SINGLE, Arrays
 from jaxquant.plan import Plan, Precision
 
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 _WHOLE_ROWS = ("channel", "tensor")
 
 
-def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_settings(config: Record) -> dict[str, Any]:
     return {
         key: _without_settings(x) if key.endswith("_config") and isinstance(x, Mapping) else x
         for key, x in config.items()
@@ -38,24 +32,59 @@ def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class _Converter:
-    """Turns tensors into raw ones, and gathers the config that describes them."""
+def _input_arguments(format: Format, static: Grid | None, k: int) -> Record:
+    args = compressed.arguments_of(format, k, inputs=True)
+    if static and any(np.size(x) != 1 for x in static.arrays().values()):
+        raise ValueError("its inputs have static scales for each block, not one in all.")
+    if static and not format.outer:
+        return args | {"strategy": "tensor", "group_size": None}
+    if format.outer and not static:
+        raise ValueError(f"its inputs in {format} need a static outer scale: calibrate.")
+    if (theirs := compressed.with_tools_rule(format, k)) != format:
+        raise ValueError(
+            f"compressed-tensors cannot record how {format} chooses the scales of its inputs, and "
+            f"would run another rule. Give the plan a={theirs}."
+        )
+    return args | {"dynamic": "local" if static else True}
 
-    def __init__(self, config: Mapping[str, Any], plan: Plan | None) -> None:
-        self.config, self.inputs = config, plan and InputScheme(plan)
-        self.old = settings_in(config)
-        self.groups: dict[str, list[str]] = {}
-        self.floats: list[str] = []
-        self.global_scales: dict[tuple[str, str], tuple[str, float]] = {}
+
+class _Converter:
+    """Turns tensors into raw ones, and gathers the config that describes them.
+
+    Attributes:
+        groups: Each matrix's module, with its group of the config, or None if it holds floats.
+        scalars: Each quantized module's tensors that have a single value.
+        unused: The plan's static scales that no weight has taken yet.
+    """
+
+    def __init__(self, config: Record, plan: Plan | None) -> None:
+        self.config, self.plan, self.old = config, plan, settings_in(config)
+        self.unused = dict(plan.statics) if plan else {}
+        self.sites = {site.rpartition(":")[2].replace("/", "."): site for site in self.unused}
+        self.groups: dict[str, Record | None] = {}
         self.scalars: dict[str, dict[str, float]] = {}
-        self.cache: dict[str, Any] | None = None
+        self.global_scales: dict[tuple[str, str], tuple[str, float]] = {}
+        self.cache: Record | None = None
+
+    def _planned_inputs(self, plan: Plan, name: str) -> tuple[Format | None, Grid | None]:
+        site = self.sites.get(name, f":{name}")
+        entry = self.unused.pop(site if site in self.unused else pattern_for(name), None)
+        if (precision := plan.precision_at(site)) is None:
+            return None, None
+        if precision.smooth or precision.rotate:
+            raise ValueError(
+                "the plan smooths or rotates its inputs, which a checkpoint cannot record. Drop "
+                "+smooth and +rotate."
+            )
+        format = precision.activations if precision.stored else precision.formats[1]
+        return format, (entry.static.lhs or entry.static.rhs) if entry else None
 
     def _inputs_of(self, module: str) -> tuple[Format | None, Grid | None]:
-        if self.inputs:
-            return self.inputs.of(f"{module}.weight")
+        if self.plan:
+            return self._planned_inputs(self.plan, f"{module}.weight")
         format, static = None, False
-        if args := (group_for(self.old, module) or {}).get("input_activations"):
-            format, static = input_format(args), args.get("dynamic") is not True
+        if args := (compressed.group_for(self.old, module) or {}).get("input_activations"):
+            format, static = compressed.input_format(args), args.get("dynamic") is not True
         elif self.old.get("quant_method") == "fp8" and "weight_scale_semantics" not in self.old:
             format, static = floats.fp8_inputs(self.old)
         if static:
@@ -100,20 +129,9 @@ class _Converter:
         module, k = name.removesuffix(".weight"), q.shape[1]
         self._check_loadable(module)
         q = as_matrix(q)
-        weights, inputs, parts = arguments_of(q.format, k), None, Arrays()
+        weights = compressed.arguments_of(q.format, k)
         format, static = (None, None) if modules.is_embedding(module) else self._inputs_of(module)
-        if format:
-            inputs = arguments_of(format, k, inputs=True) | {"dynamic": True}
-            if static and any(np.size(x) != 1 for x in static.arrays().values()):
-                raise ValueError("its inputs have static scales for each block, not one in all.")
-            if static:
-                parts |= compressed.input_tensors(format, static)
-                whole = {"dynamic": False, "strategy": "tensor", "group_size": None}
-                inputs |= {"dynamic": "local"} if format.outer else whole
-            elif format.outer:
-                raise ValueError(f"its inputs in {format} need a static outer scale: calibrate.")
-            if inputs["dynamic"]:
-                check_input_rule(format, inputs)
+        inputs = _input_arguments(format, static, k) if format else None
         layout = compressed.layout_name(weights, inputs)
         if "pack" in layout and modules.needs_weight(self.config, module):
             if not q.format.integer:
@@ -122,48 +140,41 @@ class _Converter:
                     "weight that is not packed. Use an integer format or fp8."
                 )
             layout = "naive-quantized"
-        group = {"weights": weights, "input_activations": inputs, "format": layout}
-        # transformers renames GPT-NeoX's head.
-        names = [module, "lm_head"] if module == "embed_out" else [module]
-        self.groups.setdefault(json.dumps(group), []).extend(names)
+        self.groups[module] = {"weights": weights, "input_activations": inputs, "format": layout}
+        parts = compressed.input_tensors(format, static) if format and static else {}
         parts |= compressed.weight_tensors(q, weights, layout)
         self._check_shared(module, parts)
         self.scalars[module] = {part: x.item() for part, x in parts.items() if x.size == 1}
         return {f"{module}.{part}": x for part, x in parts.items()}
 
-    def raw(self, name: str, x: Any) -> Arrays:
-        if isinstance(x, QArray):
-            element = x.format.element
-            if x.format.scale or not (isinstance(element, Float) and element.wide):
-                return self._quantized(name, x)
-            x = np.asarray(x).astype(element.wide)
-        x = as_array(x)
+    def raw(self, name: str, tensor: object) -> Arrays:
+        if isinstance(x := as_tensor(tensor), QArray):
+            return self._quantized(name, x)
         if x.dtype not in tensorfile.CODES:
             raise ValueError(f"safetensors has no type for {x.dtype}. Cast it.")
         if name.endswith(".weight") and x.ndim == 2:
-            self.floats.append(name.removesuffix(".weight"))
+            self.groups[name.removesuffix(".weight")] = None
         if name.endswith(".k_scale"):
             usual = _FP8_CACHE | {"strategy": "tensor" if x.size == 1 else "attn_head"}
             self.cache = self.old.get("kv_cache_scheme") or usual
-        return {name: x}
+        return {name: np.asarray(x)}
 
-    def _check_experts(self, texts: Mapping[str, str | None], largest: Mapping[str, Any]) -> None:
+    def _check_experts(self, largest: Record) -> None:
         """transformers decodes all experts by one group: their own, or else the largest."""
-        experts = {text: m for m, text in texts.items() if modules.is_stacked(self.config, m)}
+        experts = [module for module in self.groups if modules.is_stacked(self.config, module)]
         if not experts:
             return
-        (text, module), *others = experts.items()
-        group = json.loads(text) if text else largest
-        weights, layout = group.get("weights", {}), group.get("format")
-        fp8 = layout == "float-quantized" and (not text or weights["strategy"] in _WHOLE_ROWS)
-        packed = text and layout in ("pack-quantized", "mxfp4-pack-quantized")
-        if others:
-            cause = f"differs in format from {others[0][1]!r}"
+        module, own = experts[0], self.groups[experts[0]]
+        weights, layout = (own or largest).get("weights", {}), (own or largest).get("format")
+        fp8 = layout == "float-quantized" and (not own or weights["strategy"] in _WHOLE_ROWS)
+        packed = own and layout in ("pack-quantized", "mxfp4-pack-quantized")
+        if others := [other for other in experts if self.groups[other] != own]:
+            cause = f"differs in format from {others[0]!r}"
         elif not (fp8 or (packed and weights["symmetric"])):
             cause = (
-                "has a format that it cannot stack" if text else "is float among quantized layers"
+                "has a format that it cannot stack" if own else "is float among quantized layers"
             )
-        elif text and group["input_activations"]:
+        elif own and own["input_activations"]:
             cause = "has rounded inputs, which it would leave as floats"
         else:
             return
@@ -174,75 +185,69 @@ class _Converter:
         )
 
     def finished_config(self) -> dict[str, Any]:
-        if self.inputs and self.inputs.unused:
+        if self.unused:
             raise ValueError(
-                f"the plan's static scales for {min(self.inputs.unused)!r} belong to no quantized "
+                f"the plan's static scales for {min(self.unused)!r} belong to no quantized "
                 "weight. Calibrate with the weights under the names that they are written by."
             )
         config = _without_settings(self.config)
-        if not self.groups and not self.cache:
+        if not self.scalars and not self.cache:
             return config
-        quantized = [module for own in self.groups.values() for module in own]
-        every = {*quantized, *self.floats}
+        members: dict[str, list[str]] = {}
+        for module in self.scalars:
+            # transformers renames GPT-NeoX's head.
+            names = [module, "lm_head"] if module == "embed_out" else [module]
+            members.setdefault(json.dumps(self.groups[module]), []).extend(names)
+        quantized = [module for own in members.values() for module in own]
+        every = {*quantized, *self.groups}
         if router := next((m for m in quantized if modules.is_router(m, every)), None):
             raise ValueError(
                 f"{router!r} is a router, which is no linear layer in transformers and cannot be "
                 "loaded quantized. Keep it as floats."
             )
         groups: list[dict[str, Any]] = []
-        for text, own in sorted(self.groups.items(), key=lambda item: -len(item[1])):
+        for text, own in sorted(members.items(), key=lambda item: -len(item[1])):
             # Names are matched before classes, so the largest group can take all that are left.
             named = own if groups else [m for m in own if modules.needs_name(m)]
             targets = modules.targets(named, every - {*named})
             groups.append({"targets": ["Linear"] * (named != own) + targets} | json.loads(text))
-        texts: dict[str, str | None] = dict.fromkeys(self.floats)
-        texts |= {m: text for text, own in self.groups.items() for m in own if m in self.scalars}
-        self._check_experts(texts, groups[0] if groups else {})
-        if found := {problem: module for module, problem in vllm.problems(texts, self.scalars)}:
+        self._check_experts(groups[0] if groups else {})
+        if found := {why: module for module, why in vllm.problems(self.groups, self.scalars)}:
             reasons = "".join(f" For {module!r}, {problem}." for problem, module in found.items())
             warn(f"This folder is for transformers alone: vLLM would refuse or change it.{reasons}")
         if any("actorder" in group["weights"] for group in groups):
             warn("Recent releases of compressed-tensors refuse permuted weights, as 0.21 does.")
+        plain = self.groups.keys() - self.scalars
         layouts = {group["format"] for group in groups} or {"dense"}
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-            "ignore": modules.ignore(self.floats, quantized, self.old.get("ignore") or ()),
+            "ignore": modules.ignore(plain, quantized, self.old.get("ignore") or ()),
             "kv_cache_scheme": self.cache,
         }
         return config
 
 
 def _write_shards(draft: Path, weights: Iterator[Arrays], limit: float) -> None:
-    shards: list[list[str]] = []
-    held: Arrays = {}
-    size = total = 0
-
-    def flush() -> None:
-        tensorfile.write(draft / str(len(shards)), held, {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
-
-    for parts in weights:
-        more = sum(x.nbytes for x in parts.values())
-        if held and size + more > limit:
-            flush()
-            size = 0
-        held |= parts
-        size, total = size + more, total + more
-    flush()
+    shards: list[dict[str, int]] = []
+    for held in in_shards(weights, lambda parts: sum(x.nbytes for x in parts.values()), limit):
+        tensors = {name: x for parts in held for name, x in parts.items()}
+        tensorfile.write(draft / str(len(shards)), tensors, {"format": "pt"})
+        shards.append({name: x.nbytes for name, x in tensors.items()})
+        del held, tensors  # Before the next shard is gathered.
     places: dict[str, str] = {}
     for i, names in enumerate(shards):
         name = f"model-{i + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
         (draft / str(i)).rename(draft / name)
         places |= dict.fromkeys(names, name)
     if len(shards) > 1:
+        total = sum(sum(sizes.values()) for sizes in shards)
         _write_json(draft / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _write_json(path: Path, record: Mapping[str, Any]) -> None:
+def _write_json(path: Path, record: Record) -> None:
     path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
@@ -279,7 +284,7 @@ def write(
     Warns:
         UserWarning: If transformers loads the folder, but vLLM would refuse it or change it.
     """
-    check_arguments(folder, tensors, config, "config", max_shard_bytes)
+    checkpoint.check_arguments(folder, tensors, config, "config", max_shard_bytes)
     json.dumps(dict(config))  # Fails before the long part.
     plan = tensors.plan if plan is None and isinstance(tensors, Folder) else plan
     converter, folder = _Converter(config, None if plan is None else Plan(plan)), Path(folder)

@@ -1,6 +1,7 @@
 """GGUF files, against the `gguf` package's own writer, reader and decoder."""
 
 import contextlib
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -197,6 +198,9 @@ def test_bad_files_are_named_with_their_tensor(path):
         (whole[:kind] + b"\xc8" + whole[kind + 1 :], "'other' of .*type, 200, is unknown"),
         (whole[:kind] + b"\x10" + whole[kind + 1 :], "'other' of .*IQ2_XXS, is not supported"),
         (whole.replace(b"other", b"first"), "two tensors"),
+        (whole[:4] + b"\0\0\0\3" + whole[8:], "big-endian"),
+        (whole[:4] + b"\1" + whole[5:], "version 1"),
+        (whole[: kind - 16] + struct.pack("<QQI", 33, 3, 2) + whole[kind + 4 :], "blocks of 32"),
         (b"PK\x03\x04", "not a GGUF file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ]:

@@ -176,6 +176,7 @@ def test_a_refused_write_changes_nothing(tmp_path, name, format, message):
         ("awq", {}, {"mlp.act.scales": W[0]}, "'mlp.act.scales'.*AWQ divides"),
         ("awq", {"quant_method": "modelopt"}, {}, "by NVIDIA's ModelOpt"),
         ("fp8-divided", {"format": "float8_e4m3fnuz"}, {}, "format is 'float8_e4m3fnuz'"),
+        ("fp8-divided", {"weight_block_size": [0, 16]}, {}, "A block's size"),
         ("bnb-fp4", {"bnb_4bit_quant_type": "nf4"}, {}, "bnb_4bit_quant_type is 'nf4'"),
         ("bnb-int8", {}, {"proj.weight_format": np.array(2, "u1")}, "tiled for a GPU"),
     ],
