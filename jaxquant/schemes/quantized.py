@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends import Selector
-from jaxquant.backends.base import Floats, Quantized, Source
+from jaxquant.backends.base import Floats, Job, Quantized, Source
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
 from jaxquant.formats.grid import checked
@@ -76,7 +76,8 @@ class QuantizedScheme(QuantizedSpec):
                     f"The blocks of {format} have more than two axes, but a contraction sees each "
                     "operand as rows by K. Use blocks such as /32 or /128x128 here."
                 )
-            if not isinstance(c.k, int) and (self.rotate or format.bits % 8 or _blocked(format)):
+            blocked = any(block[-1] for block in format.blocks.values())
+            if not isinstance(c.k, int) and (self.rotate or format.bits % 8 or blocked):
                 raise ValueError(
                     f"{format}{transforms.suffixes(False, self.rotate)} needs the "
                     f"contracted length, but it is symbolic ({c.k}). Fix that size, or use int8 "
@@ -116,7 +117,7 @@ class QuantizedScheme(QuantizedSpec):
         self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None = None
     ) -> list[Operand]:
         """Both operands as they are rounded: smoothed and rotated, in their own axes."""
-        operands = [lhs, rhs]
+        operands: list[Any] = [lhs, rhs]
         if not (self.smooth or self.rotate):
             return operands
         factors: list[jax.Array | None] = [None, None]
@@ -132,7 +133,8 @@ class QuantizedScheme(QuantizedSpec):
                     factors[side], factors[1 - side] = x.balance, transforms.reciprocal(x.balance)
             if factors[0] is None:
                 if balance is None:
-                    balance = transforms.balance_for(*_column_absmax(c, operands))
+                    peaks = (transforms.column_peaks(x, c.free(s)) for s, x in enumerate(operands))
+                    balance = transforms.balance_for(*map(c.matrix, peaks, (0, 1)))
                 factors = [transforms.factor_of(balance, side) for side in (0, 1)]
         for side, (x, factor) in enumerate(zip(operands, factors, strict=True)):
             if not isinstance(x, QArray):
@@ -146,14 +148,12 @@ class QuantizedScheme(QuantizedSpec):
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Static | None = None
     ) -> jax.Array:
-        c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
-        operands, lifts = zip(*map(_lifted, self.operands(c, lhs, rhs, static)), strict=True)
+        c, *given = self.job(c, lhs, rhs, static)
+        operands, lifts = zip(*map(_lifted, given), strict=True)
         dtype, powers = c.dtype, [power for power in lifts if power is not None]
         if powers:
             c = dataclasses.replace(c, dtype=jnp.promote_types(dtype, jnp.float32))
-        drawn = [
-            self._drawn(c, side, x, backend, self.key_for(side)) for side, x in enumerate(operands)
-        ]
+        drawn = (self._drawn(c, s, x, backend, self.key_for(s)) for s, x in enumerate(operands))
         product = backend.matmul(c, *drawn)
         for side, x in enumerate(operands):
             if isinstance(x, Floats) and _hides_nans(x) and side != backend.finds_nans:
@@ -164,10 +164,19 @@ class QuantizedScheme(QuantizedSpec):
             product = lax.optimization_barrier(product * invert(power).astype(product.dtype))
         return product.astype(dtype)
 
-    def operands(
-        self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None
-    ) -> list[Quantized | Floats]:
-        """Both operands, transformed, as a backend takes them."""
+    def shares_input(self, like: Any, side: int, weight: Any) -> bool:
+        """Whether `multiply` only hands its `job` on, for an input `like` this and this weight.
+
+        The input, on `side`, is then rounded alike for all such weights, which may share that.
+        """
+        if type(self) is not QuantizedScheme or self.smooth or self.rotate or any(self.draws):
+            return False
+        x, stored = Floats(self.formats[side], like), self.accepts(weight, 1 - side)
+        return stored and not (weight.format.permuted or _hides_nans(x) or _needs_lifting(x))
+
+    def job(self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None = None) -> Job:
+        """The product and its operands, transformed, as a backend takes them."""
+        c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
         static = static or Static()
         operands: list[Quantized | Floats] = []
         for side, x in enumerate(self.transform(c, lhs, rhs, static)):
@@ -177,7 +186,7 @@ class QuantizedScheme(QuantizedSpec):
                 operands.append(Quantized(x.format, x.codes, x.grid, packed=True, source=source))
             else:
                 operands.append(Floats(self.formats[side], x, static.grid(side) or Grid(), source))
-        return unpermuted(c, operands)
+        return Job(c, *unpermuted(c, operands))
 
     def _drawn(self, c: Contraction, side: int, x: Any, backend: Selector, key: Any) -> Any:
         """An operand rounded stochastically, if there is a key and it is still to be rounded."""
@@ -187,25 +196,21 @@ class QuantizedScheme(QuantizedSpec):
 
     def has_residual(self, c: Contraction) -> bool:
         format, sized = self.formats[1], all(isinstance(n, int) and n for n in c.rhs_shape)
-        small = format is not None and format.bits <= 8 and not isinstance(format.element, Vectors)
-        narrow = format is not None and ranges.least_peak(format, jnp.float32)
+        if format is None or format.bits > 8 or isinstance(format.element, Vectors):
+            return False
         # Where the codes cannot be used, they are rounded again, and "absmean" would shrink them.
-        shrinks = format is not None and format.scale and format.scale.rule == "absmean"
-        return sized and small and not (self.smooth or narrow or shrinks)
+        shrinks = format.scale and format.scale.rule == "absmean"
+        return sized and not (self.smooth or ranges.least_peak(format, jnp.float32) or shrinks)
 
     def residual(self, c: Contraction, rhs: jax.Array, backend: Selector) -> QArray:
-        turned = (
-            transforms.transformed(c.matrix(rhs, 1), None, self.rotate) if self.rotate else None
-        )
-        x = Floats(self.formats[1], rhs if turned is None else c.from_matrix(turned, 1))
-        q = (
-            backend.quantize(c, 1, x)
-            if self.key is None or not self.draws[1]
-            else self._drawn(c, 1, x, backend, self.key)
-        )
-        result = assemble(
-            q.codes, q.format, q.params, Layout.identity(c.matrix_shape(1)), rhs.dtype
-        )
+        x = Floats(self.formats[1], rhs)
+        if self.rotate:
+            turned = transforms.transformed(c.matrix(rhs, 1), None, self.rotate)
+            x = Floats(x.format, c.from_matrix(turned, 1))
+        drawn = self._drawn(c, 1, x, backend, self.key if self.draws[1] else None)
+        q = backend.quantize(c, 1, x) if drawn is x else drawn
+        layout = Layout.identity(c.matrix_shape(1))
+        result = assemble(q.codes, q.format, q.params, layout, rhs.dtype)
         codes = q.codes if q.packed else result.codes
         return ranges.held(dataclasses.replace(result, codes=codes, rotated=self.rotate), x.values)
 
@@ -236,12 +241,9 @@ class QuantizedScheme(QuantizedSpec):
         factor = jnp.ones((), x.dtype)
         if self.smooth and static.balance is not None:
             factor = transforms.factor_of(static.balance, side).astype(x.dtype)
-        turned = jnp.where(
-            inside, transforms.rotate(c.matrix(tangent, side) * factor, self.rotate), 0
-        )
-        return c.from_matrix(
-            transforms.rotate(turned, self.rotate, inverse=True) / factor, side
-        ).astype(tangent.dtype)
+        turned = transforms.rotate(c.matrix(tangent, side) * factor, self.rotate)
+        back = transforms.rotate(jnp.where(inside, turned, 0), self.rotate, inverse=True)
+        return c.from_matrix(back / factor, side).astype(tangent.dtype)
 
 
 def _hides_nans(x: Floats) -> bool:
@@ -250,24 +252,16 @@ def _hides_nans(x: Floats) -> bool:
     return x.format is not None and (given or not x.format.scale)
 
 
+def _needs_lifting(x: Floats) -> bool:
+    return bool(x.format and not _hides_nans(x) and ranges.least_peak(x.format, x.values.dtype))
+
+
 def _lifted(x: Quantized | Floats) -> tuple[Quantized | Floats, jax.Array | None]:
     """Scales an operand by a power of two into its scale type's range. Returns that power too."""
-    if not isinstance(x, Floats) or not x.format or _hides_nans(x):
-        return x, None
-    if not ranges.least_peak(x.format, x.values.dtype):
+    if not (isinstance(x, Floats) and x.format and _needs_lifting(x)):
         return x, None
     power = ranges.lift(x.values, x.format)
     return Floats(x.format, (x.values * power).astype(x.values.dtype), x.given), power
-
-
-def _blocked(format: Format) -> bool:
-    return any(block[-1] for block in format.blocks.values())
-
-
-def _column_absmax(c: Contraction, operands: Sequence[Any]) -> list[jax.Array]:
-    """Each side's largest magnitudes along K, as (batch, 1, K)."""
-    peaks = (transforms.column_peaks(x, c.free(side)) for side, x in enumerate(operands))
-    return [c.matrix(x, side) for side, x in enumerate(peaks)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -132,11 +132,8 @@ class Codes:
         [raw], table = self._bytes(at, None)(4 * at.f.lanes), [x + bias for x in form.table]
         if self.phases == 2 and table == [code ^ 8 for code in range(16)]:
             raw, table = raw ^ 0x88, list(range(16))  # Both signs at once.
-        parts = (
-            _nibbles(raw)
-            if self.phases == 2
-            else [raw & (2**bits - 1) if bits < self.width else raw]
-        )
+        raw = raw & (2**bits - 1) if bits < self.width else raw
+        parts = _nibbles(raw) if self.phases == 2 else [raw]
         for flip in (0, 2 ** (bits - 1), table[0] % 256):
             if all((level - (code ^ flip)) % 256 == 0 for code, level in enumerate(table)):
                 return [(part ^ flip).view(I8) for part in parts]
@@ -167,9 +164,9 @@ class Codes:
     def floats(
         self,
         at: Pointer,
-        adjust: Callable[[IrValue, list[int]], IrValue],
-        block: int,
-        valid: IrValue | None,
+        adjust: Callable[[IrValue, list[int]], IrValue] = lambda levels, _: levels,
+        block: int = 1,
+        valid: IrValue | None = None,
     ) -> list[IrValue]:
         """The levels of the span of codes `at`. Any from the place `valid` on are read as 0.
 
@@ -192,9 +189,7 @@ class Codes:
             if block >= 32:  # Adjusting the table once is cheaper.
                 starts = [places[0] // block * block for places in order]
                 tables = {s: [adjust(part, [s] * f.lanes) for part in table] for s in starts}
-                return [
-                    f.isa.look_up_floats(tables[s], i) for s, i in zip(starts, indices, strict=True)
-                ]
+                return list(map(f.isa.look_up_floats, (tables[s] for s in starts), indices))
             found = [f.isa.look_up_floats(table, index) for index in indices]
         return [adjust(x, places) for x, places in zip(found, order, strict=True)]
 
@@ -206,9 +201,8 @@ class Codes:
             parts = [(words << (32 - self.width)) >> (32 - self.width)]
         else:
             parts = [words]
-        return [
-            part.cast(F32) + element.shift if element.shift else part.cast(F32) for part in parts
-        ]
+        levels = (part.cast(F32) for part in parts)
+        return [x + element.shift if element.shift else x for x in levels]
 
 
 def _nibbles(raw: IrValue) -> list[IrValue]:

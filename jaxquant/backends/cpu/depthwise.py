@@ -4,7 +4,7 @@ Each window of each channel is a row with a scale of its own. Its levels are mul
 which is exact for sums this short.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,9 @@ from jaxquant.backends.base import Quantized
 from jaxquant.backends.cpu.floats import convert
 from jaxquant.backends.cpu.ir import F32, I64, Function, routine
 from jaxquant.backends.cpu.isa import Isa
-from jaxquant.backends.cpu.launch import Phase, launch
+from jaxquant.backends.cpu.launch import Phase
 from jaxquant.backends.cpu.matrix import grid_step
-from jaxquant.backends.cpu.operands import block_of
-from jaxquant.backends.cpu.product import FloatRows
+from jaxquant.backends.cpu.operands import FloatRows, Values, block_of
 from jaxquant.backends.cpu.rounding import Extremes, Rounder, Rounding
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.views import ViewKind, kind_of, place, values_of
@@ -30,11 +29,11 @@ _MOST_TERMS = 256
 _MOST_COLUMNS = 4
 
 
-def applies(isa: Isa, x: FloatRows, w: Format, shape: tuple[int, ...], n: int) -> bool:
-    batch, _, k = shape
+def applies(isa: Isa, shape: tuple[int, ...], x: FloatRows, w: Quantized) -> bool:
+    (batch, _, k), n = shape, w.codes.shape[1]
     if x.view.batch != ((batch, 1),) or batch < isa.lanes or k > _MOST_TERMS or n > _MOST_COLUMNS:
         return False
-    return not (x.rounding and x.rounding.block) and not block_of(w, k)
+    return not (x.rounding and x.rounding.block) and not block_of(w.format, k)
 
 
 def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
@@ -42,18 +41,11 @@ def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
     return codec.entry_value(format, codes, Step(one, one), grid.offset)
 
 
-class _Form(NamedTuple):
-    view: ViewKind
-    rounding: Rounding | None
-    dtype: np.dtype
-
-
 @routine
-def _multiply(f: Function, form: _Form) -> None:
+def _multiply(f: Function, view: ViewKind, rounding: Rounding | None, dtype: np.dtype) -> None:
     """A phase, whose units are the windows."""
-    view, rounding, lanes = form.view, form.rounding, f.lanes
     batch, k, run, size = f.size("batch"), f.size("k"), f.size("run"), view.dtype.itemsize
-    taps, one = f.local(8 * _MOST_TERMS), f.constant(1, F32, lanes)
+    lanes, taps, one = f.lanes, f.local(8 * _MOST_TERMS), f.constant(1, F32, f.lanes)
     for j in f.loop(k):
         (taps + 8 * j).store(place(f, "run", view.counts[2], j // run) + j % run * size)
     for window in f.loop(f.size("stop"), start=f.size("start")):
@@ -68,10 +60,8 @@ def _multiply(f: Function, form: _Form) -> None:
                 extremes = Extremes(f, rounding.format)
                 for j in f.loop(k if rounding.inside else 0):
                     extremes.add(term(j))
-                given = {
-                    n: (f.buffer(n) + t.itemsize * first).load(t, lanes)
-                    for n, t in rounding.outside
-                }
+                places = ((n, t, f.buffer(n) + t.itemsize * first) for n, t in rounding.outside)
+                given = {name: at.load(t, lanes) for name, t, at in places}
                 rounder = Rounder(rounding, extremes.bits(), given)
                 if rounding.format.scale:
                     step = traced(grid_step, rounder.grid, format=rounding.format)
@@ -87,25 +77,23 @@ def _multiply(f: Function, form: _Form) -> None:
                 at = 4 * (column * batch + first)
                 own = Step(*((f.buffer(n) + at).load(F32, lanes) for n in Step._fields))
                 index = (column * f.size("m") + window) * batch + first
-                out = f.buffer("out") + form.dtype.itemsize * index
-                out.store(convert(traced(rescale, total.get(), step, own), form.dtype))
+                out = f.buffer("out") + dtype.itemsize * index
+                out.store(convert(traced(rescale, total.get(), step, own), dtype))
 
 
-def multiply(
+def plan(
     isa: Isa, shape: tuple[int, ...], x: FloatRows, w: Quantized, dtype: np.dtype
-) -> jax.Array:
-    """As `product.multiply`, but of shape (N, M, batch). XLA decodes the weight, which is tiny."""
+) -> tuple[list[Phase], Values, float]:
+    """What to `launch` for a result of shape (N, M, batch). XLA decodes the tiny weight."""
     (batch, m, k), n, format = shape, w.codes.shape[1], w.format
     signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
     levels = _levels(packing.unpack(w.codes, format.bits, k, signed), w.params, format)
     step = codec.steps(format, w.params, (batch, n, k))
     if not x.rounding:  # Floats times bare levels could leave float32's range.
         levels, step = levels * step.fine * step.coarse, jax.tree.map(jnp.ones_like, step)
-    values: dict[str, Any] = {
-        name: jnp.broadcast_to(part, (batch, n, 1)).T for name, part in step._asdict().items()
-    }
-    values |= values_of(x.view) | x.outside | {"batch": batch, "m": m, "n": n, "k": k}
+    values = values_of(x.view) | x.outside | {"batch": batch, "m": m, "n": n, "k": k}
+    values |= {name: jnp.broadcast_to(s, (batch, n, 1)).T for name, s in step._asdict().items()}
     values["levels"] = levels.transpose(1, 2, 0)
     values["out"] = jax.ShapeDtypeStruct((n, m, batch), dtype)
-    phase = Phase(_multiply(isa, _Form(kind_of(x.view), x.rounding, dtype)), m)
-    return launch([phase], values, batch * m * n * k / 2)["out"]
+    phase = Phase(_multiply(isa, kind_of(x.view), x.rounding, dtype), m)
+    return [phase], values, batch * m * n * k / 2

@@ -5,10 +5,10 @@ past it. A panel holds the groups' terms, their blocks' scales and offsets, and 
 one line for each term or each four bytes along K.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 from jaxquant.backends.cpu.config import LEVELS, ROW_RESTS, KernelConfig
+from jaxquant.backends.cpu.gemv import sum_bytes
 from jaxquant.backends.cpu.ir import (
     F32,
     I8,
@@ -23,9 +23,8 @@ from jaxquant.backends.cpu.ir import (
 )
 from jaxquant.backends.cpu.isa import Sum
 from jaxquant.backends.cpu.matrix import TERMS_BYTES, parameters
-from jaxquant.backends.cpu.rows import arrange_range
+from jaxquant.backends.cpu.rows import arrange
 from jaxquant.backends.cpu.vectors import pieces, transpose
-from jaxquant.backends.cpu.weights import sum_bytes
 
 Cells = dict[tuple[int, int], Variable]
 
@@ -51,7 +50,7 @@ def _pack(f: Function, form: KernelConfig) -> None:
                 if form.integer:
                     vectors = codes.integers(at, f.isa.bias(form.range))
                 else:
-                    vectors = form.w.floats(at, r, term, "", form.masked)
+                    vectors = form.w.floats(at, r, term, form.masked)
                 for j, levels in enumerate(vectors):
                     (tile + vector * (r * count + j)).store(levels)
             to = levels_at + (line * (term // 4 if form.integer else term) + vector * g)
@@ -100,39 +99,31 @@ def _pack_columns(f: Function, form: KernelConfig) -> None:
 
     if form.streams:
         return
-    span = functools.partial(_column, form)
     for term in f.loop(f.size("used"), steps):
         if form.integer:
-            a, b, c, d = (
-                codes.integers(span(term + i), f.isa.bias(form.range))[0].frozen() for i in range(4)
-            )
+            places = (_column(form, term + i) for i in range(4))
+            a, b, c, d = (codes.integers(at, f.isa.bias(form.range))[0].frozen() for at in places)
             line = _interleaved(_interleaved(a, b).view(I16), _interleaved(c, d).view(I16))
             vectors = pieces(line.view(I32), lanes)
         else:
-            vectors = codes.floats(span(term), lambda levels, _: levels, 0, None)
+            vectors = codes.floats(_column(form, term))
         for j, vector in enumerate(vectors[:width]):
             (panel + f.size("levels_at") + 4 * lanes * (term // steps * width + j)).store(vector)
 
 
 def _add_bytes(
-    form: KernelConfig,
-    rows: Sequence[Pointer],
-    levels: Pointer,
-    first: IrValue,
-    steps: IrValue | int,
-    sums: Cells,
+    form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, b: IrValue | int, sums: Cells
 ) -> None:
-    """Adds `steps` lines from line `first` on."""
-    f, width = levels.f, form.tile[1]
-    vector, unroll = 4 * f.lanes, min(form.w.block // 4, 8) if form.w.block else f.isa.unroll
+    """Adds the lines of block `b`. Without blocks, the whole row is block 0."""
+    f, width, block = levels.f, form.tile[1], form.w.block
+    vector, unroll = 4 * f.lanes, min(block // 4, 8) if block else f.isa.unroll
     unroll = 2 if form.halves else unroll  # No sums wait in 16 bits.
+    first, steps = (b * (block // 4), block // 4) if block else (0, f.size("used") // 4)
     for step in f.loop(first + steps, unroll, start=first):
         running = {cell: Sum(total.get(), form.range) for cell, total in sums.items()}
         for u in range(unroll):
-            ws = [
-                (levels + vector * (step * width + (u * width + j))).load(I8, vector)
-                for j in range(width)
-            ]
+            places = (levels + vector * (step * width + (u * width + j)) for j in range(width))
+            ws = [at.load(I8, vector) for at in places]
             for i, row in enumerate(rows):
                 x = (row + (LEVELS + 4 * u) + 4 * step).load(I32).splat(f.lanes).view(I8)
                 for j, w in enumerate(ws):
@@ -168,7 +159,7 @@ def _add_columns(form: KernelConfig, rows: Sequence[Pointer], sums: Cells) -> No
     """As `_add_floats`, straight from the codes."""
     f = rows[0].f
     for term in f.loop(f.size("k")):
-        ws = form.w.codes.floats(_column(form, term), lambda levels, _: levels, 0, None)
+        ws = form.w.codes.floats(_column(form, term))
         for i, row in enumerate(rows):
             x = (row + LEVELS + 4 * term).load(F32).splat(f.lanes)
             for j, w in enumerate(ws[: form.tile[1]]):
@@ -181,8 +172,8 @@ def _add_blocks(
     form: KernelConfig, rows: Sequence[Pointer], panel: Pointer, cell: Callable[[int, int], Pointer]
 ) -> None:
     """Registers hold a block's integer sums, and the float ones too if there is room."""
-    f, (height, width), block = panel.f, form.tile, form.w.block
-    assert block and form.x
+    f, (height, width) = panel.f, form.tile
+    assert form.x
     cells = [(i, j) for i in range(height) for j in range(width)]
     zero, roomy = f.constant(0, F32, f.lanes), 2 * len(cells) + 8 <= f.isa.registers
     totals = {at: f.variable(zero) if roomy else Variable(cell(*at), F32, f.lanes) for at in cells}
@@ -199,11 +190,10 @@ def _add_blocks(
 
         starts = own("starts_at", I32) if f.isa.bias(form.range) else [f.constant(0, I32)] * height
         sums = {(i, j): f.variable(starts[i].splat(f.lanes)) for i, j in cells}
-        _add_bytes(form, rows, panel + f.size("levels_at"), b * (block // 4), block // 4, sums)
+        _add_bytes(form, rows, panel + f.size("levels_at"), b, sums)
         scales, row_scales = shared("panel_scales_at"), own("scales_at") if form.x.block else []
-        offsets, row_sums = (
-            (shared("panel_offsets_at"), own("sums_at")) if form.w.has_offset else ([], [])
-        )
+        offsets = shared("panel_offsets_at") if form.w.has_offset else []
+        row_sums = own("sums_at") if form.w.has_offset else []
         for i, j in cells:
             scale = scales[j] * row_scales[i] if row_scales else scales[j]
             added = sums[i, j].get().cast(F32).fma(scale, totals[i, j].get())
@@ -226,7 +216,7 @@ def _tile(f: Function, form: KernelConfig) -> None:
     zero, levels = f.constant(0, form.total, f.lanes), panel + f.size("levels_at")
     sums = {(i, j): f.variable(zero) for i in range(height) for j in range(width)}
     if form.exact:
-        _add_bytes(form, rows, levels, f.constant(0, I64), f.size("used") // 4, sums)
+        _add_bytes(form, rows, levels, 0, sums)
         if form.halves:
             _add_rests(form, rows, levels, sums)
     elif form.streams:
@@ -298,7 +288,9 @@ def multiply_by_bands(f: Function, form: KernelConfig) -> None:
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         batch, top = unit // bands, unit % bands * band
         count = (m - top).min(band)
-        arrange_range(f, form, batch, top, top + count, f.buffer("arranged"))
+        for row in f.loop(top + count, f.size("height"), start=top):
+            place = {"entry": batch, "row": row, "count": (top + count - row).min(f.size("height"))}
+            f.call(arrange, form, to=f.buffer("arranged") + (row - top) * f.size("stride"), **place)
         for p in f.loop(panels):
             panel = f.buffer("panels") + (batch * panels + p) * f.size("panel_bytes")
             to = _results(f, form, batch, top)

@@ -6,11 +6,10 @@ from typing import Any
 
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
 from jaxquant.backends.cpu.floats import F16, convert
-from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, Variable, routine
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, Function, IrValue, Pointer, Variable, routine
 from jaxquant.backends.cpu.isa import Sum
-from jaxquant.backends.cpu.matrix import ZERO, dense_parameters, scales_in_place
+from jaxquant.backends.cpu.matrix import SUM, ZERO, dense_parameters, scales_in_place
 from jaxquant.backends.cpu.vectors import fold, spread
-from jaxquant.backends.cpu.weights import sum_bytes
 
 # The least that prefetching runs ahead, in bytes. It aims at the second cache, which can wait for
 # more lines at once than the first.
@@ -38,10 +37,8 @@ def _of_weight(form: KernelConfig, name: str, r: IrValue, term: IrValue) -> IrVa
     if not form.w.scales_in_place:
         return _by_lane(form, f.buffer(name) + r * f.size("block_bytes"), term)
     (first, order), blocks = _blocks(form, term), f.size("scale_row")
-    at, count = (
-        f.buffer("stored") + 2 * (r.min(f.size("count") - 1) * blocks + first),
-        order[-1] + 1,
-    )
+    at = f.buffer("stored") + 2 * (r.min(f.size("count") - 1) * blocks + first)
+    count = order[-1] + 1
     halves = at.load_first(blocks - first, F16, count) if form.ragged else at.load(F16, count)
     return convert(halves.shuffle(order), F32)
 
@@ -69,7 +66,7 @@ def _add_bytes(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums:
 
 def _add_floats(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
     lanes = at.f.lanes
-    for v, w in enumerate(form.w.floats(at, r, term, "", form.masked)):
+    for v, w in enumerate(form.w.floats(at, r, term, form.masked)):
         for row, total in sums:
             x = (row + (LEVELS + 4 * lanes * v) + 4 * term).load(F32, lanes)
             total.set(w.fma(x, total.get()))
@@ -141,6 +138,25 @@ def _tile(f: Function, form: KernelConfig) -> None:
         for r in range(width):
             for i, (_, total) in enumerate(sums[r]):
                 (f.buffer("totals") + 4 * lanes * (first + (i * lanes + r))).store(total.get())
+
+
+@routine
+def sum_bytes(f: Function, form: KernelConfig) -> None:
+    """Adds up each row of the `group`, bias and all, for its `terms`."""
+    codes, lanes = form.w.codes, f.lanes
+    order, span, tile = codes.order(lanes), codes.span(lanes), f.local(4 * lanes * lanes)
+    for r in f.loop(lanes):
+        total = f.variable(f.constant(0, I32, lanes))
+        for term in f.loop(f.size("k"), span):
+            at = f.buffer("group") + (r * f.size("row_bytes") + term * codes.width // 8)
+            count, running = (f.size("k") - term).min(span).cast(U8), Sum(total.get(), form.range)
+            for phase, levels in enumerate(codes.integers(at, f.isa.bias(form.range))):
+                places = f.constant(order[4 * lanes * phase : 4 * lanes * (phase + 1)], U8)
+                running.add(levels, (places < count).cast(U8))
+            total.set(running.total())
+        (tile + 4 * lanes * r).store(total.get())
+    rows = [(tile + 4 * lanes * r).load(I32, lanes) for r in range(lanes)]
+    (f.buffer("terms") + SUM).store(fold(rows, operator.add))
 
 
 @routine

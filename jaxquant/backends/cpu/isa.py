@@ -54,10 +54,8 @@ class Isa:
 
     def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
         """`table[index]`, for indices within a table of 16, 32 or 64 bytes."""
-        f = index.f
-        return self._table(
-            [f.constant(table[i : i + 16], I8) for i in range(0, len(table), 16)], index
-        )
+        parts = [index.f.constant(table[i : i + 16], I8) for i in range(0, len(table), 16)]
+        return self._table(parts, index)
 
     def look_up_floats(self, table: Sequence[IrValue], index: IrValue) -> IrValue:
         """The entries of 16 floats, held in vectors, that the low four bits of each lane pick."""
@@ -156,9 +154,8 @@ class _Avx2(_AvxVnni):
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
-AVX512 = _Avx512(
-    "avx512vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-)
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+AVX512 = _Avx512("avx512vnni", _AVX2 + _AVX512)
 AVX_VNNI = _AvxVnni("avxvnni", (*_AVX2, "avxvnni"))
 AVX2 = _Avx2("avx2", _AVX2)
 NEON_DOT = Isa("dotprod", ("neon", "dotprod"))

@@ -9,6 +9,7 @@ Only prefetch hints are issued, which cannot fault. So a wrong guess, a freed ar
 between two models costs a little time, and can change no result.
 """
 
+from jaxquant.backends.cpu.config import KernelConfig
 from jaxquant.backends.cpu.ir import I64, Function, IrValue, Pointer, Variable, routine
 
 # How far to run ahead, so that the second cache holds it, and how much to fetch between two looks
@@ -27,7 +28,7 @@ def _successor(state: Pointer, address: IrValue) -> Pointer:
 
 
 @routine
-def announce(f: Function) -> None:
+def _note(f: Function) -> None:
     """Notes that `size` bytes from `at` on are about to be read."""
     state, address = f.declare(*_STATE), f.null.distance_to(f.buffer("at"))
     slot = _successor(state, (state + _LAST).load_atomic())
@@ -35,6 +36,18 @@ def announce(f: Function) -> None:
     (slot + 8).store_atomic(f.size("size"))
     (state + _LAST).store_atomic(address)
     (state + _ANNOUNCED).store_atomic((state + _ANNOUNCED).load_atomic() + f.size("size"))
+
+
+@routine
+def announce(f: Function, form: KernelConfig) -> None:
+    """A phase of one unit, which notes the arrays of the weight's first entry."""
+    entry = form.entry(f, f.constant(0, I64))
+    for p in form.w.parameters:
+        size = f.size(f"{p.name}_entry_size") * p.dtype.itemsize
+        at = f.buffer(p.name) + entry * f.size(f"{p.name}_entry") * p.dtype.itemsize
+        f.call(_note, at=at, size=size)
+    size = f.size("rows") * f.size("row_bytes")
+    f.call(_note, at=f.buffer("codes") + entry * size, size=size)
 
 
 @routine

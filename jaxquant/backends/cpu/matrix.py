@@ -16,19 +16,7 @@ import numpy as np
 
 from jaxquant.backends.cpu.codes import Codes, bytes_of
 from jaxquant.backends.cpu.floats import BF16, F16
-from jaxquant.backends.cpu.ir import (
-    F32,
-    F64,
-    I32,
-    I64,
-    U8,
-    U16,
-    U32,
-    Function,
-    IrValue,
-    Pointer,
-    routine,
-)
+from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U32, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.tracing import traced
 from jaxquant.backends.cpu.vectors import spread
 from jaxquant.formats import Format, Grid, codec, scales
@@ -104,37 +92,38 @@ class Matrix:
         """The offset of an entry's codes, which take `size` bytes unless they are scattered."""
         return (f.buffer("starts") + 8 * entry).load(I64) if self.scattered else entry * size
 
-    def rows(self, f: Function, entry: IrValue, row: IrValue, count: Any) -> Pointer:
+    def rows(self, f: Function, entry: IrValue, row: IrValue, count: Any, of: str = "") -> Pointer:
         """The codes of some rows, each of which may be read for `reach` bytes.
 
         Such reads run on into the next row, and past the last there is none: so that is copied.
         """
-        stride = f.size("row_bytes")
-        offset = self.start(f, entry, f.size("rows") * stride) + row * stride
-        left, codes = f.size("codes_bytes") - offset, f.variable(f.buffer("codes") + offset)
-        with f.when(left < f.size("row_bytes") * (count - 1) + f.size("reach")):
-            f.copy(f.buffer("spare"), codes.get(), left)
-            codes.set(f.buffer("spare"))
+        stride, spare = f.size(of + "row_bytes"), f.buffer(of + "spare")
+        offset = self.start(f, entry, f.size(of + "rows") * stride) + row * stride
+        codes = f.variable(f.buffer(of + "codes") + offset)
+        left = f.size(of + "codes_bytes") - offset
+        with f.when(left < stride * (count - 1) + f.size(of + "reach")):
+            f.copy(spare, codes.get(), left)
+            codes.set(spare)
         return codes.get()
 
     def floats(
-        self, at: Pointer, row: IrValue, term: IrValue, where: Any, masked: bool
+        self, at: Pointer, row: IrValue, term: IrValue, masked: bool, of: str = ""
     ) -> list[IrValue]:
         """The values of the span of codes `at`, from `term` along K, but for its row's terms.
 
-        `row` counts within the group whose `parameters` were decoded, under the prefix `where`. If
+        `row` counts within the group whose `parameters` were decoded, under the prefix `of`. If
         `masked`, codes past K might not be finite, and are ignored.
         """
         f, span = at.f, self.codes.span(at.f.lanes)
 
         def array(name: str, places: list[int]) -> IrValue:
             assert self.block
-            start = f.buffer(where + name) + row * f.size(where + "block_bytes")
+            start = f.buffer(of + name) + row * f.size(of + "block_bytes")
             return spread(start + 4 * (term // self.block), [p // self.block for p in places])
 
         def adjust(levels: IrValue, places: list[int]) -> IrValue:
             if not self.block:
-                zero = f.buffer(where + "terms") + (ZERO + 4 * row)
+                zero = f.buffer(of + "terms") + (ZERO + 4 * row)
                 return levels - zero.load(I32).cast(F32) if self.has_offset else levels
             if self.has_zero_point:
                 return (levels - array("offsets", places)) * array("scales", places)
@@ -147,7 +136,8 @@ class Matrix:
 
 
 def grid_step(grid: Grid, format: Format) -> Step:
-    return codec.block_step(format, grid.scale, grid.outer)
+    one = jnp.ones((), jnp.float32)
+    return codec.block_step(format, grid.scale, grid.outer) if format.scale else Step(one, one)
 
 
 def _scale(grid: Grid, format: Format) -> tuple[jax.Array, list[jax.Array]]:
@@ -267,7 +257,7 @@ def _extreme_blocks(f: Function, matrix: Matrix) -> None:
 def _plain_blocks(f: Function, matrix: Matrix) -> None:
     """As `parameters`, unless scales are extreme.
 
-    The two bytes at `found` say whether they are, and whether any result is huge or NaN.
+    Two bits of the word at `found` say whether they are, and whether any result is huge or NaN.
     """
     one = f.constant(1, F32, f.lanes)
     for factor in (FINE, COARSE):
@@ -276,9 +266,9 @@ def _plain_blocks(f: Function, matrix: Matrix) -> None:
     least, most, stored = (f.variable(f.constant(bound, U32, f.lanes)) for bound in bounds)
     for i in f.loop(f.size("count")):
         for at, grid, exists in _blocks(f, matrix, i):
-            scale, risky = (
-                traced(_scale, grid, format=matrix.format) if grid.arrays() else (one, [])
-            )
+            scale, risky = one, []
+            if grid.arrays():
+                scale, risky = traced(_scale, grid, format=matrix.format)
             for factor in risky:
                 size = exists.where(factor.view(U32) & 0x7FFFFFFF, 0)
                 least.set(least.get().min(size - 1))  # 0 wraps, as it is harmless.
@@ -286,7 +276,7 @@ def _plain_blocks(f: Function, matrix: Matrix) -> None:
             for x in _store(matrix, at, grid, exists, scale, 1):
                 stored.set(stored.get().max(x.view(U32) & 0x7FFFFFFF))
     extreme = least.get().differs(bounds[0]) | most.get().differs(bounds[1])
-    flags = extreme.cast(U16) | stored.get().differs(bounds[2]).cast(U16) << 8
+    flags = extreme.cast(I32) | stored.get().differs(bounds[2]).cast(I32) << 1
     f.buffer("found").store(flags.reduce("or"))
 
 
@@ -300,9 +290,9 @@ def parameters(f: Function, matrix: Matrix) -> None:
     """
     if not matrix.block:
         return _whole_rows(f, matrix)
-    f.call(_plain_blocks, matrix, found=(found := f.local(2)))
+    f.call(_plain_blocks, matrix, found=(found := f.local(4)))
     if any(p.dtype in _WIDE_RANGE for p in matrix.parameters if p.name in ("scale", "outer")):
-        with f.when(found.load(U8).differs(0)):
+        with f.when((found.load(I32) & 1).differs(0)):
             f.call(_extreme_blocks, matrix)
 
 
@@ -323,13 +313,13 @@ def dense_parameters(f: Function, matrix: Matrix, **place: Any) -> IrValue:
     rows are decoded as one. What follows a row is then the next, which is harmless where it meets
     zeros, provided that it is far from infinite.
     """
-    padded, blocks, found = f.size("block_bytes"), f.size("blocks"), f.local(2)
-    found.store(f.constant(1, U16))
+    padded, blocks, found = f.size("block_bytes"), f.size("blocks"), f.local(4)
+    found.store(f.constant(1, I32))
     if matrix.block:
         with f.when(f.size("dense").differs(0)):
             size = 4 * blocks * (place["count"] - 1) + padded
             as_one = {"count": 1, "blocks": blocks * place["count"], "block_bytes": size}
             f.call(_plain_blocks, matrix, found=found, **place | as_one)
-    with f.when(failed := found.load(U16).differs(0)):
+    with f.when(failed := found.load(I32).differs(0)):
         f.call(parameters, matrix, **place)
     return failed.where(padded, 4 * blocks)

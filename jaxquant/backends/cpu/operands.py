@@ -1,26 +1,48 @@
-"""Describes a product's operands to the kernels: static properties, and named arrays and sizes."""
+"""Describes a product's operands to the kernels: static properties, and named arrays and sizes.
 
+An operand that the product cannot round as it goes is rounded here, in a call of its own.
+"""
+
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxquant.backends.base import Floats, Quantized
-from jaxquant.backends.cpu import rounding as quantizer
+from jaxquant.backends.base import Declined, Operand, Quantized, Target
 from jaxquant.backends.cpu.codes import Codes
 from jaxquant.backends.cpu.ir import Function, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
 from jaxquant.backends.cpu.matrix import TERMS_BYTES, GridParameter, Matrix
-from jaxquant.backends.cpu.rounding import Rounding, round_rows
-from jaxquant.backends.cpu.views import ViewKind, kind_of, load, values_of
+from jaxquant.backends.cpu.rounding import Rounding, outside_values, round_rows, rounding_for
+from jaxquant.backends.cpu.views import ViewKind, kind_of, load, row_groups, values_of, view_of
+from jaxquant.backends.xla import Xla
+from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, blocks
 from jaxquant.strided import Strided
 
 Values = dict[str, Any]
 # The floats that are rounded at a time, to stay in the first cache.
 _FLOATS_AT_ONCE = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FloatRows:
+    """Floats that are to be a product's rows, and what rounds them, if anything does.
+
+    `one_grid` says that every entry, of the whole batch, is rounded alike.
+    """
+
+    view: Strided
+    rounding: Rounding | None
+    outside: Values
+    one_grid: bool = False
+
+    @property
+    def format(self) -> Format | None:
+        return self.rounding.format if self.rounding else None
 
 
 def _parameter(
@@ -88,10 +110,15 @@ def _rounded(isa: Isa, rounding: Rounding, outside: Values, padded: int) -> Valu
     return values | outside | {"codes": Scratch(padded * isa.lanes + LINE), "row_bytes": padded}
 
 
-def fresh(
-    isa: Isa, rounding: Rounding, outside: Values, k: int, padded: int, *rest: Any
-) -> tuple[Matrix, Values]:
-    """Codes that the kernel has just made, a group at a time."""
+def of_rows(
+    isa: Isa, x: FloatRows | Quantized, k: int, padded: int, *rest: Any
+) -> tuple[Matrix | None, Values]:
+    """Codes in memory, floats, or the codes that the kernel makes of those, a group at a time."""
+    if isinstance(x, Quantized):
+        return from_codes(isa, x, k, padded, 1, *rest)
+    rounding, outside, floats = x.rounding, x.outside, loaded(isa, x.view, padded)
+    if rounding is None:
+        return None, floats
     values, found = _rounded(isa, rounding, outside, padded), []
     for name, dtype in rounding.inside + rounding.outside:
         if name in outside:
@@ -103,46 +130,64 @@ def fresh(
         values |= sizes
     codes = Codes(rounding.format.element, 8)  # type: ignore[arg-type]
     matrix = Matrix(rounding.format, codes, tuple(found), *rest)
-    return matrix, values | _decoded(isa, rest[0], k, padded)
+    return matrix, values | _decoded(isa, rest[0], k, padded) | floats
 
 
 @routine
 def _quantize(f: Function, view: ViewKind, rounding: Rounding) -> None:
     """A phase, whose units are `height` rows of one entry."""
-    m, k, padded, height = (f.size(name) for name in ("m", "k", "padded", "height"))
-    groups, block = (m + height - 1) // height, rounding.block
+    k, padded, block = f.size("k"), f.size("padded"), rounding.block
     # Each result's name, the bytes of a value, and the values of a row: kept, and made.
     arrays: list[Any] = [("codes", 1, k, padded)]
     counts = ((k + (block - 1)) // block, padded // block) if block else (k // k, k // k)
     arrays += [(name, dtype.itemsize, *counts) for name, dtype in rounding.inside]
-    for unit in f.loop(f.size("stop"), start=f.size("start")):
-        entry, row = unit // groups, unit % groups * height
-        place = {"entry": entry, "row": row, "count": (m - row).min(height)}
+    for first, place in row_groups(f):
         f.call(load, view, **place)
         f.call(round_rows, rounding, **place)
         for i in f.loop(place["count"]):
             for name, size, kept, made in arrays:
-                to = f.buffer(f"out.{name}") + (entry * m + row + i) * kept * size
+                to = f.buffer(f"out.{name}") + (first + i) * kept * size
                 f.copy(to, f.buffer(name) + i * made * size, kept * size)
 
 
-def quantize(
-    isa: Isa, rounding: Rounding, view: Strided, x: Floats, matrix: jax.Array
-) -> Quantized:
-    """Rounds `x`, which is `matrix`, as a call of its own."""
-    (batch, m, k), format = matrix.shape, rounding.format
-    padded = round_up(k, rounding.block or 4 * isa.lanes)
-    outside = quantizer.outside_values(rounding, matrix, x.given)
+def quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
+    """One side, rounded as a call of its own, or by XLA if no kernel can."""
+    if isinstance(x, Quantized):
+        return x
+    batch, m, k = c.matrix_shape(side)
+    if isinstance(rounding := rounding_for(x, k), Declined):
+        return Xla().quantizer(c, side, x, Target("cpu")).run(x)
+    view, padded = (
+        view_of(c, x.values, side, x.source),
+        round_up(k, rounding.block or 4 * isa.lanes),
+    )
+    outside = outside_values(rounding, c.matrix(x.values, side), x.given)
     height = height_for(isa, view, padded)
     values = loaded(isa, view, padded) | _rounded(isa, rounding, outside, padded)
     values |= {"m": m, "k": k, "padded": padded, "height": height}
-    values["out.codes"] = jax.ShapeDtypeStruct(matrix.shape, format.element.dtype)
+    values["out.codes"] = jax.ShapeDtypeStruct((batch, m, k), rounding.format.element.dtype)
     shape = batch, m, padded // (rounding.block or padded)
     values |= {f"out.{name}": jax.ShapeDtypeStruct(shape, dtype) for name, dtype in rounding.inside}
     phase = Phase(_quantize(isa, kind_of(view), rounding), batch * -(-m // height))
-    found = launch([phase], values, matrix.size)
+    found = launch([phase], values, batch * m * k)
     grid = Grid(**outside, **{name: found[f"out.{name}"] for name, _ in rounding.inside})
-    return Quantized(format, found["out.codes"], grid, packed=False)
+    return Quantized(rounding.format, found["out.codes"], grid, packed=False)
+
+
+def as_rows(isa: Isa, c: Contraction, side: int, x: Operand) -> FloatRows | Quantized:
+    """Floats are rounded within the product where that can be."""
+    if isinstance(x, Quantized):
+        return x
+    view = view_of(c, x.values, side, x.source)
+    if x.format is None:
+        return FloatRows(view, None, {})
+    rounding = rounding_for(x, c.k)
+    if isinstance(rounding, Declined) or (rounding.block or 1).bit_count() > 1:
+        return quantized(isa, c, side, x)
+    outside = outside_values(rounding, c.matrix(x.values, side), x.given)
+    scalars = {name for name, value in x.given.arrays().items() if np.size(value) == 1}
+    alike = c.matrix_shape(side)[0] == 1 or outside.keys() <= scalars
+    return FloatRows(view, rounding, outside, alike and not rounding.inside)
 
 
 def block_of(format: Format, k: int) -> int | None:

@@ -10,7 +10,7 @@ Both operands are copied into `floats`, the lhs's rows first. A complex row is t
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 import jax
@@ -20,12 +20,14 @@ import numpy as np
 from jaxquant.backends.cpu.ir import F32, F64, I32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import Phase, Scratch, launch, round_up
+from jaxquant.backends.cpu.ozaki_passes import OzakiRow, joined_entry
 from jaxquant.backends.cpu.tracing import traced
+from jaxquant.backends.cpu.vectors import across
 from jaxquant.contraction import Contraction
-from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, balance, guard, rows
+from jaxquant.multiword import Moduli, OzakiConfig, balance, rows
 from jaxquant.multiword.exact import FAR
 from jaxquant.multiword.guard import Attempts, Stage
-from jaxquant.multiword.limbs import limb_count, to_limbs
+from jaxquant.multiword.limbs import limb_count
 from jaxquant.strided import Strided
 
 # Past about this many cycles, the passes repay their compilation within a few thousand calls.
@@ -53,28 +55,10 @@ def applies(c: Contraction, config: OzakiConfig, *dtypes: np.dtype) -> bool:
     return plain and _word(c.dtype) in (F32, F64) and c.k <= _TERMS and _cycles(c) <= _CYCLES
 
 
-def _total(x: IrValue) -> IrValue:
-    while (half := x.lanes // 2) > 0:
-        x = x.shuffle(range(half)) + x.shuffle(range(half, 2 * half))
-    return x.lane(0)
-
-
-def _floats(f: Function, dtype: np.dtype, row: IrValue, term: IrValue) -> list[Pointer]:
-    """Where each part of an entry lies."""
-    places = ((row * _parts(dtype) + i) * f.size("padded") + term for i in range(_parts(dtype)))
-    return [f.buffer("floats") + _word(dtype).itemsize * place for place in places]
-
-
-def _entries(f: Function, dtype: np.dtype, row: IrValue, term: IrValue) -> list[tuple[IrValue]]:
-    return [(at.load(_word(dtype), f.lanes),) for at in _floats(f, dtype, row, term)]
-
-
-def _absmax(f: Function, dtype: np.dtype, row: IrValue) -> IrValue:
-    bits = np.dtype(f"i{_word(dtype).itemsize}")
-    peak = f.variable(f.constant(0, bits, f.lanes))
-    for term in f.loop(f.size("padded"), f.lanes):
-        peak.set(peak.get().max(traced(rows.peak_term, _entries(f, dtype, row, term)).view(bits)))
-    return peak.get().reduce("smax").view(_word(dtype))
+def _row(f: Function, dtype: np.dtype, row: IrValue) -> OzakiRow:
+    word, parts = _word(dtype), _parts(dtype)
+    starts = ((row * parts + i) * f.size("padded") for i in range(parts))
+    return OzakiRow(word, *(f.buffer("floats") + word.itemsize * start for start in starts))
 
 
 @routine
@@ -85,18 +69,8 @@ def _gather(f: Function, dtype: np.dtype) -> None:
         start = f.size("entry") * f.size("batch_step") + i * f.size("row_step")
         for term in f.loop(f.size("padded")):
             source = f.buffer("source") + (start + term.min(k - 1) * f.size("term_step"))
-            for part, to in enumerate(_floats(f, dtype, f.size("first") + i, term)):
+            for part, to in enumerate(_row(f, dtype, f.size("first") + i).places(term)):
                 to.store((term < k).where((source + part * word.itemsize).load(word), 0))
-
-
-def _measured(peak: jax.Array, squares: jax.Array, config: OzakiConfig, parts: int) -> Any:
-    found = rows.measured(peak, [squares], config, parts, 1)
-    scales = found.inward(config, peak.dtype), found.unit(config, peak.dtype)
-    return found, *scales, found.outward(config)
-
-
-def _limbs(parts: Any, scale: PowerOfTwo, config: OzakiConfig) -> list[jax.Array]:
-    return [x for words in parts for x in to_limbs(words, scale, limb_count(config.code.bits))]
 
 
 def _limbs_at(f: Function, count: int, row: IrValue, term: IrValue) -> list[Pointer]:
@@ -110,49 +84,24 @@ def _sizes_at(f: Function, row: IrValue, term: IrValue) -> Pointer:
 
 def _split(f: Function, config: OzakiConfig, dtype: np.dtype, row: IrValue) -> Any:
     """Writes a row's limbs and magnitudes, and returns its scale, exponent and bounds."""
-    lanes, padded, parts = f.lanes, f.size("padded"), _parts(dtype)
-    peak, squares = _absmax(f, dtype, row), f.variable(f.constant(0, I32, lanes))
-    scale = traced(rows.peak_scale, peak, config=config)
-    for term in f.loop(padded, lanes):
-        (square,) = traced(rows.square_terms, _entries(f, dtype, row, term), scale, config=config)
-        squares.set(squares.get() + square)
-    found, inward, unit, outward = traced(
-        _measured, peak, _total(squares.get()), config=config, parts=parts
-    )
-    totals = [f.variable(f.constant(0, t, lanes)) for t in (F32, I32, I32)]
-    for term in f.loop(padded, lanes):
-        entries = _entries(f, dtype, row, term)
-        limbs = traced(_limbs, entries, inward, config=config)
+    found, bounds, split_at = _row(f, dtype, row).measure(config)
+    for term in f.loop(f.size("padded"), f.lanes):
+        limbs, size = split_at(term)
         for at, limb in zip(_limbs_at(f, len(limbs), row, term), limbs, strict=True):
             at.store(limb.cast(F64))
-        if config.precision:
-            terms = traced(guard.survey_terms, entries, unit, config=config)
-            _sizes_at(f, row, term).store(terms[0])
-            for total, x in zip(totals, terms, strict=True):
-                total.set(total.get() + x)
-    if not config.precision:
-        return outward, found.exponent, None
-    sums, facts = [_total(x.get()) for x in totals], {"parts": parts, "dtype": _word(dtype)}
-    bounds = traced(guard.surveyed, sums, found, config=config, words=1, **facts)
-    for term in f.loop(padded, lanes):
-        at = _sizes_at(f, row, term)
-        at.store(
-            traced(guard.magnitudes, at.load(F32, lanes), bounds.step, config=config).cast(F32)
-        )
-    return outward, found.exponent, bounds
+        if bounds:
+            _sizes_at(f, row, term).store(size.cast(F32))
+    return traced(rows.RowScaling.outward, found, config=config), found.exponent, bounds
 
 
-def _multiply(
-    f: Function, config: OzakiConfig, parts: int, i: IrValue, j: IrValue
-) -> tuple[Any, IrValue]:
+def _multiply(config: OzakiConfig, parts: int, i: IrValue, j: IrValue) -> tuple[Any, IrValue]:
     """The integer product of two rows, as limbs for each part, and that of their magnitudes."""
-    lanes, count = f.lanes, limb_count(config.code.bits)
+    f, lanes, count = i.f, i.f.lanes, limb_count(config.code.bits)
     zero, magnitude = f.constant(0, F64, lanes), f.variable(f.constant(0, F32, lanes))
     levels = [[f.variable(zero) for _ in range(2 * count - 1)] for _ in range(parts)]
     for term in f.loop(f.size("padded"), lanes):
-        left, right = (
-            [at.load(F64, lanes) for at in _limbs_at(f, parts * count, row, term)] for row in (i, j)
-        )
+        places = (_limbs_at(f, parts * count, row, term) for row in (i, j))
+        left, right = ([at.load(F64, lanes) for at in each] for each in places)
         for a, b in itertools.product(range(parts * count), repeat=2):
             power = a // count + b // count  # Of the imaginary unit.
             level = levels[power % 2][a % count + b % count]
@@ -160,20 +109,12 @@ def _multiply(
         if config.precision:
             p, q = (_sizes_at(f, row, term).load(F32, lanes) for row in (i, j))
             magnitude.set(p.fma(q, magnitude.get()))
-    return [[_total(x.get()).cast(I64) for x in part] for part in levels], _total(magnitude.get())
-
-
-def _joined(limbs: Any, lhs: Any, rhs: Any, magnitude: Any, config: Any) -> Sequence[jax.Array]:
-    scale = lhs[0].times(rhs[0])
-    parts = [config.code.rounded(part, scale, 1)[0] for part in limbs]
-    if not config.precision:
-        return parts
-    verdict = guard.accepted(parts, lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, config)
-    return [jnp.where(verdict, part, jnp.full_like(part, np.nan)) for part in parts]
+    limbs = [[across(x.get(), operator.add).cast(I64) for x in part] for part in levels]
+    return limbs, across(magnitude.get(), operator.add)
 
 
 @routine
-def _attempt(f: Function, config: OzakiConfig, dtype: np.dtype, again: bool) -> None:
+def _attempt(f: Function, config: Any, dtype: np.dtype, again: bool) -> None:
     """Computes one matrix of the result; `again`, only the entries that are NaN."""
     m, n, word, first = f.size("m"), f.size("n"), _word(dtype), f.size("entry") * f.size("m")
     for row in f.loop(m + n):
@@ -193,8 +134,9 @@ def _attempt(f: Function, config: OzakiConfig, dtype: np.dtype, again: bool) -> 
             out = f.buffer("out") + dtype.itemsize * at
             old = out.load(word) if again else f.constant(np.nan, word)
             with f.when(old.differs(old)):
-                limbs, magnitude = _multiply(f, config, _parts(dtype), i, m + j)
-                parts = traced(_joined, limbs, record(i), record(m + j), magnitude, config=config)
+                limbs, magnitude = _multiply(config, _parts(dtype), i, m + j)
+                given, join = (limbs, record(i), record(m + j), magnitude), config.code.rounded
+                parts = traced(joined_entry, *given, config=config, dtype=word, join=join)
                 for index, part in enumerate(parts):
                     (out + index * word.itemsize).store(part)
                 (f.buffer("stages") + at).store(f.size("stage").cast(U8))
@@ -217,12 +159,11 @@ def _balance(f: Function, config: OzakiConfig, dtype: np.dtype) -> None:
     for term in f.loop(2 * padded, lanes):
         levels(0, term).store(f.constant(-FAR, I32, lanes))
     for row in f.loop(m + f.size("n")):
-        peak = _absmax(f, dtype, row)
-        for term in f.loop(padded, lanes):
+        floats = _row(f, dtype, row)
+        peak = floats.peak()
+        for term in floats.terms():
             at = levels((row >= m).cast(I64), term)
-            at.store(
-                at.load(I32, lanes).max(traced(_relative, _entries(f, dtype, row, term), peak))
-            )
+            at.store(at.load(I32, lanes).max(traced(_relative, floats.parts(term), peak)))
     moved = f.variable(f.constant(0, I32, lanes))
     for term in f.loop(padded, lanes):
         sides = (levels(side, term).load(I32, lanes) for side in (0, 1))
@@ -230,7 +171,7 @@ def _balance(f: Function, config: OzakiConfig, dtype: np.dtype) -> None:
         moved.set(moved.get() | shift)
         for row in f.loop(m + f.size("n")):
             own = (row < m).where(shift, 0 - shift)
-            for at in _floats(f, dtype, row, term):
+            for at in _row(f, dtype, row).places(term):
                 at.store(traced(balance.shifted, at.load(word, lanes), own, config=config))
     f.buffer("left").store(moved.get().reduce("or"))
 
@@ -265,18 +206,13 @@ def _source(c: Contraction, x: jax.Array, side: int) -> dict[str, Any]:
 
 
 def multiply(
-    isa: Isa,
-    c: Contraction,
-    first: OzakiConfig,
-    second: OzakiConfig | None,
-    lhs: jax.Array,
-    rhs: jax.Array,
+    isa: Isa, c: Contraction, first: OzakiConfig, second: OzakiConfig | None, *sides: jax.Array
 ) -> Attempts:
     (batch, m, k), n, dtype = c.matrix_shape(0), c.matrix_shape(1)[1], np.dtype(c.dtype)
     padded, shaped = round_up(k, isa.lanes), functools.partial(jax.ShapeDtypeStruct, c.out_shape)
     entries, limbs = (m + n) * padded, max(limb_count(r.code.bits) for r in (first, second) if r)
     values = {"batch": batch, "m": m, "n": n, "k": k, "padded": padded}
-    values |= _source(c, lhs, 0) | _source(c, rhs, 1)
+    values |= _source(c, sides[0], 0) | _source(c, sides[1], 1)
     sizes = {"floats": dtype.itemsize * entries, "limbs": 8 * _parts(dtype) * limbs * entries}
     sizes |= {"sizes": 4 * entries, "records": _RECORD * (m + n), "levels": 8 * padded}
     outputs = {"out": shaped(dtype), "stages": shaped(U8), "refused": jax.ShapeDtypeStruct((), I32)}

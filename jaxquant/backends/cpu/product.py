@@ -2,35 +2,34 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends.base import Declined, Lines, Quantized, Stacked
+from jaxquant.backends.base import Declined, Floats, Job, Lines, Operand, Quantized, Stacked
 from jaxquant.backends.common import int8_form
-from jaxquant.backends.cpu import gemm, operands, windows
+from jaxquant.backends.cpu import depthwise, gemm, lookahead, operands, windows
 from jaxquant.backends.cpu.codes import bytes_of
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
 from jaxquant.backends.cpu.gemv import multiply_few
-from jaxquant.backends.cpu.ir import F32, F64
+from jaxquant.backends.cpu.ir import F32, F64, Routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, cores, launch, round_up
 from jaxquant.backends.cpu.matrix import TERMS_BYTES
-from jaxquant.backends.cpu.operands import Values, block_of
-from jaxquant.backends.cpu.rounding import Rounding
+from jaxquant.backends.cpu.operands import FloatRows, Values, block_of
 from jaxquant.backends.cpu.rows import arrange_all
-from jaxquant.backends.cpu.views import kind_of
-from jaxquant.backends.cpu.weights import announce
-from jaxquant.formats import Format, Vectors
-from jaxquant.strided import Strided
+from jaxquant.backends.cpu.views import FLOATS, kind_of
+from jaxquant.contraction import Contraction, Shape
+from jaxquant.formats import Format, Vectors, packing
 
 _SHORTEST_BLOCK = 8
 # Up to this many rows, decoding the weight into panels costs more than it saves.
-ROWS_WITHOUT_PANELS = 12
+_ROWS_WITHOUT_PANELS = 12
 # The arranged rows that should stay in the second cache beside a panel.
 _BAND_BYTES = 2**18
 # Packing a panel takes about a fifth as long as multiplying it by this many rows.
@@ -64,6 +63,7 @@ def _reach(format: Format) -> float:
     return high - low + max(-low, high) * (form.times - 1) + 1
 
 
+@functools.cache
 def arithmetic_for(w: Format, x: Format | None, k: int) -> Arithmetic | Declined:
     formats = [format for format in (w, x) if format is not None]
     for format in formats:
@@ -86,11 +86,17 @@ def arithmetic_for(w: Format, x: Format | None, k: int) -> Arithmetic | Declined
 
 def _is_exact_in_xla(format: Format, k: int) -> bool:
     floats = format.offset and not format.offset.is_zero_point
-    return (
-        int8_form.runs_as_int8(format)
-        and not floats
-        and not int8_form.block_length(format, k, "int8")
-    )
+    as_int8 = int8_form.runs_as_int8(format) and not floats
+    return as_int8 and not int8_form.block_length(format, k, "int8")
+
+
+def weight_side(c: Contraction, lhs: Operand, rhs: Operand) -> int:
+    """It never depends on which side is prepared, so that preparing one changes no bit."""
+    if lhs.format is None or rhs.format is None:
+        return int(lhs.format is None)
+    m, n = (c.matrix_shape(side)[1] for side in (0, 1))
+    windows = isinstance(lhs, Floats) and lhs.source is not None
+    return int(windows or not (n < m and n <= _ROWS_WITHOUT_PANELS))
 
 
 def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[int, int]:
@@ -106,94 +112,85 @@ def _tile(isa: Isa, arithmetic: Arithmetic, few: bool, m: int, n: int) -> tuple[
     return min(6 if width == 4 else 8, m), width
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FloatRows:
-    """Floats that are to be a product's rows, and what rounds them, if anything does.
-
-    `one_grid` says that every entry, of the whole batch, is rounded alike.
-    """
-
-    view: Strided
-    rounding: Rounding | None
-    outside: Values
-    one_grid: bool = False
-
-
 def _by_columns(arithmetic: Arithmetic, x: FloatRows | Quantized, w: Quantized) -> bool:
     """Whether to read the weight's transposed codes, where that saves transposing them."""
-    other = x.format if isinstance(x, Quantized) else x.rounding and x.rounding.format
-    formats: Any = [w.format, other] if arithmetic.integer else [w.format]
+    formats: Any = [w.format, x.format] if arithmetic.integer else [w.format]
     forms: Any = [bytes_of(f.element) for f in formats if arithmetic.integer]
     plain = not any(f.offset for f in formats) and not any(form.excess for form in forms)
     return w.columns is not None and plain and not arithmetic.blocks[0]
 
 
-def _rows(
-    isa: Isa, x: FloatRows | Quantized, k: int, padded: int, *rest: Any
-) -> tuple[Any, Values]:
-    if isinstance(x, Quantized):
-        return operands.from_codes(isa, x, k, padded, 1, *rest)
-    matrix, values = (
-        operands.fresh(isa, x.rounding, x.outside, k, padded, *rest) if x.rounding else (None, {})
-    )
-    return matrix, values | operands.loaded(isa, x.view, padded)
+class _Call(NamedTuple):
+    """What is launched for a product, and about how many cycles it takes.
 
+    `arranging` is the routine of the phase that arranges all rows at once, if there is one.
+    """
 
-class ProductCall(NamedTuple):
-    """What is launched for a product, and about how many cycles it takes."""
-
-    form: KernelConfig
     phases: list[Phase]
     values: Values
     cycles: float
+    arranging: Routine | None = None
 
 
-def multiply(*args: Any, **options: Any) -> jax.Array:
-    """Runs what `plan` gives for these arguments."""
-    return launch(*plan(*args, **options)[1:])["out"]
-
-
-def multiply_all(isa: Isa, calls: Sequence[ProductCall]) -> list[jax.Array]:
+def multiply(isa: Isa, jobs: Sequence[Job], epilogue: Any = None) -> list[jax.Array]:
     """Products with the same rows. Those that arrange them alike, and all at once, share that."""
-    groups, results = collections.defaultdict(list), dict[int, jax.Array]()
+    calls, orders = zip(*(_call(isa, job, epilogue) for job in jobs), strict=True)
+    groups, found = collections.defaultdict[Any, dict[str, _Call]](dict), Values()
     for i, call in enumerate(calls):
-        whole = any(p.routine is arrange_all(isa, call.form) for p in call.phases)
-        groups[call.form if whole else i].append(i)
-    for first, *others in groups.values():
-        (form, phases, values, cycles), names = calls[first], {first: "out"}
-        for i in others:
-            own = (p for p in calls[i].phases if p.routine is not arrange_all(isa, form))
-            phases, names[i] = phases + [p._replace(of=f"{i}:") for p in own], f"{i}:out"
-            values = values | {f"{i}:{n}": x for n, x in calls[i].values.items() if n != "arranged"}
-            cycles += calls[i].cycles
-        found = launch(phases, values, cycles)
-        results |= {i: found[name] for i, name in names.items()}
-    return [results[i] for i in range(len(calls))]
+        groups[call.arranging or i][f"{i}:"] = call
+    for group in groups.values():
+        phases, values = list[Phase](), Values()
+        for of, call in group.items():
+            own = [p for p in call.phases if not phases or p.routine is not call.arranging]
+            phases += [p._replace(of=of) for p in own]
+            values |= {n if n == "arranged" else of + n: x for n, x in call.values.items()}
+        found |= launch(phases, values, sum(call.cycles for call in group.values()))
+    return [_in_order(job.c, found[f"{i}:out"], orders[i]) for i, job in enumerate(jobs)]
 
 
-def plan(
-    isa: Isa,
-    arithmetic: Arithmetic,
-    shape: tuple[int, ...],
-    x: FloatRows | Quantized,
-    w: Quantized,
-    dtype: np.dtype,
-    epilogue: Any = None,
-) -> ProductCall:
+def _in_order(c: Contraction, result: jax.Array, groups: tuple[int, ...]) -> jax.Array:
+    """Its axes are the batch (0), the lhs's rows (1) and the rhs's (2), in the order of `groups`.
+
+    They are split first, so that XLA can cancel the transposition against the caller's.
+    """
+    edges = np.cumsum([0, len(c.batch(0)), len(c.free(0)), len(c.free(1))])
+    axes = [axis for group in groups for axis in range(edges[group], edges[group + 1])]
+    result = result.reshape([c.out_shape[axis] for axis in axes])
+    return result.transpose(np.argsort(axes).tolist()).astype(c.dtype)
+
+
+def _call(isa: Isa, job: Job, epilogue: Any) -> tuple[_Call, tuple[int, int, int]]:
+    """Also gives the `groups` of its result's axes."""
+    c, side, sides = job.c, weight_side(*job), job[1:]
+    x = operands.as_rows(isa, c, 1 - side, sides[1 - side])
+    w = operands.quantized(isa, c, side, sides[side])
+    if not w.packed:
+        w = dataclasses.replace(w, codes=packing.pack(w.codes, w.format.bits), packed=True)
+    shape, dtype = c.matrix_shape(1 - side), c.dtype if c.dtype in FLOATS or epilogue else F32
+    narrow = dtype != F64 and not is_wide(sides)
+    if narrow and isinstance(x, FloatRows) and depthwise.applies(isa, shape, x, w):
+        return _Call(*depthwise.plan(isa, shape, x, w, dtype)), (1 + side, 2 - side, 0)
+    return _plan(isa, shape, x, w, dtype, epilogue), (0, 2 - side, 1 + side)
+
+
+def _plan(
+    isa: Isa, shape: Shape, x: FloatRows | Quantized, w: Quantized, dtype: np.dtype, epilogue: Any
+) -> _Call:
     """Rows of `shape`, (batch, M, K), by a packed weight of (batch, N, K), as (batch, M, N)."""
+    arithmetic = arithmetic_for(w.format, x.format, shape[2])
+    assert isinstance(arithmetic, Arithmetic)
     w, index = w.source if isinstance(w.source, Stacked) else (w, None)
     (batch, m, k), n, columns = shape, w.codes.shape[1], _by_columns(arithmetic, x, w)
     phases = 2 if w.format.bits == 4 and not columns else 1
     span = 4 * isa.lanes * phases
     view, rounding = (x.view, x.rounding) if isinstance(x, FloatRows) else (None, None)
-    padded = round_up(
-        k, max(span, *(b or 1 for b in (*arithmetic.blocks, rounding and rounding.block)))
-    )
+    blocks = *arithmetic.blocks, rounding and rounding.block
+    padded = round_up(k, max(span, *(block or 1 for block in blocks)))
     real = F64 if is_wide([w.params, x.params if isinstance(x, Quantized) else None]) else F32
     w_rest, x_rest = ((block, arithmetic.integer, real) for block in arithmetic.blocks)
 
     weight, values = operands.from_codes(isa, w, k, padded, phases, *w_rest)
-    rows, own = _rows(isa, x, k, padded, *x_rest)
+    rows, own = operands.of_rows(isa, x, k, padded, *x_rest)
     values |= {f"x.{name}": value for name, value in own.items()}
     values |= {"m": m, "k": k, "padded": padded, "index": index, "entries": len(w.codes)}
     image = isinstance(x, FloatRows) and x.one_grid and batch * m * k > x.view.array.size
@@ -203,8 +200,8 @@ def plan(
         values |= {"columns": w.columns, "columns_bytes": w.columns.size}
         values["column_bytes"] = w.columns.shape[2]
 
-    few = m <= ROWS_WITHOUT_PANELS and not columns
-    single, finite = m <= ROWS_WITHOUT_PANELS, weight.codes.finite
+    few = m <= _ROWS_WITHOUT_PANELS and not columns
+    single, finite = m <= _ROWS_WITHOUT_PANELS, weight.codes.finite
     streams = columns and single and not arithmetic.integer
     masked = (streams or bool(k % span)) and not finite
     if isinstance(w.source, Lines) and (w.columns is None or (columns and finite) or streams):
@@ -225,18 +222,20 @@ def plan(
         form = halved if helps else form
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
     cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
-    steps = [*_opening(isa, form, values), *(_few if few else _many)(isa, form, values, batch)]
-    return ProductCall(form, steps, values, cycles)
-
-
-def _opening(isa: Isa, form: KernelConfig, values: Values) -> Iterator[Phase]:
-    """The phases that come before the product's own."""
-    if not (form.w.scattered or form.columns):
-        yield Phase(announce(isa, form), 1)
-    if form.image:
+    steps = [] if weight.scattered or columns else [Phase(lookahead.announce(isa, form), 1)]
+    if image:
         size = values["x.image_size"] = values["x.source"].size
         values |= dict.fromkeys(("x.image", "x.image_nans"), Scratch(size + LINE, own=False))
-        yield Phase(windows.round_image(isa, form.view, form.rounding), -(-size // windows.UNIT))
+        steps.append(Phase(windows.round_image(isa, kind, rounding), -(-size // windows.UNIT)))
+    arranging = arrange_all(isa, form) if few or m <= n or streams else None
+    if arranging:
+        values["arranged"] = Scratch((batch * m + tile[0]) * values["stride"], own=False)
+        steps.append(Phase(arranging, batch * -(-m // values["height"])))
+    if few:
+        steps.append(Phase(multiply_few(isa, form), batch * -(-n // isa.lanes)))
+    else:
+        steps += _many(isa, form, values, batch, by_panels=bool(arranging))
+    return _Call(steps, values, cycles, arranging)
 
 
 def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
@@ -265,18 +264,7 @@ def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -
     return places | {"stride": stride, "quads": quads}
 
 
-def _arranging(isa: Isa, form: KernelConfig, values: Values, batch: int) -> Phase:
-    m = values["m"]
-    values["arranged"] = Scratch((batch * m + form.tile[0]) * values["stride"], own=False)
-    return Phase(arrange_all(isa, form), batch * -(-m // values["height"]))
-
-
-def _few(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phase]:
-    groups = batch * -(-values["rows"] // isa.lanes)
-    return [_arranging(isa, form, values, batch), Phase(multiply_few(isa, form), groups)]
-
-
-def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phase]:
+def _many(isa: Isa, form: KernelConfig, values: Values, batch: int, by_panels: bool) -> list[Phase]:
     """The smaller operand is decoded whole, and shared. The other passes through a cache."""
     (height, width), m, n, k = form.tile, values["m"], values["rows"], values["k"]
     line, count = 4 * isa.lanes * width, -(-n // (isa.lanes * width))
@@ -289,17 +277,15 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int) -> list[Phas
     values["levels_at"] = levels
     # Lines past this hold only padding.
     phases = form.w.codes.phases
-    values["used"] = round_up(
-        k, max(4 * isa.unroll, 8) if form.integer else isa.lanes * phases if phases > 1 else 1
-    )
+    grain = max(4 * isa.unroll, 8) if form.integer else isa.lanes * phases if phases > 1 else 1
+    values["used"] = round_up(k, grain)
     wanted = 8 * cores()  # Units, so that the threads finish together.
-    if m <= n or form.streams:
+    if by_panels:
         # A thread packs each panel that it meets, so short bands must be needed to be worth it.
         most = max(m // _SHORT_BAND, -(-2 * cores() // (batch * count)))
         band = round_up(-(-m // min(-(-wanted // (batch * count)), most)), 4 * height)
         values |= {"band": band, "panel": Scratch(size)}
-        multiplying = Phase(gemm.multiply_by_panels(isa, form), batch * count * -(-m // band))
-        return [_arranging(isa, form, values, batch), multiplying]
+        return [Phase(gemm.multiply_by_panels(isa, form), batch * count * -(-m // band))]
     unit = math.lcm(height, values["height"]) if values["height"] == isa.lanes else 4 * height
     most = _BAND_BYTES * (3 if form.halves else 1) // values["stride"] if count > 1 else 0
     band = max(min(most, batch * m // wanted) // unit, 1) * unit

@@ -4,10 +4,10 @@ It traces the format's own definitions, so it gives the bits of `codec.fit_and_e
 depends only on a block's two extremes, and is made for as many blocks at once as there are lanes.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,19 +17,7 @@ from jax import lax
 
 from jaxquant.backends.base import Declined, Floats
 from jaxquant.backends.cpu.floats import MAGIC
-from jaxquant.backends.cpu.ir import (
-    BOOL,
-    F32,
-    I8,
-    I32,
-    I64,
-    U8,
-    U32,
-    Function,
-    IrValue,
-    Pointer,
-    routine,
-)
+from jaxquant.backends.cpu.ir import F32, I8, I32, U8, U32, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.tracing import Staged
 from jaxquant.backends.cpu.vectors import fold, pieces
 from jaxquant.formats import Format, Grid, Vectors, codec, scales
@@ -56,8 +44,8 @@ class Rounding(NamedTuple):
     inside: tuple[tuple[str, np.dtype], ...]
 
 
-def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
-    """For a matrix of this shape."""
+def rounding_for(x: Floats, k: int) -> Rounding | Declined:
+    """For rows of `k` terms."""
     format, given = x.format, x.given.arrays()
     assert format is not None
     if x.values.dtype == jnp.float64 or format.bits > 8 or isinstance(format.element, Vectors):
@@ -70,18 +58,14 @@ def rounding_for(x: Floats, shape: tuple[int, ...]) -> Rounding | Declined:
         or (offset and (offset.block or not offset.is_zero_point))
     ):
         return Declined(f"a block's extremes do not decide the parameters of {format}")
-    outside = {
-        n for n, block in format.blocks.items() if block[0] != 1 or n in given or n == "outer"
-    }
+    outside = {n for n, block in format.blocks.items() if block[0] != 1 or n in (*given, "outer")}
     outside = set(format.blocks) if "scale" in outside else outside
-    whole = all(
-        format.blocks.get(name) == TENSOR or "scale" in given for name in outside - set(given)
-    )
+    whole = "scale" in given or all(format.blocks[name] == TENSOR for name in outside - set(given))
     whole &= all(set(jnp.shape(value)[-2:]) <= {1} for value in given.values())
     if not whole or outside == {"offset"} or (outside and not given and scales.plain_limit(format)):
         return Declined(f"the rows of {format} share parameters")
     block = format.blocks["scale"][-1] if set(format.blocks) - outside else None
-    block = block if block and block < shape[-1] else None
+    block = block if block and block < k else None
     if block and block % _SHORTEST_BLOCK:
         return Declined(f"blocks of {block} are no multiple of {_SHORTEST_BLOCK}")
     types = [(name, np.dtype(_storage_type(format, name, given))) for name in format.blocks]
@@ -109,14 +93,10 @@ def outside_values(rounding: Rounding, matrix: jax.Array, given: Grid) -> dict[s
     return {name: jnp.broadcast_to(grid[name], shape).astype(t) for name, t in rounding.outside}
 
 
-def _one_block(format: Format) -> Format:
-    scale = format.scale and dataclasses.replace(format.scale, block=ROW)
-    return dataclasses.replace(format, scale=scale, outer=format.outer and ROW)
-
-
 def round_entry(extremes: jax.Array, given: Grid, x: jax.Array, format: Format) -> tuple[Any, Grid]:
     """The code of `x`, and the grid of a block with these two extremes."""
-    format, limit = _one_block(format), scales.plain_limit(format)
+    limit, scale = scales.plain_limit(format), format.scale and replace(format.scale, block=ROW)
+    format = replace(format, scale=scale, outer=format.outer and ROW)
     if limit and not given.arrays():
         dtype = scales.FP8.get(format.element, jnp.int8)  # type: ignore[arg-type]
         peak = jnp.abs(extremes).max()
@@ -155,7 +135,7 @@ class Rounder:
         self, rounding: Rounding, bits: Sequence[IrValue], given: dict[str, IrValue]
     ) -> None:
         format, pair = rounding.format, np.array([bits[-1].view(F32), bits[0].view(F32)], object)
-        self._staged = Staged(round_entry, pair, Grid(**given), late=F32, format=format)
+        self._staged = Staged(round_entry, (pair, Grid(**given), pair[0]), True, format=format)
         self._limit = scales.plain_limit(format) if format.integer and not given else None
         self.grid: Grid = self._staged(pair[0])[1]
         self.early = list(self._staged.early)
@@ -224,12 +204,11 @@ def round_rows(f: Function, rounding: Rounding) -> None:
     A row without blocks is a multiple of four vectors long. The arrays are dense, and a vector may
     be written past their ends.
     """
-    lanes, entry, fixed = f.lanes, f.size("entry"), rounding.block
-    size = f.constant(fixed, I64) if fixed else f.size("padded")
+    lanes, fixed, given = f.lanes, rounding.block, {}
+    size = f.integer(fixed or f.size("padded"))
     blocks, step = f.size("count") * f.size("padded") // size, math.gcd(fixed or 0, 4 * lanes)
-    given = {
-        n: (f.buffer(n) + t.itemsize * entry).load(t).splat(lanes) for n, t in rounding.outside
-    }
+    for name, dtype in rounding.outside:
+        given[name] = (f.buffer(name) + dtype.itemsize * f.size("entry")).load(dtype).splat(lanes)
     for first in f.loop(blocks, lanes):
         floats, count = f.buffer("floats") + 4 * first * size, (blocks - first).min(lanes)
         bits = [f.constant(0, I32, lanes)]
@@ -238,16 +217,15 @@ def round_rows(f: Function, rounding: Rounding) -> None:
         rounder = Rounder(rounding, bits, given)
         for name, dtype in rounding.inside:
             (f.buffer(name) + dtype.itemsize * first).store(getattr(rounder.grid, name))
-        slots = [(f.local(8 * lanes), x.dtype) for x in rounder.early]
-        for (slot, dtype), x in zip(slots, rounder.early, strict=True):
-            slot.store(x.cast(U8) if dtype == BOOL else x)
+        kept = [x.cast(U8) if x.dtype.kind == "b" else x for x in rounder.early]
+        slots = [f.local(8 * lanes) for _ in kept]
+        for slot, x in zip(slots, kept, strict=True):
+            slot.store(x)
         for i in f.loop(count):
-            early = [_lane(slot, dtype, i) for slot, dtype in slots]
+            early = [
+                (slot + x.dtype.itemsize * i).load(stored.dtype).cast(x.dtype).splat(lanes)
+                for slot, stored, x in zip(slots, kept, rounder.early, strict=True)
+            ]
             for term in f.loop(size, step):
                 to = f.buffer("codes") + ((first + i) * size + term)
                 rounder.store(floats + 4 * (i * size + term), to, step, early)
-
-
-def _lane(slot: Pointer, dtype: np.dtype, i: IrValue) -> IrValue:
-    value = (slot + dtype.itemsize * i).load(U8 if dtype == BOOL else dtype)
-    return (value.cast(BOOL) if dtype == BOOL else value).splat(slot.f.lanes)

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,11 @@ from jaxquant.backends.cpu import config as layout
 from jaxquant.backends.cpu.config import LEVELS, KernelConfig
 from jaxquant.backends.cpu.ir import F32, I8, I16, I32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import sums_of_four
-from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, Matrix, parameters
+from jaxquant.backends.cpu.matrix import COARSE, FINE, ZERO, parameters
 from jaxquant.backends.cpu.rounding import round_rows
 from jaxquant.backends.cpu.tracing import traced
-from jaxquant.backends.cpu.vectors import fold, joined, pieces
-from jaxquant.backends.cpu.views import load
+from jaxquant.backends.cpu.vectors import fold, joined, peak_of, pieces
+from jaxquant.backends.cpu.views import load, row_groups
 from jaxquant.backends.cpu.windows import gather
 from jaxquant.formats.rounding import invert, split_step
 
@@ -25,12 +24,7 @@ def _byte_order(form: KernelConfig, lanes: int) -> list[int]:
     order = form.w.codes.order(lanes)
     if form.few:
         return order
-    return [
-        order[at + 4 * lane + i]
-        for lane in range(lanes)
-        for at in range(0, len(order), 4 * lanes)
-        for i in range(4)
-    ]
+    return np.reshape(order, (-1, lanes, 4)).swapaxes(0, 1).ravel().tolist()
 
 
 def _spans(f: Function, form: KernelConfig) -> Iterator[list[IrValue]]:
@@ -75,10 +69,9 @@ def _halve(f: Function, to: Pointer) -> None:
     (to + layout.ROW_RESTS).store(count.get())
 
 
-def _bytes(
-    f: Function, form: KernelConfig, x: Matrix, codes: Pointer, i: IrValue, to: Pointer
-) -> None:
-    size, block = 4 * f.lanes, form.w.block
+def _bytes(f: Function, form: KernelConfig, codes: Pointer, i: IrValue, to: Pointer) -> None:
+    x, size, block = form.x, 4 * f.lanes, form.w.block
+    assert x
     total, peak = (f.variable(f.constant(0, t, size // t.itemsize)) for t in (I32, I16))
     for starts in _spans(f, form):
         parts = []
@@ -116,43 +109,40 @@ def _bytes(
             (to + f.size("sums_at") + at).store(sums)
 
 
-def _floats(
-    f: Function, form: KernelConfig, codes: Pointer | None, i: IrValue, to: Pointer
-) -> None:
+def _loaded(f: Function, i: IrValue) -> Pointer:
+    """The floats of a row of the group."""
+    return f.buffer("x.floats") + 4 * i * f.size("padded")
+
+
+def _floats(f: Function, form: KernelConfig, row: Pointer, i: IrValue, to: Pointer) -> None:
+    """The `row` holds codes, or floats if it is not rounded."""
     lanes, phases = f.lanes, form.w.codes.phases
     for starts in _spans(f, form):
         vectors = []
         for term in starts:
-            if form.x is None or codes is None:
-                source = f.buffer("x.floats") + 4 * (i * f.size("padded") + term)
-                vectors += [(source + 4 * lanes * v).load(F32, lanes) for v in range(4)]
+            if form.x is None:
+                vectors += [(row + 4 * term + 4 * lanes * v).load(F32, lanes) for v in range(4)]
                 continue
-            at, left = codes + term * form.x.codes.width // 8, (f.size("k") - term).min(4 * lanes)
-            for v, values in enumerate(form.x.floats(at, i, term, "x.", masked=False)):
+            at, left = row + term * form.x.codes.width // 8, (f.size("k") - term).min(4 * lanes)
+            for v, values in enumerate(form.x.floats(at, i, term, masked=False, of="x.")):
                 exists = f.constant(range(v * lanes, (v + 1) * lanes), I32) < left.cast(I32)
                 vectors.append(exists.where(values, 0))
         if form.nibbles:
             vectors = [joined(vectors).shuffle(range(j, 8 * lanes, 8)) for j in range(8)]
             (to + LEVELS + 4 * starts[0]).store(joined(vectors))
             if form.w.has_offset:
-                (to + f.size("sums_at") + starts[0] // 2).store(
-                    functools.reduce(operator.add, vectors)
-                )
+                sums = functools.reduce(operator.add, vectors)
+                (to + f.size("sums_at") + starts[0] // 2).store(sums)
             continue
         for v, places in enumerate(form.w.codes.float_order(lanes)):
             first = v // phases * phases
-            vector = joined(vectors[first : first + phases]).shuffle(
-                p - first * lanes for p in places
-            )
-            (to + LEVELS + 4 * (starts[0] + v * lanes)).store(vector)
+            both, order = vectors[first : first + phases], (p - first * lanes for p in places)
+            (to + LEVELS + 4 * (starts[0] + v * lanes)).store(joined(both).shuffle(order))
 
 
 def _peak(f: Function, row: Pointer) -> IrValue:
-    """The largest magnitude of a row of floats, or a NaN if it has one."""
-    peak = f.variable(f.constant(0, I32, f.lanes))
-    for term in f.loop(f.size("k"), f.lanes):
-        peak.set(peak.get().max((row + 4 * term).load(I32, f.lanes) & 0x7FFFFFFF))
-    return peak.get().reduce("smax").view(F32)
+    vectors = ((row + 4 * term).load(F32, f.lanes) for term in f.loop(f.size("k"), f.lanes))
+    return peak_of(f, F32, vectors)
 
 
 def _to_middle_range(f: Function, row: Pointer) -> IrValue:
@@ -170,11 +160,6 @@ def _to_middle_range(f: Function, row: Pointer) -> IrValue:
 
 
 @routine
-def _rows_of(f: Function, x: Matrix) -> None:
-    f.buffer("found").store(x.rows(f, f.size("entry"), f.size("row"), f.size("count")))
-
-
-@routine
 def arrange(f: Function, form: KernelConfig) -> None:
     """Writes `count` rows, a group at most, from `row` of `entry` on. They lie `stride` apart."""
     x, count, real = form.x, f.size("count"), form.w.real
@@ -187,50 +172,28 @@ def arrange(f: Function, form: KernelConfig) -> None:
         f.call(load, form.view, of="x.", **place, **sizes)
     if form.rounding and not form.image:
         f.call(round_rows, form.rounding, of="x.", **place, **sizes)
-    codes = f.variable(f.buffer("x.codes")) if x else None
-    if x and codes:
-        if not form.rounding:
-            f.call(_rows_of, x, of="x.", found=codes.slot, **place)
+    if x:
+        codes = f.buffer("x.codes") if form.rounding else x.rows(f, **place, of="x.")
         f.call(parameters, x, of="x.", **place | ({"row": 0} if form.rounding else {}))
-
-    def floats(i: IrValue) -> Pointer:
-        return f.buffer("x.floats") + 4 * i * f.size("padded")
-
     for i in f.loop(count):
         to = f.buffer("to") + i * f.size("stride")
         for own, term in (layout.ROW_FINE, FINE), (layout.ROW_COARSE, COARSE):
             found = x and (f.buffer("x.terms") + (term + real.itemsize * i)).load(real)
             (to + own).store(f.constant(1, real) if found is None else found)
         if not x and (form.nibbles or not form.w.block):
-            (to + layout.ROW_COARSE).store(_to_middle_range(f, floats(i)))
+            (to + layout.ROW_COARSE).store(_to_middle_range(f, _loaded(f, i)))
         if form.rounding and not form.rounding.inside:  # No fitted scale is there to show a NaN.
-            peak = (nans + i).load(U8) if form.image else _peak(f, floats(i))
+            peak = (nans + i).load(U8) if form.image else _peak(f, _loaded(f, i))
             with f.when(peak.differs(0 if form.image else peak), rarely=True):
                 (to + layout.ROW_FINE).store(f.constant(np.nan, real))
         if form.sums_weights:
             (to + layout.ROW_ZERO).store((f.buffer("x.terms") + (ZERO + 4 * i)).load(I32))
-        row: Any = codes and codes.get() + i * f.size("x.row_bytes")
-        if x and form.integer:
-            _bytes(f, form, x, row, i, to)
-        else:
-            _floats(f, form, row, i, to)
-
-
-def arrange_range(
-    f: Function, form: KernelConfig, entry: IrValue, start: IrValue, stop: IrValue, to: Pointer
-) -> None:
-    """Any number of rows, `height` at a time."""
-    for row in f.loop(stop, f.size("height"), start=start):
-        count, at = (stop - row).min(f.size("height")), to + (row - start) * f.size("stride")
-        f.call(arrange, form, entry=entry, row=row, count=count, to=at)
+        row = codes + i * f.size("x.row_bytes") if x else _loaded(f, i)
+        (_bytes if form.integer else _floats)(f, form, row, i, to)
 
 
 @routine
 def arrange_all(f: Function, form: KernelConfig) -> None:
     """A phase, whose units are `height` rows of one entry. It writes them all to `arranged`."""
-    m, height = f.size("m"), f.size("height")
-    groups = (m + height - 1) // height
-    for unit in f.loop(f.size("stop"), start=f.size("start")):
-        entry, row = unit // groups, unit % groups * height
-        to = f.buffer("arranged") + (entry * m + row) * f.size("stride")
-        f.call(arrange, form, entry=entry, row=row, count=(m - row).min(height), to=to)
+    for first, place in row_groups(f):
+        f.call(arrange, form, to=f.buffer("arranged") + first * f.size("stride"), **place)

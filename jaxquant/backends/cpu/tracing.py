@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxquant.backends.cpu.floats import FP8, convert
 from jaxquant.backends.cpu.ir import F32, F64, Function, IrValue
-from jaxquant.jaxprs.compat import Equation
+from jaxquant.jaxprs.bodies import call_of
+from jaxquant.jaxprs.compat import Equation, Program
 
 
 def _convert(x: IrValue, dtype: Any) -> IrValue:
@@ -24,10 +24,6 @@ def _convert(x: IrValue, dtype: Any) -> IrValue:
     if dtype in FP8 and x.dtype != dtype:
         return traced(FP8[dtype].encode, convert(x, F32)).view(dtype)
     return convert(x, dtype)
-
-
-def _unsigned(x: IrValue) -> IrValue:
-    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
 
 
 def _absolute(x: IrValue) -> IrValue:
@@ -42,16 +38,11 @@ def _round(x: IrValue, rounding_method: Any) -> IrValue:
     return x.apply("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
 
 
-def _power(x: IrValue, y: int) -> IrValue:
-    return functools.reduce(operator.mul, [x] * y)
-
-
 ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "xor", "lt", "le", "gt", "ge")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
-    "xor": operator.xor,
     "not": lambda x: x ^ (1 if x.dtype.kind == "b" else -1),
     "eq": IrValue.equals,
     "ne": IrValue.differs,
@@ -59,16 +50,15 @@ ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
     "max": IrValue.max,
     "abs": _absolute,
     "neg": _negative,
-    "sqrt": lambda x: x.apply("sqrt"),
-    "floor": lambda x: x.apply("floor"),
-    "ceil": lambda x: x.apply("ceil"),
-    "trunc": lambda x: x.apply("trunc"),
+    **{op: operator.methodcaller("apply", op) for op in ("sqrt", "floor", "ceil", "trunc")},
     "square": lambda x: x * x,
     "clamp": lambda low, x, high: x.max(low).min(high),
     "is_finite": lambda x: x.apply("fabs") < np.inf,
     "shift_left": operator.lshift,
     "shift_right_arithmetic": operator.rshift,
-    "shift_right_logical": lambda x, n: (_unsigned(x) >> n).view(x.dtype),
+    "shift_right_logical": lambda x, n: (x.view(np.dtype(f"u{x.dtype.itemsize}")) >> n).view(
+        x.dtype
+    ),
     "select_n": lambda which, no, yes: which.where(yes, no),
     # The last two appear under a mesh.
     **dict.fromkeys(("copy", "stop_gradient", "reshard", "pvary"), lambda x: x),
@@ -78,7 +68,7 @@ _WITH_PARAMETER: dict[str, tuple[Callable[..., IrValue], str]] = {
     "convert_element_type": (_convert, "new_dtype"),
     "bitcast_convert_type": (lambda x, dtype: x.view(np.dtype(dtype)), "new_dtype"),
     "round": (_round, "rounding_method"),
-    "integer_pow": (_power, "y"),
+    "integer_pow": (lambda x, y: functools.reduce(operator.mul, [x] * y), "y"),
 }
 _REDUCTIONS = {"max": IrValue.max, "min": IrValue.min, "sum": operator.add, "or": operator.or_}
 
@@ -89,11 +79,6 @@ def _each(fn: Callable[..., Any], *arrays: Any) -> np.ndarray:
     for index in np.ndindex(result.shape):
         result[index] = fn(*(x[index] for x in arrays))
     return result
-
-
-def _array(x: Any) -> np.ndarray:
-    """A value, or nested lists of them, as an array."""
-    return np.array(x, object)
 
 
 def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -108,68 +93,56 @@ def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.nd
         return [args[0].reshape(shape)]
     if name == "broadcast_in_dim":
         sizes = dict(zip(p["broadcast_dimensions"], args[0].shape, strict=True))
-        return [
-            np.broadcast_to(args[0].reshape([sizes.get(a, 1) for a in range(len(shape))]), shape)
-        ]
+        aligned = args[0].reshape([sizes.get(a, 1) for a in range(len(shape))])
+        return [np.broadcast_to(aligned, shape)]
     if name.removeprefix("reduce_") in _REDUCTIONS:
         combine = np.frompyfunc(_REDUCTIONS[name.removeprefix("reduce_")], 2, 1)
         result = args[0]
         for axis in sorted(p["axes"], reverse=True):
-            result = _array(combine.reduce(result, axis))
+            result = np.array(combine.reduce(result, axis), object)
         return [result]
     if name == "optimization_barrier":
         return list(args)
     raise NotImplementedError(f"The CPU kernels have no rule for JAX's primitive {name}.")
 
 
-def _flat(program: Any, args: Sequence[Any], out: list[Any]) -> list[Any]:
-    """Appends a program's equations to `out`, inlining calls. Values are numbered as they come.
+def _flat(program: Program, args: Sequence[Any], steps: list[Any]) -> list[Any]:
+    """Appends a program's equations to `steps`, inlining calls. Values are numbered as they come.
 
     Returns the results: numbers of values, or constants.
     """
-    jaxpr = getattr(program, "jaxpr", program)
-    consts = [np.asarray(x) for x in getattr(program, "consts", ())]
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(atom: Any) -> Any:
-        literal = isinstance(atom, core.Literal)
-        return np.asarray(atom.val, atom.aval.dtype) if literal else env[atom]
+    def record(eqn: Equation, operands: list[Any]) -> list[Any]:
+        if body := call_of(eqn):
+            return _flat(body, operands, steps)
+        steps.append((eqn, operands))
+        return [(len(steps) - 1, i) for i in range(len(eqn.outvars))]
 
-    for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        if (inner := eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))) is not None:
-            results = _flat(inner, operands, out)
-        else:
-            results = [(len(out), i) for i in range(len(eqn.outvars))]
-            out.append((eqn, operands))
-        env.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return program.evaluate(args, record, lambda x: np.asarray(x, jax.typeof(x).dtype))
 
 
 @functools.cache
 def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[Any, Any, Any]:
     shapes = tree.unflatten([jax.ShapeDtypeStruct(*type) for type in types])
-    program, result = jax.make_jaxpr(functools.partial(fn, **dict(static)), return_shape=True)(
-        *shapes
-    )
-    steps: list[Any] = []
-    outputs = _flat(program, [(-1, i) for i in range(len(types))], steps)
+    trace = jax.make_jaxpr(functools.partial(fn, **dict(static)), return_shape=True)
+    (program, result), steps = trace(*shapes), list[Any]()
+    outputs = _flat(Program.of(program), [(-1, i) for i in range(len(types))], steps)
     return steps, outputs, jax.tree.structure(result)
 
 
 class Staged:
-    """A traced function whose last argument comes later, as in an inner loop.
+    """A traced function. If `late`, its last argument only stands for one in an inner loop.
 
     All that does not depend on that argument is written at once, and kept in `early`.
     """
 
-    def __init__(self, fn: Callable[..., Any], *args: Any, late: Any = None, **static: Any) -> None:
-        leaves, tree = jax.tree.flatten((*args, *([] if late is None else [_Late(late)])))
-        arrays = list(map(_array, leaves))
+    def __init__(self, fn: Callable[..., Any], args: Any, late: bool, **static: Any) -> None:
+        leaves, tree = jax.tree.flatten(args)
+        arrays = [np.array(x, object) for x in leaves]
         types = tuple((x.shape, x.flat[0].dtype) for x in arrays)
         self._steps, self._outputs, self._tree = _trace(fn, tree, types, tuple(static.items()))
         self._f, self._last = arrays[0].flat[0].f, (-1, len(arrays) - 1)
-        self._known = {(-1, i): x for i, x in enumerate(arrays[: None if late is None else -1])}
+        self._known = {(-1, i): x for i, x in enumerate(arrays[:-1] if late else arrays)}
         self._waiting = self._run(self._known, range(len(self._steps)))
         used = [x for i in self._waiting for x in self._steps[i][1]] + self._outputs
         keys = dict.fromkeys(x for x in used if isinstance(x, tuple) and x in self._known)
@@ -196,17 +169,12 @@ class Staged:
         rest = iter(self.early if early is None else early)
         env = {k: _each(lambda v: next(rest) if v.lanes else v, x) for k, x in self._known.items()}
         if last is not None:
-            env[self._last] = _array(last)
+            env[self._last] = np.array(last, object)
         self._run(env, self._waiting)
         results = (self._read(env, x) for x in self._outputs)
         return self._tree.unflatten([x.item() if x.size == 1 else x for x in results])
 
 
-class _Late:
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype = dtype
-
-
 def traced(fn: Callable[..., Any], *args: Any, **static: Any) -> Any:
     """`fn(*args, **static)`, for pytrees of values, or of NumPy arrays of values."""
-    return Staged(fn, *args, **static)()
+    return Staged(fn, args, late=False, **static)()

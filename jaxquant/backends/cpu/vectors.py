@@ -1,6 +1,8 @@
 """Operations across the lanes of SIMD vectors, for the CPU kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from jaxquant.backends.cpu.ir import F32, I32, Function, IrValue, Pointer, routine
 
@@ -33,6 +35,22 @@ def fold(parts: Sequence[IrValue], combine: Callable[[IrValue, IrValue], IrValue
         return parts[0]
     low, high = fold(parts[: len(parts) // 2], combine), fold(parts[len(parts) // 2 :], combine)
     return combine(*(low.shuffle(range(first, 2 * low.lanes, 2), high) for first in (0, 1)))
+
+
+def across(x: IrValue, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
+    """Combines a vector's lanes."""
+    while x.lanes > 1:
+        x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
+    return x.lane(0)
+
+
+def peak_of(f: Function, dtype: np.dtype, vectors: Iterable[IrValue]) -> IrValue:
+    """The largest magnitude among the floats that a loop yields, or a NaN if there is one."""
+    bits = np.dtype(f"i{dtype.itemsize}")
+    peak = f.variable(f.constant(0, bits, f.lanes))
+    for x in vectors:
+        peak.set(peak.get().max(x.view(bits) & np.iinfo(bits).max))
+    return peak.get().reduce("smax").view(dtype)
 
 
 def spread(at: Pointer, order: Sequence[int]) -> IrValue:

@@ -1,6 +1,7 @@
 """Copies the rows of a strided float operand, such as a convolution's windows, into a buffer."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +70,15 @@ def place(f: Function, name: str, count: int, number: IrValue) -> IrValue:
     return place + number * f.size(f"{name}_step0")
 
 
+def row_groups(f: Function) -> Iterator[tuple[IrValue, dict[str, Any]]]:
+    """Loops over units of `height` rows. Yields the first's number in the batch, and its place."""
+    m, height = f.size("m"), f.size("height")
+    groups = (m + height - 1) // height
+    for unit in f.loop(f.size("stop"), start=f.size("start")):
+        entry, row = unit // groups, unit % groups * height
+        yield entry * m + row, {"entry": entry, "row": row, "count": (m - row).min(height)}
+
+
 def _load_across(f: Function, kind: ViewKind, source: Pointer) -> None:
     """Lines that run across the rows are gathered into squares, which are transposed."""
     lanes, size, padded = f.lanes, kind.word.itemsize, f.size("padded")
@@ -112,9 +122,8 @@ def load(f: Function, kind: ViewKind) -> None:
                 line = (start + kind.dtype.itemsize * term).load(kind.dtype, lanes)
                 (to + size * (j * run + term)).store(convert(line, kind.word))
             with f.when(whole < run):
-                line = (start + kind.dtype.itemsize * whole).load_first(
-                    run - whole, kind.dtype, lanes
-                )
+                rest = start + kind.dtype.itemsize * whole
+                line = rest.load_first(run - whole, kind.dtype, lanes)
                 (to + size * (j * run + whole)).store(convert(line, kind.word))
         for term in f.loop(padded, lanes, start=k):
             (to + size * term).store(f.constant(0, kind.word, lanes))

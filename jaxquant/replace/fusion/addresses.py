@@ -49,6 +49,8 @@ def restrided(axes: Axes, shape: Sequence[int], strides: Sequence[int]) -> Axes 
 
 def broadcast_back(axes: Axes, shape: Sequence[int], x: Node, dims: Sequence[int]) -> Axes | None:
     """The axes in `x`, whose own become the `dims` of an array of `shape`."""
+    if x.shape == shape and list(dims) == sorted(dims):
+        return axes
     own = {d: s for d, s, size in zip(dims, strides_of(x.shape), x.shape, strict=True) if size > 1}
     return restrided(axes, shape, [own.get(a, 0) for a in range(len(shape))])
 
@@ -94,11 +96,8 @@ class _Start:
 
 
 def _widens(node: Node) -> bool:
-    return (
-        node.op == "convert_element_type"
-        and node.dtype == jnp.float32
-        and (node.operands[0].dtype in (jnp.bfloat16, jnp.float16))
-    )
+    to_float32 = node.op == "convert_element_type" and node.dtype == jnp.float32
+    return to_float32 and node.operands[0].dtype in (jnp.bfloat16, jnp.float16)
 
 
 def locate(node: Node, axes: Axes, fits: Callable[[Axes], bool], widened: bool = False) -> Located:

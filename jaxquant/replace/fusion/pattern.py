@@ -16,11 +16,11 @@ from jaxquant.backends.common import attention
 from jaxquant.backends.common.attention import Attention, Heads, Located, RowStep
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import merged
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Program, jaxpr_of
 from jaxquant.jaxprs.graph import Node, graph_of
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.replace.fusion import addresses
-from jaxquant.replace.fusion.addresses import Axes, locate, restrided
+from jaxquant.replace.fusion.addresses import Axes, broadcast_back, locate, restrided
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.strided import strides_of
@@ -87,12 +87,7 @@ class _Steps:
         if scored and node.op in attention.REDUCTIONS:
             operands = [self._reduced(node, axes)]
         elif _is_elementwise(node) and (scored or (keyed and _varies(axes[0]))):
-            backs = [
-                addresses.broadcast_back(axes, node.shape, x, range(len(x.shape)))
-                if x.shape != node.shape
-                else axes
-                for x in node.operands
-            ]
+            backs = [broadcast_back(axes, node.shape, x, range(x.aval.ndim)) for x in node.operands]
             if not scored and None in backs:
                 return self._input(node, axes)
             operands = [self.read(x, _needed(b)) for x, b in zip(node.operands, backs, strict=True)]
@@ -167,28 +162,19 @@ def _heads(product: Node, side: int, lines: Axes, summed: bool) -> Heads:
         shape = (1,) * (3 - array.aval.ndim) + array.shape
         if shape[1] not in (1, count) or len(shape) > 3:
             raise NotAttention(f"the blocks of {x.format} span positions")
-        strides = [
-            stride * (size > 1) for size, stride in zip(shape, strides_of(shape), strict=True)
-        ]
+        strides = [stride * (n > 1) for n, stride in zip(shape, strides_of(shape), strict=True)]
         axes = _needed(restrided(lines, (entries, count), strides[:2]))
         arrays[name] = locate(array, (*axes, merged([(shape[2], 1)])), runs)
     return Heads(x.format, width, arrays)
 
 
-def _find(node: Node, eqn: Equation) -> Node | None:
-    seen, waiting = set[Node](), [node]
-    while waiting and (node := waiting.pop()).eqn is not eqn:
-        waiting += set(node.operands) - seen
-        seen.update(node.operands)
-    return node if node.eqn is eqn else None
-
-
-def attention_in(region: Program) -> Attention:
+def attention_in(jaxpr: Any) -> Attention:
     """The job of a region with two replaced products. Its first result is the second's."""
-    second, *statistics = graph_of(region)
-    first = _find(second, next(e for e in region.jaxpr.eqns if e.primitive.name == REPLACEMENT))
+    scores = next(e for e in jaxpr.eqns if e.primitive.name == REPLACEMENT).outvars
+    ends = jaxpr_of(jaxpr.invars, [*scores, *jaxpr.outvars], jaxpr.eqns, like=jaxpr)
+    first, second, *statistics = graph_of(Program(ends))
     (given, scheme), c = _operands(second), second.params["call"].contraction
-    assert first is not None and isinstance(scheme, FoldedScheme)
+    assert isinstance(scheme, FoldedScheme)
     if isinstance(_operands(first)[1], FoldedScheme):
         raise NotAttention("its keys have scales along their positions")
     side = 1 - scheme.side

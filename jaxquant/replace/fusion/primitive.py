@@ -1,11 +1,15 @@
-"""The primitive that stands for attention or for siblings, and holds their equations.
+"""The two primitives that stand for attention and for siblings, and hold their equations.
 
-It is lowered to a backend's kernel if one accepts it, and otherwise to those equations.
-Derivatives are always theirs.
+Each is lowered to a backend's kernel if one accepts it, and otherwise to those equations.
+Derivatives are always theirs. Its parameters are the `jaxpr`, one product's `call`, and for
+attention the `job` that it is.
+
+Siblings are products of one input with several prepared weights, such as the query, key and value
+layers. A backend may round that input once, and compute them all in one call. That changes no bit.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -20,28 +24,30 @@ from jaxquant.backends.base import Declined
 from jaxquant.backends.devices import FAMILIES, lowering_target
 from jaxquant.jaxprs.compat import Program
 from jaxquant.jaxprs.primitives import FUSED
-from jaxquant.replace.fusion import siblings
 from jaxquant.replace.primitive import Call
 from jaxquant.replace.primitive.lowering import scheme_settings
 
-# Its parameters are the `jaxpr`, one product's `call`, and for attention the `job` that it is.
-fused_p = core.Primitive(FUSED)
-fused_p.multiple_results = True
-fused_p.def_abstract_eval(lambda *_, jaxpr, **__: [x.aval for x in jaxpr.outvars])
-fused_p.def_impl(lambda *operands, jaxpr, **_: Program(jaxpr)(*operands))
+
+def _lower_siblings(platform: str, ctx: Any, *operands: Any, jaxpr: Any, call: Call) -> Any:
+    backend = Selector(call.config.backend, lowering_target(ctx, platform))
+
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        arrays, jobs = dict(zip(jaxpr.invars, inputs, strict=True)), []
+        for eqn in jaxpr.eqns:
+            own = eqn.params["call"]
+            given = own.tree.unflatten([arrays[x] for x in eqn.invars])
+            scheme = own.config.nominal.located(given.sources)
+            jobs.append(scheme.job(own.contraction, given.lhs, given.rhs))
+        return backend.matmuls(jobs) or Program(jaxpr)(*inputs)
+
+    with scheme_settings(call.config):
+        return mlir.lower_fun(run)(ctx, *operands)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, jaxpr: Any, job: Any, call: Call) -> Any:
-    backend, apart = Selector(call.config.backend, lowering_target(ctx, platform)), Program(jaxpr)
-
-    def joined(*inputs: jax.Array) -> Sequence[jax.Array]:
-        return siblings.together(jaxpr, backend, *inputs) or apart(*inputs)
-
-    if job is None:
-        with scheme_settings(call.config):
-            return mlir.lower_fun(joined)(ctx, *operands)
-    if isinstance(kernel := backend.attention(job), Declined):
-        return mlir.lower_fun(apart)(ctx, *operands)
+def _lower_attention(platform: str, ctx: Any, *args: Any, jaxpr: Any, job: Any, call: Call) -> Any:
+    kernel = Selector(call.config.backend, lowering_target(ctx, platform)).attention(job)
+    if isinstance(kernel, Declined):
+        return mlir.lower_fun(Program(jaxpr))(ctx, *args)
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
         known: dict[Any, Any] = {}
@@ -53,7 +59,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, jaxpr: Any, job: Any, call: 
         return [x.reshape(aval.shape).astype(aval.dtype) for x, aval in pairs]
 
     with scheme_settings(call.config):
-        return mlir.lower_fun(run)(ctx, *operands)
+        return mlir.lower_fun(run)(ctx, *args)
 
 
 def _of_some(jaxpr: Any, operands: Sequence[Any]) -> Any:
@@ -73,14 +79,16 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, **_: Any) 
     return list(map(found.get, range(len(operands))))
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-    """In attention, each entry of the batch gets what it would get alone."""
-    if params["job"] is None:
-        results = jax.vmap(Program(params["jaxpr"]), tuple(axes))(*operands)
-        return results, [0] * len(results)
+def _batch_siblings(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+    results = jax.vmap(Program(params["jaxpr"]), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _batch_attention(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+    """Each entry of the batch gets what it would get alone."""
 
     def one(mapped: dict[int, Any]) -> list[jax.Array]:
-        return fused_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), **params)
+        return attention_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), **params)
 
     moved = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
     results = lax.map(one, moved)
@@ -90,17 +98,26 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
 def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Leaves out the siblings whose results the caller drops, and so their weights."""
     eqn = rest[-1]  # Newer versions of JAX pass the live references before it.
-    if eqn.params["job"] is not None or not any(used) or all(used):
+    if not any(used) or all(used):
         return [any(used)] * len(eqn.invars), eqn if any(used) else None
     jaxpr, read = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
     invars, outvars = list(compress(eqn.invars, read)), list(compress(eqn.outvars, used))
     return read, eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": jaxpr})
 
 
-partial_eval.dce_rules[fused_p] = _pruned
-ad.primitive_jvps[fused_p] = _jvp
-ad.primitive_transposes[fused_p] = _transpose
-batching.primitive_batchers[fused_p] = _batch
-mlir.register_lowering(fused_p, functools.partial(_lower, "other"))
-for _platform in FAMILIES:
-    mlir.register_lowering(fused_p, functools.partial(_lower, _platform), platform=_platform)
+def _fused(lower: Callable[..., Any], batch: Callable[..., Any]) -> core.Primitive:
+    """Both have one name, as other passes over a program treat them alike."""
+    primitive = core.Primitive(FUSED)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, jaxpr, **__: [x.aval for x in jaxpr.outvars])
+    primitive.def_impl(lambda *operands, jaxpr, **_: Program(jaxpr)(*operands))
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = _jvp, _transpose
+    batching.primitive_batchers[primitive] = batch
+    for platform in None, *FAMILIES:
+        mlir.register_lowering(primitive, functools.partial(lower, platform or "other"), platform)
+    return primitive
+
+
+attention_p = _fused(_lower_attention, _batch_attention)
+siblings_p = _fused(_lower_siblings, _batch_siblings)
+partial_eval.dce_rules[siblings_p] = _pruned

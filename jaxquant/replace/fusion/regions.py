@@ -14,15 +14,15 @@ import jax
 from jax.extend import core
 
 from jaxquant.backends.common.attention import ELEMENTWISE, ON_FLOATS, Attention
+from jaxquant.formats import QArray
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.fingerprints import fingerprint
 from jaxquant.jaxprs.graph import body_of
 from jaxquant.jaxprs.primitives import CONTRACTIONS, REPLACEMENT
-from jaxquant.replace.fusion import siblings
 from jaxquant.replace.fusion.addresses import MOVES
 from jaxquant.replace.fusion.pattern import NotAttention, attention_in
-from jaxquant.replace.fusion.primitive import fused_p
+from jaxquant.replace.fusion.primitive import attention_p, siblings_p
 from jaxquant.replace.primitive import refusals
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -33,6 +33,8 @@ Report = Callable[[Sequence[Equation], Attention | NotAttention], None]
 _PRODUCTS = CONTRACTIONS | {REPLACEMENT}
 _REARRANGING = MOVES | {"convert_element_type"}
 _MASKING = MOVES | ELEMENTWISE | ON_FLOATS | {"iota"}
+# Their results are all alive at once, so more would cost memory.
+_MOST_SIBLINGS = 4
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:
@@ -53,6 +55,22 @@ def _is_index(eqn: Equation) -> bool:
     return all(x.aval.size == 1 and x.aval.dtype in ("bool", "int32", "int64") for x in eqn.outvars)
 
 
+def _family_of(eqn: Equation) -> Hashable | None:
+    """What a replaced product has in common with its siblings. None if it must stand alone."""
+    call = eqn.params["call"]
+    c, scheme, given = call.contraction, call.config.nominal, call.tree.unflatten(eqn.invars)
+    side = int(isinstance(given.lhs, QArray))
+    x, extras = given[side], jax.tree.leaves((given.static, given.rounded, given.sources[side]))
+    if extras or not all(isinstance(each, core.Var) for each in (x, *eqn.invars)):
+        return None
+    if not c.is_concrete or not c.flops or c.batch(side) or x.aval.sharding.mesh.explicit_axes:
+        return None
+    if not isinstance(scheme, QuantizedScheme):
+        return None
+    key = x, scheme.formats[side], side, c.contracted(side), call.config.backend
+    return key if scheme.shares_input(x.aval, side, given[1 - side]) else None
+
+
 class _Flow:
     """The live equations of one jaxpr, with which makes and which use each variable.
 
@@ -60,7 +78,7 @@ class _Flow:
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.users: dict[Any, list[Any]] = collections.defaultdict(list)
+        self.jaxpr, self.users = jaxpr, collections.defaultdict[Any, list[Any]](list)
         for x in _variables(jaxpr.outvars):
             self.users[x].append(None)
         self.eqns: list[Equation] = []
@@ -135,11 +153,15 @@ class _Flow:
         eqns = own | self.ancestors(operands, lambda x: repeats(x, _REARRANGING))
         eqns |= self.ancestors(masks, lambda x: x.aval.ndim and repeats(x, _MASKING))
         ordered = sorted(eqns, key=self.place.__getitem__)
-        used = dict.fromkeys(_variables(x for eqn in ordered for x in eqn.invars))
-        inputs = [x for x in used if self.maker.get(x) not in eqns]
         made = (x for eqn in ordered if eqn in own and eqn is not second for x in eqn.outvars)
         outputs = [*second.outvars, *(x for x in made if set(self.users[x]) - own)]
-        return own, (inputs, outputs, ordered)
+        return own, self.body(ordered, outputs)
+
+    def body(self, eqns: Sequence[Equation], outputs: Sequence[Any]) -> Any:
+        """A jaxpr of these equations, whose inputs are all that they read and do not make."""
+        used = dict.fromkeys(_variables(x for eqn in eqns for x in eqn.invars))
+        inputs = [x for x in used if self.maker.get(x) not in eqns]
+        return compat.jaxpr_of(inputs, outputs, eqns, like=self.jaxpr)
 
     def families(self) -> list[list[Equation]]:
         """Each group of siblings. None of them waits for a result that comes after the first."""
@@ -148,10 +170,10 @@ class _Flow:
             if eqn.effects:  # No product is moved across it.
                 growing.clear()
             free = eqn.primitive.name == REPLACEMENT and eqn not in self.changed
-            if not free or not (key := siblings.family_of(eqn)):
+            if not free or not (key := _family_of(eqn)):
                 continue
             family = growing.get(key, [])
-            if not 0 < len(family) < siblings.MOST or self._waits(eqn, self.place[family[0]]):
+            if not 0 < len(family) < _MOST_SIBLINGS or self._waits(eqn, self.place[family[0]]):
                 found.append(family := [])
             growing[key] = family
             family.append(eqn)
@@ -207,10 +229,10 @@ class _Fuser:
             if any(params[name] is not value for name, value in eqn.params.items()):
                 flow.changed[eqn] = eqn.replace(params=params)
             elif eqn.primitive.name == REPLACEMENT:
-                taken += self._attention(jaxpr, flow, eqn)
+                taken += self._attention(flow, eqn)
         for family in flow.families():
-            inputs = list(dict.fromkeys(x for eqn in family for x in eqn.invars))
-            self._join(jaxpr, flow, set(family), inputs, [e.outvars[0] for e in family], family)
+            body = flow.body(family, [eqn.outvars[0] for eqn in family])
+            self._join(flow, family, body, family[0], siblings_p)
         if not flow.changed:
             return jaxpr
         eqns = _in_order([new for eqn in flow.eqns if (new := flow.changed.get(eqn, eqn))])
@@ -218,9 +240,7 @@ class _Fuser:
             self.report(products, job if eqns else NotAttention("its scores have another use"))
         return jaxpr.replace(eqns=eqns) if eqns else jaxpr
 
-    def _attention(
-        self, jaxpr: Any, flow: _Flow, second: Equation
-    ) -> list[tuple[list[Equation], Attention]]:
+    def _attention(self, flow: _Flow, second: Equation) -> list[tuple[list[Equation], Attention]]:
         """Notes in `flow` what becomes of the attention that ends in `second`, if one does."""
         call, products = second.params["call"], [second]
         if not isinstance(scheme := call.config.nominal, FoldedScheme):
@@ -228,50 +248,38 @@ class _Fuser:
                 self.report(products, NotAttention("its values have no scale for each position"))
             return []
         try:
-            weights = second.invars[call.position(1 - scheme.side)]
-            if (
-                not call.contraction.is_concrete
-                or call.contraction.k < 2
-                or not call.contraction.flops
-            ):
+            weights, c = second.invars[call.position(1 - scheme.side)], call.contraction
+            if not c.is_concrete or c.k < 2 or not c.flops:
                 raise NotAttention("it has fewer than two positions, or symbolic shapes")
             if weights.aval.sharding.mesh.explicit_axes:
                 raise NotAttention("it is on an explicit mesh")
             products.insert(0, flow.first_product(weights))
-            own, (inputs, outputs, eqns) = flow.region(*products)
+            own, body = flow.region(*products)
             if not products[0].params["call"].contraction.flops:
                 raise NotAttention("its heads are empty")
-            job = self._join(jaxpr, flow, own, inputs, outputs, eqns, second)
+            return [(products, self._join(flow, own, body, second, attention_p)["job"])]
         except NotAttention as reason:
             self.report(products, reason)
             return []
-        return [(products, job)]
 
     def _join(
-        self,
-        jaxpr: Any,
-        flow: _Flow,
-        own: set[Equation],
-        inputs: list[Any],
-        outputs: list[Any],
-        eqns: list[Equation],
-        second: Equation | None = None,
-    ) -> Any:
-        """Puts one equation for `own`. If they end in attention's `second`, returns their job."""
-        body, last = compat.jaxpr_of(inputs, outputs, eqns, like=jaxpr), second or eqns[0]
+        self, flow: _Flow, own: Iterable[Equation], body: Any, last: Equation, primitive: Any
+    ) -> dict[str, Any]:
+        """Puts one equation for `own`, where `last` of them stood. Returns its parameters."""
         if (key := fingerprint(Program(body), scopes=False)) not in self.regions:
-            job = attention_in(Program(body)) if second else None
-            self.regions[key] = {"jaxpr": body, "job": job, "call": last.params["call"]}
-        new = {"invars": inputs, "outvars": outputs, "params": self.regions[key]}
-        flow.changed |= dict.fromkeys(own) | {last: last.replace(primitive=fused_p, **new)}
-        for x in inputs:  # A later region must still give whatever this one reads.
+            job = {"job": attention_in(body)} if primitive is attention_p else {}
+            self.regions[key] = {"jaxpr": body, "call": last.params["call"], **job}
+        new = {"invars": body.invars, "outvars": body.outvars, "params": self.regions[key]}
+        flow.changed |= dict.fromkeys(own) | {last: last.replace(primitive=primitive, **new)}
+        for x in body.invars:  # A later region must still give whatever this one reads.
             flow.users[x].append(last)
-        return self.regions[key]["job"]
+        return self.regions[key]
 
 
 def fused(compute: Callable[[], Any], report: Report) -> Any:
     """`compute()`, which gives a pytree of arrays, with one primitive for each region."""
-    refusals.register(fused_p)
+    refusals.register(attention_p)
+    refusals.register(siblings_p)
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     program = Program.of(_Fuser(report).parameter(closed))
     return jax.tree.unflatten(jax.tree.structure(shapes), program())

@@ -118,7 +118,7 @@ def test_fetching_ahead_follows_the_last_order_and_reads_nothing():
 
     first, second, state = 2**12, 2**13, ctypes.c_int64()  # Nothing is mapped there.
     for address in first, second, first:
-        call(lookahead.announce, address, 2**30)
+        call(lookahead._note, address, 2**30)
     call(lookahead.fetch)
     call(locate, ctypes.addressof(state))
     assert ctypes.c_int64.from_address(state.value + lookahead._CURSOR).value == second

@@ -13,6 +13,7 @@ from jaxquant.backends.cpu.attention import gemv, softmax, tiles
 from jaxquant.backends.cpu.attention.heads import read_lines, round_run
 from jaxquant.backends.cpu.attention.tiles import BAND, TILE, Form, positions, scales_of, tile_of
 from jaxquant.backends.cpu.ir import BOOL, F32, I32, I64, U8, Function, IrValue, Pointer, routine
+from jaxquant.backends.cpu.vectors import across
 
 _NAN_BITS = 0x7FC00000
 
@@ -38,10 +39,9 @@ def _rows(f: Function, name: str, stride: str = "stride") -> Iterator[tuple[IrVa
         yield i, f.buffer(name) + i * f.size(stride)
 
 
-def _floats(
-    f: Function, form: Form, sums: Pointer, row: IrValue, scale: Any, gain: float
-) -> IrValue:
+def _floats(form: Form, sums: Pointer, row: IrValue, scale: Any, gain: float) -> IrValue:
     """A vector of a product's results. `gain` is that of both sides."""
+    f = sums.f
     if not form.integer:
         return sums.load(F32, f.lanes)
     exact = sums.load(I32, f.lanes) - (f.buffer("excess") + 4 * row).load(I32)
@@ -55,11 +55,10 @@ def _read_queries(f: Function, form: Form) -> None:
     A mask that is added hides only scores that are bounded. That takes the peak of all keys, which
     is known only where they have all been read.
     """
-    skips, peak = softmax.can_skip(f.isa, form.softmax), f.variable(f.constant(0, I32))
-    for key in f.loop(f.size("end"), TILE) if form.shared else [None]:
-        peak.set(
-            peak.get().max(_NAN_BITS if key is None else tile_of(f, form, "peaks", key).load(I32))
-        )
+    skips = softmax.can_skip(f.isa, form.softmax)
+    peak = f.variable(f.constant(0 if form.shared else _NAN_BITS, I32))
+    for key in f.loop(f.size("end"), TILE) if form.shared else ():
+        peak.set(peak.get().max(tile_of(f, form, "peaks", key).load(I32)))
     _set_span(f, *(f.size("end"), f.constant(0, I64))[:: 1 if skips else -1])
     for i, query in _rows(f, "queries", "query_stride"):
         row, step, count = f.size("first") + i, f.buffer("steps") + 4 * i, f.size("queries.padded")
@@ -69,7 +68,7 @@ def _read_queries(f: Function, form: Form) -> None:
             size = f.variable(f.constant(0, F32, f.lanes))
             for at in f.loop(4 * count, 4 * f.lanes):
                 size.set(size.get() + (query + at).load(F32, f.lanes).apply("fabs"))
-            most = softmax.across(size.get(), IrValue.__add__) * peak.get().view(F32) * 2
+            most = across(size.get(), IrValue.__add__) * peak.get().view(F32) * 2
             most *= step.load(F32) * 4 if form.integer else 1  # Factored levels are under 4.
             f.buffer("ceiling").store(most + most * 0)  # A score that may overflow may be NaN.
             f.call(softmax.find_unmasked, form.softmax, row=row)
@@ -92,13 +91,11 @@ def _weigh(f: Function, form: Form) -> None:
         static = form.height, f.isa.registers // 8, False, "bytes" if form.integer else "floats"
         given |= {"b_stride": 4 * TILE, "columns": TILE, "terms": form.keys.width}
         f.call(tiles.multiply, *static, b=tile_of(f, form, "key_tiles", key), **given)
-    low, high = _span(f)
+    (low, high), gain = _span(f), form.queries.gain * form.keys.gain
     for i, scores in _rows(f, "scores"):
         for at in f.loop(4 * high, 4 * f.lanes, 4 * low) if form.integer else ():
             scale = (scales_of(f, form, "key_scales") + at).load(F32, f.lanes)
-            (scores + at).store(
-                _floats(f, form, scores + at, i, scale, form.queries.gain * form.keys.gain)
-            )
+            (scores + at).store(_floats(form, scores + at, i, scale, gain))
         row = f.size("first") + i
         f.call(softmax.weigh, form.softmax, row=row, scores=scores, low=low, high=high)
 
@@ -146,25 +143,16 @@ def _mix(f: Function, form: Form, careful: bool) -> None:
                 continue
             if not form.shared:
                 f.call(tiles.make_values, form, key=key)
-            given |= {
-                "b": tile_of(f, form, "value_tiles", key) + 4 * column,
-                "c": sums + 4 * column,
-            }
             given |= {"b_stride": 4 * columns, "columns": fold, "terms": tile["count"]}
-            f.call(
-                tiles.multiply,
-                *((1, 1) if careful else (form.height, vectors)),
-                True,
-                kind,
-                **given,
-            )
+            b, c = tile_of(f, form, "value_tiles", key) + 4 * column, sums + 4 * column
+            shape = (1, 1) if careful else (form.height, vectors)
+            f.call(tiles.multiply, *shape, True, kind, b=b, c=c, **given)
     for i in f.loop(f.size("rows")):
         for at in f.loop(width, f.lanes):
-            x = _floats(f, form, sums + 4 * (i * columns + at), i, 1, form.gain * form.values.gain)
+            x = _floats(form, sums + 4 * (i * columns + at), i, 1, form.gain * form.values.gain)
             (f.buffer("out") + 4 * ((f.size("first") + i) * width + at)).store_first(width - at, x)
-            with f.when(
-                (f.first_lanes(width - at, f.lanes) & (x * 0).differs(0)).reduce("or"), True
-            ):
+            spoiled = f.first_lanes(width - at, f.lanes) & (x * 0).differs(0)
+            with f.when(spoiled.reduce("or"), rarely=True):
                 f.buffer("harmed").store(f.constant(1, U8))
 
 

@@ -22,13 +22,9 @@ def score(f: Function, reading: LineKind, height: int) -> None:
                     total = x.fma((query + n * line).load(F32, f.lanes), total)
                 (partial + (row * f.lanes + i) * line).store(total)
         for r in f.loop(height):
-            sums = [
-                (partial + (r * f.lanes + i) * line).load(F32, f.lanes).frozen()
-                for i in range(f.lanes)
-            ]
-            (f.buffer("c") + (r * f.size("c_stride") + 4 * first)).store(
-                fold(sums, IrValue.__add__)
-            )
+            places = (partial + (r * f.lanes + i) * line for i in range(f.lanes))
+            scores = fold([at.load(F32, f.lanes).frozen() for at in places], IrValue.__add__)
+            (f.buffer("c") + (r * f.size("c_stride") + 4 * first)).store(scores)
 
 
 @routine

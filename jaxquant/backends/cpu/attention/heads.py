@@ -12,16 +12,17 @@ import numpy as np
 
 from jaxquant.backends.base import Declined, Floats
 from jaxquant.backends.common.attention import Heads, gain_of
-from jaxquant.backends.cpu.attention.softmax import across, start_of
+from jaxquant.backends.cpu.attention.softmax import start_of
 from jaxquant.backends.cpu.codes import Codes, levels_of
 from jaxquant.backends.cpu.floats import convert
 from jaxquant.backends.cpu.ir import F32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.launch import LINE
+from jaxquant.backends.cpu.matrix import grid_step
 from jaxquant.backends.cpu.rounding import Extremes, Rounder, Rounding, rounding_for
 from jaxquant.backends.cpu.tracing import traced
+from jaxquant.backends.cpu.vectors import across
 from jaxquant.backends.cpu.views import ViewKind, kind_of, load, place
-from jaxquant.formats import Float, Format, Grid, Vectors, codec, ranges
-from jaxquant.formats.rounding import Step
+from jaxquant.formats import Float, Format, Grid, Vectors, ranges
 
 # Blocks are whole vectors on every instruction set.
 _SHORTEST_BLOCK = 16
@@ -60,8 +61,8 @@ def rounding_of(format: Format | None, width: int) -> Rounds | Declined | None:
         return None
     if isinstance(format.element, Float) and format.element.wide and not format.scale:
         return np.dtype(format.element.wide)
-    shape: Any = jax.ShapeDtypeStruct((1, 2, width), jnp.float32)
-    rounding = rounding_for(Floats(format, shape), shape.shape)
+    floats: Any = jax.ShapeDtypeStruct((width,), F32)
+    rounding = rounding_for(Floats(format, floats), width)
     if isinstance(rounding, Declined):
         return rounding
     odd = (rounding.block or 1).bit_count() > 1
@@ -93,14 +94,9 @@ def reading_of(x: Heads) -> LineKind | Declined:
     return Declined(f"it cannot read a cache in {format}")
 
 
-def _step(grid: Grid, format: Format) -> Step:
-    one = jnp.ones((), jnp.float32)
-    return codec.block_step(format, grid.scale, grid.outer) if format.scale else Step(one, one)
-
-
 def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax.Array:
     """From levels with no zero point taken off. If `factored`, it lacks what `_factor` gives."""
-    step, offset = _step(grid, format), format.offset
+    step, offset = grid_step(grid, format), format.offset
     if offset and offset.is_zero_point:
         levels -= grid.offset.astype(levels.dtype) * 2.0**-format.integer.point  # type: ignore[union-attr]
     elif factored and not offset:
@@ -111,7 +107,7 @@ def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax
 
 def _factor(grid: Grid, format: Format) -> jax.Array:
     """What is folded into the weights. Values with offsets are decoded, so it is 1 or NaN."""
-    step = _step(grid, format)
+    step = grid_step(grid, format)
     return step.fine * 0 + 1 if format.offset else step.fine * (step.coarse * gain_of(format))
 
 
@@ -184,7 +180,7 @@ class LineReader:
                 order, zeros = (min(i, size) for i in range(span)), f.constant(0, U8, size)
                 padded, source = source.load(U8, size).shuffle(order, zeros), f.local(span)
                 source.store(padded)
-            levels += codes.floats(source, lambda x, _: x, 1, None)
+            levels += codes.floats(source)
         grids, options = self._grids(key), {"format": format, "factored": self.factored}
         return [
             traced(_value, x * codes.float_unit, grids[i // self.reading.block], **options)

@@ -20,6 +20,7 @@ from jaxquant.backends.cpu.floats import BF16, F16, MAGIC, convert
 from jaxquant.backends.cpu.ir import BOOL, F32, I32, I64, U8, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.tracing import ELEMENTWISE
+from jaxquant.backends.cpu.vectors import across
 from jaxquant.backends.cpu.views import ViewKind, place
 
 # Above the -10,000 with which BERT masks, and far below any logit that matters.
@@ -43,9 +44,8 @@ def _exp(x: IrValue) -> IrValue:
     n = shifted - MAGIC
     series = _polynomial(n.fma(-_LN2[1], n.fma(-_LN2[0], x)), _EXP)
     result = (series.view(I32) + (shifted.view(I32) << 23)).view(F32)
-    return (x >= -87.33).where(
-        (x <= 88.72283).where(result, np.inf), (x < 0).where(x.f.constant(0, F32), x)
-    )
+    result = (x <= 88.72283).where(result, np.inf)
+    return (x >= -87.33).where(result, (x < 0).where(x.f.constant(0, F32), x))
 
 
 def _log(x: IrValue) -> IrValue:
@@ -91,22 +91,16 @@ class Softmax(NamedTuple):
     @property
     def logits(self) -> int | None:
         """The operand of the first maximum, or else of the first exponential."""
-        kinds = ("reduce_max", "exp", "exp2")
-        return next(
-            (s.operands[0] for op in kinds for s in self.steps if s.op == op and s.scored), None
-        )
+        found = (s for op in ("reduce_max", "exp", "exp2") for s in self.steps if s.op == op)
+        return next((step.operands[0] for step in found if step.scored), None)
 
 
 class _Row:
     """Writes the steps of one row. Those that have one value for all keys are kept in `known`."""
 
     def __init__(self, f: Function, softmax: Softmax, row: IrValue) -> None:
-        self.f, self.softmax, self.steps, self.known = (
-            f,
-            softmax,
-            softmax.steps,
-            dict[int, IrValue](),
-        )
+        self.f, self.softmax, self.steps = f, softmax, softmax.steps
+        self.known: dict[int, IrValue] = {}
         self.sources = [
             start_of(f, f"input{i}.", kind) + place(f, f"input{i}.batch", kind.counts[0], row)
             for i, (kind, _) in enumerate(softmax.inputs)
@@ -124,9 +118,8 @@ class _Row:
         if i not in known:
             step = self.steps[i]
             if step.op == "constant":
-                result = self.f.constant(
-                    step.value, F32 if step.dtype in (BF16, F16) else step.dtype
-                )
+                held = F32 if step.dtype in (BF16, F16) else step.dtype
+                result = self.f.constant(step.value, held)
             elif step.op == "input":
                 result = self._input(step, key)
             else:
@@ -160,10 +153,9 @@ class _Row:
             return None if key is None else self.value(i, key, dict(self.known))
         moving = [self.steps[x].keyed and self.steps[x].scored for x in step.operands]
         skip = step.op == "select_n" and key is None
-        found = [self.bound(x, given, key) for x in step.operands[skip:]]
-        if step.dtype not in (F32, BF16, F16) or len(
-            xs := [x for x in found if x is not None]
-        ) < len(found):
+        bounds = (self.bound(x, given, key) for x in step.operands[skip:])
+        xs = [x for x in bounds if x is not None]
+        if step.dtype not in (F32, BF16, F16) or skip + len(xs) < len(step.operands):
             return None
         if skip:
             return xs[0].equals(xs[1]).where(xs[0], nan)
@@ -203,19 +195,16 @@ class _Row:
         f, steps = self.f, self.steps
         done = {i for i, step in enumerate(steps) if step.op == "scores"}
         stored = dict.fromkeys(done, scores)
-        spare = range(sum(step.keyed and step.scored for step in steps))
-        places = [scores, *(f.buffer("spare") + n * f.size("stride") for n in spare)]
+        varying = {i for i, step in enumerate(steps) if step.keyed and step.scored}
+        places = [scores, *(f.buffer("spare") + n * f.size("stride") for n in range(len(varying)))]
 
         def along(term: int, pending: set[int], fill: float) -> Iterator[tuple[IrValue, IrValue]]:
             """One pass. It stores what the `pending` steps will need, in place of what it read."""
             for key in f.loop(high, f.lanes, low):
-                known = self.known | {
-                    i: (at + 4 * key).load(F32, f.lanes) for i, at in stored.items()
-                }
+                known = {i: (at + 4 * key).load(F32, f.lanes) for i, at in stored.items()}
+                known = self.known | known
                 x = self.value(term, key, known)
-                done.update(
-                    i for i in known if steps[i].keyed and steps[i].scored and known[i].dtype == F32
-                )
+                done.update(i for i in varying & known.keys() if known[i].dtype == F32)
                 kept = sorted(_frontier(steps, pending, done))
                 stored.clear()
                 stored.update(zip(kept, places, strict=False))
@@ -241,13 +230,6 @@ def _frontier(steps: tuple[RowStep, ...], wanted: set[int], done: set[int]) -> s
     """The steps that are `done`, and from which those `wanted` can be worked out."""
     rest = {x for i in wanted - done if steps[i].keyed for x in steps[i].operands}
     return wanted & done | (_frontier(steps, rest, done) if rest else set())
-
-
-def across(x: IrValue, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
-    """Combines a vector's lanes."""
-    while x.lanes > 1:
-        x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
-    return x.lane(0)
 
 
 def start_of(f: Function, name: str, kind: ViewKind) -> Pointer:

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxquant.backends.common.attention import gain_of
 from jaxquant.backends.cpu.attention.heads import LineKind, Rounds, read_lines
-from jaxquant.backends.cpu.attention.softmax import Softmax, across
+from jaxquant.backends.cpu.attention.softmax import Softmax
 from jaxquant.backends.cpu.ir import F32, I8, I32, Function, IrValue, Pointer, routine
 from jaxquant.backends.cpu.isa import Isa, Range
 from jaxquant.backends.cpu.launch import round_up
-from jaxquant.backends.cpu.vectors import transpose
+from jaxquant.backends.cpu.vectors import across, transpose
 
 # The keys of a tile, the queries of a band, and those of them that are multiplied at once.
 TILE, BAND, HEIGHT = 64, 24, 6
@@ -71,9 +71,8 @@ def multiply(f: Function, height: int, vectors: int, adds: bool, kind: str) -> N
     """
     dtype, terms = (I32, (f.size("terms") + 3) // 4) if kind == "bytes" else (F32, f.size("terms"))
     line, zero = 4 * f.lanes, f.constant(0, dtype, f.lanes)
-    (a, a_stride), (b, b_stride), (c, c_stride) = (
-        (f.buffer(n), f.size(f"{n}_stride")) for n in "abc"
-    )
+    a, b, c = map(f.buffer, "abc")
+    a_stride, b_stride, c_stride = (f.size(f"{name}_stride") for name in "abc")
     for column in f.loop(4 * f.size("columns"), line * vectors):
         for row in f.loop(f.size("rows"), height):
             sums = {}
@@ -163,9 +162,8 @@ def make_values(f: Function, form: Form) -> None:
             word = f.constant(0, I32, f.lanes)
             for i in range(4):
                 levels = (tile + ((4 * quad + i) * line + column)).load(F32, f.lanes)
-                word |= (
-                    ((levels * form.values.gain).cast(I32) + f.isa.bias(LEVELS)) & 255
-                ) << 8 * i
+                biased = (levels * form.values.gain).cast(I32) + f.isa.bias(LEVELS)
+                word |= (biased & 255) << 8 * i
             (tile + (quad * line + column)).store(word)
 
 
