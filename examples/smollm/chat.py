@@ -22,7 +22,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DENSE, ATTENTION = ("*_proj*", "head:*"), ("attn/scores*", "attn/values*")
 # For a GGUF file. llama.cpp rounds its inputs in such blocks too.
 STORED = "w=stored,a=int8/32"
-FOUR_BITS = "w=s4/32:scale(f16),a=int8"
+FOUR_BITS = "w=q4_0,a=int8"
 CACHES = ("float32", "int8")
 END = "<|im_end|>"
 _SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
