@@ -76,14 +76,10 @@ class _Scaling:
             f.scalar.decode(x.codes, jnp.float32) if f else x.codes.astype(jnp.float32)
             for x, f in pair
         ]
-        scheme = QuantizedScheme(formats) if any(formats) else None
-        config = dataclasses.replace(self.config, adapted=scheme)
+        config = dataclasses.replace(self.config, adapted=QuantizedScheme(formats))
         units = Static(*(Grid(jnp.float32(1)) if f else None for f in formats))
-
-        def how(product: Product) -> jax.Array:
-            return primitive.multiply(product, config, static=units) if scheme else product.native()
-
-        return primitive.replacing(fn, levels, how) * pair[0][0].scale * pair[1][0].scale
+        y = primitive.replacing(fn, levels, config, static=units) if any(formats) else fn(*levels)
+        return y * pair[0][0].scale * pair[1][0].scale
 
 
 def _maximum(x: jax.Array) -> jax.Array:
@@ -95,14 +91,10 @@ def _product(site: _Scaling, product: Product, past: jax.Array, probe: jax.Array
     """The gradient with respect to `probe` is the three tensors' maxima."""
     params = {**product.params, "precision": None, "preferred_element_type": jnp.dtype("float32")}
     types, dtype = [jax.typeof(x) for x in product.arrays], product.contraction.dtype
+    wide = [aval.update(dtype=jnp.dtype("float32"), weak_type=False) for aval in types]
 
     def native(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return Product(Value(lhs), Value(rhs), params).native()
-
-    def pull(side: int, gradient: jax.Array, other: jax.Array) -> jax.Array:
-        like = types[side].update(dtype=jnp.dtype("float32"), weak_type=False)
-        linear = (lambda x: native(other, x)) if side else (lambda x: native(x, other))
-        return jax.linear_transpose(linear, like)(gradient)[0]
 
     def forward(arrays: Sequence[jax.Array], past: jax.Array, probe: jax.Array) -> PyTree:
         rounded = [site.round(x, site.formats[i], past[i]) for i, x in enumerate(arrays)]
@@ -115,7 +107,7 @@ def _product(site: _Scaling, product: Product, past: jax.Array, probe: jax.Array
         own = {f: site.round(gradient, f, past[_GRADIENT]) for f in dict.fromkeys(formats)}
         gradients = tuple(
             site.multiply(
-                functools.partial(pull, side),
+                functools.partial(primitive.rules.pulled_back, native, side, wide[side]),
                 [(own[f], f), (rounded[1 - side], site.formats[1 - side])],
             ).astype(types[side].dtype)
             for side, f in enumerate(formats)

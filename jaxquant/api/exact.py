@@ -1,6 +1,6 @@
 """`exact_matmul`: the correctly rounded `a @ b + add`."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,12 +32,11 @@ def _matmul(a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Addends = ()) 
         b = jnp.zeros([1 if i == dims[0][1][0] else n for i, n in enumerate(b.shape)], b.dtype)
     adding = ExactScheme(adds=True) if addends else None
     config = primitive.SiteConfig(_EXACT, (_EXACT, _EXACT), adapted=adding)
-    multiply = functools.partial(primitive.multiply, config=config, static=addends or None)
-    product = functools.partial(lax.dot_general, preferred_element_type=dtype)
-    return primitive.replacing(lambda a, b: product(a, b, dims), (a, b), multiply)
+    product = partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=dtype)
+    return primitive.replacing(product, (a, b), config, static=addends or None)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _words(
     dtype: np.dtype, count: int, a: jax.Array, b: jax.Array, addends: Addends
 ) -> list[jax.Array]:
@@ -57,7 +56,7 @@ def _words_jvp(dtype: np.dtype, count: int, primals: PyTree, tangents: PyTree) -
     return words, [jax.jvp(total, primals, tangents)[1], *map(jnp.zeros_like, words[1:])]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def _exact_matmul(words: int, a: jax.Array, b: jax.Array, *addends: jax.Array) -> list[jax.Array]:
     with jax.numpy_dtype_promotion("standard"):
         shape, dtype = jax.eval_shape(jnp.matmul, a, b).shape, jnp.result_type(a, b, *addends)

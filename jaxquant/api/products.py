@@ -1,8 +1,8 @@
 """`dot_general` with explicit operand, accumulator and output types, as in a vendor's matmul."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxquant.formats import DataType, Format, Integer, QArray, quantize
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.plan import Plan, Spec
-from jaxquant.precision import NATIVE, ContractionPrecision, Kind
+from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.replace import primitive, x64
 from jaxquant.replace.policy import in_own_formats
 from jaxquant.replace.primitive import SiteConfig
@@ -60,31 +60,19 @@ def _as_matrix(c: Contraction, x: jax.Array | Prepared, side: int) -> Prepared |
 
 def _config(c: Contraction, operands: Sequence[Any], precision: Spec | None) -> SiteConfig:
     """`precision` with the rhs as the weight, or else one that rounds nothing further."""
-    if precision is not None:
-        forward = ContractionPrecision.parse(precision)
-        stored = [x if isinstance(x, QArray) else None for x in operands]
-        if family(forward).rounds and any(stored):
-            forward, weights = in_own_formats(forward, stored, (False, True))
-            return SiteConfig(forward, weights=weights)
-        backward = forward if family(forward).emulates else NATIVE
-        return SiteConfig(forward, (backward, backward), (False, True))
-    matrices = [
-        jax.eval_shape(functools.partial(_as_matrix, c, side=s), operands[s]) for s in (0, 1)
-    ]
-    side = 1 if isinstance(matrices[1], QArray) else 0
-    weight, other = matrices[side], matrices[1 - side]
-    if not isinstance(weight, QArray):
-        return SiteConfig(NATIVE)
-    smooth = weight.balance is not None
-    alike = isinstance(other, QArray) and other.balance is None and other.rotated == weight.rotated
-    forward = ContractionPrecision(
-        Kind.QUANTIZE,
-        weights=weight.format,
-        activations=other.format if alike and not smooth else None,
-        smooth=smooth,
-        rotate=weight.rotated,
-    )
-    return SiteConfig(forward, weights=(side == 0, side == 1))
+    forward = ContractionPrecision.parse(NATIVE if precision is None else precision)
+    stored = [x if isinstance(x, QArray) else None for x in operands]
+    if precision is None:
+        lhs, rhs = (jax.eval_shape(partial(_as_matrix, c, side=s), stored[s]) for s in (0, 1))
+        if lhs and rhs:  # Under unlike transforms, only the rhs is read as codes.
+            alike = lhs.rotated == rhs.rotated and lhs.balance is None and rhs.balance is None
+            lhs = lhs if alike else None
+        stored = [lhs, rhs]
+    if any(stored) and (precision is None or family(forward).rounds):
+        forward, weights = in_own_formats(forward, stored, (False, True))
+        return SiteConfig(forward, weights=weights)
+    backward = forward if family(forward).emulates else NATIVE
+    return SiteConfig(forward, (backward, backward), (False, True))
 
 
 def _replaced(
@@ -101,10 +89,9 @@ def _replaced(
     key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
     common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
     arrays = [(x.dequantize() if isinstance(x, Prepared) else x).astype(common) for x in operands]
-    product = functools.partial(lax.dot_general, preferred_element_type=c.dtype)
-    multiply = functools.partial(primitive.multiply, config=config, prepared=prepared, key=key)
     dims = c.dimension_numbers
-    return primitive.replacing(lambda a, b: product(a, b, dims), arrays, multiply)
+    product = partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=c.dtype)
+    return primitive.replacing(product, arrays, config, prepared=prepared, key=key)
 
 
 _cached = jax.jit(_replaced, static_argnums=(0, 1))
@@ -245,7 +232,7 @@ def dot_general(
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
         run = _cached
         if asked.product:  # What it reads from its closure may have changed since the last call.
-            run = jax.jit(functools.partial(_replaced), static_argnums=(0, 1))
+            run = jax.jit(partial(_replaced), static_argnums=(0, 1))
         total = run(dataclasses.replace(c, dtype=wide), config, key, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:

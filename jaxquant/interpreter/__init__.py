@@ -13,15 +13,7 @@ all handlers. This one doubles every product:
 """
 
 from jaxquant.interpreter.function import interpret
-from jaxquant.interpreter.handlers import (
-    SUBSTITUTED,
-    Handler,
-    Multiply,
-    Product,
-    SiteInfo,
-    Substitute,
-    keep,
-)
-from jaxquant.interpreter.roles import Weights
+from jaxquant.interpreter.handlers import Handler, Multiply, Product, SiteInfo, Substitute, keep
 from jaxquant.interpreter.staging.jit import staged, trace_only
+from jaxquant.jaxprs.primitives import SUBSTITUTED
 from jaxquant.tracking.access import Access, Value

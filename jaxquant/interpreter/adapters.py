@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxquant.contraction import Contraction
-from jaxquant.interpreter.origins import Origin, Origins, read
+from jaxquant.interpreter.origins import Origin, Origins
 from jaxquant.jaxprs.bodies import call_of
-from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.compat import Atom, Equation, Program
 from jaxquant.jaxprs.primitives import RESHAPING
 from jaxquant.tracking.leaves import is_prepared
 
@@ -33,24 +33,24 @@ def applied_values(
 
     `results` says which of the program's own are, by its caller.
     """
-    table = origins.of(program, inputs)
+    origin_of = origins.of(program, inputs)
     applied = set(map(id, itertools.compress(program.jaxpr.outvars, results)))
     for eqn in reversed(program.jaxpr.eqns):
         name, wanted = eqn.primitive.name, [id(var) in applied for var in eqn.outvars]
-        if name == "dot_general" and not table[eqn.outvars[0]].is_weight:
+        if name == "dot_general" and not origin_of(eqn.outvars[0]).is_weight:
             applied.update(map(id, eqn.invars))
         elif name in RESHAPING and wanted[0]:
             applied.add(id(eqn.invars[0]))
         elif name in ("jit", "remat2") and (body := call_of(eqn)):
-            inner = applied_values(body, origins, read(table, eqn.invars), wanted)
+            inner = applied_values(body, origins, list(map(origin_of, eqn.invars)), wanted)
             pairs = zip(eqn.invars, body.binders[len(body.consts) :], strict=True)
             applied.update(id(atom) for atom, var in pairs if id(var) in inner)
     return applied
 
 
 def low_rank_sums(
-    program: Program, origins: dict[Any, Origin], applied: set[int]
-) -> tuple[dict[Any, int], set[Any]]:
+    program: Program, origin_of: Callable[[Atom], Origin], applied: set[int]
+) -> tuple[dict[Atom, int], set[Atom]]:
     """Finds each `W ± A @ B` of weights in which W is prepared, or which is `applied`.
 
     Returns which operand is W, by each sum's variable; and the variables of the `A @ B`.
@@ -58,20 +58,18 @@ def low_rank_sums(
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
     sums, products = {}, set()
     for var, eqn in makers.items():
-        if eqn.primitive.name not in ("add", "sub") or not origins[var].is_weight:
+        if eqn.primitive.name not in ("add", "sub") or not origin_of(var).is_weight:
             continue
         whole = all(atom.aval.shape == var.aval.shape for atom in eqn.invars)
-        for side, origin in enumerate(
-            read(origins, eqn.invars[: 1 + (eqn.primitive.name == "add")])
-        ):
-            is_base = whole and (origin.prepared or id(var) in applied)
+        for side in (0, 1) if eqn.primitive.name == "add" else (0,):
+            is_base = whole and (origin_of(eqn.invars[side]).prepared or id(var) in applied)
             if is_base and (product := _low_rank(makers, eqn.invars[1 - side])):
                 sums[var] = side
                 products.add(product)
     return sums, products
 
 
-def _low_rank(makers: Mapping[Any, Any], atom: Any) -> Any:
+def _low_rank(makers: Mapping[Atom, Equation], atom: Atom) -> Atom | None:
     """The variable of the low-rank product that `atom` is a multiple of, or None."""
     while not isinstance(atom, core.Literal) and (eqn := makers.get(atom)):
         name, shapes = eqn.primitive.name, [x.aval.shape for x in eqn.invars]

@@ -5,7 +5,7 @@ window does. XLA copies the input for each position in the kernel. A backend tha
 windows where they lie leaves that copy unused, and so it is never made.
 """
 
-import math
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,11 +22,6 @@ from jaxquant.tracking.access import Value
 
 # Slices compile to faster code than a gather, but each one is an operation to compile.
 _MAX_SLICES = 16
-
-
-def flops(params: Mapping[str, Any], rhs: Any, result: Any) -> int:
-    kernel_axes = params["dimension_numbers"].rhs_spec[1:]
-    return 2 * math.prod(result.shape) * math.prod(rhs.shape[axis] for axis in kernel_axes)
 
 
 def _windows(x: jax.Array, axis: int, count: int, size: int, stride: int, gap: int) -> jax.Array:
@@ -77,12 +72,7 @@ def convolve(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> ja
     kernel = operands[1].transpose((rhs_spec[0], *rhs_spec[2:], rhs_spec[1]))
     kernel = kernel.reshape((groups, features // groups, *sizes, channels))
     contracted = (tuple(range(rank + 2, 2 * rank + 3)), tuple(range(2, rank + 3)))
-    params = {
-        "dimension_numbers": (contracted, ((0,), (0,))),
-        "precision": p["precision"],
-        "preferred_element_type": result.dtype,
-        "out_sharding": None,
-    }
-    y = jnp.moveaxis(multiply(Product(Value(x), kernel, params, (source, None))), 0, -2)
+    product = Product.within(eqn, Value(x), kernel, (contracted, ((0,), (0,))))
+    y = jnp.moveaxis(multiply(dataclasses.replace(product, sources=(source, None))), 0, -2)
     y = jnp.moveaxis(y.reshape(batch, *counts, features), -1, 1)
     return y.transpose(np.argsort(out_spec).tolist())

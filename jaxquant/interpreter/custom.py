@@ -11,38 +11,37 @@ from typing import Any
 
 import jax
 
-from jaxquant.interpreter.control import Rule, WalkerProtocol
-from jaxquant.interpreter.operand_threading import Unpack, pack
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
+from jaxquant.interpreter.visit import Cursor, Unpack, Visit, pack
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.tracking.access import Value
-from jaxquant.tracking.leaves import is_array
+from jaxquant.jaxprs.compat import Program
+from jaxquant.tracking.access import Value, arrays_of
+from jaxquant.tracking.leaves import split
+
+Params = dict[str, Any]
 
 
 class RuleScope:
     """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
 
-    `extras` are the types of the operands that are appended to the call's own, for `unpack`.
+    `extras` are the operands that are appended to the call's own, for `unpack`. Only their types
+    are kept. `primals` are the origins of the operands that its derivative rules take.
     """
 
     def __init__(
-        self, walker: WalkerProtocol, eqn: Equation, extras: list[Any], unpack: Unpack
+        self, visit: Visit, extras: Sequence[jax.Array] = (), unpack: Unpack | None = None
     ) -> None:
-        self.walker = walker.but(in_custom_rule=True, loops=())
-        self.params = eqn.params
-        self.extras, self._unpack = extras, unpack
-        self._seen = walker.seen.copy()
+        self.walker = visit.walker.but(in_custom_rule=True, loops=())
+        self.eqn, self.params, self.origins = visit.eqn, visit.eqn.params, visit.origins
+        self.primals = visit.origins[self.params.get("num_consts", 0) :]
+        self.extras, self._unpack = list(map(jax.typeof, extras)), unpack
+        self._seen = visit.walker.seen.copy()
 
-    def _for_rule(self) -> WalkerProtocol:
+    def _for_rule(self) -> Cursor:
         return self.walker.but(seen=self._seen.copy())
 
-    def _rewrite(
-        self,
-        walker: WalkerProtocol,
-        body: Program,
-        origins: Sequence[Origin],
-        unused: Sequence[Any] = (),
+    def rewrite(
+        self, walker: Cursor, body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
     ) -> Program:
         """`origins` are those of the last operands. Inputs beyond them are tangents or cotangents.
 
@@ -53,17 +52,19 @@ class RuleScope:
         end = count + len(self.extras)
 
         def run(*args: Any) -> list[Any]:
-            accesses = self._unpack(args[count:end])[0] if self.extras else [None] * count
+            accesses = self._unpack(args[count:end])[0] if self._unpack else [None] * count
             values = [*map(Value, args[:count], accesses[len(accesses) - count :])]
             values += map(Value, args[end : len(args) - len(unused)])
-            return [x.array for x in walker.run(body, values, origins)]
+            return arrays_of(walker.run(body, values, origins))
 
         return compat.stage(run, [*avals[:count], *self.extras, *avals[count:], *unused], body)
 
-    def jaxpr(self, param: Any, origins: Sequence[Origin]) -> Any:
-        return self._rewrite(self.walker, Program.of(param), origins).as_param(param)
+    def body(self, name: str) -> Params:
+        """The parameter that holds the call's own jaxpr, rewritten."""
+        old = self.params[name]
+        return {name: self.rewrite(self.walker, Program.of(old), self.origins).as_param(old)}
 
-    def thunk(self, name: str, origins: Sequence[Origin], tangents: bool = False) -> Any:
+    def thunk(self, name: str, tangents: bool = False) -> Any:
         """A callable that gives (jaxpr, constants, ...) for a rule, from flags for its operands.
 
         With `tangents`, the rule takes one for each operand that is not flagged as having none.
@@ -71,123 +72,88 @@ class RuleScope:
 
         @functools.cache
         def rewritten(*flags: Any) -> tuple[Any, ...]:
-            jaxpr, consts, *rest = compat.unwrapped(self.params[name])(*flags[: len(origins)])
-            pairs = zip(self.extras, flags[len(origins) :], strict=True) if tangents else ()
+            count = len(self.primals)
+            jaxpr, consts, *rest = compat.unwrapped(self.params[name])(*flags[:count])
+            pairs = zip(self.extras, flags[count:], strict=True) if tangents else ()
             unused = [aval.to_tangent_aval() for aval, zero in pairs if not zero]
-            body = self._rewrite(self._for_rule(), Program(jaxpr, consts), origins, unused)
+            body = self.rewrite(self._for_rule(), Program(jaxpr, consts), self.primals, unused)
             return (body.jaxpr, body.consts, *rest)
 
         return compat.rewrapped(self.params[name], rewritten)
 
     def call(self, rule: Callable[..., Any], args: Sequence[Any], origins: Sequence[Origin]) -> Any:
         """Calls a Python rule with its contractions replaced. Only arrays are traced."""
-        leaves, tree = jax.tree.flatten(tuple(args))
-        traced = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
-        outputs: list[Any] = []
-
-        def flat(*arrays: Any) -> list[Any]:
-            given = dict(zip(traced, arrays, strict=True))
-            result = rule(
-                *jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
-            )
-            outputs.extend(jax.tree.flatten(result, is_leaf=_is_zero))
-            return list(filter(is_array, outputs[0]))
-
-        arrays = [leaves[i] for i in traced]
-        body = Program.of(jax.make_jaxpr(flat)(*arrays))
+        arrays, given = split(tuple(args))
+        flat = jax.make_jaxpr(lambda *xs: split(rule(*given.fill(xs))), return_shape=True)
+        jaxpr, (_, skeleton) = flat(*arrays)
+        traced = (i for i in range(given.tree.num_leaves) if i not in given.rest)
         chosen = [origins[i] if i < len(origins) else DERIVATIVE for i in traced]
-        results = iter(self._for_rule().run(body, list(map(Value, arrays)), chosen))
-        return outputs[1].unflatten(next(results).array if is_array(x) else x for x in outputs[0])
+        results = self._for_rule().run(Program.of(jaxpr), list(map(Value, arrays)), chosen)
+        return skeleton.fill(arrays_of(results))
 
 
-def _is_zero(node: Any) -> bool:
-    return isinstance(node, jax.interpreters.ad.Zero)
+def _custom_jvp(scope: RuleScope) -> Params:
+    return scope.body("call_jaxpr") | {"jvp_jaxpr_fun": scope.thunk("jvp_jaxpr_fun", tangents=True)}
 
 
-Changes = Callable[[RuleScope, Any, list[Origin]], dict[str, Any]]
-
-
-def _rule(changes: Changes, takes_accesses: bool = False) -> Rule:
-    """An interpreter rule that binds an equation again, with the parameters from `changes`."""
-
-    def rule(
-        walker: WalkerProtocol, eqn: Equation, operands: list[Value], origins: list[Origin]
-    ) -> list[Value]:
-        extras, unpack = pack([x.access for x in operands] if takes_accesses else [])
-        new = changes(RuleScope(walker, eqn, list(map(jax.typeof, extras)), unpack), eqn, origins)
-        return list(map(Value, compat.bind(eqn, [x.array for x in operands] + extras, **new)))
-
-    return rule
-
-
-def _custom_jvp(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
-    primals = origins[eqn.params["num_consts"] :]
-    return {
-        "call_jaxpr": scope.jaxpr(eqn.params["call_jaxpr"], origins),
-        "jvp_jaxpr_fun": scope.thunk("jvp_jaxpr_fun", primals, tangents=True),
-    }
-
-
-def _custom_vjp(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
-    primals = origins[eqn.params["num_consts"] :]
-    forward = compat.unwrapped(scope.thunk("fwd_jaxpr_thunk", primals))
+def _custom_vjp(scope: RuleScope) -> Params:
+    forward, p = compat.unwrapped(scope.thunk("fwd_jaxpr_thunk")), scope.params
     residuals: list[Origin] = []
 
     def fwd(*flags: Any) -> Any:
         jaxpr, consts = forward(*flags)
-        inputs = primals + [CONSTANT] * len(scope.extras)
+        inputs = scope.primals + [CONSTANT] * len(scope.extras)
         computed = iter(scope.walker.origins.outputs(Program(jaxpr, consts), inputs))
-        forwarded = compat.forwarded_residuals(eqn)
-        residuals[:] = [next(computed) if i is None else origins[i] for i in forwarded]
+        forwarded = p["out_trees"]()[2]  # For each residual, the operand that it is, if any.
+        residuals[:] = [next(computed) if i is None else scope.origins[i] for i in forwarded]
         return jaxpr, consts
 
     def bwd(*args: Any) -> Any:
-        result = scope.call(compat.unwrapped(eqn.params["bwd"]), args, residuals)
+        result = scope.call(compat.unwrapped(p["bwd"]), args, residuals)
         return compat.with_zero_cotangents(result, scope.extras) if scope.extras else result
 
-    return {
-        "call_jaxpr": scope.jaxpr(eqn.params["call_jaxpr"], origins),
-        "fwd_jaxpr_thunk": compat.rewrapped(eqn.params["fwd_jaxpr_thunk"], fwd),
-        "bwd": compat.rewrapped(eqn.params["bwd"], bwd),
-    }
+    rules = {"fwd_jaxpr_thunk": fwd, "bwd": bwd}
+    return scope.body("call_jaxpr") | {k: compat.rewrapped(p[k], fn) for k, fn in rules.items()}
 
 
-def _remat_opt(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
-    return {
-        "fwd_jaxpr": scope.jaxpr(eqn.params["fwd_jaxpr"], origins),
-        "fun_jaxpr_thunk": scope.thunk("fun_jaxpr_thunk", origins[eqn.params["num_consts"] :]),
-    }
+def _remat_opt(scope: RuleScope) -> Params:
+    return scope.body("fwd_jaxpr") | {"fun_jaxpr_thunk": scope.thunk("fun_jaxpr_thunk")}
 
 
-def _custom_vmap(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
+def _custom_vmap(scope: RuleScope) -> Params:
     def rule(size: int, batched: Any, *args: Any) -> Any:
-        return scope.call(functools.partial(eqn.params["rule"], size, batched), args, origins)
+        original = functools.partial(scope.params["rule"], size, batched)
+        return scope.call(original, args, scope.origins)
 
-    return {"call": scope.jaxpr(eqn.params["call"], origins), "rule": rule}
+    return scope.body("call") | {"rule": rule}
 
 
-def _linear_call(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
-    start = eqn.params["num_callee_consts"]
+def _linear_call(scope: RuleScope) -> Params:
+    residuals = scope.origins[scope.params["num_callee_consts"] :][: scope.params["num_res"]]
 
     def transpose() -> tuple[Any, Any]:
-        jaxpr, consts = eqn.params["transpose_thunk"]()
-        known = [CONSTANT] * len(consts) + origins[start : start + eqn.params["num_res"]]
-        return scope.jaxpr(jaxpr, known), consts
+        jaxpr, consts = scope.params["transpose_thunk"]()
+        known = [CONSTANT] * len(consts) + residuals
+        return scope.rewrite(scope.walker, Program.of(jaxpr), known).as_param(jaxpr), consts
 
-    callee = scope.jaxpr(eqn.params["callee"], origins)
-    return {"callee": callee, "transpose_thunk": functools.cache(transpose)}
-
-
-def _plain(scope: RuleScope, eqn: Equation, origins: list[Origin]) -> dict[str, Any]:
-    return {"jaxpr": scope.jaxpr(eqn.params["jaxpr"], origins)}
+    return scope.body("callee") | {"transpose_thunk": functools.cache(transpose)}
 
 
-CUSTOM_RULES: dict[str, Rule] = {
-    "custom_jvp_call": _rule(_custom_jvp, takes_accesses=True),
-    "custom_vjp_call": _rule(_custom_vjp, takes_accesses=True),
-    "remat_opt": _rule(_remat_opt, takes_accesses=True),
-    "custom_vmap_call": _rule(_custom_vmap),
-    "linear_call": _rule(_linear_call),
-    "run_state": _rule(_plain),
-    "compute_on": _rule(_plain),
+# Each gives the parameters that change.
+CUSTOM_CALLS: dict[str, Callable[[RuleScope], Params]] = {
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
+    "remat_opt": _remat_opt,
+    "custom_vmap_call": _custom_vmap,
+    "linear_call": _linear_call,
+    **dict.fromkeys(("run_state", "compute_on"), lambda scope: scope.body("jaxpr")),
 }
+_TAKE_ACCESSES = ("custom_jvp_call", "custom_vjp_call", "remat_opt")
+
+
+def enter_custom(visit: Visit) -> list[Value]:
+    """Binds one of `CUSTOM_CALLS` again, with its body and its rules rewritten."""
+    name = visit.eqn.primitive.name
+    extras, unpack = pack([x.access for x in visit.operands if name in _TAKE_ACCESSES])
+    changes = CUSTOM_CALLS[name](RuleScope(visit, extras, unpack if extras else None))
+    return visit.bind(arrays_of(visit.operands) + extras, **changes)

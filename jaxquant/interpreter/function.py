@@ -1,6 +1,5 @@
 """Traces one call of a Python function, and evaluates it with a handler."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +14,13 @@ from jaxquant.interpreter.staging.updates import Watched
 from jaxquant.interpreter.walk import Walker
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Program
-from jaxquant.tracking.access import Value
+from jaxquant.tracking.access import Value, arrays_of
 from jaxquant.tracking.arguments import Argument, Keeping, evaluate
 from jaxquant.tracking.leaves import is_array, is_prepared, split
+
+
+class _Result(int):
+    """The number of one of a program's results."""
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -33,7 +36,7 @@ def interpret(
     weights: Weights = (0,),
     follow_weights: bool = False,
     *,
-    keeping: Keeping | None = None,
+    keeping: Keeping = Keeping(),  # noqa: B008
     watcher: Watcher | None = None,
     inspecting: Callable[[Program, Callable[[], Program]], None] | None = None,
     fusing: Callable[[Callable[[], Any]], Any] | None = None,
@@ -68,7 +71,7 @@ def interpret(
     compat.name_after(flat, fn, len(args), [a.path for a in arguments])
 
     def trace() -> Program:
-        return Program.of(jax.make_jaxpr(flat)(*(x.array for x in inputs)))
+        return Program.of(jax.make_jaxpr(flat)(*arrays_of(inputs)))
 
     program = trace()
     if inspecting:
@@ -78,32 +81,28 @@ def interpret(
     for i, a in enumerate(arguments):
         if follow_weights and origins[i].is_leaf_weight and not inputs[i].access:
             inputs[i] = a.value(followed=True)
-    walker = Walker(handler, watcher=watcher, origins=Origins(roles.constants))
+    walker = Walker(handler, Origins(roles.constants), watcher)
     walker.origins.of(program, origins)
     prepared = any(is_prepared(a.leaf) for a in arguments)
-    around = fusing if fusing and (prepared or walker.origins.attends) else operator.call
-    # The outputs' numbers stand in for them, to find those that are written back.
-    numbered = results[0].fill(range(len(program.jaxpr.outvars)))
-    changes = numbered.changes if isinstance(numbered, Watched) else None
-    if not changes and not prepared:
-        return results[0].fill(
-            around(lambda: [x.array for x in walker.run(program, inputs, origins)])
-        )
+    # The results' numbers stand in for them, to find those that are written back.
+    numbered = results[0].fill(list(map(_Result, range(len(program.jaxpr.outvars)))))
+    entries = numbered.changes.entries if isinstance(numbered, Watched) and numbered.changes else {}
+    written_back = {path: i for path, i in entries.items() if isinstance(i, _Result)}
 
     def run(
-        program: Program, values: Sequence[Value], owners: Sequence[Argument], state: frozenset[int]
-    ) -> list[Value]:
+        program: Program, values: list[Value], owners: Sequence[Argument], state: frozenset[int]
+    ) -> list[Any]:
         own = [ACTIVATION if a.position in state else roles.origin(a) for a in owners]
-        return walker.but(state=state).run(program, values, own)
+        return arrays_of(walker.but(state=state).run(program, values, own))
 
-    replaced = changes.leaves if changes else {}
-    unchanged: set[str] = set()
+    def compute() -> list[Any]:
+        if not (written_back or prepared):
+            return run(program, inputs, arguments, frozenset())
+        return evaluate(run, program, arguments, inputs, roles.holders, written_back, keeping)
 
-    def outputs() -> list[Any]:
-        options = roles.holders, replaced, keeping or Keeping()
-        found, same = evaluate(run, program, arguments, inputs, *options)
-        unchanged.update(same)
-        return found
-
-    result = results[0].fill(around(outputs))
-    return result.without(unchanged) if unchanged else result
+    outputs = fusing(compute) if fusing and (prepared or walker.origins.attends) else compute()
+    result = results[0].fill(outputs)
+    for path, i in written_back.items():
+        if outputs[i] is None:  # It is the leaf that it would replace.
+            del result.changes.entries[path]
+    return result

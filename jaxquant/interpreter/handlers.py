@@ -9,10 +9,9 @@ import jax
 from jax import lax
 
 from jaxquant.contraction import Contraction
+from jaxquant.jaxprs.compat import Equation
 from jaxquant.tracking.access import Access, Value
 
-# Those that stand for another library's primitive once it is entered, and for a `Substitute`.
-ENTERED, SUBSTITUTED = "jaxquant_entered", "jaxquant_substituted"
 # The name scope of products that outer transformations must leave as they are.
 KEPT = "jaxquant.native"
 
@@ -104,6 +103,13 @@ class Product:
     params: Mapping[str, Any]
     sources: tuple[Any, Any] = (None, None)
 
+    @classmethod
+    def within(cls, eqn: Equation, lhs: Value, rhs: Value, dims: Any) -> "Product":
+        """One with the precision and the result type of a convolution or a ragged product."""
+        params = {"dimension_numbers": dims, "precision": eqn.params["precision"]}
+        params |= {"preferred_element_type": eqn.outvars[0].aval.dtype, "out_sharding": None}
+        return cls(lhs, rhs, params)
+
     @property
     def arrays(self) -> tuple[jax.Array, jax.Array]:
         return self.lhs.array, self.rhs.array
@@ -174,4 +180,4 @@ def keep(product: Product) -> jax.Array:
 Handler = Callable[[SiteInfo], Multiply | Substitute | None]
 
 # Is shown each equation that is no product, with the access paths of its operands and results.
-Watcher = Callable[[Any, Sequence[Access | None], Sequence[Access | None]], None]
+Watcher = Callable[[Equation, Sequence[Access | None], Sequence[Access | None]], None]

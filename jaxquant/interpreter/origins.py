@@ -5,14 +5,13 @@ then the weight leaves from small to large, then an activation, then a derivativ
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend import core
 
 from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, loop_of
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Atom, Equation, Program
 from jaxquant.jaxprs.primitives import CONTRACTIONS, FUSED, data_operands
 
 
@@ -55,23 +54,19 @@ class Origins:
         self._constants = constants
         self.products: dict[Any, list[Origin]] = {}
         self.attends = False
-        self._known: dict[tuple[Any, ...], dict[Any, Origin]] = {}
+        self._known: dict[tuple[Any, ...], Callable[[Atom], Origin]] = {}
 
-    def of(self, program: Program, inputs: Sequence[Origin]) -> dict[Any, Origin]:
-        """The origin of each variable of a program. Read it with `read`."""
+    def of(self, program: Program, inputs: Sequence[Origin]) -> Callable[[Atom], Origin]:
+        """The origin of each variable of a program."""
         key = (program.jaxpr, *inputs)
         if key not in self._known:
-            closure = (self._constants if np.ndim(x) else CONSTANT for x in program.consts)
-            origins = [*closure, *inputs]
-            table = dict(zip(program.binders, origins, strict=True))
-            for eqn in program.jaxpr.eqns:
-                results = self._results(eqn, read(table, eqn.invars))
-                table.update(zip(eqn.outvars, results, strict=True))
-            self._known[key] = table
+            self._known[key] = program.propagate(
+                inputs, self._results, lambda x, _: self._constants if np.ndim(x) else CONSTANT
+            )
         return self._known[key]
 
     def outputs(self, program: Program, inputs: Sequence[Origin]) -> list[Origin]:
-        return read(self.of(program, inputs), program.jaxpr.outvars)
+        return list(map(self.of(program, inputs), program.jaxpr.outvars))
 
     def of_loop(self, eqn: Equation, operands: Sequence[Origin]) -> list[Origin]:
         """The origins of a loop's operands, over all iterations."""
@@ -123,7 +118,3 @@ def _is_softmax(eqn: Equation, operands: Sequence[Origin]) -> bool:
     # What is broadcast is a factor, such as a learned temperature, and not the weights themselves.
     whole = math.prod(eqn.outvars[0].aval.shape)
     return whole in sizes if name in ("mul", "div", "broadcast_in_dim") else bool(sizes)
-
-
-def read(table: dict[Any, Origin], atoms: Sequence[Any]) -> list[Origin]:
-    return [CONSTANT if isinstance(atom, core.Literal) else table[atom] for atom in atoms]

@@ -1,7 +1,7 @@
 """A `ragged_dot_general` as one `dot_general`, in which each group keeps its own scales."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,33 +15,16 @@ from jaxquant.jaxprs.compat import Equation
 from jaxquant.tracking.access import Value
 
 
-def _numbers(params: Mapping[str, Any]) -> tuple[Any, int, tuple[int, ...]]:
-    numbers = params["ragged_dot_dimension_numbers"]
-    dims = tuple(tuple(map(tuple, pair)) for pair in numbers.dot_dimension_numbers)
-    return dims, numbers.lhs_ragged_dimensions[0], tuple(numbers.rhs_group_dimensions)
-
-
-def flops(params: Mapping[str, Any], lhs: Any, rhs: Any) -> int:
-    dims, _, group = _numbers(params)
-    rhs_shape = tuple(1 if axis in group else size for axis, size in enumerate(rhs.shape))
-    return Contraction(lhs.shape, rhs_shape, dims, lhs.dtype).flops
-
-
 def ragged_dot(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
     """Computes a `ragged_dot_general` equation with one call of `multiply`."""
     lhs, rhs, sizes = operands[0], operands[1], operands[2].array.astype(jnp.int32)
-    dims, ragged, group = _numbers(eqn.params)
-    result = eqn.outvars[0].aval
+    numbers, result = eqn.params["ragged_dot_dimension_numbers"], eqn.outvars[0].aval
+    dims: Any = tuple(tuple(map(tuple, pair)) for pair in numbers.dot_dimension_numbers)
+    ragged, group = numbers.lhs_ragged_dimensions[0], tuple(numbers.rhs_group_dimensions)
     c = Contraction(lhs.array.shape, rhs.array.shape, dims, result.dtype)
 
     def dot(lhs: Value, rhs: Value, dims: Any) -> jax.Array:
-        params = {
-            "dimension_numbers": dims,
-            "precision": eqn.params["precision"],
-            "preferred_element_type": result.dtype,
-            "out_sharding": None,
-        }
-        return multiply(Product(lhs, rhs, params))
+        return multiply(Product.within(eqn, lhs, rhs, dims))
 
     if ragged in c.batch(0):
         return dot(lhs, rhs, dims)

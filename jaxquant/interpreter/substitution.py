@@ -5,7 +5,6 @@ original's derivative. So a substitute is differentiated and batched by the orig
 what those rules compute is interpreted again. As in any custom rule, it may close over no tracer.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,28 +13,18 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxquant.interpreter.control import WalkerProtocol
 from jaxquant.interpreter.custom import RuleScope
-from jaxquant.interpreter.handlers import ENTERED, SUBSTITUTED, Substitute
-from jaxquant.interpreter.operand_threading import pack
-from jaxquant.interpreter.origins import Origin
+from jaxquant.interpreter.handlers import Substitute
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.tracking.access import Value
+from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.primitives import ENTERED, SUBSTITUTED
+from jaxquant.tracking.access import Value, arrays_of
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Original:
+class Original(RuleScope):
     """The equation that is replaced, with the interpreter's state just before it."""
 
-    eqn: Equation
-    scope: RuleScope
-    origins: Sequence[Origin]
     answer: Substitute | None = None
-
-    @classmethod
-    def at(cls, walker: WalkerProtocol, eqn: Equation, origins: Sequence[Origin]) -> "Original":
-        return cls(eqn, RuleScope(walker, eqn, *pack([])), origins)
 
     def __repr__(self) -> str:
         return self.eqn.primitive.name
@@ -52,20 +41,18 @@ class Original:
         """Replaces the equation by its own implementation, whose sites go to the handler."""
 
         def run(*args: Any) -> list[Any]:
-            results = self.scope.walker.run(expansion, list(map(Value, args)), self.origins)
-            return [x.array for x in results]
+            return arrays_of(self.walker.run(expansion, list(map(Value, args)), self.origins))
 
         return self._bind(entered_p, run, operands)
 
     def substitute(self, answer: Substitute, operands: Sequence[Value]) -> list[Value]:
         """Replaces the equation by the program that a handler gave."""
-        run = functools.partial(answer.compute, self.native)
-        return dataclasses.replace(self, answer=answer)._bind(substituted_p, run, operands)
+        self.answer = answer
+        return self._bind(substituted_p, functools.partial(answer.compute, self.native), operands)
 
     def _bind(self, primitive: Any, run: Any, operands: Sequence[Value]) -> list[Value]:
         body = jax.make_jaxpr(run)(*(var.aval for var in self.eqn.invars))
-        results = primitive.bind(*(x.array for x in operands), jaxpr=body, original=self)
-        return list(map(Value, results))
+        return list(map(Value, primitive.bind(*arrays_of(operands), jaxpr=body, original=self)))
 
 
 def _run(*args: Any, jaxpr: Any, original: Original) -> list[Any]:
@@ -78,7 +65,7 @@ def _abstract_eval(*avals: Any, jaxpr: Any, original: Original) -> Any:
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, original: Original) -> Any:
     rule = original.rule(ad.primitive_jvps, "Differentiation")
-    results = original.scope.call(rule, (list(primals), list(tangents)), original.origins)
+    results = original.call(rule, (list(primals), list(tangents)), original.origins)
     return results if original.eqn.primitive.multiple_results else [[x] for x in results]
 
 
@@ -88,24 +75,20 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Any, original: Original) -> A
     known = [
         o for o, x in zip(original.origins, args, strict=True) if not ad.is_undefined_primal(x)
     ]
-    return original.scope.call(lambda args, given: rule(given, *args), (args, given), known)
+    return original.call(lambda args, given: rule(given, *args), (args, given), known)
 
 
 def _batch(args: Any, axes: Any, *, jaxpr: Any, original: Original) -> Any:
-    results = original.scope.call(jax.vmap(original.native, tuple(axes)), args, original.origins)
+    results = original.call(jax.vmap(original.native, tuple(axes)), args, original.origins)
     return results, [0] * len(results)
 
 
-def _primitive(name: str) -> core.Primitive:
-    primitive = core.Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(_run)
-    primitive.def_effectful_abstract_eval(_abstract_eval)
-    ad.primitive_jvps[primitive] = _jvp
-    ad.primitive_transposes[primitive] = _transpose
-    batching.primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, mlir.lower_fun(_run, multiple_results=True))
-    return primitive
-
-
-entered_p, substituted_p = _primitive(ENTERED), _primitive(SUBSTITUTED)
+entered_p, substituted_p = core.Primitive(ENTERED), core.Primitive(SUBSTITUTED)
+for _primitive in entered_p, substituted_p:
+    _primitive.multiple_results = True
+    _primitive.def_impl(_run)
+    _primitive.def_effectful_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose
+    batching.primitive_batchers[_primitive] = _batch
+    mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 
 import jax
 from jax.extend import core
@@ -28,17 +29,20 @@ def is_external(primitive: core.Primitive) -> bool:
     return primitive not in _own
 
 
-def expansion(eqn: Equation) -> Program | None:
-    """What its implementation computes, if that is JAX code with the equation's types."""
-    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
-        return None
+def traced(eqn: Equation, implementation: Callable[..., object]) -> Program | None:
+    """One of a primitive's implementations, traced on an equation's types, if it can be."""
     try:
-        traced = jax.make_jaxpr(functools.partial(eqn.primitive.impl, **eqn.params))(
-            *(var.aval for var in eqn.invars)
-        )
+        trace = jax.make_jaxpr(functools.partial(implementation, **eqn.params))
+        return Program.of(trace(*(var.aval for var in eqn.invars)))
     except Exception:  # It may need values, or not exist. The call is then left as it is.
         return None
-    program = Program.of(traced)
+
+
+def expansion(eqn: Equation) -> Program | None:
+    """What its implementation computes, if that is JAX code with the equation's types."""
+    plain = all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars))
+    if not plain or (program := traced(eqn, eqn.primitive.impl)) is None:
+        return None
     types = [[(x.aval.shape, x.aval.dtype) for x in y.outvars] for y in (program.jaxpr, eqn)]
     return program if types[0] == types[1] and not _only_binds(program, eqn.primitive) else None
 

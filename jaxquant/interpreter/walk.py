@@ -1,6 +1,5 @@
 """The evaluation loop: runs a program, and hands each contraction to a handler."""
 
-import collections
 import dataclasses
 import math
 import os
@@ -11,44 +10,31 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from jaxquant.contraction import Contraction
 from jaxquant.interpreter import adapters, batches, convolution, ragged, third_party
 from jaxquant.interpreter.control import CONTROL_RULES
-from jaxquant.interpreter.custom import CUSTOM_RULES
-from jaxquant.interpreter.handlers import (
-    ENTERED,
-    KEPT,
-    SUBSTITUTED,
-    Handler,
-    Loop,
-    Multiply,
-    SiteInfo,
-    Substitute,
-    Watcher,
-    keep,
-)
-from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, Origins, read
+from jaxquant.interpreter.custom import CUSTOM_CALLS, enter_custom
+from jaxquant.interpreter.handlers import KEPT, Multiply, SiteInfo, Substitute, keep
+from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.substitution import Original
+from jaxquant.interpreter.visit import Cursor, Visit
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import REPLACEMENT, RESHAPING
-from jaxquant.tracking.access import Value
+from jaxquant.jaxprs.primitives import ENTERED, REPLACEMENT, RESHAPING, SUBSTITUTED
+from jaxquant.tracking.access import Value, arrays_of
 from jaxquant.tracking.access_rules import follow
+from jaxquant.tracking.codes import look_up
 from jaxquant.tracking.keep_quantized import decode_p, value_of_codes
-from jaxquant.tracking.lookup import look_up
 
 # A site's source is the innermost line outside JAX and this package.
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
-_CONTRACTIONS: dict[str, Callable[[Any, Sequence[Value], Multiply], jax.Array]] = {
+_CONTRACTIONS: dict[str, Callable[[Equation, Sequence[Value], Multiply], jax.Array]] = {
     "dot_general": batches.dot,
     "conv_general_dilated": convolution.convolve,
     "ragged_dot_general": ragged.ragged_dot,
 }
 _OWN = frozenset({REPLACEMENT, SUBSTITUTED, decode_p.name})
-
-
 # Calls that multiply, or may, out of sight.
 _OPAQUE = frozenset(
     {"pallas_call", "mpmd_map", "core_map", "ffi_call", "pure_callback", "call_exported"}
@@ -64,114 +50,95 @@ _OPAQUE = frozenset(
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Walker:
-    """The handler, and where in the function the evaluation stands. See `SiteInfo`.
-
-    `bodies` caches rewritten jits by fingerprint. `state` is the `QArray` leaves that are written.
-    """
-
-    handler: Handler
-    watcher: Watcher | None = None
-    state: frozenset[int] = frozenset()
-    origins: Origins = dataclasses.field(default_factory=Origins)
-    seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    relevant: dict[Any, bool] = dataclasses.field(default_factory=dict)
-    expansions: dict[Any, Program | None] = dataclasses.field(default_factory=dict)
-    bodies: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    scopes: tuple[str, ...] = ()
-    loops: tuple[Loop, ...] = ()
-    repeats: int = 1
-    in_custom_rule: bool = False
-    manual: bool = False
-
-    def but(self, **changes: Any) -> "Walker":
-        return dataclasses.replace(self, **changes)
+class Walker(Cursor):
+    """Evaluates programs. It enters the calls that may hold a contraction, and binds all else."""
 
     def run(
         self,
         program: Program,
-        args: Sequence[Value],
+        args: list[Value],
         origins: Sequence[Origin],
         wanted: Sequence[bool] = (),
     ) -> list[Value]:
         """Evaluates a program. `wanted` marks the results that the caller multiplies by inputs."""
-        table = self.origins.of(program, origins)
+        origin_of = self.origins.of(program, origins)
         applied = adapters.applied_values(program, self.origins, origins, wanted)
-        sums, products = adapters.low_rank_sums(program, table, applied)
+        sums, products = adapters.low_rank_sums(program, origin_of, applied)
 
         def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
-            var, origins = next(iter(eqn.outvars), None), read(table, eqn.invars)
+            var, origins = next(iter(eqn.outvars), None), list(map(origin_of, eqn.invars))
             if var in products:
                 origins = [origin._replace(adapter=True) for origin in origins]
-            used = [id(x) in applied and table[x].is_weight for x in eqn.outvars]
-            if any(used) and eqn.primitive.name == "jit" and compat.is_plain_jit(eqn):
-                # Inlined, so that a weight may leave it with its low-rank update apart.
-                inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
-                return inner.run(Program.of(eqn.params["jaxpr"]), operands, origins, used)
-            results = self._apply(eqn, operands, origins)
+            used = [id(x) in applied and origin_of(x).is_weight for x in eqn.outvars]
+            results = self._apply(eqn, operands, origins, used)
             if var in sums:
                 base, update = operands[sums[var]], operands[1 - sums[var]]
                 update = Value(-update.array) if eqn.primitive.name == "sub" else update
-                return [Value(results[0].array, terms=(base, update))]
-            if eqn.primitive.name in RESHAPING and operands[0].terms:
-                base, update = (self._apply(eqn, [x], origins)[0] for x in operands[0].terms)
-                return [Value(results[0].array, terms=(base, update))]
-            return results
+            elif eqn.primitive.name in RESHAPING and operands[0].terms:
+                base, update = (self._apply(eqn, [x], origins, used)[0] for x in operands[0].terms)
+            else:
+                return results
+            return [Value(results[0].array, terms=(base, update))]
 
         return program.evaluate(args, apply, Value)
 
-    def _apply(self, eqn: Equation, operands: list[Value], origins: list[Origin]) -> list[Value]:
+    def _apply(
+        self, eqn: Equation, operands: list[Value], origins: list[Origin], wanted: list[bool]
+    ) -> list[Value]:
         name = eqn.primitive.name
         if eqn.primitive is decode_p:
             return [value_of_codes(eqn, operands)]
         followed = name == "jit" and any(operand.access for operand in operands)
-        if followed and not self._is_relevant(eqn) and compat.is_plain_jit(eqn):
-            # Inlined, so that an access path may leave with an index that was computed inside.
-            return self.run(Program.of(eqn.params["jaxpr"]), operands, origins)
-        if followed or self._is_relevant(eqn):
+        # A weight may leave an inlined jit with its low-rank update apart, and an access path with
+        # an index that was computed inside.
+        inlined = name == "jit" and (any(wanted) or (followed and not self._is_relevant(eqn)))
+        inlined = inlined and compat.is_plain_jit(eqn)
+        if inlined or followed or self._is_relevant(eqn):
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
-            if rule := CONTROL_RULES.get(name) or CUSTOM_RULES.get(name):
-                return rule(inner, eqn, operands, origins)
-            if program := self._expansion(eqn):
-                return Original.at(inner, eqn, origins).enter(program, operands)
+            if inlined:
+                return inner.run(Program.of(eqn.params["jaxpr"]), operands, origins, wanted)
             if name in _CONTRACTIONS:
                 operands = list(map(self._operand, operands, origins))
-            original = None if name in _CONTRACTIONS else Original.at(inner, eqn, origins)
-            found = inner._describe(eqn, operands, origins)
-            multiply = self.handler(found)
-            if multiply is keep:
-                with jax.named_scope(KEPT):
-                    return list(map(Value, compat.bind(eqn, [x.array for x in operands])))
-            if isinstance(multiply, Substitute):
-                assert original is not None
-                return original.substitute(multiply, operands)
-            if multiply is not None and found.obstacle is None:
-                return [Value(_replace(eqn, operands, multiply))]
+            if (results := inner._handle(Visit(inner, eqn, operands, origins))) is not None:
+                return results
         accesses = follow(eqn, operands)
         if self.watcher and name not in _CONTRACTIONS:
             self.watcher(eqn, [x.access for x in operands], accesses)
         if (rows := look_up(eqn, operands, accesses)) is not None:
             return [Value(rows, accesses[0])]
-        return list(map(Value, compat.bind(eqn, [x.array for x in operands]), accesses))
+        return list(map(Value, compat.bind(eqn, arrays_of(operands)), accesses))
+
+    def _handle(self, visit: Visit) -> list[Value] | None:
+        """Enters a call, or hands a site to the handler. None if the equation stays as it is."""
+        eqn, operands, name = visit.eqn, visit.operands, visit.eqn.primitive.name
+        if name in CONTROL_RULES or name in CUSTOM_CALLS:
+            return CONTROL_RULES.get(name, enter_custom)(visit)
+        original = Original(visit)
+        if program := self._expansion(eqn):
+            return original.enter(program, operands)
+        found = self._describe(eqn, operands, visit.origins)
+        answer = self.handler(found)
+        if answer is keep:
+            with jax.named_scope(KEPT):
+                return visit.bind(arrays_of(operands))
+        if isinstance(answer, Substitute):
+            return original.substitute(answer, operands)
+        return [Value(_replace(eqn, operands, answer))] if answer and not found.obstacle else None
 
     def _operand(self, x: Value, origin: Origin) -> Value:
         """Rows that were looked up in a table are activations, and lose their access path here."""
         looked_up = x.access and x.access.cut and x.access.leaf not in self.state
         return Value(x.array) if looked_up and not origin.is_weight else x
 
-    def _is_state(self, x: Value) -> bool:
-        return x.access is not None and x.access.leaf in self.state
-
     def _is_relevant(self, eqn: Equation, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
         name = eqn.primitive.name
         if name in _CONTRACTIONS or name in _OPAQUE or name in _OWN:
             return True
-        if name in CUSTOM_RULES and rules and not compat.is_activation(eqn):
+        if name in CUSTOM_CALLS and rules and not compat.is_activation(eqn):
             return True
-        if name == "call_hi_primitive":
-            expansion = compat.expand_hijax(eqn)
+        if name == "call_hi_primitive":  # It is read without its derivative rules, if it will say.
+            expansion = third_party.traced(eqn, eqn.primitive.to_lojax)
             return expansion is None or self._holds(expansion, rules=False)
         if name == "io_callback":
             return bool(eqn.outvars)
@@ -215,7 +182,7 @@ class Walker:
                 "keys": tuple(x.key * x.is_weight for x in origins),
                 "prepared": tuple(x.prepared for x in origins),
                 "sources": tuple(x.base.source for x in operands),
-                "cached": tuple(map(self._is_state, operands)),
+                "cached": tuple(bool(x.access and x.access.leaf in self.state) for x in operands),
                 "softmax": tuple(x.softmax for x in origins),
                 "adapter": any(x.adapter for x in origins),
                 "flops": _flops(eqn, *avals),
@@ -248,12 +215,14 @@ class Walker:
 
 
 def _flops(eqn: Equation, lhs: Any, rhs: Any) -> int:
-    result = eqn.outvars[0].aval
     if eqn.primitive.name == "conv_general_dilated":
-        return convolution.flops(eqn.params, rhs, result)
-    if eqn.primitive.name == "ragged_dot_general":
-        return ragged.flops(eqn.params, lhs, rhs)
-    return Contraction(lhs.shape, rhs.shape, eqn.params["dimension_numbers"], result.dtype).flops
+        kernel = (rhs.shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
+        return 2 * eqn.outvars[0].aval.size * math.prod(kernel)
+    groups = eqn.params.get("ragged_dot_dimension_numbers")
+    dims = groups.dot_dimension_numbers if groups else eqn.params["dimension_numbers"]
+    # Each entry of the lhs meets one entry of each of the rhs's rows, in its own batch and group.
+    paired = (*dims[0][1], *dims[1][1], *(groups.rhs_group_dimensions if groups else ()))
+    return 2 * lhs.size * math.prod(n for a, n in enumerate(rhs.shape) if a not in paired)
 
 
 def _obstacle(eqn: Equation, lhs: Any, rhs: Any) -> str | None:
@@ -283,11 +252,11 @@ def _replace(eqn: Equation, operands: list[Value], multiply: Multiply) -> jax.Ar
     ]
     if compute is batches.dot:
         return compute(eqn, operands, multiply)
-    if any(math.prod(aval.shape) == 0 for aval in (result, *(x.array for x in operands))):
-        return compat.bind(eqn, [x.array for x in operands])[0]
+    if any(math.prod(aval.shape) == 0 for aval in (result, *arrays_of(operands))):
+        return compat.bind(eqn, arrays_of(operands))[0]
 
     def rearranged(*arrays: jax.Array) -> jax.Array:
         return compute(eqn, [Value(a, x.access) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
 
     # Explicit sharding has no rule for windows or tiles: let the compiler place them.
-    return compat.with_auto_axes(rearranged, result.sharding)(*(x.array for x in operands))
+    return compat.with_auto_axes(rearranged, result.sharding)(*arrays_of(operands))

@@ -90,3 +90,8 @@ def loop_of(eqn: Equation) -> LoopParts:
     start, stop = skip + consts, skip + consts + carried
     parts = slice(0, skip), slice(skip, start), slice(start, stop), slice(stop, None)
     return LoopParts(Program.of(body), test, *parts)
+
+
+def is_batched_while(eqn: Equation) -> bool:
+    """Whether it is a `while` under `vmap`, in which each entry stops after its own trips."""
+    return eqn.primitive.name == "while" and eqn.params["cond_jaxpr"].out_avals[0].ndim > 0

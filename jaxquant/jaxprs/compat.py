@@ -39,6 +39,8 @@ class Equation(Protocol):
     replace: Callable[..., "Equation"]
 
 
+Apply = Callable[[Equation, list[T]], Sequence[T]]
+
 # From jax 0.11 a Jaxpr holds its own constants, and ClosedJaxpr is a deprecated alias.
 _ONE_JAXPR_CLASS = hasattr(core.Jaxpr, "consts")
 _CLOSED: Any = core.Jaxpr if _ONE_JAXPR_CLASS else vars(core)["ClosedJaxpr"]
@@ -73,25 +75,33 @@ class Program:
         n = len(self.jaxpr.constvars)
         return jax.core.eval_jaxpr(self.jaxpr, values[:n], *values[n:])
 
-    def evaluate(
-        self,
-        args: Sequence[T],
-        apply: Callable[[Equation, list[T]], list[T]],
-        wrap: Callable[[Any], T],
-    ) -> list[T]:
-        """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
-        env = dict(zip(self.binders, [*map(wrap, self.consts), *args], strict=True))
+    def propagate(
+        self, inputs: Sequence[T], apply: Apply[T], constant: Callable[[Any, Atom], T]
+    ) -> Callable[[Atom], T]:
+        """A forward pass. Returns a function that gives what it found for any variable or literal.
 
-        def values(atoms: Sequence[Atom]) -> list[T]:
-            return [wrap(a.val) if isinstance(a, core.Literal) else env[a] for a in atoms]
+        `apply` goes from an equation's operands to its results, and `constant` from a value.
+        """
+        closure = map(constant, self.consts, self.binders)
+        known = dict(zip(self.binders, [*closure, *inputs], strict=True))
+
+        def read(atom: Atom) -> T:
+            return constant(atom.val, atom) if isinstance(atom, core.Literal) else known[atom]
 
         for eqn in self.jaxpr.eqns:
+            known.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+        return read
+
+    def evaluate(self, args: Sequence[T], apply: Apply[T], wrap: Callable[[Any], T]) -> list[T]:
+        """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
+
+        def in_place(eqn: Equation, operands: list[T]) -> Sequence[T]:
             stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
             where = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
             with where, eqn.ctx.manager:
-                results = apply(eqn, values(eqn.invars))
-            env.update(zip(eqn.outvars, results, strict=True))
-        return values(self.jaxpr.outvars)
+                return apply(eqn, operands)
+
+        return list(map(self.propagate(args, in_place, lambda x, _: wrap(x)), self.jaxpr.outvars))
 
     def as_param(self, like: Any) -> Any:
         """The inverse of `of`: closed if `like` is."""
@@ -163,10 +173,6 @@ def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def register_remat_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
-
-
 def scopes_of(eqn: Equation) -> tuple[str, ...]:
     """An equation's name scopes, without the transforms (jvp, vmap) mixed in with them."""
     stack = eqn.source_info.name_stack.stack
@@ -196,10 +202,19 @@ def is_activation(eqn: Equation) -> bool:
     return any(map(PurePath(source or "").match, _ACTIVATIONS))
 
 
-def jit_with_leading_operands(eqn: Equation, count: int) -> dict[str, Any]:
-    """The parameters of a jit equation that change when `count` operands are put first."""
-    blank, per_operand = _blank_jit(), ("in_shardings", "in_layouts", "donated_invars")
+def with_leading_operands(eqn: Equation, count: int) -> dict[str, Any]:
+    """The parameters of a jit or a remat that change when `count` operands are put first."""
+    names = ("in_shardings", "in_layouts", "donated_invars", "prevent_cse")
+    blank = _blank_jit() | {"prevent_cse": (False,)}
+    per_operand = (name for name in names if isinstance(eqn.params.get(name), tuple | list))
     return {name: tuple(blank[name]) * count + tuple(eqn.params[name]) for name in per_operand}
+
+
+def shard_map_like(eqn: Equation, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+    """`fn`, mapped over the same devices as the `shard_map` equation."""
+    p = eqn.params
+    options = {"mesh": p["mesh"], "axis_names": p["newly_manual_axes"], "check_vma": p["check_vma"]}
+    return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, **options)
 
 
 def rewrapped(old: Any, fn: Callable[..., Any]) -> Any:
@@ -211,11 +226,6 @@ def rewrapped(old: Any, fn: Callable[..., Any]) -> Any:
 
 def unwrapped(rule: Any) -> Callable[..., Any]:
     return rule.call_wrapped if isinstance(rule, linear_util.WrappedFun) else rule
-
-
-def forwarded_residuals(eqn: Equation) -> Sequence[int | None]:
-    """For each residual of a traced custom_vjp, the operand that it is, if any."""
-    return eqn.params["out_trees"]()[2]
 
 
 def with_zero_cotangents(result: Any, avals: Sequence[jax.core.ShapedArray]) -> Any:
@@ -293,15 +303,6 @@ def _classic_twin(eqn: Equation) -> Any:
     if len(new.invars) != len(eqn.invars) or len(new.outvars) != len(eqn.outvars):
         return None
     return eqn.replace(primitive=new.primitive, params=new.params)
-
-
-def expand_hijax(eqn: Equation) -> Program | None:
-    """What a hijax call computes, without its derivative rules; None if it will not say."""
-    trace = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))
-    try:
-        return Program.of(trace(*(var.aval for var in eqn.invars)))
-    except (NotImplementedError, TypeError, AttributeError):
-        return None
 
 
 def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:

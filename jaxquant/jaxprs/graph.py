@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import call_of
@@ -62,20 +61,12 @@ def graph_of(program: Program, inputs: Sequence[Node] | None = None) -> list[Nod
     """The nodes of a program's results."""
     if inputs is None:
         inputs = [Node("input", aval, i) for i, aval in enumerate(program.in_avals)]
-    constants = [
-        Node("constant", v.aval, x) for v, x in zip(program.binders, program.consts, strict=False)
-    ]
-    nodes = dict(zip(program.binders, [*constants, *inputs], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Node]:
-        literal: Any = core.Literal
-        return [
-            Node("constant", x.aval, x.val) if isinstance(x, literal) else nodes[x] for x in atoms
-        ]
+    def apply(eqn: Equation, operands: list[Node]) -> list[Node]:
+        if body := body_of(eqn):
+            return graph_of(body, operands)
+        name = eqn.primitive.name
+        return [Node(name, x.aval, i, eqn, tuple(operands)) for i, x in enumerate(eqn.outvars)]
 
-    for eqn in program.jaxpr.eqns:
-        name, operands = eqn.primitive.name, tuple(read(eqn.invars))
-        own = (Node(name, x.aval, i, eqn, operands) for i, x in enumerate(eqn.outvars))
-        body = body_of(eqn)
-        nodes.update(zip(eqn.outvars, graph_of(body, operands) if body else own, strict=True))
-    return read(program.jaxpr.outvars)
+    read = program.propagate(inputs, apply, lambda x, atom: Node("constant", atom.aval, x))
+    return list(map(read, program.jaxpr.outvars))

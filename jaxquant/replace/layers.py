@@ -21,11 +21,8 @@ from jaxquant.plan import Plan, matches
 def _sites(plan: Plan, info: SiteInfo) -> list[SiteInfo]:
     """`info`, split into one site for each layer that a rule names and one for the rest."""
     lists = [[pattern for pattern, _ in rules] for rules in (plan.rules, plan.backward)]
-    if (
-        info.obstacle
-        or not info.layers
-        or not any("@" in pattern for own in lists for pattern in own)
-    ):
+    numbered = any("@" in pattern for own in lists for pattern in own)
+    if info.obstacle or not (info.layers and numbered):
         return [info]
 
     def first_rules(name: str) -> list[str | None]:

@@ -6,31 +6,41 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxquant import linalg
 from jaxquant.backends.base import Declined, Kernel
 from jaxquant.formats.prepared import Prepared
 from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.precision import NATIVE
-from jaxquant.replace import factorizations
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.sites import Site
 
 
 def site_of(info: SiteInfo, config: SiteConfig | None, reason: str | None, platform: str) -> Site:
     """The row for a site, before its backend is known."""
-    avals, flops, note = (*info.operands, info.result), info.flops, None
+    operands, flops, native, note = info.operands, info.flops, 0, None
     if info.primitive == SUBSTITUTED:
         place: Any = {name: getattr(info, name) for name in ("path", "name", "repeats")}
         inner = info.params["original"].answer.facts
         return dataclasses.replace(inner, **place, note="replaced by an inner decorator")
     if info.primitive == REPLACEMENT:
         call = info.params["call"]
-        avals, flops = (*call.avals(info.operands), info.result), call.contraction.flops
+        operands, flops = call.avals(info.operands), call.contraction.flops
         config, note = call.config, "replaced by an inner decorator"
         reason = None if call.config.nominal else "an inner decorator keeps it native"
-    shapes: Any = [None] * 3 if flops is None else [aval.shape for aval in avals]
-    dtypes: Any = [None] * 3 if flops is None else [aval.dtype for aval in avals]
-    site = Site(
+    elif work := linalg.flops_of(info.primitive, operands, info.params):
+        flops = work
+        if reason is None:
+            size = linalg.block_size(info.primitive, operands)
+            native = work - linalg.blocked_flops(info.primitive, operands, info.params, size)
+            note = f"native panels of {size}, {native / work:.0%} of its FLOPs"
+    avals = dict(zip(("lhs", "rhs"), operands, strict=False), out=info.result)
+    types: dict[str, Any] = {
+        f"{name}_{field}": None if flops is None else getattr(avals.get(name), field, None)
+        for name in ("lhs", "rhs", "out")
+        for field in ("shape", "dtype")
+    }
+    return Site(
         path=info.path,
         name=info.name,
         precision=config.precision(platform) if config and not reason else NATIVE,
@@ -39,13 +49,12 @@ def site_of(info: SiteInfo, config: SiteConfig | None, reason: str | None, platf
         flops=0 if flops is None else flops,
         repeats=info.repeats,
         primitive=info.primitive,
-        **dict(zip(("lhs_shape", "rhs_shape", "out_shape"), shapes, strict=True)),
-        **dict(zip(("lhs_dtype", "rhs_dtype", "out_dtype"), dtypes, strict=True)),
+        **types,
         weights=info.weights,
         source=info.source,
         backend="xla",
+        native_flops=native,
     )
-    return factorizations.described(site, info)
 
 
 def in_attention(site: Site, own: Sequence[str], backend: str, answer: Kernel | Declined) -> Site:

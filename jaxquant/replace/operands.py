@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,11 +48,8 @@ def stored_part(product: Product, side: int, transposed: bool = False) -> Prepar
     return jax.tree.map(lambda x: vary(x, varying), part)
 
 
-def _stack(product: Product, side: int, part: Any) -> Stacked | None:
+def _stack(access: Access, part: QArray) -> Stacked | None:
     """Where `part` lies, if it is a layer of a prepared stack, or some experts of one."""
-    access = product.part_access(side)
-    if access is None or not isinstance(part, QArray) or is_transposed(part):
-        return None
     cut, (batch, *matrix) = access.cut, access.shape
     if cut and (cut.kind != "take" or cut.missing is not None or cut.parent.cut):
         return None
@@ -74,11 +71,8 @@ def _stack(product: Product, side: int, part: Any) -> Stacked | None:
     return jax.lax.stop_gradient(stack)
 
 
-def _lines(product: Product, side: int, part: Any) -> Lines | None:
+def _lines(access: Access, part: QArray) -> Lines | None:
     """Where the rows of `part` lie, if they are evenly spaced rows of a larger array."""
-    access = product.part_access(side)
-    if access is None or not isinstance(part, QArray) or not product.contraction.is_concrete:
-        return None
     access = access.transpose((0, 2, 1)) if is_transposed(part) else access
     batch, cut = access.shape[0], access.cut
     is_prefix = cut and cut.kind == "slice" and isinstance(cut.at, int) and cut.at == 0
@@ -89,16 +83,15 @@ def _lines(product: Product, side: int, part: Any) -> Lines | None:
     layout, k = source.layout.undone().then(whole.layout), source.layout.storage_shape[-1]
     if layout is None or layout.axes[-1] != ((k, 1),) or len(layout.axes[-2]) != 1:
         return None
-    if jax.typeof(source.codes).sharding.mesh.explicit_axes or not isinstance(
-        source.codes.size, int
-    ):
+    codes = source.codes
+    if jax.typeof(codes).sharding.mesh.explicit_axes or not isinstance(codes.size, int):
         return None
     first = jnp.zeros(batch, jnp.int32)
     for index, digits in zip((*whole.indices, jnp.arange(batch)), layout.axes, strict=False):
         index = jnp.clip(index, 0, math.prod(size for size, _ in digits) - 1).astype(jnp.int32)
         for size, stride in reversed(digits):
             first, index = first + index % size * (stride // k), index // size
-    return Lines(source.codes, first, layout.axes[-2][0][1] // k)
+    return Lines(codes, first, layout.axes[-2][0][1] // k)
 
 
 def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) -> Product:
@@ -106,38 +99,34 @@ def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) 
 
     def source(side: int) -> Any:
         access, part = product.part_access(side), parts[side]
+        if access is None or not isinstance(part, QArray):
+            return product.sources[side]
         # A cache that was just written is passed in its own shape: XLA would fuse a reshape with
         # the write, and so repeat that on a copy.
-        if not cached[side] and (stack := _stack(product, side, part)):
+        if not (cached[side] or is_transposed(part)) and (stack := _stack(access, part)):
             return stack
-        scattered = cached[side] or (access and part and not _in_place(access))
-        return (scattered and _lines(product, side, part)) or product.sources[side]
+        scattered = product.contraction.is_concrete and (cached[side] or not _in_place(access))
+        return (scattered and _lines(access, part)) or product.sources[side]
 
     return dataclasses.replace(product, sources=(source(0), source(1)))
 
 
-class Reading(NamedTuple):
-    """A product's `scheme`, None if native, and the stored `parts` that replace its operands."""
-
-    scheme: Scheme | None
-    parts: list[Any]
-
-
-def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Reading:
+def read(
+    product: Product, scheme: Scheme, as_stored: tuple[bool, bool]
+) -> tuple[Scheme | None, list[Any]]:
     """Adapts the plan's scheme for a site to the way in which its operands are stored.
 
-    The sides that are `as_stored` are not rounded again, even if their codes cannot be read.
+    Gives the scheme, None if native, and the stored parts that replace the operands. The sides that
+    are `as_stored` are not rounded again, even if their codes cannot be read.
     """
+    if not isinstance(scheme, QuantizedScheme):
+        return scheme, [prepared_operand(product, side, scheme) for side in (0, 1)]
     values = (product.lhs, product.rhs)
     plain = scheme
     if isinstance(scheme, FoldedScheme):
         plain = QuantizedScheme(scheme.formats, draws=scheme.draws)
     wanted = [bool(x.access and plain.accepts(x.access.source, s)) for s, x in enumerate(values)]
     parts: list[Any] = [stored_part(product, s) if wanted[s] else None for s in (0, 1)]
-    if not isinstance(plain, QuantizedScheme):
-        return Reading(
-            scheme, [p if p and scheme.accepts(p, s) else None for s, p in enumerate(parts)]
-        )
 
     folded = scheme.side if isinstance(scheme, FoldedScheme) and not any(parts) else None
     for side in (1, 0) if not any(parts) else ():
@@ -154,12 +143,12 @@ def read(product: Product, scheme: Scheme, as_stored: tuple[bool, bool]) -> Read
         for part, own, format in zip(parts, as_stored, plain.formats, strict=True)
     )
     if formats == (None, None):
-        return Reading(None, parts)
+        return None, parts
     if folded is not None:
-        return Reading(FoldedScheme(formats, draws=plain.draws, side=folded), parts)
+        return FoldedScheme(formats, draws=plain.draws, side=folded), parts
     if any(as_stored) and not any(parts):  # Its transforms were undone as it was decoded.
-        return Reading(QuantizedScheme(formats, draws=plain.draws), parts)
-    return Reading(dataclasses.replace(plain, formats=formats), parts)
+        return QuantizedScheme(formats, draws=plain.draws), parts
+    return dataclasses.replace(plain, formats=formats), parts
 
 
 def prepared_operand(product: Product, side: int, scheme: Scheme) -> Prepared | None:

@@ -5,17 +5,21 @@ and calibration can ask them too.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxquant import linalg
+from jaxquant.backends.devices import default_target
+from jaxquant.backends.rates import slowdown
+from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
 from jaxquant.interpreter import Product, SiteInfo
-from jaxquant.plan import Plan, SiteStatic, matches
-from jaxquant.precision import NATIVE, ContractionPrecision
-from jaxquant.replace import factorizations, min_flops
+from jaxquant.plan import Plan, matches
+from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.schemes import family
 from jaxquant.schemes.causal import FoldedScheme
@@ -24,7 +28,6 @@ _ASKED = "the plan says native"
 _ADAPTER = "a low-rank adapter, which stays in floats"
 # The reasons for staying native that need no warning.
 MEANT = (_ASKED, _ADAPTER)
-_STORED = ContractionPrecision.parse("w=stored")
 
 
 def where(info: SiteInfo) -> str:
@@ -37,10 +40,13 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     if info.obstacle:
         return None, info.obstacle
     precision, unasked = plan.precision_at(info.path, info.name), None
+    dtypes = [aval.dtype for aval in (*info.operands, info.result)]
     if precision is None:
         precision, unasked = NATIVE, "no pattern matches its path"
-    elif small := _too_small(plan, precision, info):
-        precision, unasked = NATIVE, small
+    elif few := _under_count(plan, info.flops):
+        precision, unasked = NATIVE, few
+    elif not family(precision).declines(dtypes) and (slow := _slower(plan, precision, info)):
+        precision, unasked = NATIVE, slow
     elif info.adapter and family(precision).rounds:
         precision, unasked = NATIVE, _ADAPTER
     weights = info.weights
@@ -52,7 +58,6 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     elif precision.stored and (any(weights) or not precision.activations):
         return None, "w=stored, and no operand is a stored QArray"
     backward = plan.backward_at(info.path, info.name, precision)
-    dtypes = [aval.dtype for aval in (*info.operands, info.result)]
     for p in (precision, *backward):
         if reason := family(p).declines(dtypes):
             return None, reason
@@ -81,25 +86,50 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     return (None if backward == (NATIVE, NATIVE) else config), reason
 
 
-def _too_small(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
-    avals = (*info.operands, info.result)
-    few = min_flops.under_count(plan, info.flops)
-    if few or family(precision).declines([aval.dtype for aval in avals]):
-        return few
-    shapes = [aval.shape for aval in avals]
-    return min_flops.slower(plan, precision, info.flops, shapes, info.result.dtype)
-
-
 def decide_blocks(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
     """As `decide`, for the updates of a factorization or a triangular solve."""
     precision = plan.precision_at(info.path, info.name)
     if precision is None or precision == NATIVE:
         return None, _ASKED if precision else "no pattern matches its path"
-    if reason := factorizations.obstacle(plan, precision, info):
+    if info.kept or not family(precision).emulates:
+        return None, info.obstacle
+    call = info.primitive, info.operands, info.params
+    reason = linalg.obstacle(*call) or _under_count(plan, linalg.flops_of(*call))
+    if reason := reason or _slower(plan, precision, info):
         return None, reason
     site = "" if plan.backend in ("auto", "xla") else where(info)
     options = plan.backend, plan.rescaling, site
     return SiteConfig(precision, (precision, precision), (False, False), *options), None
+
+
+def _under_count(plan: Plan, flops: int | None) -> str | None:
+    """The reason, if `min_flops` is a number and a site has fewer operations."""
+    if isinstance(flops, int) and not isinstance(plan.min_flops, str) and flops < plan.min_flops:
+        return f"under min_flops: {flops} < {plan.min_flops}"
+    return None
+
+
+def _slower(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
+    """The reason, if `min_flops` is "auto" and emulation would slow a site down."""
+    kind = family(precision)
+    if plan.min_flops != "auto" or not kind.emulates:
+        return None
+    flops, dtype = info.flops, info.result.dtype
+    sizes = [aval.size for aval in (*info.operands, info.result)]
+    if flops is None:  # A factorization is judged by one of its updates.
+        c = linalg.update_of(info.primitive, info.operands, info.params)
+        flops, dtype = c.flops, c.dtype
+        sizes = [math.prod(shape) for shape in (c.lhs_shape, c.rhs_shape, c.out_shape)]
+    if not all(isinstance(x, int) and x for x in (flops, *sizes)):
+        return None
+    target, terms = default_target(), (max(flops // (2 * sizes[2]), 1),)
+    scheme = kind.of(kind.for_target(precision, target.platform, plan.rescaling), (False, False))
+    assert scheme is not None
+    products = scheme.products(Contraction(terms, terms, (((0,), (0,)), ((), ())), dtype))
+    ratio = slowdown(target, dtype, products, flops, sum(sizes))
+    if ratio <= 1:
+        return None
+    return f"min_flops='auto': emulation would take about {ratio:.1f} times as long on this device"
 
 
 def _qarrays(info: SiteInfo) -> list[QArray | None]:
@@ -123,7 +153,7 @@ def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
     rounds = family(precision).rounds
     if precision != NATIVE and not rounds:
         return False, False
-    every = rounds and not min_flops.under_count(plan, info.flops) and not info.adapter
+    every = rounds and not _under_count(plan, info.flops) and not info.adapter
     lhs, rhs = (
         q is not None and (every or c) for q, c in zip(_qarrays(info), info.cached, strict=True)
     )
@@ -147,9 +177,8 @@ def in_own_formats(
     side = 0 if stored[1] is None or (stored[0] is not None and weights == (True, False)) else 1
     weight, other = stored[side], stored[1 - side]
     rounds_weight = weights[1 - side] and not precision.stored
-    result = dataclasses.replace(
-        _STORED,
-        stored=False,
+    result = ContractionPrecision(
+        Kind.QUANTIZE,
         weights=weight.format,
         activations=precision.formats[not rounds_weight] if other is None else other.format,
         smooth=weight.balance is not None,
@@ -164,35 +193,28 @@ def static_globs(plan: Plan) -> list[str]:
     return [name for name in plan.statics if name.startswith("*")]
 
 
-def _static_by_glob(plan: Plan, info: SiteInfo) -> SiteStatic | None:
-    """Static scales matched by a glob. They are written for `x @ w`, and swapped for `w @ x`."""
-    name = next((name for name in static_globs(plan) if matches(name, info.path, info.name)), None)
-    if name is None:
-        return None
-    static, layers = plan.statics[name]
-    if info.weights == (True, False):
-        static = dataclasses.replace(static, lhs=static.rhs, rhs=static.lhs)
-    return SiteStatic(static, layers)
-
-
 def transforms_of(x: Any) -> tuple[bool, int]:
     return getattr(x, "smooth", False), getattr(x, "rotate", False)
 
 
 def static_at(plan: Plan, info: SiteInfo) -> Any:
     """A site's static scales for the current layer, or None."""
-    entry = plan.statics.get(info.name) or _static_by_glob(plan, info)
-    if entry is None:
+    globs = (glob for glob in static_globs(plan) if matches(glob, info.path, info.name))
+    name = info.name if info.name in plan.statics else next(globs, None)
+    if name is None:
         return None
+    static, layers = plan.statics[name]
+    if name != info.name and info.weights == (True, False):  # A glob's are written for `x @ w`.
+        static = dataclasses.replace(static, lhs=static.rhs, rhs=static.lhs)
     # A stored or folded operand overrides the plan's transforms, under which scales are measured.
     asked, (config, _) = plan.precision_at(info.path, info.name) or NATIVE, decide(plan, info)
     used = config.forward if config and not asked.stored else asked
     if transforms_of(asked) != transforms_of(used):
         return None
-    if entry.layers and entry.layers != info.layers:
+    if layers and layers != info.layers:
         raise ValueError(
-            f"its static scales are for scans over {entry.layers} layers, but it is inside scans "
+            f"its static scales are for scans over {layers} layers, but it is inside scans "
             f"over {info.layers}. Calibrate again with this model."
         )
-    index = info.layer if entry.layers else ()
-    return jax.tree.map(lambda x: jnp.asarray(x)[index], entry.static)
+    index = info.layer if layers else ()
+    return jax.tree.map(lambda x: jnp.asarray(x)[index], static)

@@ -18,19 +18,11 @@ from jaxquant.backends.devices import default_platform
 from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
 from jaxquant.jaxprs.compat import Equation, scopes_of
 from jaxquant.plan import Plan
-from jaxquant.replace import primitive
+from jaxquant.replace import policy, primitive
 from jaxquant.replace.fusion import NotAttention
 from jaxquant.replace.listing import in_attention, preparation_notes, site_of
 from jaxquant.replace.operands import read, with_stacks
-from jaxquant.replace.policy import (
-    MEANT,
-    decide,
-    decide_blocks,
-    static_at,
-    transforms_of,
-    unrounded_sides,
-    where,
-)
+from jaxquant.replace.policy import where
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.schemes import keys
 from jaxquant.schemes.causal import remarks
@@ -63,10 +55,10 @@ class Replacer:
 
     def __call__(self, info: SiteInfo) -> Any:
         blocks = info.primitive in linalg.ALGORITHMS
-        config, reason = (decide_blocks if blocks else decide)(self.plan, info)
+        config, reason = (policy.decide_blocks if blocks else policy.decide)(self.plan, info)
         self.sites.append(site_of(info, config, reason, self.platform))
         if config is None:
-            return keep if reason in MEANT else None
+            return keep if reason in policy.MEANT else None
         self.replaced |= info.repeats != 0
         if blocks:
             compute = functools.partial(self._factorize, info, config, len(self.sites) - 1)
@@ -91,9 +83,7 @@ class Replacer:
         with explained(f"Cannot compute {where(info)} in {config.forward}: "):
             config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
         if self.listing:
-            site = self.sites[index]
-            self._record(info, index, call, operands)
-            self.sites[index] = dataclasses.replace(site, backend=self.sites[index].backend)
+            self._rehearse(info, index, call, operands)
         return primitive.dot_p.bind(*operands, call=call)
 
     def _multiply(
@@ -106,7 +96,7 @@ class Replacer:
             return product.with_native_update(
                 functools.partial(self._multiply, info, config, index)
             )
-        own = unrounded_sides(self.plan, info, product) if scheme.rounds else (False, False)
+        own = policy.unrounded_sides(self.plan, info, product) if scheme.rounds else (False, False)
         adapted, prepared = read(product, scheme, own)
         if adapted is None:
             self.sites[index] = site_of(info, None, _UNREAD, self.platform)
@@ -114,16 +104,16 @@ class Replacer:
         if any(own) or any(x is not None for x in prepared):
             config = config.without_shrinking()
         # Static scales hold only under the transforms that they were measured with.
-        measured = scheme.rounds and transforms_of(adapted) == transforms_of(scheme)
+        measured = scheme.rounds and policy.transforms_of(adapted) == policy.transforms_of(scheme)
         if adapted != scheme:
             scheme, config = adapted, dataclasses.replace(config, adapted=adapted)
         try:
-            static = static_at(self.plan, info) if measured else None
+            static = policy.static_at(self.plan, info) if measured else None
             product = with_stacks(product, prepared, info.cached)
             call, operands = primitive.describe(product, config, prepared, static, key=key)
             scheme.check(call.contraction)
-            if self.listing or static is not None:
-                self._record(info, index, call, operands)
+            rehearsed = self.listing or static is not None
+            of_backend = self._rehearse(info, index, call, operands) if rehearsed else []
         except ValueError as error:
             raise ValueError(f"Cannot compute {where(info)} in {config.forward}: {error}") from None
         except TypeError as error:  # Such as one of a custom function's own.
@@ -134,9 +124,8 @@ class Replacer:
             notes += preparation_notes(product, info, prepared, own)
             notes += ["static scales"] if static is not None else []
             self._listed[index] = info, notes
-            before = [scheme.note(call.contraction), self.sites[index].note]
-            note = "; ".join(filter(None, before + notes)) or None
-            self.sites[index] = dataclasses.replace(self.sites[index], note=note)
+            note = "; ".join(filter(None, [scheme.note(call.contraction), *of_backend, *notes]))
+            self.sites[index] = dataclasses.replace(self.sites[index], note=note or None)
         if config.forward.differentiated:
             return primitive.inline(call, operands)
         with jax.named_scope(f"{_SITE}{index}") if self.listing else contextlib.nullcontext():
@@ -174,15 +163,16 @@ class Replacer:
         target = self.listing or Target(self.platform)
         return dataclasses.replace(target, partitioned=target.partitioned and not info.manual)
 
-    def _record(
+    def _rehearse(
         self, info: SiteInfo, index: int, call: primitive.Call, operands: list[Any]
-    ) -> None:
+    ) -> list[str]:
+        """Traces a site's lowering and records its backend. Returns the backends' remarks."""
         if self.listing is None:  # Only the scales are being checked, which any backend can do.
             call = dataclasses.replace(call, config=dataclasses.replace(call.config, backend="xla"))
         try:
             backend = primitive.rehearse(call, operands, self._target(info))
         except primitive.BackendRefusal as error:
             self.refusals[index] = error
-            return
-        note = "; ".join(backend.remarks) if self.listing else None
-        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend.name, note=note)
+            return []
+        self.sites[index] = dataclasses.replace(self.sites[index], backend=backend.name)
+        return list(backend.remarks)

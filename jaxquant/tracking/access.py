@@ -217,3 +217,7 @@ class Value:
 
     def reshape(self, shape: Sequence[int]) -> "Value":
         return Value(self.array.reshape(shape), self.access and self.access.reshape(shape))
+
+
+def arrays_of(values: Sequence[Value]) -> list[Any]:
+    return [x.array for x in values]

@@ -1,14 +1,20 @@
 """Alias analysis: which results of a function are its arguments, perhaps moved or overwritten."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.core import ShapedArray
-from jax.extend import core
 
 from jaxquant.jaxprs import primitives
-from jaxquant.jaxprs.bodies import LOOPS, PLAIN_CALLS, branches_of, call_of, loop_of
+from jaxquant.jaxprs.bodies import (
+    LOOPS,
+    PLAIN_CALLS,
+    branches_of,
+    call_of,
+    is_batched_while,
+    loop_of,
+)
 from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
@@ -34,17 +40,17 @@ class Flow(NamedTuple):
     """What one program does with marked inputs.
 
     Attributes:
-        marks: By variable.
+        mark_of: Gives that of a variable.
         written: The inputs that it writes other values into.
         busy: The ids of its calls and loops that write to a marked value, or give one.
     """
 
-    marks: dict[Atom, Mark]
+    mark_of: Callable[[Atom], Mark | None]
     written: frozenset[int]
     busy: frozenset[int]
 
     def read(self, atoms: Sequence[Atom]) -> list[Mark | None]:
-        return [None if isinstance(a, core.Literal) else self.marks.get(a) for a in atoms]
+        return list(map(self.mark_of, atoms))
 
 
 class Aliasing:
@@ -62,18 +68,19 @@ class Aliasing:
 
     def of(self, program: Program, inputs: Marks) -> Flow:
         key = (program.jaxpr, *(m and (m.leaf, m.same, id(m.lost)) for m in inputs))
+        written, busy = set[int](), set[int]()
+
+        def apply(eqn: Equation, operands: Marks) -> Marks:
+            if not any(operands):
+                return [None] * len(eqn.outvars)
+            results, writes = self._results(eqn, operands)
+            written.update(writes)
+            busy.update([id(eqn)] if writes or any(map(is_kept, results)) else [])
+            return results
+
         if key not in self._known:
-            pairs = zip(program.binders[len(program.consts) :], inputs, strict=True)
-            flow = Flow({var: mark for var, mark in pairs if mark}, frozenset(), frozenset())
-            written, busy = set[int](), set[int]()
-            for eqn in program.jaxpr.eqns:
-                if any(operands := flow.read(eqn.invars)):
-                    results, writes = self._results(eqn, operands)
-                    made = zip(eqn.outvars, results, strict=True)
-                    flow.marks.update((var, mark) for var, mark in made if mark)
-                    written |= writes
-                    busy.update([id(eqn)] if writes or any(map(is_kept, results)) else [])
-            self._known[key] = Flow(flow.marks, frozenset(written), frozenset(busy))
+            mark_of = program.propagate(inputs, apply, lambda *_: None)
+            self._known[key] = Flow(mark_of, frozenset(written), frozenset(busy))
         return self._known[key]
 
     def outputs(self, program: Program, inputs: Marks) -> list[Mark | None]:
@@ -88,6 +95,8 @@ class Aliasing:
         none = frozenset[int]()
         if name in LOOPS:
             loop, marks = loop_of(eqn), self.of_loop(eqn, operands)
+            if is_batched_while(eqn):  # It picks between old and new floats after each trip.
+                return [m if not m or m.same else _lost(m, eqn) for m in marks[loop.carry]], none
             flow = self.of(loop.body, loop.body_inputs(marks))
             stacked = flow.read(loop.body.jaxpr.outvars)[loop.carried :]
             # What a scan takes apart and stacks again, with no change, is the same array.

@@ -15,10 +15,9 @@ from jax.tree_util import KeyPath
 from jaxquant._util.warnings import warn
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
-from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Program
-from jaxquant.tracking.access import Access, Value
-from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
+from jaxquant.tracking.access import Access, Value, arrays_of
+from jaxquant.tracking.aliasing import Aliasing, Mark, is_kept
 from jaxquant.tracking.keep_quantized import Keeper, line_of
 from jaxquant.tracking.leaves import is_prepared, key_path
 
@@ -76,23 +75,23 @@ class Keeping(NamedTuple):
 
 # Runs a program on values. It is told the argument that each is a part of, and the positions of
 # the arguments that are held as codes and written to.
-Run = Callable[[Program, Sequence[Value], Sequence[Argument], frozenset[int]], list[Value]]
+Run = Callable[[Program, list[Value], Sequence[Argument], frozenset[int]], list[jax.Array]]
 
 
 def evaluate(
     run: Run,
     program: Program,
     arguments: Sequence[Argument],
-    inputs: Sequence[Value],
+    inputs: list[Value],
     weights: Collection[str],
-    written_back: Mapping[str, Any],
+    written_back: Mapping[KeyPath, int],
     keeping: Keeping,
-) -> tuple[list[Any], set[str]]:
+) -> list[Any]:
     """Has `run` evaluate a program, and gives its results as `QArray`s where they should be.
 
     `inputs` are the values of the `arguments`, and `weights` the holders of those that are weights.
-    `written_back` has the result's number for each leaf that the function replaced in place. Those
-    of its keys that turn out unchanged are returned too.
+    `written_back` has the result's number for each leaf that the function replaced in place. Such
+    a result is None if it turns out to be that very leaf.
     """
     by_leaf = {a.position: a for a in arguments}
     shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
@@ -105,27 +104,36 @@ def evaluate(
     aliasing = Aliasing(shapes, caches, state)
     written, fates = aliasing.of(program, marks).written, aliasing.outputs(program, marks)
     keeper = Keeper(aliasing, {a.position: str(a) for a in arguments})
+
+    def with_codes(floats: list[jax.Array], stored: list[Any]) -> list[Any]:
+        pairs = zip(arguments, stored, strict=True)
+        accesses = [q and Access(a.position, q, Layout.identity(q.shape)) for a, q in pairs]
+        return keeper.pack(keeper.run(program, list(map(Value, floats, accesses)), marks), fates)
+
     if keeping.quantized and (written or any(is_kept(m) and not m.same for m in fates if m)):
         inputs = [
             dataclasses.replace(a, leaf=keeping.entering(a)).value() if a.position in written else x
             for a, x in zip(arguments, inputs, strict=True)
         ]
-        outputs = _with_codes(run, keeper, program, arguments, inputs, marks)
+        # The new program takes the arrays of each `QArray` too, after the floats.
+        stored = [x.qarray for x in inputs]
+        new, types = jax.make_jaxpr(with_codes, return_shape=True)(arrays_of(inputs), stored)
+        owners = [a for a, q in zip(arguments, stored, strict=True) for _ in jax.tree.leaves(q)]
+        values = [*inputs, *map(Value, jax.tree.leaves(stored))]
+        results = run(Program.of(new), values, [*arguments, *owners], written)
+        outputs = jax.tree.unflatten(jax.tree.structure(types), results)
     else:
-        outputs = [x.array for x in run(program, inputs, arguments, frozenset())]
+        outputs = run(program, inputs, arguments, frozenset())
 
     everything = aliasing.outputs(program, [Mark(a.position, True) for a in arguments])
-    sames = [by_leaf[m.leaf] if m and m.same else None for m in everything]
-    unchanged = {
-        name: i
-        for name, i in written_back.items()
-        if type(i) is int and (was := sames[i]) and jax.tree_util.keystr(was.path) == name
-    }
     losses: dict[str, list[str]] = {}
-    for i, (mark, same) in enumerate(zip(fates, sames, strict=True)):
-        if keeping.quantized and same and is_prepared(same.leaf):
+    for i, (mark, origin) in enumerate(zip(fates, everything, strict=True)):
+        same = by_leaf[origin.leaf] if origin and origin.same else None
+        if same and written_back.get(same.path) == i:
+            outputs[i] = None
+        elif same and keeping.quantized and is_prepared(same.leaf):
             outputs[i] = same.leaf
-        if mark is None or i in unchanged.values() or is_prepared(outputs[i]):
+        if mark is None or outputs[i] is None or is_prepared(outputs[i]):
             continue
         a = by_leaf[mark.leaf]
         whole = outputs[i].shape == a.leaf.shape
@@ -143,42 +151,11 @@ def evaluate(
             f"The QArray {names[0]}{more} comes out as floats, because {why}. If floats are what "
             "you want, pass keep_quantized=False."
         )
-    return outputs, set(unchanged)
+    return outputs
 
 
-def _may_be_a_cache(a: Argument, weights: Collection[str], written_back: Collection[str]) -> bool:
+def _may_be_a_cache(a: Argument, weights: Collection[str], updated: Collection[KeyPath]) -> bool:
     """Whether a leaf may be a KV cache and not a weight, by its argument, rank and name."""
-    if a.holder not in weights or len(a.path) == 2 or jax.tree_util.keystr(a.path) in written_back:
+    if a.holder not in weights or len(a.path) == 2 or a.path in updated:
         return True
     return len(a.leaf.shape) > 3 or bool(_CACHE.search(a.key.lower()))
-
-
-def _with_codes(
-    run: Run,
-    keeper: Keeper,
-    program: Program,
-    arguments: Sequence[Argument],
-    inputs: Sequence[Value],
-    marks: Marks,
-) -> list[Any]:
-    """Rewrites a program to take and give the codes of its `QArray`s, and runs that."""
-    stored = [x.qarray for x in inputs]
-    arrays, tree = jax.tree.flatten(stored)
-    structures = []
-
-    def rewritten(*flat: jax.Array) -> list[jax.Array]:
-        sources = jax.tree.unflatten(tree, flat[len(inputs) :])
-        values = [
-            Value(floats, x.access and q and dataclasses.replace(x.access, source=q))
-            for x, floats, q in zip(inputs, flat, sources, strict=False)
-        ]
-        fates = keeper.aliasing.outputs(program, marks)
-        leaves, structure = jax.tree.flatten(keeper.pack(keeper.run(program, values, marks), fates))
-        structures.append(structure)
-        return leaves
-
-    new = compat.stage(rewritten, [*program.in_avals, *map(jax.typeof, arrays)], program)
-    owners = [a for a, q in zip(arguments, stored, strict=True) for _ in jax.tree.leaves(q)]
-    written = keeper.aliasing.of(program, marks).written
-    results = run(new, [*inputs, *map(Value, arrays)], [*arguments, *owners], written)
-    return jax.tree.unflatten(structures[0], [x.array for x in results])

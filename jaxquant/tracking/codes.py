@@ -1,4 +1,8 @@
-"""Gets the codes and scales of a value whose access path leads to a `QArray`, decoding none."""
+"""Reads a value from the prepared array that its access path leads to, and touches no other rows.
+
+`held` and `rows_of` get its codes and scales, and decode none. `look_up` decodes only the rows that
+are taken from a table, such as a tied embedding.
+"""
 
 import dataclasses
 import functools
@@ -13,9 +17,12 @@ from jax import lax
 from jaxquant._util.types import Index
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout, by_stride
+from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.qarray import layout_for
 from jaxquant.formats.rows import Rows
-from jaxquant.tracking.access import Access, Cut
+from jaxquant.jaxprs.compat import Equation
+from jaxquant.tracking.access import Access, Cut, Value
+from jaxquant.tracking.access_rules import clamped
 
 
 class View(NamedTuple):
@@ -148,3 +155,42 @@ def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
     if any(all(jnp.promote_types(t, end) != t for end in ends) for t in access.casts[:-1]):
         return None  # It passed through a type that is narrower than both ends.
     return dataclasses.replace(q, dtype=access.casts[-1])
+
+
+def look_up(
+    eqn: Equation, operands: Sequence[Value], accesses: Sequence[Access | None]
+) -> jax.Array | None:
+    """The result of a gather or a slice from a prepared array, if only its rows need decoding."""
+    name = eqn.primitive.name
+    if name not in ("gather", "dynamic_slice") or eqn.outvars[0].aval.sharding.mesh.explicit_axes:
+        return None
+    if name == "gather" and (rows := _by_index(eqn, operands)) is not None:
+        return rows
+    access = accesses[0]
+    if not (access and access.cut and (q := held(dataclasses.replace(access, casts=())))):
+        return None
+    return functools.reduce(lax.convert_element_type, access.casts, q.dequantize())
+
+
+def _by_index(eqn: Equation, operands: Sequence[Value]) -> jax.Array | None:
+    """The result of a `gather` that takes whole rows of a prepared matrix; else None."""
+    access, result, p = operands[0].access, eqn.outvars[0].aval, eqn.params
+    if access is None or access.cut or not isinstance(access.source, Prepared):
+        return None
+    table, shape = access.source, eqn.invars[0].aval.shape
+    if len(shape) != 2 or not table.layout == access.layout == Layout.identity(shape):
+        return None
+    by_rows = lax.GatherDimensionNumbers((len(result.shape) - 1,), (0,), (0,))
+    if p["dimension_numbers"] != by_rows or tuple(p["slice_sizes"]) != (1, shape[1]):
+        return None
+    rows = table.regroup((shape[0], 1, shape[1]))
+    if rows is None:
+        return None
+    wanted = jnp.asarray(operands[1].array).reshape(-1)
+    taken = clamped(wanted, shape[0])
+    found = jax.vmap(lambda i: rows.take(i).dequantize()[0])(taken)
+    found = functools.reduce(jnp.astype, access.casts, found)
+    if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        inside = wanted == taken.astype(wanted.dtype)
+        found = jnp.where(inside[:, None], found, p["fill_value"]).astype(result.dtype)
+    return found.reshape(result.shape)

@@ -13,18 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
-from jax.sharding import PartitionSpec
 
 from jaxquant._util.types import PyTree
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rows import Rows
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, loop_of
+from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, is_batched_while, loop_of
 from jaxquant.jaxprs.compat import Atom, Equation, Program
 from jaxquant.jaxprs.primitives import JOINS, UPDATES
 from jaxquant.tracking import writes
-from jaxquant.tracking.access import Access, Value
+from jaxquant.tracking.access import Access, Value, arrays_of
 from jaxquant.tracking.access_rules import follow
 from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
 from jaxquant.tracking.codes import View, from_view, held, view_of
@@ -33,6 +32,7 @@ decode_p = core.Primitive("jaxquant_decode")
 decode_p.def_abstract_eval(lambda *arrays, tree, leaf, aval: aval)
 # A value as it crosses into a loop or a call: as codes, or as floats.
 Packed = QArray | jax.Array
+Values = list[Value]
 
 
 def decoded(q: QArray, leaf: int) -> Value:
@@ -64,22 +64,21 @@ class Keeper:
     names: Mapping[int, str]
     losses: dict[int, str] = dataclasses.field(default_factory=dict)
 
-    def run(self, program: Program, args: Sequence[Value], marks: Marks) -> list[Value]:
+    def run(self, program: Program, args: Values, marks: Marks) -> Values:
         flow = self.aliasing.of(program, marks)
         makers = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
 
-        def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
+        def apply(eqn: Equation, operands: Values) -> Values:
             name, given, wanted = eqn.primitive.name, flow.read(eqn.invars), flow.read(eqn.outvars)
-            if busy := id(eqn) in flow.busy:
-                if rule := _RULES.get(name, _inline if name in PLAIN_CALLS else None):
-                    return rule(self, eqn, operands, given, wanted)
-                if name in UPDATES | JOINS and (q := self._write(eqn, operands, wanted[0], makers)):
-                    return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
-            results = compat.bind(eqn, [x.array for x in operands])
-            accesses: list[Any] = follow(eqn, operands) if busy else [None] * len(results)
-            moved = name in ("gather", "rev") and busy and not accesses[0]
-            if moved and (q := self._write(eqn, operands, wanted[0], makers)):
-                return [decoded(q, wanted[0].leaf)]  # type: ignore[union-attr]
+            if id(eqn) not in flow.busy:  # No result is kept.
+                return list(map(Value, compat.bind(eqn, arrays_of(operands))))
+            rule = _RULES.get(name, _inline if name in PLAIN_CALLS else None)
+            if rule and not is_batched_while(eqn):
+                return rule(self, eqn, operands, given, wanted)
+            accesses = follow(eqn, operands)
+            writing = name in UPDATES | JOINS or (name in ("gather", "rev") and not accesses[0])
+            if writing and (result := self._write(eqn, operands, wanted[0], makers)):
+                return [result]
             for i, mark in enumerate(wanted):
                 if mark and mark.same and not accesses[i]:  # It passed through a call with rules.
                     pairs = zip(operands, given, strict=True)
@@ -87,34 +86,22 @@ class Keeper:
                 if mark and is_kept(mark) and _is_cut_through(accesses[i]):
                     why = f"{line_of(eqn)} cuts through its quantized axis"
                     self.losses.setdefault(mark.leaf, why)
-            return list(map(Value, results, accesses))
+            return list(map(Value, compat.bind(eqn, arrays_of(operands)), accesses))
 
         return program.evaluate(args, apply, Value)
 
     def _write(
-        self,
-        eqn: Equation,
-        operands: list[Value],
-        mark: Mark | None,
-        makers: Mapping[Atom, Equation],
-    ) -> QArray | None:
-        name = eqn.primitive.name
-        candidates = operands[:1] if name in UPDATES else operands
+        self, eqn: Equation, operands: Values, mark: Mark | None, makers: Mapping[Atom, Equation]
+    ) -> Value | None:
+        updates = eqn.primitive.name in UPDATES
+        candidates = operands[:1] if updates else operands
         targets = [x.access for x in candidates if x.access and mark and x.access.leaf == mark.leaf]
         if not targets or mark is None or not is_kept(mark):
             return None
         try:
-            if name in UPDATES:
-                return writes.update(eqn, operands)
-            if name in ("gather", "rev", "pad"):
-                return writes.rearrange(eqn, operands, targets[0])
-            if name == "select_n":
-                return writes.select(eqn, operands, targets[0], _varies(eqn.invars[0], makers))
-            if len({x.qarray.format for x in operands if x.qarray}) > 1:
-                raise writes.Refused("it joins arrays of several formats")
-            return writes.join(eqn, operands, targets[0])
+            return decoded(writes.written(eqn, operands, targets[0], makers), mark.leaf)
         except writes.Refused as why:
-            if name in UPDATES:
+            if updates:
                 raise ValueError(
                     f"Cannot keep {self.names[mark.leaf]} quantized through {line_of(eqn)}: {why}."
                 ) from None
@@ -155,22 +142,12 @@ def _is_cut_through(access: Access | None) -> bool:
     return any(s < m * t and t < n * s for n, s in digits for m, t in inner)
 
 
-def _varies(atom: Atom, makers: Mapping[Atom, Equation]) -> list[int]:
-    """The axes along which a value is not known to be constant."""
-    maker = None if isinstance(atom, core.Literal) else makers.get(atom)
-    if maker and maker.primitive.name == "broadcast_in_dim":
-        return [maker.params["broadcast_dimensions"][a] for a in _varies(maker.invars[0], makers)]
-    return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
-
-
 def _unpack(packed: Sequence[Packed], marks: Marks) -> list[Value]:
     pairs = zip(packed, marks, strict=True)
     return [decoded(x, m.leaf) if m and isinstance(x, QArray) else Value(x) for x, m in pairs]
 
 
-def _inline(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, _: Marks
-) -> list[Value]:
+def _inline(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, _: Marks) -> Values:
     def constrained(values: Sequence[Value], name: str) -> list[Value]:
         shardings = eqn.params.get(name) or [None] * len(values)
         return [
@@ -185,20 +162,16 @@ def _inline(
     return constrained(results, "out_shardings")
 
 
-def _remat(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
-) -> list[Value]:
+def _remat(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
     def body(*arrays: jax.Array) -> list[Packed]:
         values = [x if x.access else Value(a) for x, a in zip(operands, arrays, strict=True)]
         return keeper.pack(keeper.run(Program.of(eqn.params["jaxpr"]), values, given), wanted)
 
     options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
-    return _unpack(jax.checkpoint(body, **options)(*(x.array for x in operands)), wanted)
+    return _unpack(jax.checkpoint(body, **options)(*arrays_of(operands)), wanted)
 
 
-def _cond(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
-) -> list[Value]:
+def _cond(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
     first: list[list[Packed]] = []
 
     def branch(body: Program) -> Callable[[], list[Packed]]:
@@ -214,9 +187,7 @@ def _cond(
     return _unpack(lax.switch(operands[0].array, [*map(branch, branches_of(eqn))]), wanted)
 
 
-def _while(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, _: Marks
-) -> list[Value]:
+def _while(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, _: Marks) -> Values:
     loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
     own, test = marks[loop.carry], loop.test
     assert test is not None
@@ -234,9 +205,7 @@ def _while(
     return _unpack(lax.while_loop(goes_on, step, init), own)
 
 
-def _scan(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
-) -> list[Value]:
+def _scan(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
     loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
     own, xs, count = marks[loop.carry], operands[loop.xs], loop.carried
     length = eqn.params["length"]
@@ -251,23 +220,23 @@ def _scan(
     options = {name: eqn.params[name] for name in ("reverse", "unroll")}
     counter = jnp.arange(length, dtype=jnp.int32)
     init = keeper.pack(operands[loop.carry], own)
-    state, ys = lax.scan(step, init, (counter, [x.array for x in xs]), **options)
+    state, ys = lax.scan(step, init, (counter, arrays_of(xs)), **options)
     return _unpack(state + ys, wanted)
 
 
-def _shard_map(
-    keeper: Keeper, eqn: Equation, operands: list[Value], given: Marks, wanted: Marks
-) -> list[Value]:
+def _sharded(
+    keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks
+) -> Values:
     """Rows go to the devices that hold them, so each row must lie whole on one."""
     p, leaving = eqn.params, list[View | None]()
 
-    def rows_spec(view: View, spec: PartitionSpec) -> PartitionSpec | None:
+    def rows_spec(view: View, spec: jax.P) -> jax.P | None:
         names = [*spec, *[None] * len(view.shape)]
         if any(names[a] for a in view.inner) or not view.rows.like.format.row_local:
             return None
-        return PartitionSpec(*(names[a] for a in view.order[: -len(view.inner)]))
+        return jax.P(*(names[a] for a in view.order[: -len(view.inner)]))
 
-    def viewed(x: Value, mark: Mark | None, spec: PartitionSpec) -> View | None:
+    def viewed(x: Value, mark: Mark | None, spec: jax.P) -> View | None:
         view = view_of(x.access) if x.access and is_kept(mark) else None
         if view and view.rows.is_plain and rows_spec(view, spec) is not None:
             return view
@@ -284,26 +253,20 @@ def _shard_map(
         q = from_view(View(rows, view.inner, floats.shape))
         return decoded(q, mark.leaf) if q else Value(floats)
 
-    def arrays_of(views: Sequence[View | None]) -> PyTree:
+    def rows_in(views: Sequence[View | None]) -> PyTree:
         return [view and {n: view.rows.full(n) for n in view.rows.arrays} for view in views]
 
     def run(floats: list[jax.Array], arrays: PyTree) -> tuple[list[jax.Array], PyTree]:
         values = list(map(rebuilt, entering, arrays, floats, given))
         results = keeper.run(Program.of(p["jaxpr"]), values, given)
         leaving[:] = map(viewed, results, wanted, p["out_specs"])
-        return [x.array for x in results], arrays_of(leaving)
+        return arrays_of(results), rows_in(leaving)
 
     def call(out_rows: PyTree) -> PyTree:
         in_rows = [v and rows_spec(v, s) for v, s in zip(entering, p["in_specs"], strict=True)]
-        mapped = jax.shard_map(
-            run if out_rows else lambda *args: (run(*args)[0], None),
-            mesh=p["mesh"],
-            in_specs=(list(p["in_specs"]), in_rows),
-            out_specs=(list(p["out_specs"]), out_rows),
-            axis_names=p["newly_manual_axes"],
-            check_vma=p["check_vma"],
-        )
-        return mapped([x.array for x in operands], arrays_of(entering))
+        fn = run if out_rows else lambda *args: (run(*args)[0], None)
+        specs = (list(p["in_specs"]), in_rows), (list(p["out_specs"]), out_rows)
+        return compat.shard_map_like(eqn, fn, *specs)(arrays_of(operands), rows_in(entering))
 
     entering = list(map(viewed, operands, given, p["in_specs"]))
     jax.eval_shape(lambda: call(None))  # Finds which results are codes, and their axes.
@@ -312,10 +275,10 @@ def _shard_map(
     return list(map(rebuilt, leaving, arrays, floats, wanted))
 
 
-_RULES: dict[str, Callable[[Keeper, Equation, list[Value], Marks, Marks], list[Value]]] = {
+_RULES: dict[str, Callable[[Keeper, Equation, Values, Marks, Marks], Values]] = {
     "remat2": _remat,
     "cond": _cond,
     "while": _while,
     "scan": _scan,
-    "shard_map": _shard_map,
+    "shard_map": _sharded,
 }

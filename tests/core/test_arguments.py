@@ -100,6 +100,19 @@ def test_updates_in_place_reach_the_caller():
     assert_product(state["sums"][0], 2 * ROUNDED)
 
 
+@pytest.mark.parametrize("start", [-1, 0, 1, 40])
+def test_a_python_counter_that_is_updated_reaches_the_caller(start):
+    def f(w, x, state):
+        state["count"] += 1
+        state["last"] = x @ w
+        return state["first"]
+
+    state = {"count": start, "first": G, "last": G}
+    int4(f)(W, X, state)
+    assert state["count"] == start + 1 and state["first"] is G
+    assert_product(state["last"], ROUNDED)
+
+
 def test_entries_that_are_added_or_removed_reach_the_caller():
     @int4
     def f(w, batch, log):

@@ -161,7 +161,7 @@ def test_lineax_under_vmap_and_grad():
     ("kind", "emulated"), [("NVIDIA GeForce RTX 4090", [True]), ("Tesla V100-SXM2-16GB", [False])]
 )
 def test_auto_follows_the_device_and_the_shape(monkeypatch, kind, emulated):
-    monkeypatch.setattr("jaxquant.replace.min_flops.default_target", lambda: Target("cuda", kind))
+    monkeypatch.setattr("jaxquant.replace.policy.default_target", lambda: Target("cuda", kind))
 
     def products(a):
         return a @ a, a @ a[0], a[:32, :32] @ a[:32, :32]

@@ -200,6 +200,16 @@ def test_what_cannot_be_kept_is_named_with_its_line(f, why):
         assert_close(keeping(f)(cache), f(cache.dequantize()), roundings=4)
 
 
+def test_a_loop_whose_entries_stop_apart_gives_floats():
+    @jax.vmap
+    def fill(cache, new, count):
+        return lax.fori_loop(0, count, lambda i, c: c.at[i].set(new[0]), cache)
+
+    cache = jq.quantize(CACHE, "int8")
+    with pytest.warns(UserWarning, match=r"comes out as floats.* at .*test_keep_quantized.py:\d+"):
+        assert_close(keeping(fill)(cache, NEW, AT), fill(cache.dequantize(), NEW, AT))
+
+
 @pytest.mark.parametrize(("transform", "keep"), [("jit", False), ("jit", True), ("remat", True)])
 def test_an_nnx_model_is_not_dequantized_in_place(transform, keep):
     nnx = partner("flax.nnx")

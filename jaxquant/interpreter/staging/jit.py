@@ -32,11 +32,10 @@ class _Trace:
         owners: The structure, and which plain objects are in it.
     """
 
-    def __init__(self, fn: Callable[..., Any], body: Body) -> None:
+    def __init__(self, fn: Callable[..., Any], body: Body, arrays: Any, owners: Any) -> None:
         self.calls = calls = weakref.WeakSet[Skeleton]()
-        self.watches: list[Any] = []
-        self.arrays: dict[Any, Any] = {}
-        self.owners: Any = None
+        self.watches: list[weakref.ref[Any]] = []
+        self.arrays, self.owners = arrays, owners
 
         def run(*arrays: Any) -> Any:
             args, kwargs = next(iter(calls)).fill(arrays)
@@ -56,7 +55,9 @@ class _Staged:
         self._traces: dict[Any, _Trace] = {}
         self._floats: dict[Any, set[str]] = {}
 
-    def _trace_for(self, skeleton: Skeleton) -> _Trace:
+    def compiled_for(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any], Skeleton]:
+        """The jitted function, its arguments, and what to keep alive while it is called."""
+        arrays, skeleton = split((args, kwargs))
         leaves = objects.Fingerprint(skeleton.rest)
         key, traces = (skeleton.tree, leaves.key), self._traces
         try:
@@ -64,15 +65,16 @@ class _Staged:
         except TypeError:  # Nothing tells whether an unhashable leaf has changed.
             trace = key = None  # type: ignore[assignment]
         if trace is None:
-            trace = _Trace(self._fn, self._body)
-            trace.arrays, trace.owners = leaves.arrays, (skeleton.tree, *map(id, leaves.objects))
+            owners = skeleton.tree, *map(id, leaves.objects)
+            trace = _Trace(self._fn, self._body, leaves.arrays, owners)
             if key is not None:
                 self._make_room(trace)
                 traces[key] = trace
-                trace.watches = leaves.on_death(lambda _: traces.pop(key, None))
+                for x in leaves.objects:
+                    trace.watches.append(weakref.ref(x, lambda _: traces.pop(key, None)))
                 self._watch_floats(skeleton)
         trace.calls.add(skeleton)
-        return trace
+        return trace.jitted, arrays, skeleton
 
     def _make_room(self, new: _Trace) -> None:
         """Evicts the traces whose captured arrays were replaced, and the oldest if it is full."""
@@ -80,11 +82,6 @@ class _Staged:
             replaced = old.owners == new.owners and old.arrays.keys() - new.arrays.keys()
             if replaced or len(self._traces) >= _MAX_TRACES:
                 self._traces.pop(key, None)
-
-    def compiled_for(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any], Skeleton]:
-        """The jitted function, its arguments, and what to keep alive while it is called."""
-        arrays, skeleton = split((args, kwargs))
-        return self._trace_for(skeleton).jitted, arrays, skeleton
 
     def _watch_floats(self, skeleton: Skeleton) -> None:
         """Warns, once, of a Python float that has had the function compiled again and again."""

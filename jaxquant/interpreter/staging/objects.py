@@ -12,7 +12,6 @@ import functools
 import inspect
 import sys
 import types
-import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -144,10 +143,6 @@ class Fingerprint:
         # A vocabulary has many entries, and this runs on every call.
         values = members.values() if _EXACT.issuperset(kinds) else map(refer, members.values())
         return kind, identity, tuple(members), kinds, tuple(values)
-
-    def on_death(self, callback: Callable[[Any], Any]) -> list[weakref.ref[Any]]:
-        """References that call back when one of `objects` goes, for as long as they are kept."""
-        return [weakref.ref(x, callback) for x in self.objects]
 
 
 def _scalar(x: Any) -> Any:

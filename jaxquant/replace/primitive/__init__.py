@@ -7,33 +7,19 @@ for all schemes, by transforming the native product and replacing the result aga
 
 import functools
 
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxquant.backends.devices import FAMILIES
-from jaxquant.jaxprs import compat
-from jaxquant.replace.primitive import derivatives, lowering, mapping, residuals
+from jaxquant.replace.primitive import lowering, residuals, rules
 from jaxquant.replace.primitive.call import Call, SiteConfig, describe, dot_p, multiply, replacing
 from jaxquant.replace.primitive.lowering import BackendRefusal, inline, rehearse
-from jaxquant.replace.primitive.remat import split_by_policy
 
-__all__ = [
-    "BackendRefusal",
-    "Call",
-    "SiteConfig",
-    "describe",
-    "dot_p",
-    "inline",
-    "multiply",
-    "rehearse",
-    "replacing",
-]
-
-ad.primitive_jvps[dot_p] = derivatives.jvp
-ad.primitive_transposes[dot_p] = derivatives.transpose
-batching.primitive_batchers[dot_p] = mapping.batch
-compat.register_remat_rule(dot_p, split_by_policy)
+ad.primitive_jvps[dot_p] = rules.jvp
+ad.primitive_transposes[dot_p] = rules.transpose
+batching.primitive_batchers[dot_p] = rules.batch
+partial_eval.partial_eval_jaxpr_custom_rules[dot_p] = rules.split_by_policy
 for _primitive, _rule in (dot_p, lowering.lower), (residuals.round_p, residuals.lower):
-    _primitive.def_impl(functools.partial(lowering.execute, _primitive))
+    _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
     mlir.register_lowering(_primitive, functools.partial(_rule, "other"))
     for _platform in FAMILIES:
         mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)

@@ -1,6 +1,7 @@
 """Defines the primitive `jaxquant_dot`: its parameter, its operands, and how to bind it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -180,7 +181,8 @@ def multiply(product: Product, config: SiteConfig, *args: Any, **kwargs: Any) ->
 
 
 def replacing(
-    fn: Callable[..., Any], args: Sequence[Any], how: Callable[[Product], jax.Array]
+    fn: Callable[..., Any], args: Sequence[Any], config: SiteConfig, **operands: Any
 ) -> Any:
-    """Calls `fn`, which holds one native product, with `how` computing that product."""
-    return interpret(fn, args, {}, lambda found: how, weights=())
+    """Calls `fn`, which holds one native product, with `multiply` computing that product."""
+    how = functools.partial(multiply, config=config, **operands)
+    return interpret(fn, args, {}, lambda _: how, weights=())

@@ -97,14 +97,3 @@ def lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     backend = Selector(call.config.backend, target)
     with scheme_settings(call.config):
         return compat.lower_unsharded(functools.partial(expand, call, backend), ctx, operands)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(primitive: Any, params: tuple[tuple[str, Any], ...], *operands: Any) -> Any:
-    return primitive.bind(*operands, **dict(params))
-
-
-def execute(primitive: Any, *operands: Any, **params: Any) -> Any:
-    """Runs a primitive outside any jit."""
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _compiled(primitive, tuple(params.items()), *operands)

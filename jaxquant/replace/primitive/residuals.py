@@ -1,7 +1,7 @@
 """Saves activations for the backward pass in quantized form, where that pass would round them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,22 +23,20 @@ round_p.multiple_results = True
 _ANYWHERE = Target("", partitioned=True, portable=True)
 
 
-def _rounded(
-    target: Target, x: jax.Array, *key: jax.Array, c: Contraction, config: SiteConfig
-) -> Any:
+def _expand(target: Target, x: jax.Array, *key: Any, c: Contraction, config: SiteConfig) -> QArray:
     scheme: Any = config.scheme(target.platform)
     scheme = scheme.keyed(*key) if key else scheme
     return scheme.residual(c, x, Selector(config.backend if target.platform else "xla", target))
 
 
 def _leaves(target: Target, *operands: jax.Array, **params: Any) -> list[jax.Array]:
-    return jax.tree.leaves(_rounded(target, *operands, **params))
+    return jax.tree.leaves(_expand(target, *operands, **params))
 
 
 @functools.lru_cache(256)
 def _result(c: Contraction, config: SiteConfig, dtype: Any) -> Any:
     x = jax.ShapeDtypeStruct(c.rhs_shape, dtype)
-    return jax.eval_shape(functools.partial(_rounded, _ANYWHERE, c=c, config=config), x)
+    return jax.eval_shape(functools.partial(_expand, _ANYWHERE, c=c, config=config), x)
 
 
 @round_p.def_abstract_eval
@@ -70,41 +68,20 @@ batching.primitive_batchers[round_p] = _batch
 ad.primitive_jvps[round_p] = _no_second_derivative
 
 
-def kept_rounded(
-    term: Callable[..., jax.Array],
-    tangent: jax.Array,
-    x: jax.Array,
-    key: Any,
-    c: Contraction,
-    config: SiteConfig,
-) -> jax.Array:
-    """Returns `term(tangent, x, key)`, such that reverse mode saves `x` rounded if it can.
+def rounded(x: jax.Array, key: Any, c: Contraction, config: SiteConfig) -> QArray | None:
+    """The codes of `x`, if reverse mode may save those in its place.
 
-    `term` is linear in `tangent`, and takes the rounded `x` as a fourth argument. `c` and `config`
-    are those of the backward product, of which `x` is the rhs. `key` is for stochastic rounding.
+    `c` and `config` are those of the backward product, of which `x` is the rhs. `key` is for
+    stochastic rounding.
     """
-    if not _may_keep(x, c, config):
-        return term(tangent, x, key)
-
-    # Under a checkpoint, the arguments are all that is saved.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def from_codes(tangent: jax.Array, codes: Any, key: Any) -> jax.Array:
-        return term(tangent, c.from_matrix(codes.dequantize(), 1), key, codes)
-
-    return from_codes(tangent, _codes(x, key, c, config), key)
-
-
-def _codes(x: jax.Array, key: Any, c: Contraction, config: SiteConfig) -> QArray:
-    own_key = [keys.fold(key, 0)] if config.forward.random and key is not None else []
-    leaves = round_p.bind(x, *own_key, c=c, config=config)
-    return jax.tree.unflatten(jax.tree.structure(_result(c, config, x.dtype)), leaves)
-
-
-def _may_keep(x: jax.Array, c: Contraction, config: SiteConfig) -> bool:
     scheme, mesh = config.nominal, jax.typeof(x).sharding.mesh
     # Merging axes into a matrix has no rule under explicit or manual sharding.
     plain = not (mesh.explicit_axes or mesh.manual_axes)
-    return bool(config.keeps_codes and plain and scheme and scheme.has_residual(c))
+    if not (config.keeps_codes and plain and scheme and scheme.has_residual(c)):
+        return None
+    own_key = [keys.fold(key, 0)] if config.forward.random and key is not None else []
+    leaves = round_p.bind(x, *own_key, c=c, config=config)
+    return jax.tree.unflatten(jax.tree.structure(_result(c, config, x.dtype)), leaves)
 
 
 def for_both_passes(call: Call, given: Operands) -> tuple[QArray, QArray] | None:
@@ -120,8 +97,8 @@ def for_both_passes(call: Call, given: Operands) -> tuple[QArray, QArray] | None
     alike = all(p.formats[0] == format and not (p.smooth or p.rotate) for p in passes)
     square = format.blocks and all(len(b) == 2 and b[0] == b[1] for b in format.blocks.values())
     in_order = list(c.contracted(1)) == sorted(c.contracted(1))
-    if not (alike and square and in_order and given.static is None and _may_keep(w, c, config)):
+    fits = alike and square and in_order and given.static is None
+    if not fits or (q := rounded(w, given.key, c, config)) is None:
         return None
-    q = _codes(w, given.key, c, config)
     codes, grid = jax.tree.map(lambda x: x.swapaxes(1, 2), (q.unpacked(), q.grid))
     return q, assemble(codes, format, grid, Layout.identity(codes.shape), q.dtype)
