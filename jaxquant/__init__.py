@@ -1,9 +1,8 @@
 """Quantized and Ozaki-emulated contractions for any JAX function."""
 
 from jaxquant import interchange
-from jaxquant.analysis.errors import error_report
+from jaxquant.analysis.errors import ErrorReport, SiteError, error_report
 from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
-from jaxquant.analysis.report import ErrorReport, SiteError
 from jaxquant.analysis.search import search_precision
 from jaxquant.api.delayed import DelayedScaling
 from jaxquant.api.exact import exact_matmul

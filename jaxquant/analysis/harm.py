@@ -4,12 +4,11 @@
 `Sensitivities` estimates it for all sites at once, to first order, from one backward pass.
 """
 
-import dataclasses
 import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +17,15 @@ from jax import lax
 
 from jaxquant._util.types import PyTree
 from jaxquant.analysis.distance import centred, hidden_spread, norm, numeric_leaves, wide
-from jaxquant.interpreter import Handler, Multiply, Product, SiteInfo, interpret, trace_only
+from jaxquant.interpreter import Multiply, Product, SiteInfo
 from jaxquant.plan import Plan
-from jaxquant.ptq.running import Layer, compiled, seeded_replacer
-from jaxquant.replace.layers import by_layer
+from jaxquant.ptq.running import Layer, Model, compiled, probed, seeded_replacer
 from jaxquant.replace.policy import decide
 
 # A site in one layer: its name, and an iteration of the scans over layers around it.
 Spot = tuple[str, Layer]
+# The positional and the keyword arguments of one call.
+Invocation = tuple[Sequence[PyTree], Mapping[str, PyTree]]
 
 # Up to this many operations, measuring every spot is about as quick as compiling an estimate.
 _CHEAP = 1e11
@@ -36,29 +36,9 @@ _TERMS = 64
 _MAX_PROBES = 16
 
 
-class Invocation(NamedTuple):
-    args: Sequence[PyTree]
-    kwargs: Mapping[str, PyTree]
-
-
-def survey(
-    fn: Callable[..., Any], plan: Plan, call: Invocation, handler: Handler | None = None
-) -> list[SiteInfo]:
-    """The sites whose sizes are known, by tracing alone. `handler` is shown all of them."""
-    sites = []
-
-    def record(info: SiteInfo) -> None:
-        sites.extend([info] if info.flops is not None else [])
-        if handler:
-            handler(info)
-
-    body = functools.partial(interpret, handler=by_layer(plan, record), weights=plan.weights)
-    trace_only(fn, body, *call.args, **call.kwargs)
-    return sites
-
-
-def replaces(plan: Plan, info: SiteInfo) -> bool:
-    return decide(plan, info)[1] is None
+def replaces(info: SiteInfo, *plans: Plan) -> bool:
+    """Whether any of the plans replaces a site."""
+    return any(decide(plan, info)[1] is None for plan in plans)
 
 
 def spots_of(info: SiteInfo) -> list[Spot]:
@@ -76,7 +56,7 @@ def is_cheap(sites: Sequence[SiteInfo], runs: int) -> bool:
 
 def _multiplies(plans: Sequence[Plan], info: SiteInfo) -> list[Multiply]:
     """How each plan computes a site; nothing if all leave it native."""
-    if not any(replaces(plan, info) for plan in plans):
+    if not replaces(info, *plans):
         return []
     seed = zlib.crc32(info.name.encode()) >> 1
     return [seeded_replacer(plan, seed)(info) or Product.native for plan in plans]
@@ -84,38 +64,30 @@ def _multiplies(plans: Sequence[Plan], info: SiteInfo) -> list[Multiply]:
 
 # Is given a site, its native operands, and its replaced and native results. It may `send`.
 Inspect = Callable[[SiteInfo, Product, jax.Array, jax.Array], None]
-_INSPECT = -1
+INSPECT = -1
 
 
 class Switchboard:
-    """`fn`, compiled once, with a run-time switch at each `Spot` between native and `plans`."""
+    """A model, compiled once, with a run-time switch at each `Spot` between native and `plans`."""
 
-    def __init__(
-        self, fn: Callable[..., Any], plans: Sequence[Plan], inspect: Inspect | None = None
-    ) -> None:
+    def __init__(self, model: Model, plans: Sequence[Plan], inspect: Inspect | None = None) -> None:
         self._plans, self._inspect = plans, inspect
         self._modes: dict[str, np.ndarray] = {}
+        self._run = compiled(
+            lambda modes, call: model.run(functools.partial(self._handle, modes), *call)
+        )
 
-        def run(modes: dict[str, jax.Array], call: Invocation) -> PyTree:
-            handler = functools.partial(self._handle, modes)
-            return interpret(fn, *call, by_layer(plans[0], handler), plans[0].weights)
+    def run(
+        self, sites: Sequence[SiteInfo], call: Invocation, on: Mapping[Spot, int], rest: int = 0
+    ) -> PyTree:
+        """The output when each spot in `on` follows the plan of that index. Others are native.
 
-        self._run = compiled(run)
-
-    def run(self, sites: Sequence[SiteInfo], call: Invocation, on: Mapping[Spot, int]) -> PyTree:
-        """The output when each spot in `on` follows the plan of that index. Others are native."""
-        modes = {found.name: np.zeros(found.layers, np.int32) for found in sites}
+        If `rest` is `INSPECT`, those others are also inspected as the first plan computes them.
+        """
+        self._modes = {found.name: np.full(found.layers, rest, np.int32) for found in sites}
         for (name, layer), position in on.items():
-            modes[name][layer] = position + 1
-        return self._finished(modes, call)
-
-    def inspect(self, sites: Sequence[SiteInfo], call: Invocation) -> PyTree:
-        """The native output. On the way, each site is inspected as the first plan computes it."""
-        return self._finished({f.name: np.full(f.layers, _INSPECT, np.int32) for f in sites}, call)
-
-    def _finished(self, modes: dict[str, np.ndarray], call: Invocation) -> PyTree:
-        self._modes = modes
-        output = jax.block_until_ready(self._run(modes, call))
+            self._modes[name][layer] = position + 1
+        output = jax.block_until_ready(self._run(self._modes, call))
         jax.effects_barrier()
         return output
 
@@ -138,27 +110,16 @@ class Switchboard:
                 inspect(info, product, result, native)
                 return native
 
-            return lax.cond(mode == _INSPECT, inspected, lambda: result)
+            return lax.cond(mode == INSPECT, inspected, lambda: result)
 
         return multiply if multiplies else None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(
-    axes: tuple[int, ...], y: jax.Array, errors: list[jax.Array], slot: jax.Array
-) -> jax.Array:
-    """`y` itself. The cotangent of `slot` carries out the squared effect of each of `errors`."""
-    return y
-
-
-def _tap_backward(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> PyTree:
+def _effects(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> jax.Array:
+    """The squared effect of each of a result's `errors`."""
     # Rows are rounded apart, so their effects add in squares. Summing the squares, and not
     # squaring the sum, gives the same expectation with a term for each row, and far less noise.
-    effects = [jnp.square(jnp.real(wide(cotangent) * e).sum(axes)).sum() for e in errors]
-    return cotangent, None, jnp.stack(effects)
-
-
-_tap.defvjp(lambda axes, y, errors, slot: (y, errors), _tap_backward)
+    return jnp.stack([jnp.square(jnp.real(wide(cotangent) * e).sum(axes)).sum() for e in errors])
 
 
 def _row_axes(info: SiteInfo, product: Product) -> tuple[int, ...]:
@@ -185,32 +146,23 @@ def _direction(key: jax.Array, y: jax.Array, with_spread: bool) -> jax.Array:
     return jnp.where(jnp.isfinite(y) & (size != 0), direction, 0).astype(y.dtype)
 
 
-@dataclasses.dataclass
 class Sensitivities:
     """Estimates the output's `distances`, added in squares, when one spot follows a plan."""
 
-    fn: Callable[..., Any]
-    plans: Sequence[Plan]
-    with_spread: bool
-    stage: Callable[..., Any] = compiled
-
-    def __post_init__(self) -> None:
-        self._gradient = self.stage(self._squares)
+    def __init__(self, model: Model, plans: Sequence[Plan], with_spread: bool, stage: Any) -> None:
+        self.model, self.plans, self.with_spread = model, plans, with_spread
+        self._gradient = stage(self._squares)
         self._rows: dict[str, int] = {}
 
     def estimate(
         self, sites: Sequence[SiteInfo], call: Invocation, seed: int = 0
     ) -> dict[Spot, np.ndarray]:
         """One error for each plan. Spots that no gradient reaches are left out."""
-        slots = {
-            found.name: np.zeros(
-                (*found.layers, len(self.plans)),
-                f"float{max(jnp.finfo(found.result.dtype).bits, 32)}",
-            )
-            for found in sites
-            if not (found.in_custom_rule or found.manual)
-            and any(replaces(p, found) for p in self.plans)
-        }
+        slots = {}
+        for info in sites:
+            if not (info.in_custom_rule or info.manual) and replaces(info, *self.plans):
+                dtype = np.float64 if jnp.finfo(info.result.dtype).bits == 64 else np.float32
+                slots[info.name] = np.zeros((*info.layers, len(self.plans)), dtype)
         try:
             probes = [self._gradient(slots, np.array([seed, 0]), call)]
         except (ValueError, TypeError, NotImplementedError):
@@ -227,8 +179,7 @@ class Sensitivities:
 
     def _squares(self, slots: dict[str, jax.Array], seed: jax.Array, call: Invocation) -> PyTree:
         def tapped(slots: dict[str, jax.Array]) -> list[jax.Array]:
-            handler = by_layer(self.plans[0], functools.partial(self._handle, slots))
-            leaves = numeric_leaves(interpret(self.fn, *call, handler, self.plans[0].weights))
+            leaves = numeric_leaves(self.model.run(functools.partial(self._handle, slots), *call))
             return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
 
         outputs, pull = jax.vjp(tapped, slots)
@@ -250,7 +201,7 @@ class Sensitivities:
             @jax.checkpoint
             def tap(y: jax.Array, slot: jax.Array) -> jax.Array:
                 errors = [lax.stop_gradient(wide(f(product)) - wide(y)) for f in multiplies]
-                return _tap(axes, y, errors, slot)
+                return probed(functools.partial(_effects, axes), y, errors, slot)
 
             return tap(product.native(), slots[info.name][info.layer])
 

@@ -26,6 +26,8 @@ Address = tuple[str, str]
 # Up to this many sites are each decided alone. More are decided by role, but for a few exceptions.
 _FEW = 12
 _EXCEPTIONS = 6
+# The most partial answers that are kept, evenly spread over their sizes.
+_FRONT = 4096
 
 
 def price(precision: ContractionPrecision) -> float:
@@ -79,6 +81,24 @@ def upgrades(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tup
             worth = min(worth, slopes.max())
             steps.append((-worth, len(steps), unit, ahead[0]))
     return np.array(start), [step[2:] for step in sorted(steps)]
+
+
+def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarray:
+    """Ways to take one choice for each unit within `room`, the least harmful first.
+
+    >>> least_harmful(np.array([[1, 3], [1, 2]]), np.array([[5.0, 0], [4, 0]]), 4)[0].tolist()
+    [1, 0]
+    """
+    used, harm, choices = np.zeros(1), np.zeros(1), np.zeros((1, 0), int)
+    for unit, (own_sizes, own_harms) in enumerate(zip(sizes, harms, strict=True)):
+        used, harm = (used[:, None] + own_sizes).ravel(), (harm[:, None] + own_harms).ravel()
+        order = np.lexsort((harm, used))
+        order = order[used[order] + sizes[unit + 1 :].min(1).sum() <= room]
+        order = order[harm[order] < np.minimum.accumulate([np.inf, *harm[order]])[:-1]]
+        order = order[np.linspace(0, len(order) - 1, min(len(order), _FRONT)).astype(int)]
+        before, choice = np.divmod(order, len(own_sizes))
+        used, harm, choices = used[order], harm[order], np.column_stack([choices[before], choice])
+    return choices[::-1]
 
 
 def rules_for(wanted: Mapping[Address, T]) -> dict[str, T]:

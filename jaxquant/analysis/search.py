@@ -2,31 +2,40 @@
 
 Each site's harm under each candidate puts all mixes in one order, from the cheapest to native.
 Bisection along that order then runs real plans, so the answer rests on no estimate.
+
+Within a number of bytes, each weight has a size and a harm under each candidate, so that search is
+a knapsack problem. Harms only roughly add up, so the best few answers are then run.
 """
 
+import collections
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant._util import progress as bars
 from jaxquant._util.types import PyTree
 from jaxquant._util.warnings import warn
-from jaxquant.analysis import budget, mixes
-from jaxquant.analysis.harm import Invocation
+from jaxquant.analysis import mixes
 from jaxquant.analysis.trials import Metric, Mix, Trials
+from jaxquant.formats import quantize
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision
-from jaxquant.ptq.running import Batch, each_batch, replayable
+from jaxquant.ptq.running import Batch, Model, each_batch, replayable
 from jaxquant.ptq.smoothing import balancing
+from jaxquant.ptq.uses import Weight, find_weights
 from jaxquant.schemes import family
+from jaxquant.tracking.leaves import is_array, is_prepared, key_path
 from jaxquant.transform import plan_for, undecorated
 
 # A run is not worth a saving below this share of the cost.
 _NEGLIGIBLE = 0.01
 _MAX_ROUNDS = 3
+_KNAPSACK_RUNS = 4
 
 
 def _fewest_counts(
@@ -113,6 +122,66 @@ def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | Non
             return best
 
 
+def _prepared_bytes(weight: Weight, leaf: jax.Array) -> int:
+    part = jax.ShapeDtypeStruct(weight.layout.storage_shape[-3:], jax.typeof(leaf).dtype)
+    one = jax.eval_shape(lambda x: weight.scheme.prepare(x, weight.side), part)
+    return one.nbytes * math.prod(weight.layout.storage_shape[:-3])
+
+
+def _sizes(trials: Trials, mix: Mix) -> collections.Counter[int]:
+    """The bytes that `quantize_weights` would leave of each array, by its id."""
+    args, plan = trials.calls[0], trials.plan(mix)
+    leaves = jax.tree.leaves(args[0], is_prepared)
+    with warnings.catch_warnings(action="ignore"):
+        weights = find_weights(trials.model._replace(plan=plan), args)
+    sizes, floats = collections.Counter[int](), {}
+    for i, leaf in enumerate(leaves):
+        if i in weights:
+            sizes[id(leaf)] += _prepared_bytes(weights[i], leaf)
+        elif i in weights.tables:
+            sizes[id(leaf)] += jax.eval_shape(lambda x: quantize(x, plan.lookups), leaf).nbytes  # type: ignore[arg-type]
+        elif i not in weights.ties and (is_array(leaf) or is_prepared(leaf)):
+            floats[id(leaf)] = leaf.nbytes
+    return sizes + collections.Counter(floats)
+
+
+def _most_accurate(
+    trials: Trials, candidates: Sequence[ContractionPrecision], max_bytes: float
+) -> Mix:
+    """The best mix that fits, or `ValueError`. Sites with no weight stay native."""
+    paths = jax.tree.flatten_with_path(trials.calls[0][0], is_prepared)[0]
+    arrays = {key_path(path): id(leaf) for path, leaf in paths}
+    owners = [arrays.get(f.keys[f.weights[1]]) if any(f.named) else None for f in trials.sites]
+    units, options = list(dict.fromkeys(filter(None, owners))), [NATIVE, *candidates]
+
+    def mix_of(choices: Sequence[int]) -> Mix:
+        chosen = dict(zip(units, choices, strict=True))
+        return tuple(options[chosen.get(owner, 0)] for owner in owners)  # type: ignore[arg-type]
+
+    uniform = [mix_of([i] * len(units)) for i in range(len(options))]
+    each = [_sizes(trials, mix) for mix in uniform]
+    if each[0].total() <= max_bytes:
+        return uniform[0]
+    sizes = np.array([[own[unit] for own in each] for unit in units]).reshape(-1, len(options))
+    rest = each[0].total() - sizes[:, 0].sum()
+    least = rest + sizes.min(1).sum()
+    fitting = [mix for mix, own in zip(uniform, each, strict=True) if own.total() <= max_bytes]
+    if least <= max_bytes:
+        by_site = np.pad(trials.squared_harms(candidates), [(0, 0), (1, 0)])
+        harms = np.array([by_site[[owner == unit for owner in owners]].sum(0) for unit in units])
+        best = mixes.least_harmful(sizes, harms, max_bytes - rest)[:_KNAPSACK_RUNS].tolist()
+        fitting += [mix for mix in map(mix_of, best) if _sizes(trials, mix).total() <= max_bytes]
+    if not fitting:
+        raise ValueError(
+            f"No plan fits in max_bytes={max_bytes}: with these candidates the parameters take at "
+            f"least {least} bytes, of which {rest} are in leaves that no site contracts. Add a "
+            "smaller candidate, or give tables a format with lookups=."
+        )
+    for mix in fitting:
+        trials.passes(mix)
+    return min(fitting, key=trials.errors.__getitem__)
+
+
 def search_precision(
     fn: Callable[..., Any],
     params: PyTree,
@@ -170,25 +239,26 @@ def search_precision(
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
     ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=mixes.price)
-    base, fn = plan_for(fn, NATIVE).replace(**options), undecorated(fn)
+    base = plan_for(fn, NATIVE).replace(**options)
+    model = Model(undecorated(fn), base, shown=progress)
     kept = list(each_batch(replayable(batches)))
-    calls = [Invocation((params, *batch), {}) for batch in kept]
+    calls = [(params, *batch) for batch in kept]
     bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)
     trials = None
     if ranked or max_bytes is not None:
-        trials = Trials(fn, calls, base, ranked or [NATIVE], metric, bound)
+        trials = Trials(model, calls, ranked or [NATIVE], metric, bound)
     if trials is None or (not trials.sites and max_bytes is None):
         warn("No candidate replaces any site, so the plan is native. jq.contractions says why.")
         return base
     if trials.sites and (smoothing := [p for p in ranked if p.smooth]):
-        balances = balancing(fn, base.replace(rules=smoothing[0]), progress)(params, kept)
-        trials.base = base.with_statics(balances)
+        balances = balancing(model._replace(plan=base.replace(rules=smoothing[0])))(params, kept)
+        trials.model = model.with_statics(balances)
 
     with bars.bar("searching", None, progress) as trials.advance:
         if max_bytes is None:
             best = _search(trials, _fewest_counts(trials, ranked))
         else:
-            best = budget.most_accurate(trials, ranked, max_bytes)
+            best = _most_accurate(trials, ranked, max_bytes)
     if best is not None:
         if tolerance is not None and trials.errors.get(best, 0) > tolerance:
             warn(

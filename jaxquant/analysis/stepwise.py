@@ -8,6 +8,7 @@ longer than running a few batches does.
     [1.0, 3.0]
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from jaxquant.interpreter import SiteInfo
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import REPLACEMENT
-from jaxquant.ptq.running import signature
+from jaxquant.ptq.running import compiled, signature
+from jaxquant.ptq.segments import program_of
 from jaxquant.tracking.leaves import Skeleton, split
 
 # Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
@@ -27,11 +29,12 @@ _REPEATS = 4
 _MAX_BATCHES = 8
 
 
-def pays(sites: Sequence[SiteInfo], batches: int) -> bool:
-    """Whether `stepwise` is likely to be quicker than compiling, for a program used only once."""
+def quicker(sites: Sequence[SiteInfo], batches: int) -> Callable[..., Any]:
+    """`stepwise` or `compiled`, whichever is likely to be quicker for a program used only once."""
     kinds = {(found.primitive, found.operands) for found in sites if not found.loops}
     unrolled = sum(not found.loops for found in sites)
-    return 0 < _REPEATS * len(kinds) <= unrolled and batches <= _MAX_BATCHES
+    pays = 0 < _REPEATS * len(kinds) <= unrolled and batches <= _MAX_BATCHES
+    return stepwise if pays else compiled
 
 
 def _inlined(program: Program, args: Sequence[jax.Array]) -> list[jax.Array]:
@@ -50,19 +53,15 @@ def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:
     """As `running.compiled`, for positional arguments. Results may differ in their last bits."""
     traces: dict[Hashable, tuple[Program, Skeleton, Skeleton]] = {}
 
-    def trace(arrays: list[jax.Array], skeleton: Skeleton) -> tuple[Program, Skeleton]:
-        flat = jax.make_jaxpr(lambda *xs: split(fn(*skeleton.fill(xs))), return_shape=True)
-        nested, (_, result) = flat(*arrays)
-        program = Program.of(jax.make_jaxpr(lambda *xs: _inlined(Program.of(nested), xs))(*arrays))
-        used = [True] * len(program.jaxpr.outvars)
-        needed, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
-        return Program(needed, program.consts), result
-
     def run(*args: PyTree) -> PyTree:
         (arrays, skeleton), key = split(args), signature(args)
         if key not in traces:
+            nested, result = program_of(fn, *args)
+            flat, _ = program_of(functools.partial(_inlined, nested), arrays)
+            used = [True] * len(flat.jaxpr.outvars)
+            needed, _ = partial_eval.dce_jaxpr(flat.jaxpr, used, instantiate=True)
             # The skeleton keeps the static leaves alive, so that their identities stay theirs.
-            traces[key] = (*trace(arrays, skeleton), skeleton)
+            traces[key] = Program(needed, flat.consts), result, skeleton
         program, result, _ = traces[key]
         return result.fill(program(*map(jax.numpy.asarray, arrays)))
 

@@ -14,12 +14,12 @@ from jaxquant._util.types import PyTree
 from jaxquant.analysis import harm as harms
 from jaxquant.analysis import mixes
 from jaxquant.analysis.distance import distances, numeric_leaves
-from jaxquant.analysis.harm import Invocation, Sensitivities, Switchboard
-from jaxquant.analysis.stepwise import pays, stepwise
-from jaxquant.interpreter import SiteInfo, interpret
+from jaxquant.analysis.harm import Sensitivities, Switchboard
+from jaxquant.analysis.stepwise import quicker
+from jaxquant.interpreter import SiteInfo
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.running import compiled, seeded_replacer, signature
+from jaxquant.ptq.running import Model, compiled, seeded_replacer, signature
 
 Metric = Callable[[PyTree, PyTree], ArrayLike]
 # The precision of each site, in program order.
@@ -37,36 +37,34 @@ class Trials:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
-        calls: list[Invocation],
-        base: Plan,
+        model: Model,
+        calls: list[tuple[PyTree, ...]],
         candidates: Sequence[ContractionPrecision],
         metric: Metric | None,
         tolerance: float,
     ) -> None:
-        self.fn, self.calls, self.base = fn, calls, base
-        self.metric, self.tolerance = metric, tolerance
+        self.model, self.calls, self.metric, self.tolerance = model, calls, metric, tolerance
         self.errors: dict[Mix, float] = {}
         self._confirmed: set[Mix] = set()
         self.advance: Callable[[], object] = lambda: None
 
         shapes = list(map(signature, calls))
         distinct = dict(zip(shapes, calls, strict=True))
-        surveys = {shape: harms.survey(fn, base, call) for shape, call in distinct.items()}
-        self.surveys = [surveys[shape] for shape in shapes]
-        plans = [base.replace(rules=candidate) for candidate in candidates]
+        surveys = {shape: model.survey(call) for shape, call in distinct.items()}
+        self.surveys = [[s for s in surveys[shape] if s.flops is not None] for shape in shapes]
+        plans = [model.plan.replace(rules=candidate) for candidate in candidates]
         sites: dict[str, SiteInfo] = {}
         flops = collections.Counter[str]()
         for found in (found for survey in self.surveys for found in survey):
-            if any(harms.replaces(plan, found) for plan in plans):
+            if harms.replaces(found, *plans):
                 sites.setdefault(found.name, found)
                 flops[found.name] += max(harms.flops_of(found), 1)
         self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
-        self.stage = stepwise if pays(self.sites, len(calls)) else compiled
+        self.stage = quicker(self.sites, len(calls))
         self.native_price = max(4.0, *(2 * mixes.price(c) for c in candidates))
 
-        native = compiled(lambda *args: interpret(fn, args, {}, lambda _: None, base.weights))
-        self.natives = [jax.device_get(native(*call.args)) for call in calls]
+        native = compiled(lambda *args: model.run(lambda _: None, args))
+        self.natives = [jax.device_get(native(*call)) for call in calls]
         for number, output in enumerate(self.natives):
             if any(np.isnan(x).any() for x in numeric_leaves(output)):
                 raise ValueError(
@@ -78,18 +76,19 @@ class Trials:
         return (precision,) * len(self.sites)
 
     def plan(self, mix: Mix) -> Plan:
+        base = self.model.plan
         if not mix:
-            return self.base
+            return base
         wanted = {(found.path, found.name): p for found, p in zip(self.sites, mix, strict=True)}
         smoothed = {name for (_, name), precision in wanted.items() if precision.smooth}
-        statics = {name: entry for name, entry in self.base.statics.items() if name in smoothed}
-        return self.base.replace(rules=mixes.rules_for(wanted)).with_statics(statics)
+        statics = {name: entry for name, entry in base.statics.items() if name in smoothed}
+        return base.replace(rules=mixes.rules_for(wanted)).with_statics(statics)
 
     def costs(self, mix: Mix) -> np.ndarray:
         """Each site's cost. One that its precision leaves as it is costs what native does."""
         plan = self.plan(mix)
         prices = [
-            mixes.price(precision) if harms.replaces(plan, found) else self.native_price
+            mixes.price(precision) if harms.replaces(found, plan) else self.native_price
             for found, precision in zip(self.sites, mix, strict=True)
         ]
         return self.flops * prices
@@ -109,10 +108,10 @@ class Trials:
         return math.inf if np.isnan(value) else float(value.item())
 
     def _run(self, mix: Mix, stage: Callable[..., Any]) -> None:
-        plan, scores = self.plan(mix), []
-        run = stage(lambda *args: interpret(self.fn, args, {}, seeded_replacer(plan), plan.weights))
+        model, scores = self.model._replace(plan=self.plan(mix)), []
+        run = stage(lambda *args: model.run(seeded_replacer(model.plan), args))
         for call, native in zip(self.calls, self.natives, strict=True):
-            scores.append(self.score(run(*call.args), native))
+            scores.append(self.score(run(*call), native))
             if self.metric is None and scores[-1] > self.tolerance:
                 break
         self.errors[mix] = max(scores) if self.metric is None else float(np.mean(scores))
@@ -138,17 +137,18 @@ class Trials:
 
     def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
         """Each site's squared harm under each candidate, summed over layers and batches."""
-        plans = [self.base.replace(rules=candidate) for candidate in candidates]
+        plans = [self.model.plan.replace(rules=candidate) for candidate in candidates]
         # A metric has no slope at the native output, so estimates use `error_report`'s measure.
         spread = self.metric is not None
-        board = Switchboard(self.fn, plans)
-        sensitivities = Sensitivities(self.fn, plans, spread, self.stage)
+        model = self.model._replace(plan=plans[0])
+        board = Switchboard(model, plans)
+        sensitivities = Sensitivities(model, plans, spread, self.stage)
         totals = {found.name: np.zeros(len(plans)) for found in self.sites}
         runs = len(totals) * len(plans) * len(self.calls)
         cheap = all(harms.is_cheap(sites, runs) for sites in self.surveys)
-        for seed, (sites, call) in enumerate(zip(self.surveys, self.calls, strict=True)):
+        for seed, (sites, args) in enumerate(zip(self.surveys, self.calls, strict=True)):
+            call, native = (args, dict[str, PyTree]()), None
             estimates = {} if cheap else sensitivities.estimate(sites, call, seed)
-            native = None
             for found in sites:
                 spots = harms.spots_of(found) if found.name in totals else []
                 if known := [estimates[spot] for spot in spots if spot in estimates]:

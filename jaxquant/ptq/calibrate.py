@@ -12,77 +12,57 @@ import numpy as np
 
 from jaxquant._util.warnings import brief, some, warn
 from jaxquant.formats import Format, Grid
+from jaxquant.formats.format import DATA_RULES
 from jaxquant.formats.static import Static, grid_for_range
 from jaxquant.interpreter import Product, SiteInfo
-from jaxquant.plan import Plan, Precision, SiteStatic
+from jaxquant.plan import CACHE, Plan, Precision, SiteStatic
 from jaxquant.ptq import losses, masks
-from jaxquant.ptq.caches import Caches
-from jaxquant.ptq.ranges import Range, Summary, has_static_scale, summarize
-from jaxquant.ptq.running import Batch, Layer, label, observing, replayable, send
-from jaxquant.ptq.smoothing import balancing, settled, smooths
+from jaxquant.ptq.ranges import Summary, has_static_scale, summarize
+from jaxquant.ptq.running import Batch, Layer, Model, label, observing, replayable, send
+from jaxquant.ptq.smoothing import balancing, settled
 from jaxquant.replace.policy import static_at
 from jaxquant.schemes.quantized import QuantizedScheme
-from jaxquant.transform import plan_for, undecorated
+from jaxquant.tracking.arguments import Argument, Keeping
 
 _METHODS = ("minmax", "percentile", "mse", "dynamic")
 
 _grid_for_range = jax.jit(grid_for_range, static_argnums=0)
 
 
-@dataclasses.dataclass
 class _Operand:
-    """One activation of one site, in each layer."""
+    """One activation of one site in each layer, or one cache."""
 
-    format: Format
-    layers: Layer
-    seen: dict[Layer, Summary] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(Summary)
-    )
+    def __init__(self, format: Format, layers: Layer = ()) -> None:
+        self.format, self.layers = format, layers
+        self.seen: dict[Layer, Summary] = collections.defaultdict(Summary)
 
     def add(self, layer: Layer, *summary: np.ndarray) -> None:
         self.seen[layer].add(*summary)
 
-    def grid(self, choose: Callable[[Summary, Format], Range]) -> Grid | None:
-        """None if it was always zero. A layer or block that was gets the range of all others."""
-        live = {layer: seen for layer, seen in self.seen.items() if seen.absmax}
-        if not live:
-            return None
-        count = max(len(seen.low) for seen in live.values())
+    def ranges(self, method: str, percentile: float) -> dict[Layer, np.ndarray]:
+        """The two ends of each block's range, for the layers that saw more than zeros."""
+
+        def chosen(seen: Summary) -> np.ndarray:
+            ends = seen.percentile(percentile) if method == "percentile" else seen.extremes
+            ends = seen.least_squares(self.format) if method == "mse" else ends
+            return np.clip([seen.low, seen.high], *ends)
+
+        return {layer: chosen(seen) for layer, seen in self.seen.items() if seen.absmax}
+
+    def grid(self, ranges: dict[Layer, np.ndarray]) -> Grid:
+        """A layer or block that was always zero gets the range of all others."""
+        count = max(ends.shape[1] for ends in ranges.values())
         bounds = np.zeros((2, *self.layers, 1, count), np.float32)
-        for layer, seen in live.items():
-            clipped = np.clip([seen.low, seen.high], *choose(seen, self.format))
-            bounds[0][layer], bounds[1][layer] = clipped
+        for layer, ends in ranges.items():
+            bounds[0][layer], bounds[1][layer] = ends
         idle = ~bounds.any(0)
         bounds[0][idle], bounds[1][idle] = bounds[0].min(), bounds[1].max()
         return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))
 
 
-def _warn_of_underflow(
-    operands: dict[tuple[str, int], _Operand], choose: Callable[[Summary, Format], Range]
-) -> None:
-    shares: dict[str, float] = {}
-    for (name, _), operand in operands.items():
-        for layer, seen in operand.seen.items() if not operand.format.outer else ():
-            # The histogram is of all blocks together, so only the finest grid says anything sure.
-            block = np.argmin(np.maximum(-seen.low, seen.high)) if seen.absmax else None
-            if block is not None:
-                ends = np.clip([seen.low[block], seen.high[block]], *choose(seen, operand.format))
-                if (share := seen.underflow(operand.format, tuple(ends))) > 0.5:
-                    shares[label(name, layer)] = share
-    if shares:
-        worst = sorted(shares, key=shares.__getitem__, reverse=True)
-        warn(
-            f"The static ranges of {some(worst)} round most entries to zero, up to "
-            f"{shares[worst[0]]:.0%} of them, since a few are far larger than the rest. Add "
-            "+smooth+rotate to their spec, calibrate with method='mse', or keep their scales "
-            "dynamic. If the large ones are padding, leave them out with mask=."
-        )
-
-
-def _measure(
+def _look(
     operands: dict[tuple[str, int], _Operand],
-    plan: Plan,
-    masked: bool,
+    model: Model,
     info: SiteInfo,
     product: Product,
     scheme: QuantizedScheme,
@@ -91,8 +71,8 @@ def _measure(
     if not sides:
         return False
     c = product.contraction
-    given: Any = [settled(product, side, scheme) or x for side, x in enumerate(product.arrays)]
-    transformed: Any = scheme.transform(c, given[0], given[1], static_at(plan, info))
+    lhs, rhs = (settled(product, side, scheme) or x for side, x in enumerate(product.arrays))
+    transformed: Any = scheme.transform(c, lhs, rhs, static_at(model.plan, info))
     for side in sides:
         format: Any = scheme.formats[side]
         # Only a weight fixes the contracted length, and with it the number of blocks.
@@ -100,9 +80,27 @@ def _measure(
         block = None if format.offset and format.offset.block else block
         operand = operands.setdefault((info.name, side), _Operand(format, info.layers))
         x = c.matrix(transformed[side], side)
-        summary = summarize(x, block, True, masks.kept(x) if masked else True)
+        summary = summarize(x, block, True, masks.kept(x) if model.mask else True)
         send(operand.add, info.layer, *summary)
     return True
+
+
+def _look_at_cache(caches: dict[str, _Operand], method: str, cache: Argument, x: jax.Array) -> None:
+    """A scale that a KV cache's rows share cannot be fitted as entries arrive.
+
+    Each would change the codes before it. A cache with scales for each row keeps fitting them,
+    which is more accurate in the same bytes.
+    """
+    format = cache.leaf.format
+    if format.row_local or cache.leaf.given or x.size == 0:
+        return
+    if format.scale.rule in DATA_RULES and not format.outer:
+        raise ValueError(
+            f"The cache {cache.key} is {format}, whose rule for scales cannot be "
+            f"calibrated. Drop :{format.scale.rule}, or give each row a scale of its own."
+        )
+    operand = caches.setdefault(CACHE + cache.key, _Operand(format))
+    send(operand.add, (), *summarize(x, None, method != "minmax"))
 
 
 def calibrate(
@@ -158,35 +156,40 @@ def calibrate(
         )
     if loss not in (None, *losses.NAMED):
         raise ValueError(f"loss must be 'kl', 'mse' or None, but got {brief(loss)}.")
-    plan, fn = plan_for(fn, precision).with_statics({}), undecorated(fn)
-    balanced = smooths(plan) or method == "dynamic"
+    model, static = Model.of(fn, precision, mask, progress).with_statics({}), method != "dynamic"
+    balanced = not static or any(precision.smooth for _, precision in model.plan.rules)
     if balanced:
-        batches = batches if method == "dynamic" and not loss else replayable(batches)
-        how: Any = {"warn": True, "mask": mask, "static": method != "dynamic", "loss": loss}
-        plan = plan.with_statics(balancing(fn, plan, progress, **how)(params, batches))
+        batches = replayable(batches) if static or loss else batches
+        model = model.with_statics(balancing(model, True, static, loss)(params, batches))
 
     operands: dict[tuple[str, int], _Operand] = {}
-    caches = Caches(method != "minmax")
-    if method != "dynamic":
-        look = functools.partial(_measure, operands, plan, mask is not None)
-        observe = observing(fn, plan, look, "calibrating", progress, not balanced, caches, mask)
-        observe(params, batches)
+    caches: dict[str, _Operand] = {}
+    if static:
+        look = functools.partial(_look, operands, model)
+        keeping = Keeping(leaving=functools.partial(_look_at_cache, caches, method))
+        observing(model, look, "calibrating", not balanced, keeping=keeping)(params, batches)
 
-    @functools.cache
-    def choose(seen: Summary, format: Format) -> Range:
-        if method == "mse":
-            return seen.least_squares(format)
-        return seen.percentile(percentile) if method == "percentile" else seen.extremes
-
-    statics, idle = dict(plan.statics) | caches.statics(choose), []
+    statics, idle, lost = dict(model.plan.statics), [], dict[str, float]()
+    for name, cache in caches.items():
+        if ranges := cache.ranges(method, percentile):
+            statics[name] = SiteStatic(Static(cache.grid(ranges)))
     for (name, side), operand in operands.items():
-        if (grid := operand.grid(choose)) is None:
+        if not (ranges := operand.ranges(method, percentile)):
             idle.append(name)
             continue
         before = statics[name].static if name in statics else Static()
-        after = dataclasses.replace(before, **{("lhs", "rhs")[side]: grid})
+        after = dataclasses.replace(before, **{("lhs", "rhs")[side]: operand.grid(ranges)})
         statics[name] = SiteStatic(after, operand.layers)
-    _warn_of_underflow(operands, choose)
+        for layer, ends in ranges.items() if not operand.format.outer else ():
+            if (share := operand.seen[layer].underflow(operand.format, ends)) > 0.5:
+                lost[label(name, layer)] = share
+    if worst := sorted(lost, key=lost.__getitem__, reverse=True):
+        warn(
+            f"The static ranges of {some(worst)} round most entries to zero, up to "
+            f"{lost[worst[0]]:.0%} of them, since a few are far larger than the rest. Add "
+            "+smooth+rotate to their spec, calibrate with method='mse', or keep their scales "
+            "dynamic. If the large ones are padding, leave them out with mask=."
+        )
     if idle:
         warn(
             f"The sites {some(list(dict.fromkeys(idle)))} never ran, or saw only zeros, so their "
@@ -197,4 +200,4 @@ def calibrate(
             "Nothing was calibrated: no site smooths a weight, or rounds an activation to a format "
             "that takes a static scale (MX formats do not). jq.contractions lists every site."
         )
-    return plan.with_statics(statics)
+    return model.plan.with_statics(statics)

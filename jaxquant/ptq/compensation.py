@@ -68,13 +68,12 @@ class Inputs:
     drift: Any = None
     count: int = 1
 
-    def add(self, other: "Inputs") -> None:
-        if other.unit > self.unit:
-            self.hessian *= (self.unit / other.unit) ** 2
-            self.unit = other.unit
-        ratio = (other.unit / self.unit) ** 2
-        self.hessian += other.hessian if ratio == 1 else other.hessian * ratio
-        self.peaks = np.maximum(self.peaks, other.peaks)
+    def add(self, hessian: np.ndarray, peaks: np.ndarray, unit: float) -> None:
+        if unit > self.unit:
+            self.hessian *= (self.unit / unit) ** 2
+            self.unit = unit
+        self.hessian += hessian if unit == self.unit else hessian * (unit / self.unit) ** 2
+        self.peaks = np.maximum(self.peaks, peaks)
 
 
 def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Grid) -> Grid:

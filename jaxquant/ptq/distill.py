@@ -21,11 +21,10 @@ from jaxquant.ptq import adjustments, losses
 from jaxquant.ptq.adjustments import Latents
 from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, each_batch, replayable
+from jaxquant.ptq.running import Batch, Model, each_batch, replayable
 from jaxquant.ptq.segments import arrays_of
-from jaxquant.ptq.student import Changes, Student
+from jaxquant.ptq.student import Changes, Student, placed
 from jaxquant.tracking.leaves import is_prepared, key_path
-from jaxquant.transform import plan_for, undecorated
 
 _HELD_OUT = 8  # One batch in this many.
 _CHECKS = 5
@@ -104,22 +103,18 @@ def _resumed(path: Any, fresh: _State, fingerprint: int) -> _State:
             f"{path} is no checkpoint of this call: the weights, batches or options differ. Remove "
             "it, or name another file."
         )
-
-    def placed(old: Any, new: Any) -> Any:
-        committed = getattr(old, "committed", False)
-        return jax.device_put(new, old.sharding) if committed else new
-
     leaves, tree = jax.tree.flatten(fresh)
-    return jax.tree.unflatten(tree, map(placed, leaves, saved["state"]))
+    pairs = zip(saved["state"], leaves, strict=True)
+    restored = [placed(x, old) if isinstance(old, jax.Array) else x for x, old in pairs]
+    return jax.tree.unflatten(tree, restored)
 
 
 def _checked(student: Student, state: _State, held: list[int]) -> _State:
     """With the present weights as the best, if they are. New codes must earn their place."""
-    pairs = zip(student.units, state.latents, strict=True)
-    candidates = [[adjustments.changes(unit.start, own) for unit, own in pairs]]
+    candidates = [list(map(adjustments.changes, student.starts, state.latents))]
     if any("codes" in own for own in state.latents):
-        units = zip(student.units, candidates[0], strict=True)
-        old = [own | {"codes": u.start.q.codes} if "codes" in own else own for u, own in units]
+        units = zip(student.starts, candidates[0], strict=True)
+        old = [own | {"codes": q.codes} if "codes" in own else own for (q, _), own in units]
         candidates.insert(0, old)
     for changes, loss in zip(candidates, student.losses(candidates, held), strict=True):
         if loss < state.best_loss:
@@ -182,15 +177,15 @@ def distill(
         )
     if checkpoint is not None and not os.path.isdir(os.path.dirname(os.path.abspath(checkpoint))):
         raise FileNotFoundError(f"The folder of the checkpoint {checkpoint} does not exist.")
-    plan, fn = plan_for(fn, precision), undecorated(fn)
+    model = Model.of(fn, precision, mask)
     kept = list(each_batch(replayable(batches)))
     if start is None:
-        start = gptq(fn, plan, params, kept, mask=mask, progress=progress)
+        start = gptq(fn, precision, params, kept, mask=mask, progress=progress)
     else:
         _check_start(params, start)
     if steps == 0:
         return start
-    student = Student(fn, plan, params, start, kept, loss, mask, rounding)
+    student = Student(model, params, start, kept, loss, rounding)
     if not any(student.latents):
         warn("Nothing was trained: no weight was prepared with scales or codes that can be.")
         return start
@@ -199,9 +194,9 @@ def distill(
     if len(kept) == 1:
         warn("With one batch none can be held out, so the result may suit only that one. Add more.")
 
-    latents = student.latents
-    pairs = zip(student.units, latents, strict=True)
-    best = [{name: getattr(unit.start.q, name) for name in own} for unit, own in pairs]
+    latents, plan = student.latents, model.plan
+    pairs = zip(student.starts, latents, strict=True)
+    best = [{name: getattr(q, name) for name in own} for (q, _), own in pairs]
     zeros = [tuple(jax.tree.map(jnp.zeros_like, own) for _ in range(2)) for own in latents]
     state = _State(0, 0.0, 0.0, best, latents, zeros)
     options = (repr(plan), plan.to_dict()[1], int(steps), loss, mask, rounding, float(rate))
@@ -241,9 +236,9 @@ def _train(student: Student, state: _State, number: int, step: int, pace: float)
         error.add_note("distill differentiates the function in reverse mode. gptq does not.")
         raise
     size = np.float32(abs(state.first_loss) or 1)
-    for i, (unit, own) in enumerate(zip(student.units, gradients, strict=True)):
+    for i, (start, own) in enumerate(zip(student.starts, gradients, strict=True)):
         if own:
-            reaches = _SCALE_REACH * 2.0 ** -min(unit.start.q.format.bits, 6), _CODE_REACH
+            reaches = _SCALE_REACH * 2.0 ** -min(start.q.format.bits, 6), _CODE_REACH
             rates = [np.float32(pace * reach) for reach in reaches]
             state.latents[i], state.moments[i] = _adam(
                 state.latents[i], state.moments[i], own, np.float32(step + 1), rates, size

@@ -17,7 +17,7 @@ from jaxquant.plan import Plan, Precision
 from jaxquant.ptq.channels import Channels
 from jaxquant.ptq.losses import is_float
 from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, compiled, each_batch, replayable
+from jaxquant.ptq.running import Batch, Model, compiled, each_batch, replayable
 from jaxquant.ptq.smoothing import balancing
 from jaxquant.ptq.uses import Weight, find_weights
 from jaxquant.schemes import family
@@ -25,12 +25,12 @@ from jaxquant.tracking.leaves import is_array, is_prepared
 from jaxquant.transform import plan_for, undecorated
 
 
-def _wishes(weight: Weight, plan: Plan) -> np.ndarray:
+def _wishes(weight: Weight) -> np.ndarray:
     """For each entry of a weight, log₂ of the factor that its own sites would give it, or NaN."""
     *stack, batch, _, k = shape = weight.layout.storage_shape
     logs = np.full((*stack, batch, 1, k), np.nan, np.float32)
-    for index in weight.indices:
-        if (static := weight.static(plan, index)) is not None:
+    for index, static in weight.statics.items():
+        if static.balance is not None:
             logs[index] = np.log2(static.balance) * (1 if weight.side else -1)
     return np.asarray(weight.layout.restore(np.broadcast_to(logs, shape)))
 
@@ -40,7 +40,8 @@ def _exponents(channels: Channels, weights: dict[int, Weight], plan: Plan) -> np
     sums, counts = np.zeros((2, len(channels.pinned)))
     for leaf, weight in weights.items():
         ends = [fold for fold in channels.folds if fold.power > 0 and fold.entries.leaf == leaf]
-        wishes = _wishes(weight, plan) if ends else np.zeros(0)
+        weight.read_statics(plan)
+        wishes = _wishes(weight) if ends else np.zeros(0)
         for entries, numbers, _ in ends:
             own = wishes[entries.at]
             own = own.mean(tuple(np.flatnonzero(np.less(numbers.shape, own.shape))), keepdims=True)
@@ -81,7 +82,8 @@ def equalizing(
         for pattern, p in plan.rules
     }
     plan = plan.replace(rules=rules).with_statics({})
-    weights, find = find_weights(fn, plan, like, *batch), balancing(fn, plan, shown, mask=mask)
+    model = Model(fn, plan, mask, shown)
+    weights, find = find_weights(model, (like, *batch)), balancing(model)
     leaves, tree = jax.tree.flatten(like, is_prepared)
     places = [i for i, leaf in enumerate(leaves) if not is_prepared(leaf) and is_float(leaf)]
 

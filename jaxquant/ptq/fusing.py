@@ -19,10 +19,10 @@ from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.fingerprints import parameters_of
-from jaxquant.plan import Plan
 from jaxquant.ptq import pieces
+from jaxquant.ptq.running import Model, picks_of, weight_accesses
 from jaxquant.ptq.segments import tap_p
-from jaxquant.ptq.uses import Weight, Weights
+from jaxquant.ptq.uses import Weights
 from jaxquant.tracking.leaves import is_prepared
 
 # NVFP4's block scales span a factor of 448 · 2**6. A weight that is more than this many times
@@ -33,11 +33,12 @@ _REACH = 128
 Pick = tuple[int, tuple[int | None, ...]]
 
 
-def share_outer_scales(
-    weights: Weights, fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
-) -> None:
-    """Sets `Weight.outers` for each of `find_weights`' results that shares an input."""
-    fusable = {leaf for leaf, weight in weights.items() if _is_fusable(weight, plan)}
+def share_outer_scales(weights: Weights, model: Model, args: Any, kwargs: Any = None) -> None:
+    """Sets `Weight.outers` for each of `find_weights`' results that shares an input.
+
+    A smoothed or rotated weight transforms its input for itself, so no server joins it.
+    """
+    fusable = {leaf for leaf, weight in weights.items() if weight.has_one_outer}
     if not fusable:
         return
     # One entry for each matrix of each leaf, numbered in a row.
@@ -47,7 +48,7 @@ def share_outer_scales(
         numbers[leaf] = np.array([next(count) for _ in np.ndindex(*shape)]).reshape(shape)
     # Two stacks that are walked together pair up entry by entry.
     alike = collections.defaultdict(list)
-    for value, (leaf, picks) in _inputs(fn, plan, (params, *args), kwargs):
+    for value, (leaf, picks) in _inputs(model, args, kwargs or {}):
         if (leaf := weights.ties.get(leaf, leaf)) in fusable:
             taken = numbers[leaf][tuple(slice(None) if i is None else i for i in picks)]
             alike[value, weights[leaf].precision, taken.shape].append(taken)
@@ -56,25 +57,15 @@ def share_outer_scales(
     if not shared:
         return
 
-    leaves = jax.tree.leaves(params, is_prepared)
+    leaves = jax.tree.leaves(args[0], is_prepared)
     peaks = {leaf: pieces.peaks(weights[leaf], leaves[leaf]) for leaf in shared}
     labels = groups[np.concatenate([numbers[leaf].ravel() for leaf in shared])]
     every = jnp.concatenate([own.ravel() for own in peaks.values()])
     largest = jax.ops.segment_max(every, labels, len(groups))
     for leaf, own in peaks.items():
-        weight, top = weights[leaf], largest[groups[numbers[leaf]]].astype(own.dtype)
+        top = largest[groups[numbers[leaf]]].astype(own.dtype)
         chosen = jnp.where((own * _REACH < top) & (own > 0), own, top)
-        outer = weight.scheme.prepare(chosen.reshape(-1, 1, 1), weight.side).outer  # type: ignore[attr-defined]
-        weight.outers = pieces.on_host(outer).reshape(*own.shape, 1, 1)
-
-
-def _is_fusable(weight: Weight, plan: Plan) -> bool:
-    """A smoothed or rotated weight transforms its input for itself, so no server joins it."""
-    format, precision = weight.format, weight.precision
-    if format is None or not pieces.has_one_outer(format) or precision.smooth or precision.rotate:
-        return False
-    statics = (weight.static(plan, i) for i in weight.indices)
-    return not any(static and static.grid(weight.side) for static in statics)
+        weights[leaf].outers = pieces.outers_for(weights[leaf], chosen)
 
 
 def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
@@ -86,15 +77,13 @@ def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
     return groups
 
 
-def _inputs(fn: Callable[..., Any], plan: Plan, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
+def _inputs(model: Model, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
     """Each product of a weight, with a number that is the same for the same input."""
     found: list[tuple[int, Pick]] = []
 
     def multiply(product: Product) -> jax.Array:
-        for side in (0, 1):
-            if access := product.weight_access(side):
-                picks = tuple(i if isinstance(i, int) else None for i in access.indices)
-                tap_p.bind(product.arrays[1 - side], label=(access.leaf, picks))
+        for side, access in weight_accesses(product).items():
+            tap_p.bind(product.arrays[1 - side], label=(access.leaf, picks_of(access)))
         return product.native()
 
     def handler(site: SiteInfo) -> Multiply | None:
@@ -102,11 +91,11 @@ def _inputs(fn: Callable[..., Any], plan: Plan, args: Any, kwargs: Any) -> list[
 
     def body(traced: Callable[..., Any], args: Any, kwargs: Any) -> None:
         def run() -> None:
-            interpret(traced, args, kwargs, handler, plan.weights, follow_weights=True)
+            interpret(traced, args, kwargs, handler, model.plan.weights, follow_weights=True)
 
         found.extend(_tapped_values(Program.of(jax.make_jaxpr(run)())))
 
-    trace_only(fn, body, *args, **kwargs)
+    trace_only(model.fn, body, *args, **kwargs)
     return found
 
 

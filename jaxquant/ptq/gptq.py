@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -20,74 +20,72 @@ from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
 from jaxquant.formats.rounding import invert, split, widen
-from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
-from jaxquant.plan import Plan, Precision
+from jaxquant.plan import Precision
 from jaxquant.ptq import pieces
-from jaxquant.ptq.columns import floored
 from jaxquant.ptq.compensation import Inputs, Options, compensate
 from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, each_batch, label, observing, replayable, send
+from jaxquant.ptq.running import (
+    Batch,
+    Model,
+    each_batch,
+    label,
+    observing,
+    replayable,
+    send,
+    weight_accesses,
+)
 from jaxquant.ptq.sequential import Part, Sweep
 from jaxquant.ptq.simulation import Basis, part_of
-from jaxquant.ptq.smoothing import balancing
-from jaxquant.ptq.uses import Index, Weight, find_weights
-from jaxquant.ptq.weights import completed
+from jaxquant.ptq.smoothing import balancing, floored
+from jaxquant.ptq.uses import Index, Weight, Weights, find_weights
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.tracking.leaves import is_prepared
-from jaxquant.transform import plan_for, undecorated
 
 
-class _Gatherer:
-    """A `Look` that sums the inputs of some parts, over all sites that take them."""
+def _gathered(
+    model: Model, params: Any, batches: Iterable[Batch], weights: Weights, parts: list[Part]
+) -> dict[Part, Inputs]:
+    """The inputs of some parts, summed over all sites that take them."""
+    inputs: dict[Part, Inputs] = {}
+    wanted = {leaf: np.zeros(weights[leaf].layout.storage_shape[:-3], bool) for leaf, _ in parts}
+    for leaf, index in parts:
+        wanted[leaf][index] = True
 
-    def __init__(self, weights: dict[int, Weight], parts: Sequence[Part]) -> None:
-        self.weights, self.inputs = weights, dict[Part, Inputs]()
-        self.wanted = {
-            leaf: np.zeros(weights[leaf].layout.storage_shape[:-3], bool) for leaf, _ in parts
-        }
-        for leaf, index in parts:
-            self.wanted[leaf][index] = True
+    def receive(leaf: int, index: Index, hessian: Any, peaks: Any, unit: Any) -> None:
+        if (leaf, index) in inputs and peaks.any():
+            inputs[leaf, index].add(hessian, peaks, float(unit))
+        elif peaks.any():
+            inputs[leaf, index] = Inputs(hessian.copy(), peaks.copy(), float(unit))
 
-    def __call__(self, info: SiteInfo, product: Product, scheme: QuantizedScheme) -> bool:
+    def report(leaf: int, seen: tuple[tuple[Any, ...], jax.Array]) -> None:
+        def sent() -> None:
+            peaks = transforms.column_peaks(seen[1])
+            unit = split(peaks.max()).coarse
+            x = widen(seen[1]) * invert(unit)
+            hessian = jnp.einsum("bmi,bmj->bij", x, x, precision=lax.Precision.HIGHEST)
+            send(functools.partial(receive, leaf), seen[0], hessian, peaks, unit)
+
+        if wanted[leaf].all():
+            return sent()
+        return lax.cond(jnp.asarray(wanted[leaf])[seen[0]], sent, lambda: None)
+
+    def look(info: SiteInfo, product: Product, scheme: QuantizedScheme) -> bool:
         looked = False
-        for side in (0, 1):
-            access = product.weight_access(side)
-            if access is None or access.leaf not in self.wanted:
-                continue
-            if access.layout != self.weights[access.leaf].layout:
-                continue
-            x = product.contraction.matrix(product.arrays[1 - side], 1 - side)
-            if not any(map(jnp.ndim, access.indices)):
-                self._report_if_wanted(access.leaf, (access.indices, x))
-            elif access.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
-                each = tuple(jnp.broadcast_to(i, len(x)) for i in access.indices)
-                lax.map(functools.partial(self._report_if_wanted, access.leaf), (each, x[:, None]))
-            looked = True
+        for side, access in weight_accesses(product).items():
+            if access.leaf in wanted and access.layout == weights[access.leaf].layout:
+                x, looked = product.contraction.matrix(product.arrays[1 - side], 1 - side), True
+                if not any(map(jnp.ndim, access.indices)):
+                    report(access.leaf, (access.indices, x))
+                elif access.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
+                    each = tuple(jnp.broadcast_to(i, len(x)) for i in access.indices)
+                    lax.map(functools.partial(report, access.leaf), (each, x[:, None]))
         return looked
 
-    def _report_if_wanted(self, leaf: int, seen: tuple[tuple[Any, ...], jax.Array]) -> None:
-        report = functools.partial(self._report, leaf, *seen)
-        if self.wanted[leaf].all():
-            report()
-        else:
-            lax.cond(jnp.asarray(self.wanted[leaf])[seen[0]], report, lambda: None)
-
-    def _report(self, leaf: int, indices: Sequence[Any], x: jax.Array) -> None:
-        peaks = transforms.column_peaks(x)
-        unit = split(peaks.max()).coarse
-        x = widen(x) * invert(unit)
-        hessian = jnp.einsum("bmi,bmj->bij", x, x, precision=lax.Precision.HIGHEST)
-        send(functools.partial(self._receive, leaf), indices, hessian, peaks, unit)
-
-    def _receive(self, leaf: int, index: Index, hessian: Any, peaks: Any, unit: Any) -> None:
-        if not peaks.any():
-            return
-        if (leaf, index) in self.inputs:
-            self.inputs[leaf, index].add(Inputs(hessian, peaks, float(unit)))
-        else:
-            self.inputs[leaf, index] = Inputs(hessian.copy(), peaks.copy(), float(unit))
+    if parts:
+        observing(model, look, "gathering")(params, batches)
+    return inputs
 
 
 def _compensable(weight: Weight) -> bool:
@@ -133,9 +131,8 @@ def _compensated(
     for _ in range(2 * bool(scheme.smooth or scheme.rotate)):
         hessian = transforms.transformed(hessian, other, scheme.rotate).swapaxes(1, 2)
     if drift is not None:
-        drift = transforms.transformed(
-            drift, None if other is None else other[:, None], scheme.rotate
-        )
+        halves = None if other is None else other[:, None]
+        drift = transforms.transformed(drift, halves, scheme.rotate)
     given = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(w), *x.shape[1:])), given)
     codes, grid = lax.map(
         lambda x: compensate(x[0], x[1], x[2], count, format, x[3], options),
@@ -146,9 +143,10 @@ def _compensated(
 
 
 def _prepare(
-    weight: Weight, matrix: jax.Array, static: Static, inputs: Inputs | None, options: Options
+    weight: Weight, index: Index, matrix: jax.Array, inputs: Inputs | None, options: Options
 ) -> Any:
     scheme: Any = weight.scheme
+    static = weight.given(index)
     if not _compensable(weight):
         return scheme.prepare(matrix, weight.side, static)
     if not np.isfinite(np.asarray(matrix)).all():
@@ -166,24 +164,18 @@ def _prepare(
     return _compensated(scheme, weight.side, options, matrix, *statistics, given, balance)
 
 
-def _unbalanced(plan: Plan, weight: Weight) -> bool:
-    """Whether it is smoothed, and some part has no smoothing factors in the plan."""
-    statics = (weight.static(plan, index) for index in weight.indices)
-    return weight.precision.smooth and any(s is None or s.balance is None for s in statics)
-
-
-def _basis(plan: Plan, leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
+def _basis(leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
     """The transforms of a weight, whose parts are `done` or have smoothing factors in the plan."""
-    *stack, batch, _, k = weight.layout.storage_shape
+    *_, batch, _, k = weight.layout.storage_shape
 
     def factor(index: Index) -> Any:
         if (leaf, index) in done:
             return done[leaf, index].balance
-        own = transforms.factor_of(weight.static(plan, index).balance, weight.side)
+        own = transforms.factor_of(weight.statics[index].balance, weight.side)
         return jnp.broadcast_to(own, (batch, 1, k))
 
     smooth, rotate = weight.precision.smooth, weight.precision.rotate
-    return Basis(jnp.stack(list(map(factor, np.ndindex(*stack)))) if smooth else None, rotate)
+    return Basis(jnp.stack(list(map(factor, weight.statics))) if smooth else None, rotate)
 
 
 def gptq(
@@ -234,24 +226,25 @@ def gptq(
     for name, value in {"damping": damping, "memory": memory}.items():
         if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
             raise ValueError(f"{name} must be a finite number above 0, but got {value!r}.")
-    plan, fn = plan_for(fn, precision), undecorated(fn)
+    model = Model.of(fn, precision, mask, progress)
     options = Options(bool(ordered), bool(clip), float(damping))
     stream = each_batch(batches)
     first = next(stream)
-    weights = find_weights(fn, plan, params, *first)
-    share_outer_scales(weights, fn, plan, params, *first)
-    parts = [(i, at) for i, w in weights.items() for at in w.indices]
-    unbalanced = any(_unbalanced(plan, weight) for weight in weights.values())
+    weights = find_weights(model, (params, *first))
+    share_outer_scales(weights, model, (params, *first))
+    parts = [(leaf, index) for leaf, weight in weights.items() for index in weight.statics]
+    unbalanced = [weight for weight in weights.values() if weight.lacks_balance]
     if isinstance(batches, Iterator):
         batches = itertools.chain([first], stream)
         again = sequential or unbalanced or len(_passes(weights, parts, memory)) > 1
         batches = replayable(batches) if again else batches
     # The weights keep these factors, so the function needs only its own plan afterwards.
     if unbalanced:
-        found = balancing(fn, plan, progress, mask=mask)(params, batches)
-        own = {use.name for w in weights.values() if _unbalanced(plan, w) for use in w.uses}
-        new = {name: found[name] for name in own & found.keys() - plan.statics.keys()}
-        plan = plan.with_statics({**plan.statics, **new})
+        found = balancing(model)(params, batches)
+        own = found.keys() & {use.name for weight in unbalanced for use in weight.uses}
+        model = model.with_statics({name: found[name] for name in own} | {**model.plan.statics})
+        for weight in unbalanced:
+            weight.read_statics(model.plan)
 
     leaves, tree = jax.tree.flatten(params, is_prepared)
     done: dict[Part, Any] = {}
@@ -262,34 +255,31 @@ def gptq(
         if inputs is None and _compensable(weight):
             unseen.append(label(weight.key, index))
         matrix = part_of(weight, leaves[part[0]], index)
-        static = weight.with_outer(weight.static(plan, index), index)
         with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
-            result = _prepare(weight, matrix, static or Static(), inputs, options)
-            result = result if static and static.grid(weight.side) else ranges.held(result, matrix)
+            result = _prepare(weight, index, matrix, inputs, options)
+            if not weight.given(index).grid(weight.side):
+                result = ranges.held(result, matrix)
         done[part] = jax.block_until_ready(result)
         advance()
 
     with bars.bar("rounding", len(parts), progress) as advance:
         swept = {i: w for i, w in weights.items() if sequential and _compensable(w)}
-        later = [i for i, weight in swept.items() if not _unbalanced(plan, weight)]
-        sweep = Sweep(fn, plan, params, swept, later, batches, mask) if later else None
+        sweep = Sweep(model, params, swept, batches) if swept else None
         reached = set(sweep.order if sweep else ())
         for group in _passes(weights, (part for part in parts if part not in reached), memory):
-            gatherer = _Gatherer(weights, [p for p in group if _compensable(weights[p[0]])])
-            if gatherer.wanted:
-                observing(fn, plan, gatherer, "gathering", progress, mask=mask)(params, batches)
+            wanted = [part for part in group if _compensable(weights[part[0]])]
+            gathered = _gathered(model, params, batches, weights, wanted)
             for part in group:
-                finish(part, gatherer.inputs.pop(part, None))
+                finish(part, gathered.pop(part, None))
         if sweep:
-            bases = {leaf: _basis(plan, leaf, weight, done) for leaf, weight in swept.items()}
+            bases = {leaf: _basis(leaf, weight, done) for leaf, weight in swept.items()}
             for part, inputs in sweep.inputs(bases, done):
                 finish(part, inputs)
     for leaf, weight in weights.items():
-        whole = pieces.joined(weight.layout, [done.pop((leaf, i)) for i in weight.indices])
-        sharding = shards.sharding_of(leaves[leaf])
-        leaves[leaf] = (
-            jax.device_put(whole, shards.stored_shardings(whole, sharding)) if sharding else whole
-        )
+        whole = pieces.joined(weight.layout, [done.pop((leaf, i)) for i in weight.statics])
+        if sharding := shards.sharding_of(leaves[leaf]):
+            whole = jax.device_put(whole, shards.stored_shardings(whole, sharding))
+        leaves[leaf] = whole
     if unseen:
         warn(
             f"No batch brought anything but zeros to the weights {some(unseen)}, so their errors "
@@ -297,4 +287,4 @@ def gptq(
         )
     if vectors := [w.key for w in weights.values() if w.format and not _compensable(w)]:
         warn(f"The weights {some(vectors)} have vector codebooks, so they are rounded to nearest.")
-    return jax.tree.unflatten(tree, completed(leaves, weights, plan))
+    return jax.tree.unflatten(tree, pieces.completed(leaves, weights, model.plan.lookups))

@@ -28,7 +28,8 @@ from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import branches_of, call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import FORWARDING, REPLACEMENT, data_operands
-from jaxquant.tracking.leaves import is_array, split
+from jaxquant.ptq.segments import arrays_of, program_of
+from jaxquant.tracking.leaves import is_array
 
 Mask = Callable[..., Any]
 
@@ -112,16 +113,9 @@ def following(fn: Callable[..., Any], keep: Any, batch: Sequence[Any]) -> Any:
     """
     if keep is None:
         return fn(*batch)
-    (arrays, skeleton), results = split(tuple(batch)), []
-
-    def flat(*arrays: Any) -> list[Any]:
-        outputs, rest = split(fn(*skeleton.fill(arrays)))
-        results.append(rest)
-        return outputs
-
-    inputs = [_Masked(x, _spread(keep, x) if _fits(keep, x) else None) for x in arrays]
-    outputs = _run(Program.of(jax.make_jaxpr(flat)(*arrays)), inputs)
-    return results[0].fill([value.x for value in outputs])
+    program, result = program_of(fn, *batch)
+    inputs = [_Masked(x, _spread(keep, x) if _fits(keep, x) else None) for x in arrays_of(batch)]
+    return result.fill([value.x for value in _run(program, inputs)])
 
 
 def _spread(leading: Any, x: Any) -> jax.Array:

@@ -17,14 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats import Format, Grid, quantize, ranges, shards
+from jaxquant.formats import Format, quantize, ranges, shards
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
-from jaxquant.plan import Plan
 from jaxquant.precision import NATIVE
-from jaxquant.ptq.uses import Weight
+from jaxquant.ptq.uses import Weight, Weights
 from jaxquant.schemes.quantized import QuantizedScheme
 
 # Entries in a piece. Rounding them takes a few float32 copies.
@@ -33,47 +32,53 @@ PIECE = 2**20
 Box = tuple[int, ...]
 
 
-def prepare(weight: Weight, plan: Plan, leaf: Any) -> Prepared:
+def prepare(weight: Weight, leaf: Any) -> Prepared:
     """What stands for `leaf` at the sites that contract it."""
-    statics = {i: weight.static(plan, i) for i in weight.indices}
     sharding = shards.sharding_of(leaf)
-    given = any(static and static.grid(weight.side) for static in statics.values())
     if sharding is None and not isinstance(leaf, jax.core.Tracer):
-        result = _in_pieces(weight, leaf, statics)
+        result = _in_pieces(weight, leaf)
     else:
         how = weight.scheme, weight.side, weight.layout, weight.casts
-        statics = {index: weight.with_outer(static, index) for index, static in statics.items()}
-        result = _at_once(how, sharding, leaf, statics if any(statics.values()) else None)
-    return result if given or isinstance(leaf, Prepared) else ranges.held(result, leaf)
+        result = _at_once(how, sharding, leaf, {i: weight.given(i) for i in weight.statics})
+    return result if weight.has_grids else ranges.held(result, leaf)
 
 
 def peaks(weight: Weight, leaf: Any) -> Any:
     """The largest finite magnitude in each of a leaf's matrices, as (*stack, batch)."""
     layout, sharding = weight.layout, shards.sharding_of(leaf)
     if sharding or isinstance(leaf, jax.core.Tracer):
-        return on_host(_peaks_at_once(layout, weight.casts, sharding, leaf))
-    extents = _extents(weight, [None])
+        return _on_host(_peaks_at_once(layout, weight.casts, sharding, leaf))
     found = np.zeros(layout.storage_shape[:-2], jax.eval_shape(widen, leaf).dtype)
-    for box, at in _boxes(layout, extents):
-        own = np.asarray(_finite_peaks(_cut(leaf, layout, weight.casts, extents, box)))
-        window = found[at[:-3]][at[-3] : at[-3] + len(own)]
-        np.maximum(window, own, out=window)
+    for at, x in _pieces(weight, leaf):
+        window = found[at[:-3]][at[-3] : at[-3] + len(x)]
+        np.maximum(window, _finite_peaks(x), out=window)
     return found
 
 
-def on_host(x: Any) -> Any:
+def outers_for(weight: Weight, peaks: Any) -> Any:
+    """`Weight.outers`, for matrices with these largest magnitudes."""
+    outer = weight.scheme.prepare(peaks.reshape(-1, 1, 1), weight.side).outer
+    return _on_host(outer).reshape(*peaks.shape, 1, 1)
+
+
+def _on_host(x: Any) -> Any:
     """A small array that is bound to no device, unless it is traced."""
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
-def table(leaf: Any, plan: Plan) -> Prepared:
+def completed(leaves: list[Any], weights: Weights, lookups: Any) -> list[Any]:
+    """The leaves, of which the contracted ones are prepared, with their tables and ties too."""
+    leaves = [_table(x, lookups) if i in weights.tables else x for i, x in enumerate(leaves)]
+    return [leaves[weights.ties.get(i, i)] for i in range(len(leaves))]
+
+
+def _table(leaf: Any, format: Format) -> Prepared:
     """What stands for a leaf whose rows are only looked up."""
-    format: Any = plan.lookups
     layout = Layout.identity(leaf.shape).reshape((1, *leaf.shape))
     if layout is None or leaf.ndim != 2 or any(len(b) > 2 for b in format.blocks.values()):
         return jax.block_until_ready(quantize(leaf, format))
     scheme = QuantizedScheme((format, None))
-    return prepare(Weight("", layout, (), NATIVE, scheme, 0, []), plan, leaf)
+    return prepare(Weight("", layout, (), NATIVE, scheme, 0, [], {(): Static()}), leaf)
 
 
 def cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
@@ -94,7 +99,7 @@ def _whole(layout: Layout, parts: Any) -> Prepared:
 
 
 def joined(layout: Layout, parts: Sequence[Prepared]) -> Prepared:
-    """As `_whole`, from a list of the parts in the order of `Weight.indices`."""
+    """As `_whole`, from a list of the parts in the order of `Weight.statics`."""
     stack = layout.storage_shape[:-3]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *parts)
     return _whole(layout, stacked)
@@ -109,7 +114,7 @@ def _at_once(how: Any, sharding: Any, leaf: jax.Array, statics: Any) -> Prepared
 
     def whole(leaf: jax.Array, sharding: Any, statics: Any) -> Prepared:
         parts, stack = shards.arranged(leaf, layout, sharding), layout.storage_shape[:-3]
-        if statics:
+        if jax.tree.leaves(statics):
             return joined(layout, [one(parts[index], static) for index, static in statics.items()])
         every: Any = one
         for _ in stack:  # A loop would gather a stack that is itself sharded.
@@ -119,28 +124,14 @@ def _at_once(how: Any, sharding: Any, leaf: jax.Array, statics: Any) -> Prepared
     return shards.prepared_like(whole, sharding, leaf, statics)
 
 
-def has_one_outer(format: Format) -> bool:
-    """Whether its rows share only an outer scale, which the largest magnitude decides."""
-    shared = {name: block for name, block in format.blocks.items() if block[:-1] != (1,)}
-    low, high = format.element.range
-    by_peak = (
-        low == -high and not format.offset and not (format.scale and format.scale.rule == "absmean")
-    )
-    return shared == {"outer": (None, None)} and by_peak
-
-
-def _extents(weight: Weight, statics: Sequence[Any]) -> Box:
+def _extents(weight: Weight) -> Box:
     """A piece's length in each digit of the layout, in their stored order."""
-    scheme, axes = weight.scheme, weight.layout.axes
+    format, axes = weight.format, weight.layout.axes
     by_batch = by_rows = False
-    if isinstance(scheme, QuantizedScheme) and (format := scheme.formats[weight.side]):
-        given = [static for static in statics if static]
-        alone = not any(s.grid(weight.side) or np.ndim(s.balance) > 1 for s in given)
-        balanced = all(static and static.balance is not None for static in statics)
-        outer = has_one_outer(format) and not (scheme.smooth or scheme.rotate)
-        outer &= weight.layout.storage_shape[-3] == 1
-        by_batch = alone
-        by_rows = alone and (outer or format.row_local) and (balanced or not scheme.smooth)
+    if format and not weight.has_grids:
+        by_batch = all(np.ndim(static.balance) <= 1 for static in weight.statics.values())
+        outer = weight.has_one_outer and weight.layout.storage_shape[-3] == 1
+        by_rows = by_batch and (outer or format.row_local) and not weight.lacks_balance
     cuts = {len(axes) - 3: by_batch, len(axes) - 2: by_rows, len(axes) - 1: False}
     extents, room = [], PIECE
     for axis in reversed(range(len(axes))):
@@ -151,34 +142,32 @@ def _extents(weight: Weight, statics: Sequence[Any]) -> Box:
     return tuple(reversed(extents))
 
 
-def _boxes(layout: Layout, extents: Box) -> Iterator[tuple[Box, Box]]:
-    """Each piece's start, by digit and by stored axis. The last may overlap the one before."""
-    sizes = [size for digits in layout.axes for size, _ in digits]
+def _pieces(weight: Weight, leaf: Any) -> Iterator[tuple[Box, jax.Array]]:
+    """Each piece's start by stored axis, and its values as (batch, rows, K).
+
+    The last may overlap the one before. Of a NumPy array, only one piece goes to the device.
+    """
+    axes, extents = weight.layout.axes, _extents(weight)
+    sizes, strides = ([digit[i] for axis in axes for digit in axis] for i in (0, 1))
+    order = sorted(range(len(sizes)), key=lambda i: -strides[i])
+    shape, lengths = (tuple(x[i] for i in order) for x in (sizes, extents))
+    each = iter(extents)
+    matrix = tuple(math.prod(next(each) for _ in axis) for axis in axes)[-3:]
+    how = lengths, tuple(np.argsort(order).tolist()), matrix, weight.casts
     pairs = zip(sizes, extents, strict=True)
     for box in itertools.product(*([min(i, n - e) for i in range(0, n, e)] for n, e in pairs)):
-        starts = iter(box)
-        at = [functools.reduce(lambda i, d: i * d[0] + next(starts), a, 0) for a in layout.axes]
-        yield box, tuple(at)
+        digits = iter(box)
+        at = tuple(functools.reduce(lambda i, d: i * d[0] + next(digits), a, 0) for a in axes)
+        whole, starts = leaf, np.array([box[i] for i in order], np.int32)
+        if not isinstance(leaf, jax.Array):
+            window = tuple(map(slice, starts, starts + lengths))
+            whole, starts = np.reshape(leaf, shape)[window], 0 * starts
+        yield at, _window(shape if whole is leaf else lengths, how, whole, starts)
 
 
-def _cut(leaf: Any, layout: Layout, casts: Any, extents: Box, box: Box) -> jax.Array:
-    """One piece, as (batch, rows, K). Of a NumPy array, only that piece goes to the device."""
-    digits = [digit for axis in layout.axes for digit in axis]
-    order = sorted(range(len(digits)), key=lambda i: -digits[i][1])
-    sizes = tuple(size for size, _ in digits)
-    shape, lengths, starts = (tuple(x[i] for i in order) for x in (sizes, extents, box))
-    if not isinstance(leaf, jax.Array):
-        window = tuple(slice(i, i + n) for i, n in zip(starts, lengths, strict=True))
-        leaf, shape, starts = np.reshape(leaf, shape)[window], lengths, (0,) * len(starts)
-    each = iter(extents)
-    matrix = tuple(math.prod(next(each) for _ in axis) for axis in layout.axes)[-3:]
-    how = shape, lengths, tuple(np.argsort(order).tolist()), matrix, casts
-    return _window(how, leaf, np.array(starts, np.int32))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _window(how: Any, leaf: jax.Array, starts: jax.Array) -> jax.Array:
-    shape, lengths, order, matrix, casts = how
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _window(shape: Box, how: Any, leaf: jax.Array, starts: jax.Array) -> jax.Array:
+    lengths, order, matrix, casts = how
     x = lax.dynamic_slice(leaf.reshape(shape), list(starts), lengths)
     return cast(x.transpose(order).reshape(matrix), casts)
 
@@ -209,32 +198,22 @@ def _peaks_at_once(layout: Layout, casts: Any, sharding: Any, leaf: jax.Array) -
     return shards.computed(each, sharding.update(spec=jax.P()), leaf) if sharding else each(leaf)
 
 
-def _in_pieces(weight: Weight, leaf: Any, statics: dict[Box, Any]) -> Prepared:
+def _in_pieces(weight: Weight, leaf: Any) -> Prepared:
     layout, side, scheme = weight.layout, weight.side, weight.scheme
-    extents, skip = _extents(weight, list(statics.values())), int(layout.storage_shape[-3] == 1)
-    cut = functools.partial(_cut, leaf, layout, weight.casts, extents)
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    *stack, batch, rows, k = layout.storage_shape
+    if weight.has_one_outer and weight.outers is None and math.prod(_extents(weight)) < rows * k:
+        weight = dataclasses.replace(weight, outers=outers_for(weight, peaks(weight, leaf)))
 
     def outline(part: jax.Array) -> Prepared:
-        one = scheme.prepare(part, side, statics[min(statics)])
-        return _whole(
-            layout, jax.tree.map(lambda x: lax.broadcast(x, layout.storage_shape[:-3]), one)
-        )
+        one = scheme.prepare(part, side, weight.statics[min(weight.statics)])
+        return _whole(layout, jax.tree.map(lambda x: lax.broadcast(x, stack), one))
 
-    shapes = jax.eval_shape(outline, jax.ShapeDtypeStruct(layout.storage_shape[-3:], dtype))
+    dtype, skip = jax.dtypes.canonicalize_dtype(leaf.dtype), int(batch == 1)
+    shapes = jax.eval_shape(outline, jax.ShapeDtypeStruct((batch, rows, k), dtype))
     arrays, tree = jax.tree.flatten(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
-    for index, group in itertools.groupby(_boxes(layout, extents), lambda box: box[1][:-3]):
-        boxes, static, format = list(group), statics[index], weight.format
-        by_rows = any(at[-2] for _, at in boxes)
-        if by_rows and format and not format.row_local and weight.outers is None:
-            largest = max((box for box, _ in boxes), key=lambda b: _finite_peaks(cut(b)).item())
-            grid = Grid(outer=scheme.prepare(cut(largest), side).outer)  # type: ignore[attr-defined]
-            static = Static(grid, grid)
-        for box, at in boxes:
-            x = cut(box)
-            given = weight.with_outer(static, (*index, slice(at[-3], at[-3] + len(x))))
-            piece = jax.tree.leaves(scheme.prepare(x, side, given))
-            starts = np.array([*index, *at[-3:][skip:]], np.int32)
-            # Waiting keeps the float copies of many pieces from being alive at once.
-            arrays = jax.block_until_ready(_written(skip, arrays, piece, starts))
+    for at, x in _pieces(weight, leaf):
+        piece = scheme.prepare(x, side, weight.given(at[:-3], slice(at[-3], at[-3] + len(x))))
+        starts = np.array([*at[:-3], *at[-3:][skip:]], np.int32)
+        # Waiting keeps the float copies of many pieces from being alive at once.
+        arrays = jax.block_until_ready(_written(skip, arrays, jax.tree.leaves(piece), starts))
     return jax.tree.unflatten(tree, arrays)

@@ -63,6 +63,12 @@ def _edges(bins: np.ndarray) -> np.ndarray:
     return (np.maximum(bins, 0).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
 
 
+def _middles(bins: np.ndarray) -> np.ndarray:
+    """The middle of each bin, and then of each with the negative sign."""
+    middles = (_edges(bins) + _edges(bins + 1)) / 2
+    return np.concatenate([middles, -middles])
+
+
 class Summary:
     """The running range and histogram of one operand, from `summarize`'s results.
 
@@ -77,14 +83,12 @@ class Summary:
     def add(self, low: np.ndarray, high: np.ndarray, counts: np.ndarray | None = None) -> None:
         if (low > high).all():  # Nothing was kept.
             return
-        lows, highs = [self.low, low], [self.high, high]
-        if self.low.shape == low.shape:
-            self.low, self.high = np.minimum(*lows), np.maximum(*highs)
-        elif self.low.size:
-            self.low = np.concatenate(lows).min(keepdims=True)
-            self.high = np.concatenate(highs).max(keepdims=True)
-        else:
-            self.low, self.high = low.copy(), high.copy()
+        if not self.low.size:
+            self.low, self.high = low, high
+        if self.low.shape != low.shape:
+            self.low, low = self.low.min(keepdims=True), low.min()
+            self.high, high = self.high.max(keepdims=True), high.max()
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         if counts is not None:
             self.counts = self.counts + counts.reshape(2, -1)
             self.counts[:, 0] = 0
@@ -104,29 +108,25 @@ class Summary:
         bound, (low, high) = float(_edges(np.array([last + 1]))[0]), self.extremes
         return max(low, -bound), min(high, bound)
 
-    def underflow(self, format: Format, bounds: Range) -> float:
-        """The share of the values that are not zero which a grid for `bounds` rounds to zero."""
-        plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
-        middles = (_edges(np.arange(_FINITE)) + _edges(np.arange(1, _FINITE + 1))) / 2
-        lost = _vanishes(plain, np.stack([middles, -middles]).astype(np.float32), *bounds)
-        return float(
-            (self.counts[:, :_FINITE] * np.asarray(lost)).sum() / max(int(self.counts.sum()), 1)
-        )
+    def underflow(self, format: Format, ranges: np.ndarray) -> float:
+        """The share of the values that are not zero which all `ranges`, by block, round to zero."""
+        # The histogram is of all blocks together, so only the finest grid says anything sure.
+        low, high = ranges[:, np.argmin(np.maximum(-self.low, self.high)), None]
+        values = np.append(_middles(np.arange(_FINITE)), 0)
+        (rounded,) = np.asarray(_rounded(format, values, low, high))
+        lost = self.counts[:, :_FINITE].ravel()[rounded[:-1] == rounded[-1]]
+        return float(lost.sum() / max(self.counts.sum(), 1))
 
     def least_squares(self, format: Format) -> Range:
         """The range with the least squared error, of rounding and clipping together."""
         (low, high), peak = self.extremes, self.absmax
         bins = (int(np.float32(peak).view(np.uint32)) >> 16) - np.arange(_WINDOW)
-        middles = (_edges(bins) + _edges(bins + 1)) / 2
-        values = np.clip(np.concatenate([middles, -middles]), low, high)
+        values = np.clip(_middles(bins), low, high) / peak
         weights = (self.counts[:, np.maximum(bins, 0)] / max(int(self.counts.sum()), 1)).ravel()
-        plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
 
         def best(lows: np.ndarray, highs: np.ndarray) -> Range:
             lows, highs = np.broadcast_arrays(lows, highs)
-            scaled = (x.astype(np.float32) for x in (values / peak, lows / peak, highs / peak))
-            errors = _squared_errors(plain, weights.astype(np.float32), *scaled)
-            choice = int(np.argmin(errors))
+            choice = np.argmin(_squared_errors(format, weights, values, lows / peak, highs / peak))
             return float(lows[choice]), float(highs[choice])
 
         bounds = peak * _SHRINKS.astype(np.float64)
@@ -138,16 +138,15 @@ class Summary:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _vanishes(format: Format, values: jax.Array, low: float, high: float) -> jax.Array:
-    grid = codec.grid_for_range(format, jnp.full((1, 1), low), jnp.full((1, 1), high))
-    return codec.encode(values, format, grid) == codec.encode(0 * values, format, grid)
+def _rounded(format: Format, values: jax.Array, lows: jax.Array, highs: jax.Array) -> jax.Array:
+    """One row for each range: the values, on a grid of the format's elements for that range."""
+    plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
+    grid = codec.grid_for_range(plain, lows[:, None], highs[:, None])
+    x = jnp.broadcast_to(values.astype(jnp.float32), (len(lows), len(values)))
+    return codec.decode(codec.encode(x, plain, grid), plain, grid)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _squared_errors(
-    format: Format, weights: jax.Array, values: jax.Array, lows: jax.Array, highs: jax.Array
-) -> jax.Array:
-    grid = codec.grid_for_range(format, lows[:, None], highs[:, None])
-    x = jnp.broadcast_to(values, (len(lows), len(values)))
-    rounded = codec.decode(codec.encode(x, format, grid), format, grid)
-    return (jnp.square(rounded - x) * weights[None]).sum(1)
+def _squared_errors(format: Format, weights: jax.Array, values: jax.Array, *ends: Any) -> jax.Array:
+    rounded = _rounded(format, values, *ends).astype(values.dtype)
+    return (jnp.square(rounded - values[None]) * weights[None]).sum(1)

@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,86 @@ from jax import lax
 
 from jaxquant._util import progress
 from jaxquant.backends.devices import default_platform
-from jaxquant.interpreter import Multiply, Product, SiteInfo, Value, interpret, staged
-from jaxquant.plan import Plan
+from jaxquant.interpreter import (
+    Access,
+    Handler,
+    Multiply,
+    Product,
+    SiteInfo,
+    Value,
+    interpret,
+    staged,
+    trace_only,
+)
+from jaxquant.plan import Plan, Precision, SiteStatic
 from jaxquant.ptq import masks
 from jaxquant.replace.diagnostics import warn_of_idle_patterns
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import decide, where
 from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes.quantized import QuantizedScheme
-from jaxquant.tracking.arguments import Keeping
 from jaxquant.tracking.leaves import is_array
+from jaxquant.transform import plan_for, undecorated
 
 Batch = tuple[Any, ...]
 Layer = tuple[int, ...]
+# Is traced at each quantized site. It may `send` statistics, and says whether it did.
+Look = Callable[[SiteInfo, Product, QuantizedScheme], bool]
 
 # Devices, and independent sites on one device, may call back at the same time.
 _RECEIVING = threading.Lock()
+
+
+class Model(NamedTuple):
+    """What a workflow runs: a function with no decorator, and the plan that it will be given.
+
+    `mask` is as in `calibrate`. If `shown`, each pass over batches has a progress bar.
+    """
+
+    fn: Callable[..., Any]
+    plan: Plan
+    mask: masks.Mask | None = None
+    shown: bool = False
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], precision: Precision, *options: Any) -> Self:
+        return cls(undecorated(fn), plan_for(fn, precision), *options)
+
+    def with_statics(self, statics: Mapping[str, SiteStatic]) -> Self:
+        return self._replace(plan=self.plan.with_statics(statics))
+
+    def run(self, handler: Handler, args: Sequence[Any], kwargs: Any = None, **options: Any) -> Any:
+        """`interpret`, with a site of its own for each layer that the plan singles out."""
+        handler = by_layer(self.plan, handler)
+        return interpret(self.fn, args, kwargs or {}, handler, self.plan.weights, **options)
+
+    def survey(
+        self, args: Sequence[Any], kwargs: Any = None, see: Any = None, **options: Any
+    ) -> list[SiteInfo]:
+        """Its sites, by tracing alone. `see(info, product)` is shown each, with access paths."""
+        sites: list[SiteInfo] = []
+
+        def multiply(info: SiteInfo, product: Product) -> jax.Array:
+            see(info, product)
+            return product.native()
+
+        def handler(info: SiteInfo) -> Multiply | None:
+            sites.append(info)
+            return see and functools.partial(multiply, info)
+
+        def body(fn: Callable[..., Any], *call: Any) -> Any:
+            return self._replace(fn=fn).run(handler, *call, follow_weights=bool(see), **options)
+
+        trace_only(self.fn, body, *args, **kwargs or {})
+        return sites
+
+    def calls(self, batches: Iterable[Batch], title: str = "") -> Iterator[tuple[Any, Batch]]:
+        """Each batch, after what the mask says of it. A progress bar needs a `title`."""
+        total = len(batches) if isinstance(batches, Sized) else None
+        with progress.bar(title, total, self.shown and bool(title)) as done:
+            for batch in each_batch(batches):
+                yield masks.mask_of(self.mask, batch), batch
+                done()
 
 
 def compiled(fn: Callable[..., Any]) -> Any:
@@ -91,6 +155,28 @@ def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> No
     jax.debug.callback(arrive, tuple(index), sent)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def probed(measure: Callable[..., Any], x: jax.Array, context: Any, slot: jax.Array) -> jax.Array:
+    """`x` itself. The cotangent of `slot` carries out `measure(context, cotangent of x)`."""
+    return x
+
+
+probed.defvjp(
+    lambda measure, x, context, slot: (x, context),
+    lambda measure, context, cotangent: (cotangent, None, measure(context, cotangent)),
+)
+
+
+def weight_accesses(product: Product) -> dict[int, Access]:
+    """By side, the access paths of the whole matrices that a product's operands are cut from."""
+    return {side: access for side in (0, 1) if (access := product.weight_access(side))}
+
+
+def picks_of(access: Access) -> tuple[int | None, ...]:
+    """For each stacked axis, the entry that is taken, or None if that is decided at run time."""
+    return tuple(i if isinstance(i, int) else None for i in access.indices)
+
+
 def gathered(x: jax.Array) -> jax.Array:
     """`x` with no explicit sharding."""
     if not any(jax.typeof(x).sharding.spec):
@@ -109,97 +195,65 @@ def label(name: str, layer: Layer) -> str:
     return (name or "(unnamed)") + (f"[{','.join(map(str, layer))}]" if layer else "")
 
 
-# Is traced at each quantized site. It may `send` statistics, and says whether it did.
-Look = Callable[[SiteInfo, Product, QuantizedScheme], bool]
+def observing(
+    model: Model, look: Look, title: str, warn: bool = False, **options: Any
+) -> Callable[[Any, Iterable[Batch]], None]:
+    """Gives a function that runs natively on params and batches, and shows `look` the sites.
 
+    Weights come with their access paths, and activations are zero where the mask is false. With
+    `warn`, patterns that match nothing are warned of. `options` are those of `interpret`.
 
-class _Observer:
-    """A `Handler` that changes no result, and notes where operands are not finite."""
+    It raises `ValueError`, naming the first site whose operand is not finite.
+    """
+    positions: dict[object, int] = {}
+    spoiled: dict[tuple[int, Layer, int], str] = {}
 
-    def __init__(self, plan: Plan, look: Look, masked: bool) -> None:
-        self.plan, self.look, self.masked = plan, look, masked
-        self.positions: dict[Any, int] = {}
-        self.spoiled: dict[tuple[Any, ...], str] = {}
-
-    def __call__(self, info: SiteInfo) -> Multiply | None:
-        config, _ = decide(self.plan, info)
-        scheme = config and config.scheme(default_platform())
-        if not isinstance(scheme, QuantizedScheme):
-            return None
-        return functools.partial(self._multiply, info, scheme)
-
-    def _multiply(self, info: SiteInfo, scheme: QuantizedScheme, product: Product) -> jax.Array:
-        product = masks.by_whole_windows(info, product) if self.masked else product
-        base = product.base
-        whole = unsharded(masks.without_padding(info, base) if self.masked else base)
-        if all(x.size for x in whole.arrays) and self.look(info, whole, scheme):
-            own = self.positions.setdefault(info.name, len(self.positions))
-            outer = self.positions.setdefault(id(info.loops[0]), own) if info.loops else own
-            finite = [jnp.isfinite(x).all() for x in whole.arrays]
-            send(functools.partial(self._check, info, outer, own), info.layer, *finite)
-        return product.native()
-
-    def _check(self, info: SiteInfo, outer: int, own: int, layer: Layer, *finite: Any) -> None:
+    def check(info: SiteInfo, outer: int, own: int, layer: Layer, *finite: Any) -> None:
         if not all(finite):
             side = 1 if finite[0] else 0
             operand = "weight" if info.weights[side] else ("lhs", "rhs")[side]
             within = f", in layer {', '.join(map(str, layer))}" if layer else ""
-            self.spoiled[outer, layer, own] = f"the {operand} of {where(info)}{within}"
+            spoiled[outer, layer, own] = f"the {operand} of {where(info)}{within}"
 
-
-def observing(
-    fn: Callable[..., Any],
-    plan: Plan,
-    look: Look,
-    title: str,
-    shown: bool,
-    warn: bool = False,
-    leaving: Any = None,
-    mask: masks.Mask | None = None,
-) -> Callable[[Any, Iterable[Batch]], None]:
-    """Gives a function that runs `fn` natively on params and batches, and shows `look` the sites.
-
-    Weights come with their access paths, and activations are zero where `mask` is false. `leaving`
-    is shown the caches that `fn` writes, as in `Keeping`. The progress bar has a `title`, if it is
-    `shown`. With `warn`, patterns that match nothing are warned of.
-
-    It raises `ValueError`, naming the first site whose operand is not finite.
-    """
-    observer = _Observer(plan, look, mask is not None)
+    def multiply(info: SiteInfo, scheme: QuantizedScheme, product: Product) -> jax.Array:
+        product = masks.by_whole_windows(info, product) if model.mask else product
+        whole = unsharded(masks.without_padding(info, product.base) if model.mask else product.base)
+        if all(x.size for x in whole.arrays) and look(info, whole, scheme):
+            own = positions.setdefault(info.name, len(positions))
+            outer = positions.setdefault(id(info.loops[0]), own) if info.loops else own
+            finite = [jnp.isfinite(x).all() for x in whole.arrays]
+            send(functools.partial(check, info, outer, own), info.layer, *finite)
+        return product.native()
 
     def run(*args: Any) -> None:
-        listing = Replacer(plan)
+        sites: list[Any] = []
 
         def handler(info: SiteInfo) -> Multiply | None:
-            listing(info)
-            return observer(info)
+            sites.append(info)
+            config, _ = decide(model.plan, info)
+            scheme = config and config.scheme(default_platform())
+            if not isinstance(scheme, QuantizedScheme):
+                return None
+            return functools.partial(multiply, info, scheme)
 
-        layered, keeping = by_layer(plan, handler), Keeping(leaving=leaving)
-        interpret(fn, args, {}, layered, plan.weights, follow_weights=True, keeping=keeping)
+        model.run(handler, args, follow_weights=True, **options)
         if warn:
-            warn_of_idle_patterns(listing.plan, listing.sites)
+            warn_of_idle_patterns(model.plan, sites)
 
-    step = compiled(
-        lambda params, keep, batch: masks.following(functools.partial(run, params), keep, batch)
-    )
+    step = compiled(lambda params, *call: masks.following(functools.partial(run, params), *call))
 
     def observe(params: Any, batches: Iterable[Batch]) -> None:
-        total = len(batches) if isinstance(batches, Sized) else None
-        with progress.bar(title, total, shown) as done:
-            for number, batch in enumerate(each_batch(batches)):
-                keep = masks.mask_of(mask, batch)
-                try:
-                    step(params, keep, batch)
-                except (TypeError, ValueError) as error:
-                    error.add_note(f"This was in fn(params, *batch), for batch {number}.")
-                    raise
-                jax.effects_barrier()
-                if observer.spoiled:
-                    raise ValueError(
-                        f"Batch {number} gives NaN or infinity in "
-                        f"{observer.spoiled[min(observer.spoiled)]}. Statistics need finite "
-                        "values: fix the data or the model, or leave that batch out."
-                    )
-                done()
+        for number, call in enumerate(model.calls(batches, title)):
+            try:
+                step(params, *call)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"This was in fn(params, *batch), for batch {number}.")
+                raise
+            jax.effects_barrier()
+            if spoiled:
+                raise ValueError(
+                    f"Batch {number} gives NaN or infinity in {spoiled[min(spoiled)]}. Statistics "
+                    "need finite values: fix the data or the model, or leave that batch out."
+                )
 
     return observe

@@ -8,8 +8,8 @@ computed twice for each batch, whatever the depth.
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,12 @@ from jax import lax
 from jaxquant.formats import QArray, transforms
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.rounding import invert, split, widen
-from jaxquant.interpreter import Product, SiteInfo, interpret
+from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks
 from jaxquant.ptq.compensation import Inputs
-from jaxquant.ptq.running import Batch, each_batch, label, signature, unsharded
-from jaxquant.ptq.segments import Dataflow, Segment, arrays_of, tap_p, traced
+from jaxquant.ptq.running import Batch, Model, label, signature, unsharded, weight_accesses
+from jaxquant.ptq.segments import Dataflow, jaxquant_stack, tap_p
 from jaxquant.ptq.simulation import (
     Basis,
     entry_of,
@@ -38,6 +38,8 @@ from jaxquant.tracking.leaves import is_prepared
 
 # A leaf's position among the parameters, and an entry of its stack.
 Part = tuple[int, Index]
+# A function for one shape of batch, and for each part in turn, where and what its inputs are.
+Route = tuple[Dataflow, dict[Part, tuple[int, list[Any]]]]
 
 
 class Relay(list[Batch]):
@@ -55,23 +57,6 @@ class Relay(list[Batch]):
         self.drifted, self.compiled = list(batches), dict[Any, Any]()
 
 
-class _Route(NamedTuple):
-    """One function for one shape of batch.
-
-    Attributes:
-        arguments: The values that a batch's arrays are.
-        results: Those that the function returns, under a `Relay`.
-        sources: For each given value, its leaf and the entry of that leaf's first axis, if any.
-        stops: For each part in turn, where its inputs are ready and the value that they are.
-    """
-
-    graph: Dataflow
-    arguments: list[int]
-    results: list[int]
-    sources: dict[int, tuple[int, int | None]]
-    stops: dict[Part, tuple[int, int]]
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _with_part(layout: Layout, floats: jax.Array, index: Index, part: QArray) -> jax.Array:
     def write(floats: jax.Array, index: Index, part: QArray) -> jax.Array:
@@ -83,118 +68,94 @@ def _with_part(layout: Layout, floats: jax.Array, index: Index, part: QArray) ->
 class Sweep:
     """One pass through a function, over all batches at once.
 
-    `order` lists the parts of the `wanted` leaves that it reaches. It cannot reach a weight that
-    several products share, or whose use a loop or a branch decides.
+    `order` lists the parts of the `weights` that it reaches. It cannot reach one that lacks its
+    smoothing factors, that several products share, or whose use a loop or a branch decides.
     """
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        plan: Plan,
-        params: Any,
-        weights: dict[int, Weight],
-        wanted: Sequence[int],
-        batches: Iterable[Batch],
-        mask: masks.Mask | None,
+        self, model: Model, params: Any, weights: dict[int, Weight], batches: Iterable[Batch]
     ) -> None:
-        self._fn, self._plan, self._weights, self._wanted = fn, plan, weights, wanted
+        self._model, self._weights = model, weights
         self._relay = batches if isinstance(batches, Relay) else Relay([])
         self._leaves, self._tree = jax.tree.flatten(params, is_prepared)
-        self._calls = [(masks.mask_of(mask, batch), batch) for batch in each_batch(batches)]
+        # What is watched: each weight, or for a stack of layers, each of its entries.
+        self._watched: dict[Part, Any] = {}
+        for leaf, weight in weights.items():
+            x, leads = self._leaves[leaf], list[Index]([()])
+            if layer_layout(weight.layout, 3):
+                leads = [(i,) for i in range(len(x))]
+                x = jax.eval_shape(functools.partial(entry_of, index=0), x)
+            self._watched |= {(leaf, lead): x for lead in leads}
+        self._calls = list(model.calls(batches))
         self._shapes = {signature(call): call for call in self._calls}
-        self._native = {shape: self._route(call, None) for shape, call in self._shapes.items()}
-        orders = [list(route.stops) for route in self._native.values()]
+        native = model._replace(plan=Plan("native", weights=model.plan.weights))
+        self._native = self._routes(native, dict.fromkeys(weights, Basis(None, False)))
+        orders = [list(stops) for _, stops in self._native.values()]
         self.order = orders[0] if all(order == orders[0] for order in orders) else []
 
-    def _route(self, call: Any, bases: dict[int, Basis] | None) -> _Route:
-        """The quantized function's, or without `bases` the native one's."""
-        products = collections.Counter[int]()
+    def _routes(self, model: Model, bases: dict[int, Basis]) -> dict[Any, Route]:
+        return {shape: self._route(model, bases, call) for shape, call in self._shapes.items()}
+
+    def _route(self, model: Model, bases: dict[int, Basis], call: Any) -> Route:
+        products, masked = collections.Counter[int](), call[0] is not None
+        wanted = {leaf for leaf, weight in self._weights.items() if not weight.lacks_balance}
 
         def see(info: SiteInfo, product: Product) -> None:
-            for side in (0, 1):
-                if (access := product.weight_access(side)) and access.leaf in self._wanted:
-                    products[access.leaf] += info.repeats
-                    if not (
-                        info.in_custom_rule or info.manual or any(map(jnp.ndim, access.indices))
-                    ):
-                        seen = masks.without_padding(info, product) if masked else product
-                        x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
-                        tap_p.bind(x, *access.indices, label=access.leaf)
+            for side, access in weight_accesses(product).items():
+                products[access.leaf] += info.repeats
+                closed = info.in_custom_rule or info.manual or any(map(jnp.ndim, access.indices))
+                if access.leaf in wanted and not closed:
+                    seen = masks.without_padding(info, product) if masked else product
+                    x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
+                    tap_p.bind(x, *access.indices, label=access.leaf)
 
-        def run(leaves: list[Any], keep: Any, batch: Batch) -> Any:
-            plan = Plan("native") if bases is None else self._plan
-            own = bases or dict.fromkeys(self._weights, Basis(None, False))
-            handler = simulating(plan, own, see, masked)
-            params, weights = jax.tree.unflatten(self._tree, leaves), self._plan.weights
+        def run(leaves: list[Any], watched: dict[Part, Any], *call: Any) -> Any:
+            for leaf in self._weights:
+                parts = [x for (own, _), x in watched.items() if own == leaf]
+                leaves[leaf] = parts[0] if (leaf, ()) in watched else jaxquant_stack(*parts)
+            params = jax.tree.unflatten(self._tree, leaves)
+            handler = simulating(model.plan, bases, see, masked)
             result = masks.following(
-                lambda *args: interpret(self._fn, (params, *args), {}, handler, weights, True),
-                keep,
-                batch,
+                lambda *args: model.run(handler, (params, *args), follow_weights=True), *call
             )
             return result if self._relay else None
 
-        graph, sources, masked = Dataflow(), {}, call[0] is not None
-
-        def given(leaf: int, entry: int | None = None) -> int:
-            sources[value := graph.given(watched=True)] = leaf, entry
-            return value
-
-        inputs = {
-            leaf: graph.stack([given(leaf, i) for i in range(weight.layout.shape[0])])
-            if layer_layout(weight.layout, 3)
-            else given(leaf)
-            for leaf, weight in self._weights.items()
-        }
-        arguments, results = traced(graph, run, self._leaves, inputs, call)
-        held = graph.held_bytes([])
+        graph = Dataflow(run, self._leaves, self._watched, call)
+        held = graph.held_bytes()
         stops = {
-            (tap.label, tuple(int(graph.constants[i]) for i in tap.values[1:])): (
-                tap.position,
-                tap.values[0],
-            )
-            for tap in graph.taps
-            if held[tap.position] < math.inf and all(i in graph.constants for i in tap.values[1:])
+            (leaf, tuple(int(graph.constants[i]) for i in indices)): (position, [x])
+            for position, leaf, (x, *indices) in graph.taps
+            if held[position] < math.inf and all(i in graph.constants for i in indices)
         }
         counts = collections.Counter(leaf for leaf, _ in stops)
-        stops = {part: stop for part, stop in stops.items() if counts[part[0]] == products[part[0]]}
-        return _Route(graph, arguments, results, sources, stops)
+        return graph, {part: x for part, x in stops.items() if counts[part[0]] == products[part[0]]}
 
-    def _value(self, source: tuple[int, int | None], done: dict[Part, Any]) -> Any:
+    def _value(self, done: dict[Part, Any], position: int) -> Any:
         """A leaf or an entry of it, with the rounded values of the parts that are `done`."""
-        leaf, entry = source
+        leaf, lead = sorted(self._watched)[position]
         floats, layout = self._leaves[leaf], self._weights[leaf].layout
-        lead: Index = ()
-        if entry is not None:
-            floats, lead = entry_of(floats, entry), (entry,)
-            layout = layer_layout(layout, 3) or layout
+        if lead:
+            floats, layout = entry_of(floats, *lead), layer_layout(layout, 3) or layout
         for index in np.ndindex(*layout.storage_shape[:-3]):
             if (part := done.get((leaf, lead + index))) is not None:
                 floats = _with_part(layout, floats, index, part)
         return floats
 
     def _stream(
-        self, routes: dict[Any, _Route], done: dict[Part, Any], calls: Sequence[Any]
+        self, routes: dict[Any, Route], done: dict[Part, Any], calls: Sequence[Any]
     ) -> Iterator[list[Any]]:
         """For each part in turn, its inputs in all batches, and at last the results of each."""
-        segments: dict[Any, list[Segment]] = {}
-        for shape, route in routes.items():
-            ends = [(at, [x]) for at, x in map(route.stops.__getitem__, self.order)]
-            ends.append((len(route.graph.steps), route.results))
-            segments[shape] = route.graph.cut(ends, self._relay.compiled)
-        shapes = list(map(signature, self._calls))
-        states = [
-            dict(zip(routes[shape].arguments, arrays_of(call), strict=True))
-            for shape, call in zip(shapes, calls, strict=True)
-        ]
-        for number, part in enumerate([*self.order, None]):
-            value = functools.cache(functools.partial(self._value, done=done))
-            for i, shape in enumerate(shapes):
-                segment, sources = segments[shape][number], routes[shape].sources
-                states[i] = segment(states[i], [value(sources[v]) for v in segment.given])
-            yield [
-                own[route.stops[part][1]] if part else tuple(own[i] for i in route.results)
-                for own, route in zip(states, map(routes.__getitem__, shapes), strict=True)
-            ]
+        cuts = {
+            shape: graph.cut([stops[part] for part in self.order], self._relay.compiled)
+            for shape, (graph, stops) in routes.items()
+        }
+        ways = [cuts[signature(call)] for call in self._calls]
+        states = [way[0].graph.start(call) for way, call in zip(ways, calls, strict=True)]
+        for segments in zip(*ways, strict=True):
+            value = functools.cache(functools.partial(self._value, done))
+            for i, segment in enumerate(segments):
+                states[i] = segment(states[i], value)
+            yield [tuple(states[i][x] for x in own.wanted) for i, own in enumerate(segments)]
 
     def inputs(
         self, bases: dict[int, Basis], done: dict[Part, Any]
@@ -202,14 +163,14 @@ class Sweep:
         """Each part of `order`, and what it meets. Put it into `done` before taking the next."""
         if not self.order:
             return
-        routes = {shape: self._route(call, bases) for shape, call in self._shapes.items()}
+        routes = self._routes(self._model, bases)
         drifted = [(None, batch) for batch in self._relay.drifted] or self._calls
         streams = self._stream(routes, done, drifted), self._stream(self._native, {}, self._calls)
         for part in self.order:
             weight = self._weights[part[0]]
             matrix = part_of(weight, self._leaves[part[0]], part[1])
             name = label(weight.uses_of(part[1])[0].name, part[1])
-            yield part, _statistics(next(streams[0]), next(streams[1]), matrix, name)
+            yield part, _statistics(name, matrix, *([x for (x,) in next(s)] for s in streams))
         if self._relay:
             self._relay.drifted, self._relay[:] = map(next, streams)
 
@@ -241,7 +202,7 @@ def _halves(x: jax.Array) -> list[jax.Array]:
     return [jnp.where(2 * rank <= rank.max(), x, 0), jnp.where(2 * rank > rank.max(), x, 0)]
 
 
-def _statistics(xs: list[Any], natives: list[Any], matrix: Any, name: str) -> Inputs | None:
+def _statistics(name: str, matrix: Any, xs: list[Any], natives: list[Any]) -> Inputs | None:
     peaks, counts, finite = zip(*map(_extent, xs, natives), strict=True)
     if not all(finite):
         raise ValueError(

@@ -6,7 +6,7 @@ its rounded values. Here the activations that meet it are rounded, and multiplie
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +20,8 @@ from jaxquant.formats.static import Static
 from jaxquant.interpreter import Handler, Product, SiteInfo, Value
 from jaxquant.plan import Plan
 from jaxquant.ptq import masks, pieces
-from jaxquant.ptq.running import seeded_replacer
+from jaxquant.ptq.running import seeded_replacer, weight_accesses
 from jaxquant.ptq.uses import Index, Weight
-from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import decide, static_at
 from jaxquant.schemes import family
 
@@ -53,9 +52,8 @@ def layer_layout(layout: Layout, rank: int) -> Layout | None:
 def part_of(weight: Weight, leaf: Any, index: Index) -> jax.Array:
     """One part as its product sees it, on one device, and if possible with no copy of the rest."""
     if layout := layer_layout(weight.layout, 3):
-        return part_of(
-            dataclasses.replace(weight, layout=layout), entry_of(leaf, index[0]), index[1:]
-        )
+        layer = dataclasses.replace(weight, layout=layout)
+        return part_of(layer, entry_of(leaf, index[0]), index[1:])
     whole = np.asarray(leaf) if shards.sharding_of(leaf) else leaf
     return pieces.cast(jnp.asarray(weight.layout.arrange(whole)[index]), weight.casts)
 
@@ -92,7 +90,7 @@ def simulating(
     see: Callable[[SiteInfo, Product], None] | None = None,
     masked: bool = False,
 ) -> Handler:
-    """A fake-quantization handler for `interpret` with `follow_weights`.
+    """A fake-quantization handler for `Model.run` with `follow_weights`.
 
     `bases` says, by position, how each leaf that holds rounded values was rounded. `see` is shown
     their products, with the activations rounded. `masked` is true inside `masks.following`.
@@ -106,17 +104,14 @@ def simulating(
         precision = plan.precision_at(info.path, info.name)
         applies = precision and (precision.stored or not decide(plan, info)[1])
         format = precision.formats[1] if precision and applies else None
-        split = not (precision and family(precision).emulates)
 
         def multiply(product: Product) -> jax.Array:
             product = masks.by_whole_windows(info, product) if masked else product
-            accesses: Sequence[Any] = [product.weight_access(side) for side in (0, 1)]
-            sides = [
-                side for side, access in enumerate(accesses) if access and access.leaf in bases
-            ]
-            if not sides:
+            accesses = weight_accesses(product)
+            side = next((side for side in accesses if accesses[side].leaf in bases), None)
+            if side is None:
                 return (replaced or Product.native)(product)
-            access, other = accesses[sides[0]], 1 - sides[0]
+            access, other = accesses[side], 1 - side
             if format and not info.weights[other]:
                 basis = bases[access.leaf]
                 if basis.balance is not None:
@@ -129,8 +124,8 @@ def simulating(
                 see(info, product)
             return product.native()
 
-        return (
-            functools.partial(Product.with_native_update, multiply=multiply) if split else multiply
-        )
+        if precision and family(precision).emulates:
+            return multiply
+        return functools.partial(Product.with_native_update, multiply=multiply)
 
-    return by_layer(plan, handler)
+    return handler

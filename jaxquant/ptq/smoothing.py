@@ -1,6 +1,11 @@
-"""Calibrates `+smooth`: each weight's smoothing factors, from the activations that it meets."""
+"""Calibrates `+smooth`: finds the smoothing factors that leave the least error in each product.
+
+As in AWQ (Lin et al., 2023), the candidates are powers of the sizes of the columns. Each is tried
+with the site's own formats and rotation, on a sample of the activations' rows and of the weight's.
+"""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,22 +13,209 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxquant.formats import transforms
+from jaxquant.formats import Format, Offset, Scale, Vectors, codec, transforms
+from jaxquant.formats.format import TENSOR
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
-from jaxquant.plan import Plan, SiteStatic
-from jaxquant.ptq.columns import ROWS, Columns, floored
-from jaxquant.ptq.masks import Mask
-from jaxquant.ptq.running import Batch, Layer, observing, send
-from jaxquant.ptq.sensitivity import curvatures
+from jaxquant.plan import SiteStatic
+from jaxquant.ptq.losses import curvatures
+from jaxquant.ptq.ranges import has_static_scale
+from jaxquant.ptq.running import Batch, Layer, Model, observing, picks_of, send
 from jaxquant.replace.operands import prepared_operand
 from jaxquant.schemes.quantized import QuantizedScheme
 
+_ROWS = 256
+# A candidate is (activations' size)**a / (weight's size)**b: by peaks, then by root mean squares.
+_BY_PEAKS = ((0.25, 0.75), (0.65, 0.35), (0.8, 0.2), (1, 0), (0.5, 0))
+_BY_SQUARES = ((0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.25, 0.5), (0.5, 0.5), (0.75, 0.25))
+# The least and the most that a column counts for, beside the median one.
+_WORTH = (1 / 8, 64)
 
-def smooths(plan: Plan) -> bool:
-    return any(precision.smooth for _, precision in plan.rules)
+
+def floored(sizes: Any, other: Any) -> np.ndarray:
+    """The sizes of the activations' columns, with those raised that may have been seen too little.
+
+    Smoothing would magnify a small column, which is ruinous if it later grows. So each is taken to
+    be of the median size, unless the `other` side's column is large enough to explain it.
+    """
+    sizes, other = np.broadcast_arrays(np.asarray(sizes, np.float64), np.asarray(other, np.float64))
+    terms = sizes * other
+    seen = terms >= terms.max(-1, keepdims=True) * 2.0**-12
+    size, term = (
+        np.nanmedian(np.where(seen, x, np.nan), -1, keepdims=True) for x in (sizes, terms)
+    )
+    explained = np.divide(term, other, out=np.full(other.shape, np.inf), where=other > 0)
+    return np.maximum(sizes, np.minimum(size, explained))
+
+
+def _priorities(start: int, count: int) -> np.ndarray:
+    """A fixed hash of each row's number, so that the sample ignores how rows are batched."""
+    x = (np.arange(start, start + count, dtype=np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    return (x ^ (x >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+@dataclasses.dataclass
+class _Columns:
+    """What one weight has met, as (batch, 1, K) or (batch, rows, K). Rows of zeros do not count.
+
+    Attributes:
+        side: That of the weight in `scheme`, whose activations' scales will be `static` or not.
+        weight: The weight's peaks, its root mean squares, and some of its rows.
+        sample: Up to `_ROWS` rows of the activations.
+        curvature: That of the loss along each column of the activations, as (K,), if it is known.
+    """
+
+    scheme: QuantizedScheme
+    side: int
+    static: bool
+    weight: Any = None
+    peaks: Any = 0
+    squares: Any = 0
+    count: int = 0
+    sample: Any = None
+    curvature: Any = 0
+    _ranks: Any = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def add(self, x: np.ndarray, *weight: np.ndarray) -> None:
+        if self.weight is None:
+            self.weight, self.sample = [w.copy() for w in weight], x[:, :0]
+        self.weight[:2] = map(np.maximum, self.weight[:2], weight)
+        self.peaks = np.maximum(self.peaks, np.maximum(x.max(1), -x.min(1))[:, None])
+        self.squares = self.squares + np.einsum("bmk,bmk->bk", x, x, dtype=np.float64)[:, None]
+        live = np.flatnonzero(x.any((0, 2)))
+        ranks = _priorities(self.count, len(live))
+        self.count, best = self.count + len(live), np.argsort(ranks)[:_ROWS]
+        ranks = np.concatenate([self._ranks, ranks[best]])
+        order = np.argsort(ranks)[:_ROWS]
+        self.sample = np.concatenate([self.sample, x[:, live[best]]], 1)[:, order]
+        self._ranks = ranks[order]
+
+    def balance(self) -> np.ndarray:
+        scheme, side, worth = self.scheme, self.side, _worth(self.curvature, self.weight[1])
+        w_peaks, w_sizes, w = (x * worth for x in self.weight)
+        peaks = floored(self.peaks, w_peaks)
+        even = np.asarray(transforms.balance_for(peaks.astype(w.dtype), w_peaks))
+        candidates = [even]
+        if self.count and not any(f and isinstance(f.element, Vectors) for f in scheme.formats):
+            sizes = floored(np.sqrt(self.squares / self.count), w_sizes)
+            candidates += [_candidate(peaks, w_peaks, *powers) for powers in _BY_PEAKS]
+            candidates += [_candidate(sizes, w_sizes, *powers) for powers in _BY_SQUARES]
+        choices = np.stack(candidates).astype(w.dtype)
+        x = np.pad(self.sample, [(0, 0), (0, _ROWS - self.sample.shape[1]), (0, 0)])
+        formats = scheme.formats[1 - side], scheme.formats[side]
+        errors = _errors(formats, scheme.rotate, self.static, choices, x, w, peaks.astype(x.dtype))
+        best = choices[np.argmin(np.nan_to_num(errors, nan=np.inf))]
+        return best if side else 1 / best
+
+
+def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
+    """As `_Columns.weight`, from (batch, rows, K)."""
+    peaks = transforms.column_peaks(w)
+    sizes = peaks * jnp.sqrt(jnp.square(w / jnp.where(peaks > 0, peaks, 1)).mean(1, keepdims=True))
+    rows = np.linspace(0, w.shape[1] - 1, min(_ROWS, w.shape[1])).astype(np.int32)
+    return peaks, sizes, w[:, rows]
+
+
+def _worth(curvature: Any, sizes: np.ndarray) -> np.ndarray:
+    """How much more each column of a weight moves the output than its size suggests.
+
+    A column that the gradients barely reached may yet matter, so none is far below the median.
+    """
+    squares = np.square(sizes, dtype=np.float64).sum((0, 1))
+    ratios = np.sqrt(np.divide(curvature, squares, out=np.zeros_like(squares), where=squares > 0))
+    if not ratios.any():
+        return np.ones((), sizes.dtype)
+    return np.clip(ratios / np.median(ratios[ratios > 0]), *_WORTH).astype(sizes.dtype)
+
+
+def _candidate(sizes: np.ndarray, weights: np.ndarray, a: float, b: float) -> np.ndarray:
+    """What the activations are divided by. Its geometric mean is 1."""
+
+    def log(x: np.ndarray) -> np.ndarray:
+        top = x.max(-1, keepdims=True).astype(np.float64)
+        return np.log(np.maximum(x / np.where(top > 0, top, 1), 2.0**-40))
+
+    logs = a * log(sizes) - b * log(weights)
+    return np.exp(logs - logs.mean(-1, keepdims=True))
+
+
+def _rounded(x: jax.Array, format: Format | None, reach: jax.Array | None = None) -> jax.Array:
+    """With `reach`, on one static grid that holds that magnitude too."""
+    if format is None:
+        return x
+    grid = None
+    if reach is not None and has_static_scale(format) and format.blocks["scale"][-1] is None:
+        format = Format(
+            format.element, Scale(TENSOR), format.offset and Offset(format.offset.dtype)
+        )
+        high = jnp.maximum(reach, jnp.abs(x).max()).reshape(1, 1, 1)
+        grid = codec.grid_for_range(format, jnp.where((x < 0).any(), -high, 0), high)
+    codes, grid = codec.fit_and_encode(x, format, grid)
+    return codec.decode(codes, format, grid, x.shape[-1])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _errors(
+    formats: tuple[Format | None, Format | None],
+    rotate: int,
+    static: bool,
+    balances: jax.Array,
+    x: jax.Array,
+    w: jax.Array,
+    peaks: jax.Array,
+) -> jax.Array:
+    product = functools.partial(jnp.einsum, "bmk,bnk->bmn", precision=lax.Precision.HIGHEST)
+    exact = product(x, w)
+
+    def error(balance: jax.Array) -> jax.Array:
+        # The sample seldom holds the peaks. A rotation spreads each over a block.
+        reach = (peaks / balance).max() / (transforms.block_size(rotate) or 1) ** 0.5
+        lhs = transforms.transformed(x, 1 / balance, rotate)
+        lhs = _rounded(lhs, formats[0], reach if static else None)
+        rhs = _rounded(transforms.transformed(w, balance, rotate), formats[1])
+        return jnp.square((product(lhs, rhs) - exact) / jnp.abs(exact).max()).sum()
+
+    return lax.map(error, balances)
+
+
+@dataclasses.dataclass
+class _Peaks:
+    """The largest magnitude in each column of two activations, each as (1, 1, K)."""
+
+    both: Any = 0
+
+    def add(self, *both: np.ndarray) -> None:
+        self.both = np.maximum(self.both, both)
+
+    def balance(self) -> np.ndarray:
+        lhs, rhs = self.both
+        sizes = (x.astype(lhs.dtype) for x in (floored(lhs, rhs), floored(rhs, lhs)))
+        return np.asarray(transforms.balance_for(*sizes))
+
+
+class _Group:
+    """Sites that share smoothing factors. What they meet in a layer is added to a `start()`."""
+
+    def __init__(self, layers: Layer, start: Callable[[], _Columns | _Peaks]) -> None:
+        self.layers, self.shapes = layers, set[tuple[int, int]]()
+        self.seen: dict[Layer, Any] = collections.defaultdict(start)
+
+    def add(self, layer: Layer, x: np.ndarray, *rest: np.ndarray) -> None:
+        self.shapes.add((len(x), x.shape[2]))
+        if len(self.shapes) == 1:
+            self.seen[layer].add(x, *rest)
+
+    def balance(self) -> np.ndarray | None:
+        """None unless they ran, and always with one shape."""
+        if len(self.shapes) != 1:
+            return None
+        found = {layer: seen.balance() for layer, seen in self.seen.items()}
+        some = next(iter(found.values()))
+        each = [found.get(layer, np.ones_like(some)) for layer in np.ndindex(*self.layers)]
+        return np.reshape(each, (*self.layers, *(some.shape if len(some) > 1 else some.shape[2:])))
 
 
 def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
@@ -32,84 +224,8 @@ def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
     return part if part is not None and scheme.smooth and not part.provisional else None
 
 
-class _Peaks:
-    """The largest magnitude in each column of both sides, for each layer."""
-
-    def __init__(self, layers: Layer) -> None:
-        self.layers = layers
-        self.clear()
-
-    def clear(self) -> None:
-        self.peaks: np.ndarray | None = None
-        self.fixed = True
-
-    def add(self, layer: Layer, lhs: np.ndarray, rhs: np.ndarray) -> None:
-        if self.peaks is None:
-            self.peaks = np.zeros((*self.layers, 2, *lhs.shape), lhs.dtype)
-        self.fixed &= self.peaks[layer].shape[1:] == lhs.shape
-        if self.fixed:
-            self.peaks[layer] = np.maximum(self.peaks[layer], [lhs, rhs])
-
-    @property
-    def balance(self) -> np.ndarray | None:
-        if self.peaks is None or not self.fixed:
-            return None
-        lhs, rhs = np.moveaxis(self.peaks, len(self.layers), 0)
-        both = (x.astype(lhs.dtype) for x in (floored(lhs, rhs), floored(rhs, lhs)))
-        return np.asarray(_balance_for(*both))
-
-
-class _Search:
-    """What one weight has met, in each layer."""
-
-    def __init__(self, layers: Layer, scheme: QuantizedScheme, side: int, static: bool) -> None:
-        self.layers, self._how = layers, (scheme, side, static)
-        self.clear()
-
-    def clear(self) -> None:
-        vars(self).pop("balance", None)
-        self._seen: dict[Layer, Columns] = collections.defaultdict(Columns)
-        self._shapes: set[tuple[int, int]] = set()
-
-    def add(self, layer: Layer, x: np.ndarray, *weight: np.ndarray) -> None:
-        self._shapes.add((len(x), x.shape[2]))
-        if len(self._shapes) == 1:
-            self._seen[layer].add(x, *weight)
-
-    def weigh(self, curvatures: dict[Layer, np.ndarray]) -> None:
-        for layer, seen in self._seen.items():
-            seen.curvature = seen.curvature + curvatures.get(layer, 0)
-
-    @functools.cached_property
-    def balance(self) -> np.ndarray | None:
-        if len(self._shapes) != 1:
-            return None
-        found = {layer: seen.balance(*self._how) for layer, seen in self._seen.items()}
-        some = next(iter(found.values()))
-        each = [found.get(layer, np.ones_like(some)) for layer in np.ndindex(*self.layers)]
-        return np.reshape(each, (*self.layers, *(some.shape if len(some) > 1 else some.shape[2:])))
-
-
-def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
-    """As `Columns.weight`, from (batch, rows, K)."""
-    peaks = transforms.column_peaks(w)
-    sizes = peaks * jnp.sqrt(jnp.square(w / jnp.where(peaks > 0, peaks, 1)).mean(1, keepdims=True))
-    rows = np.linspace(0, w.shape[1] - 1, min(ROWS, w.shape[1])).astype(np.int32)
-    return peaks, sizes, w[:, rows]
-
-
-_balance_for = jax.jit(transforms.balance_for)
-
-
 def balancing(
-    fn: Callable[..., Any],
-    plan: Plan,
-    shown: bool,
-    warn: bool = False,
-    *,
-    mask: Mask | None = None,
-    static: bool = False,
-    loss: str | None = None,
+    model: Model, warn: bool = False, static: bool = False, loss: str | None = None
 ) -> Callable[[Any, Iterable[Batch]], dict[str, SiteStatic]]:
     """Gives a function of params and batches that finds each smoothed site's smoothing factors.
 
@@ -121,8 +237,8 @@ def balancing(
     scores, the product before one of softmax weights, get one for all heads. Any other product of
     two activations gets ones: its K may vary, and dynamic factors would couple its rows.
     """
-    by_weight: dict[Any, _Search] = {}
-    by_site: dict[str, Any] = {}
+    by_weight: dict[object, _Group] = {}
+    by_site: dict[str, _Group] = {}
     unweighted: list[str] = []
     scores: set[str] = set()
 
@@ -130,48 +246,46 @@ def balancing(
         c = product.contraction
         if unweighted and sum(info.softmax) == 1:
             scores.add(unweighted[-1])
-        if scheme.smooth and not any(info.weights):
+        if not scheme.smooth or all(info.weights):
+            return False
+        if not any(info.weights):
             unweighted.append(info.name)
             both = (transforms.column_peaks(x, c.free(i)) for i, x in enumerate(product.arrays))
-            columns = by_site.setdefault(info.name, _Peaks(info.layers))
-            send(columns.add, info.layer, *(c.matrix(x, i).max((0, 1)) for i, x in enumerate(both)))
+            peaks = (c.matrix(x, i).max((0, 1), keepdims=True) for i, x in enumerate(both))
+            send(by_site.setdefault(info.name, _Group(info.layers, _Peaks)).add, info.layer, *peaks)
             return True
-        if not scheme.smooth or sum(info.weights) != 1:
-            return False
         side = info.weights.index(True)
         if settled(product, side, scheme) is not None:
             return False
-        key: Any = info.name
+        access = product.weight_access(side)
+        key = access and (access.leaf, access.layout, picks_of(access), side, info.layers)
         w, x = (widen(c.matrix(product.arrays[i], i)) for i in (side, 1 - side))
-        if access := product.weight_access(side):
-            picks = tuple(i if isinstance(i, int) else None for i in access.indices)
-            key = (access.leaf, access.layout, picks, side, info.layers)
         # The batch axes of a computed weight, or of gathered experts, may follow the data.
         if not access or product.matrix_access(side) is None:
             w, x = w.reshape(1, -1, c.k), x.reshape(1, -1, c.k)
-        search = by_weight.setdefault(key, _Search(info.layers, scheme, side, static))
-        by_site[info.name] = search
-        send(search.add, info.layer, x, *_outline(w))
+        group = _Group(info.layers, functools.partial(_Columns, scheme, side, static))
+        by_site[info.name] = by_weight.setdefault(key or info.name, group)
+        send(by_site[info.name].add, info.layer, x, *_outline(w))
         return True
 
-    observe = observing(fn, plan, look, "balancing", shown, warn, mask=mask)
+    observe = observing(model, look, "balancing", warn)
 
     def find(params: Any, batches: Iterable[Batch]) -> dict[str, SiteStatic]:
-        for statistics in by_site.values():
-            statistics.clear()
+        for group in by_site.values():
+            group.seen.clear()
+            group.shapes.clear()
         observe(params, batches)
-        if loss and by_weight:
-            for name, each in curvatures(fn, plan, params, batches, loss, shown, mask).items():
-                if isinstance(by_site.get(name), _Search):
-                    by_site[name].weigh(each)
-        balances = {name: columns.balance for name, columns in by_site.items()}
-        for name in unweighted:
-            if name not in scores or balances[name] is None:
-                balances[name] = np.ones((*by_site[name].layers, 1), np.float32)
-        return {
-            name: SiteStatic(Static(balance=balance), by_site[name].layers)
-            for name, balance in balances.items()
-            if balance is not None
-        }
+        weighed = curvatures(model, params, batches, loss) if loss and by_weight else {}
+        for name in filter(by_site.__contains__, weighed):
+            for layer, seen in by_site[name].seen.items():
+                seen.curvature = seen.curvature + weighed[name].get(layer, 0)
+        statics, balance_of = {}, functools.cache(_Group.balance)
+        for name, group in by_site.items():
+            balance = None if name in unweighted and name not in scores else balance_of(group)
+            if balance is None and name in unweighted:
+                balance = np.ones((*group.layers, 1), np.float32)
+            if balance is not None:
+                statics[name] = SiteStatic(Static(balance=balance), group.layers)
+        return statics
 
     return find

@@ -1,36 +1,44 @@
-"""Finds how each weight is contracted, and so how it must be stored."""
+"""Finds how each weight is used, and so how it must be stored.
 
+Uses other than products tell which tables are only looked up, and why a weight has to stay a float.
+"""
+
+import collections
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 
-from jaxquant._util.warnings import warn
+from jaxquant._util import tables
+from jaxquant._util.warnings import some, warn
 from jaxquant.api.trees import refuse_hidden_arrays
 from jaxquant.backends.devices import default_platform
 from jaxquant.formats import Format, Grid
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.static import Static
-from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
+from jaxquant.interpreter import Access, Product, SiteInfo
+from jaxquant.jaxprs.compat import Equation
+from jaxquant.jaxprs.primitives import FORWARDING, MOVING
 from jaxquant.plan import Plan
 from jaxquant.precision import ContractionPrecision
-from jaxquant.ptq.leftovers import Leftovers, is_large, listed
+from jaxquant.ptq.losses import is_float
+from jaxquant.ptq.running import Model, picks_of
 from jaxquant.replace.diagnostics import warn_of_idle_patterns
-from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import MEANT, decide
-from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.quantized import QuantizedScheme
-from jaxquant.tracking.leaves import is_array, is_prepared, key_path
+from jaxquant.tracking.leaves import is_prepared, key_path
 
 Index = tuple[int, ...]
 # What the entries of `Weight.how` are.
 _HOW = ("contracted axes", "casts", "precisions")
+# A leaf with fewer entries, or with one axis, is not worth a warning.
+_LARGE = 2**16
 
 
 class Use(NamedTuple):
@@ -59,6 +67,7 @@ class Weight:
         precision: That of its sites, and `scheme` their scheme.
         side: Whether it is the lhs (0) or the rhs (1).
         uses: The sites that contract it.
+        statics: For the index of each part, what the plan has fixed ahead of time.
         outers: The outer scales that it shares with other weights, as (*stack, batch, 1, 1).
     """
 
@@ -69,6 +78,7 @@ class Weight:
     scheme: Scheme
     side: int
     uses: list[Use]
+    statics: dict[Index, Static] = dataclasses.field(default_factory=dict)
     outers: Any = None
 
     @property
@@ -82,9 +92,25 @@ class Weight:
         return self.layout, self.casts, self.precision
 
     @property
-    def indices(self) -> list[Index]:
-        """The index of each part in the stack."""
-        return list(itertools.product(*map(range, self.layout.storage_shape[:-3])))
+    def has_grids(self) -> bool:
+        """Whether the plan gives it scales."""
+        return any(static.grid(self.side) for static in self.statics.values())
+
+    @property
+    def lacks_balance(self) -> bool:
+        """Whether it is smoothed, and some part has no smoothing factors in the plan."""
+        return self.precision.smooth and any(s.balance is None for s in self.statics.values())
+
+    @property
+    def has_one_outer(self) -> bool:
+        """Whether its rows share only an outer scale, which their largest magnitude decides."""
+        format = self.format
+        if not format or self.precision.smooth or self.precision.rotate or self.has_grids:
+            return False
+        shared = {name: block for name, block in format.blocks.items() if block[:-1] != (1,)}
+        low, high = format.element.range
+        by_mean = format.scale and format.scale.rule == "absmean"
+        return shared == {"outer": (None, None)} and low == -high and not (format.offset or by_mean)
 
     def uses_of(self, index: Index) -> list[Use]:
         """The sites that may take one part."""
@@ -94,20 +120,22 @@ class Weight:
             if all(pick in (None, i) for pick, i in zip(use.picks, index, strict=True))
         ]
 
-    def static(self, plan: Plan, index: Index) -> Any:
-        """The plan's `Static` for one part, or None."""
-        for use in self.uses_of(index):
-            if (entry := plan.statics.get(use.name)) is not None and None not in use.layers:
-                layer = tuple(index[axis or 0] for axis in use.layers) if entry.layers else ()
-                return jax.tree.map(lambda x, layer=layer: x[layer], entry.static)
-        return None
+    def read_statics(self, plan: Plan) -> None:
+        def of_part(index: Index) -> Static:
+            for use in self.uses_of(index):
+                if (entry := plan.statics.get(use.name)) is not None and None not in use.layers:
+                    layer = tuple(index[axis or 0] for axis in use.layers) if entry.layers else ()
+                    return jax.tree.map(operator.itemgetter(layer), entry.static)
+            return Static()
 
-    def with_outer(self, static: Any, index: tuple[int | slice, ...]) -> Any:
-        """A `Static` or None, with the outer scales that `index` picks, if it shares those."""
+        self.statics = {i: of_part(i) for i in np.ndindex(*self.layout.storage_shape[:-3])}
+
+    def given(self, index: Index, batch: slice = slice(None)) -> Static:
+        """The `Static` of one part, with any outer scales that it shares."""
         if self.outers is None:
-            return static
-        grid: Any = {("lhs", "rhs")[self.side]: Grid(outer=self.outers[index])}
-        return dataclasses.replace(static or Static(), **grid)
+            return self.statics[index]
+        grid: Any = {("lhs", "rhs")[self.side]: Grid(outer=self.outers[index][batch])}
+        return dataclasses.replace(self.statics[index], **grid)
 
 
 class Weights(dict[int, Weight]):
@@ -121,13 +149,96 @@ class Weights(dict[int, Weight]):
     ties: dict[int, int]
 
 
-def find_weights(
-    fn: Callable[..., Any], plan: Plan, params: Any, /, *args: Any, **kwargs: Any
-) -> Weights:
+def _is_looked_up(access: Access) -> bool:
+    """Whether a value holds whole rows of its source, which were taken by their indices."""
+    cut = access.cut
+    while cut and cut.parent.cut:
+        cut = cut.parent.cut
+    if cut is None or cut.kind != "take" or len(cut.parent.layout.shape) < 2:
+        return False
+    digits = cut.parent.layout.axes[len(cut.parent.indices) + cut.axis]
+    return all(stride >= cut.parent.layout.shape[-1] for _, stride in digits)
+
+
+class _Findings:
+    """What one trace does with the leaves of the parameters, by position.
+
+    Attributes:
+        weights: Those that some site can take prepared.
+        native: Those of a site that stays native, with its reason.
+        conflicts: Why the sites of one cannot share a stored form.
+        computed: By key path, why a site cannot take one prepared.
+        looked_up: Those whose rows are looked up, as an embedding's are.
+        others: The first computation on one, or on a part of it that is no lookup.
+    """
+
+    def __init__(self, plan: Plan, keys: list[str]) -> None:
+        self.plan, self.keys = plan, keys
+        self.weights: dict[int, Weight] = {}
+        self.native: dict[int, str | None] = {}
+        self.conflicts: dict[int, str] = {}
+        self.computed: dict[str, str] = {}
+        self.looked_up: set[int] = set()
+        self.others: dict[int, str] = {}
+
+    def watch(
+        self, eqn: Equation, operands: Sequence[Access | None], results: Sequence[Access | None]
+    ) -> None:
+        name = eqn.primitive.name
+        self.looked_up.update(t.leaf for t in results if t and _is_looked_up(t))
+        if name in MOVING | FORWARDING and all(results):
+            return
+        for access in operands:
+            if access and not _is_looked_up(access):
+                place = tables.place(source_info_util.summarize(eqn.source_info))
+                self.others.setdefault(access.leaf, f"it goes into {name} at {place}")
+
+    def see(self, info: SiteInfo, product: Product) -> None:
+        (config, reason), platform = decide(self.plan, info), default_platform()
+        scheme = config.scheme(platform) if config else None
+        for side, value in enumerate((product.lhs, product.rhs)):
+            access, source = product.weight_access(side), value.base.access
+            if source and (source.leaf >= len(self.keys) or is_prepared(source.source)):
+                continue
+            if source and config and config.forward.product and info.weights[side]:
+                raise TypeError(
+                    f"Cannot prepare {self.keys[source.leaf]!r}: {config.forward} is a function of "
+                    "floats. Pass the float weights to the decorated function, or give that site "
+                    "a spec."
+                )
+            if config is None or scheme is None or not scheme.prepares:
+                self.native.update({source.leaf: reason} if source else {})
+            elif access is None or config.adapted or (value.terms and not scheme.rounds):
+                if key := info.keys[side]:
+                    step = self.others.get(self.keys.index(key)) if key in self.keys else None
+                    self.computed.setdefault(key, _obstacle(info, product, side, scheme, step))
+            elif 0 not in access.layout.storage_shape:
+                how = access.layout, access.casts, config.precision(platform)
+                self._add(info, access, Weight(self.keys[access.leaf], *how, scheme, side, []))
+
+    def _add(self, info: SiteInfo, access: Access, weight: Weight) -> None:
+        walked = [[i for i, x in enumerate(access.indices) if x is at] for at in info.layer]
+        layers = tuple(axes[0] if axes else None for axes in walked)
+        first = self.weights.setdefault(access.leaf, weight)
+        first.uses.append(Use(info.name, picks_of(access), layers))
+        if differing := [n for n, a, b in zip(_HOW, first.how, weight.how, strict=True) if a != b]:
+            self.conflicts[access.leaf] = f"its sites differ in their {differing[0]}"
+
+    def reason(self, leaf: int) -> str | None:
+        """Why a leaf that no replaced site contracts stays a float."""
+        if leaf in self.native:
+            return self.native[leaf]
+        if leaf in self.looked_up and leaf not in self.others:
+            return "it is only looked up, and the plan names no format as lookups="
+        return self.others.get(leaf, "no product uses it")
+
+
+def find_weights(model: Model, args: Sequence[Any], kwargs: Any = None) -> Weights:
     """Finds the weights to prepare, and warns of rounded or large ones that must stay floats.
 
     Raises `TypeError` if the weights are in a plain object, out of reach.
     """
+    plan, params = model.plan, args[0]
     if 0 not in plan.weights:
         raise ValueError(
             f"The weights to prepare are the function's first argument, but the plan says "
@@ -135,80 +246,28 @@ def find_weights(
         )
     paths = jax.tree.flatten_with_path(params, is_prepared)[0]
     keys, leaves = [key_path(path) for path, _ in paths], [leaf for _, leaf in paths]
-    replacer, platform, leftovers = Replacer(plan), default_platform(), Leftovers()
-    weights: dict[int, Weight] = {}
-    native: dict[int, str | None] = {}
-    # Why a leaf that is contracted cannot be prepared, by position and by key path.
-    conflicts: dict[int, str] = {}
-    computed: dict[str, str] = {}
-    sites: list[SiteInfo] = []
-
-    def record(info: SiteInfo, product: Product, side: int) -> None:
-        config, reason = decide(plan, info)
-        scheme = config.scheme(platform) if config else None
-        value = (product.lhs, product.rhs)[side]
-        access, source = product.weight_access(side), value.base.access
-        if source is not None and (source.leaf >= len(keys) or is_prepared(source.source)):
-            return
-        if source is not None and config and config.forward.product and info.weights[side]:
-            raise TypeError(
-                f"Cannot prepare {keys[source.leaf]!r}: {config.forward} is a function of floats. "
-                "Pass the float weights to the decorated function, or give that site a spec."
-            )
-        if config is None or scheme is None or not scheme.prepares:
-            native.update({source.leaf: reason} if source else {})
-        elif access is None or config.adapted or (value.terms and not scheme.rounds):
-            if key := info.keys[side]:
-                step = leftovers.others.get(keys.index(key)) if key in keys else None
-                computed.setdefault(key, _obstacle(info, product, side, scheme, step))
-        elif 0 not in access.layout.storage_shape:
-            walked = [[i for i, x in enumerate(access.indices) if x is at] for at in info.layer]
-            picks = tuple(i if isinstance(i, int) else None for i in access.indices)
-            use = Use(info.name, picks, tuple(axes[0] if axes else None for axes in walked))
-            how = (access.layout, access.casts, config.precision(platform))
-            first = weights.setdefault(
-                access.leaf, Weight(keys[access.leaf], *how, scheme, side, [])
-            )
-            first.uses.append(use)
-            if first.how != how:
-                differing = next(i for i, x in enumerate(how) if x != first.how[i])
-                conflicts[access.leaf] = f"its sites differ in their {_HOW[differing]}"
-
-    def handler(info: SiteInfo) -> Multiply:
-        replacer(info)
-        sites.append(info)
-
-        def multiply(product: Product) -> jax.Array:
-            for side in (0, 1):
-                record(info, product, side)
-            return product.native()
-
-        return multiply
-
-    options: dict[str, Any] = {"follow_weights": True, "watcher": leftovers}
-    body = functools.partial(interpret, handler=by_layer(plan, handler), weights=plan.weights)
-    trace_only(fn, functools.partial(body, **options), params, *args, **kwargs)
-    warn_of_idle_patterns(replacer.plan, replacer.sites)
+    found = _Findings(plan, keys)
+    sites: list[Any] = model.survey(args, kwargs, found.see, watcher=found.watch)
+    warn_of_idle_patterns(plan, sites)
     # JAX takes the arrays in a plain object for constants.
     constant = any(site.weights != site.named for site in sites)
     if constant:
         reached = any(any(site.named) and not all(site.weights) for site in sites)
-        refuse_hidden_arrays(params if reached else (params, fn), "prepare the weights")
-    conflicts |= dict.fromkeys(native.keys() & weights.keys(), "one of its sites stays native")
-    result = Weights((leaf, weight) for leaf, weight in weights.items() if leaf not in conflicts)
-    rest = [
-        i
-        for i, leaf in enumerate(leaves)
-        if i not in weights and i not in native and is_array(leaf)
-        if jnp.issubdtype(leaf.dtype, jnp.floating)
-    ]
-    _tie(result, plan, leaves, [i for i in rest if i not in leftovers.others], leftovers)
+        refuse_hidden_arrays(params if reached else (params, model.fn), "prepare the weights")
+    partly_native = found.native.keys() & found.weights.keys()
+    conflicts = found.conflicts | dict.fromkeys(partly_native, "one of its sites stays native")
+    result = Weights((i, weight) for i, weight in found.weights.items() if i not in conflicts)
+    for weight in result.values():
+        weight.read_statics(plan)
+    rest = [i for i, leaf in enumerate(leaves) if i not in found.weights and is_float(leaf)]
+    idle = [i for i in rest if i not in found.native and i not in found.others]
+    _tie(result, plan, leaves, idle, found.looked_up)
 
-    if unprepared := {keys[i]: why for i, why in sorted(conflicts.items())} | computed:
-        warn(f"These weights stay as floats, and are rounded on each call: {listed(unprepared)}.")
-    elif not (weights or result.tables):
+    if unprepared := {keys[i]: why for i, why in sorted(conflicts.items())} | found.computed:
+        warn(f"These weights stay as floats, and are rounded on each call: {_listed(unprepared)}.")
+    elif not (found.weights or result.tables):
         why = "no product takes a float leaf of the first argument"
-        if whys := dict.fromkeys(filter(None, native.values())):
+        if whys := dict.fromkeys(filter(None, found.native.values())):
             why = f"their sites stay native ({'; '.join(whys)})"
         elif any(map(is_prepared, leaves)):
             why = "they are prepared already"
@@ -216,14 +275,24 @@ def find_weights(
             why = "the function closes over them. Pass them in its first argument"
         warn(f"No weight was prepared: {why}.")
         return result
-    reasons = {i: leftovers.reason(i) for i in rest if i not in (*result.tables, *result.ties)}
-    reasons |= {
-        i: why for i, why in native.items() if why and why not in MEANT and i not in weights
+    large = {
+        keys[i]: reason
+        for i in rest
+        if leaves[i].ndim > 1 and math.prod(leaves[i].shape) >= _LARGE
+        if i not in (*result.tables, *result.ties) and keys[i] not in found.computed
+        if (reason := found.reason(i)) and reason not in MEANT
     }
-    large = {keys[i]: why for i, why in reasons.items() if is_large(leaves[i])}
-    if large := {key: why for key, why in large.items() if key not in computed}:
-        warn(f"These large weights stay as floats: {listed(large)}.")
+    if large:
+        warn(f"These large weights stay as floats: {_listed(large)}.")
     return result
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    """The keys that have each reason, for a message."""
+    groups = collections.defaultdict(list)
+    for key, reason in reasons.items():
+        groups[reason].append(key)
+    return "; ".join(f"{some(keys)} ({reason})" for reason, keys in groups.items())
 
 
 def _obstacle(info: SiteInfo, product: Product, side: int, scheme: Scheme, step: str | None) -> str:
@@ -247,7 +316,7 @@ def _obstacle(info: SiteInfo, product: Product, side: int, scheme: Scheme, step:
 
 
 def _tie(
-    weights: Weights, plan: Plan, leaves: Sequence[Any], idle: Sequence[int], leftovers: Leftovers
+    weights: Weights, plan: Plan, leaves: Sequence[Any], idle: Sequence[int], looked_up: set[int]
 ) -> None:
     """Finds the tables, and has one array that is under several keys prepared once.
 
@@ -257,16 +326,12 @@ def _tie(
     owners: dict[int, int] = {}
     for i, weight in list(weights.items()):
         first = owners.setdefault(id(leaves[i]), i)
-        calibrated = any(use.name in plan.statics for use in weight.uses)
-        if (
-            first != i
-            and weights[first].how == weight.how
-            and not (calibrated and weight.precision.smooth)
-        ):
+        balanced = weight.precision.smooth and any(use.name in plan.statics for use in weight.uses)
+        if first != i and weights[first].how == weight.how and not balanced:
             weights.ties[i] = first
             del weights[i]
     for i in idle:
-        if plan.lookups and leftovers.is_table(i) and owners.setdefault(id(leaves[i]), i) == i:
+        if plan.lookups and i in looked_up and owners.setdefault(id(leaves[i]), i) == i:
             weights.tables.append(i)
     for i in idle:
         # One shape may describe many arrays.

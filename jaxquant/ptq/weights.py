@@ -1,15 +1,16 @@
 """Prepares a function's weights ahead of time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxquant._util.warnings import explained
-from jaxquant.plan import Plan, Precision
+from jaxquant.plan import Precision
 from jaxquant.ptq import pieces
 from jaxquant.ptq.fusing import share_outer_scales
-from jaxquant.ptq.uses import Weights, find_weights
+from jaxquant.ptq.running import Model
+from jaxquant.ptq.uses import find_weights
 from jaxquant.tracking.leaves import is_prepared
 from jaxquant.transform import plan_for, undecorated
 
@@ -41,27 +42,17 @@ def quantize_weights(
         >>> quantize_weights(layer, "int4", params, jnp.ones(64))["w"]
         QArray(float32[64,8], int4, 288 bytes)
     """
-    plan, fn = plan_for(fn, precision, params), undecorated(fn)
+    model = Model(undecorated(fn), plan_for(fn, precision, params))
     leaves, tree = jax.tree.flatten(params, is_prepared)
-    weights = find_weights(fn, plan, params, *args, **kwargs)
+    weights = find_weights(model, (params, *args), kwargs)
     for position, weight in weights.items():
         if isinstance(leaves[position], jax.ShapeDtypeStruct):
             raise TypeError(
                 f"Cannot prepare {weight.key!r}: it is only a shape. Pass real weights, or call "
                 "quantize_weights under jax.eval_shape to get the result's shapes."
             )
-    share_outer_scales(weights, fn, plan, params, *args, **kwargs)
+    share_outer_scales(weights, model, (params, *args), kwargs)
     for position, weight in weights.items():
         with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
-            leaves[position] = pieces.prepare(weight, plan, leaves[position])
-    return jax.tree.unflatten(tree, completed(leaves, weights, plan))
-
-
-def completed(leaves: Sequence[Any], weights: Weights, plan: Plan) -> list[Any]:
-    """The leaves, of which the contracted ones are prepared, with their tables and ties too."""
-    result = list(leaves)
-    for position in weights.tables if plan.lookups else ():
-        result[position] = pieces.table(leaves[position], plan)
-    for position, owner in weights.ties.items():
-        result[position] = result[owner]
-    return result
+            leaves[position] = pieces.prepare(weight, leaves[position])
+    return jax.tree.unflatten(tree, pieces.completed(leaves, weights, model.plan.lookups))

@@ -9,6 +9,7 @@ import pytest
 
 import jaxquant as jq
 from jaxquant.ptq import adjustments, gradients
+from jaxquant.ptq.running import Model
 from jaxquant.ptq.student import Student
 from tests.ptq.toys import assert_same, error, inputs, normal, scanned, stack
 
@@ -97,7 +98,7 @@ def test_gradients_by_layers_are_those_of_the_whole_and_keep_few_layers(monkeypa
     alive, backward = [], gradients.Gradient._backward
     monkeypatch.setattr(gradients.Gradient, "_backward", watched)
     before = sum(x.shape == NEW.shape for x in jax.live_arrays())
-    student = Student(scanned, jq.Plan(SPEC), params, {"w": q}, [(NEW,)], "mse", None, None)
+    student = Student(Model.of(scanned, SPEC), params, {"w": q}, [(NEW,)], "mse", None)
     found = np.stack([own["scale"] for own in student.gradients(student.latents, 0)])
     expected = jax.jit(jax.grad(loss))(jnp.zeros_like(q.scale))
     # Each entry sums 128 rows, after 16 layers of float32 sums of 32 terms.

@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.ptq.sensitivity import curvatures
+from jaxquant.ptq.losses import curvatures
+from jaxquant.ptq.running import Model
 from tests.ptq.toys import normal
 
 ROWS = 4096
@@ -16,7 +17,7 @@ SAMPLING = 5 * (2 / ROWS) ** 0.5
 
 
 def measured(model, params, x, loss, mask=None):
-    return curvatures(model, jq.Plan("int8"), params, [(x,)], loss, False, mask)
+    return curvatures(Model.of(model, "int8", mask), params, [(x,)], loss)
 
 
 def test_each_layer_of_a_scan_has_the_curvature_of_all_that_follows():
@@ -27,6 +28,16 @@ def test_each_layer_of_a_scan_has_the_curvature_of_all_that_follows():
     found = measured(model, {"w": w}, normal(ROWS, 8, seed=1), "mse")[":w"]
     for layer, rest in enumerate([w[0] @ w[1], w[1]]):
         np.testing.assert_allclose(found[layer,] / ROWS, np.square(rest).sum(1), rtol=SAMPLING)
+
+
+def test_a_layer_that_a_rule_singles_out_is_weighed_under_its_own_name():
+    def model(p, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, p["w"])[0]
+
+    w, plan = normal(2, 8, 8), {"*@0": "int4", "*": "int8"}
+    found = curvatures(Model.of(model, plan), {"w": w}, [(normal(ROWS, 8, seed=1),)], "mse")
+    expected = np.square(w[0] @ w[1]).sum(1)
+    np.testing.assert_allclose(found[":w@0"][0,] / ROWS, expected, rtol=SAMPLING)
 
 
 def test_logits_have_fishers_curvature_where_the_mask_keeps_them():
