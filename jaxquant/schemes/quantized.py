@@ -49,7 +49,8 @@ class QuantizedScheme(QuantizedSpec):
 
     @classmethod
     def of(cls, p: Fields, weights: tuple[bool, bool]) -> "QuantizedScheme | None":
-        lhs, rhs = (p.formats[0 if is_weight else 1] for is_weight in weights)
+        weight, activation = p.formats
+        lhs, rhs = (weight if is_weight else activation for is_weight in weights)
         draws = p.draws[not weights[0]], p.draws[not weights[1]]
         return None if lhs is None and rhs is None else cls((lhs, rhs), p.smooth, p.rotate, draws)
 
