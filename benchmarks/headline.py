@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.timing import Row
 
 _OURS, _PEER = "#1f6fb2", "#a9a9a9"
-_MODELS = {"8-bit": ("int8,", "llama.cpp Q8_0"), "4-bit": ("w=s4", "llama.cpp Q4_0")}
+_MODELS = {"8-bit": ("int8,", "llama.cpp Q8_0"), "4-bit": ("w=q4_0", "llama.cpp Q4_0")}
 _PRODUCTS = {"W8A8": "int8", "W4A8": "w=int4/128,a=int8", "W4A16": "w=int4/128"}
 
 Bar = tuple[str, float, str]
