@@ -11,13 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxquant.interpreter.handlers import Loop
 from jaxquant.interpreter.origins import ACTIVATION, Origin
 from jaxquant.interpreter.visit import Cursor, Visit, pack
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.bodies import loop_of
+from jaxquant.jaxprs.bodies import loop_of, rerun
 from jaxquant.jaxprs.compat import Program
 from jaxquant.jaxprs.fingerprints import fingerprint
 from jaxquant.jaxprs.primitives import FUSED
@@ -96,21 +95,19 @@ def _scan(visit: Visit) -> list[Value]:
     def run(index: jax.Array, *args: Any) -> list[Any]:
         loops = () if walker.in_custom_rule else (*walker.loops, Loop(length, index, over_weights))
         inner = walker.but(repeats=walker.repeats * length, loops=loops)
-        layers = [x.access.pick(0, index) if x.access and length else None for x in xs]
-        values = [*consts, *map(Value, args[:count]), *map(Value, args[count:], layers)]
+        layers = [x.entry(array, index) for x, array in zip(xs, args[count:], strict=True)]
+        values = [*consts, *map(Value, args[:count]), *layers]
         return arrays_of(inner.run(body, values, origins))
 
     # Staged first because lax.scan may trace its body twice, and a site is handed over once.
     avals = [jax.typeof(jnp.zeros((), jnp.int32)), *body.in_avals[len(consts) :]]
     staged = compat.stage(run, avals, body)
 
-    def once(carry: list[Any], x: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
-        results = staged(x[0], *carry, *x[1])
+    def step(carry: list[Any], index: jax.Array, entries: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = staged(index, *carry, *entries)
         return results[:count], results[count:]
 
-    scanned = jnp.arange(length, dtype=jnp.int32), arrays_of(xs)
-    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
-    carry, ys = lax.scan(once, arrays_of(init), scanned, **options)
+    carry, ys = rerun(eqn, step, arrays_of(init), arrays_of(xs))
     return list(map(Value, carry + ys))
 
 

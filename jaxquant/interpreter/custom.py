@@ -1,4 +1,4 @@
-"""The interpreter's rules for `custom_jvp`, `custom_vjp`, `custom_vmap` and similar calls.
+"""Enters what has rules of its own: `custom_jvp` and similar calls, and substituted primitives.
 
 A rule may be traced after the function around it, so nothing inside may close over an outer
 tracer. Loop counters stop at these calls. Access paths enter those with derivative rules as extra
@@ -10,11 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
+from jaxquant.interpreter.handlers import Substitute
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
 from jaxquant.interpreter.visit import Cursor, Unpack, Visit, pack
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.primitives import SUBSTITUTED
 from jaxquant.tracking.access import Value, arrays_of
 from jaxquant.tracking.leaves import split
 
@@ -157,3 +161,80 @@ def enter_custom(visit: Visit) -> list[Value]:
     extras, unpack = pack([x.access for x in visit.operands if name in _TAKE_ACCESSES])
     changes = CUSTOM_CALLS[name](RuleScope(visit, extras, unpack if extras else None))
     return visit.bind(arrays_of(visit.operands) + extras, **changes)
+
+
+class Original(RuleScope):
+    """An equation that a program replaces, with the interpreter's state just before it.
+
+    That program, such as a blocked LU in place of JAX's own, may have loops that cannot be
+    transposed, and differentiating it would not give the original's derivative. So it is
+    differentiated and batched by the original's rules, and what those compute is interpreted again.
+    """
+
+    answer: Substitute | None = None
+
+    def __repr__(self) -> str:
+        return self.eqn.primitive.name
+
+    def native(self, *args: Any) -> list[Any]:
+        return compat.bind(self.eqn, args)
+
+    def rule(self, rules: dict[Any, Any], what: str) -> Callable[..., Any]:
+        if self.eqn.primitive not in rules:
+            raise NotImplementedError(f"{what} rule for '{self}' not implemented")
+        return functools.partial(rules[self.eqn.primitive], **self.eqn.params)
+
+    def enter(self, expansion: Program, operands: Sequence[Value]) -> list[Value]:
+        """Replaces the equation by its own implementation, whose sites go to the handler."""
+
+        def run(*args: Any) -> list[Any]:
+            return arrays_of(self.walker.run(expansion, list(map(Value, args)), self.origins))
+
+        return self._bind(run, operands)
+
+    def substitute(self, answer: Substitute, operands: Sequence[Value]) -> list[Value]:
+        """Replaces the equation by the program that a handler gave."""
+        self.answer = answer
+        return self._bind(functools.partial(answer.compute, self.native), operands)
+
+    def _bind(self, run: Callable[..., list[Any]], operands: Sequence[Value]) -> list[Value]:
+        body = jax.make_jaxpr(run)(*(var.aval for var in self.eqn.invars))
+        return list(map(Value, substituted_p.bind(*arrays_of(operands), jaxpr=body, original=self)))
+
+
+def _run(*args: Any, jaxpr: Any, original: Original) -> list[Any]:
+    return Program.of(jaxpr)(*args)
+
+
+def _abstract_eval(*avals: Any, jaxpr: Any, original: Original) -> Any:
+    return [var.aval for var in original.eqn.outvars], jaxpr.effects
+
+
+def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, original: Original) -> Any:
+    rule = original.rule(ad.primitive_jvps, "Differentiation")
+    results = original.call(rule, (list(primals), list(tangents)), original.origins)
+    return results if original.eqn.primitive.multiple_results else [[x] for x in results]
+
+
+def _transpose(cotangents: Any, *args: Any, jaxpr: Any, original: Original) -> Any:
+    rule = original.rule(ad.primitive_transposes, "Transpose")
+    given = cotangents if original.eqn.primitive.multiple_results else cotangents[0]
+    known = [
+        o for o, x in zip(original.origins, args, strict=True) if not ad.is_undefined_primal(x)
+    ]
+    return original.call(lambda args, given: rule(given, *args), (args, given), known)
+
+
+def _batch(args: Any, axes: Any, *, jaxpr: Any, original: Original) -> Any:
+    results = original.call(jax.vmap(original.native, tuple(axes)), args, original.origins)
+    return results, [0] * len(results)
+
+
+substituted_p = core.Primitive(SUBSTITUTED)
+substituted_p.multiple_results = True
+substituted_p.def_impl(_run)
+substituted_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[substituted_p] = _jvp
+ad.primitive_transposes[substituted_p] = _transpose
+batching.primitive_batchers[substituted_p] = _batch
+mlir.register_lowering(substituted_p, mlir.lower_fun(_run, multiple_results=True))

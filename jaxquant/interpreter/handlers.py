@@ -1,6 +1,7 @@
 """The handler interface: a callback is told of each contraction, and may replace it."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -103,18 +104,11 @@ class Product:
     params: Mapping[str, Any]
     sources: tuple[Any, Any] = (None, None)
 
-    @classmethod
-    def within(cls, eqn: Equation, lhs: Value, rhs: Value, dims: Any) -> "Product":
-        """One with the precision and the result type of a convolution or a ragged product."""
-        params = {"dimension_numbers": dims, "precision": eqn.params["precision"]}
-        params |= {"preferred_element_type": eqn.outvars[0].aval.dtype, "out_sharding": None}
-        return cls(lhs, rhs, params)
-
     @property
     def arrays(self) -> tuple[jax.Array, jax.Array]:
         return self.lhs.array, self.rhs.array
 
-    @property
+    @functools.cached_property
     def contraction(self) -> Contraction:
         lhs, rhs = map(jax.typeof, self.arrays)
         result, _ = lax.dot_general_p.abstract_eval(lhs, rhs, **self.params)
@@ -128,7 +122,8 @@ class Product:
     @property
     def base(self) -> "Product":
         """This product without any low-rank update of its weight: the part that is rounded."""
-        return dataclasses.replace(self, lhs=self.lhs.base, rhs=self.rhs.base)
+        updated = self.lhs.terms or self.rhs.terms
+        return dataclasses.replace(self, lhs=self.lhs.base, rhs=self.rhs.base) if updated else self
 
     def with_native_update(self, multiply: "Multiply") -> jax.Array:
         """`x @ (W + A @ B)` as `multiply` of `x @ W`, plus the native `x @ (A @ B)`."""

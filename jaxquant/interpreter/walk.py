@@ -1,39 +1,29 @@
 """The evaluation loop: runs a program, and hands each contraction to a handler."""
 
-import dataclasses
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from jaxquant.interpreter import adapters, batches, convolution, ragged, third_party
+from jaxquant.interpreter import adapters, third_party
 from jaxquant.interpreter.control import CONTROL_RULES
-from jaxquant.interpreter.custom import CUSTOM_CALLS, enter_custom
-from jaxquant.interpreter.handlers import KEPT, Multiply, SiteInfo, Substitute, keep
+from jaxquant.interpreter.custom import CUSTOM_CALLS, Original, enter_custom
+from jaxquant.interpreter.handlers import KEPT, SiteInfo, Substitute, keep
 from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
-from jaxquant.interpreter.substitution import Original
+from jaxquant.interpreter.products import flops_of, obstacle_of, replaced
 from jaxquant.interpreter.visit import Cursor, Visit
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.compat import Equation, Program
-from jaxquant.jaxprs.primitives import ENTERED, REPLACEMENT, RESHAPING, SUBSTITUTED
-from jaxquant.tracking.access import Value, arrays_of
-from jaxquant.tracking.access_rules import follow
+from jaxquant.jaxprs.primitives import CONTRACTIONS, REPLACEMENT, RESHAPING, SUBSTITUTED
+from jaxquant.tracking.access import Value, arrays_of, follow
 from jaxquant.tracking.codes import look_up
 from jaxquant.tracking.keep_quantized import decode_p, value_of_codes
 
 # A site's source is the innermost line outside JAX and this package.
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
-
-_CONTRACTIONS: dict[str, Callable[[Equation, Sequence[Value], Multiply], jax.Array]] = {
-    "dot_general": batches.dot,
-    "conv_general_dilated": convolution.convolve,
-    "ragged_dot_general": ragged.ragged_dot,
-}
 _OWN = frozenset({REPLACEMENT, SUBSTITUTED, decode_p.name})
 # Calls that multiply, or may, out of sight.
 _OPAQUE = frozenset(
@@ -97,12 +87,12 @@ class Walker(Cursor):
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
             if inlined:
                 return inner.run(Program.of(eqn.params["jaxpr"]), operands, origins, wanted)
-            if name in _CONTRACTIONS:
+            if name in CONTRACTIONS:
                 operands = list(map(self._operand, operands, origins))
             if (results := inner._handle(Visit(inner, eqn, operands, origins))) is not None:
                 return results
         accesses = follow(eqn, operands)
-        if self.watcher and name not in _CONTRACTIONS:
+        if self.watcher and name not in CONTRACTIONS:
             self.watcher(eqn, [x.access for x in operands], accesses)
         if (rows := look_up(eqn, operands, accesses)) is not None:
             return [Value(rows, accesses[0])]
@@ -123,7 +113,7 @@ class Walker(Cursor):
                 return visit.bind(arrays_of(operands))
         if isinstance(answer, Substitute):
             return original.substitute(answer, operands)
-        return [Value(_replace(eqn, operands, answer))] if answer and not found.obstacle else None
+        return [Value(replaced(eqn, operands, answer))] if answer and not found.obstacle else None
 
     def _operand(self, x: Value, origin: Origin) -> Value:
         """Rows that were looked up in a table are activations, and lose their access path here."""
@@ -133,7 +123,7 @@ class Walker(Cursor):
     def _is_relevant(self, eqn: Equation, rules: bool = True) -> bool:
         """Whether an equation may hold a contraction; in its custom rules too, if `rules`."""
         name = eqn.primitive.name
-        if name in _CONTRACTIONS or name in _OPAQUE or name in _OWN:
+        if name in CONTRACTIONS or name in _OPAQUE or name in _OWN:
             return True
         if name in CUSTOM_CALLS and rules and not compat.is_activation(eqn):
             return True
@@ -151,7 +141,7 @@ class Walker(Cursor):
 
     def _expansion(self, eqn: Equation) -> Program | None:
         """What another library's primitive computes, if it can be entered."""
-        if eqn.primitive.name == ENTERED:
+        if eqn.primitive.name == SUBSTITUTED and eqn.params["original"].answer is None:
             return Program.of(eqn.params["jaxpr"])
         if eqn.primitive.name in _OPAQUE or not third_party.is_external(eqn.primitive):
             return None
@@ -173,9 +163,9 @@ class Walker(Cursor):
         result = eqn.outvars[0].aval if eqn.outvars else None
         obstacle: str | None = f"opaque call: the products inside {name} cannot be reached"
         facts: dict[str, Any] = {}
-        if name in _CONTRACTIONS:
+        if name in CONTRACTIONS:
             avals, origins, operands = avals[:2], origins[:2], operands[:2]
-            obstacle = _obstacle(eqn, *avals)
+            obstacle = obstacle_of(eqn, *avals)
             facts = {
                 "weights": tuple(x.is_weight for x in origins),
                 "named": tuple(x.is_leaf_weight for x in origins),
@@ -185,7 +175,7 @@ class Walker(Cursor):
                 "cached": tuple(bool(x.access and x.access.leaf in self.state) for x in operands),
                 "softmax": tuple(x.softmax for x in origins),
                 "adapter": any(x.adapter for x in origins),
-                "flops": _flops(eqn, *avals),
+                "flops": flops_of(eqn, *avals),
             }
         key = max((origin for origin in origins if origin.is_weight), default=CONSTANT).key
         path = "/".join(s for s in self.scopes if s != KEPT) + (f":{key}" if key else "")
@@ -212,51 +202,3 @@ class Walker(Cursor):
             obstacle=obstacle,
             kept=KEPT in self.scopes,
         )
-
-
-def _flops(eqn: Equation, lhs: Any, rhs: Any) -> int:
-    if eqn.primitive.name == "conv_general_dilated":
-        kernel = (rhs.shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
-        return 2 * eqn.outvars[0].aval.size * math.prod(kernel)
-    groups = eqn.params.get("ragged_dot_dimension_numbers")
-    dims = groups.dot_dimension_numbers if groups else eqn.params["dimension_numbers"]
-    # Each entry of the lhs meets one entry of each of the rhs's rows, in its own batch and group.
-    paired = (*dims[0][1], *dims[1][1], *(groups.rhs_group_dimensions if groups else ()))
-    return 2 * lhs.size * math.prod(n for a, n in enumerate(rhs.shape) if a not in paired)
-
-
-def _obstacle(eqn: Equation, lhs: Any, rhs: Any) -> str | None:
-    result = eqn.outvars[0].aval
-    inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in (lhs, rhs, result)]
-    if not (any(inexact[:2]) and inexact[2]):
-        return "integer product: it is already exact"
-    if result.dtype.kind != "c" and "c" in (lhs.dtype.kind, rhs.dtype.kind):
-        return "complex product with a real result"
-    if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][0][0]:
-        return "outer product: nothing is summed"
-    if eqn.params.get("group_offset") is not None:
-        return "ragged product with a group offset"
-    if getattr(result.sharding.spec, "unreduced", None):
-        return "the result is left unreduced over devices"
-    return None
-
-
-def _replace(eqn: Equation, operands: list[Value], multiply: Multiply) -> jax.Array:
-    result = eqn.outvars[0].aval
-    compute = _CONTRACTIONS[eqn.primitive.name]
-    operands = [
-        Value(jnp.asarray(x.array, result.dtype))
-        if side < 2 and not jnp.issubdtype(jax.typeof(x.array).dtype, jnp.inexact)
-        else dataclasses.replace(x, array=jnp.asarray(x.array))
-        for side, x in enumerate(operands)
-    ]
-    if compute is batches.dot:
-        return compute(eqn, operands, multiply)
-    if any(math.prod(aval.shape) == 0 for aval in (result, *arrays_of(operands))):
-        return compat.bind(eqn, arrays_of(operands))[0]
-
-    def rearranged(*arrays: jax.Array) -> jax.Array:
-        return compute(eqn, [Value(a, x.access) for a, x in zip(arrays, operands)], multiply)  # noqa: B905
-
-    # Explicit sharding has no rule for windows or tiles: let the compiler place them.
-    return compat.with_auto_axes(rearranged, result.sharding)(*arrays_of(operands))

@@ -3,15 +3,17 @@
 Every pass over a program has its own rules for `scan`, `while` and `cond`, since each carries
 something else through them. This is the one description that those rules read.
 
-    >>> import jax
     >>> total = lambda w, xs: jax.lax.scan(lambda c, x: (c + w * x, c), 0.0, xs)
-    >>> loop = loop_of(jax.make_jaxpr(total)(2.0, jax.numpy.ones(3)).eqns[-1])
+    >>> loop = loop_of(jax.make_jaxpr(total)(2.0, jnp.ones(3)).eqns[-1])
     >>> [["w", "c", "xs"][part] for part in (loop.consts, loop.carry, loop.xs)]
     [['w'], ['c'], ['xs']]
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
 
 from jaxquant.jaxprs.compat import Equation, Program, programs_in
 
@@ -90,6 +92,21 @@ def loop_of(eqn: Equation) -> LoopParts:
     start, stop = skip + consts, skip + consts + carried
     parts = slice(0, skip), slice(skip, start), slice(start, stop), slice(stop, None)
     return LoopParts(Program.of(body), test, *parts)
+
+
+def rerun(
+    eqn: Equation, step: Callable[..., Any], state: Any, xs: Any, goes_on: Any = None
+) -> tuple[Any, list[Any]]:
+    """Runs a loop over other pytrees. Gives the last `state`, and a list of what a scan stacks.
+
+    `step(state, index, entries)` gives the next state and that list. A scan passes it a counter and
+    one entry of `xs`. A while has neither, and runs for as long as `goes_on(state)`.
+    """
+    if eqn.primitive.name == "while":
+        return jax.lax.while_loop(goes_on, lambda state: step(state, None, [])[0], state), []
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    counter = jnp.arange(eqn.params["length"], dtype=jnp.int32)
+    return jax.lax.scan(lambda state, x: step(state, *x), state, (counter, xs), **options)
 
 
 def is_batched_while(eqn: Equation) -> bool:

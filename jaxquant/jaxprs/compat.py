@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, Protocol, TypeVar
 
@@ -122,10 +122,32 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
     return Program(jaxpr, consts)
 
 
-def jaxpr_of(inputs: Sequence[Any], outputs: Sequence[Any], eqns: Sequence[Any], like: Any) -> Any:
-    """A jaxpr of some equations of the jaxpr `like`. They have no effects."""
-    info = like.debug_info.with_unknown_names()
-    return core.Jaxpr([], inputs, outputs, eqns, debug_info=info)
+def variables(atoms: Iterable[Any]) -> list[core.Var]:
+    """The atoms that are no literals."""
+    return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def live(eqns: Sequence[Equation], outputs: Iterable[Any]) -> list[Equation]:
+    """Those of the equations that have effects, or that the `outputs` need."""
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or needed.intersection(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def excerpt(eqns: Sequence[Any], outputs: Sequence[Any], like: Any) -> Any:
+    """A jaxpr of some equations of the jaxpr `like`. It takes all that they read and don't make."""
+    made = {x for eqn in eqns for x in eqn.outvars}
+    read = variables([*(x for eqn in eqns for x in eqn.invars), *outputs])
+    inputs = [x for x in dict.fromkeys(read) if x not in made]
+    return core.Jaxpr([], inputs, outputs, eqns, debug_info=like.debug_info.with_unknown_names())
+
+
+def of_some(fn: Callable[..., T], args: Sequence[Any]) -> Callable[[dict[int, Any]], T]:
+    """`fn(*args)` as a function of a dict, which overrides some arguments by position."""
+    return lambda some: fn(*(some.get(i, x) for i, x in enumerate(args)))
 
 
 def name_after(
@@ -261,22 +283,23 @@ def _classic_twin(eqn: Equation) -> Any:
     def body(*args: jax.Array) -> list[jax.Array]:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
-    def of_perturbed(args: Sequence[Any], flags: Sequence[bool]) -> Callable[..., list[Any]]:
-        """The call as a function of some operands. It may refuse tangents for the others."""
-        return lambda some: bind(eqn, [some[i] if flags[i] else x for i, x in enumerate(args)])
+    def call(*args: jax.Array) -> list[jax.Array]:
+        """It may refuse tangents for the operands that are not perturbed, so it is given none."""
+        return bind(eqn, args)
+
+    def is_zero(x: Any) -> bool:
+        return isinstance(x, jax.custom_derivatives.SymbolicZero)
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        flags = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
-        at, along = ({i: x for i, x in enumerate(xs) if flags[i]} for xs in (primals, tangents))
-        return jax.jvp(of_perturbed(primals, flags), [at], [along])
+        along = {i: t for i, t in enumerate(tangents) if not is_zero(t)}
+        return jax.jvp(of_some(call, primals), [{i: primals[i] for i in along}], [along])
 
     def forward(*args: Any) -> Any:
-        fn = of_perturbed([x.value for x in args], [x.perturbed for x in args])
+        fn = of_some(call, [x.value for x in args])
         return jax.vjp(fn, {i: x.value for i, x in enumerate(args) if x.perturbed})
 
     def backward(pull: Callable[..., Any], cotangents: Any) -> Any:
-        zero = jax.custom_derivatives.SymbolicZero
-        dense = [ad.zeros_like_aval(x.aval) if isinstance(x, zero) else x for x in cotangents]
+        dense = [ad.zeros_like_aval(x.aval) if is_zero(x) else x for x in cotangents]
         return tuple(map(pull(dense)[0].get, range(len(eqn.invars))))
 
     twin: Any

@@ -44,6 +44,13 @@ def _parameter(value: object) -> Hashable:
         return fingerprint(Program.of(value))
     if isinstance(value, tuple | list):
         return tuple(map(_parameter, value))
+    return hashable(value)
+
+
+def hashable(value: object) -> Hashable:
+    """A value as a key: itself if it can be one, a set by its members, and else its identity."""
+    if isinstance(value, set):
+        return frozenset(value)
     try:
         hash(value)
     except TypeError:

@@ -5,8 +5,8 @@ CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_gen
 REPLACEMENT = "jaxquant_dot"
 # The one that stands for several that may be one kernel, such as attention. It holds their jaxpr.
 FUSED = "jaxquant_fused"
-# Those that stand for another library's primitive once it is entered, and for a `Substitute`.
-ENTERED, SUBSTITUTED = "jaxquant_entered", "jaxquant_substituted"
+# The one that stands for another library's primitive once it is entered, or for a `Substitute`.
+SUBSTITUTED = "jaxquant_substituted"
 
 # Each result is the operand in the same place.
 FORWARDING = frozenset({"optimization_barrier", "device_put"})

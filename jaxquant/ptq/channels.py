@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.interpreter.products import axis_names
 from jaxquant.jaxprs import compat, primitives
 from jaxquant.jaxprs.bodies import call_of, loop_of
 from jaxquant.jaxprs.compat import Equation, Program
@@ -54,21 +55,13 @@ def _compact(x: np.ndarray) -> np.ndarray:
 
 def _axes(eqn: Equation) -> list[list[Any]]:
     """Names for the axes of a product's lhs, rhs and result, as in an einsum."""
-    ranks, numbers = (
-        [v.aval.ndim for v in (*eqn.invars, *eqn.outvars)],
-        eqn.params["dimension_numbers"],
-    )
-    names: list[list[Any]] = [[(side, i) for i in range(rank)] for side, rank in enumerate(ranks)]
-    if eqn.primitive.name == "conv_general_dilated":
-        roles = [("batch", "in"), ("out", "in"), ("batch", "out")]
-        for own, spec, pair in zip(names, numbers, roles, strict=True):
-            own[spec[0]], own[spec[1]] = pair
-        return names
-    (lhs, rhs, _), ((summed, other), (batch, paired)) = names, numbers
-    for i, j in zip((*summed, *batch), (*other, *paired), strict=True):
-        rhs[j] = lhs[i]
-    free = [name for name in lhs + rhs if (name in lhs) != (name in rhs)]
-    return [lhs, rhs, [lhs[i] for i in batch] + free]
+    if eqn.primitive.name == "dot_general":
+        return axis_names(eqn)
+    roles, names = [("batch", "in"), ("out", "in"), ("batch", "out")], []
+    for side, spec in enumerate(eqn.params["dimension_numbers"]):
+        channels = dict(zip(spec[:2], roles[side], strict=True))
+        names.append([channels.get(axis, (side, axis)) for axis in range(len(spec))])
+    return names
 
 
 def _aligned(x: np.ndarray, axes: list[Any], wanted: list[Any]) -> np.ndarray | None:

@@ -7,7 +7,7 @@ their block scales, since those are floats too.
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -79,7 +79,6 @@ def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
 
 def _inputs(model: Model, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
     """Each product of a weight, with a number that is the same for the same input."""
-    found: list[tuple[int, Pick]] = []
 
     def multiply(product: Product) -> jax.Array:
         for side, access in weight_accesses(product).items():
@@ -90,13 +89,9 @@ def _inputs(model: Model, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
         return None if site.primitive == "conv_general_dilated" else multiply
 
     def body(traced: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        def run() -> None:
-            interpret(traced, args, kwargs, handler, model.plan.weights, follow_weights=True)
+        interpret(traced, args, kwargs, handler, model.plan.weights, follow_weights=True)
 
-        found.extend(_tapped_values(Program.of(jax.make_jaxpr(run)())))
-
-    trace_only(model.fn, body, *args, **kwargs)
-    return found
+    return _tapped_values(Program.of(trace_only(model.fn, body, *args, **kwargs).jaxpr))
 
 
 def _tapped_values(program: Program) -> list[tuple[int, Any]]:
@@ -110,8 +105,8 @@ def _tapped_values(program: Program) -> list[tuple[int, Any]]:
     def number(key: Hashable) -> int:
         return known.setdefault(key, len(known))
 
-    def unknown(count: int) -> Iterator[int]:
-        return (number(object()) for _ in range(count))
+    def unknown(values: Sequence[Any]) -> list[int]:
+        return [number(object()) for _ in values]
 
     def constant(x: Any) -> int:
         """Scalars and indices are made anew for each layer, so they are known by their values."""
@@ -132,11 +127,11 @@ def _tapped_values(program: Program) -> list[tuple[int, Any]]:
             bodies[0].evaluate([*operands[:start], *steps], apply, constant)
         elif bodies and not name.startswith("scatter"):
             for body in bodies:
-                body.evaluate(list(unknown(len(body.in_avals))), apply, constant)
+                body.evaluate(unknown(body.in_avals), apply, constant)
         else:
             step = name, parameters_of(eqn), *operands
             return [number((step, i)) for i in range(len(eqn.outvars))]
-        return list(unknown(len(eqn.outvars)))
+        return unknown(eqn.outvars)
 
-    program.evaluate([], apply, constant)
+    program.evaluate(unknown(program.in_avals), apply, constant)
     return taps

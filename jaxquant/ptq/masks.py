@@ -25,7 +25,7 @@ from jaxquant._util.warnings import brief
 from jaxquant.contraction import Contraction
 from jaxquant.interpreter import Product, SiteInfo, Value
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.bodies import branches_of, call_of, loop_of
+from jaxquant.jaxprs.bodies import LOOPS, branches_of, call_of, is_batched_while, loop_of, rerun
 from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import FORWARDING, REPLACEMENT, data_operands
 from jaxquant.ptq.segments import arrays_of, program_of
@@ -134,8 +134,10 @@ def _apply(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
         return [_Masked(*arrays)]
     if all(value.keep is None for value in operands):
         return list(map(_Masked, compat.bind(eqn, arrays)))
-    if name in _CONTROL:
-        return _CONTROL[name](eqn, operands)
+    if name in LOOPS and not is_batched_while(eqn):
+        return _loop(eqn, operands)
+    if name == "cond":
+        return _cond(eqn, operands)
     if name != "shard_map" and (body := call_of(eqn)):
         return _run(body, operands)
     if any(map(_asks, compat.programs_in(eqn))):
@@ -201,37 +203,24 @@ def _by_leading_axes(operands: Sequence[_Masked], result: Any) -> Any:
     return functools.reduce(jnp.logical_and, keeps)
 
 
-def _carried(arrays: Sequence[Any], initial: Sequence[_Masked]) -> list[_Masked]:
-    """A loop's state keeps its first mask, so that one padded step does not drop all later ones."""
-    return [_Masked(x, value.keep) for x, value in zip(arrays, initial, strict=True)]
-
-
-def _scan(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
+def _loop(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
+    """The state keeps its first mask, so that one padded step does not drop all later ones."""
     loop = loop_of(eqn)
     initial, count = operands[loop.carry], loop.carried
 
-    def step(carry: list[Any], xs: list[_Masked]) -> tuple[list[Any], list[_Masked]]:
-        results = _run(loop.body, [*operands[loop.consts], *_carried(carry, initial), *xs])
+    def masked(state: list[Any]) -> list[_Masked]:
+        return [_Masked(x, value.keep) for x, value in zip(state, initial, strict=True)]
+
+    def goes_on(state: list[Any]) -> jax.Array:
+        assert loop.test is not None
+        return _run(loop.test, operands[loop.test_consts] + masked(state))[0].x
+
+    def step(state: list[Any], _: Any, entries: list[_Masked]) -> tuple[list[Any], list[_Masked]]:
+        results = _run(loop.body, operands[loop.consts] + masked(state) + entries)
         return [value.x for value in results[:count]], results[count:]
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, [v.x for v in initial], operands[loop.xs], **options)
-    return _carried(carry, initial) + ys
-
-
-def _while(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
-    loop = loop_of(eqn)
-    initial = operands[loop.carry]
-
-    def call(program: Any, consts: slice, carry: list[Any]) -> list[Any]:
-        return [value.x for value in _run(program, operands[consts] + _carried(carry, initial))]
-
-    carry = lax.while_loop(
-        lambda carry: call(loop.test, loop.test_consts, carry)[0],
-        functools.partial(call, loop.body, loop.consts),
-        [value.x for value in initial],
-    )
-    return _carried(carry, initial)
+    state, ys = rerun(eqn, step, [value.x for value in initial], operands[loop.xs], goes_on)
+    return masked(state) + ys
 
 
 def _cond(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
@@ -239,6 +228,3 @@ def _cond(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
         return [_Masked(v.x, v.full()) for v in _run(body, operands[1:])]
 
     return lax.switch(operands[0].x, [functools.partial(branch, b) for b in branches_of(eqn)])
-
-
-_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

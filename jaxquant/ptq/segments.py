@@ -25,7 +25,7 @@ from jax.interpreters import mlir
 
 from jaxquant.jaxprs import compat
 from jaxquant.jaxprs.bodies import loop_of
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Equation, Program, variables
 from jaxquant.jaxprs.fingerprints import fingerprint
 from jaxquant.tracking.leaves import Skeleton, split
 
@@ -72,10 +72,6 @@ def _is_array(aval: Any) -> bool:
 def bytes_of(x: Any) -> float:
     """Infinite for a value that cannot leave a segment."""
     return x.aval.size * x.aval.dtype.itemsize if _is_array(x.aval) else math.inf
-
-
-def _operands(step: Any) -> list[Var]:
-    return [x for x in step.invars if isinstance(x, Var)]
 
 
 def _entry(stack: jax.Array, index: jax.Array) -> jax.Array:
@@ -140,8 +136,7 @@ class Dataflow:
 
     def has_weights(self, values: Sequence[Any]) -> bool:
         """Whether any of them depends on a watched array, and on no batch."""
-        own = (x for x in values if isinstance(x, Var))
-        return any(x in self.weighted and x not in self._active for x in own)
+        return any(x in self.weighted and x not in self._active for x in variables(values))
 
     def _constant(self, x: Any) -> Var:
         value = Var(jax.typeof(x))
@@ -220,7 +215,7 @@ class Dataflow:
 
     def held_bytes(self) -> np.ndarray:
         """For each position, the bytes of `weighted` values that a cut there would have to keep."""
-        last: dict[Any, int] = {x: n for n, step in enumerate(self.steps) for x in _operands(step)}
+        last = {x: n for n, step in enumerate(self.steps) for x in variables(step.invars)}
         last |= dict.fromkeys(self.results, len(self.steps))
         held = np.zeros(len(self.steps) + 1)
         for n, step in enumerate(self.steps):
@@ -240,15 +235,11 @@ class Dataflow:
         starts = [0, *(position for position, _ in ends)]
         for start, (end, wanted) in reversed(list(zip(starts, ends, strict=False))):
             alive = needed.union(wanted)
-            needed, steps = set(alive), list[Any]()
-            for step in reversed(self.steps[start:end]):
-                if step.effects or needed.intersection(step.outvars):
-                    needed.update(_operands(step))
-                    steps.insert(0, step)
+            steps = compat.live(self.steps[start:end], alive)
             made = [x for step in steps for x in step.outvars]
             outputs = [x for x in made if x in alive] + [x for x in wanted if x not in self._active]
-            needed = needed.intersection(self._active).difference(made)
             program = self._completed(steps, outputs)
+            needed = alive.union(program.binders).intersection(self._active).difference(made)
             run = jax.jit(lambda inputs, program=program: program(*inputs))
             run = compiled.setdefault(fingerprint(program, scopes=False), run)
             segments.append(Segment(self, run, program.binders, outputs, wanted, alive))
@@ -256,22 +247,16 @@ class Dataflow:
 
     def _completed(self, steps: list[Equation], outputs: list[Var]) -> Program:
         """A program of the steps, and of all that they need and that depends on weights alone."""
-        eqns, inputs, known = [], [], set[Any]()
+        eqns: dict[Equation, None] = {}
 
-        def add(step: Equation) -> None:
-            need(_operands(step))
-            eqns.append(step)
-            known.update(step.outvars)
-
-        def need(values: list[Var]) -> None:
-            for x in values:
-                if x not in known and x in self._lazy:
-                    add(self._lazy[x])
-                elif x not in known:
-                    inputs.append(x)
-                    known.add(x)
+        def need(values: Sequence[Any]) -> None:
+            for x in variables(values):
+                if (lazy := self._lazy.get(x)) and lazy not in eqns:
+                    need(lazy.invars)
+                    eqns[lazy] = None
 
         for step in steps:
-            add(step)
+            need(step.invars)
+            eqns[step] = None
         need(outputs)
-        return Program(compat.jaxpr_of(inputs, outputs, eqns, self._program.jaxpr))
+        return Program(compat.excerpt(list(eqns), outputs, like=self._program.jaxpr))

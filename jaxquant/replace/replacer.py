@@ -19,8 +19,8 @@ from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
 from jaxquant.jaxprs.compat import Equation, scopes_of
 from jaxquant.plan import Plan
 from jaxquant.replace import policy, primitive
+from jaxquant.replace.diagnostics import in_attention, preparation_notes, site_of
 from jaxquant.replace.fusion import NotAttention
-from jaxquant.replace.listing import in_attention, preparation_notes, site_of
 from jaxquant.replace.operands import read, with_stacks
 from jaxquant.replace.policy import where
 from jaxquant.replace.primitive import SiteConfig
@@ -71,20 +71,14 @@ class Replacer:
     ) -> list[jax.Array]:
         def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
             params = jax.make_jaxpr(jax.lax.dot)(lhs, rhs).eqns[-1].params
-            return self._update(info, config, index, Product(Value(lhs), Value(rhs), params))
+            call, arrays = primitive.describe(Product(Value(lhs), Value(rhs), params), config)
+            with explained(f"Cannot compute {where(info)} in {config.forward}: "):
+                config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
+            if self.listing:
+                self._rehearse(info, index, call, arrays)
+            return primitive.dot_p.bind(*arrays, call=call)
 
         return linalg.blocked(info.primitive, operands, info.params, dot, native)
-
-    def _update(
-        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
-    ) -> jax.Array:
-        """One of a factorization's products."""
-        call, operands = primitive.describe(product, config)
-        with explained(f"Cannot compute {where(info)} in {config.forward}: "):
-            config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
-        if self.listing:
-            self._rehearse(info, index, call, operands)
-        return primitive.dot_p.bind(*operands, call=call)
 
     def _multiply(
         self, info: SiteInfo, config: SiteConfig, index: int, product: Product

@@ -6,15 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.core import ShapedArray
 
-from jaxquant.jaxprs import primitives
-from jaxquant.jaxprs.bodies import (
-    LOOPS,
-    PLAIN_CALLS,
-    branches_of,
-    call_of,
-    is_batched_while,
-    loop_of,
-)
+from jaxquant.jaxprs import bodies, primitives
 from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
@@ -88,14 +80,14 @@ class Aliasing:
 
     def of_loop(self, eqn: Equation, operands: Marks) -> list[Mark | None]:
         """The marks of a loop's operands, over all iterations."""
-        return loop_of(eqn).settled(operands, self.outputs, lambda *pair: _either(eqn, pair))
+        return bodies.loop_of(eqn).settled(operands, self.outputs, lambda *pair: _either(eqn, pair))
 
     def _results(self, eqn: Equation, operands: Marks) -> tuple[Marks, frozenset[int]]:
         name, first, count = eqn.primitive.name, operands[0], len(eqn.outvars)
         none = frozenset[int]()
-        if name in LOOPS:
-            loop, marks = loop_of(eqn), self.of_loop(eqn, operands)
-            if is_batched_while(eqn):  # It picks between old and new floats after each trip.
+        if name in bodies.LOOPS:
+            loop, marks = bodies.loop_of(eqn), self.of_loop(eqn, operands)
+            if bodies.is_batched_while(eqn):  # It picks between old and new floats after each trip.
                 return [m if not m or m.same else _lost(m, eqn) for m in marks[loop.carry]], none
             flow = self.of(loop.body, loop.body_inputs(marks))
             stacked = flow.read(loop.body.jaxpr.outvars)[loop.carried :]
@@ -104,13 +96,13 @@ class Aliasing:
             stacked = [m and m._replace(same=m.same and m.leaf in xs) for m in stacked]
             return marks[loop.carry] + stacked, flow.written
         if name == "cond":
-            branches = branches_of(eqn)
+            branches = bodies.branches_of(eqn)
             each = zip(*(self.outputs(branch, operands[1:]) for branch in branches), strict=True)
             writes = none.union(*(self.of(branch, operands[1:]).written for branch in branches))
             return [_either(eqn, marks) for marks in each], writes
-        if body := call_of(eqn):
+        if body := bodies.call_of(eqn):
             results = self.outputs(body, operands)
-            if name in PLAIN_CALLS:  # Only these can be rewritten to take and give codes.
+            if name in bodies.PLAIN_CALLS:  # Only these can be rewritten to take and give codes.
                 return results, self.of(body, operands).written
             return [m if not m or m.same else _lost(m, eqn) for m in results], none
         if name in primitives.FORWARDING:

@@ -14,7 +14,6 @@ from jax.tree_util import KeyPath
 
 from jaxquant._util.warnings import warn
 from jaxquant.formats import QArray
-from jaxquant.formats.layout import Layout
 from jaxquant.jaxprs.compat import Program
 from jaxquant.tracking.access import Access, Value, arrays_of
 from jaxquant.tracking.aliasing import Aliasing, Mark, is_kept
@@ -55,8 +54,7 @@ class Argument:
         leaf, prepared = self.leaf, is_prepared(self.leaf)
         if not (followed or prepared):
             return Value(leaf)
-        access = Access(self.position, leaf, Layout.identity(leaf.shape))
-        return Value(leaf.dequantize() if prepared else leaf, access)
+        return Value(leaf.dequantize() if prepared else leaf, Access.of(self.position, leaf))
 
 
 class Keeping(NamedTuple):
@@ -106,8 +104,7 @@ def evaluate(
     keeper = Keeper(aliasing, {a.position: str(a) for a in arguments})
 
     def with_codes(floats: list[jax.Array], stored: list[Any]) -> list[Any]:
-        pairs = zip(arguments, stored, strict=True)
-        accesses = [q and Access(a.position, q, Layout.identity(q.shape)) for a, q in pairs]
+        accesses = [q and Access.of(a.position, q) for a, q in zip(arguments, stored, strict=True)]
         return keeper.pack(keeper.run(program, list(map(Value, floats, accesses)), marks), fates)
 
     if keeping.quantized and (written or any(is_kept(m) and not m.same for m in fates if m)):

@@ -21,8 +21,7 @@ from jaxquant.formats.prepared import Prepared
 from jaxquant.formats.qarray import layout_for
 from jaxquant.formats.rows import Rows
 from jaxquant.jaxprs.compat import Equation
-from jaxquant.tracking.access import Access, Cut, Value
-from jaxquant.tracking.access_rules import clamped
+from jaxquant.tracking.access import Access, Cut, Value, clamped
 
 
 class View(NamedTuple):

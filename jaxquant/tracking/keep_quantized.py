@@ -7,24 +7,22 @@ dead code unless something other than a product reads them.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
 
 from jaxquant._util.types import PyTree
 from jaxquant.formats import QArray
-from jaxquant.formats.layout import Layout
 from jaxquant.formats.rows import Rows
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, is_batched_while, loop_of
+from jaxquant.jaxprs.bodies import PLAIN_CALLS, branches_of, is_batched_while, loop_of, rerun
 from jaxquant.jaxprs.compat import Atom, Equation, Program
 from jaxquant.jaxprs.primitives import JOINS, UPDATES
 from jaxquant.tracking import writes
-from jaxquant.tracking.access import Access, Value, arrays_of
-from jaxquant.tracking.access_rules import follow
+from jaxquant.tracking.access import Access, Value, arrays_of, follow
 from jaxquant.tracking.aliasing import Aliasing, Mark, Marks, is_kept
 from jaxquant.tracking.codes import View, from_view, held, view_of
 
@@ -40,13 +38,13 @@ def decoded(q: QArray, leaf: int) -> Value:
     arrays, tree = jax.tree.flatten(q)
     (aval,) = jax.make_jaxpr(QArray.dequantize)(q).out_avals
     array = decode_p.bind(*arrays, tree=tree, leaf=leaf, aval=aval)
-    return Value(array, Access(leaf, q, Layout.identity(q.shape)))
+    return Value(array, Access.of(leaf, q))
 
 
 def value_of_codes(eqn: Equation, operands: Sequence[Value]) -> Value:
     """The result of a `decode_p` equation, with an access path that leads to its operands."""
     q = eqn.params["tree"].unflatten(x.array for x in operands)
-    return Value(q.dequantize(), Access(eqn.params["leaf"], q, Layout.identity(q.shape)))
+    return Value(q.dequantize(), Access.of(eqn.params["leaf"], q))
 
 
 def line_of(eqn: Equation) -> str:
@@ -174,53 +172,35 @@ def _remat(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted
 def _cond(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
     first: list[list[Packed]] = []
 
-    def branch(body: Program) -> Callable[[], list[Packed]]:
-        def run() -> list[Packed]:
-            results = keeper.run(body, operands[1:], given[1:])
-            if first:
-                return keeper.pack_like(eqn, results, first[0], wanted)
-            first.append(keeper.pack(results, wanted))
-            return first[0]
+    def run(body: Program) -> list[Packed]:
+        results = keeper.run(body, operands[1:], given[1:])
+        if first:
+            return keeper.pack_like(eqn, results, first[0], wanted)
+        first.append(keeper.pack(results, wanted))
+        return first[0]
 
-        return run
-
-    return _unpack(lax.switch(operands[0].array, [*map(branch, branches_of(eqn))]), wanted)
+    branches = [partial(run, body) for body in branches_of(eqn)]
+    return _unpack(lax.switch(operands[0].array, branches), wanted)
 
 
-def _while(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, _: Marks) -> Values:
+def _loop(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
     loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
-    own, test = marks[loop.carry], loop.test
-    assert test is not None
+    own, count = marks[loop.carry], loop.carried
 
     def goes_on(state: list[Packed]) -> jax.Array:
+        assert loop.test is not None
         values = operands[loop.test_consts] + _unpack(state, own)
-        return keeper.run(test, values, loop.test_inputs(marks))[0].array
+        return keeper.run(loop.test, values, loop.test_inputs(marks))[0].array
 
-    def step(state: list[Packed]) -> list[Packed]:
-        values = operands[loop.consts] + _unpack(state, own)
+    def step(state: list[Packed], index: jax.Array, entries: list[jax.Array]) -> PyTree:
+        layers = [x.entry(array, index) for x, array in zip(xs, entries, strict=True)]
+        values = operands[loop.consts] + _unpack(state, own) + layers
         results = keeper.run(loop.body, values, loop.body_inputs(marks))
-        return keeper.pack_like(eqn, results, state, own)
-
-    init = keeper.pack(operands[loop.carry], own)
-    return _unpack(lax.while_loop(goes_on, step, init), own)
-
-
-def _scan(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks) -> Values:
-    loop, marks = loop_of(eqn), keeper.aliasing.of_loop(eqn, given)
-    own, xs, count = marks[loop.carry], operands[loop.xs], loop.carried
-    length = eqn.params["length"]
-
-    def step(state: list[Packed], x: tuple[jax.Array, list[jax.Array]]) -> PyTree:
-        accesses = [whole.access.pick(0, x[0]) if whole.access and length else None for whole in xs]
-        values = operands[loop.consts] + _unpack(state, own) + list(map(Value, x[1], accesses))
-        results = keeper.run(loop.body, values, marks)
         stacked = keeper.pack(results[count:], wanted[count:])
         return keeper.pack_like(eqn, results[:count], state, own), stacked
 
-    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
-    counter = jnp.arange(length, dtype=jnp.int32)
-    init = keeper.pack(operands[loop.carry], own)
-    state, ys = lax.scan(step, init, (counter, arrays_of(xs)), **options)
+    init, xs = keeper.pack(operands[loop.carry], own), operands[loop.xs]
+    state, ys = rerun(eqn, step, init, arrays_of(xs), goes_on)
     return _unpack(state + ys, wanted)
 
 
@@ -278,7 +258,7 @@ def _sharded(
 _RULES: dict[str, Callable[[Keeper, Equation, Values, Marks, Marks], Values]] = {
     "remat2": _remat,
     "cond": _cond,
-    "while": _while,
-    "scan": _scan,
+    "while": _loop,
+    "scan": _loop,
     "shard_map": _sharded,
 }

@@ -90,3 +90,16 @@ def test_a_mask_that_cannot_reach_a_site_is_refused():
     model = jax.shard_map(lambda w, x: x @ w, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)
     with pytest.raises(ValueError, match="cannot follow values into shard_map"):
         jq.calibrate(model, "int8", PARAMS["out"], [(PARAMS["table"],)], mask=lambda x: x[:, 0] > 0)
+
+
+def test_a_mask_passes_a_loop_whose_rows_stop_at_different_trips():
+    def model(w, x):
+        def halved(row):
+            return lax.while_loop(lambda row: jnp.abs(row).max() > 1, lambda row: row / 2, row)
+
+        return jax.vmap(halved)(x) @ w
+
+    x = np.array([[6.0, 1.0], [-2.5, 0.5], [1.0, 1.0]], np.float32)
+    w, keep = PARAMS["out"][:2], np.array([True, True, False])
+    found = jq.calibrate(model, "int8", w, [(x,)], mask=lambda _: keep)
+    assert_same_plan(found, jq.calibrate(lambda w, x: x @ w, "int8", w, [(x[:2] / [[8], [4]],)]))

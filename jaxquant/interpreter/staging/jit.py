@@ -149,12 +149,11 @@ def staged(fn: Callable[..., Any], body: Body) -> Any:
     return jax.jit(run, **options)
 
 
-def trace_only(fn: Callable[..., Any], body: Body, /, *args: Any, **kwargs: Any) -> None:
-    """Traces `staged(fn, body)` for what `body` records. Arrays may be `ShapeDtypeStruct`s."""
+def trace_only(fn: Callable[..., Any], body: Body, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces `staged(fn, body)`, as `jax.jit(f).trace` does. Arrays may be `ShapeDtypeStruct`s."""
     function = staged(fn, body)
     with jax.disable_jit(False):
         if isinstance(function, _Staged):
             compiled, arrays, _alive = function.compiled_for(*args, **kwargs)
-            compiled.trace(*arrays)
-        else:
-            function.trace(*args, **kwargs)
+            return compiled.trace(*arrays)
+        return function.trace(*args, **kwargs)

@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from jaxquant.formats.prepared import Prepared
+from jaxquant.jaxprs.fingerprints import hashable
 
 _EXACT = frozenset({type(None), bool, int, str, bytes})
 _ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, np.ndarray, Prepared)
@@ -135,7 +136,7 @@ class Fingerprint:
             self.objects.append(node)
             identity = id(node)
         if members is None:
-            return kind, identity or _hashable(node)
+            return kind, identity or hashable(node)
         if dataclasses.is_dataclass(node) and identity is None:
             compared = {field.name for field in dataclasses.fields(node) if field.compare}
             members = {name: x for name, x in members.items() if name in compared}
@@ -147,16 +148,6 @@ class Fingerprint:
 
 def _scalar(x: Any) -> Any:
     return type(x), x if type(x) in _EXACT else repr(x)  # -0.0 is not 0.0, and NaN is NaN.
-
-
-def _hashable(node: Any) -> Any:
-    if isinstance(node, set):
-        return frozenset(node)
-    try:
-        hash(node)
-    except TypeError:
-        return id(node)
-    return node
 
 
 def _closed_over(fn: Any) -> dict[str, Any]:

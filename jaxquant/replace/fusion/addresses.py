@@ -1,8 +1,8 @@
 """Follows an array back through reshapes, transpositions, broadcasts and slices, copying nothing.
 
-*Axes* say which entry of an array each of a kernel's indices reads. Each is a list of (size,
-stride) digits of the array's row-major index. So a reshape changes nothing, and a broadcast is a
-stride of 0.
+The program is read as a graph of `Node`s, with its plain calls inlined. *Axes* say which entry of
+an array each of a kernel's indices reads. Each is a list of (size, stride) digits of the array's
+row-major index. So a reshape changes nothing, and a broadcast is a stride of 0.
 
     >>> restrided((((6, 1),),), shape=(2, 3), strides=(1, 2))   # undoes a transposition
     (((2, 1), (3, 2)),)
@@ -13,11 +13,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxquant.backends.common.attention import Located
 from jaxquant.formats.layout import Digits, merged
-from jaxquant.jaxprs.graph import Node
+from jaxquant.jaxprs import compat
+from jaxquant.jaxprs.bodies import call_of
+from jaxquant.jaxprs.compat import Equation, Program
 from jaxquant.jaxprs.primitives import UNCHANGING
 from jaxquant.strided import Strided, strides_of
 
@@ -26,6 +29,59 @@ Axes = tuple[Digits, ...]
 _FLAT = UNCHANGING | {"squeeze", "reshape"}
 _SLICES = frozenset({"slice", "dynamic_slice"})
 MOVES = _FLAT | _SLICES | {"transpose", "broadcast_in_dim"}
+_INLINED = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """Result number `value` of an equation, "input" number `value`, or a "constant" `value`."""
+
+    op: str
+    aval: jax.core.ShapedArray
+    value: Any
+    eqn: Equation | None = None
+    operands: tuple["Node", ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params if self.eqn else {}
+
+    def evaluate(self, inputs: Sequence[Any], known: dict["Node", Any]) -> Any:
+        """Computes only what this node needs. `known` keeps that for other nodes."""
+        if self.eqn is None:
+            return inputs[self.value] if self.op == "input" else self.value
+        if self not in known:
+            operands = [x.evaluate(inputs, known) for x in self.operands]
+            known[self] = compat.bind(self.eqn, operands)[self.value]
+        return known[self]
+
+
+def body_of(eqn: Equation) -> Program | None:
+    """The body of a call that means nothing else, once derivatives are set aside."""
+    return call_of(eqn) if eqn.primitive.name in _INLINED else None
+
+
+def graph_of(program: Program, inputs: Sequence[Node] | None = None) -> list[Node]:
+    """The nodes of a program's results."""
+    if inputs is None:
+        inputs = [Node("input", aval, i) for i, aval in enumerate(program.in_avals)]
+
+    def apply(eqn: Equation, operands: list[Node]) -> list[Node]:
+        if body := body_of(eqn):
+            return graph_of(body, operands)
+        name = eqn.primitive.name
+        return [Node(name, x.aval, i, eqn, tuple(operands)) for i, x in enumerate(eqn.outvars)]
+
+    read = program.propagate(inputs, apply, lambda x, atom: Node("constant", atom.aval, x))
+    return list(map(read, program.jaxpr.outvars))
 
 
 def restrided(axes: Axes, shape: Sequence[int], strides: Sequence[int]) -> Axes | None:

@@ -16,11 +16,17 @@ from jaxquant.backends.common import attention
 from jaxquant.backends.common.attention import Attention, Heads, Located, RowStep
 from jaxquant.formats import QArray
 from jaxquant.formats.layout import merged
-from jaxquant.jaxprs.compat import Program, jaxpr_of
-from jaxquant.jaxprs.graph import Node, graph_of
+from jaxquant.jaxprs.compat import Program, excerpt
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.replace.fusion import addresses
-from jaxquant.replace.fusion.addresses import Axes, broadcast_back, locate, restrided
+from jaxquant.replace.fusion.addresses import (
+    Axes,
+    Node,
+    broadcast_back,
+    graph_of,
+    locate,
+    restrided,
+)
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.strided import strides_of
@@ -171,7 +177,7 @@ def _heads(product: Node, side: int, lines: Axes, summed: bool) -> Heads:
 def attention_in(jaxpr: Any) -> Attention:
     """The job of a region with two replaced products. Its first result is the second's."""
     scores = next(e for e in jaxpr.eqns if e.primitive.name == REPLACEMENT).outvars
-    ends = jaxpr_of(jaxpr.invars, [*scores, *jaxpr.outvars], jaxpr.eqns, like=jaxpr)
+    ends = excerpt(jaxpr.eqns, [*scores, *jaxpr.outvars], like=jaxpr)
     first, second, *statistics = graph_of(Program(ends))
     (given, scheme), c = _operands(second), second.params["call"].contraction
     assert isinstance(scheme, FoldedScheme)

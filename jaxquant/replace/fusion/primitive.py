@@ -15,17 +15,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Declined
 from jaxquant.backends.devices import FAMILIES, lowering_target
-from jaxquant.jaxprs.compat import Program
+from jaxquant.jaxprs.compat import Program, of_some
 from jaxquant.jaxprs.primitives import FUSED
 from jaxquant.replace.primitive import Call
 from jaxquant.replace.primitive.lowering import scheme_settings
+from jaxquant.replace.primitive.rules import one_by_one
 
 
 def _lower_siblings(platform: str, ctx: Any, *operands: Any, jaxpr: Any, call: Call) -> Any:
@@ -62,19 +62,14 @@ def _lower_attention(platform: str, ctx: Any, *args: Any, jaxpr: Any, job: Any, 
         return mlir.lower_fun(run)(ctx, *args)
 
 
-def _of_some(jaxpr: Any, operands: Sequence[Any]) -> Any:
-    """The equations as a function of a dict, which overrides some operands by position."""
-    return lambda some: Program(jaxpr)(*(some.get(i, x) for i, x in enumerate(operands)))
-
-
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **_: Any) -> Any:
     along = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
-    return jax.jvp(_of_some(jaxpr, primals), [{i: primals[i] for i in along}], [along])
+    return jax.jvp(of_some(Program(jaxpr), primals), [{i: primals[i] for i in along}], [along])
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    pull = jax.linear_transpose(_of_some(jaxpr, operands), linear)
+    pull = jax.linear_transpose(of_some(Program(jaxpr), operands), linear)
     (found,) = pull(list(map(ad.instantiate_zeros, cotangents)))
     return list(map(found.get, range(len(operands))))
 
@@ -85,13 +80,7 @@ def _batch_siblings(operands: Sequence[Any], axes: Sequence[int | None], **param
 
 
 def _batch_attention(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-    """Each entry of the batch gets what it would get alone."""
-
-    def one(mapped: dict[int, Any]) -> list[jax.Array]:
-        return attention_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), **params)
-
-    moved = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-    results = lax.map(one, moved)
+    results = one_by_one(functools.partial(attention_p.bind, **params), operands, axes)
     return results, [0] * len(results)
 
 

@@ -16,14 +16,13 @@ from jax.extend import core
 from jaxquant.backends.common.attention import ELEMENTWISE, ON_FLOATS, Attention
 from jaxquant.formats import QArray
 from jaxquant.jaxprs import compat
-from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.compat import Equation, Program, excerpt, variables
 from jaxquant.jaxprs.fingerprints import fingerprint
-from jaxquant.jaxprs.graph import body_of
 from jaxquant.jaxprs.primitives import CONTRACTIONS, REPLACEMENT
-from jaxquant.replace.fusion.addresses import MOVES
+from jaxquant.replace.fusion.addresses import MOVES, body_of
 from jaxquant.replace.fusion.pattern import NotAttention, attention_in
 from jaxquant.replace.fusion.primitive import attention_p, siblings_p
-from jaxquant.replace.primitive import refusals
+from jaxquant.replace.primitive.call import refuse_others
 from jaxquant.schemes.causal import FoldedScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
@@ -35,10 +34,6 @@ _REARRANGING = MOVES | {"convert_element_type"}
 _MASKING = MOVES | ELEMENTWISE | ON_FLOATS | {"iota"}
 # Their results are all alive at once, so more would cost memory.
 _MOST_SIBLINGS = 4
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [x for x in atoms if not isinstance(x, core.Literal)]
 
 
 def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
@@ -74,32 +69,28 @@ def _family_of(eqn: Equation) -> Hashable | None:
 class _Flow:
     """The live equations of one jaxpr, with which makes and which use each variable.
 
-    `changed` has what stands for an equation in the new jaxpr: None if a region took it.
+    Among the `users`, None is the caller. `changed` has what stands for an equation in the new
+    jaxpr: None if a region took it.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr, self.users = jaxpr, collections.defaultdict[Any, list[Any]](list)
-        for x in _variables(jaxpr.outvars):
-            self.users[x].append(None)
-        self.eqns: list[Equation] = []
-        for eqn in reversed(jaxpr.eqns):
-            if eqn.effects or any(x in self.users for x in eqn.outvars):
-                self.eqns.append(eqn)
-                for x in _variables(eqn.invars):
-                    self.users[x].append(eqn)
-        self.eqns.reverse()
+        self.jaxpr, self.eqns = jaxpr, compat.live(jaxpr.eqns, jaxpr.outvars)
+        self.users = collections.defaultdict[Any, list[Any]](list)
+        for eqn in (*self.eqns, None):
+            for x in variables(eqn.invars if eqn else jaxpr.outvars):
+                self.users[x].append(eqn)
         self.place = {eqn: i for i, eqn in enumerate(self.eqns)}
         self.maker = {x: eqn for eqn in self.eqns for x in eqn.outvars}
         self.changed: dict[Equation, Equation | None] = {}
 
     def ancestors(self, atoms: Iterable[Any], through: Callable[[Any], bool]) -> set[Equation]:
         """The equations that lead to these atoms, by way of variables that pass `through`."""
-        found, waiting = set(), _variables(atoms)
+        found, waiting = set(), variables(atoms)
         while waiting:
             eqn = self.maker.get(x := waiting.pop())
             if eqn and eqn not in found and through(x):
                 found.add(eqn)
-                waiting += _variables(eqn.invars)
+                waiting += variables(eqn.invars)
         return found
 
     def first_product(self, weights: Any) -> Equation:
@@ -155,13 +146,7 @@ class _Flow:
         ordered = sorted(eqns, key=self.place.__getitem__)
         made = (x for eqn in ordered if eqn in own and eqn is not second for x in eqn.outvars)
         outputs = [*second.outvars, *(x for x in made if set(self.users[x]) - own)]
-        return own, self.body(ordered, outputs)
-
-    def body(self, eqns: Sequence[Equation], outputs: Sequence[Any]) -> Any:
-        """A jaxpr of these equations, whose inputs are all that they read and do not make."""
-        used = dict.fromkeys(_variables(x for eqn in eqns for x in eqn.invars))
-        inputs = [x for x in used if self.maker.get(x) not in eqns]
-        return compat.jaxpr_of(inputs, outputs, eqns, like=self.jaxpr)
+        return own, excerpt(ordered, outputs, like=self.jaxpr)
 
     def families(self) -> list[list[Equation]]:
         """Each group of siblings. None of them waits for a result that comes after the first."""
@@ -192,7 +177,7 @@ def _in_order(eqns: Sequence[Equation]) -> list[Equation] | None:
     waiting: list[Equation] = []
     for eqn in eqns:
         waiting.append(eqn)
-        while ready := next((e for e in waiting if missing.isdisjoint(_variables(e.invars))), None):
+        while ready := next((e for e in waiting if missing.isdisjoint(variables(e.invars))), None):
             waiting.remove(ready)
             done.append(ready)
             missing.difference_update(ready.outvars)
@@ -231,7 +216,7 @@ class _Fuser:
             elif eqn.primitive.name == REPLACEMENT:
                 taken += self._attention(flow, eqn)
         for family in flow.families():
-            body = flow.body(family, [eqn.outvars[0] for eqn in family])
+            body = excerpt(family, [eqn.outvars[0] for eqn in family], like=jaxpr)
             self._join(flow, family, body, family[0], siblings_p)
         if not flow.changed:
             return jaxpr
@@ -278,8 +263,7 @@ class _Fuser:
 
 def fused(compute: Callable[[], Any], report: Report) -> Any:
     """`compute()`, which gives a pytree of arrays, with one primitive for each region."""
-    refusals.register(attention_p)
-    refusals.register(siblings_p)
+    refuse_others(attention_p, siblings_p)
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     program = Program.of(_Fuser(report).parameter(closed))
     return jax.tree.unflatten(jax.tree.structure(shapes), program())

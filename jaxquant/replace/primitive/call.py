@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax import lax
@@ -16,7 +17,6 @@ from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, interpret
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.precision import NATIVE, ContractionPrecision, Rescaling
-from jaxquant.replace.primitive import refusals
 from jaxquant.schemes import Scheme, family
 
 dot_p = core.Primitive(REPLACEMENT)
@@ -162,7 +162,7 @@ def describe(
     A side's entry in `prepared`, of shape (batch, rows, K), is used in its place. `static` and
     `extras` are fields of `Operands`.
     """
-    refusals.register(dot_p)
+    refuse_others(dot_p)
     pairs = list(zip(product.arrays, prepared, strict=True))
     lhs, rhs = (x if p is None else p for x, p in pairs)
     extras = {"sources": product.sources} | extras
@@ -186,3 +186,31 @@ def replacing(
     """Calls `fn`, which holds one native product, with `multiply` computing that product."""
     how = functools.partial(multiply, config=config, **operands)
     return interpret(fn, args, {}, lambda _: how, weights=())
+
+
+def _jet(*args: Any, call: Call, **_: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"jet cannot expand a product that with_precision has replaced ({call.config.forward}). "
+        "Put the decorator outside, so that the products of the series are replaced too: "
+        "jq.with_precision(plan)(lambda x, series: jet(fn, (x,), (series,)))."
+    )
+
+
+def _sparsify(*args: Any, call: Call, **_: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"sparsify reached a product that with_precision has replaced ({call.config.forward}), "
+        "which takes dense arrays only. Call todense() on the operand, or put the decorator "
+        "outside: jq.with_precision(plan)(sparsify(fn)) keeps the sparse products native."
+    )
+
+
+def refuse_others(*primitives: core.Primitive) -> None:
+    """Gives clear errors to the transformations that cannot handle these: jet and sparsify.
+
+    Only those of the two modules that are imported get the rules, since importing them is slow.
+    """
+    if jet := sys.modules.get("jax.experimental.jet"):
+        jet.jet_rules.update(dict.fromkeys(primitives, _jet))
+    if sparse := sys.modules.get("jax.experimental.sparse.transform"):
+        for rules in (sparse.sparse_rules_bcoo, sparse.sparse_rules_bcsr):
+            rules.update(dict.fromkeys(primitives, _sparsify))

@@ -131,12 +131,13 @@ def batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
         }
         fn, arrays = jax.vmap(call.native, sides), [call.array(operands, side) for side in (0, 1)]
         return replacing(fn, arrays, call.config, static=given.static, key=given.key, **extras), 0
+    return one_by_one(functools.partial(dot_p.bind, call=call), operands, axes), 0
 
-    def one(mapped: dict[int, Any]) -> jax.Array:
-        return dot_p.bind(*(mapped.get(i, x) for i, x in enumerate(operands)), call=call)
 
+def one_by_one(fn: Callable[..., Any], operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """Batches `fn` by a loop, so that each entry gets what it would get alone."""
     moved = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-    return lax.map(one, moved), 0
+    return lax.map(compat.of_some(fn, operands), moved)
 
 
 def split_by_policy(
