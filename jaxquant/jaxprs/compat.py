@@ -122,7 +122,7 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
     return Program(jaxpr, consts)
 
 
-def variables(atoms: Iterable[Any]) -> list[core.Var]:
+def variables(atoms: Iterable[Any]) -> list[Any]:
     """The atoms that are no literals."""
     return [x for x in atoms if isinstance(x, core.Var)]
 

@@ -236,7 +236,7 @@ class Dataflow:
         for start, (end, wanted) in reversed(list(zip(starts, ends, strict=False))):
             alive = needed.union(wanted)
             steps = compat.live(self.steps[start:end], alive)
-            made = [x for step in steps for x in step.outvars]
+            made: list[Any] = [x for step in steps for x in step.outvars]
             outputs = [x for x in made if x in alive] + [x for x in wanted if x not in self._active]
             program = self._completed(steps, outputs)
             needed = alive.union(program.binders).intersection(self._active).difference(made)

@@ -71,14 +71,20 @@ class Replacer:
     ) -> list[jax.Array]:
         def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
             params = jax.make_jaxpr(jax.lax.dot)(lhs, rhs).eqns[-1].params
-            call, arrays = primitive.describe(Product(Value(lhs), Value(rhs), params), config)
-            with explained(f"Cannot compute {where(info)} in {config.forward}: "):
-                config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
-            if self.listing:
-                self._rehearse(info, index, call, arrays)
-            return primitive.dot_p.bind(*arrays, call=call)
+            return self._update(info, config, index, Product(Value(lhs), Value(rhs), params))
 
         return linalg.blocked(info.primitive, operands, info.params, dot, native)
+
+    def _update(
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
+    ) -> jax.Array:
+        """One of a factorization's products."""
+        call, operands = primitive.describe(product, config)
+        with explained(f"Cannot compute {where(info)} in {config.forward}: "):
+            config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]
+        if self.listing:
+            self._rehearse(info, index, call, operands)
+        return primitive.dot_p.bind(*operands, call=call)
 
     def _multiply(
         self, info: SiteInfo, config: SiteConfig, index: int, product: Product
