@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,24 +21,18 @@ from jaxquant.formats.prepared import Prepared
 from jaxquant.interchange import gguf, hf, onnx, qnn
 from jaxquant.interchange.checkpoint import Checkpoint, Entry
 from jaxquant.interchange.hf.weights import PART, SINGLE
-from jaxquant.interchange.qnn.reading import span
+from jaxquant.interchange.qnn.reading import CHOICES, span
 from jaxquant.plan import Plan
 from jaxquant.tracking.leaves import is_prepared, key_path
 
 _HEADER = ("name", "shape", "dtype", "format", "bytes", "scales", "scale", "offset")
 # White space and byte-order marks, in any Unicode encoding.
 _BEFORE_JSON = b"\0 \t\r\n\xef\xbb\xbf\xfe\xff"
-_READINGS: dict[str, dict[str, Any]] = {
-    "symmetric_zero": {
-        "choices": ("signed", "unsigned"),
-        "help": "the codes of a symmetric entry with offset 0",
-    },
-    "positive_offset": {
-        "choices": ("zero_point", "offset"),
-        "help": "what a positive offset is, in an entry with no min",
-    },
-    "duplicates": {"choices": ("first", "last"), "help": "which entry of a repeated name to keep"},
-    "graph": {"help": "the one graph of a context binary to read"},
+_READINGS = {
+    "symmetric_zero": "the codes of a symmetric entry with offset 0",
+    "positive_offset": "what a positive offset is, in an entry with no min",
+    "duplicates": "which entry of a repeated name to keep",
+    "graph": "the one graph of a context binary to read",
 }
 
 
@@ -50,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip", nargs="+", default=(), metavar="NAME", help="ONNX tensors to leave out"
     )
     group = parser.add_argument_group("for ambiguous encodings")
-    for name, options in _READINGS.items():
-        group.add_argument("--" + name.replace("_", "-"), **options)
+    for name, text in _READINGS.items():
+        group.add_argument("--" + name.replace("_", "-"), choices=CHOICES.get(name), help=text)
 
 
 def _grid_cells(grid: Grid) -> list[str]:

@@ -76,6 +76,8 @@ class Integer(_Code):
         check_count("An integer's bits", self.bits, 1, 32)
         check_count("An integer's point", self.point, 0, 32)
         object.__setattr__(self, "mapping", Mapping(self.mapping))
+        if self.signed not in (True, False) or self.narrow not in (True, False):
+            raise ValueError(f"signed and narrow must each be True or False: {self}.")
         if self.narrow and (not self.signed or self.bits == 1):
             raise ValueError("Only a signed integer of two or more bits can be narrow.")
 

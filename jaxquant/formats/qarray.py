@@ -300,11 +300,18 @@ def _quantize(
     return shards.prepared_like(rounded, sharding, x, given, key)
 
 
+def quantize_in(
+    layout: Layout, x: jax.Array, format: Format, given: Grid, key: jax.Array | None = None
+) -> QArray:
+    """`quantize`, for any arrangement of `x` as (..., rows, K)."""
+    given = checked(given, format, layout.storage_shape)
+    return _quantize(x, format, layout, given, shards.sharding_of(x), key)
+
+
 @jax.jit
 def with_static(q: QArray, grid: Grid) -> QArray:
     """`q` rounded again onto static parameters, which its updates then keep."""
-    x, given = q.dequantize(), checked(grid, q.format, q.layout.storage_shape)
-    return _quantize(x, q.format, q.layout, given, shards.sharding_of(x))
+    return quantize_in(q.layout, q.dequantize(), q.format, grid)
 
 
 def quantize(
@@ -363,6 +370,5 @@ def quantize(
         block = format.blocks.get(name)
         if block and block[-1] is None and np.ndim(value) == 1:
             given[name] = (value if isinstance(value, jax.Array) else np.asarray(value))[:, None]
-    grid = checked(Grid(**given), format, layout.storage_shape)
-    q = _quantize(x, format, layout, grid, shards.sharding_of(x), key)
+    q = quantize_in(layout, x, format, Grid(**given), key)
     return ranges.held(q, x) if scale is None and outer is None else q

@@ -29,6 +29,11 @@ FLOAT_TYPES = {
 FP8 = {Float(4, 3): jnp.float8_e4m3fn, Float(5, 2): jnp.float8_e5m2}
 
 
+def scale_type_of(dtype: DTypeLike) -> str:
+    """The `Scale.dtype` that stores values of this type."""
+    return next((name for name, known in FLOAT_TYPES.items() if np.dtype(known) == dtype), "f32")
+
+
 def plain_limit(format: Format) -> float | None:
     """The largest code of a format that `rounding.to_codes` serves: intN or fp8, any block."""
     scale, element = format.scale, format.element

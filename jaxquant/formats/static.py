@@ -1,6 +1,6 @@
 """`Static`: one site's static scales and smoothing factors, from calibration or a vendor's file.
 
->>> static = Static(lhs=grid_for_range("int8", -127.0, 64.0))
+>>> static = Static(lhs=Grid(scale=1.0))
 >>> {name: float(value) for name, value in static.to_dict().items()}
 {'lhs.scale': 1.0}
 """
@@ -14,11 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant.formats.codec import grid_for_range
 from jaxquant.formats.grid import Grid
-from jaxquant.formats.transforms import balance_for
-
-__all__ = ["Grid", "Static", "balance_for", "grid_for_range"]
 
 _SIDES = ("lhs", "rhs")
 _PLAIN = ("balance", "ceilings")

@@ -8,14 +8,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant.formats import Float, Integer, QArray
-from jaxquant.interchange.tensors import (
-    Axes,
-    Blocked,
-    Tensor,
-    codes_of,
-    common_block,
-    scale_type_of,
-)
+from jaxquant.formats.scales import scale_type_of
+from jaxquant.interchange.tensors import Axes, Blocked, Tensor, codes_of, common_block
 
 # The NumPy type whose bits are the codes of each element.
 DTYPES: dict[Integer | Float, DTypeLike] = {
@@ -113,14 +107,14 @@ def to_qarray(
         raise ValueError(
             f"its scales must be finite, but one is {values[~np.isfinite(values)][0]}."
         )
-    if zero and not zero.values.any() and (isinstance(element, Float) or element.signed):
-        zero = None
+    if zero:
+        points = zero.values.astype(np.float64)
+        whole = (points == np.rint(points)).all()
+        points = points.clip(-(2**40), 2**40).astype(np.int64) if whole else points.astype("f4")
+        unsigned = isinstance(element, Integer) and not element.signed
+        zero = Blocked(np.asarray(points), zero.block) if unsigned or points.any() else None
     if zero and isinstance(element, Float):
         raise ValueError("its codes are floats, whose zero point must be 0.")
-    if zero and zero.values.dtype.kind == "f" and (zero.values == np.rint(zero.values)).all():
-        zero = Blocked(np.clip(zero.values, -(2.0**40), 2.0**40).astype(np.int64), zero.block)
-    if zero and zero.values.dtype.kind != "f":
-        zero = Blocked(zero.values.astype(np.int64), zero.block)
     if (values < 0).any():
         # ONNX Runtime's block quantizer makes half of its scales negative. Ours never are, so
         # the codes of those blocks are mirrored, with their zero points.
@@ -132,8 +126,8 @@ def to_qarray(
         else:
             total, block = sum(element.code_range), common_block(scale, zero)
             codes = np.where(mirrored, total - codes, codes)
-            points = zero.refined(block, shape) if zero else 0
-            zero = Blocked(np.where(negative.refined(block, shape), total - points, points), block)
+            old = zero.refined(block, shape) if zero else 0
+            zero = Blocked(np.where(negative.refined(block, shape), total - old, old), block)
     stored = scale_type_of(scale.values.dtype)
     scale = Blocked(np.asarray(np.abs(values)), scale.block)
     if zero and zero.values.dtype.kind == "f":

@@ -11,7 +11,6 @@ place that moves parameters between the two arrangements.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,14 +21,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._util.types import Shape
-from jaxquant.formats import QArray, codec, vectors
+from jaxquant._util.warnings import explained
+from jaxquant.formats import QArray, vectors
 from jaxquant.formats.blocks import counts
 from jaxquant.formats.elements import Codebook, Element, Float, Integer, Vectors
 from jaxquant.formats.format import Block, Format, Offset, Scale, aligned
-from jaxquant.formats.grid import Grid, checked
+from jaxquant.formats.grid import Grid
 from jaxquant.formats.layout import Layout
-from jaxquant.formats.qarray import assemble, layout_for
-from jaxquant.formats.scales import FLOAT_TYPES
+from jaxquant.formats.qarray import layout_for, quantize_in
 
 Axes = int | Sequence[int] | None
 
@@ -103,12 +102,6 @@ def check_shape(shape: Shape) -> None:
 def _check_qarray(q: object) -> None:
     if not isinstance(q, QArray):
         raise TypeError(f"Expected a QArray, but got {type(q).__name__}. Call jq.quantize.")
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _round(x: jax.Array, format: Format, layout: Layout, given: Grid) -> QArray:
-    codes, grid = codec.fit_and_encode(layout.arrange(x), format, given)
-    return assemble(codes, format, grid, layout, x.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -214,12 +207,8 @@ class Tensor:
             whole = [axis for axis, size in enumerate(block) if size is None]
             contract = self.contracted or (blocked[-1:] if not whole else whole + blocked[-1:])
             contract = -1 if len(whole) == len(block) and not self.contracted else contract
-        try:
+        with explained(f"contract={contract!r} does not suit it: "):
             layout = layout_for(self.shape, Format(Integer(8)), contract)
-        except ValueError:
-            raise ValueError(
-                f"contract={contract!r} does not name distinct axes of a tensor of {self.shape}."
-            ) from None
         *rows, k = layout.storage_shape
         varies = any(size is not None for size in block)
         return layout if varies else layout.reshape((math.prod(rows), k)) or layout
@@ -247,8 +236,7 @@ class Tensor:
 
     def quantize(self, x: jax.Array, contract: Axes = None) -> QArray:
         layout = self.layout(contract)
-        format, grid = self.in_layout(layout)
-        return _round(x, format, layout, checked(grid, format, layout.storage_shape))
+        return quantize_in(layout, x, *self.in_layout(layout))
 
     def with_codes(
         self, codes: np.ndarray, contract: Axes = None, dtype: DTypeLike = jnp.float32
@@ -288,8 +276,3 @@ def codes_of(q: QArray) -> np.ndarray:
     if isinstance(element, Vectors):
         codes = vectors.look_up(codes, q.codebook, element, q.layout.storage_shape[-1])
     return q.layout.restore(np.asarray(codes))
-
-
-def scale_type_of(dtype: DTypeLike) -> str:
-    """The `Scale.dtype` that stores values of this type."""
-    return next((name for name, known in FLOAT_TYPES.items() if np.dtype(known) == dtype), "f32")

@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxquant._util.warnings import brief, some, warn
 from jaxquant.formats import Format, Grid
+from jaxquant.formats.codec import grid_for_range
 from jaxquant.formats.format import DATA_RULES
-from jaxquant.formats.static import Static, grid_for_range
+from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import CACHE, Plan, Precision, SiteStatic
 from jaxquant.ptq import losses, masks

@@ -13,7 +13,8 @@ from onnx import helper, numpy_helper
 
 from jaxquant import DataType, Format, QArray, QuantizationEncoding, QuantizationMode, quantize
 from jaxquant.formats import Grid, Mapping, codec, transforms
-from jaxquant.formats.static import Static, grid_for_range
+from jaxquant.formats.codec import grid_for_range
+from jaxquant.formats.static import Static
 from tests.formats.common import normal, repeated, same_bits
 from tests.pairs import slow
 

@@ -117,6 +117,11 @@ def test_only_the_low_bits_of_a_code_count():
     assert params.to_qarray(np.uint8([0xFD, 0x0D, 0x17])).dequantize().tolist() == [-6, -6, 14]
 
 
+def test_a_nan_spoils_its_channel_and_no_other():
+    params = QuantizeParams(Encoding.AXIS_SCALE_OFFSET, TensorType.SFIXED_POINT_8, [1, 2], axis=0)
+    assert_array_equal(params.quantize([[np.nan, 1], [4.2, 6]]), [[np.nan, np.nan], [4, 6]])
+
+
 def test_expansion_adds_its_offset_after_the_multiplier():
     params = QuantizeParams(
         Encoding.BLOCKWISE_EXPANSION,

@@ -1,5 +1,7 @@
 """A wrong argument is refused with its remedy."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,7 @@ def dense(params, x):
         (lambda: qnn.plan(FOUND, jq.with_precision("int8")(dense), {"w": W}, W.T), "__wrapped__"),
         (lambda: qnn.codes(W), r"jq\.quantize"),
         (lambda: qnn.QuantizeParams(SCALE_OFFSET, S8, 0.5), "data_type.*SFIXED_POINT_8"),
+        (lambda: dataclasses.replace(FOUND["w"], narrow=None), "narrow must .* True or False"),
         (lambda: FOUND["w"].resolve(W), r"w\.shape"),
         (lambda: FOUND["w"].to_qarray(CODES, dtype=np.int8), "float type"),
         (lambda: onnx.read("model.onnx", contract=0), "maps names to axes"),

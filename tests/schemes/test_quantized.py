@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 from jaxquant.formats import Codebook, Grid, Scale
-from jaxquant.formats.static import Static, balance_for
+from jaxquant.formats.static import Static
+from jaxquant.formats.transforms import balance_for
 from jaxquant.plan import SiteStatic
 from tests.formats.common import assert_is_product, normal, same_bits
 from tests.pairs import slow

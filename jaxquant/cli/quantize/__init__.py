@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     if args.text and args.test and args.text.samefile(args.test):
         output.notes.append("--test is the calibration text, so other text will lose more.")
     replaced = args.output.is_file() or (args.output / "config.json").exists()
-    with output.draft() as draft:
+    with output.draft as draft:
         inputs = f"inputs in {output.inputs}" if output.inputs else "float inputs"
         method = "to nearest" if text is None else f"by sequential GPTQ on {text.size} tokens"
         method += ", after equalizing" * (output.equalized and text is not None)

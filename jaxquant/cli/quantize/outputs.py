@@ -18,6 +18,7 @@ from jaxquant._util import files
 from jaxquant._util.extras import optional
 from jaxquant.formats import Float, Format
 from jaxquant.formats.format import TENSOR
+from jaxquant.formats.scales import scale_type_of
 from jaxquant.interchange import gguf, hf
 from jaxquant.interchange.checkpoint import Entry
 from jaxquant.interchange.gguf.types import TYPES, type_for
@@ -26,7 +27,6 @@ from jaxquant.interchange.hf.reading import pattern_for, stored_spec
 from jaxquant.interchange.hf.settings import float_dtype, read_json, settings_in
 from jaxquant.interchange.hf.weights import rescaled
 from jaxquant.interchange.hf.writing import is_stale
-from jaxquant.interchange.tensors import scale_type_of
 from jaxquant.models import llama_cpp
 from jaxquant.models.config import EMBEDDING
 from jaxquant.models.source import COMPANIONS, LICENCES, MORE_TEMPLATES, Source
@@ -51,7 +51,10 @@ class Output(abc.ABC):
         formats: Each quantized matrix's own format, by its name.
         statics: The static input scales that `read` found, by their weight's name.
         notes: What the report should say of these choices.
+        draft: Gives the path to `write`, which replaces the output once the block has succeeded.
     """
+
+    draft: AbstractContextManager[Path]
 
     def __init__(
         self, source: Source, path: Path, weights: Format, inputs: Format | None, **tables: Format
@@ -76,10 +79,6 @@ class Output(abc.ABC):
         """The format, or its stand-in for rows of `k` entries. Raises if there is none."""
 
     @abc.abstractmethod
-    def draft(self) -> AbstractContextManager[Path]:
-        """Where to `write`. It replaces the output once the block has succeeded."""
-
-    @abc.abstractmethod
     def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None: ...
 
     @abc.abstractmethod
@@ -97,6 +96,7 @@ class GgufOutput(Output):
         table = format if format.bits >= 4 else Format.parse("q4_k")
         head = format if format.bits >= 8 else Format.parse("q6_k")
         super().__init__(source, path, format, None, **{EMBEDDING: table, config.head: head})
+        self.draft = files.replacing(path)
         known = optional("gguf").LlamaFileType.__members__
         self._metadata = llama_cpp.metadata(config) | llama_cpp.vocabulary(source)
         self._metadata["general.name"] = Path(source.name).resolve().name
@@ -110,9 +110,6 @@ class GgufOutput(Output):
         if not format.scale or k % (kind := type_for(format, 256)).length == 0:
             return format
         return Format.parse("f16" if k % 32 else _FALLBACKS.get(kind.name, "q4_0"))
-
-    def draft(self) -> AbstractContextManager[Path]:
-        return files.replacing(self.path)
 
     def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
         gguf.write(draft, llama_cpp.tensors(self.source.config, params), self._metadata)
@@ -144,6 +141,9 @@ class FolderOutput(Output):
             raise ValueError(
                 f"{path} holds other files than a compressed-tensors model. Name a new folder."
             )
+        if not (path := path.resolve()).parent.is_dir():
+            raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+        self.draft = files.replacing_in(path, lambda name: is_stale(name) or name in COMPANIONS)
 
     def _held(self, format: Format, k: int) -> Format:
         rows, size = format.blocks["scale"][-2:]
@@ -151,11 +151,6 @@ class FolderOutput(Output):
             format = rescaled(format, block=(1, common))
         arguments_of(format, k)
         return format
-
-    def draft(self) -> AbstractContextManager[Path]:
-        if not (path := self.path.resolve()).parent.is_dir():
-            raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
-        return files.replacing_in(path, lambda name: is_stale(name) or name in COMPANIONS)
 
     def write(self, draft: Path, params: Mapping[str, Any], statics: Statics) -> None:
         plan = Plan(stored_spec(self.inputs)).with_statics({f":{n}": statics[n] for n in statics})

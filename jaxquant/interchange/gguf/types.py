@@ -50,6 +50,7 @@ class _Field:
     def __init__(self, *planes: tuple[int, ...], excess: int = 0, dtype: DTypeLike = "u1") -> None:
         self.planes, self.excess = [_Plane(*plane) for plane in planes], np.uint8(excess)
         self.dtype = np.int8 if excess else dtype
+        self.size = sum(plane.size for plane in self.planes)
 
     def read(self, blocks: np.ndarray) -> np.ndarray:
         values = self.planes[0].read(blocks)
@@ -79,6 +80,7 @@ class _SixBits:
     """
 
     half: int
+    size = 6
 
     def read(self, blocks: np.ndarray) -> np.ndarray:
         own, shared = blocks[:, 4 + 4 * self.half :][:, :4], blocks[:, 12:16]
@@ -92,8 +94,10 @@ class _SixBits:
 class Type:
     """One of GGUF's quantized types: blocks of `length` entries in `size` bytes."""
 
-    def __init__(self, name: str, length: int, size: int, **fields: _Field | _SixBits) -> None:
-        self.name, self.length, self.size, self.fields = name, length, size, fields
+    def __init__(self, name: str, codes: _Field, **parameters: _Field | _SixBits) -> None:
+        self.name, self.fields = name, {"codes": codes, **parameters}
+        self.length = 8 * codes.size // sum(plane.width for plane in codes.planes)
+        self.size = codes.size + sum(field.size for field in parameters.values())
         self.format = Format.parse(_NVFP4 if name == "NVFP4" else name)
 
     def decode(self, blocks: np.ndarray) -> Arrays:
@@ -134,51 +138,27 @@ def _unsigned_e4m3(scale: np.ndarray) -> np.ndarray:
 _MINIMA = {"scale": _plain(0), "offset": _plain(2)}
 _TWO_LEVELS: dict[str, _Field | _SixBits] = {"outer": _plain(0), "outer_offset": _plain(2)}
 _TWO_LEVELS |= {"scale": _SixBits(0), "offset": _SixBits(1)}
+_Q2_K = {"scale": _plain(0, np.uint8, 16), "outer": _plain(80), "outer_offset": _plain(82)}
+_Q3_K = {"scale": _Field((96, 8, 4, 8), (104, 4, 2, 4), excess=32), "outer": _plain(108)}
+_Q6_K = {"scale": _plain(192, np.int8, 16), "outer": _plain(208)}
+_IQ4_XS = {"outer": _plain(0), "scale": _Field((4, 4, 4), (2, 2, 2), excess=32)}
+# Each type's name, its codes, and its parameters.
 _ALL = [
-    Type("Q4_0", 32, 18, scale=_plain(0), codes=_Field((2, 16, 4, 16), excess=8)),
-    Type("Q4_1", 32, 20, **_MINIMA, codes=_Field((4, 16, 4, 16))),
-    Type("Q5_0", 32, 22, scale=_plain(0), codes=_Field((6, 16, 4, 16), (2, 4, 1), excess=16)),
-    Type("Q5_1", 32, 24, **_MINIMA, codes=_Field((8, 16, 4, 16), (4, 4, 1))),
-    Type("Q8_0", 32, 34, scale=_plain(0), codes=_plain(2, np.int8, 32)),
-    Type(
-        "Q2_K",
-        256,
-        84,
-        scale=_plain(0, np.uint8, 16),
-        codes=_Field((16, 64, 2, 32)),
-        outer=_plain(80),
-        outer_offset=_plain(82),
-    ),
-    Type(
-        "Q3_K",
-        256,
-        110,
-        codes=_Field((32, 64, 2, 32), (0, 32, 1, 32), excess=4),
-        scale=_Field((96, 8, 4, 8), (104, 4, 2, 4), excess=32),
-        outer=_plain(108),
-    ),
-    Type("Q4_K", 256, 144, **_TWO_LEVELS, codes=_Field((16, 128, 4, 32))),
-    Type("Q5_K", 256, 176, **_TWO_LEVELS, codes=_Field((48, 128, 4, 32), (16, 32, 1, 32))),
-    Type(
-        "Q6_K",
-        256,
-        210,
-        codes=_Field((0, 128, 4, 64), (128, 64, 2, 32), excess=32),
-        scale=_plain(192, np.int8, 16),
-        outer=_plain(208),
-    ),
-    Type("IQ4_NL", 32, 18, scale=_plain(0), codes=_Field((2, 16, 4, 16))),
-    Type(
-        "IQ4_XS",
-        256,
-        136,
-        outer=_plain(0),
-        scale=_Field((4, 4, 4), (2, 2, 2), excess=32),
-        codes=_Field((8, 128, 4, 16)),
-    ),
-    Type("TQ2_0", 256, 66, codes=_Field((0, 64, 2, 32), excess=1), scale=_plain(64)),
-    Type("MXFP4", 32, 17, scale=_plain(0, jnp.float8_e8m0fnu), codes=_Field((1, 16, 4, 16))),
-    Type("NVFP4", 64, 36, scale=_plain(0, jnp.float8_e4m3fn, 4), codes=_Field((4, 32, 4, 8))),
+    Type("Q4_0", _Field((2, 16, 4, 16), excess=8), scale=_plain(0)),
+    Type("Q4_1", _Field((4, 16, 4, 16)), **_MINIMA),
+    Type("Q5_0", _Field((6, 16, 4, 16), (2, 4, 1), excess=16), scale=_plain(0)),
+    Type("Q5_1", _Field((8, 16, 4, 16), (4, 4, 1)), **_MINIMA),
+    Type("Q8_0", _plain(2, np.int8, 32), scale=_plain(0)),
+    Type("Q2_K", _Field((16, 64, 2, 32)), **_Q2_K),
+    Type("Q3_K", _Field((32, 64, 2, 32), (0, 32, 1, 32), excess=4), **_Q3_K),
+    Type("Q4_K", _Field((16, 128, 4, 32)), **_TWO_LEVELS),
+    Type("Q5_K", _Field((48, 128, 4, 32), (16, 32, 1, 32)), **_TWO_LEVELS),
+    Type("Q6_K", _Field((0, 128, 4, 64), (128, 64, 2, 32), excess=32), **_Q6_K),
+    Type("IQ4_NL", _Field((2, 16, 4, 16)), scale=_plain(0)),
+    Type("IQ4_XS", _Field((8, 128, 4, 16)), **_IQ4_XS),
+    Type("TQ2_0", _Field((0, 64, 2, 32), excess=1), scale=_plain(64)),
+    Type("MXFP4", _Field((1, 16, 4, 16)), scale=_plain(0, jnp.float8_e8m0fnu)),
+    Type("NVFP4", _Field((4, 32, 4, 8)), scale=_plain(0, jnp.float8_e4m3fn, 4)),
 ]
 TYPES = {kind.name: kind for kind in _ALL}
 PLAIN = {

@@ -17,8 +17,7 @@ from jaxquant.formats.format import ROW, TENSOR, Block
 from jaxquant.formats.scales import FLOAT_TYPES
 from jaxquant.interchange import bits
 from jaxquant.interchange.checkpoint import Entry
-from jaxquant.interchange.hf.floats import E8M0
-from jaxquant.interchange.hf.gptq import column_order
+from jaxquant.interchange.hf.methods import E8M0, column_order
 from jaxquant.interchange.hf.modules import is_embedding, unwrapped
 from jaxquant.interchange.hf.settings import FLOATS, Record, matches, setting, tile
 from jaxquant.interchange.hf.weights import Arrays, PackedWeight, Read, rescaled

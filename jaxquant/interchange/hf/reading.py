@@ -11,7 +11,7 @@ from jaxquant._util.warnings import brief
 from jaxquant.formats import Format
 from jaxquant.formats.static import Static
 from jaxquant.interchange.checkpoint import Checkpoint, Entry, blaming
-from jaxquant.interchange.hf import bitsandbytes, compressed, floats, gptq
+from jaxquant.interchange.hf import compressed, methods
 from jaxquant.interchange.hf.modules import is_conv1d
 from jaxquant.interchange.hf.settings import Record, float_dtype, read_json, setting, settings_in
 from jaxquant.interchange.hf.weights import PackedWeight, raw_tensors
@@ -20,11 +20,11 @@ from jaxquant.plan import Plan, SiteStatic
 # For each method: its reader, and the endings of the raw names that show a weight to be quantized.
 _METHODS = {
     "compressed-tensors": (compressed.describe, (".weight_scale", ".weight_packed")),
-    "gptq": (gptq.describe_gptq, (".qweight",)),
-    "awq": (gptq.describe_awq, (".qweight",)),
-    "bitsandbytes": (bitsandbytes.describe, (".SCB", *bitsandbytes.STATES.values())),
-    "fp8": (floats.describe_fp8, floats.SCALES),
-    "mxfp4": (floats.describe_mxfp4, ("_blocks",)),
+    "gptq": (methods.describe_gptq, (".qweight",)),
+    "awq": (methods.describe_awq, (".qweight",)),
+    "bitsandbytes": (methods.describe_bitsandbytes, (".SCB", *methods.BNB_STATES.values())),
+    "fp8": (methods.describe_fp8, methods.FP8_SCALES),
+    "mxfp4": (methods.describe_mxfp4, ("_blocks",)),
 }
 # Some tools keep their settings beside config.json.
 OWN_CONFIGS = {
@@ -120,7 +120,7 @@ def _weight_name(raw: str, endings: Sequence[str]) -> str:
     Most follow a module's name. For stacked experts and 4-bit states, they follow a weight's.
     """
     ending = next(filter(raw.endswith, endings), "")
-    of_module = ending.startswith(".") and ending not in bitsandbytes.STATES.values()
+    of_module = ending.startswith(".") and ending not in methods.BNB_STATES.values()
     return ending and raw.removesuffix(ending) + ".weight" * of_module
 
 

@@ -17,9 +17,9 @@ from jaxquant._util.warnings import explained
 from jaxquant.formats import Format, Grid, QArray, Scale, blocks, tensorfile
 from jaxquant.formats.format import Block
 from jaxquant.formats.layout import Layout
+from jaxquant.formats.scales import scale_type_of
 from jaxquant.interchange.checkpoint import Entry, blaming, check_downloaded, packed_array
 from jaxquant.interchange.hf.settings import FLOATS, read_json
-from jaxquant.interchange.tensors import scale_type_of
 
 Arrays = dict[str, np.ndarray]
 Read = Callable[[], np.ndarray]

@@ -14,7 +14,7 @@ from jaxquant._util.warnings import warn
 from jaxquant.formats import Format, Grid, QArray, tensorfile
 from jaxquant.interchange import checkpoint
 from jaxquant.interchange.checkpoint import as_matrix, as_tensor, blaming, in_shards
-from jaxquant.interchange.hf import compressed, floats, modules, vllm
+from jaxquant.interchange.hf import compressed, methods, modules
 from jaxquant.interchange.hf.reading import OWN_CONFIGS, Folder, pattern_for
 from jaxquant.interchange.hf.settings import SETTINGS, Record, settings_in
 from jaxquant.interchange.hf.weights import INDEX, SINGLE, Arrays
@@ -86,7 +86,7 @@ class _Converter:
         if args := (compressed.group_for(self.old, module) or {}).get("input_activations"):
             format, static = compressed.input_format(args), args.get("dynamic") is not True
         elif self.old.get("quant_method") == "fp8" and "weight_scale_semantics" not in self.old:
-            format, static = floats.fp8_inputs(self.old)
+            format, static = methods.fp8_inputs(self.old)
         if static:
             raise ValueError(
                 "the config gives it static input scales, which a plan holds. Pass plan=, or drop "
@@ -212,7 +212,7 @@ class _Converter:
             targets = modules.targets(named, every - {*named})
             groups.append({"targets": ["Linear"] * (named != own) + targets} | json.loads(text))
         self._check_experts(groups[0] if groups else {})
-        if found := {why: module for module, why in vllm.problems(self.groups, self.scalars)}:
+        if found := {why: m for m, why in modules.vllm_problems(self.groups, self.scalars)}:
             reasons = "".join(f" For {module!r}, {problem}." for problem, module in found.items())
             warn(f"This folder is for transformers alone: vLLM would refuse or change it.{reasons}")
         if any("actorder" in group["weights"] for group in groups):

@@ -4,10 +4,11 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+from jaxquant._util.extras import optional
 
 if TYPE_CHECKING:
     import onnx
@@ -24,17 +25,6 @@ _FOLDED |= {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def import_onnx() -> ModuleType:
-    """The optional package, which is imported only when it is needed."""
-    try:
-        import onnx
-    except ImportError as error:
-        raise ImportError(
-            "ONNX models need the onnx package: pip install 'jaxquant[onnx]'."
-        ) from error
-    return onnx
-
-
 def _load(path: str | os.PathLike[str]) -> "onnx.ModelProto":
     """The model, without its external data."""
     from google.protobuf.message import DecodeError
@@ -42,7 +32,7 @@ def _load(path: str | os.PathLike[str]) -> "onnx.ModelProto":
     if os.stat(path).st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES} bytes, which no ONNX model is.")
     try:
-        return import_onnx().load(os.fspath(path), format="protobuf", load_external_data=False)
+        return optional("onnx").load(os.fspath(path), format="protobuf", load_external_data=False)
     except DecodeError:
         raise ValueError("it is not an ONNX model, or it is cut short.") from None
 
@@ -61,7 +51,7 @@ def input_of(node: Node, index: int) -> str:
 def dtype_of(code: int) -> np.dtype | None:
     """The NumPy type of a `TensorProto.DataType`, if the installed onnx knows it."""
     try:
-        return np.dtype(import_onnx().helper.tensor_dtype_to_np_dtype(code))
+        return np.dtype(optional("onnx").helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         return None
 
@@ -86,7 +76,7 @@ class Graph:
     """
 
     def __init__(self, model: Any, operators: Mapping[str, Callable[..., np.ndarray]]) -> None:
-        self._onnx, self._folder, self._operators = import_onnx(), None, operators
+        self._onnx, self._folder, self._operators = optional("onnx"), None, operators
         if isinstance(model, str | os.PathLike):
             self._folder, model = Path(model).parent, _load(model)
         if not model.HasField("graph"):

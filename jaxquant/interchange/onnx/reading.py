@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant._util.extras import optional
 from jaxquant._util.warnings import explained, some, warn
 from jaxquant.formats import Integer, QArray
 from jaxquant.formats.blocks import counts
 from jaxquant.interchange import affine
 from jaxquant.interchange.bits import unpack
-from jaxquant.interchange.onnx.graph import Graph, Node, attribute, dtype_of, import_onnx, input_of
+from jaxquant.interchange.onnx.graph import Graph, Node, attribute, dtype_of, input_of
 from jaxquant.interchange.tensors import Axes, Blocked, Shape
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](G[0-9]+)?)$")
@@ -29,6 +30,7 @@ _INTEGER_OPS = {
     "MatMulIntegerToFloat": (1, 3, 5),
 }
 _MAX_FACTORS = 4
+_REAL = (jnp.floating, jnp.integer)
 
 
 def _spread(values: np.ndarray, shape: Shape, axis: int, size: int, field: str) -> Blocked:
@@ -81,18 +83,13 @@ def _numbers(
     return values
 
 
-def _zero_points(graph: Graph, name: str) -> np.ndarray:
-    points = _numbers(graph, name, "zero_point", (jnp.floating, jnp.integer))
-    return points.astype(np.int64 if jnp.issubdtype(points.dtype, jnp.integer) else np.float32)
-
-
 def _linear(
     graph: Graph, node: Node, scales: np.ndarray, shape: Shape
 ) -> tuple[Blocked, Blocked | None]:
     """The scales and zero points of QuantizeLinear or DequantizeLinear."""
     sharing, zero = (attribute(node, "axis", 1), attribute(node, "block_size", 0)), None
     if name := input_of(node, 2):
-        zero = _spread(_zero_points(graph, name), shape, *sharing, "zero_point")
+        zero = _spread(_numbers(graph, name, "zero_point", _REAL), shape, *sharing, "zero_point")
     return _spread(scales, shape, *sharing, "scale"), zero
 
 
@@ -113,15 +110,16 @@ def _quantize_linear(graph: Graph, node: Node) -> np.ndarray:
     Without `precision`, the specification divides in the scale's type, and ONNX's reference in the
     wider of both types. They differ only for an `x` wider than its scale. We follow the reference.
     """
-    real = (jnp.floating, jnp.integer)
-    x, scales = (_numbers(graph, input_of(node, i), f, real) for i, f in enumerate(("x", "scale")))
+    x = _numbers(graph, input_of(node, 0), "x", _REAL)
+    scales = _numbers(graph, input_of(node, 1), "scale", _REAL)
     dtype = _dtype(node, "output_dtype", np.uint8)
     if input_of(node, 2):
         dtype = graph.array(input_of(node, 2), "zero_point").dtype
     element = affine.plain_codes(np.zeros((), dtype))[1]
     scale, zero = _linear(graph, node, scales, x.shape)
     each = (1,) * x.ndim
-    steps, points = scale.refined(each, x.shape), zero.refined(each, x.shape) if zero else 0
+    steps = scale.refined(each, x.shape)
+    points = zero.refined(each, x.shape).astype(np.float64) if zero else 0
     with np.errstate(all="ignore"):
         if attribute(node, "precision", 0):
             if not jnp.issubdtype(precision := _dtype(node, "precision", None), jnp.floating):
@@ -198,11 +196,11 @@ def _integer_op(graph: Graph, node: Node, contract: Axes) -> QArray:
     codes, element = affine.plain_codes(graph.array(input_of(node, weight), "weight"))
     axis = 0 if "Conv" in node.op_type or attribute(node, "transB", 0) else -1
     scales = _numbers(graph, input_of(node, scale), "scale") if scale else _later_scale(graph, node)
-    points = None
-    if given := input_of(node, zero):
-        points = _by_channel(_zero_points(graph, given), codes.shape, axis, "zero_point")
+    steps, points = _by_channel(scales, codes.shape, axis, "scale"), None
+    if name := input_of(node, zero):
+        values = _numbers(graph, name, "zero_point", _REAL)
+        points = _by_channel(values, codes.shape, axis, "zero_point")
     contract = _contracted(node, weight, codes.ndim) if contract is None else contract
-    steps = _by_channel(scales, codes.shape, axis, "scale")
     return affine.to_qarray(codes, element, steps, points, contract)
 
 
@@ -344,7 +342,7 @@ def read(
     if isinstance(skip, str) or not isinstance(skip, Collection):
         raise TypeError(f"skip is a list of names, but got {skip!r}.")
     is_path = isinstance(model, str | os.PathLike)
-    if not is_path and not isinstance(model, import_onnx().ModelProto):
+    if not is_path and not isinstance(model, optional("onnx").ModelProto):
         raise TypeError(f"read takes a path or a ModelProto, but got {type(model).__name__}.")
     source, contract = os.fspath(model) if is_path else "the model", contract or {}
     with explained(f"Cannot read {source}: "):

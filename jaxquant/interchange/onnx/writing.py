@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._util.extras import optional
 from jaxquant._util.warnings import explained
 from jaxquant.formats import Float, Integer, QArray
 from jaxquant.interchange import affine
-from jaxquant.interchange.onnx.graph import import_onnx
 
 # ONNX Runtime's CPU provider has no DequantizeLinear for float4, which float8 holds exactly.
 _TYPES = [element for element in affine.DTYPES if element != Float(2, 1)]
@@ -30,7 +30,7 @@ class Fragment(NamedTuple):
 
     def model(self) -> Any:
         """A `ModelProto` that holds this alone."""
-        helper, name = import_onnx().helper, self.output.name
+        helper, name = optional("onnx").helper, self.output.name
         graph = helper.make_graph(self.nodes, name, [], [self.output], self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model_gen_version(graph, opset_imports=opsets)
@@ -53,7 +53,7 @@ def from_qarray(q: QArray, name: str) -> Fragment:
     """
     if not (isinstance(name, str) and name):
         raise TypeError(f"from_qarray takes a QArray and then the tensor's name, not {name!r}.")
-    onnx = import_onnx()
+    onnx = optional("onnx")
     with explained(f"ONNX cannot express {name!r}, {q}: "):
         tensor, codes = affine.standardized(q, _TYPES, typed_zero=True)
         element = tensor.scalar

@@ -4,7 +4,7 @@ Symmetric entries are read as signed codes with no offset, which are the same le
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +31,8 @@ _VECTOR_FIELDS = {
     "vector_stride": "vector_stride",
     "index_bitwidth": "index_bw",
 }
-
-
-class Readings(NamedTuple):
-    """The arguments of `read` that settle what an entry leaves open."""
-
-    symmetric_zero: str | None = None
-    positive_offset: str | None = None
+# The arguments of `read` that settle what an entry leaves open, by name.
+Readings = dict[str, str | None]
 
 
 def _floating(bits: int, field: str) -> QuantizeParams:
@@ -50,12 +45,12 @@ def _with_sign(offsets: np.ndarray, low: np.ndarray | None, readings: Readings) 
     """Some old exporters give the zero point in place of the offset, which `min` gives away."""
     if not (offsets > 0).any():
         return offsets
-    if low is None and readings.positive_offset is None:
+    if low is None and readings["positive_offset"] is None:
         raise ValueError(
             "its 'offset' is positive, which is a zero point to some exporters and a range above 0 "
             "to others. Pass positive_offset='zero_point' or positive_offset='offset'."
         )
-    flipped = readings.positive_offset == "zero_point" if low is None else low < 0
+    flipped = readings["positive_offset"] == "zero_point" if low is None else low < 0
     return np.where((offsets > 0) & flipped, -offsets, offsets)
 
 
@@ -65,12 +60,12 @@ def _placed(
     """The type of the codes, and their offsets with QNN's meaning."""
     half = 2 ** (bits - 1)
     if (unclear := symmetric & (offsets == 0)).any():
-        if readings.symmetric_zero is None:
+        if readings["symmetric_zero"] is None:
             raise ValueError(
                 "it is symmetric with offset 0, which means unsigned codes to AIMET and signed "
                 "ones in some scripts. Pass symmetric_zero='unsigned' or symmetric_zero='signed'."
             )
-        offsets = np.where(unclear & (readings.symmetric_zero == "signed"), -half, offsets)
+        offsets = np.where(unclear & (readings["symmetric_zero"] == "signed"), -half, offsets)
     if shifted:
         return Integer(bits, mapping=Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO), offsets + half
     if np.all(symmetric) and bits > 1 and (offsets == 1 - half).all():

@@ -10,18 +10,17 @@ layer of a stack has its index appended: `blocks/kernel[3]`.
 
 import collections
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxquant._util import tables
 from jaxquant._util.types import PyTree
 from jaxquant.formats.layout import Layout
 from jaxquant.interchange.qnn.params import QuantizeParams
-from jaxquant.interpreter import Multiply, Product, SiteInfo, interpret, trace_only
+from jaxquant.interpreter import Product, SiteInfo
+from jaxquant.plan import Plan
+from jaxquant.ptq.running import Model
 
 Names = Mapping[str, str | None] | Callable[[str], str | None] | None
 SIDES = (".lhs", ".rhs")
@@ -190,15 +189,10 @@ def traced(
         )
     sites = []
 
-    def handler(info: SiteInfo) -> Multiply | None:
-        def multiply(product: Product) -> jax.Array:
-            sites.append((info, _operands(info, product)))
-            return product.native()
+    def see(info: SiteInfo, product: Product) -> None:
+        sites.append((info, _operands(info, product)))
 
-        return None if info.obstacle else multiply
-
-    body = functools.partial(interpret, handler=handler, weights=(0,), follow_weights=True)
-    trace_only(fn, body, *args)
+    Model(fn, Plan("native", weights=0)).survey(args, see=see)
     return sites, _pair(encodings, [x for _, operands in sites for x in operands], names)
 
 

@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,6 +22,12 @@ SECTIONS = {"activation_encodings": "activation", "param_encodings": "parameter"
 # AIMET's files have no field for QNN's MAPPED encodings. An entry holds such a tensor's levels, so
 # that any tool can read it. A note under this key labels it with its encoding and mapping.
 NOTE, NOTE_VERSION = "jaxquant", 1
+# The values of the arguments of `read` that settle an ambiguity.
+CHOICES = {
+    "symmetric_zero": ("signed", "unsigned"),
+    "positive_offset": ("zero_point", "offset"),
+    "duplicates": ("first", "last"),
+}
 _TENSOR_LISTS = ("graphInputs", "graphOutputs", "updateableTensors")
 _HEADER = ("tensor", "role", "encoding", "codes", "axis", "block", "scales", "scale", "offset")
 
@@ -45,7 +51,7 @@ def _row(p: QuantizeParams) -> list[object]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Encodings(Mapping[str, QuantizeParams]):
+class Encodings(dict[str, QuantizeParams]):
     """The quantized tensors of a file, by name. Prints as a table, and as HTML in a notebook.
 
     Attributes:
@@ -56,23 +62,17 @@ class Encodings(Mapping[str, QuantizeParams]):
         unquantized: The names of tensors that the file lists with no quantization.
     """
 
-    _params: Mapping[str, QuantizeParams]
     source: str
     layout: str
     version: str | None
     roles: Mapping[str, str]
     unquantized: tuple[str, ...]
 
-    def __getitem__(self, name: str) -> QuantizeParams:
-        if name not in self._params:
-            raise _Missing(name, self)
-        return self._params[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._params)
-
-    def __len__(self) -> int:
-        return len(self._params)
+    def __missing__(self, name: str) -> NoReturn:
+        if name in self.unquantized:
+            raise KeyError(f"The tensor {name!r} is not quantized in {self.source}.")
+        nearest = difflib.get_close_matches(str(name), self, 3)
+        raise KeyError(f"{self.source} has no tensor {name!r}. The nearest names are {nearest}.")
 
     def _table(self) -> tuple[tuple[str, ...], list[list[object]], str]:
         rows = [[name, self.roles.get(name), *_row(p)] for name, p in self.items()]
@@ -85,17 +85,6 @@ class Encodings(Mapping[str, QuantizeParams]):
 
     def _repr_html_(self) -> str:
         return tables.as_html(*self._table())
-
-
-class _Missing(KeyError):
-    """Looks for similar names only when shown, since `in` and `get` raise it too."""
-
-    def __str__(self) -> str:
-        name, encodings = self.args
-        if name in encodings.unquantized:
-            return f"The tensor {name!r} is not quantized in {encodings.source}."
-        nearest = difflib.get_close_matches(str(name), encodings, 3)
-        return f"{encodings.source} has no tensor {name!r}. The nearest names are {nearest}."
 
 
 class _Mention(NamedTuple):
@@ -271,14 +260,12 @@ def read(
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"read takes the path of a file, but got {type(path).__name__}.")
-    for name, value, choices in (
-        ("symmetric_zero", symmetric_zero, ("signed", "unsigned")),
-        ("positive_offset", positive_offset, ("zero_point", "offset")),
-        ("duplicates", duplicates, ("first", "last")),
-    ):
-        if value not in (None, *choices):
-            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-    source, readings = os.fsdecode(path), legacy.Readings(symmetric_zero, positive_offset)
+    given = (symmetric_zero, positive_offset, duplicates)
+    readings: legacy.Readings = dict(zip(CHOICES, given, strict=True))
+    for name, value in readings.items():
+        if value not in (None, *CHOICES[name]):
+            raise ValueError(f"{name} must be one of {CHOICES[name]}, not {value!r}.")
+    source = os.fsdecode(path)
     found: dict[str, _Mention] = {}
     moved: list[str] = []
     with explained(f"Cannot read {source}: "), np.errstate(all="ignore"):
@@ -301,7 +288,8 @@ def read(
             f"In {source}, the signed tensors {some(moved)} have the offsets of unsigned codes. "
             "They were converted, so the levels are those from `minimum` to `maximum`."
         )
-    params = {name: x.value for name, x in found.items() if x.value is not None}
     roles = {name: x.role for name, x in found.items() if x.role}
-    unquantized = tuple(name for name in found if name not in params)
-    return Encodings(params, source, layout, version, roles, unquantized)
+    unquantized = tuple(name for name, x in found.items() if x.value is None)
+    encodings = Encodings(source, layout, version, roles, unquantized)
+    encodings.update((name, x.value) for name, x in found.items() if x.value is not None)
+    return encodings

@@ -185,8 +185,7 @@ class Struct:
             raise ValueError("scale_data_type must be FLOAT_8, FLOAT_16 or FLOAT_32.")
         if self.mapping is Mapping.ASYMMETRIC_PLUS_ONE and not self.data_type.signed:
             raise ValueError("QNN does not say what ASYMMETRIC_PLUS_ONE means for unsigned codes.")
-        if self.narrow and (not self.data_type.signed or self.bitwidth == 1):
-            raise ValueError("only signed codes of two or more bits can be narrow.")
+        _ = self.element  # An `Integer` checks `narrow`.
         self._check_arrays(encoding)
 
     def _checked(self, name: str, value: Any) -> Any:
