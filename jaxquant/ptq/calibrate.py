@@ -1,4 +1,15 @@
-"""Measures activations ahead of time, so that a plan needs no scale fitted at run time."""
+"""Measures activations ahead of time, so that a plan needs no scale fitted at run time.
+
+The range of a stream of activations is found in constant memory. A histogram's bins are the upper
+16 bits of a float32. They need no range in advance, so the order of the batches does not matter,
+and each is at most 2**-7 of its values wide.
+
+    >>> seen = Summary()
+    >>> for x in (jnp.arange(1000.0), jnp.array([0.0, 1e6])):
+    ...     seen.add(*map(np.asarray, summarize(x[None], None)))
+    >>> seen.extremes, seen.percentile(99.9)
+    ((0.0, 1000000.0), (0.0, 1000.0))
+"""
 
 import collections
 import dataclasses
@@ -8,26 +19,141 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._util.warnings import brief, some, warn
-from jaxquant.formats import Format, Grid
-from jaxquant.formats.codec import grid_for_range
+from jaxquant.formats import Format, Grid, Offset, Scale, blocks, codec
 from jaxquant.formats.format import DATA_RULES
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
-from jaxquant.plan import CACHE, Plan, Precision, SiteStatic
+from jaxquant.plan import CACHE, Plan, Precision, SiteStatic, is_cache
 from jaxquant.ptq import losses, masks
-from jaxquant.ptq.ranges import Summary, has_static_scale, summarize
 from jaxquant.ptq.running import Batch, Layer, Model, label, observing, replayable, send
-from jaxquant.ptq.smoothing import balancing, settled
+from jaxquant.ptq.smoothing import balancing, has_static_scale, settled
 from jaxquant.replace.policy import static_at
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.tracking.arguments import Argument, Keeping
 
-_METHODS = ("minmax", "percentile", "mse", "dynamic")
+Range = tuple[float, float]
 
-_grid_for_range = jax.jit(grid_for_range, static_argnums=0)
+_METHODS = ("minmax", "percentile", "mse", "dynamic")
+_HALF = 2**15  # Bins for each sign.
+_FINITE = 0x7F7F  # Bins whose upper edge is.
+# Least squares looks at this many bins below the peak: 24 binades, all that float32 resolves.
+_WINDOW = 24 * 128
+_SHRINKS = np.exp2(-np.arange(256) / 24).astype(np.float32)
+
+_grid_for_range = jax.jit(codec.grid_for_range, static_argnums=0)
+
+
+def summarize(x: jax.Array, block: int | None, keep: Any = True) -> tuple[jax.Array, ...]:
+    """The least and greatest value in each block of the last axis, and the histogram.
+
+    Entries that are not to `keep` must be zeros.
+    """
+    x = x.astype(jnp.float32).reshape(-1, x.shape[-1])
+    keep = keep if keep is True else keep.reshape(x.shape)
+    low, high = (
+        blocks.reduce(f, f(jnp.where(keep, x, end), 0)[None], (1, block))[0]
+        for f, end in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
+    )
+    bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).ravel()
+    return low, high, jnp.zeros(2 * _HALF, jnp.uint32).at[bins].add(np.uint32(1))
+
+
+def _edges(bins: np.ndarray) -> np.ndarray:
+    """The least magnitude in each bin."""
+    return (np.maximum(bins, 0).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+
+
+def _middles(bins: np.ndarray) -> np.ndarray:
+    """The middle of each bin, and then of each with the negative sign."""
+    middles = (_edges(bins) + _edges(bins + 1)) / 2
+    return np.concatenate([middles, -middles])
+
+
+class Summary:
+    """The running range and histogram of one operand, from `summarize`'s results.
+
+    `low` and `high` are by block, or of all together if the number of blocks varies. `counts` is by
+    sign and bin. It leaves out zeros: every range holds them, and padding would shrink it.
+    """
+
+    def __init__(self) -> None:
+        self.low, self.high = np.zeros(0, np.float32), np.zeros(0, np.float32)
+        self.counts = np.zeros((2, 1), np.int64)
+
+    def add(self, low: np.ndarray, high: np.ndarray, counts: np.ndarray) -> None:
+        if (low > high).all():  # Nothing was kept.
+            return
+        if not self.low.size:
+            self.low, self.high = low, high
+        if self.low.shape != low.shape:
+            self.low, low = self.low.min(keepdims=True), low.min()
+            self.high, high = self.high.max(keepdims=True), high.max()
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self.counts = self.counts + counts.reshape(2, -1)
+        self.counts[:, 0] = 0
+
+    @property
+    def extremes(self) -> Range:
+        return float(self.low.min()), float(self.high.max())
+
+    @property
+    def absmax(self) -> float:
+        return max(map(abs, self.extremes)) if self.low.size else 0.0
+
+    def percentile(self, percent: float) -> Range:
+        """The range that holds `percent` of the values that are not zero, by magnitude."""
+        below = np.cumsum(self.counts.sum(0))
+        last = np.searchsorted(below, below[-1] * (percent / 100) * (1 - 1e-12))
+        bound, (low, high) = float(_edges(np.array([last + 1]))[0]), self.extremes
+        return max(low, -bound), min(high, bound)
+
+    def underflow(self, format: Format, ranges: np.ndarray) -> float:
+        """The share of the values that are not zero which all `ranges`, by block, round to zero."""
+        # The histogram is of all blocks together, so only the finest grid says anything sure.
+        low, high = ranges[:, np.argmin(np.maximum(-self.low, self.high)), None]
+        values = np.append(_middles(np.arange(_FINITE)), 0)
+        (rounded,) = np.asarray(_rounded(format, values, low, high))
+        lost = self.counts[:, :_FINITE].ravel()[rounded[:-1] == rounded[-1]]
+        return float(lost.sum() / max(self.counts.sum(), 1))
+
+    def least_squares(self, format: Format) -> Range:
+        """The range with the least squared error, of rounding and clipping together."""
+        (low, high), peak = self.extremes, self.absmax
+        bins = (int(np.float32(peak).view(np.uint32)) >> 16) - np.arange(_WINDOW)
+        values = np.clip(_middles(bins), low, high) / peak
+        weights = (self.counts[:, np.maximum(bins, 0)] / max(int(self.counts.sum()), 1)).ravel()
+
+        def best(lows: np.ndarray, highs: np.ndarray) -> Range:
+            lows, highs = np.broadcast_arrays(lows, highs)
+            choice = np.argmin(_squared_errors(format, weights, values, lows / peak, highs / peak))
+            return float(lows[choice]), float(highs[choice])
+
+        bounds = peak * _SHRINKS.astype(np.float64)
+        start, end = best(np.clip(-bounds, low, high), np.clip(bounds, low, high))
+        if format.offset:  # Its two ends are free of each other.
+            start, end = best(np.array(start), start + (high - start) * _SHRINKS)
+            start, end = best(end - (end - low) * _SHRINKS, np.array(end))
+        return start, end
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rounded(format: Format, values: jax.Array, lows: jax.Array, highs: jax.Array) -> jax.Array:
+    """One row for each range: the values, on a grid of the format's elements for that range."""
+    plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
+    grid = codec.grid_for_range(plain, lows[:, None], highs[:, None])
+    x = jnp.broadcast_to(values.astype(jnp.float32), (len(lows), len(values)))
+    return codec.decode(codec.encode(x, plain, grid), plain, grid)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _squared_errors(format: Format, weights: jax.Array, values: jax.Array, *ends: Any) -> jax.Array:
+    rounded = _rounded(format, values, *ends).astype(values.dtype)
+    return (jnp.square(rounded - values[None]) * weights[None]).sum(1)
 
 
 class _Operand:
@@ -61,12 +187,12 @@ class _Operand:
         return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))
 
 
+# By site's name and side. A cache is the lhs under its own name.
+_Operands = dict[tuple[str, int], _Operand]
+
+
 def _look(
-    operands: dict[tuple[str, int], _Operand],
-    model: Model,
-    info: SiteInfo,
-    product: Product,
-    scheme: QuantizedScheme,
+    operands: _Operands, model: Model, info: SiteInfo, product: Product, scheme: QuantizedScheme
 ) -> bool:
     sides = [s for s in (0, 1) if not info.weights[s] and has_static_scale(scheme.formats[s])]
     if not sides:
@@ -81,12 +207,12 @@ def _look(
         block = None if format.offset and format.offset.block else block
         operand = operands.setdefault((info.name, side), _Operand(format, info.layers))
         x = c.matrix(transformed[side], side)
-        summary = summarize(x, block, True, masks.kept(x) if model.mask else True)
+        summary = summarize(x, block, masks.kept(x) if model.mask else True)
         send(operand.add, info.layer, *summary)
     return True
 
 
-def _look_at_cache(caches: dict[str, _Operand], method: str, cache: Argument, x: jax.Array) -> None:
+def _look_at_cache(operands: _Operands, cache: Argument, x: jax.Array) -> None:
     """A scale that a KV cache's rows share cannot be fitted as entries arrive.
 
     Each would change the codes before it. A cache with scales for each row keeps fitting them,
@@ -100,8 +226,8 @@ def _look_at_cache(caches: dict[str, _Operand], method: str, cache: Argument, x:
             f"The cache {cache.key} is {format}, whose rule for scales cannot be "
             f"calibrated. Drop :{format.scale.rule}, or give each row a scale of its own."
         )
-    operand = caches.setdefault(CACHE + cache.key, _Operand(format))
-    send(operand.add, (), *summarize(x, None, method != "minmax"))
+    operand = operands.setdefault((CACHE + cache.key, 0), _Operand(format))
+    send(operand.add, (), *summarize(x, None))
 
 
 def calibrate(
@@ -163,25 +289,21 @@ def calibrate(
         batches = replayable(batches) if static or loss else batches
         model = model.with_statics(balancing(model, True, static, loss)(params, batches))
 
-    operands: dict[tuple[str, int], _Operand] = {}
-    caches: dict[str, _Operand] = {}
+    operands: _Operands = {}
     if static:
         look = functools.partial(_look, operands, model)
-        keeping = Keeping(leaving=functools.partial(_look_at_cache, caches, method))
+        keeping = Keeping(leaving=functools.partial(_look_at_cache, operands))
         observing(model, look, "calibrating", not balanced, keeping=keeping)(params, batches)
 
     statics, idle, lost = dict(model.plan.statics), [], dict[str, float]()
-    for name, cache in caches.items():
-        if ranges := cache.ranges(method, percentile):
-            statics[name] = SiteStatic(Static(cache.grid(ranges)))
     for (name, side), operand in operands.items():
         if not (ranges := operand.ranges(method, percentile)):
-            idle.append(name)
+            idle += [] if is_cache(name) else [name]
             continue
         before = statics[name].static if name in statics else Static()
         after = dataclasses.replace(before, **{("lhs", "rhs")[side]: operand.grid(ranges)})
         statics[name] = SiteStatic(after, operand.layers)
-        for layer, ends in ranges.items() if not operand.format.outer else ():
+        for layer, ends in ranges.items() if not (operand.format.outer or is_cache(name)) else ():
             if (share := operand.seen[layer].underflow(operand.format, ends)) > 0.5:
                 lost[label(name, layer)] = share
     if worst := sorted(lost, key=lost.__getitem__, reverse=True):

@@ -15,6 +15,7 @@ import numpy as np
 from jaxquant._util import progress as bars
 from jaxquant._util.warnings import brief, warn
 from jaxquant.api import storage
+from jaxquant.api.sharding import placed
 from jaxquant.formats import QArray
 from jaxquant.plan import Precision
 from jaxquant.ptq import adjustments, losses
@@ -23,7 +24,7 @@ from jaxquant.ptq.gptq import gptq
 from jaxquant.ptq.masks import Mask
 from jaxquant.ptq.running import Batch, Model, each_batch, replayable
 from jaxquant.ptq.segments import arrays_of
-from jaxquant.ptq.student import Changes, Student, placed
+from jaxquant.ptq.student import Changes, Student
 from jaxquant.tracking.leaves import is_prepared, key_path
 
 _HELD_OUT = 8  # One batch in this many.

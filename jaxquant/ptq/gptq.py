@@ -40,6 +40,7 @@ from jaxquant.ptq.sequential import Part, Sweep
 from jaxquant.ptq.simulation import Basis, part_of
 from jaxquant.ptq.smoothing import balancing, floored
 from jaxquant.ptq.uses import Index, Weight, Weights, find_weights
+from jaxquant.ptq.weights import prepared
 from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.tracking.leaves import is_prepared
 
@@ -83,13 +84,8 @@ def _gathered(
                     lax.map(functools.partial(report, access.leaf), (each, x[:, None]))
         return looked
 
-    if parts:
-        observing(model, look, "gathering")(params, batches)
+    observing(model, look, "gathering")(params, batches)
     return inputs
-
-
-def _compensable(weight: Weight) -> bool:
-    return weight.format is not None and not isinstance(weight.format.element, Vectors)
 
 
 def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) -> list[list[Part]]:
@@ -98,7 +94,7 @@ def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) ->
     used = math.inf
     for leaf, index in parts:
         *_, batch, _, k = weights[leaf].layout.storage_shape
-        size = 4 * batch * k * k * _compensable(weights[leaf])
+        size = 4 * batch * k * k
         if not groups or (used and used + size > memory):
             groups.append([])
             used = 0
@@ -147,8 +143,6 @@ def _prepare(
 ) -> Any:
     scheme: Any = weight.scheme
     static = weight.given(index)
-    if not _compensable(weight):
-        return scheme.prepare(matrix, weight.side, static)
     if not np.isfinite(np.asarray(matrix)).all():
         raise ValueError("it holds NaN or infinity.")
     batch, _, k = matrix.shape
@@ -232,7 +226,9 @@ def gptq(
     first = next(stream)
     weights = find_weights(model, (params, *first))
     share_outer_scales(weights, model, (params, *first))
-    parts = [(leaf, index) for leaf, weight in weights.items() for index in weight.statics]
+    formats = {leaf: weight.format for leaf, weight in weights.items() if weight.format}
+    scalar = {i: weights[i] for i, f in formats.items() if not isinstance(f.element, Vectors)}
+    parts = [(leaf, index) for leaf, weight in scalar.items() for index in weight.statics]
     unbalanced = [weight for weight in weights.values() if weight.lacks_balance]
     if isinstance(batches, Iterator):
         batches = itertools.chain([first], stream)
@@ -246,13 +242,13 @@ def gptq(
         for weight in unbalanced:
             weight.read_statics(model.plan)
 
-    leaves, tree = jax.tree.flatten(params, is_prepared)
+    leaves = jax.tree.leaves(params, is_prepared)
     done: dict[Part, Any] = {}
     unseen = []
 
     def finish(part: Part, inputs: Inputs | None) -> None:
         weight, index = weights[part[0]], part[1]
-        if inputs is None and _compensable(weight):
+        if inputs is None:
             unseen.append(label(weight.key, index))
         matrix = part_of(weight, leaves[part[0]], index)
         with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
@@ -263,28 +259,27 @@ def gptq(
         advance()
 
     with bars.bar("rounding", len(parts), progress) as advance:
-        swept = {i: w for i, w in weights.items() if sequential and _compensable(w)}
-        sweep = Sweep(model, params, swept, batches) if swept else None
+        sweep = Sweep(model, params, scalar, batches) if sequential and scalar else None
         reached = set(sweep.order if sweep else ())
         for group in _passes(weights, (part for part in parts if part not in reached), memory):
-            wanted = [part for part in group if _compensable(weights[part[0]])]
-            gathered = _gathered(model, params, batches, weights, wanted)
+            gathered = _gathered(model, params, batches, weights, group)
             for part in group:
                 finish(part, gathered.pop(part, None))
         if sweep:
-            bases = {leaf: _basis(leaf, weight, done) for leaf, weight in swept.items()}
+            bases = {leaf: _basis(leaf, weight, done) for leaf, weight in scalar.items()}
             for part, inputs in sweep.inputs(bases, done):
                 finish(part, inputs)
-    for leaf, weight in weights.items():
+    ready = {}
+    for leaf, weight in scalar.items():
         whole = pieces.joined(weight.layout, [done.pop((leaf, i)) for i in weight.statics])
         if sharding := shards.sharding_of(leaves[leaf]):
             whole = jax.device_put(whole, shards.stored_shardings(whole, sharding))
-        leaves[leaf] = whole
+        ready[leaf] = whole
     if unseen:
         warn(
             f"No batch brought anything but zeros to the weights {some(unseen)}, so their errors "
             "are not compensated. Add batches that reach them."
         )
-    if vectors := [w.key for w in weights.values() if w.format and not _compensable(w)]:
+    if vectors := [weights[leaf].key for leaf in formats if leaf not in scalar]:
         warn(f"The weights {some(vectors)} have vector codebooks, so they are rounded to nearest.")
-    return jax.tree.unflatten(tree, pieces.completed(leaves, weights, model.plan.lookups))
+    return prepared(model, params, weights, ready)

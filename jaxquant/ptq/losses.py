@@ -55,7 +55,7 @@ def target(model: Model, params: Any, keep: Any, batch: Batch) -> tuple[Any, lis
     """A batch's native output and, under a mask, which entries of its float arrays count."""
 
     def run(*args: Any) -> Any:
-        output = model.run(lambda _: None, (params, *args))
+        output = model.native(params, *args)
         floats = filter(is_float, jax.tree.leaves(output))
         return output, None if keep is None else list(map(masks.kept, floats))
 

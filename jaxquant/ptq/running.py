@@ -54,8 +54,9 @@ class Model(NamedTuple):
     shown: bool = False
 
     @classmethod
-    def of(cls, fn: Callable[..., Any], precision: Precision, *options: Any) -> Self:
-        return cls(undecorated(fn), plan_for(fn, precision), *options)
+    def of(cls, fn: Callable[..., Any], precision: Precision, *options: Any, on: Any = ()) -> Self:
+        """From a user's arguments. `on` is any data that the precision must see unrounded."""
+        return cls(undecorated(fn), plan_for(fn, precision, on), *options)
 
     def with_statics(self, statics: Mapping[str, SiteStatic]) -> Self:
         return self._replace(plan=self.plan.with_statics(statics))
@@ -64,6 +65,13 @@ class Model(NamedTuple):
         """`interpret`, with a site of its own for each layer that the plan singles out."""
         handler = by_layer(self.plan, handler)
         return interpret(self.fn, args, kwargs or {}, handler, self.plan.weights, **options)
+
+    def native(self, *args: Any) -> Any:
+        return self.run(lambda _: None, args)
+
+    def replaced(self, *args: Any) -> Any:
+        """Its result as the decorator computes it."""
+        return self.run(seeded_replacer(self.plan), args)
 
     def survey(
         self, args: Sequence[Any], kwargs: Any = None, see: Any = None, **options: Any

@@ -16,13 +16,12 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats import Format, Offset, Scale, Vectors, codec, transforms
-from jaxquant.formats.format import TENSOR
+from jaxquant.formats.format import DATA_RULES, TENSOR
 from jaxquant.formats.rounding import widen
 from jaxquant.formats.static import Static
 from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.plan import SiteStatic
 from jaxquant.ptq.losses import curvatures
-from jaxquant.ptq.ranges import has_static_scale
 from jaxquant.ptq.running import Batch, Layer, Model, observing, picks_of, send
 from jaxquant.replace.operands import prepared_operand
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -33,6 +32,15 @@ _BY_PEAKS = ((0.25, 0.75), (0.65, 0.35), (0.8, 0.2), (1, 0), (0.5, 0))
 _BY_SQUARES = ((0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.25, 0.5), (0.5, 0.5), (0.75, 0.25))
 # The least and the most that a column counts for, beside the median one.
 _WORTH = (1 / 8, 64)
+
+
+def has_static_scale(format: Format | None) -> bool:
+    """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
+    if format is None or format.scale is None or isinstance(format.element, Vectors):
+        return False
+    if format.scale.rule in DATA_RULES and not format.outer:  # No range gives such a scale.
+        return False
+    return format.scale.dtype != "e8m0" or format.scale.block[-1] is None
 
 
 def floored(sizes: Any, other: Any) -> np.ndarray:

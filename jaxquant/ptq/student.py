@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.api.sharding import placed
 from jaxquant.formats import QArray
 from jaxquant.formats.format import TENSOR
 from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.ptq import adjustments, losses
 from jaxquant.ptq.adjustments import Latents, Start
 from jaxquant.ptq.gradients import Gradient
-from jaxquant.ptq.running import Batch, Model, compiled, seeded_replacer, signature, weight_accesses
+from jaxquant.ptq.running import Batch, Model, compiled, signature, weight_accesses
 from jaxquant.ptq.segments import Dataflow, arrays_of, jaxquant_stack
 from jaxquant.ptq.simulation import (
     Basis,
@@ -125,8 +126,7 @@ class Student:
         self._score = compiled(self._scored)
 
     def _scored(self, tree: Any, batch: Batch, target: Any) -> jax.Array:
-        output = self._model.run(seeded_replacer(self._model.plan), (tree, *batch))
-        return losses.measure(self._loss, output, *target)
+        return losses.measure(self._loss, self._model.replaced(tree, *batch), *target)
 
     def _target(self, number: int) -> Any:
         """A batch's native output, and which of its entries count."""
@@ -187,8 +187,3 @@ class Student:
         for i, own in self._shared.items():
             gradients[i] = gradients[i] | {"outer": totals[own]}
         return gradients
-
-
-def placed(x: Any, like: Any) -> jax.Array:
-    """`x`, on the devices of `like` if that is bound to any."""
-    return jax.device_put(x, like.sharding if getattr(like, "committed", False) else None)

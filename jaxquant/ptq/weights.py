@@ -6,13 +6,13 @@ from typing import Any
 import jax
 
 from jaxquant._util.warnings import explained
+from jaxquant.formats.prepared import Prepared
 from jaxquant.plan import Precision
 from jaxquant.ptq import pieces
 from jaxquant.ptq.fusing import share_outer_scales
 from jaxquant.ptq.running import Model
-from jaxquant.ptq.uses import find_weights
+from jaxquant.ptq.uses import Weights, find_weights
 from jaxquant.tracking.leaves import is_prepared
-from jaxquant.transform import plan_for, undecorated
 
 
 def quantize_weights(
@@ -42,8 +42,8 @@ def quantize_weights(
         >>> quantize_weights(layer, "int4", params, jnp.ones(64))["w"]
         QArray(float32[64,8], int4, 288 bytes)
     """
-    model = Model(undecorated(fn), plan_for(fn, precision, params))
-    leaves, tree = jax.tree.flatten(params, is_prepared)
+    model = Model.of(fn, precision, on=params)
+    leaves = jax.tree.leaves(params, is_prepared)
     weights = find_weights(model, (params, *args), kwargs)
     for position, weight in weights.items():
         if isinstance(leaves[position], jax.ShapeDtypeStruct):
@@ -52,7 +52,13 @@ def quantize_weights(
                 "quantize_weights under jax.eval_shape to get the result's shapes."
             )
     share_outer_scales(weights, model, (params, *args), kwargs)
-    for position, weight in weights.items():
+    return prepared(model, params, weights, {})
+
+
+def prepared(model: Model, params: Any, weights: Weights, ready: dict[int, Prepared]) -> Any:
+    """`params`, with the weights that are `ready` in their places, and the others to nearest."""
+    leaves, tree = jax.tree.flatten(params, is_prepared)
+    for i, weight in weights.items():
         with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):
-            leaves[position] = pieces.prepare(weight, leaves[position])
+            leaves[i] = ready[i] if i in ready else pieces.prepare(weight, leaves[i])
     return jax.tree.unflatten(tree, pieces.completed(leaves, weights, model.plan.lookups))
