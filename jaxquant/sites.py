@@ -72,10 +72,6 @@ class Sites(tables.Table[Site]):
 
     _HEADER = ("path", "precision", "backend", "operands", "flops", "source", "remark")
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Sites(found) if isinstance(index, slice) else found
-
     def _row(self, site: Site) -> list[Any]:
         return [
             site.name or "(unnamed)",

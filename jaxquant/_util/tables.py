@@ -10,7 +10,7 @@ import html
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -70,6 +70,12 @@ class Table(tuple[T, ...]):
 
     _HEADER: tuple[str, ...]
     _row: Callable[..., Sequence[object]]
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice is a table too, with the same attributes."""
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        return type(self)(super().__getitem__(index), **vars(self))
 
     def _summary(self) -> str:
         return ""

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._util import progress, tables
+from jaxquant._util.extras import optional
 from jaxquant._util.types import Json
-from jaxquant.analysis import harm as harms
-from jaxquant.analysis.distance import distances, gap, norm
-from jaxquant.analysis.harm import INSPECT, Sensitivities, Spot, Switchboard
+from jaxquant.analysis import harm
+from jaxquant.analysis.harm import INSPECT, Harms, Spot, distances, gap, norm
 from jaxquant.analysis.stepwise import quicker
 from jaxquant.backends.devices import default_platform
 from jaxquant.formats import Format, Grid, QArray, codec, transforms
@@ -30,7 +30,6 @@ from jaxquant.replace.policy import decide, static_at
 from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 from jaxquant.schemes.quantized import QuantizedScheme
-from jaxquant.transform import plan_for, undecorated
 
 # Estimates give way to measurements until this many of the worst are measured, or runs are spent.
 _CONFIRMED = 3
@@ -100,10 +99,6 @@ class ErrorReport(tables.Table[SiteError]):
         report.total = total
         return report
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return ErrorReport(found, self.total) if isinstance(index, slice) else found
-
     def records(self) -> list[dict[str, Json]]:
         """A flat dict for each site, for JSON, CSV or a data frame."""
         records = []
@@ -133,10 +128,7 @@ class ErrorReport(tables.Table[SiteError]):
 
     def plot(self, top: int = 20, ax: Any = None) -> Any:
         """Draws the harm and own error of the `top` worst sites. Returns the Matplotlib axes."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("plot needs Matplotlib: pip install 'jaxquant[plot]'.") from None
+        pyplot = optional("matplotlib.pyplot", "plot")
         if not isinstance(top, int) or top < 1:
             raise ValueError(f"top must be a whole number, 1 or more, but got {top!r}.")
         sites = [site for site in self if site.reason is None][:top]
@@ -250,10 +242,10 @@ def error_report(
         >>> [(site.path, site.harm, site.underflow[1]) for site in report]
         [(':wild', 0.75, 0.5), (':tame', 0.0, 0.0)]
     """
-    plan, call = plan_for(fn, precision, args, kwargs), (args, kwargs)
+    model, call = Model.of(fn, precision, on=(args, kwargs)), (args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call)):
         raise TypeError("error_report runs the function, so it needs real arrays and not shapes.")
-    model, listing = Model(undecorated(fn), plan), Replacer(plan)
+    plan, listing = model.plan, Replacer(model.plan)
     every = model.survey(*call)
     for info in every:
         listing(info)
@@ -261,7 +253,7 @@ def error_report(
     warn_if_idle(plan, listing.sites, model.fn, listing.replaced)
     listed = {i: site for i, site in zip(every, listing.sites, strict=True) if i.flops is not None}
     sites = list(listed)
-    spots = [spot for info in sites if not listed[info].reason for spot in harms.spots_of(info)]
+    spots = [spot for info in sites if not listed[info].reason for spot in harm.spots_of(info)]
     runs: dict[Spot, list[Run]] = collections.defaultdict(list)
 
     def inspect(info: SiteInfo, product: Product, result: jax.Array, native: jax.Array) -> None:
@@ -270,21 +262,20 @@ def error_report(
 
         send(receive, info.layer, gap(result, native), norm(native), _sides(plan, info, product))
 
-    board = Switchboard(model, [plan], inspect)
+    harms = Harms(model, [plan], True, quicker(sites, 1), inspect)
     measured: dict[Spot, float] = {}
     estimated: dict[Spot, float] = {}
     with progress.bar("measuring", None) as advance:
-        native = board.run(sites, call, {}, INSPECT)
+        native = harms.run(sites, call, {}, INSPECT)
 
         def measure(*chosen: Spot) -> float:
-            output = board.run(sites, call, dict.fromkeys(chosen, 0))
+            output = harms.run(sites, call, dict.fromkeys(chosen, 0))
             advance()
             return math.hypot(*distances(output, native, with_spread=True))
 
         total = measure(*spots)
-        if len(spots) > _MAX_CONFIRMATIONS and not harms.is_cheap(sites, len(spots)):
-            estimates = Sensitivities(model, [plan], True, quicker(sites, 1)).estimate(sites, call)
-            estimated = {spot: float(harm[0]) for spot, harm in estimates.items()}
+        if len(spots) > _MAX_CONFIRMATIONS and not harm.is_cheap(sites, len(spots)):
+            estimated = {spot: float(x[0]) for spot, x in harms.estimate(sites, call).items()}
         for spot in spots:
             if spot not in estimated:
                 measured[spot] = measure(spot) if any(run[0] for run in runs[spot]) else 0.0
@@ -295,19 +286,19 @@ def error_report(
                 del estimated[doubtful[0]]
                 measured[doubtful[0]] = measure(doubtful[0])
 
-    all_flops, all_bytes = (max(sum(map(f, sites)), 1) for f in (harms.flops_of, _bytes_of))
+    all_flops, all_bytes = (max(sum(map(f, sites)), 1) for f in (harm.flops_of, _bytes_of))
     rows = [
         SiteError(
             **{key: vars(site)[key] for key in ("path", "name", "precision", "reason", "source")},
             layer=spot[1],
             harm=measured.get(spot, estimated.get(spot, 0.0)),
             estimated=spot in estimated,
-            flops_share=harms.flops_of(info) / len(info.iterations) / all_flops,
+            flops_share=harm.flops_of(info) / len(info.iterations) / all_flops,
             bytes_share=_bytes_of(info) / len(info.iterations) / all_bytes,
             **_figures(runs[spot]),
         )
         for info, site in listed.items()
-        for spot in harms.spots_of(info)
+        for spot in harm.spots_of(info)
     ]
     rows.sort(key=lambda site: (-site.harm, -site.error, site.reason is not None))
     return ErrorReport(rows, total)

@@ -59,32 +59,10 @@ def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
     return alone + [members for members in roles.values() if members]
 
 
-def upgrades(costs: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """The cheapest choice for each unit, and steps (unit, choice), the best value for cost first.
-
-    Both arrays are (units, choices), and harms add up. Each unit's steps end at its last choice.
-    """
-    start = []
-    steps: list[tuple[float, int, int, int]] = []
-    for unit, (cost, harm) in enumerate(zip(costs, harms, strict=True)):
-        front: list[int] = []
-        for choice in np.lexsort((harm, cost)).tolist():
-            if not front or harm[choice] < harm[front[-1]]:
-                front.append(choice)
-        front += [len(cost) - 1] * (front[-1] != len(cost) - 1)
-        start.append(front[0])
-        worth = np.inf
-        for i, here in enumerate(front[:-1]):
-            # A poor step may open the way to a good one, so it takes the best slope ahead.
-            ahead = front[i + 1 :]
-            slopes = (harm[here] - harm[ahead]) / np.maximum(cost[ahead] - cost[here], 1e-30)
-            worth = min(worth, slopes.max())
-            steps.append((-worth, len(steps), unit, ahead[0]))
-    return np.array(start), [step[2:] for step in sorted(steps)]
-
-
 def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarray:
     """Ways to take one choice for each unit within `room`, the least harmful first.
+
+    Both arrays are (units, choices), and both add up. Each way is smaller than the one before.
 
     >>> least_harmful(np.array([[1, 3], [1, 2]]), np.array([[5.0, 0], [4, 0]]), 4)[0].tolist()
     [1, 0]

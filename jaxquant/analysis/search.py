@@ -1,12 +1,13 @@
 """Searches for the cheapest plan that keeps a function's output close to native.
 
-Each site's harm under each candidate puts all mixes in one order, from the cheapest to native.
-Bisection along that order then runs real plans, so the answer rests on no estimate.
+Each site has a cost and a harm under each candidate. Of the mixes of candidates, only those matter
+that no cheaper one beats. Bisection along them runs real plans, so the answer rests on no estimate.
 
-Within a number of bytes, each weight has a size and a harm under each candidate, so that search is
-a knapsack problem. Harms only roughly add up, so the best few answers are then run.
+Within a number of bytes, each weight's cost is its size, and the answer is the last such mix that
+fits. Harms only roughly add up, so the last few are run.
 """
 
+import bisect
 import collections
 import math
 import numbers
@@ -15,27 +16,172 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxquant._util import progress as bars
 from jaxquant._util.types import PyTree
 from jaxquant._util.warnings import warn
-from jaxquant.analysis import mixes
-from jaxquant.analysis.trials import Metric, Mix, Trials
-from jaxquant.formats import quantize
+from jaxquant.analysis import harm, mixes
+from jaxquant.analysis.harm import Harms, distances, numeric_leaves
+from jaxquant.analysis.stepwise import quicker
+from jaxquant.interpreter import SiteInfo
 from jaxquant.plan import Plan, Spec
 from jaxquant.precision import NATIVE, ContractionPrecision
-from jaxquant.ptq.running import Batch, Model, each_batch, replayable
+from jaxquant.ptq.running import Batch, Model, compiled, each_batch, replayable, signature
 from jaxquant.ptq.smoothing import balancing
-from jaxquant.ptq.uses import Weight, find_weights
+from jaxquant.ptq.weights import quantize_weights
 from jaxquant.schemes import family
 from jaxquant.tracking.leaves import is_array, is_prepared, key_path
-from jaxquant.transform import plan_for, undecorated
 
+Metric = Callable[[PyTree, PyTree], ArrayLike]
+# The precision of each site, in program order.
+Mix = tuple[ContractionPrecision, ...]
+
+# Stands for a harm that is not finite, in sums and differences.
+_RUIN = 1e100
+# A squared harm for each operation, which is too small to outweigh any that was found.
+_TRACE = 1e-200
 # A run is not worth a saving below this share of the cost.
 _NEGLIGIBLE = 0.01
-_MAX_ROUNDS = 3
 _KNAPSACK_RUNS = 4
+
+
+class Trials:
+    """Runs plans on the batches, for the `sites` that some candidate replaces in any of them.
+
+    `errors` has the error of each mix that was run. A failed one may not have seen all batches.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        calls: list[tuple[PyTree, ...]],
+        candidates: Sequence[ContractionPrecision],
+        metric: Metric | None,
+        tolerance: float,
+    ) -> None:
+        self.model, self.calls, self.metric, self.tolerance = model, calls, metric, tolerance
+        self.errors: dict[Mix, float] = {}
+        self._confirmed: set[Mix] = set()
+        self.advance: Callable[[], object] = lambda: None
+
+        shapes = list(map(signature, calls))
+        distinct = dict(zip(shapes, calls, strict=True))
+        surveys = {shape: model.survey(call) for shape, call in distinct.items()}
+        self.surveys = [[s for s in surveys[shape] if s.flops is not None] for shape in shapes]
+        plans = [model.plan.replace(rules=candidate) for candidate in candidates]
+        sites: dict[str, SiteInfo] = {}
+        flops = collections.Counter[str]()
+        for found in (found for survey in self.surveys for found in survey):
+            if harm.replaces(found, *plans):
+                sites.setdefault(found.name, found)
+                flops[found.name] += max(harm.flops_of(found), 1)
+        self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
+        self.stage = quicker(self.sites, len(calls))
+        self.native_price = max(4.0, *(2 * mixes.price(c) for c in candidates))
+
+        native = compiled(model.native)
+        self.natives = [jax.device_get(native(*call)) for call in calls]
+        for number, output in enumerate(self.natives):
+            if any(np.isnan(x).any() for x in numeric_leaves(output)):
+                raise ValueError(
+                    f"The native output for batch {number} holds NaN, so nothing can be compared "
+                    "with it. Fix the data or the model, or leave that batch out."
+                )
+
+    def uniform(self, precision: ContractionPrecision) -> Mix:
+        return (precision,) * len(self.sites)
+
+    def plan(self, mix: Mix) -> Plan:
+        base = self.model.plan
+        if not mix:
+            return base
+        wanted = {(found.path, found.name): p for found, p in zip(self.sites, mix, strict=True)}
+        smoothed = {name for (_, name), precision in wanted.items() if precision.smooth}
+        statics = {name: entry for name, entry in base.statics.items() if name in smoothed}
+        return base.replace(rules=mixes.rules_for(wanted)).with_statics(statics)
+
+    def costs(self, mix: Mix) -> np.ndarray:
+        """Each site's cost. One that its precision leaves as it is costs what native does."""
+        plan = self.plan(mix)
+        prices = [
+            mixes.price(precision) if harm.replaces(found, plan) else self.native_price
+            for found, precision in zip(self.sites, mix, strict=True)
+        ]
+        return self.flops * prices
+
+    def replaces_any(self, mix: Mix) -> bool:
+        return bool((self.costs(mix) < self.flops * self.native_price).any())
+
+    def score(self, output: PyTree, native: PyTree) -> float:
+        if self.metric is None:
+            return max(distances(output, native))
+        value = np.asarray(self.metric(output, native))
+        if value.size != 1 or not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
+            raise TypeError(
+                "metric(output, native_output) must return one real number, but it returned "
+                f"{value.dtype}{list(value.shape)}."
+            )
+        return math.inf if np.isnan(value) else float(value.item())
+
+    def _run(self, mix: Mix, stage: Callable[..., Any]) -> None:
+        model, scores = self.model._replace(plan=self.plan(mix)), []
+        run = stage(model.replaced)
+        for call, native in zip(self.calls, self.natives, strict=True):
+            scores.append(self.score(run(*call), native))
+            if self.metric is None and scores[-1] > self.tolerance:
+                break
+        self.errors[mix] = max(scores) if self.metric is None else float(np.mean(scores))
+        self._confirmed.update([mix] * (stage is compiled))
+        self.advance()
+
+    def passes(self, mix: Mix) -> bool:
+        if mix not in self.errors:
+            self._run(mix, self.stage)
+        return self.errors[mix] <= self.tolerance
+
+    def confirms(self, mix: Mix) -> bool:
+        """Whether a mix passes when it is compiled whole, as the decorator compiles it."""
+        if mix not in self._confirmed:
+            self._run(mix, compiled)
+        return self.passes(mix)
+
+    def cheapest(self) -> Mix | None:
+        """The cheapest of the mixes that passed and are not all native."""
+        passed = (mix for mix, error in self.errors.items() if error <= self.tolerance)
+        useful = filter(self.replaces_any, passed)
+        return min(useful, key=lambda mix: self.costs(mix).sum(), default=None)
+
+    def squared_harms(self, candidates: Sequence[ContractionPrecision]) -> np.ndarray:
+        """Each site's squared harm under each candidate, summed over layers and batches."""
+        plans = [self.model.plan.replace(rules=candidate) for candidate in candidates]
+        # A metric has no slope at the native output, so estimates use `error_report`'s measure.
+        spread = self.metric is not None
+        harms = Harms(self.model._replace(plan=plans[0]), plans, spread, self.stage)
+        totals = {found.name: np.zeros(len(plans)) for found in self.sites}
+        runs = len(totals) * len(plans) * len(self.calls)
+        cheap = all(harm.is_cheap(sites, runs) for sites in self.surveys)
+        for seed, (sites, args) in enumerate(zip(self.surveys, self.calls, strict=True)):
+            call, native = (args, dict[str, PyTree]()), None
+            estimates = {} if cheap else harms.estimate(sites, call, seed)
+            for found in sites:
+                spots = harm.spots_of(found) if found.name in totals else []
+                if known := [estimates[spot] for spot in spots if spot in estimates]:
+                    totals[found.name] += np.square(known).sum(0)
+                elif spots:
+                    native = harms.run(sites, call, {}) if native is None else native
+                    for i in range(len(plans)):
+                        output = harms.run(sites, call, dict.fromkeys(spots, i))
+                        # Beside estimates, only their own measure can be compared.
+                        if self.metric is None or estimates:
+                            error = math.hypot(*distances(output, native, spread))
+                        else:
+                            error = self.score(output, native) - self.score(native, native)
+                        totals[found.name][i] += min(abs(error), _RUIN) ** 2
+            self.advance()
+        return np.array(list(totals.values()))
 
 
 def _fewest_counts(
@@ -45,65 +191,60 @@ def _fewest_counts(
 
     Of each variant, it keeps the least count that serves all sites, and the lower ones tried.
     """
+
+    def serves(count: ContractionPrecision) -> bool:
+        try:
+            return trials.passes(trials.uniform(count))
+        except ValueError:  # Too few moduli for so long a sum.
+            if count == counts[-1]:
+                raise
+            return False
+
     kept = [c for c in candidates if not (family(c).emulates and c.parameter)]
     for variant in dict.fromkeys(c.variant for c in candidates if c not in kept):
         counts = [c for c in candidates if c.variant is variant and c.parameter]
-        low, high = -1, len(counts)
-        while high - low > 1:
-            middle = (low + high) // 2
-            try:
-                passed = trials.passes(trials.uniform(counts[middle]))
-            except ValueError:
-                if middle == len(counts) - 1:
-                    raise
-                low = middle  # Too few moduli for so long a sum.
-                continue
-            low, high = (low, middle) if passed else (middle, high)
-        kept += [c for c in counts[: high + 1] if trials.uniform(c) in trials.errors]
+        least = bisect.bisect_left(counts, True, key=serves)
+        kept += [c for c in counts[: least + 1] if trials.uniform(c) in trials.errors]
     return sorted(kept, key=candidates.index)
 
 
 def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None:
     """Tries mixes of the candidates and native."""
     options = [*candidates, NATIVE]
-    harm = np.pad(trials.squared_harms(candidates), [(0, 0), (0, 1)])
-    cost = np.stack([trials.costs(trials.uniform(option)) for option in options], 1)
-    units = mixes.units([(found.path, found.name) for found in trials.sites], harm[:, 0])
-    cost, harm = (np.array([x[unit].sum(0) for unit in units]) for x in (cost, harm))
+    harms = np.pad(trials.squared_harms(candidates), [(0, 0), (0, 1)])
+    costs = np.stack([trials.costs(trials.uniform(option)) for option in options], 1)
+    units = mixes.units([(found.path, found.name) for found in trials.sites], harms[:, 0])
+    unit_of = {site: number for number, unit in enumerate(units) for site in unit}
+    costs, harms = (np.array([x[unit].sum(0) for unit in units]) for x in (costs, harms))
     # Emulation is asked for where native is unwanted, so native is no way to save on it.
     for i, candidate in enumerate(candidates):
         if family(candidate).emulates and trials.passes(trials.uniform(candidate)):
-            cost, harm = cost[:, : i + 1], harm[:, : i + 1]
+            costs, harms = costs[:, : i + 1], harms[:, : i + 1]
             break
-    floor, steps = mixes.upgrades(cost, harm)
-    unit_of = {site: number for number, unit in enumerate(units) for site in unit}
+    # Sites that do no harm alone may do some together, so no saving counts as quite harmless.
+    harms = harms + _TRACE * (costs[:, -1:] - costs)
 
-    def after(count: int) -> np.ndarray:
-        choices = floor.copy()
-        for unit, choice in steps[:count]:
-            choices[unit] = choice
-        return choices
+    def passes(way: np.ndarray) -> bool:
+        return trials.passes(tuple(options[way[unit_of[site]]] for site in range(len(unit_of))))
 
-    def total(count: int) -> float:
-        return cost[np.arange(len(units)), after(count)].sum()
-
-    def passes(count: int) -> bool:
-        choices = after(count)
-        return trials.passes(tuple(options[choices[unit_of[i]]] for i in range(len(unit_of))))
-
-    for _ in range(_MAX_ROUNDS):
-        low, high = -1, len(steps)
-        while high - low > 1 and total(max(low, 0)) < (1 - _NEGLIGIBLE) * total(high):
-            # The last steps are dear and seldom needed, so the cost is halved, not the count.
-            mean = math.sqrt(total(max(low, 0)) * total(high))
-            middle = min(range(low + 1, high), key=lambda count: abs(total(count) - mean))
-            low, high = (low, middle) if passes(middle) else (middle, high)
-        if not high or not passes(high):
+    every, best = np.arange(len(units)), np.full(len(units), costs.shape[1] - 1)
+    for again in (False, True):
+        room = (1 - _NEGLIGIBLE) * costs[every, best].sum()
+        ways = np.vstack([mixes.least_harmful(costs, harms, room)[::-1], best])
+        totals, low, high = costs[every, ways].sum(1), -1, len(ways) - 1
+        if again and not (high and passes(ways[-2])):
             return
-        # The step that passed may have made up for earlier ones: keep it, and try without them.
-        unit, choice = steps[high - 1]
-        floor[unit] = choice
-        steps = [step for step in steps[: high - 1] if step[0] != unit]
+        while high - low > 1 and totals[max(low, 0)] < (1 - _NEGLIGIBLE) * totals[high]:
+            # The last ways are dear and seldom needed, so the cost is halved, not the count.
+            mean = math.sqrt(totals[max(low, 0)] * totals[high])
+            middle = low + 1 + int(np.argmin(np.abs(totals[low + 1 : high] - mean)))
+            low, high = (low, middle) if passes(ways[middle]) else (middle, high)
+        if low < 0:
+            return
+        # What made it pass may do more than was estimated: keep that, and try to save on the rest.
+        best = ways[high]
+        for unit in np.flatnonzero(best > ways[low]):
+            harms[unit, : best[unit]] = np.inf
 
 
 def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | None:
@@ -122,27 +263,22 @@ def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | Non
             return best
 
 
-def _prepared_bytes(weight: Weight, leaf: jax.Array) -> int:
-    part = jax.ShapeDtypeStruct(weight.layout.storage_shape[-3:], jax.typeof(leaf).dtype)
-    one = jax.eval_shape(lambda x: weight.scheme.prepare(x, weight.side), part)
-    return one.nbytes * math.prod(weight.layout.storage_shape[:-3])
-
-
 def _sizes(trials: Trials, mix: Mix) -> collections.Counter[int]:
     """The bytes that `quantize_weights` would leave of each array, by its id."""
-    args, plan = trials.calls[0], trials.plan(mix)
-    leaves = jax.tree.leaves(args[0], is_prepared)
+    (params, *batch), sizes = trials.calls[0], collections.Counter[int]()
+    leaves, tree = jax.tree.flatten(params, is_prepared)
+
+    def count(arrays: dict[int, PyTree]) -> None:
+        traced = jax.tree.unflatten(tree, [arrays.get(id(leaf), leaf) for leaf in leaves])
+        small = quantize_weights(trials.model.fn, trials.plan(mix), traced, *batch)
+        pairs = zip(leaves, jax.tree.leaves(small, is_prepared), strict=True)
+        distinct = {id(x): (leaf, x) for leaf, x in pairs if id(leaf) in arrays}
+        for leaf, x in distinct.values():
+            sizes[id(leaf)] += x.nbytes if is_prepared(x) else leaf.nbytes
+
     with warnings.catch_warnings(action="ignore"):
-        weights = find_weights(trials.model._replace(plan=plan), args)
-    sizes, floats = collections.Counter[int](), {}
-    for i, leaf in enumerate(leaves):
-        if i in weights:
-            sizes[id(leaf)] += _prepared_bytes(weights[i], leaf)
-        elif i in weights.tables:
-            sizes[id(leaf)] += jax.eval_shape(lambda x: quantize(x, plan.lookups), leaf).nbytes  # type: ignore[arg-type]
-        elif i not in weights.ties and (is_array(leaf) or is_prepared(leaf)):
-            floats[id(leaf)] = leaf.nbytes
-    return sizes + collections.Counter(floats)
+        jax.eval_shape(count, {id(x): x for x in leaves if is_array(x) or is_prepared(x)})
+    return sizes
 
 
 def _most_accurate(
@@ -239,8 +375,8 @@ def search_precision(
     if not parsed:
         raise ValueError("There are no candidates. Pass specs, such as ['int8', 'int8+smooth'].")
     ranked = sorted((p for p in parsed if str(p) != str(NATIVE)), key=mixes.price)
-    base = plan_for(fn, NATIVE).replace(**options)
-    model = Model(undecorated(fn), base, shown=progress)
+    base = Plan(NATIVE).replace(**options)
+    model = Model.of(fn, base, None, progress)
     kept = list(each_batch(replayable(batches)))
     calls = [(params, *batch) for batch in kept]
     bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)

@@ -125,6 +125,22 @@ def test_a_metric_replaces_the_relative_error():
     assert [str(s.precision) for s in jq.contractions(model, plan, THREE, X)] == ["native", "int2"]
 
 
+def test_sites_that_do_harm_only_together_are_mixed():
+    def spoiled(y, native):
+        return (y != native).any(0).all()
+
+    def model(p, x):
+        return jnp.concatenate(
+            [x @ p[name][:, :n] for name, n in {"a": 8, "b": 1, "c": 4}.items()], 1
+        )
+
+    x, params = np.rint(8 * X), jax.tree.map(lambda w: np.rint(8 * w), THREE)
+    plan = jq.search_precision(
+        model, params, [(x,)], candidates=["int2"], tolerance=0, metric=spoiled
+    )
+    assert plan == jq.Plan({":b": "native", "*": "int2"})
+
+
 def test_it_finds_the_fewest_moduli(x64):
     params, x = {"a": THREE["a"].astype(float) / 3}, X.astype(float) / 7
     candidates = [f"ozaki2:{n}" for n in range(20, 0, -1)]
