@@ -35,8 +35,8 @@ ALGORITHMS: dict[str, Callable[..., list[jax.Array]]] = {
 # With fewer than four of the narrowest panels, a third of the work or more is in the panels.
 _NARROWEST, _SMALLEST, _WIDEST = 32, 128, 1024
 # In units of n³, with vectors and without.
-_ITERATIVE = {"eig": (25, 10), "schur": (25, 10), "eigh": (9, 4 / 3)}
-_REDUCTIONS = {"hessenberg": 10 / 3, "tridiagonal": 4 / 3}
+_CUBIC = {"eig": (25.0, 10.0), "schur": (25.0, 10.0), "eigh": (9.0, 4 / 3)}
+_CUBIC |= {"hessenberg": (10 / 3, 10 / 3), "tridiagonal": (4 / 3, 4 / 3)}
 _ELIMINATIONS = {"cholesky": 1, "lu": 2, "geqrf": 4, "geqp3": 4, "qr": 4}
 
 
@@ -61,7 +61,7 @@ def _sweeps(
 def flops_of(name: str, operands: Sequence[Shaped], params: Mapping[str, Any]) -> int:
     """The operations of a primitive on operands of these types; 0 if they are not known."""
     swept = name in ALGORITHMS or name in _ELIMINATIONS
-    if not (swept or name in (*_ITERATIVE, *_REDUCTIONS, "svd")):
+    if not (swept or name in (*_CUBIC, "svd")):
         return 0
     if not all(isinstance(n, int) for x in operands for n in x.shape):
         return 0
@@ -73,11 +73,9 @@ def flops_of(name: str, operands: Sequence[Shaped], params: Mapping[str, Any]) -
         )
     elif name == "svd":
         each = short**2 * (6 * long + 20 * short if params["compute_uv"] else 4 * long - short)
-    elif name in _ITERATIVE:
-        vectors = [value for key, value in params.items() if key.startswith("compute_")]
-        each = _ITERATIVE[name][bool(vectors) and not any(vectors)] * long**3
     else:
-        each = _REDUCTIONS[name] * long**3
+        vectors = [value for key, value in params.items() if key.startswith("compute_")]
+        each = _CUBIC[name][bool(vectors) and not any(vectors)] * long**3
     return round(each) * math.prod(operands[0].shape[:-2])
 
 

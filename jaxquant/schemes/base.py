@@ -6,6 +6,7 @@ site's contractions, by calls to a backend.
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -46,6 +47,11 @@ class Rescaling(enum.Enum):
     DIRECT = 1
 
 
+@functools.cache  # Tracing asks for a precision's formats many times at each site.
+def _integers(bits: int) -> Format:
+    return Format.parse(f"int{bits}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Fields:
     """The fields of a `ContractionPrecision`, whose docstring describes them."""
@@ -69,7 +75,7 @@ class Fields:
     def formats(self) -> tuple[Format | None, Format | None]:
         """The formats of weights and of activations; None where they are not rounded."""
         if self.kind is Kind.QUANTIZE and self.weights is None and self.parameter:
-            both = Format.parse(f"int{self.parameter}")
+            both = _integers(self.parameter)
             return both, both
         return self.weights and self.weights.nearest, self.activations and self.activations.nearest
 

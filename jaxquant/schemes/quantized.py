@@ -12,7 +12,7 @@ from jax import lax
 from jaxquant.backends import Selector
 from jaxquant.backends.base import Floats, Job, Quantized, Source
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, QArray, Vectors, codec, ranges, transforms
+from jaxquant.formats import Format, Grid, QArray, Vectors, codec, packing, ranges, transforms
 from jaxquant.formats.grid import checked
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.qarray import assemble
@@ -20,7 +20,6 @@ from jaxquant.formats.rounding import invert, widen
 from jaxquant.formats.static import Static
 from jaxquant.schemes import keys
 from jaxquant.schemes.base import Fields
-from jaxquant.schemes.permuted import unpermuted
 from jaxquant.schemes.quantized_spec import QuantizedSpec
 
 Operand = jax.Array | QArray
@@ -98,6 +97,7 @@ class QuantizedScheme(QuantizedSpec):
         return (
             isinstance(prepared, QArray)
             and prepared.format == self.formats[side]
+            and all(len(block) <= 2 for block in prepared.format.blocks.values())
             and (prepared.balance is not None, prepared.rotated) == (self.smooth, self.rotate)
         )
 
@@ -187,7 +187,7 @@ class QuantizedScheme(QuantizedSpec):
                 operands.append(Quantized(x.format, x.codes, x.grid, packed=True, source=source))
             else:
                 operands.append(Floats(self.formats[side], x, static.grid(side) or Grid(), source))
-        return Job(c, *unpermuted(c, operands))
+        return Job(c, *_unpermuted(c, operands))
 
     def _drawn(self, c: Contraction, side: int, x: Any, backend: Selector, key: Any) -> Any:
         """An operand rounded stochastically, if there is a key and it is still to be rounded."""
@@ -245,6 +245,42 @@ class QuantizedScheme(QuantizedSpec):
         turned = transforms.rotate(c.matrix(tangent, side) * factor, self.rotate)
         back = transforms.rotate(jnp.where(inside, turned, 0), self.rotate, inverse=True)
         return c.from_matrix(back / factor, side).astype(tangent.dtype)
+
+
+def _rounded_if_permuted(c: Contraction, side: int, x: Quantized | Floats) -> Quantized | Floats:
+    if isinstance(x, Quantized) or x.format is None or not x.format.permuted:
+        return x
+    if x.given.order is None:
+        return dataclasses.replace(x, format=dataclasses.replace(x.format, permuted=False))
+    codes, grid = codec.fit_and_encode(c.matrix(x.values, side), x.format, x.given)
+    return Quantized(x.format, codes, grid, packed=False)
+
+
+def _as_floats(c: Contraction, side: int, x: Quantized | Floats) -> Floats:
+    if isinstance(x, Floats):
+        return x
+    codes = packing.codes_of(x.codes, x.format.element, c.k) if x.packed else x.codes
+    return Floats(None, c.from_matrix(codec.decode(codes, x.format, x.params, c.k), side))
+
+
+def _unpermuted(c: Contraction, operands: list[Quantized | Floats]) -> list[Quantized | Floats]:
+    """Operands with the same product and no column permutation (act-order), which no backend sees.
+
+    A sum does not depend on the order of its terms. So a weight keeps its stored order, and the
+    other operand's columns are gathered into it before they are rounded.
+    """
+    operands = [_rounded_if_permuted(c, side, x) for side, x in enumerate(operands)]
+    for side in (1, 0):
+        x = operands[side]
+        if isinstance(x, Quantized) and x.format.permuted:
+            other = _as_floats(c, 1 - side, operands[1 - side])
+            gathered = codec.permute(c.matrix(other.values, 1 - side), x.params.order)
+            values = c.from_matrix(gathered, 1 - side)
+            operands[1 - side] = dataclasses.replace(other, values=values, source=None)
+            format = dataclasses.replace(x.format, permuted=False)
+            params = dataclasses.replace(x.params, order=None)
+            operands[side] = Quantized(format, x.codes, params, x.packed)
+    return operands
 
 
 def _hides_nans(x: Floats) -> bool:
