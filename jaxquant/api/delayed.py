@@ -136,42 +136,27 @@ def _per_tensor(format: Format | None, p: ContractionPrecision, info: SiteInfo) 
     return dataclasses.replace(format, scale=_PER_TENSOR)
 
 
-class _Delayer:
-    """Gives delayed scales to the sites that can have them. With no history, it only lists them."""
+def _is_rounded(plan: Plan, info: SiteInfo) -> bool:
+    config, _ = decide(plan, info)
+    return config is not None and family(config.forward).rounds
 
-    def __init__(self, plan: Plan, margin: float, history: Any = None, probes: Any = None) -> None:
-        self.plan, self.margin, self.history, self.probes = plan, margin, history, probes
-        self.replacer = Replacer(plan)
-        self.delayed: dict[str, SiteInfo] = {}
-        self.current: list[str] = []
 
-    def __call__(self, info: SiteInfo) -> Multiply | None:
-        ordinary = self.replacer(info)
-        config, _ = decide(self.plan, info)
-        if config is None or not family(config.forward).rounds:
-            return ordinary
-        if info.in_custom_rule or info.manual or any(info.prepared) or "ragged" in info.primitive:
-            self.current.append(info.name)
-            return ordinary
-        forward = [(config.forward.formats[not w], config.forward) for w in info.weights]
-        pulls = [config.backward[w] for w in info.weights]
-        backward = [(p.gradients or p.formats[1], p) for p in pulls]
-        if any(p.gradients and p.formats != config.forward.formats for p in pulls):
-            raise ValueError(
-                f"Delayed scaling reuses the forward codes, so the backward spec of {where(info)} "
-                "can name only g=FORMAT. Drop its w= and a=, or use with_precision."
-            )
-        formats = tuple(_per_tensor(format, p, info) for format, p in forward + backward)
-        self.delayed[info.name] = info
-        if self.history is None:
-            return None
-        site = _Scaling(
-            dataclasses.replace(config, backward=(NATIVE, NATIVE)), formats, self.margin
+def _scaling(plan: Plan, info: SiteInfo, margin: float) -> _Scaling | None:
+    """None for a site that is not rounded, or that no history can reach."""
+    closed = info.in_custom_rule or info.manual or any(info.prepared) or "ragged" in info.primitive
+    if closed or not _is_rounded(plan, info):
+        return None
+    config: Any = decide(plan, info)[0]
+    forward = [(config.forward.formats[not w], config.forward) for w in info.weights]
+    pulls = [config.backward[w] for w in info.weights]
+    backward = [(p.gradients or p.formats[1], p) for p in pulls]
+    if any(p.gradients and p.formats != config.forward.formats for p in pulls):
+        raise ValueError(
+            f"Delayed scaling reuses the forward codes, so the backward spec of {where(info)} "
+            "can name only g=FORMAT. Drop its w= and a=, or use with_precision."
         )
-        past = self.history[info.name].max(0)[info.layer]
-        probe = self.probes[info.name][tuple(loop.index for loop in info.loops)]
-        multiply = functools.partial(_product, site, past=past, probe=probe)
-        return functools.partial(Product.with_native_update, multiply=multiply)
+    formats = tuple(_per_tensor(format, p, info) for format, p in forward + backward)
+    return _Scaling(dataclasses.replace(config, backward=(NATIVE, NATIVE)), formats, margin)
 
 
 class DelayedScaling:
@@ -226,14 +211,12 @@ class DelayedScaling:
         self._has_aux: bool = has_aux
         self._compiled: Any = staged(self._step, lambda fn, args, kwargs: fn(*args, **kwargs))
 
-    def _survey(self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> _Delayer:
-        handler = _Delayer(self._plan, self._margin)
-        body = functools.partial(interpret, handler=handler, weights=self._plan.weights)
+    def _survey(self, args: PyTree, kwargs: PyTree) -> tuple[list[Any], dict[str, SiteInfo]]:
+        """All sites, and by name those that have a history."""
+        sites: list[SiteInfo] = []
+        body = functools.partial(interpret, handler=sites.append, weights=self._plan.weights)
         trace_only(self._loss, body, *args, **kwargs)
-        return handler
-
-    def _shapes(self, handler: _Delayer) -> dict[str, Shape]:
-        return {name: (self._length, *found.layers, 3) for name, found in handler.delayed.items()}
+        return sites, {s.name: s for s in sites if _scaling(self._plan, s, self._margin)}
 
     def init(self, /, *args: Any, **kwargs: Any) -> History:
         """An empty history for a loss with these arguments, which may be `ShapeDtypeStruct`s.
@@ -241,18 +224,17 @@ class DelayedScaling:
         It is a dict from site names to arrays of shape (length, ..., 3), with one more axis for
         each scan over layers. Keep it with the optimizer's state.
         """
-        handler = self._survey(args, kwargs)
-        warn_of_idle_patterns(self._plan, handler.replacer.sites)
-        if handler.current:
+        sites, delayed = self._survey(args, kwargs)
+        warn_of_idle_patterns(self._plan, sites)
+        if rest := [s.name for s in sites if s.name not in delayed and _is_rounded(self._plan, s)]:
             warn(
-                f"The sites {some(handler.current)} fit their scales at each step. No history "
+                f"The sites {some(rest)} fit their scales at each step. No history "
                 "reaches a ragged product, a prepared weight, a shard_map or a function with "
                 "custom derivative rules."
             )
-        elif not handler.delayed:
+        elif not delayed:
             warn("No site is quantized, so the history is empty. jq.contractions lists every site.")
-        shapes = self._shapes(handler)
-        return {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
+        return {n: jnp.zeros((self._length, *s.layers, 3), jnp.float32) for n, s in delayed.items()}
 
     def value_and_grad(
         self, history: History, /, *args: Any, **kwargs: Any
@@ -264,15 +246,22 @@ class DelayedScaling:
         return self._compiled(history, *args, **kwargs)
 
     def _step(self, history: History, /, *args: Any, **kwargs: Any) -> tuple[PyTree, History]:
-        survey = self._survey(args, kwargs)
-        _check(history, self._shapes(survey))
+        _, delayed = self._survey(args, kwargs)
+        _check(history, {name: (self._length, *found.layers, 3) for name, found in delayed.items()})
         probes = {
             name: jnp.zeros((*(loop.length for loop in found.loops), 3), jnp.float32)
-            for name, found in survey.delayed.items()
+            for name, found in delayed.items()
         }
 
         def loss(probes: History, *args: PyTree) -> PyTree:
-            handler = _Delayer(self._plan, self._margin, history, probes)
+            def handler(info: SiteInfo) -> Multiply | None:
+                if (site := _scaling(self._plan, info, self._margin)) is None:
+                    return Replacer(self._plan)(info)
+                past = history[info.name].max(0)[info.layer]
+                probe = probes[info.name][tuple(loop.index for loop in info.loops)]
+                multiply = functools.partial(_product, site, past=past, probe=probe)
+                return functools.partial(Product.with_native_update, multiply=multiply)
+
             return interpret(self._loss, args, kwargs, handler, self._plan.weights)
 
         single = isinstance(self._argnums, int)
@@ -281,7 +270,7 @@ class DelayedScaling:
         differentiated = jax.value_and_grad(loss, argnums, self._has_aux)
         value, (maxima, *gradients) = differentiated(probes, *args)
         new = {}
-        for name, found in survey.delayed.items():
+        for name, found in delayed.items():
             pooled = tuple(i for i, loop in enumerate(found.loops) if not loop.over_weights)
             newest = maxima[name].max(pooled, initial=0)
             rolled = jnp.concatenate([newest[None], history[name][:-1]])

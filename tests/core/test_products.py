@@ -1,5 +1,6 @@
 """`dot_general`: oneDNN's operand, accumulator and output types."""
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -51,6 +52,20 @@ def test_a_qarray_along_another_axis_is_not_rounded_again():
     assert_is_product(jq.dot_general(x, w, MATMUL), x, w)
     with pytest.raises(ValueError, match="S32 accumulator needs integers"):
         jq.dot_general(x, w, MATMUL, accumulator=DataType.S32)
+
+
+@pytest.mark.parametrize("spec", [None, "w=int2"])
+def test_blocks_over_three_axes_are_dequantized_and_not_rounded_again(spec):
+    w = jq.quantize(W.reshape(64, 10, 4), "int4/2x2x2")
+    assert_is_product(
+        jq.dot_general(X, w, MATMUL, spec).reshape(5, 40), X, w.dequantize().reshape(64, 40)
+    )
+
+
+def test_a_custom_product_can_be_differentiated_itself():
+    squares = jq.custom(lambda x, w: x**2 @ w, straight_through=False)
+    x, w = np.float32([[1, 2]]), np.float32([[3], [5]])
+    assert jax.grad(lambda x: jq.dot_general(x, w, MATMUL, squares).sum())(x).tolist() == [[6, 20]]
 
 
 def test_a_precision_takes_the_rhs_as_the_weight():
