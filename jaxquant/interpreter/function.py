@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.interpreter import adapters
 from jaxquant.interpreter.handlers import Handler, Watcher
-from jaxquant.interpreter.origins import ACTIVATION, Origins
+from jaxquant.interpreter.origins import ACTIVATION, Origins, declared_adapters
 from jaxquant.interpreter.roles import Weights, roles_of
 from jaxquant.interpreter.staging.updates import Watched
 from jaxquant.interpreter.walk import Walker
@@ -53,7 +52,7 @@ def interpret(
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)
-    declared = adapters.declared(call)
+    declared = declared_adapters(call)
     arguments = [
         Argument(i, path, leaf, declared[i])
         for i, (path, leaf) in enumerate(jax.tree.flatten_with_path(call, is_prepared)[0])

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from jaxquant.interpreter import adapters, third_party
+from jaxquant.interpreter import third_party
 from jaxquant.interpreter.control import CONTROL_RULES
 from jaxquant.interpreter.custom import CUSTOM_CALLS, Original, enter_custom
 from jaxquant.interpreter.handlers import KEPT, SiteInfo, Substitute, keep
-from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin
+from jaxquant.interpreter.origins import CONSTANT, DERIVATIVE, Origin, applied_values, low_rank_sums
 from jaxquant.interpreter.products import flops_of, obstacle_of, replaced
 from jaxquant.interpreter.visit import Cursor, Visit
 from jaxquant.jaxprs import compat
@@ -52,8 +52,8 @@ class Walker(Cursor):
     ) -> list[Value]:
         """Evaluates a program. `wanted` marks the results that the caller multiplies by inputs."""
         origin_of = self.origins.of(program, origins)
-        applied = adapters.applied_values(program, self.origins, origins, wanted)
-        sums, products = adapters.low_rank_sums(program, origin_of, applied)
+        applied = applied_values(program, self.origins, origins, wanted)
+        sums, products = low_rank_sums(program, origin_of, applied)
 
         def apply(eqn: Equation, operands: list[Value]) -> list[Value]:
             var, origins = next(iter(eqn.outvars), None), list(map(origin_of, eqn.invars))
