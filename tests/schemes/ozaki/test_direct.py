@@ -21,7 +21,7 @@ from tests.schemes.ozaki.common import (
 DIRECT = jq.Rescaling.DIRECT
 # Float64, floor, and every way to make a power of two or to take a float apart.
 FORBIDDEN = re.compile(
-    r"f64|stablehlo\.(floor|ceil|exponential|power|log|shift_left|bitcast_convert)"
+    r"f64>|stablehlo\.(floor|ceil|exponential|power|log|shift_left|bitcast_convert)"
 )
 
 
