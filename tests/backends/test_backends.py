@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxquant.backends.common.products import Scaled
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step
 from tests.backends.programs import CHOICES
@@ -164,7 +165,7 @@ def test_block_scaled_dot(call, case):
     c, rng = matrices(batch, m, 66, block * blocks), np.random.default_rng(6)
     lhs, rhs = codes(rng, c.lhs_shape, dtype), codes(rng, c.rhs_shape, dtype)
     left, right = block_scales(rng, batch, m, blocks), block_scales(rng, batch, 66, blocks)
-    got = call("block_scaled_dot", c, lhs, rhs, left, right)
+    got = call("block_scaled_dot", c, Scaled(lhs, left), Scaled(rhs, right))
     # Sums within an int8 block are exact, and a kernel may cut a block in two.
     roundings = 2 * blocks + 2 + (0 if dtype == np.int8 else block)
     assert_close(got, scaled(lhs, left), scaled(rhs, right), roundings)
@@ -176,7 +177,7 @@ NIBBLES = ["xla", "interpret:tpu"]
 
 def packed_dot(call, choice, c, lhs, packed, left, right):
     if choice == "xla":
-        return call("packed_dot", c, lhs, packed, left, right)
+        return call("packed_dot", c, Scaled(lhs, left), Scaled(packed, right))
     total = call("weight_dot", True, c.k // right.shape[2], lhs, packed, right)
     return total if left is None else total * left
 

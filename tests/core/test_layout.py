@@ -76,7 +76,7 @@ SEAMS = [
     ("backends/xla", "backends.pallas", []),
     ("backends/cpu", "backends.pallas", []),
     # What its kernels cannot do, it hands to XLA's backend as a whole.
-    ("backends/cpu", "backends.xla", ["backends.xla.Xla", "backends.xla.XlaPasses"]),
+    ("backends/cpu", "backends.xla", ["backends.xla.Xla"]),
     *(
         (folder, f"backends.{own}", [])
         for folder in ("schemes", "replace", "api", "ptq", "analysis", "interchange")

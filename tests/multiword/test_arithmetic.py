@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxquant.backends import Target
-from jaxquant.backends.xla import XlaPasses
+from jaxquant.backends.xla import Xla
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import MAX_MODULI, MAX_SLICES, Moduli, OzakiConfig, PowerOfTwo, Slices
 from jaxquant.multiword.counts import automatic
@@ -112,7 +112,7 @@ def test_rows_fill_the_range_of_the_moduli_to_within_a_bit(k):
     code = Moduli(14)
     x = np.random.default_rng(4).normal(size=(32, k)) * np.linspace(1, 2, 32)[:, None]
     c = Contraction(x.shape, x.shape, (((1,), (1,)), ((), ())), x.dtype)
-    passes = XlaPasses(c, OzakiConfig(code, k, 0, False, False), Target("cpu", partitioned=True))
+    passes = Xla().ozaki(c, OzakiConfig(code, k, 0, False, False), Target("cpu", partitioned=True))
     rows = jax.jit(lambda x: passes.split(x, 0).rows)(x)
     norms = np.linalg.norm(np.ldexp(x, code.bits - np.asarray(rows.exponent)), axis=1)
     assert np.all(norms <= code.radius) and np.all(norms > 0.499 * code.radius)

@@ -7,7 +7,6 @@ Without that scale, the values are often exact in bfloat16: any 8-bit code, MX, 
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,19 +16,14 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.backends.base import Target
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.operands import Side
 from jaxquant.backends.common.products import rescaled
 from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, excess_power
-from jaxquant.backends.traits import units
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, scales
 from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two
 
-# A reduction spends one operation on each weight for each row. With more rows than this, that
-# takes longer than writing a decoded copy and reading it back.
-MOST_ROWS = 16
 _BFLOAT16_BITS = 8
 # The significant bits that multiplying by a scale of each type adds.
 _SCALE_BITS = {"e8m0": 0, "e5m2": 3, "e4m3": 4}
@@ -45,9 +39,8 @@ def level_bits(format: Format) -> int:
         levels = np.array(element.levels, np.float32)
         return _BFLOAT16_BITS if (levels.astype(jnp.bfloat16) == levels).all() else 24
     assert format.integer is not None
-    return (
-        32 if offset and offset.dtype == "s32" else format.integer.bits + bool(format.integer.shift)
-    )
+    wide = offset and offset.dtype == "s32"
+    return 32 if wide else format.integer.bits + bool(format.integer.shift)
 
 
 def shared_parameter(format: Format, k: int) -> str | None:
@@ -116,9 +109,8 @@ def decoded(side: Side, dtype: DTypeLike = jnp.float32) -> Decoded:
     x, step = row_step(side.rounded())
     format, integer = x.format, x.format.integer
     # XLA fuses a plain conversion into the product, but no arithmetic on bits.
-    bare = shared_parameter(side.format, side.c.k) == "scale" and exact_in_bfloat16(
-        side.format, side.c.k
-    )
+    own, k = side.format, side.c.k
+    bare = shared_parameter(own, k) == "scale" and exact_in_bfloat16(own, k)
     if bare and format.element in scales.FP8:
         values = lax.bitcast_convert_type(x.codes, scales.FP8[format.element]).astype(dtype)  # type: ignore[index]
     elif bare and integer and format.element == integer:
@@ -126,8 +118,7 @@ def decoded(side: Side, dtype: DTypeLike = jnp.float32) -> Decoded:
         values = integer.decode(x.codes, dtype, zero)  # type: ignore[arg-type]
     else:
         values = codec.decode(x.codes, format, x.grid, side.c.k)
-    own = functools.partial(side.c.from_matrix, side=side.side)
-    return Decoded(own(values), jax.tree.map(own, step))
+    return side.in_own_axes(Decoded(values, step))
 
 
 def by_exponent(step: Step) -> Step:
@@ -152,27 +143,6 @@ def finish(c: Contraction, total: jax.Array, steps: Sequence[Step | None]) -> ja
         return total.astype(c.dtype)
     ones = (jnp.ones((1,) * len(c.shape(side)), total.dtype) for side in (0, 1))
     return rescaled(c, total, *(step or Step(x, x) for step, x in zip(steps, ones, strict=True)))
-
-
-def operand_type(c: Contraction, formats: Formats) -> np.dtype:
-    own = c.dtype if c.operand_dtype is None else c.operand_dtype
-    if jnp.float64 in (own, c.dtype):
-        return np.dtype(np.float64)
-    # A model in bfloat16 expects that type's rounding.
-    narrow = own == jnp.bfloat16 or all(f and exact_in_bfloat16(f, c.k) for f in formats)
-    return np.dtype(jnp.bfloat16 if narrow else jnp.float32)
-
-
-def streamed_side(c: Contraction, formats: Formats, target: Target) -> int | None:
-    """The weight's side, if a product with few rows should decode it inside a fused reduction."""
-    for side in (1, 0) if c.is_concrete and operand_type(c, formats) != jnp.float64 else ():
-        format, rows = formats[side], c.matrix_shape(1 - side)[1]
-        if format and rows <= MOST_ROWS and rows <= c.matrix_shape(side)[1]:
-            fp8 = format.element in scales.FP8 and units(target).fp8 == "ocp"
-            whole_bytes = format.bits == 8 and (fp8 or format.element == format.integer)
-            converts = whole_bytes and not (format.offset or block_length(format, c.k, "floats"))
-            return None if converts and exact_in_bfloat16(format, c.k) else side
-    return None
 
 
 def block_scales(x: Rounded, length: int | None) -> jax.Array:

@@ -7,6 +7,7 @@ The planes are signed int8 or fp8: one, or two for 16-bit codes. The rest hold o
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -110,6 +111,11 @@ class Linear(NamedTuple):
     # Whether `Σ weight · plane − zero` is known to lie within ±255.
     small: bool = True
 
+    def moved(self, move: Callable[[jax.Array], jax.Array]) -> "Linear":
+        """The same in other axes, if it has one block to a row."""
+        step, zero = jax.tree.map(move, (self.step, self.zero))
+        return Linear([(w, move(plane)) for w, plane in self.planes], step, zero, None, self.small)
+
 
 def _integer_planes(
     x: Rounded, codes: jax.Array, carrier: str
@@ -123,11 +129,8 @@ def _integer_planes(
     times, unit = _doubling(format), 2.0**-integer.point
     codes = codes.astype(jnp.int32)
     if carrier == "fp8":
-        return (
-            [(1, (codes.astype(jnp.float32) + integer.shift).astype(jnp.float8_e4m3fn))],
-            None,
-            unit,
-        )
+        levels = codes.astype(jnp.float32) + integer.shift
+        return [(1, levels.astype(jnp.float8_e4m3fn))], None, unit
     if carrier == "int8" and fits_int8(format):
         if format.offset and format.offset.is_zero_point:
             codes -= blocks.expand(x.grid.offset, format.blocks["offset"], x.shape)

@@ -1,16 +1,16 @@
 """Quantizes, unpacks or decodes one operand, into whichever form its product's route needs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant.backends.base import Floats, Operand, Quantized
-from jaxquant.backends.common.int8_form import Linear, Rounded, block_length, is_plain_int8, linear
+from jaxquant.backends.common.int8_form import Linear, Rounded, block_length, linear
 from jaxquant.backends.common.products import Products
-from jaxquant.backends.common.routes import has_few_rows
+from jaxquant.backends.common.tiles import compiled_once, materialize
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales, stochastic
 from jaxquant.formats.rounding import Step, join, split, step_of
@@ -65,19 +65,19 @@ class Side:
 
     def matrix(self, codes: jax.Array) -> jax.Array:
         """Codes in their operand's axes as a matrix. They transpose far faster than floats."""
-        return self.c.matrix(self.products.stored(codes), self.side)
+        return self.c.matrix(
+            materialize(codes) if self.products.target.one_cpu else codes, self.side
+        )
 
     def rounded(self) -> Rounded:
         c, side, x, format = self.c, self.side, self.x, self.format
         if isinstance(x, Quantized):
             if not x.packed:
                 return Rounded(format, x.codes, x.params, c.matrix_shape(side))
-            element, count = format.element, c.k
-            unpack: Callable[..., jax.Array] = self.products.unpack
-            if isinstance(element, Vectors):
-                unpack, count = packing.unpack, -(-c.k // element.dimension)
-            signed = jnp.issubdtype(element.dtype, jnp.signedinteger)
-            codes = unpack(x.codes, format.bits, count, signed)
+            if isinstance(format.element, Vectors):
+                codes = packing.codes_of(x.codes, format.element, c.k)
+            else:
+                codes = self.products.unpack(x.codes, format.bits, c.k, format.element.signed)
             return Rounded(format, codes, x.params, c.matrix_shape(side), x.codes)
         arrays = x.given.arrays()
         if format.row_local and all(jnp.size(value) == 1 for value in arrays.values()):
@@ -90,32 +90,26 @@ class Side:
         """The linear form of a format with one block to a row, in the operand's own axes."""
         c, side, plain = self.c, self.side, by_absmax(self.x, self.c.k)
         if plain is None or (plain[1] == jnp.int8) != (carrier == "int8"):
-            return _moved(linear(self.rounded(), carrier, None), lambda x: c.from_matrix(x, side))
+            return linear(self.rounded(), carrier, None).moved(self.in_own_axes)
 
         def rounded(x: Floats) -> tuple[jax.Array, Step]:
             codes, absmax = self.products.quantize_rows(c, x.values, side, *plain)
             # The step passes through its stored form, as that of a prepared weight has.
             return codes, split(join(step_of(absmax, plain[0])))
 
-        codes, step = self.products.compiled_once(rounded)(self.x)
+        codes, step = compiled_once(rounded, self.products.target)(self.x)
         return Linear([(1, codes)], step)
 
-    def view(self) -> Linear | jax.Array:
-        """The operand for a product with packed weights: its int8 linear form, or its floats."""
-        c, side, format = self.c, self.side, self.x.format
-        # For a few rows, folding a zero point in would cost a second pass over the weights.
-        if format is None or (not is_plain_int8(format) and has_few_rows(c, side)):
-            return c.view(self.values(), side)
-        if format.offset or isinstance(self.x, Quantized):
-            return linear(self.rounded(), "int8", None)
-        return _moved(self.by_rows("int8"), lambda x: c.matrix(x, side))
+    def in_own_axes(self, matrices: Any) -> Any:
+        """A pytree of views or matrices, or of one value for each of their rows."""
+        return jax.tree.map(lambda x: self.c.from_matrix(x, self.side), matrices)
 
     def values(self) -> jax.Array:
         """The rounded values, in the operand's own axes."""
         if isinstance(self.x, Floats) and self.x.format is None:
             return self.x.values
         x = self.rounded()
-        return self.c.from_matrix(codec.decode(x.codes, x.format, x.grid, self.c.k), self.side)
+        return self.in_own_axes(codec.decode(x.codes, x.format, x.grid, self.c.k))
 
 
 def sides_of(
@@ -125,13 +119,6 @@ def sides_of(
     for side, x in enumerate(operands):
         c = c.grouped(side) if isinstance(x, Quantized) else c
     return c, [Side(c, side, x, products) for side, x in enumerate(operands)]
-
-
-def _moved(x: Linear, move: Any) -> Linear:
-    """A linear form with one block to a row, in other axes."""
-    planes = [(weight, move(plane)) for weight, plane in x.planes]
-    step, zero = jax.tree.map(move, (x.step, x.zero))
-    return Linear(planes, step, zero, None, x.small)
 
 
 def _scalar(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The three passes of Ozaki emulation, in plain XLA operations.
 
 Planes are multiplied in a loop, so only one int32 product exists at a time and the program does
-not grow with the count. Each backend subclasses `Passes`, and all give the same bits.
+not grow with the count. A backend may subclass `Passes`, and all give the same bits.
 """
 
 import dataclasses
@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.backends.base import Target
+from jaxquant.backends.common.products import Products
 from jaxquant.backends.common.tiles import materialize
-from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
+from jaxquant.contraction import Contraction
 from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, Slices, exact, guard, rows
 from jaxquant.multiword.config import Parts, parts_of, summands
 from jaxquant.multiword.limbs import limb_count, to_limbs
@@ -49,19 +49,21 @@ class Split(NamedTuple):
 class Passes:
     """`split`, `multiply` and `join` for one product. Between them, arrays are as in `inner`.
 
-    `c` has the operands in their own axes. `note` and `slower` are as for a `Kernel`.
+    `c` has the operands in their own axes. `products` multiply the planes. `note` and `slower` are
+    as for a `Kernel`.
     """
 
     c: Contraction
     config: OzakiConfig
-    target: Target
+    products: Products
     note: str | None = dataclasses.field(default=None, kw_only=True)
     slower: str | None = dataclasses.field(default=None, kw_only=True)
 
     @functools.cached_property
     def inner(self) -> Contraction:
         """(batch, M, K) by (batch, N, K). Where axes may be sharded, they are only reordered."""
-        return self.c.grouped(0).grouped(1) if self.target.partitioned else self.c.as_matrices()
+        c = self.c
+        return c.grouped(0).grouped(1) if self.products.target.partitioned else c.as_matrices()
 
     def whole(
         self, lhs: jax.Array, rhs: jax.Array, second: OzakiConfig | None
@@ -166,17 +168,10 @@ class Passes:
         """The product of two sides' magnitudes, as float32."""
         if lhs.dtype != jnp.int8:
             return lax.dot_general(lhs, rhs, self.inner.dimension_numbers, lax.Precision.DEFAULT)
-        if self.c.k <= MAX_EXACT_TERMS:
-            return self.dot(self.inner, lhs, rhs).astype(jnp.float32)
-        total = self._add(Tally(jnp.int32(0), jnp.int32(0)), lhs, rhs)
-        return total.high.astype(jnp.float32) * 65536 + total.low.astype(jnp.float32)
-
-    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        """The int32 product of two int8 arrays, for K up to `MAX_EXACT_TERMS`."""
-        raise NotImplementedError
+        return self.products.float_dot(self.inner, lhs, rhs, jnp.float32)
 
     def _stores(self, x: jax.Array) -> bool:
-        return self.target.one_cpu and isinstance(x.size, int) and x.size >= _LARGE
+        return self.products.target.one_cpu and isinstance(x.size, int) and x.size >= _LARGE
 
     def _sums(self, terms: Sequence[jax.Array], side: int) -> list[jax.Array]:
         return [x.sum(self.inner.contracted(side), x.dtype, keepdims=True) for x in terms]
@@ -184,23 +179,10 @@ class Passes:
     def _spread(self, per_row: Any, side: int) -> Any:
         return jax.tree.map(lambda x: self.inner.spread(x, side), per_row)
 
-    def _pieces(self, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, range]:
-        """An int8 product of any length, and its leading axes that are still to be summed."""
-        c = self.inner
-        pieces = self.dot(c, lhs, rhs) if c.k <= MAX_EXACT_TERMS else self.dot(*c.chunks(lhs, rhs))
-        return pieces, range(pieces.ndim - len(c.out_shape))
-
-    def _add(self, tally: Tally, lhs: jax.Array, rhs: jax.Array) -> Tally:
-        pieces, axes = self._pieces(lhs, rhs)
-        if not axes:
-            return tally.add(pieces)
-        high, low = (x.sum(axes, dtype=jnp.int32) for x in (pieces >> 16, pieces & 0xFFFF))
-        return Tally(tally.high + high, tally.low).add(low)
-
     def _multiply_residues(self, lhs: jax.Array, rhs: jax.Array, code: Moduli) -> jax.Array:
         def digit(arguments: tuple[jax.Array, ...]) -> jax.Array:
             lhs_plane, rhs_plane, modulus, radix = arguments
-            pieces, axes = self._pieces(lhs_plane, rhs_plane)
+            pieces, axes = self.products.pieces(self.inner, lhs_plane, rhs_plane)
             total = reduce_product(pieces, modulus, radix)
             if axes:
                 total = reduce(total.sum(axes, dtype=jnp.int32), modulus)
@@ -214,7 +196,7 @@ class Passes:
             def add(i: jax.Array, tally: Tally) -> Tally:
                 lhs_plane = lax.dynamic_index_in_dim(lhs, i, keepdims=False)
                 rhs_plane = lax.dynamic_index_in_dim(rhs, code.count - 1 + level - i, 0, False)
-                return self._add(tally, lhs_plane, rhs_plane)
+                return self.products.add_dot(self.inner, lhs_plane, rhs_plane, tally)
 
             # Levels from `count` up have no products: they only empty the tally.
             byte, tally = lax.fori_loop(level, np.int32(code.count), add, tally).pop()

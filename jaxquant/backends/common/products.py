@@ -1,8 +1,8 @@
 """The low-level products that each backend implements, and from which `routes` builds the rest."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,21 @@ from jaxquant.backends.base import Target
 from jaxquant.contraction import Contraction
 from jaxquant.formats import packing
 from jaxquant.formats.rounding import Step, magnitude_bits, rescale, to_codes, widen
+from jaxquant.multiword.slices import Tally
+
+
+class Scaled(NamedTuple):
+    """A (batch, rows, K) matrix of whole blocks, and their float32 (batch, rows, blocks) scales."""
+
+    codes: jax.Array
+    scale: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """The products of plain arrays that every route is made of. Each backend has a subclass.
-
-    Blocked operands are (batch, rows, K) matrices, with scales of shape (batch, rows, blocks).
-    """
+    """The products of plain arrays that every route is made of. Each backend has a subclass."""
 
     target: Target
-
-    def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, with the hint that all sites of one shape may share its compiled code."""
-        return fn
-
-    def stored(self, codes: jax.Array) -> jax.Array:
-        """A hook to write codes to memory before they are transposed."""
-        return codes
 
     def unpack(self, packed: jax.Array, bits: int, count: int, signed: bool) -> jax.Array:
         """As `packing.unpack`."""
@@ -52,57 +49,37 @@ class Products:
         """The exact int32 product of int8 arrays, if `c.fits_int32`; or fp8's in float32."""
         raise NotImplementedError
 
-    def scaled_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
-    ) -> jax.Array:
-        """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
-        if lhs.dtype != jnp.int8 or c.fits_int32:
-            total = self.dot(c, lhs, rhs)
-        else:
-            total = self._long_dot(c, lhs, rhs, lhs_step.fine.dtype)
-        return rescaled(c, total, lhs_step, rhs_step)
+    def pieces(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, range]:
+        """An int8 `dot` of any length, and its leading axes that are still to be summed."""
+        pieces = self.dot(c, lhs, rhs) if c.fits_int32 else self.dot(*c.chunks(lhs, rhs))
+        return pieces, range(pieces.ndim - len(c.out_shape))
 
-    def _long_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike
-    ) -> jax.Array:
-        """A product too long for int32: summed exactly in two words, then rounded to `dtype`."""
-        pieces = self.dot(*c.chunks(lhs, rhs)).reshape(-1, *c.out_shape)
+    def add_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, tally: Tally) -> Tally:
+        """Adds an int8 `dot` of any length, exactly."""
+        pieces, axes = self.pieces(c, lhs, rhs)
+        if not axes:
+            return tally.add(pieces)
         # Each low word is below 2**16, so 2**15 pieces (K up to 2**31) cannot wrap.
-        low = (pieces & 0xFFFF).sum(0, dtype=jnp.int32)
-        high = (pieces >> 16).sum(0, dtype=jnp.int32) + (low >> 16)
-        return high.astype(dtype) * 65536 + (low & 0xFFFF).astype(dtype)
+        high, low = (x.sum(axes, dtype=jnp.int32) for x in (pieces >> 16, pieces & 0xFFFF))
+        return Tally(tally.high + high, tally.low).add(low)
+
+    def float_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, dtype: Any) -> jax.Array:
+        """A `dot` of any length, rounded to `dtype` once it is summed."""
+        if lhs.dtype != jnp.int8 or c.fits_int32:
+            return self.dot(c, lhs, rhs).astype(dtype)
+        high, low = self.add_dot(c, lhs, rhs, Tally(jnp.int32(0), jnp.int32(0)))
+        return high.astype(dtype) * 65536 + low.astype(dtype)
+
+    def scaled_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *steps: Step) -> jax.Array:
+        """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
+        return rescaled(c, self.float_dot(c, lhs, rhs, steps[0].fine.dtype), *steps)
 
     def inner(self, c: Contraction) -> Contraction:
         """`c` as the products with blocks take it, with K last."""
         return c.as_matrices()
 
-    def block_scaled_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        """Sums each block's product times its two float32 scales, as (batch, M, N) of `c.dtype`.
-
-        Both operands are int8 or both fp8, with K a whole number of blocks.
-        """
-        raise NotImplementedError
-
-    def packed_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array | None,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        """The product with signed 4-bit weights, as (batch, M, N) of `c.dtype`.
-
-        `rhs` is uint8 of shape (batch, N, K / 2), with K a whole number of blocks of even length.
-        `lhs` is float with no scale, or int8 with a float32 scale of shape (batch, M, 1).
-        """
+    def block_scaled_dot(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
+        """Sums each block's int8 or fp8 product times its two scales, as float32 (batch, M, N)."""
         raise NotImplementedError
 
 

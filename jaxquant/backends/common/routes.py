@@ -6,7 +6,7 @@ preparing one changes no bit of the result.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,10 +21,10 @@ from jaxquant.backends.common.int8_form import (
     linear,
     runs_as_int8,
 )
-from jaxquant.backends.common.products import Products, rescaled
+from jaxquant.backends.common.products import Products, Scaled, rescaled
 from jaxquant.backends.common.tiles import FEW_ROWS
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats import Format, Integer, packing
+from jaxquant.formats import Format, Integer
 from jaxquant.formats.blocks import pad_last
 from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two, split_step
 
@@ -130,11 +130,10 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax
     dtype = jnp.int32 if narrow else jnp.int64
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        if c.fits_int32:
-            return products.dot(c, a, b).astype(dtype)
-        if not isinstance(c.k, int):
-            return jax.lax.dot_general(a, b, c.dimension_numbers, preferred_element_type=dtype)
-        return products.dot(*c.chunks(a, b)).reshape(-1, *c.out_shape).sum(0, dtype=dtype)
+        if not (c.fits_int32 or isinstance(c.k, int)):
+            return lax.dot_general(a, b, c.dimension_numbers, preferred_element_type=dtype)
+        pieces, axes = products.pieces(c, a, b)
+        return pieces.sum(axes, dtype) if axes else pieces.astype(dtype)
 
     def row_sums(x: Linear, side: int) -> jax.Array:
         short = jnp.int32 if isinstance(c.k, int) and c.k < 2**24 else dtype
@@ -159,7 +158,7 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax
     return rescaled(c, total, *steps)
 
 
-class _Blocked(NamedTuple):
+class Blocked(NamedTuple):
     """A matrix `coarse · (scale · Σ weight · plane + offset)`, padded to whole blocks.
 
     `coarse` is a power of two for each row, which keeps products of scales in range.
@@ -170,6 +169,10 @@ class _Blocked(NamedTuple):
     offset: jax.Array | None = None
     coarse: jax.Array | None = None
 
+    def terms(self) -> list[Scaled]:
+        """Each plane, with its weight in the scales."""
+        return [Scaled(x, None if self.scale is None else w * self.scale) for w, x in self.planes]
+
     def block_sums(self, length: int) -> jax.Array:
         """The sum over each block, less offsets and `coarse`."""
         total = sum(
@@ -179,7 +182,7 @@ class _Blocked(NamedTuple):
         return jnp.asarray(total if self.scale is None else total * self.scale)
 
 
-def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> _Blocked:
+def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> Blocked:
     def matrix(values: jax.Array) -> jax.Array:
         return values.reshape(*c.shape(side)[:-1], values.shape[-1])
 
@@ -196,18 +199,24 @@ def _blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = T
     if x.zero is not None:
         offset = (0 if offset is None else offset) - scale * matrix(x.zero).astype(jnp.float32)
     planes = [(weight, pad_last(matrix(plane), length)) for weight, plane in x.planes]
-    return _Blocked(planes, scale, offset, row)
+    return Blocked(planes, scale, offset, row)
 
 
-def _finish(
-    c: Contraction, total: jax.Array, lhs: _Blocked, rhs: _Blocked, length: int
+def blocked_product(
+    c: Contraction, lhs: Blocked, rhs: Blocked, length: int, dot: Callable[..., jax.Array]
 ) -> jax.Array:
-    """Adds the offsets' terms, a product with one term per block, and applies `coarse`."""
+    """Sums the planes' products by a `block_scaled_dot`, and applies offsets and `coarse`.
+
+    Offsets cost a product with one term for each block.
+    """
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = (jnp.broadcast_to(x, (*x.shape[:-1], len(sizes))) for x in (a, b))
         return lax.dot_general(a, b, c.dimension_numbers, lax.Precision.HIGHEST)
 
+    left, right = (x.planes[0][1].shape for x in (lhs, rhs))
+    padded = Contraction(left, right, c.dimension_numbers, jnp.dtype(jnp.float32))
+    total = sum(dot(padded, a, b) for a in lhs.terms() for b in rhs.terms())
     sizes = jnp.minimum(c.k - jnp.arange(0, c.k, length), length).astype(jnp.float32)
     if rhs.offset is not None:
         total += product(lhs.block_sums(length), rhs.offset)
@@ -215,11 +224,7 @@ def _finish(
         sums = rhs.block_sums(length)
         total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
     powers = (c.spread(x.coarse, side) for side, x in enumerate((lhs, rhs)) if x.coarse is not None)
-    return (total * math.prod(powers)).astype(c.dtype)
-
-
-def _padded(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> Contraction:
-    return Contraction(lhs.shape, rhs.shape, c.dimension_numbers, jnp.dtype(jnp.float32))
+    return jnp.asarray(total * math.prod(powers)).astype(c.dtype)
 
 
 def by_blocks(
@@ -228,51 +233,7 @@ def by_blocks(
     """One 8-bit product for each block, scaled and summed in float32."""
     length, inner = route.length or c.k, products.inner(c)
     lhs, rhs = (
-        _blocked(inner, linear(x, route.carrier, route.length), side, length)
+        blocked(inner, linear(x, route.carrier, route.length), side, length)
         for side, x in enumerate(operands)
     )
-    assert lhs.scale is not None and rhs.scale is not None
-    total = sum(
-        products.block_scaled_dot(_padded(inner, a, b), a, b, v * lhs.scale, w * rhs.scale)
-        for v, a in lhs.planes
-        for w, b in rhs.planes
-    )
-    return _finish(inner, jnp.asarray(total), lhs, rhs, length).reshape(c.out_shape)
-
-
-def by_nibbles(
-    c: Contraction, weight: Rounded, other: Linear | jax.Array, route: Route, products: Products
-) -> jax.Array:
-    """The product with 4-bit integers that stay packed. `other` is a view, or its linear form."""
-    side, length = route.weight, route.length or c.k + c.k % 2
-    form, shape, c = linear(weight, "int4", route.length), c.out_shape, c.as_matrices()
-    w = _blocked(c, form, side, length, ranged=isinstance(other, Linear))
-    if isinstance(other, Linear):
-        x = _blocked(c, other, 1 - side, length)
-    else:
-        rows, power = pad_last(other.reshape(c.matrix_shape(1 - side)), length), None
-        if w.offset is not None:  # It meets the rows' bare sums.
-            power = excess_power(rows, (2,))
-            rows = rows * invert(power)
-        x = _Blocked([(1, rows)], None, coarse=power)
-    packed = packing.pack(weight.codes, 4) if weight.packed is None else weight.packed
-    if weight.format.integer and not weight.format.integer.signed:
-        packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
-    packed = pad_last(packed.reshape(*c.matrix_shape(side)[:2], -1), length // 2)
-    (times, plane), scale = w.planes[0], w.scale
-    assert scale is not None
-    total = jnp.asarray(
-        sum(
-            products.packed_dot(
-                _padded(c, a, plane),
-                a,
-                packed,
-                None if x.scale is None else v * x.scale,
-                times * scale,
-            )
-            for v, a in x.planes
-        )
-    )
-    if side == 0:
-        return _finish(c, total.swapaxes(1, 2), w, x, length).reshape(shape)
-    return _finish(c, total, x, w, length).reshape(shape)
+    return blocked_product(inner, lhs, rhs, length, products.block_scaled_dot).reshape(c.out_shape)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.backends.base import Target
+
 Tree = TypeVar("Tree")
 
 # With up to this many rows on one side, reading the other side costs more than multiplying.
@@ -61,3 +63,10 @@ def unfused(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
         return materialize(fn(*materialize(args)))
     result, always = jax.eval_shape(fn, *args), lax.optimization_barrier(jnp.bool_(True))
     return lax.cond(always, fn, lambda *_: jnp.zeros(result.shape, result.dtype), *args)
+
+
+def compiled_once(fn: Callable[..., Any], target: Target) -> Callable[..., Any]:
+    """`fn`, with the hint that all sites of one shape may share its compiled code."""
+    # XLA's passes over inlined copies would be most of a deep model's compilation on a CPU.
+    inline = getattr(jax, "Inline", None)  # From jax 0.11.
+    return jax.jit(fn, inline=inline.XLA_LATE) if inline and target.one_cpu else fn

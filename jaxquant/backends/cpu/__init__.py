@@ -9,7 +9,7 @@ from jaxquant.backends.base import TOO_SMALL, Declined, Floats, Job, Kernel, Ope
 from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.cpu import attention, compiler, ffi, operands, ozaki_small, product
 from jaxquant.backends.cpu.isa import Isa
-from jaxquant.backends.cpu.ozaki import CpuPasses
+from jaxquant.backends.cpu.ozaki import ByteProducts, CpuPasses
 from jaxquant.backends.cpu.rounding import Rounding, rounding_for
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
@@ -82,4 +82,4 @@ class Cpu:
             return isa
         whole = ozaki_small.applies(c, config, c.dtype)
         slower = None if whole else _too_small(c, _LEAST_OZAKI_WORK)
-        return CpuPasses(c, config, target, isa, slower=slower)
+        return CpuPasses(c, config, ByteProducts(target, isa), isa, slower=slower)

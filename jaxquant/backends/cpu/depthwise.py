@@ -86,8 +86,7 @@ def plan(
 ) -> tuple[list[Phase], Values, float]:
     """What to `launch` for a result of shape (N, M, batch). XLA decodes the tiny weight."""
     (batch, m, k), n, format = shape, w.codes.shape[1], w.format
-    signed = jnp.issubdtype(format.element.dtype, jnp.signedinteger)
-    levels = _levels(packing.unpack(w.codes, format.bits, k, signed), w.params, format)
+    levels = _levels(packing.codes_of(w.codes, format.element, k), w.params, format)
     step = codec.steps(format, w.params, (batch, n, k))
     if not x.rounding:  # Floats times bare levels could leave float32's range.
         levels, step = levels * step.fine * step.coarse, jax.tree.map(jnp.ones_like, step)

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.base import Job, Quantized
-from jaxquant.backends.common.ozaki import Split
+from jaxquant.backends.common.ozaki import Passes, Split
+from jaxquant.backends.common.products import Products
 from jaxquant.backends.cpu import ozaki_passes, ozaki_small, product
 from jaxquant.backends.cpu.ir import BOOL, F32, F64, I8, I32, I64, Routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
 from jaxquant.backends.cpu.operands import Values, height_for, loaded
 from jaxquant.backends.cpu.views import FLOATS, kind_of, view_of
-from jaxquant.backends.xla import XlaPasses
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Shape
 from jaxquant.formats import Format, Grid, Integer
 from jaxquant.multiword import Moduli, OzakiConfig, guard, rows
@@ -26,8 +26,30 @@ from jaxquant.multiword import Moduli, OzakiConfig, guard, rows
 _BYTES, _ONE = Format(Integer(8)), np.ones((1, 1, 1), F32)
 
 
+def _product(
+    isa: Isa, c: Contraction, lhs: jax.Array, rhs: jax.Array, epilogue: Any, scale: Any = _ONE
+) -> jax.Array:
+    """Of bytes. The side that gives the rows has this `scale`, and the weight its inverse."""
+    matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
+    sides = [Quantized(_BYTES, x, Grid(jnp.asarray(scale)), True) for x in matrices]
+    side = product.weight_side(c, *sides)
+    sides[side] = dataclasses.replace(sides[side], params=Grid(jnp.asarray(1 / scale)))
+    return product.multiply(isa, [Job(c, *sides)], epilogue)[0]
+
+
 @dataclasses.dataclass(frozen=True)
-class CpuPasses(XlaPasses):
+class ByteProducts(Products):
+    """The int32 product of two planes."""
+
+    isa: Isa
+
+    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        c = dataclasses.replace(c, dtype=I32)
+        return _product(self.isa, c, lhs, rhs, ozaki_passes.unchanged)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuPasses(Passes):
     """XLA does the rest: complex operands' splits, and rows shorter than a vector."""
 
     isa: Isa
@@ -65,7 +87,7 @@ class CpuPasses(XlaPasses):
         moduli = np.repeat(np.array(code.moduli, F32), len(lhs[0])).reshape(-1, 1, 1)
         lhs, rhs = (x.reshape(len(moduli), -1, c.k) for x in (lhs, rhs))
         stacked = Contraction(lhs.shape, rhs.shape, c.dimension_numbers, I8)
-        digits = self._product(stacked, lhs, rhs, ozaki_passes.reduced, moduli)
+        digits = _product(self.isa, stacked, lhs, rhs, ozaki_passes.reduced, moduli)
         return digits.reshape(-1, *c.out_shape)
 
     def _by_rows(self, routine: Routine, given: Values, planes: Shape) -> list[jax.Array]:
@@ -93,23 +115,10 @@ class CpuPasses(XlaPasses):
         routine = ozaki_passes.accumulate(self.isa, self.config.code)
         return self._by_rows(routine, given, digits.shape)
 
-    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return self._product(dataclasses.replace(c, dtype=I32), lhs, rhs, ozaki_passes.unchanged)
-
     def magnitude(self, lhs: Any, rhs: Any) -> jax.Array:
         if lhs.dtype != I8 or self.c.k > MAX_EXACT_TERMS:
             return super().magnitude(lhs, rhs)
-        return self._product(dataclasses.replace(self.inner, dtype=F32), lhs, rhs, None)
-
-    def _product(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, epilogue: Any, scale: Any = _ONE
-    ) -> jax.Array:
-        """Of bytes. The side that gives the rows has this `scale`, and the weight its inverse."""
-        matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
-        sides = [Quantized(_BYTES, x, Grid(jnp.asarray(scale)), True) for x in matrices]
-        side = product.weight_side(c, *sides)
-        sides[side] = dataclasses.replace(sides[side], params=Grid(jnp.asarray(1 / scale)))
-        return product.multiply(self.isa, [Job(c, *sides)], epilogue)[0]
+        return _product(self.isa, dataclasses.replace(self.inner, dtype=F32), lhs, rhs, None)
 
     def join(self, digits: Sequence[jax.Array], lhs: Split, rhs: Split) -> jax.Array:
         config, dtype, (batch, m, n) = self.config, np.dtype(self.c.dtype), self.inner.out_shape

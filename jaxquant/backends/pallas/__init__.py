@@ -9,7 +9,7 @@ import functools
 import importlib
 import itertools
 import re
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,6 @@ from jaxquant.backends.pallas import gemv, weights
 from jaxquant.backends.pallas.gemv import GEMV_ROWS
 from jaxquant.backends.pallas.gemv.config import GemvTiles
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS, Kernels
-from jaxquant.backends.pallas.multi_device import ShardedKernels, ShardedPasses
 from jaxquant.backends.pallas.ozaki import KernelPasses
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
@@ -82,11 +81,10 @@ class Pallas:
         device = importlib.import_module(f"{__name__}.{self.package}")
         tiles = device.Tiles(*self.tiles) if self.tiles else None
         launch = dataclasses.replace(device.launcher(kind, self.interpret), tiles=tiles)
+        if self.interpret and target.partitioned:
+            launch = dataclasses.replace(launch, interpret=True)
         simulated = dataclasses.replace(target, platform=self.platform)
-        if not target.partitioned:
-            return Kernels(simulated, device, launch, self.insist)
-        launch = dataclasses.replace(launch, interpret=True) if self.interpret else launch
-        return ShardedKernels(simulated, device, launch, self.insist)
+        return Kernels(simulated, device, launch, self.insist)
 
     def cannot_split(self, target: Target) -> str | None:
         """Why the kernels cannot be split over the devices of a jit, if so."""
@@ -114,8 +112,7 @@ class Pallas:
         return None
 
     def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel | Declined:
-        kernels = self.kernels(target)
-        if isinstance(kernels, Declined):
+        if isinstance(kernels := self.kernels(target), Declined):
             return kernels
         if by_absmax(x, c.k) is None:
             return Declined("its format is not intN or fp8 with one fitted scale to a row")
@@ -131,10 +128,8 @@ class Pallas:
         if reason := self.unavailable(target) or (not c.is_concrete and "its shapes are symbolic"):
             return Declined(reason)
         formats = lhs.format, rhs.format
-        route, few = (
-            routes.choose_route(c, formats),
-            None in formats or _rows(c) <= MEMORY_BOUND_ROWS,
-        )
+        route = routes.choose_route(c, formats)
+        few = None in formats or _rows(c) <= MEMORY_BOUND_ROWS
         if few and (kernel := self.few_rows(c, formats, route, target)):
             return kernel
         if isinstance(kernels := self.kernels(target), Declined):
@@ -143,24 +138,21 @@ class Pallas:
             if jnp.float64 in (c.dtype, c.operand_dtype):
                 return Declined("its blocks are summed in float64")
             return Declined("its format has no 8-bit product, and no kernel decodes it")
-        # Against many rows, unpacking once is cheaper than unpacking for every tile.
-        route = route._replace(kind="blocks") if route.kind == "packed" else route
         return Kernel(functools.partial(_multiply, kernels, c, route), None, self.slower(c, target))
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Passes | Declined:
-        kernels = self.kernels(target)
-        if isinstance(kernels, Declined):
+        if isinstance(kernels := self.kernels(target), Declined):
             return kernels
         if not c.is_concrete:
             return Declined("its shapes are symbolic")
-        passes: Any = ShardedPasses if target.partitioned else KernelPasses
-        return passes(c, config, kernels.target, kernels, slower=self.slower(c, target))
+        return KernelPasses(c, config, kernels, slower=self.slower(c, target))
 
 
 def _multiply(kernels: Kernels, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
     c, (lhs, rhs) = sides_of(c, operands, kernels)
     if route.kind == "rows":
         return routes.by_rows(c, lhs.by_rows(route.carrier), rhs.by_rows(route.carrier), kernels)
+    # Against many rows, unpacking once is cheaper than unpacking for every tile.
     return routes.by_blocks(c, [lhs.rounded(), rhs.rounded()], route, kernels)
 
 

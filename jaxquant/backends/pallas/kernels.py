@@ -13,7 +13,7 @@ any size, and provides:
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,7 +22,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant.backends.common.products import Products
+from jaxquant.backends.pallas import sharded
 from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.pallas.sharded import Arrays, merged
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale
 
@@ -30,7 +32,6 @@ from jaxquant.formats.rounding import Step, rescale
 MEMORY_BOUND_ROWS = 64
 # The quantizers pad rows to whole lines, and the GPU's spends a block on each row.
 _LINE, _SHORTEST_ROW = 128, 512
-_Vectors = Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +40,35 @@ class Kernels(Products):
 
     For sums too long for int32, and results that a kernel cannot store, its base does the rest
     around this class's `dot`.
+
+    Under a `jit` over several devices, each runs these kernels on its part. XLA then rounds the
+    operands, since a row's largest magnitude may lie on another device. Integer sums are added up
+    over the mesh's axes `summed` before they are scaled, so splitting K changes none of their bits.
     """
 
     device: Any
     launch: Launcher
     insist: bool = True
+    summed: tuple[str, ...] = ()
+
+    def on_each_device(
+        self, c: Contraction, fn: Callable[..., jax.Array], lhs: Arrays, rhs: Arrays
+    ) -> jax.Array:
+        """`fn(kernels, c, lhs, rhs)`, with one device's kernels and its part of each of those."""
+        target = dataclasses.replace(self.target, partitioned=False)
+
+        def local(c: Contraction, lhs: Arrays, rhs: Arrays, summed: tuple[str, ...]) -> jax.Array:
+            return fn(dataclasses.replace(self, target=target, summed=summed), c, lhs, rhs)
+
+        return sharded.product(c, local, lhs, rhs)
+
+    def inner(self, c: Contraction) -> Contraction:
+        return sharded.unmerged(c) if self.target.partitioned else c.as_matrices()
 
     def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
         """Why no kernel can round this side, if so."""
+        if self.target.partitioned:
+            return "its rows may be split over devices"
         if not c.is_concrete:
             return "its shapes are symbolic"
         if x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
@@ -72,43 +94,39 @@ class Kernels(Products):
         return c.from_matrix(codes, side), c.from_matrix(amax, side)
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        if self.target.partitioned:
+            return self.on_each_device(c, lambda own, c, a, b: own.dot(c, *a, *b), [lhs], [rhs])
         dtype = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
-        return self._product(c, lhs, rhs, lambda total, *_: total, ((), ()), dtype)
+        total = self._product(c, lhs, rhs, lambda total, *_: total, ((), ()), dtype)
+        return lax.psum(total, self.summed)
 
-    def rescales(self, c: Contraction, lhs: jax.Array, *steps: Step) -> bool:
-        """Whether one kernel can make the whole sum, and scale it."""
-        too_long = lhs.dtype == jnp.int8 and c.k > MAX_EXACT_TERMS
-        return not (too_long or jnp.float64 in (c.dtype, *(step.fine.dtype for step in steps)))
+    def scaled_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *steps: Step) -> jax.Array:
+        def local(own: Kernels, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
+            return own.scaled_dot(c, lhs[0], rhs[0], Step(*lhs[1:]), Step(*rhs[1:]))
 
-    def scaled_dot(
-        self, c: Contraction, lhs: jax.Array, rhs: jax.Array, lhs_step: Step, rhs_step: Step
-    ) -> jax.Array:
-        if not self.rescales(c, lhs, lhs_step, rhs_step):
-            return super().scaled_dot(c, lhs, rhs, lhs_step, rhs_step)
-
-        def finish(total: jax.Array, left: _Vectors, right: _Vectors) -> jax.Array:
+        def finish(total: jax.Array, left: Arrays, right: Arrays) -> jax.Array:
             return rescale(total, Step(*left), Step(*right))
 
-        steps = _per_row(c, lhs_step, 0), _per_row(c, rhs_step, 1)
-        return self._product(c, lhs, rhs, finish, steps, self._storable(c.dtype)).astype(c.dtype)
+        # One kernel must be able to make the whole sum, and to scale it.
+        too_long = lhs.dtype == jnp.int8 and c.k > MAX_EXACT_TERMS
+        if too_long or self.summed or jnp.float64 in (c.dtype, *(x.fine.dtype for x in steps)):
+            return super().scaled_dot(c, lhs, rhs, *steps)
+        if self.target.partitioned:
+            return self.on_each_device(c, local, [lhs, *steps[0]], [rhs, *steps[1]])
+        vectors = _per_row(c, steps[0], 0), _per_row(c, steps[1], 1)
+        return self._product(c, lhs, rhs, finish, vectors, self._storable(c.dtype)).astype(c.dtype)
 
     def _product(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *epilogue: Any) -> jax.Array:
         matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
         result = self.device.product(self.launch, *matrices, *epilogue, _by_columns(c, 1))
         return result.reshape(c.out_shape)
 
-    def block_scaled_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        arrays = lhs, rhs, lhs_scale, rhs_scale
-        return self.device.block_product(self.launch, *arrays, self._storable(c.dtype)).astype(
-            c.dtype
-        )
+    def block_scaled_dot(self, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
+        if self.target.partitioned:
+            return self.on_each_device(c, Kernels.block_scaled_dot, lhs, rhs)
+        arrays = (merged(c, x[i], side) for i in (0, 1) for side, x in enumerate((lhs, rhs)))
+        total = self.device.block_product(self.launch, *arrays, jnp.float32)
+        return lax.psum(total.reshape(c.out_shape), self.summed)
 
     def weight_dot(
         self, signed: bool, length: int | None, rows: jax.Array, *weight: jax.Array
@@ -129,7 +147,7 @@ def _by_columns(c: Contraction, side: int) -> bool:
     return c.k > 1 and axes[-1] in c.free(side)
 
 
-def _per_row(c: Contraction, factors: _Vectors, side: int) -> list[jax.Array]:
+def _per_row(c: Contraction, factors: Arrays, side: int) -> list[jax.Array]:
     """Takes values from the axes of an operand to (batch, rows)."""
     shape = [1 if axis in c.contracted(side) else n for axis, n in enumerate(c.shape(side))]
     return [c.matrix(jnp.broadcast_to(x, shape), side)[:, :, 0] for x in factors]

@@ -1,43 +1,55 @@
-"""Ozaki's split, multiply and join passes, as Pallas kernels on one device."""
+"""Ozaki's split, multiply and join passes, as Pallas kernels."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.pallas.kernels import Kernels
+from jaxquant.backends.pallas.sharded import Arrays
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.multiword import PowerOfTwo, Slices
 from jaxquant.multiword.moduli import reduce_product
 
-_Vectors = Sequence[jax.Array]
-
 
 @dataclasses.dataclass(frozen=True)
 class KernelPasses(Passes):
-    """XLA still does the reductions over rows, and steps in a float type that kernels lack."""
+    """XLA still does the reductions over rows, and steps in a float type that kernels lack.
 
-    kernels: Kernels
+    Over several devices it also splits and joins, and kernels only multiply the planes.
+    """
 
-    def planes(self, words: _Vectors, scale: PowerOfTwo, side: int) -> jax.Array:
+    products: Kernels
+
+    def _has_kernel(self, word: DTypeLike) -> bool:
+        return word in self.products.device.FLOATS and not self.products.target.partitioned
+
+    def planes(self, words: Arrays, scale: PowerOfTwo, side: int) -> jax.Array:
         code = self.config.code
-        if words[0].dtype not in self.kernels.device.FLOATS:
+        if not self._has_kernel(words[0].dtype):
             return super().planes(words, scale, side)
 
-        def ozaki_split(words: _Vectors, rows: _Vectors, _: _Vectors) -> _Vectors:
+        def ozaki_split(words: Arrays, rows: Arrays, _: Arrays) -> Arrays:
             return code.split(words, PowerOfTwo(*rows))
 
         stacks, vectors = [word[None] for word in words], ([x[..., 0] for x in scale], ())
-        launch, elementwise = self.kernels.launch, self.kernels.device.elementwise
+        launch, elementwise = self.products.launch, self.products.device.elementwise
         return elementwise(launch, ozaki_split, stacks, vectors, code.count, jnp.int8)
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        code, (count, batch, m, k) = self.config.code, lhs.shape
-        launch, device = self.kernels.launch, self.kernels.device
-        if k > MAX_EXACT_TERMS:
+        def local(own: Kernels, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
+            planes = (x.reshape(-1, *c.matrix_shape(side)) for side, x in enumerate((*lhs, *rhs)))
+            return KernelPasses(c, self.config, own).multiply(*planes).reshape(-1, *c.out_shape)
+
+        # Where K is split, each product is added up before it is reduced to digits.
+        if self.c.k > MAX_EXACT_TERMS or self.products.summed:
             return super().multiply(lhs, rhs)
+        if self.products.target.partitioned:
+            return self.products.on_each_device(self.inner, local, [lhs], [rhs])
+        code, (count, batch, m, k) = self.config.code, lhs.shape
+        launch, device = self.products.launch, self.products.device
         if isinstance(code, Slices):
             return device.slice_product(launch, lhs, rhs, code)
         # Planes join the batch, and each row is told its modulus.
@@ -46,7 +58,7 @@ class KernelPasses(Passes):
             for x in (code.moduli, code.radices)
         ]
 
-        def finish(total: jax.Array, rows: _Vectors, _: _Vectors) -> jax.Array:
+        def finish(total: jax.Array, rows: Arrays, _: Arrays) -> jax.Array:
             return reduce_product(total, *rows)
 
         planes = (x.reshape(count * batch, -1, k) for x in (lhs, rhs))
@@ -55,15 +67,12 @@ class KernelPasses(Passes):
 
     def words(self, digits: jax.Array, lhs: PowerOfTwo, rhs: PowerOfTwo) -> tuple[jax.Array, ...]:
         code, word, count = self.config.code, self.config.word, self.config.words(self.c.dtype)
-        if word not in self.kernels.device.FLOATS:
+        if not self._has_kernel(word):
             return super().words(digits, lhs, rhs)
 
-        def ozaki_join(digits: _Vectors, rows: _Vectors, columns: _Vectors) -> _Vectors:
+        def ozaki_join(digits: Arrays, rows: Arrays, columns: Arrays) -> Arrays:
             return code.join(digits, PowerOfTwo(*rows).times(PowerOfTwo(*columns)), count)
 
         scales = tuple([x[..., 0] for x in scale] for scale in (lhs, rhs))
-        launch, elementwise = self.kernels.launch, self.kernels.device.elementwise
+        launch, elementwise = self.products.launch, self.products.device.elementwise
         return tuple(elementwise(launch, ozaki_join, [digits], scales, count, word))
-
-    def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return self.kernels.dot(c, lhs, rhs)

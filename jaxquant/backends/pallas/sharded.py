@@ -22,10 +22,9 @@ from jaxquant.backends.devices import mesh_of
 from jaxquant.contraction import Contraction
 
 Arrays = Sequence[jax.Array]
-# If K is split, the function that adds up a result over the devices.
-Add = Callable[[jax.Array], jax.Array] | None
-# Takes one device's `Contraction`, and its parts of both sides' arrays.
-Local = Callable[[Contraction, Arrays, Arrays, Add], jax.Array]
+# Takes one device's `Contraction`, its parts of both sides' arrays, and the axes of the mesh that
+# split K, over which it must add up its sums.
+Local = Callable[[Contraction, Arrays, Arrays, tuple[str, ...]], jax.Array]
 
 
 def unmerged(c: Contraction) -> Contraction:
@@ -50,8 +49,7 @@ def product(
     packed codes and scales are, and any axis may have size 1. `whole_k` forbids splitting K, as a
     short last block does.
     """
-    split = _Split(c, local, len(lhs), whole_k)
-    return _sharded_p.bind(*lhs, *rhs, split=split)
+    return _sharded_p.bind(*lhs, *rhs, split=_Split(c, local, len(lhs), whole_k))
 
 
 def by_weight(
@@ -65,10 +63,10 @@ def by_weight(
     def oriented(c: Contraction, total: jax.Array) -> jax.Array:
         return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
 
-    def local(c: Contraction, lhs: Arrays, rhs: Arrays, add: Add) -> jax.Array:
+    def local(c: Contraction, lhs: Arrays, rhs: Arrays, summed: tuple[str, ...]) -> jax.Array:
         [rows], weight = (lhs, rhs) if side else (rhs, lhs)
         total = oriented(c, fn(merged(c, rows, 1 - side), *(merged(c, x, side) for x in weight)))
-        return add(total) if add else total
+        return lax.psum(total, summed)
 
     if unit is None:
         return oriented(c, fn(*arrays))
@@ -84,9 +82,8 @@ class _Split:
     whole_k: bool
 
     def run(self, c: Contraction, summed: tuple[str, ...], *arrays: jax.Array) -> jax.Array:
-        add = functools.partial(lax.psum, axis_name=summed) if summed else None
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return self.local(c, arrays[: self.lefts], arrays[self.lefts :], add)
+            return self.local(c, arrays[: self.lefts], arrays[self.lefts :], summed)
 
     def names(self, side: int) -> list[str]:
         """A name for each axis of a side, which the other side and the result share."""

@@ -96,5 +96,5 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
         sums = sums.reshape(*sums.shape[:-1], offset.shape[-1], -1).sum(-1)
         pair = (sums, offset) if side else (offset, sums)
         total += lax.dot_general(*pair, inner.dimension_numbers, lax.Precision.HIGHEST)
-    steps = jax.tree.map(lambda part: c.from_matrix(part, side), step), x.step
+    steps = sides[side].in_own_axes(step), x.step
     return finish(c, total.reshape(c.out_shape), steps[::-1] if side else steps)

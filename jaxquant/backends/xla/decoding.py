@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxquant.backends.common.tiles import materialize
+from jaxquant.formats import Format
 from jaxquant.formats.elements import Float, container
 from jaxquant.formats.packing import unpack
 
@@ -71,3 +73,10 @@ def decode_through_float16(element: Float, codes: jax.Array) -> jax.Array:
     if element.specials == "fn":
         return jnp.where(jnp.abs(y) > element.range[1], jnp.nan, y)
     return y
+
+
+def levels(format: Format, codes: jax.Array, dtype: DTypeLike, *zero: jax.Array) -> jax.Array:
+    """What scalar codes stand for before they are scaled, less an integer's `zero` point."""
+    if isinstance(format.scalar, Float):
+        return decode_through_float16(format.scalar, codes)
+    return format.scalar.decode(codes, dtype, *zero)

@@ -5,7 +5,7 @@ So scales that vary along K go into the operands, and one that a whole row share
 result.
 """
 
-import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -22,9 +22,7 @@ from jaxquant.backends.common.decoded import (
     decoded,
     exact_in_bfloat16,
     finish,
-    operand_type,
     row_step,
-    streamed_side,
     whole_numbers,
 )
 from jaxquant.backends.common.int8_form import block_length
@@ -39,6 +37,30 @@ from jaxquant.formats.rounding import Step
 _E2M1 = Float(2, 1)
 # From this many rows on both sides, a product no longer waits on memory.
 _LONG_SIDE = 256
+# A reduction spends one operation on each weight for each row. With more rows than this, that
+# takes longer than writing a decoded copy and reading it back.
+_MOST_ROWS = 16
+
+
+def _operand_type(c: Contraction, formats: Formats) -> np.dtype:
+    own = c.dtype if c.operand_dtype is None else c.operand_dtype
+    if jnp.float64 in (own, c.dtype):
+        return np.dtype(np.float64)
+    # A model in bfloat16 expects that type's rounding.
+    narrow = own == jnp.bfloat16 or all(f and exact_in_bfloat16(f, c.k) for f in formats)
+    return np.dtype(jnp.bfloat16 if narrow else jnp.float32)
+
+
+def _streamed_side(c: Contraction, formats: Formats, target: Target) -> int | None:
+    """The weight's side, if a product with few rows should decode it inside a fused reduction."""
+    for side in (1, 0) if c.is_concrete and _operand_type(c, formats) != jnp.float64 else ():
+        format, rows = formats[side], c.matrix_shape(1 - side)[1]
+        if format and rows <= _MOST_ROWS and rows <= c.matrix_shape(side)[1]:
+            fp8 = format.element in scales.FP8 and units(target).fp8 == "ocp"
+            whole_bytes = format.bits == 8 and (fp8 or format.element == format.integer)
+            converts = whole_bytes and not (format.offset or block_length(format, c.k, "floats"))
+            return None if converts and exact_in_bfloat16(format, c.k) else side
+    return None
 
 
 def _in_range(
@@ -70,7 +92,7 @@ def _scaled_natively(c: Contraction, formats: Formats, target: Target) -> bool:
 
     if not units(target).scales or target.partitioned or not c.is_concrete or c.k % 128:
         return False
-    narrow = operand_type(c, formats) == jnp.bfloat16
+    narrow = _operand_type(c, formats) == jnp.bfloat16
     return narrow and kind(formats[0]) is not None and kind(formats[0]) == kind(formats[1])
 
 
@@ -85,7 +107,7 @@ def _scaled_dot(c: Contraction, sides: Sequence[Side]) -> jax.Array:
         codes.append(lax.bitcast_convert_type(packed, dtype).reshape(*lead, c.k))
         length = block_length(x.format, c.k, "floats")
         factors.append(x.per_block(x.grid.scale, "scale", length).reshape(*lead, -1))
-        steps.append(jax.tree.map(functools.partial(c.from_matrix, side=side.side), step))
+        steps.append(side.in_own_axes(step))
     last = codes[0].ndim - 1
     total = lax.scaled_dot(
         *codes,
@@ -100,14 +122,8 @@ def _scaled_dot(c: Contraction, sides: Sequence[Side]) -> jax.Array:
 def _two_terms(c: Contraction, operands: Sequence[jax.Array], wide: Sequence[bool]) -> jax.Array:
     """Keeps 16 bits of the `wide` operands, in one bfloat16 product that is 2 or 3 times longer."""
     high = [lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in operands]
-    pairs = [high] + [
-        [
-            x - top if own == side else top
-            for own, (x, top) in enumerate(zip(operands, high, strict=True))
-        ]
-        for side in (0, 1)
-        if wide[side]
-    ]
+    low = [x - top for x, top in zip(operands, high, strict=True)]
+    pairs = [high, *itertools.compress([[low[0], high[1]], [high[0], low[1]]], wide)]
     lhs, rhs = (jnp.stack(terms).astype(jnp.bfloat16) for terms in zip(*pairs, strict=True))
     contracted = [(0, *(axis + 1 for axis in c.contracted(side))) for side in (0, 1)]
     batch = [tuple(axis + 1 for axis in c.batch(side)) for side in (0, 1)]
@@ -120,7 +136,7 @@ def sums_exactly(c: Contraction, formats: Formats, target: Target) -> bool:
 
     `gpu_gemv` then gives that product's bits.
     """
-    streamed = streamed_side(c, formats, target) is not None
+    streamed = _streamed_side(c, formats, target) is not None
     return streamed and target.platform != "tpu" and whole_numbers(c, formats)
 
 
@@ -128,11 +144,10 @@ def multiply(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.A
     """What a kernel of `Backend.matmul` runs."""
     c, sides = sides_of(c, operands, products)
     formats, target = [x.format for x in operands], products.target
-    dtype = np.dtype(np.int32) if sums_exactly(c, formats, target) else operand_type(c, formats)
-    if (side := streamed_side(c, formats, target)) is not None:
+    dtype = np.dtype(np.int32) if sums_exactly(c, formats, target) else _operand_type(c, formats)
+    if (side := _streamed_side(c, formats, target)) is not None:
         (weight, step), other = row_step(sides[side].rounded()), decoded(sides[1 - side], dtype)
-        step = jax.tree.map(functools.partial(c.from_matrix, side=side), step)
-        other, step = _in_range(c, 1 - side, other, step)
+        other, step = _in_range(c, 1 - side, other, sides[side].in_own_axes(step))
         total = gpu_gemv.product(c, weight, side, other.values, dtype, target)
         return finish(c, total, (other.step, step) if side else (step, other.step))
     if _scaled_natively(c, formats, target):
@@ -167,8 +182,8 @@ def note_on(c: Contraction, formats: Formats, target: Target) -> str | None:
     """What the listing says."""
     if sums_exactly(c, formats, target):
         return None
-    if streamed_side(c, formats, target) is not None:
+    if _streamed_side(c, formats, target) is not None:
         return "weights are dequantized while they are read"
     if _scaled_natively(c, formats, target):
         return "one native product with block scales"
-    return f"dequantized: one product in {operand_type(c, formats)}"
+    return f"dequantized: one product in {_operand_type(c, formats)}"

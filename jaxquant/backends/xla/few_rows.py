@@ -19,15 +19,14 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxquant.backends.common.int8_form import Linear, Rounded, block_length
 from jaxquant.backends.common.products import rescaled
 from jaxquant.backends.common.routes import SHORTEST_BLOCK, common_steps, has_few_rows
 from jaxquant.backends.common.tiles import map_rows, materialize, matrix_dot, unfused
-from jaxquant.backends.xla.decoding import decode_through_float16, phases
+from jaxquant.backends.xla.decoding import levels, phases
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats import Float, Format, Vectors, blocks, codec, packing, scales
+from jaxquant.formats import Format, Vectors, blocks, codec, packing, scales
 from jaxquant.formats.rounding import invert
 
 Decode = Callable[..., Sequence[jax.Array]]
@@ -70,9 +69,9 @@ def integer_dot(
     starts = [min(part * height, n - height) for part in range(parts)]  # The last may overlap.
     terms = []
     for start in starts:
-        levels = [w.astype(jnp.int32) for w in decode(codes[:, start : start + height])]
+        weights = [w.astype(jnp.int32) for w in decode(codes[:, start : start + height])]
         for row in range(m):
-            products = (w * v[:, row, None] for w, v in zip(levels, vectors, strict=True))
+            products = (w * v[:, row, None] for w, v in zip(weights, vectors, strict=True))
             terms.append(functools.reduce(jnp.add, products))
     # XLA fuses a reduction with its terms only if it has several results.
     sums = lax.reduce(terms, [jnp.int32(0)] * len(terms), add_each, (3,))
@@ -88,10 +87,7 @@ def add_each(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def float_dot(
-    x: jax.Array,
-    codes: jax.Array,
-    parameters: Sequence[jax.Array],
-    decode: Decode,
+    x: jax.Array, codes: jax.Array, parameters: Sequence[jax.Array], decode: Decode
 ) -> jax.Array:
     """The product with `decode(codes, *parameters)`, in the type of `x`.
 
@@ -170,12 +166,6 @@ def _steps(c: Contraction, x: Rounded, side: int) -> list[jax.Array]:
     return [x.per_block(part, "scale", length).reshape(*lead, -1) for part in parts]
 
 
-def _levels(format: Format, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
-    if isinstance(format.scalar, Float):
-        return decode_through_float16(format.scalar, codes)
-    return format.scalar.decode(codes, dtype)
-
-
 def _multiply(
     c: Contraction,
     vectors: jax.Array,
@@ -211,10 +201,8 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax
     def values(codes: jax.Array, *own: jax.Array) -> jax.Array:
         """As `codec.decode`."""
         offsets = [x.astype(other.dtype) for x in own[2:]]
-        if format.integer and format.offset and format.offset.is_zero_point:
-            x = format.integer.decode(codes, other.dtype, offsets.pop())
-        else:
-            x = _levels(format, codes, other.dtype)
+        zero = [offsets.pop()] if format.offset and format.offset.is_zero_point else []
+        x = levels(format, codes, other.dtype, *zero)
         return sum(offsets, math.prod(own[:2], start=x))
 
     total = _multiply(c, c.matrix(other, 1 - side), weight, parameters, values)
@@ -238,12 +226,12 @@ def block_product(c: Contraction, operands: Sequence[Rounded], side: int) -> jax
         row.append(coarse.max(2, keepdims=True))
         scale.append((fine * (coarse * invert(row[index]))).astype(jnp.float32))
     weight, other = operands[side], operands[1 - side]
-    levels = _levels(other.format, other.codes, jnp.float32).reshape(c.matrix_shape(1 - side))
+    own = levels(other.format, other.codes, jnp.float32).reshape(c.matrix_shape(1 - side))
     block = (1, block_length(other.format, c.k, "floats"))
-    vectors = levels * blocks.expand(scale[1 - side], block, levels.shape)
+    vectors = own * blocks.expand(scale[1 - side], block, own.shape)
 
     def values(codes: jax.Array, scale: jax.Array) -> jax.Array:
-        return _levels(weight.format, codes, jnp.float32) * scale
+        return levels(weight.format, codes, jnp.float32) * scale
 
     total = _multiply(c, vectors, weight, [scale[side]], values)
     return _as_result(c, total * (row[1 - side] * row[side].swapaxes(1, 2)), side).astype(c.dtype)

@@ -7,7 +7,6 @@ holds several codes, they are multiplied by *phase*, as in `few_rows`, and never
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +17,15 @@ from jaxquant.backends.base import Target
 from jaxquant.backends.common.decoded import block_scales
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.tiles import materialize, matrix_dot
-from jaxquant.backends.xla.decoding import aliased, decode_through_float16, phases
-from jaxquant.backends.xla.few_rows import add_each
+from jaxquant.backends.xla.decoding import aliased, levels, phases
+from jaxquant.backends.xla.few_rows import Decode, add_each
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Codebook, Float, Vectors, blocks, codec, packing, scales
+from jaxquant.formats import Codebook, Vectors, blocks, codec, packing, scales
 
 # Rows of the weight that share each load of the other side, and the sums that fit in registers.
 _ROWS_AT_ONCE, _SUMS_AT_ONCE = 4, 32
 # The products with decoded integers that XLA still fuses. Other codes take longer to decode.
 _MOST_TERMS = 64
-
-Decode = Callable[..., list[jax.Array]]
 
 
 def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Array], Decode]:
@@ -45,31 +42,23 @@ def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Arr
         return [x.codes], decode_whole
     packed = packing.pack(x.codes, format.bits) if x.packed is None else x.packed
     packed = blocks.pad_last(packed, packing.packed_length(count, format.bits))
-    signed = jnp.issubdtype(element.dtype, jnp.signedinteger)
 
     def decode(packed: jax.Array, *own: jax.Array, alias: int = 0) -> list[jax.Array]:
-        each = phases(packed, format.bits, signed, alias)
+        each = phases(packed, format.bits, element.signed, alias)
         block = (1, length and length // count)
         own = scales.read(own[0]), *own[1:]
         scale, *offset = (blocks.expand(p.astype(total), block, each[0].shape) for p in own)
-        zero = offset.pop() if format.offset and format.offset.is_zero_point else None
-        if isinstance(element, Float):
-            levels = [decode_through_float16(element, codes) for codes in each]
-        elif format.integer:
-            levels = [format.integer.decode(codes, total, zero) for codes in each]
-        elif isinstance(element, Codebook) and target.platform != "tpu":
+        zero = [offset.pop()] if format.offset and format.offset.is_zero_point else []
+        if isinstance(element, Codebook) and target.platform != "tpu":
             # One load, where `decode`'s tree of selections is too large to be fused.
             table = jnp.asarray(element.levels, jnp.float32)
-            levels = [table.at[codes].get(mode="clip") for codes in each]
+            found = [table.at[codes].get(mode="clip") for codes in each]
         else:
-            levels = [element.decode(codes, jnp.float32) for codes in each]
-        return [sum(offset, level * scale) for level in levels]
+            found = [levels(format, codes, total, *zero) for codes in each]
+        return [sum(offset, level * scale) for level in found]
 
-    return [
-        packed,
-        block_scales(x, length),
-        *([x.offsets(length)] if format.offset else []),
-    ], decode
+    offsets = [x.offsets(length)] if format.offset else []
+    return [packed, block_scales(x, length), *offsets], decode
 
 
 def product(
@@ -93,11 +82,8 @@ def product(
         most = (_MOST_TERMS if weight.format.integer else _MOST_TERMS // 2) // count
         groups = [x[:, :, start : start + most] for start in range(0, x.shape[2], most)]
         # Each is stored whole: a fusion with a buffer for every row would have too many.
-        passes = (
-            map(materialize, ((g, arrays) for g in groups))
-            if groups[1:]
-            else [(materialize(x), arrays)]
-        )
+        several = (materialize((group, arrays)) for group in groups)
+        passes = several if groups[1:] else [(materialize(x), arrays)]
         sums = [_reduce(rows, own, decode, most, target) for rows, own in passes]
         total = jnp.concatenate(sums, 1)
     return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)

@@ -8,15 +8,14 @@ multiplied in float32. Against a few rows, the other side is decoded while it is
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.backends.common.products import Products, absmax
+from jaxquant.backends.common.products import Products, Scaled, absmax
 from jaxquant.backends.common.tiles import FEW_ROWS, LONG_BLOCK, map_rows, materialize, matrix_dot
 from jaxquant.backends.xla import few_rows, gpu
 from jaxquant.backends.xla.decoding import decode_through_float16, phases, unpack_on_cpu
@@ -33,13 +32,6 @@ _PRODUCTS_PER_TILE = 2**21
 class XlaProducts(Products):
     """The products that every route on XLA is made of."""
 
-    def compiled_once(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        # XLA's passes over inlined copies would be most of a deep model's compilation.
-        inline = getattr(jax, "Inline", None)  # From jax 0.11.
-        if inline is None or not self.target.one_cpu:
-            return fn
-        return jax.jit(fn, inline=inline.XLA_LATE)
-
     def absmax(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
         return (_absmax_on_cpu if self.target.one_cpu else absmax)(widen(x), c.contracted(side))
 
@@ -51,37 +43,24 @@ class XlaProducts(Products):
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
         return _cpu_dot(c, lhs, rhs, total).reshape(c.out_shape)
 
-    def stored(self, codes: jax.Array) -> jax.Array:
-        return materialize(codes) if self.target.one_cpu else codes
-
     def unpack(self, packed: jax.Array, bits: int, count: int, signed: bool) -> jax.Array:
         unpack = unpack_on_cpu if self.target.one_cpu else super().unpack
         return unpack(packed, bits, count, signed)
 
-    def block_scaled_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
+    def block_scaled_dot(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
         if self.has_few_rows(c, 1) and c.rhs_shape[1] < c.lhs_shape[1]:
             swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
-            return self.block_scaled_dot(swapped, rhs, lhs, rhs_scale, lhs_scale).swapaxes(1, 2)
-        length = c.k // rhs_scale.shape[2]
-        if lhs.dtype == jnp.int8 and self.sums_by_blocks(c, 0, length):
-            return _by_block_sums(lhs, rhs, lhs_scale, rhs_scale).astype(c.dtype)
+            return self.block_scaled_dot(swapped, rhs, lhs).swapaxes(1, 2)
+        length, integers = c.k // rhs.scale.shape[2], lhs.codes.dtype == jnp.int8
+        if integers and self.sums_by_blocks(c, 0, length):
+            return _by_block_sums(lhs, rhs)
         # A CPU has no fp8 product, and a loop over K would gather a sharded operand.
-        if lhs.dtype == jnp.int8 and length >= LONG_BLOCK and not self.target.partitioned:
+        if integers and length >= LONG_BLOCK and not self.target.partitioned:
             tiled = c.is_concrete and not self.has_few_rows(c)
-            product = self._tile_by_tile if tiled else self._block_by_block
-            return product(c, (lhs, rhs), (lhs_scale, rhs_scale)).astype(c.dtype)
-        x = self._scaled(lhs, lhs_scale)
+            return (self._tile_by_tile if tiled else self._block_by_block)(c, lhs, rhs)
         if self.has_few_rows(c):
-            return _few_rows_dot(x, rhs, rhs_scale).astype(c.dtype)
-        w = self._scaled(rhs, rhs_scale)
-        return matrix_dot(x, w, jnp.float32, lax.Precision.HIGHEST).astype(c.dtype)
+            return _few_rows_dot(_values(lhs), *rhs)
+        return matrix_dot(_values(lhs), _values(rhs), jnp.float32, lax.Precision.HIGHEST)
 
     def has_few_rows(self, c: Contraction, side: int = 0) -> bool:
         return c.is_concrete and c.matrix_shape(side)[1] <= FEW_ROWS and not self.target.partitioned
@@ -90,17 +69,11 @@ class XlaProducts(Products):
         """Whether this side's int8 rows are so few that each block gets an integer sum."""
         return self.has_few_rows(c, side) and few_rows.suits_blocks(c.matrix_shape(side)[1], length)
 
-    def _scaled(self, x: jax.Array, scale: jax.Array) -> jax.Array:
-        blocks = as_float32(x).reshape(*scale.shape, x.size // scale.size)
-        return (blocks * scale[..., None]).reshape(x.shape)
-
-    def _tile_by_tile(
-        self, c: Contraction, codes: Sequence[jax.Array], scales: Sequence[jax.Array]
-    ) -> jax.Array:
+    def _tile_by_tile(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
         """All the blocks of some rows in one batched product, summed while still in the cache."""
-        (batch, n, blocks), length = scales[1].shape, c.k // scales[1].shape[2]
-        b = codes[1].reshape(batch, n, blocks, length).swapaxes(1, 2)
-        b_scale = scales[1].swapaxes(1, 2)
+        (batch, n, blocks), length = rhs.scale.shape, c.k // rhs.scale.shape[2]
+        b = rhs.codes.reshape(batch, n, blocks, length).swapaxes(1, 2)
+        b_scale = rhs.scale.swapaxes(1, 2)
 
         def rows(a: jax.Array, a_scale: jax.Array) -> jax.Array:
             a = a.reshape(batch, -1, blocks, length).swapaxes(1, 2)
@@ -114,55 +87,54 @@ class XlaProducts(Products):
             return functools.reduce(jnp.add, terms)
 
         height = max(_PRODUCTS_PER_TILE // (batch * blocks * n), 2 * FEW_ROWS)
-        return map_rows(rows, (codes[0], scales[0]), height)
+        return map_rows(rows, lhs, height)
 
-    def _block_by_block(
-        self, c: Contraction, codes: Sequence[jax.Array], scales: Sequence[jax.Array]
-    ) -> jax.Array:
-        length = c.k // scales[1].shape[2]
-        one = dataclasses.replace(
-            c, lhs_shape=(*c.lhs_shape[:2], length), rhs_shape=(*c.rhs_shape[:2], length)
-        )
+    def _block_by_block(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
+        """One block's product at a time, which holds least where the rows cannot be tiled."""
+        length = c.k // rhs.scale.shape[2]
 
         def add(total: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, None]:
             a, b, a_scale, b_scale = block
+            one = dataclasses.replace(c, lhs_shape=a.shape, rhs_shape=b.shape)
             product = self.dot(one, a, b).astype(jnp.float32)
             return total + product * (a_scale[:, :, None] * b_scale[:, None, :]), None
 
-        operands = [x.reshape(*x.shape[:2], -1, length) for x in codes]
-        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, *scales)]
+        operands = [x.reshape(*x.shape[:2], -1, length) for x in (lhs.codes, rhs.codes)]
+        blocks = [jnp.moveaxis(x, 2, 0) for x in (*operands, lhs.scale, rhs.scale)]
         return lax.scan(add, jnp.zeros(c.out_shape, jnp.float32), blocks)[0]
 
-    def packed_dot(
-        self,
-        c: Contraction,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        lhs_scale: jax.Array | None,
-        rhs_scale: jax.Array,
-    ) -> jax.Array:
-        if lhs_scale is not None and self.sums_by_blocks(c, 0, c.k // rhs_scale.shape[2]):
-            return _by_block_sums(lhs, rhs, lhs_scale, rhs_scale).astype(c.dtype)
+    def packed_dot(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
+        """As `block_scaled_dot`, by signed 4-bit codes that are packed in blocks of even length.
+
+        `lhs` is floats with a scale of None, or int8 with one scale to a row.
+        """
+        (x, scale), blocks = lhs, rhs.scale.shape[2]
+        if scale is not None and self.sums_by_blocks(c, 0, c.k // blocks):
+            return _by_block_sums(lhs, rhs)
         if self.has_few_rows(c):
-            x = lhs.astype(jnp.float32) * (1 if lhs_scale is None else lhs_scale)
-            return few_rows.float_dot(x, rhs, [rhs_scale], _scaled_nibbles).astype(c.dtype)
-        codes = self.unpack(rhs, 4, c.k, signed=True)
-        if lhs_scale is not None:
-            lhs_scale = jnp.broadcast_to(lhs_scale, (*lhs.shape[:2], rhs_scale.shape[2]))
-            return self.block_scaled_dot(c, lhs, codes, lhs_scale, rhs_scale)
-        x, w = lhs.astype(jnp.float32), self._scaled(codes, rhs_scale)
-        return matrix_dot(x, w, jnp.float32, lax.Precision.DEFAULT).astype(c.dtype)
+            x = x.astype(jnp.float32) * (1 if scale is None else scale)
+            return few_rows.float_dot(x, rhs.codes, [rhs.scale], _scaled_nibbles)
+        w = Scaled(self.unpack(rhs.codes, 4, c.k, signed=True), rhs.scale)
+        if scale is None:
+            return matrix_dot(x.astype(jnp.float32), _values(w), jnp.float32, lax.Precision.DEFAULT)
+        scale = jnp.broadcast_to(scale, (*x.shape[:2], blocks))
+        return self.block_scaled_dot(c, Scaled(x, scale), w)
+
+
+def _values(x: Scaled) -> jax.Array:
+    blocks = as_float32(x.codes).reshape(*x.scale.shape, x.codes.size // x.scale.size)
+    return (blocks * x.scale[..., None]).reshape(x.codes.shape)
 
 
 def _scaled_nibbles(packed: jax.Array, scale: jax.Array) -> list[jax.Array]:
     return [half.astype(jnp.float32) * scale for half in phases(packed, 4, signed=True)]
 
 
-def _by_block_sums(x: jax.Array, w: jax.Array, x_scale: jax.Array, w_scale: jax.Array) -> jax.Array:
+def _by_block_sums(x: Scaled, w: Scaled) -> jax.Array:
     """A few int8 rows by int8, or by nibbles in uint8, from one integer sum for each block."""
-    decode = functools.partial(phases, bits=4 if w.dtype == jnp.uint8 else 8, signed=True)
-    sums = few_rows.integer_dot(x, w, w_scale.shape[2], decode)
-    terms = sums.astype(jnp.float32) * (x_scale[:, :, None] * w_scale[:, None])
+    decode = functools.partial(phases, bits=4 if w.codes.dtype == jnp.uint8 else 8, signed=True)
+    sums = few_rows.integer_dot(x.codes, w.codes, w.scale.shape[2], decode)
+    terms = sums.astype(jnp.float32) * (x.scale[:, :, None] * w.scale[:, None])
     return materialize(terms).sum(3)
 
 
@@ -174,15 +146,15 @@ def as_float32(codes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     return lax.bitcast_convert_type(codes, dtype or codes.dtype).astype(jnp.float32)
 
 
-def _few_rows_dot(x: jax.Array, codes: jax.Array, scale: jax.Array | None = None) -> jax.Array:
-    """float32 (batch, M, K) by 8-bit (batch, N, K), scaled by blocks, on a CPU."""
+def _few_rows_dot(x: jax.Array, codes: jax.Array, *scale: jax.Array) -> jax.Array:
+    """float32 (batch, M, K) by 8-bit (batch, N, K), with any scales of its blocks, on a CPU."""
 
     def decode(bits: jax.Array, *scales: jax.Array) -> list[jax.Array]:
         return [math.prod(scales, start=as_float32(bits, codes.dtype))]
 
     # XLA would widen fp8 in order to slice it.
     bits = codes if codes.dtype == jnp.int8 else lax.bitcast_convert_type(codes, jnp.uint8)
-    return few_rows.float_dot(x, bits, [] if scale is None else [scale], decode)
+    return few_rows.float_dot(x, bits, scale, decode)
 
 
 def _pad(matrix: jax.Array, rows: int) -> jax.Array:

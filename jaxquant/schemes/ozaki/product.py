@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant.backends import Target
 from jaxquant.backends.common.ozaki import Passes, Split
+from jaxquant.backends.common.products import Products
 from jaxquant.contraction import Contraction
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
@@ -36,7 +37,7 @@ def store(matrix: jax.Array, config: OzakiConfig, platform: str) -> OzakiOperand
     """Splits an array of shape (..., rows, K) ahead of time. It may be sharded."""
     last = (matrix.ndim - 1,)
     c = Contraction(matrix.shape, matrix.shape, ((last, last), ((), ())), matrix.dtype)
-    passes = Passes(c, config, Target(platform, partitioned=True))
+    passes = Passes(c, config, Products(Target(platform, partitioned=True)))
     planes, rows, bounds, magnitudes = passes.split(matrix, 0)
     return OzakiOperand(
         matrix,
@@ -120,7 +121,7 @@ def emulate(passes: Passes, *operands: SplitOperand) -> jax.Array:
         return zeros_like_all([x.values for x in operands], c.dtype, c.out_shape) + np.nan
 
     c, config = passes.c, passes.config
-    first = config.precision and not config.sharp and not passes.target.partitioned
+    first = config.precision and not config.sharp and not passes.products.target.partitioned
     if not (first and c.is_concrete and min(*passes.inner.out_shape[1:], 2 * c.k) >= _LARGE):
         return product()
     return lax.cond(_hopeless(lhs, rhs, config), refused, product)

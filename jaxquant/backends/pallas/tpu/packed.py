@@ -65,20 +65,16 @@ def weight_product(
     lhs = jnp.where(mine, jnp.moveaxis(lhs, -1, 2), jnp.zeros((), lhs.dtype))
     lhs = lhs.reshape(batch, down, 2, pieces * t.rows, -1)
 
-    def body(rows: Any, weights: Any, scales: Any, result: Any, total: Any) -> None:
-        term = jnp.zeros(total.shape, jnp.float32)
+    def term(rows: Any, weights: Any, scales: Any) -> jax.Array:
+        total = jnp.zeros((t.rows, t.columns), jnp.float32)
         for line in range(t.terms // LANES):
             lanes = slice(line * LANES, (line + 1) * LANES)
             codes = jnp.concatenate(_as_int8(weights[:, lanes], signed), 1).astype(rows.dtype)
             sums = grid.dot(jnp.concatenate([rows[0, :, lanes], rows[1, :, lanes]], 1), codes)
             for i in range(pieces):
                 own = sums[i * t.rows : (i + 1) * t.rows].astype(jnp.float32) * unit
-                term += own * scales[pl.ds(line * pieces + i, 1)]
-
-        def store(sums: jax.Array) -> None:
-            result[...] = sums
-
-        grid.accumulate(term, total, store)
+                total += own * scales[pl.ds(line * pieces + i, 1)]
+        return total
 
     rows = pl.BlockSpec(
         (None, None, 2, pieces * t.rows, t.terms), lambda b, i, j, s: (b, i, 0, 0, s)
@@ -90,5 +86,5 @@ def weight_product(
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
     return run_product(
-        launch, "int4_product", body, t, (batch, m, n, steps), inputs, jnp.float32, phases=2
+        launch, "int4_product", term, t, (batch, m, n, steps), inputs, jnp.float32, phases=2
     )

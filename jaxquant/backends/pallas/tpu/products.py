@@ -49,26 +49,22 @@ def product(
         inside = lax.broadcasted_iota(jnp.int32, words.shape, 1) < k - pl.program_id(3) * t.terms
         return pltpu.bitcast(jnp.where(inside, words, 0), block.dtype)
 
-    def body(left: Any, right: Any, *refs: Any) -> None:
-        *extras, result, total = refs
+    def term(left: Any, right: Any, *_: Any) -> jax.Array:
+        return grid.dot(left[...], weights(right[...]), int(not by_columns))
 
-        def store(sums: jax.Array) -> None:
-            values, count = [ref[...] for ref in extras], len(vectors[0])
-            result[...] = finish(sums, values[:count], values[count:]).astype(dtype)
-
-        grid.accumulate(grid.dot(left[...], weights(right[...]), int(not by_columns)), total, store)
+    def last(sums: jax.Array, refs: Sequence[Any]) -> jax.Array:
+        values, count = [ref[...] for ref in refs[2:]], len(vectors[0])
+        return finish(sums, values[:count], values[count:])
 
     if by_columns:
-        right = (
-            rhs.swapaxes(1, 2),
-            pl.BlockSpec((None, t.terms, t.columns), lambda b, i, j, s: (b, s, j)),
-        )
+        block = pl.BlockSpec((None, t.terms, t.columns), lambda b, i, j, s: (b, s, j))
+        right = rhs.swapaxes(1, 2), block
     else:
         right = _operand(rhs, 1, t)
     inputs = [_operand(lhs, 0, t), right, *grid.vector_inputs(vectors, t.rows, t.columns)]
     exact = lhs.dtype == jnp.int8
     name = "int8_product" if exact else "fp8_product"
-    return run_product(launch, name, body, t, (batch, m, n, steps), inputs, dtype, exact)
+    return run_product(launch, name, term, t, (batch, m, n, steps), inputs, dtype, exact, last)
 
 
 def block_product(
@@ -87,18 +83,13 @@ def block_product(
     t = Tiles(t.rows, t.columns, min(t.terms, _MOST_PIECES * piece)).fit(m, n, k, max(piece, LANES))
     steps, pieces = ceil_div(k, t.terms), t.terms // piece
 
-    def body(
-        left: Any, right: Any, left_scale: Any, right_scale: Any, result: Any, total: Any
-    ) -> None:
-        def term(i: int) -> jax.Array:
+    def term(left: Any, right: Any, left_scale: Any, right_scale: Any) -> jax.Array:
+        def one(i: int) -> jax.Array:
             terms = slice(i * piece, (i + 1) * piece)
             sums = grid.dot(left[:, terms], right[:, terms]).astype(jnp.float32)
             return sums * (left_scale[:, i : i + 1] * right_scale[i : i + 1])
 
-        def store(sums: jax.Array) -> None:
-            result[...] = sums.astype(dtype)
-
-        grid.accumulate(sum(map(term, range(1, pieces)), term(0)), total, store)
+        return sum(map(one, range(1, pieces)), one(0))
 
     lhs_scale = pad_to(lhs_scale, steps * pieces).reshape(batch, m, steps, pieces).swapaxes(1, 2)
     inputs = [
@@ -107,7 +98,7 @@ def block_product(
         (lhs_scale, pl.BlockSpec((None, None, t.rows, pieces), lambda b, i, j, s: (b, s, i, 0))),
         column_scales(rhs_scale, t, steps, pieces),
     ]
-    return run_product(launch, "block_product", body, t, (batch, m, n, steps), inputs, dtype)
+    return run_product(launch, "block_product", term, t, (batch, m, n, steps), inputs, dtype)
 
 
 def _operand(x: jax.Array, side: int, t: Tiles) -> tuple[jax.Array, pl.BlockSpec]:
@@ -126,18 +117,28 @@ def column_scales(
 def run_product(
     launch: Launcher,
     name: str,
-    body: Callable[..., None],
+    term: Callable[..., jax.Array],
     t: Tiles,
     sizes: tuple[int, int, int, int],
     inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
     dtype: DTypeLike,
     exact: bool = False,
+    last: Callable[..., jax.Array] = lambda sums, _: sums,
     phases: int = 1,
 ) -> jax.Array:
-    """Runs `body(*inputs, result, total)`, given `sizes` of (batch, M, N, steps).
+    """Sums `term(*inputs)` over the steps, and stores `last(sums, inputs)`.
 
-    Each of `t.terms` stands for `phases` terms.
+    `sizes` are (batch, M, N, steps). Each of `t.terms` stands for `phases` terms.
     """
+
+    def body(*refs: Any) -> None:
+        *blocks, result, total = refs
+
+        def store(sums: jax.Array) -> None:
+            result[...] = last(sums, blocks).astype(dtype)
+
+        grid.accumulate(term(*blocks), total, store)
+
     batch, m, n, steps = sizes
     block = pl.BlockSpec((None, t.rows, t.columns), lambda b, i, j, s: (b, i, j))
     output = jax.ShapeDtypeStruct((batch, m, n), dtype), block
