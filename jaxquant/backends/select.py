@@ -4,6 +4,7 @@
 ('auto', 'xla', 'pallas')
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,14 +22,14 @@ from jaxquant.backends.base import (
     Target,
 )
 from jaxquant.backends.common.attention import Attends, Attention
+from jaxquant.backends.common.operands import Side
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.cpu import Cpu
 from jaxquant.backends.devices import FAMILIES
 from jaxquant.backends.pallas import Gpu, Tpu
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import SAMPLE, Case
-from jaxquant.backends.tuning.records import Verdict
-from jaxquant.backends.xla import Xla
+from jaxquant.backends.xla import Xla, XlaProducts
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
 
@@ -92,13 +93,13 @@ class Selector:
 
     def quantize(self, c: Contraction, side: int, x: Floats) -> Quantized:
         """Rounds one side of `c`."""
-        case = Case.quantizer(c, side, x)
-        _, kernel, _ = self._first(case, lambda backend: backend.quantizer(c, side, x, self.target))
-        return kernel.run(x)
+        # The listing names the backend that multiplies, so this asks a copy.
+        case, own = Case.quantizer(c, side, x), copy.copy(self)
+        return own._choose(case, lambda each: each.quantizer(c, side, x, self.target)).run(x)
 
     def draw(self, c: Contraction, side: int, x: Floats, key: jax.Array) -> Quantized:
         """Rounds one side stochastically, which is always left to XLA."""
-        return Xla().draw(c, side, x, key, self.target)
+        return Side(c, side, x, XlaProducts(self.target)).drawn(key)
 
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand) -> jax.Array:
         """The product, of shape `c.out_shape` and type `c.dtype`."""
@@ -136,42 +137,31 @@ class Selector:
             if isinstance(backend, Attends) and isinstance(answer, Declined):
                 self.name, answer = backend.name, backend.attention(job, self.target)
                 if self.choice == "auto" and isinstance(answer, Kernel):
-                    answer = self._trusted(backend, answer)
+                    fault = answer.slower or trust.record_for(backend, SAMPLE, self.target).fault
+                    answer = Declined(fault) if fault else answer
         return answer
-
-    def _trusted(self, backend: Backend, kernel: Kernel) -> Kernel | Declined:
-        record = None if kernel.slower else trust.record_for(backend, SAMPLE, self.target)
-        fault = kernel.slower or (record and record.fault)
-        return Declined(fault) if fault else kernel
 
     def _choose(self, case: Case, ask: Callable[[Backend], Any]) -> Any:
-        self.name, answer, self.passed_over = self._first(case, ask)
-        self.note = answer.note
-        return answer
-
-    def _first(self, case: Case, ask: Callable[[Backend], Any]) -> tuple[str, Any, dict[str, str]]:
-        reasons: dict[str, str] = {}
-        for backend in self._backends[:-1]:
-            answer = ask(backend)
-            if self.choice == "auto" and not isinstance(answer, Declined):
+        self.passed_over = {}
+        for backend in self._backends:
+            answer, last = ask(backend), backend is self._backends[-1]
+            if self.choice == "auto" and not (last or isinstance(answer, Declined)):
                 answer = self._vetted(backend, case, ask, answer)
             if not isinstance(answer, Declined):
-                return backend.name, answer, reasons
-            reasons[backend.name] = answer.reason
-        return self._backends[-1].name, ask(self._backends[-1]), reasons
+                break
+            self.passed_over[backend.name] = answer.reason
+        self.name, self.note = backend.name, answer.note
+        return answer
 
     def _vetted(self, backend: Any, case: Case, ask: Callable[[Backend], Any], answer: Any) -> Any:
         """Declines a kernel that failed its check, or was timed as slower than XLA."""
         if answer.slower:
             return Declined(answer.slower)
-        record = trust.record_for(backend, case, self.target) or Verdict()
+        record = trust.record_for(backend, case, self.target)
         if record.fault:
             return Declined(f"it has not passed its check: {record.fault}")
-        near, presumed = (
-            0 < record.size <= _REACH * case.size,
-            self.target.platform in trust.SAMPLED,
-        )
-        needed = _CLEARLY_SLOWER * near if presumed else 1
+        near = 0 < record.size <= _REACH * case.size
+        needed = _CLEARLY_SLOWER * near if self.target.platform in trust.SAMPLED else 1
         if record.size and record.speedup < needed:
             return Declined(f"it was timed at {record.speedup:.2f} of XLA's speed")
         return ask(backend.tiled(record.tiles)) if near and record.tiles else answer

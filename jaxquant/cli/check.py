@@ -1,15 +1,18 @@
 """Compares every kernel with NumPy's product on this device, and times it."""
 
 import argparse
+import functools
+import itertools
 
 import jax
 
 from jaxquant.backends import select
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
-from jaxquant.backends.tuning.trials import NoKernel, Trial, describe, plain_settings
+from jaxquant.backends.tuning.trials import Trial, outcome
 
 _INTERPRETED_SIZE = 128
+_SPEED = "{ms:8.3f} ms {xla:6.2f} times XLA's speed"
 
 
 def _size(text: str) -> int:
@@ -59,19 +62,14 @@ def run(args: argparse.Namespace) -> int:
     where = f"the {args.interpret.upper()} interpreter" if args.interpret else target.device_kind
     print(f"Kernels on {where}, at a size of about {size}, jax {jax.__version__}")
     faults, reason = [], f"there are no kernels for {target.platform}"
-    for backend, (case, _) in ((backend, pair) for backend in backends for pair in chosen):
-        try:
-            with plain_settings():
-                trial = Trial(case.ragged(), target, timed=not args.interpret)
-                fault = trial.fault(backend)
-                speed = {} if fault or args.interpret else trial.speed(backend)
-        except NoKernel as declined:
-            reason = str(declined)
+    for backend, (case, _) in itertools.product(backends, chosen):
+        trial = functools.partial(Trial, case.ragged(), target, timed=not args.interpret)
+        result = outcome(trial, backend)
+        if "declined" in result:
+            reason = result["declined"]
             continue
-        except Exception as error:  # One kernel that cannot run must not hide the others.
-            fault, speed = describe(error), {}
-        faults.append(fault)
-        remark = "{ms:8.3f} ms {xla:6.2f} times XLA's speed".format(**speed) if speed else fault
+        faults.append(fault := result.get("fault"))
+        remark = _SPEED.format(**result) if "ms" in result else fault
         print(f"{'FAILED' if fault else 'ok':7}{case.family:58}{remark or ''}".rstrip(), flush=True)
     if not faults:
         print(f"No kernel was checked: {reason}. jaxquant uses XLA on this device.")

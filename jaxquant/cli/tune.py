@@ -9,7 +9,6 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxquant._util import tables
 from jaxquant.backends.tuning import records, worker
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.tuning.records import Tiles, Verdict
+from jaxquant.backends.tuning.trials import Outcome
 from jaxquant.backends.tuning.worker import Lost, Stopped, Worker
 from jaxquant.cli.check import add_case_arguments, matching
 
@@ -25,7 +25,7 @@ STEP_SECONDS = 120.0
 _MARGIN = 1.02
 _HEADER = ("case", "backend", "check", "ms", "× XLA", "× native", "tiles tried", "best tiles")
 
-Results = dict[Tiles, dict[str, Any]]
+Results = dict[Tiles, Outcome]
 
 
 def _minutes(text: str) -> float:
@@ -45,84 +45,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_case_arguments(parser)
 
 
-class Journal:
-    """Every result so far. Each family's are kept in its record, so that a later run goes on."""
+class _Entry:
+    """One backend's `results` on a case. They are kept in a record, so that a later run goes on."""
 
-    def __init__(self, folder: Path, fresh: bool) -> None:
-        self.folder, self.kept = folder, True
-        self._results: dict[tuple[str, Case], Results] = {}
-        if fresh:
-            shutil.rmtree(folder, ignore_errors=True)
+    def __init__(self, folder: Path, name: str, case: Case, major: bool) -> None:
+        self.name, self.case, self.major, self.kept = name, case, major, True
+        self._path = records.path_of(folder, name, case.family)
+        record = records.read(self._path) or Verdict()
+        self.results: Results = dict(record.trials if record.size == case.size else ())
 
-    def results(self, name: str, case: Case) -> Results:
-        if (name, case) not in self._results:
-            record = records.read(records.path_of(self.folder, name, case.family)) or Verdict()
-            self._results[name, case] = dict(record.trials if record.size == case.size else ())
-        return self._results[name, case]
+    def title(self, tiles: Tiles) -> str:
+        return f"{self.name}: {self.case.family}" + (f", tiles {tiles}" if tiles else "")
 
-    def add(self, name: str, case: Case, tiles: Tiles, result: dict[str, Any]) -> None:
-        self.results(name, case)[tiles] = result
-        lasting = {t: r for t, r in self.results(name, case).items() if not _is_transient(r)}
+    def add(self, tiles: Tiles, result: Outcome) -> None:
+        self.results[tiles] = result
+        lasting = {t: r for t, r in self.results.items() if not _is_transient(r)}
         tiles, best = _best(lasting)
         if "fault" in best or "xla" in best:
-            timing = case.size, best.get("xla", 0.0), tiles
+            timing = self.case.size, best.get("xla", 0.0), tiles
             record = Verdict(best.get("fault"), *timing, tuple(lasting.items()))
-            self.kept &= records.write(records.path_of(self.folder, name, case.family), record)
+            self.kept &= records.write(self._path, record)
+
+    def row(self) -> list[Any]:
+        case, (tiles, best) = self.case, _best(self.results)
+        verdict = "ok" if "xla" in best else "FAILED" if "fault" in best else "no kernel"
+        figures = [f"{best[key]:.3g}" if key in best else "" for key in ("ms", "xla", "native")]
+        title, tried = f"{case.family}, {case.m}×{case.k}×{case.n}", len(self.results) - 1
+        return [title, self.name, verdict, *figures, tried or "", "×".join(map(str, tiles))]
 
 
-def _is_transient(result: dict[str, Any]) -> bool:
+def _is_transient(result: Outcome) -> bool:
     """Whether a step failed since its process was stopped from outside, or ran out of memory."""
     fault = result.get("fault", "")
-    return "stopped" in result or "RESOURCE_EXHAUSTED" in fault or "MemoryError" in fault
+    return result.get("stopped", False) or "RESOURCE_EXHAUSTED" in fault or "MemoryError" in fault
 
 
-def _best(results: Results) -> tuple[Tiles, dict[str, Any]]:
+def _best(results: Results) -> tuple[Tiles, Outcome]:
     """Tiles are compared by their speed-up over XLA, which was timed in turns with each."""
     if "xla" not in results.get((), {}):
         return (), results.get((), {})
     return max(results.items(), key=lambda r: r[1].get("xla", 0) * (1 if r[0] else _MARGIN))
 
 
-def _steps(cases: list[tuple[Case, bool]], tilings: Any) -> Iterator[tuple[str, Case, list[Tiles]]]:
-    """The major cases, their other tiles, the minor cases, and theirs."""
-    for major, searching in (True, False), (True, True), (False, False), (False, True):
-        for case in (case for case, rank in cases if rank == major):
-            yield from (
-                (name, case, tilings[name][case] if searching else [()]) for name in tilings
-            )
-
-
-def _tune(child: Worker, journal: Journal, steps: list[Any], deadline: float) -> bool:
-    """Returns whether it got to the end."""
-    for done, (name, case, tilings) in enumerate(steps):
-        results = journal.results(name, case)
-        left = [t for t in tilings if t not in results and (not t or "xla" in results[()])]
+def _tune(child: Worker, entries: list[_Entry], tilings: Any, deadline: float) -> bool:
+    """Tries the major cases, their other tiles, the minor cases, and theirs. True if it ends."""
+    steps: list[tuple[_Entry, list[Tiles]]] = []
+    for group in [x for x in entries if x.major], [x for x in entries if not x.major]:
+        steps += [(x, [()]) for x in group]
+        steps += [(x, others) for x in group if (others := tilings[x.name].get(x.case))]
+    for number, (entry, wanted) in enumerate(steps, 1):
+        name, case, results = entry.name, entry.case, entry.results
+        left = [t for t in wanted if t not in results and (not t or "xla" in results[()])]
         if len(left) > 1 and time.monotonic() < deadline:
             with contextlib.suppress(Lost):
                 child.call(STEP_SECONDS, worker.compile_ahead, name, case, left)
         for tiles in left:
             if time.monotonic() >= deadline:
                 return False
-            title = f"[{done + 1}/{len(steps)}] {name}: {case.family}"
-            print(title + (f", tiles {tiles}" if tiles else ""), file=sys.stderr, flush=True)
+            print(f"[{number}/{len(steps)}] {entry.title(tiles)}", file=sys.stderr, flush=True)
             try:
                 result = child.call(STEP_SECONDS, worker.measure, name, case, tiles)
-            except Stopped as error:
-                result = {"fault": str(error), "stopped": True}
             except Lost as error:
-                result = {"fault": str(error)}
+                result = {"fault": str(error), "stopped": isinstance(error, Stopped)}
             if "fault" in result:
                 child.close()  # A faulty kernel may have left the device unusable.
-            journal.add(name, case, tiles, result)
+            entry.add(tiles, result)
     return True
-
-
-def _row(name: str, case: Case, results: Results) -> list[Any]:
-    tiles, best = _best(results)
-    verdict = "ok" if "xla" in best else "FAILED" if "fault" in best else "no kernel"
-    figures = [f"{best[key]:.3g}" if key in best else "" for key in ("ms", "xla", "native")]
-    title = f"{case.family}, {case.m}×{case.k}×{case.n}"
-    return [title, name, verdict, *figures, len(results) - 1 or "", "×".join(map(str, tiles))]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -131,32 +119,25 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.closing(Worker()) as child:
         found = child.call(STEP_SECONDS, worker.survey, args.size)
         cases, tilings = matching(found["cases"], args.only), found["tilings"]
-        journal = Journal(found["folder"], args.fresh)
+        if args.fresh:
+            shutil.rmtree(found["folder"], ignore_errors=True)
+        entries = [_Entry(found["folder"], name, *pair) for pair in cases for name in tilings]
         with contextlib.suppress(KeyboardInterrupt):
-            steps = [step for step in _steps(cases, tilings) if step[2]]
-            finished = _tune(child, journal, steps, deadline)
-    done = [
-        (n, case, r) for case, _ in cases for n in tilings if () in (r := journal.results(n, case))
-    ]
-    clocks = sorted({each["clock"] for *_, r in done for each in r.values() if "clock" in each})
+            finished = _tune(child, entries, tilings, deadline)
+    done = [entry for entry in entries if () in entry.results]
+    results = [(entry, *item) for entry in done for item in entry.results.items()]
+    clocks = sorted({result["clock"] for *_, result in results if "clock" in result})
     print(f"jaxquant tune on {found['about']}" + "".join(f", by the {x}'s clock" for x in clocks))
-    print(tables.as_text(_HEADER, [_row(*entry) for entry in done]))
-    faults = [
-        f"FAILED {name}: {case.family}{f', tiles {tiles}' if tiles else ''}: {result['fault']}"
-        for name, case, results in done
-        for tiles, result in results.items()
-        if "fault" in result
-    ]
-    reasons = dict.fromkeys(
-        f"No {n} kernel: {r[()]['declined']}." for n, _, r in done if "declined" in r[()]
-    )
-    for line in (*faults, *reasons):
+    print(tables.as_text(_HEADER, [entry.row() for entry in done]))
+    faults = [f"FAILED {x.title(tiles)}: {r['fault']}" for x, tiles, r in results if "fault" in r]
+    declined = ((x.name, r["declined"]) for x, tiles, r in results if "declined" in r and not tiles)
+    for line in (*faults, *dict.fromkeys(f"No {name} kernel: {why}." for name, why in declined)):
         print(line)
     if not finished:
         print("Stopped before the end. Run it again to go on from here.")
-    if not journal.kept:
+    if not all(entry.kept for entry in done):
         print(f"Nothing was kept: {records.root()} cannot be written. Set JAXQUANT_CACHE.")
-    measured = any("xla" in results[()] for *_, results in done)
+    measured = any("xla" in entry.results[()] for entry in done)
     if finished and not (faults or measured):
         print("No kernel was checked. jaxquant uses XLA on this device.")
         return 2

@@ -66,8 +66,3 @@ def parts_of(x: jax.Array, paired: bool) -> Parts:
         return high, (part - high.astype(jnp.float64)).astype(jnp.float32)
 
     return [words(part) for part in real_parts(x)]
-
-
-def summands(parts: Parts) -> Parts:
-    """What is split: the parts, and for a complex array their sum, for Karatsuba's product."""
-    return [*parts, parts[0] + parts[1]] if len(parts) == 2 else parts

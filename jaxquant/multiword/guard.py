@@ -8,7 +8,7 @@ to integers, and leaving out products of low slices, changes entry (i, j) by at 
 The entry is accepted if that is at most `3T/4` of a lower bound on `|A||B|`, which costs one more
 product. Rounding the result takes under `T/7`, and underflow under `T/14`.
 
-A backend does the reductions: `surveyed` takes a row's sums of `survey_terms`, and `accepted`
+A backend does the reductions: `surveyed` takes a row's sums of `survey_terms`, and `checked`
 takes the product of both sides' `magnitudes`.
 """
 
@@ -17,7 +17,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -180,22 +180,17 @@ def account(
     return zero, error, allowed
 
 
-def accepted(
-    result: Sequence[jax.Array],
-    lhs: Bounds,
-    rhs: Bounds,
-    magnitude: jax.Array,
-    exponent: jax.Array,
-    scale: PowerOfTwo,
-    config: OzakiConfig,
-) -> jax.Array:
-    """Which entries provably meet the bound. All arrays broadcast against the result.
+def checked(
+    result: Sequence[jax.Array], lhs: Any, rhs: Any, magnitude: jax.Array, config: OzakiConfig
+) -> list[jax.Array]:
+    """`result`, with NaN in the entries that do not provably meet the bound.
 
-    `result` is the real and any imaginary part, in the result's type. `magnitude` is the float32
-    product of both sides' `magnitudes`, `exponent` the sum of the two rows' exponents, and `scale`
-    what `code.join` was given.
+    It is the real and any imaginary part, in the result's type. `magnitude` is the float32 product
+    of both sides' `magnitudes`. Each side is its rows' scale for `code.join`, their exponent and
+    their `Bounds`. All arrays broadcast against the result.
     """
-    zero, error, allowed = account(lhs, rhs, magnitude, config)
+    scale, exponent = lhs[0].times(rhs[0]), lhs[1] + rhs[1]
+    zero, error, allowed = account(lhs[2], rhs[2], magnitude, config)
     dtype = result[0].dtype
     info = jnp.finfo(config.word if config.words(dtype) == 2 else dtype)
     # Native sums, which are in float32 at least, might overflow on the way: leave that to them.
@@ -210,4 +205,4 @@ def accepted(
     for part in result:
         # Close to the largest float, only native knows whether it overflows.
         verdict &= jnp.abs(part) < float(info.max) / 2
-    return verdict
+    return [jnp.where(verdict, part, jnp.full_like(part, np.nan)) for part in result]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxquant import linalg
 from jaxquant.backends.devices import default_target
-from jaxquant.backends.rates import slowdown
+from jaxquant.backends.traits import slowdown
 from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
 from jaxquant.interpreter import Product, SiteInfo

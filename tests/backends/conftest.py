@@ -27,7 +27,8 @@ def call(choice, capfd):
         for backend in select.candidates(choice, Target("cpu")):
             products = backend.tiled(tiles).kernels(Target("cpu"))
         with jax.enable_x64(True):
-            traced = jax.jit(lambda: getattr(products, name)(*args)).trace()
+            method = name if callable(name) else getattr(type(products), name)
+            traced = jax.jit(lambda: method(products, *args)).trace()
             result = jax.device_get(traced.lower().compile()())
         assert ("callback" in str(traced.jaxpr)) == (choice != "xla")
         # Some versions of the interpreters report a race only by printing it.

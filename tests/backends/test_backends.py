@@ -178,7 +178,11 @@ NIBBLES = ["xla", "interpret:tpu"]
 def packed_dot(call, choice, c, lhs, packed, left, right):
     if choice == "xla":
         return call("packed_dot", c, Scaled(lhs, left), Scaled(packed, right))
-    total = call("weight_dot", True, c.k // right.shape[2], lhs, packed, right)
+
+    def weight_product(kernels, *args):
+        return kernels.device.packed.weight_product(kernels.launch, *args)
+
+    total = call(weight_product, True, c.k // right.shape[2], lhs, packed, right)
     return total if left is None else total * left
 
 

@@ -9,7 +9,7 @@ import jaxquant as jq
 from jaxquant.backends import Target
 from jaxquant.backends.common.decoded import exact_in_bfloat16
 from jaxquant.backends.traits import Units, units
-from jaxquant.backends.xla import gpu
+from jaxquant.backends.xla import products
 from jaxquant.replace.primitive import lowering
 from tests.backends.programs import dense
 from tests.formats.common import assert_is_product, normal, same_bits
@@ -74,7 +74,7 @@ def test_a_bfloat16_model_keeps_the_bits_of_its_format(monkeypatch, spec, bits):
 
 def test_every_fp8_value_is_halved_exactly():
     x = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
-    halved = np.asarray(gpu._halved(jnp.asarray(x)))
+    halved = np.asarray(products._halved(jnp.asarray(x)))
     assert halved.dtype == ml_dtypes.float8_e4m3fnuz
     np.testing.assert_array_equal(2 * halved.astype(np.float32), x.astype(np.float32))
 

@@ -18,7 +18,7 @@ from jaxquant.backends.pallas import Gpu
 from jaxquant.backends.pallas.gemv import decode
 from jaxquant.backends.pallas.gemv.config import GemvConfig, GemvTiles, StoredParameter
 from jaxquant.backends.pallas.gemv.kernel import assembly
-from jaxquant.backends.tuning import clock, trials
+from jaxquant.backends.tuning import trials
 from jaxquant.backends.tuning.cases import catalogue
 from jaxquant.formats import Format, Grid, codec, packing
 from jaxquant.formats.rows import by_row
@@ -212,7 +212,7 @@ def test_other_rows(spec, rows):
 @emulated
 @pytest.mark.parametrize("family", ["int4/128 product with floats, 2 to 16", "mxfp4 product with"])
 def test_the_kernel_passes_the_check_at_first_use(monkeypatch, family):
-    monkeypatch.setattr(clock, "_ROUNDS", 1)
+    monkeypatch.setattr(trials, "_ROUNDS", 1)
     monkeypatch.setattr(trials, "_MOST_COPIES", 1)
     case = next(case for case, _ in catalogue(128, emulator.A100) if case.family.startswith(family))
     with emulator.emulating(None) as launches:

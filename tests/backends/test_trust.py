@@ -17,7 +17,7 @@ import pytest
 import jaxquant as jq
 from jaxquant.backends import Selector, Target, select
 from jaxquant.backends.devices import default_target
-from jaxquant.backends.tuning import cases, clock, records, trials, trust
+from jaxquant.backends.tuning import cases, records, trials, trust
 from jaxquant.backends.tuning.cases import Case
 from jaxquant.backends.tuning.records import Verdict
 from tests.backends.planted import Planted, Tunable
@@ -226,7 +226,7 @@ def test_first_use_keeps_the_faster_and_says_so_once(plant, checks, monkeypatch,
     path = plant(Planted("sound" if backend == "sound" else "slow"), timed=True)
     monkeypatch.setattr(trials, "_XLA", Planted("slow" if backend == "sound" else "sound"))
     monkeypatch.setattr(cases, "usual_size", lambda _: 128)
-    monkeypatch.setattr(clock, "_ROUNDS", 1)
+    monkeypatch.setattr(trials, "_ROUNDS", 1)
     monkeypatch.setattr(trials, "_MOST_COPIES", 1)
     assert site_in_a_new_process().backend == backend
     assert (records.read(path).speedup > 1) == (backend == "sound") == bool(checks)
@@ -253,7 +253,7 @@ def test_tune_reads_a_gpus_own_clock_where_it_can(monkeypatch, profiler):
         return lambda ms: (f(ms), [ms] * iterations if profiler == "works" else None)
 
     monkeypatch.setattr(Cupti, "measure", measure)
-    times = clock.by_device({"one": functools.partial(abs, 3.0)}, Target("cuda"))
+    times = trials.by_device({"one": functools.partial(abs, 3.0)}, Target("cuda"))
     assert (times and times["one"].median) == (0.003 if profiler == "works" else None)
 
 

@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 from jaxquant.backends.common.products import Products
-from jaxquant.backends.common.tiles import materialize
+from jaxquant.backends.common.tiles import materialize, zeros_like_all
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import Moduli, OzakiConfig, PowerOfTwo, Slices, exact, guard, rows
-from jaxquant.multiword.config import Parts, parts_of, summands
+from jaxquant.multiword.config import Parts, parts_of, real_parts
 from jaxquant.multiword.limbs import limb_count, to_limbs
 from jaxquant.multiword.moduli import reduce, reduce_product
 from jaxquant.multiword.slices import Tally
@@ -79,7 +79,9 @@ class Passes:
         config, parts = self.config, parts_of(self.arranged(values, side), self.config.paired)
         measured, dtype = self.measure(parts, side), parts[0][0].dtype
         inward = measured.inward(config, dtype)
-        planes = tuple(self.planes(words, inward, side) for words in summands(parts))
+        # Karatsuba's product also needs the sum of a complex array's parts.
+        summands = [*parts, parts[0] + parts[1]] if len(parts) == 2 else parts
+        planes = tuple(self.planes(words, inward, side) for words in summands)
         if not config.precision:
             return Split(planes, measured)
         terms = guard.survey_terms(parts, measured.unit(config, dtype), config)
@@ -109,14 +111,10 @@ class Passes:
             high, *low = self.words(stack, *scales)
             parts.append(sum((x.astype(real) for x in low), high.astype(real)))
         if config.precision:
-            left, right = (
-                self._spread((x.bounds, x.rows.exponent, scales[side]), side)
-                for side, x in enumerate((lhs, rhs))
-            )
+            known = ((scales[side], x.rows.exponent, x.bounds) for side, x in enumerate((lhs, rhs)))
+            left, right = map(self._spread, known, (0, 1))
             magnitude = self.magnitude(lhs.magnitudes, rhs.magnitudes)
-            exponent, scale = left[1] + right[1], left[2].times(right[2])
-            accepted = guard.accepted(parts, left[0], right[0], magnitude, exponent, scale, config)
-            parts = [jnp.where(accepted, part, jnp.full_like(part, np.nan)) for part in parts]
+            parts = guard.checked(parts, left, right, magnitude, config)
         result = lax.complex(*parts) if len(parts) == 2 else parts[0].astype(c.dtype)
         return result.reshape(c.out_shape)
 
@@ -148,8 +146,7 @@ class Passes:
 
     def band(self, values: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
         """As `Split.planes`, of so many bits of an arranged operand, from each row's `start` up."""
-        parts = (values.real, values.imag) if jnp.iscomplexobj(values) else (values,)
-        limbs = [exact.band_limbs(part, start, width) for part in parts]
+        limbs = [exact.band_limbs(part, start, width) for part in real_parts(values)]
         if len(limbs) == 2:
             limbs.append([a + b for a, b in zip(*limbs, strict=True)])
         return list(map(self.stack, limbs))
@@ -202,6 +199,5 @@ class Passes:
             byte, tally = lax.fori_loop(level, np.int32(code.count), add, tally).pop()
             return tally, byte.astype(jnp.int8)
 
-        # Inside a shard_map, a loop's carry must start out varying as its operands do.
-        zero = jnp.add(*(lax.full_like(x, 0, jnp.int32, self.inner.out_shape) for x in (lhs, rhs)))
+        zero = zeros_like_all((lhs, rhs), jnp.int32, self.inner.out_shape)
         return lax.scan(digit, Tally(zero, zero), lax.iota(jnp.int32, code.digits))[1]

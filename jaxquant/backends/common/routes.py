@@ -158,7 +158,7 @@ def by_rows(c: Contraction, lhs: Linear, rhs: Linear, products: Products) -> jax
     return rescaled(c, total, *steps)
 
 
-class Blocked(NamedTuple):
+class BlockForm(NamedTuple):
     """A matrix `coarse · (scale · Σ weight · plane + offset)`, padded to whole blocks.
 
     `coarse` is a power of two for each row, which keeps products of scales in range.
@@ -182,7 +182,7 @@ class Blocked(NamedTuple):
         return jnp.asarray(total if self.scale is None else total * self.scale)
 
 
-def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> Blocked:
+def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> BlockForm:
     def matrix(values: jax.Array) -> jax.Array:
         return values.reshape(*c.shape(side)[:-1], values.shape[-1])
 
@@ -199,11 +199,11 @@ def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = Tr
     if x.zero is not None:
         offset = (0 if offset is None else offset) - scale * matrix(x.zero).astype(jnp.float32)
     planes = [(weight, pad_last(matrix(plane), length)) for weight, plane in x.planes]
-    return Blocked(planes, scale, offset, row)
+    return BlockForm(planes, scale, offset, row)
 
 
 def blocked_product(
-    c: Contraction, lhs: Blocked, rhs: Blocked, length: int, dot: Callable[..., jax.Array]
+    c: Contraction, lhs: BlockForm, rhs: BlockForm, length: int, dot: Callable[..., jax.Array]
 ) -> jax.Array:
     """Sums the planes' products by a `block_scaled_dot`, and applies offsets and `coarse`.
 

@@ -1,5 +1,6 @@
 """Tiled loops and fusion barriers for XLA. Arrays have shape (batch, rows, ...)."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -47,6 +48,13 @@ def matrix_dot(
     if lhs.shape[0] == 1:
         return lax.dot_general(lhs[0], rhs[0], (((1,), (1,)), ((), ())), precision, total)[None]
     return lax.dot_general(lhs, rhs, (((2,), (2,)), ((0,), (0,))), precision, total)
+
+
+def zeros_like_all(
+    arrays: Sequence[jax.Array], dtype: DTypeLike, shape: Sequence[int]
+) -> jax.Array:
+    """Zeros to start a loop's carry: inside a shard_map, they vary as all of `arrays` do."""
+    return functools.reduce(jnp.add, (lax.full_like(x, 0, dtype, shape) for x in arrays))
 
 
 def materialize(tree: Tree) -> Tree:

@@ -146,26 +146,19 @@ def _add_rests(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sum
 
 
 def _add_floats(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sums: Cells) -> None:
-    f, width = levels.f, form.tile[1]
-    for term in f.loop(f.size("used")):
-        ws = [(levels + 4 * f.lanes * (term * width + j)).load(F32, f.lanes) for j in range(width)]
+    """If the weight `streams`, its levels come straight from the codes."""
+    f, width, careful = levels.f, form.tile[1], form.streams and form.masked
+    for term in f.loop(f.size("k" if form.streams else "used")):
+        places = (levels + 4 * f.lanes * (term * width + j) for j in range(width))
+        if form.streams:
+            ws = form.w.codes.floats(_column(form, term))[:width]
+        else:
+            ws = [at.load(F32, f.lanes) for at in places]
         for i, row in enumerate(rows):
             x = (row + LEVELS + 4 * term).load(F32).splat(f.lanes)
             for j, w in enumerate(ws):
-                sums[i, j].set(w.fma(x, sums[i, j].get()))
-
-
-def _add_columns(form: KernelConfig, rows: Sequence[Pointer], sums: Cells) -> None:
-    """As `_add_floats`, straight from the codes."""
-    f = rows[0].f
-    for term in f.loop(f.size("k")):
-        ws = form.w.codes.floats(_column(form, term))
-        for i, row in enumerate(rows):
-            x = (row + LEVELS + 4 * term).load(F32).splat(f.lanes)
-            for j, w in enumerate(ws[: form.tile[1]]):
-                old = sums[i, j].get()
-                new = w.fma(x, old)
-                sums[i, j].set(x.equals(0).where(old, new) if form.masked else new)
+                new = w.fma(x, old := sums[i, j].get())
+                sums[i, j].set(x.equals(0).where(old, new) if careful else new)
 
 
 def _add_blocks(
@@ -219,8 +212,6 @@ def _tile(f: Function, form: KernelConfig) -> None:
         _add_bytes(form, rows, levels, 0, sums)
         if form.halves:
             _add_rests(form, rows, levels, sums)
-    elif form.streams:
-        _add_columns(form, rows, sums)
     else:
         _add_floats(form, rows, levels, sums)
     for (i, j), total in sums.items():

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.backends.cpu.config import ROW_FINE
@@ -155,12 +154,8 @@ def joined_entry(
     parts: Any, lhs: Any, rhs: Any, magnitude: Any, config: OzakiConfig, dtype: Any, join: Any
 ) -> list[jax.Array]:
     """Each part through the code's `join`. Each side is its scale, its exponent and its bounds."""
-    scale = lhs[0].times(rhs[0])
-    results = [join(part, scale, 1)[0].astype(dtype) for part in parts]
-    if not config.precision:
-        return results
-    verdict = guard.accepted(results, lhs[2], rhs[2], magnitude, lhs[1] + rhs[1], scale, config)
-    return [jnp.where(verdict, x, jnp.full_like(x, np.nan)) for x in results]
+    results = [join(part, lhs[0].times(rhs[0]), 1)[0].astype(dtype) for part in parts]
+    return guard.checked(results, lhs, rhs, magnitude, config) if config.precision else results
 
 
 @routine

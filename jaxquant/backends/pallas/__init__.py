@@ -21,7 +21,7 @@ from jaxquant.backends.common.operands import Side, by_absmax, sides_of
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, Route
 from jaxquant.backends.devices import local_device, multiprocessors
-from jaxquant.backends.pallas import gemv, weights
+from jaxquant.backends.pallas import gemv
 from jaxquant.backends.pallas.gemv import GEMV_ROWS
 from jaxquant.backends.pallas.gemv.config import GemvTiles
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS, Kernels
@@ -226,10 +226,11 @@ class Tpu(Pallas):
     def few_rows(
         self, c: Contraction, formats: Formats, route: Route, target: Target
     ) -> Kernel | Declined | None:
-        side = weights.side_for(c, formats, route)
-        if side is None or isinstance(kernels := self.kernels(target), Declined):
+        if isinstance(kernels := self.kernels(target), Declined):
+            return kernels
+        if (side := kernels.device.side_for(c, formats, route)) is None:
             return None
-        run = functools.partial(weights.multiply, kernels, c, side)
+        run = functools.partial(kernels.device.multiply, kernels, c, side)
         return Kernel(run, _IN_REGISTERS, self.slower(c, target))
 
     def tilings(self, rows: int) -> list[tuple[int, ...]]:

@@ -9,7 +9,8 @@ any size, and provides:
     product                     an 8-bit product with any elementwise epilogue
     block_product               an 8-bit product with scales in blocks
     elementwise, slice_product  Ozaki's passes
-    weight_product              a few rows times 4-bit integers, on a TPU. GPUs have `gemv`.
+
+For a few rows times a weight that is decoded in registers, a TPU has `packed`, and GPUs `gemv`.
 """
 
 import dataclasses
@@ -127,18 +128,6 @@ class Kernels(Products):
         arrays = (merged(c, x[i], side) for i in (0, 1) for side, x in enumerate((lhs, rhs)))
         total = self.device.block_product(self.launch, *arrays, jnp.float32)
         return lax.psum(total.reshape(c.out_shape), self.summed)
-
-    def weight_dot(
-        self, signed: bool, length: int | None, rows: jax.Array, *weight: jax.Array
-    ) -> jax.Array:
-        """One device's (batch, M, N) float32 product of int8 or float rows with 4-bit codes.
-
-        `weight` is the packed codes, and a stored scale for each block if there is a `length`.
-        """
-        terms = [rows] if rows.dtype == jnp.int8 else bfloat16_terms(rows)
-        arguments = signed, length, jnp.concatenate(terms, 1), *weight
-        total = self.device.weight_product(self.launch, *arguments)
-        return total.reshape(len(rows), len(terms), rows.shape[1], -1).sum(1)
 
 
 def _by_columns(c: Contraction, side: int) -> bool:

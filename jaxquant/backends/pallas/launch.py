@@ -34,7 +34,7 @@ class Launcher:
         """Returns `build(outputs, interpret)(*inputs)`, which may be inside a `shard_map`."""
         # Python numbers in a kernel must not become 64-bit merely because the caller allows it.
         wide = 8 in [x.dtype.itemsize for x in inputs] + [x.dtype.itemsize for x in outputs]
-        varying = frozenset().union(*map(_varying_axes, inputs))
+        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
         inputs = tuple(vary(x, varying) for x in inputs)
         if self.interpret is True:  # The TPU's plain interpreter, which needs no callback.
             with jax.enable_x64(wide):
@@ -47,10 +47,6 @@ class Launcher:
             with jax.enable_x64(wide):
                 results = build(typed if varying else outputs, None)(*inputs)
         return [vary(x, varying) for x in results]
-
-
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def _on_host(

@@ -134,8 +134,6 @@ class Case:
 
     def small(self, target: Target) -> list["Case"]:
         """Quick cases of the same family, which leave the last tiles ragged."""
-        if self is SAMPLE:
-            return [self]
         case = dataclasses.replace(self, m=self._rows[1], n=328, k=1280, prepared=False)
         whole = any(format and format.superblocks for format in self.formats)
         ragged = dataclasses.replace(case, k=768 if whole else 600, prepared=True)

@@ -1,10 +1,14 @@
-"""Runs one test problem on a backend: makes its data, checks the result, and times it."""
+"""Runs one test problem on a backend: makes its data, checks the result, and times it.
+
+Programs are timed in turns, by the device's own clock where that can be read. A product of a few
+rows takes microseconds, which is about what the host takes to start it.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,13 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.backends.base import Backend, Declined, Floats, Quantized, Target
+from jaxquant._util.timing import Timing, race
+from jaxquant.backends.base import Backend, Declined, Floats, Kernel, Quantized, Target
 from jaxquant.backends.common.decoded import exact_in_bfloat16, level_bits
 from jaxquant.backends.common.int8_form import block_length
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS
-from jaxquant.backends.tuning import clock
 from jaxquant.backends.tuning.cases import SAMPLE, Case
-from jaxquant.backends.tuning.clock import Program
 from jaxquant.backends.xla import Xla
 from jaxquant.formats import Float, Format, Grid, codec, packing
 
@@ -34,14 +37,18 @@ _POOL = 32749
 _UNCACHED_BYTES, _MOST_COPIES = 2**28, 4
 # Two paths each round a term at most twice to bfloat16, and then the result.
 _APART = 6 * 2.0**-8
+# Calls are timed in bursts, so that dispatch overlaps with work.
+_ROUNDS, _BURST = 5, 4
+_XLA = Xla()
+
+# A compiled function with its arguments.
+Program = functools.partial[list[Any]]
+# Why a kernel was "declined", or its "fault", or what `Trial.speed` gives.
+Outcome = dict[str, Any]
 
 
 class NoKernel(Exception):
     """The backend declines a case."""
-
-
-class Disagreement(Exception):
-    """A kernel's product is far from XLA's."""
 
 
 @contextlib.contextmanager
@@ -81,9 +88,7 @@ def _values(x: Floats | Quantized, k: int) -> jax.Array:
             return x.values
         codes, grid = codec.fit_and_encode(x.values, x.format)
         x = Quantized(x.format, codes, grid, packed=False)
-    element = x.format.element
-    count, signed = -(-k // getattr(element, "dimension", 1)), element.dtype.kind == "i"
-    codes = packing.unpack(x.codes, element.bits, count, signed) if x.packed else x.codes
+    codes = packing.codes_of(x.codes, x.format.element, k) if x.packed else x.codes
     return codec.decode(codes, x.format, x.params, k)
 
 
@@ -113,18 +118,17 @@ def run(case: Case, backend: Backend, target: Target, lhs: Any, rhs: Any) -> Any
     """Traces a case on a backend, with 64-bit types enabled. Raises `NoKernel`."""
     c = case.contraction
     if case.job == "product":
-        answer = backend.matmul(c, lhs, rhs, target)
+        answer: Any = backend.matmul(c, lhs, rhs, target)
     elif case.job == "quantizer":
         answer = backend.quantizer(c, 0, lhs, target)
     else:
         answer = backend.ozaki(c, case.config(target), target)
     if isinstance(answer, Declined):
         raise NoKernel(answer.reason)
-    if case.job in ("product", "quantizer"):
+    if isinstance(answer, Kernel):
         return answer.run(lhs, rhs) if case.job == "product" else answer.run(lhs)
-    passes: Any = answer
-    a, b = (passes.split(x.values, side) for side, x in enumerate((lhs, rhs)))
-    return passes.join([passes.multiply(a.planes[0], b.planes[0])], a, b)
+    a, b = (answer.split(x.values, side) for side, x in enumerate((lhs, rhs)))
+    return answer.join([answer.multiply(a.planes[0], b.planes[0])], a, b)
 
 
 def operand_types(case: Case) -> list[Any]:
@@ -144,6 +148,7 @@ class Trial:
     case: Case
     target: Target
     timed: bool = False
+    _programs: dict[Backend, Program] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         (self._lhs, self._x, self._a), (rhs, w, self._b) = (_draw(self.case, s) for s in (0, 1))
@@ -151,7 +156,6 @@ class Trial:
         self._rhs, self._w = (
             [x, *(jax.tree.map(jnp.copy, x) for _ in range(self._copies - 1))] for x in (rhs, w)
         )
-        self._programs: dict[Backend, Program] = {}
 
     def program(self, backend: Backend) -> Program:
         """Compiles the case, once. The program returns a result for each copy of the weight."""
@@ -209,19 +213,44 @@ class Trial:
         precision = None if narrow else lax.Precision.HIGHEST
         return _compiled(lambda x, w: lax.dot_general(x, w, dims, precision), self._x, self._w)
 
-    def speed(self, backend: Backend) -> dict[str, Any]:
+    def speed(self, backend: Backend) -> Outcome:
         """Its milliseconds, its speed-up over XLA's path and the native product, and the clock."""
         programs = {"ms": self.program(backend), "xla": self.program(_XLA)}
         programs |= {} if self.case.job == "quantizer" else {"native": self._native}
-        found = clock.by_device(programs, self.target)
-        times = found or clock.by_host(programs, self.target)
+        found = by_device(programs, self.target)
+        times = found or by_host(programs, self.target)
         ours = times.pop("ms")
         ratios = {name: ours.speedup_over(other) for name, other in times.items()}
         whose = "device" if found else "host"
         return {"ms": ours.median * 1e3 / self._copies, **ratios, "clock": whose}
 
 
-_XLA = Xla()
+def by_host(programs: Mapping[str, Program], target: Target) -> dict[str, Timing]:
+    """The seconds of one call, as the host sees them."""
+    burst = 1 if target.one_cpu else _BURST
+    bursts = {name: lambda f=f: [f() for _ in range(burst)] for name, f in programs.items()}
+    times = race(bursts, _ROUNDS)  # type: ignore[arg-type]
+    return {name: Timing(tuple(x / burst for x in t.samples)) for name, t in times.items()}
+
+
+def by_device(programs: Mapping[str, Program], target: Target) -> dict[str, Timing] | None:
+    """The seconds that one call's kernels take, or None without NVIDIA's profiling library.
+
+    A process can have only one profiler, so this is for a process of our own.
+    """
+    if target.platform != "cuda":
+        return None
+    # The library may be missing, or forbidden to this user. Then it may also see no kernels.
+    with contextlib.suppress(ImportError, RuntimeError, TypeError):
+        from jax.experimental.mosaic.gpu.profiler import Cupti
+
+        def seconds(f: Program) -> float:
+            _, times = Cupti(finalize=False).measure(f.func, iterations=_BURST)(*f.args)
+            return sum(times) / _BURST / 1e3
+
+        turns = [{name: seconds(f) for name, f in programs.items()} for _ in range(_ROUNDS)]
+        return {name: Timing(tuple(turn[name] for turn in turns)) for name in programs}
+    return None
 
 
 def _compiled(fn: Callable[..., Any], lhs: Any, copies: list[Any]) -> Program:
@@ -242,16 +271,36 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
-def _sample_fault(backend: Backend, target: Target) -> str | None:
+@plain_settings()
+def outcome(trial: Callable[[], Trial], backend: Backend) -> Outcome:
+    """Makes a trial, checks a backend on it, and then times it if the trial is `timed`."""
+    try:
+        if fault := (made := trial()).fault(backend):
+            return {"fault": fault}
+        return made.speed(backend) if made.timed else {}
+    except NoKernel as reason:
+        return {"declined": str(reason)}
+    except Exception as error:  # Whatever keeps a kernel from running is its verdict.
+        return {"fault": describe(error)}
+
+
+class _Sample(Trial):
     """Whole numbers with 127 in each row are their own int8 codes, so only the kernel compiles."""
-    rng = np.random.default_rng(0)
-    x, w = (rng.integers(-127, 128, (n, SAMPLE.k), np.int8) for n in (SAMPLE.m, SAMPLE.n))
-    x[:, 0] = 127
-    format: Any = SAMPLE.formats[0]
-    scales = Grid(np.ones((1, SAMPLE.n, 1), np.float32))  # type: ignore[arg-type]
-    lhs, rhs = Floats(format, x.astype(np.float32)), Quantized(format, w[None], scales, True)  # type: ignore[arg-type]
-    [result] = _compiled(functools.partial(run, SAMPLE, backend, target), lhs, [rhs])()
-    return _counted(np.asarray(result) != x.astype(int) @ w.T, "the host's")
+
+    def __post_init__(self) -> None:
+        rng, format = np.random.default_rng(0), Format.parse("int8")
+        x, w = (rng.integers(-127, 128, (n, SAMPLE.k), np.int8) for n in (SAMPLE.m, SAMPLE.n))
+        x[:, 0] = 127
+        arrays: Any = x.astype(np.float32), w[None], np.ones((1, SAMPLE.n, 1), np.float32)
+        self._lhs = Floats(format, arrays[0])
+        self._rhs = [Quantized(format, arrays[1], Grid(arrays[2]), packed=True)]
+        self._reference = np.arange(SAMPLE.m), x.astype(int) @ w.T, np.zeros(())
+
+
+def takes_sample(backend: Backend, target: Target) -> bool:
+    """Whether the backend has a kernel for `SAMPLE`, as `check` asks for it."""
+    made = _Sample(SAMPLE, target)
+    return isinstance(backend.matmul(SAMPLE.contraction, made._lhs, made._rhs[0], target), Kernel)
 
 
 def check(case: Case, backend: Backend, target: Target) -> str | None:
@@ -261,25 +310,23 @@ def check(case: Case, backend: Backend, target: Target) -> str | None:
         (trial := Trial(small, target)).program(backend)
         return trial
 
-    declined, cases = [], case.small(target)
-    for trial in [None] if case is SAMPLE else side_by_side(compiled, cases):
-        try:
-            with plain_settings():
-                fault = trial.result().fault(backend) if trial else _sample_fault(backend, target)
-            if fault:
-                return fault
-        except NoKernel as reason:
-            declined.append(reason)
-        except Exception as error:  # Whatever keeps a kernel from running is its verdict.
-            return describe(error)
-    return f"it declines the small cases: {declined[0]}" if len(declined) == len(cases) else None
+    if case is SAMPLE:
+        trials: list[Callable[[], Trial]] = [lambda: _Sample(case, target)]
+    else:
+        trials = [future.result for future in side_by_side(compiled, case.small(target))]
+    declined = []
+    for result in (outcome(trial, backend) for trial in trials):
+        if "fault" in result:
+            return result["fault"]
+        declined.append(result.get("declined"))
+    return f"it declines the small cases: {declined[0]}" if all(declined) else None
 
 
 @plain_settings()
 def speedup(case: Case, backend: Backend, target: Target) -> float:
     """A backend's speed over XLA's on a large case, at little cost in compiling and in memory.
 
-    Its operands repeat those of a small case. Raises `Disagreement` if the two products differ.
+    Its operands repeat those of a small case. Raises `ArithmeticError` if the products differ.
     """
     small = [_draw(case.small(target)[0], side)[0] for side in (0, 1)]
     host = jax.tree.map(lambda x, like: np.resize(x, like.shape), small, operand_types(case))
@@ -291,6 +338,6 @@ def speedup(case: Case, backend: Backend, target: Target) -> float:
     if case.job == "product":  # A kernel may cut up so large a product in other ways.
         ours, theirs = (np.asarray(program()[0], np.float32) for program in programs.values())
         if fault := _counted(~(np.abs(ours - theirs) <= _APART * np.abs(theirs).max()), "XLA's"):
-            raise Disagreement(fault)
-    times = clock.by_host(programs, target)
+            raise ArithmeticError(fault)
+    times = by_host(programs, target)
     return times["ours"].speedup_over(times["xla"])

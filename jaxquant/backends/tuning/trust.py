@@ -10,13 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxquant._util.warnings import warn
-from jaxquant.backends.base import Backend, Declined, Floats, Target
+from jaxquant.backends.base import Backend, Target
 from jaxquant.backends.devices import local_device
 from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import SAMPLE, Case
@@ -28,12 +27,13 @@ from jaxquant.backends.tuning.records import Verdict
 # Nor are they timed there.
 SAMPLED = ("cpu",)
 SECONDS = 180.0
+_ABSENT = Verdict("no such device is present to check it on")
 
 _lock = threading.RLock()
-_known: dict[tuple[Any, ...], Verdict | None] = {}
+_known: dict[tuple[Any, ...], Verdict] = {}
 
 
-def record_for(backend: Backend, case: Case, target: Target) -> Verdict | None:
+def record_for(backend: Backend, case: Case, target: Target) -> Verdict:
     """The family's record. If it has none, it is checked first."""
     target = Target(target.platform, target.device_kind)
     key = target, backend.name, case.family
@@ -42,12 +42,13 @@ def record_for(backend: Backend, case: Case, target: Target) -> Verdict | None:
             return record
         # Hosts whose caches differ must take the same path through here, and so agree on both.
         record = _agreed(f"{key!r}/kept", lambda: _kept(*key))
-        if record is None:
-            if target.platform in SAMPLED and case is not SAMPLE and _takes_sample(backend, target):
-                record = _known[(records.root(), *key)] = record_for(backend, SAMPLE, target)
-                return record
-            record = _agreed(f"{key!r}/checked", lambda: _first_check(backend, case, target))
-        if record and record.fault and record != _ABSENT:
+        sampled = target.platform in SAMPLED and case is not SAMPLE
+        if record is None and sampled and trials.takes_sample(backend, target):
+            record = _known[(records.root(), *key)] = record_for(backend, SAMPLE, target)
+            return record
+        record = record or _agreed(f"{key!r}/checked", lambda: _first_check(backend, case, target))
+        assert record is not None
+        if record.fault and record != _ABSENT:
             warn(
                 f"The {backend.name} kernels for {case.family} failed their check on "
                 f"{records.device_name(target)}: {record.fault}. XLA is used in their place. "
@@ -57,45 +58,30 @@ def record_for(backend: Backend, case: Case, target: Target) -> Verdict | None:
         return record
 
 
-_ABSENT = Verdict("no such device is present to check it on")
-
-
-def _takes_sample(backend: Backend, target: Target) -> bool:
-    c = SAMPLE.contraction
-    shapes: Any = [jax.ShapeDtypeStruct(c.shape(side), c.dtype) for side in (0, 1)]
-    lhs, rhs = map(Floats, SAMPLE.formats, shapes)
-    return not isinstance(backend.matmul(c, lhs, rhs, target), Declined)
-
-
-def _path(target: Target, backend: str, family: str) -> Path:
-    return records.path_of(records.folder(target), backend, family)
-
-
-def _kept(*key: Any) -> Verdict | None:
+def _kept(target: Target, backend: str, family: str) -> Verdict | None:
     with contextlib.suppress(OSError):
         if records.root().is_dir():
-            return records.read(_path(*key))
+            return records.read(records.path_of(records.folder(target), backend, family))
     return None
 
 
 def _first_check(backend: Backend, case: Case, target: Target) -> Verdict:
     if (device := local_device(target)) is None:
         return _ABSENT
-    path = _path(target, backend.name, case.family)
+    path = records.path_of(records.folder(target), backend.name, case.family)
     if log := records.crash_log(path):
         return Verdict(f"a process crashed while it was checking them, as {log} shows")
     with records.logging_crashes(path):
-        if target.platform in SAMPLED:
-            record = _in_thread(device, lambda: Verdict(trials.check(case, backend, target)))
-        else:
-            record = _in_thread(device, lambda: _timed_check(backend, case, target))
+        record = _in_thread(device, lambda: _check(backend, case, target))
     if record.fault is None and records.read(path) is None:
         records.write(path, record)
     return record
 
 
-def _timed_check(backend: Backend, case: Case, target: Target) -> Verdict:
+def _check(backend: Backend, case: Case, target: Target) -> Verdict:
     """A kernel that loses to XLA will not be used, so only one that wins is checked in full."""
+    if target.platform in SAMPLED:
+        return Verdict(trials.check(case, backend, target))
     _say(f"timing the {backend.name} kernel for {case.family} beside XLA, once for this machine")
     start, large = time.monotonic(), case.large(target)
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxquant.backends import select
-from jaxquant.backends.base import Backend, Tunable
+from jaxquant.backends.base import Tunable
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
@@ -42,9 +42,8 @@ class Worker:
         if self._child is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            self._child = context.Process(
-                target=_serve, args=(theirs, select.BACKENDS), daemon=True
-            )
+            arguments = theirs, select.BACKENDS
+            self._child = context.Process(target=_serve, args=arguments, daemon=True)
             self._child.start()
             theirs.close()
             try:
@@ -89,13 +88,11 @@ def survey(size: int | None) -> dict[str, Any]:
     """The device, where its records are, its cases, and each backend's tilings for them."""
     target = default_target()
     cases = list(catalogue(size or usual_size(target), target))
-
-    def others(backend: Backend, case: Case) -> list[Tiles]:
-        tiled = case.job != "quantizer"
-        return backend.tilings(case.m) if tiled and isinstance(backend, Tunable) else []
-
-    backends = select.candidates("auto", target)
-    tilings = {each.name: {case: others(each, case) for case, _ in cases} for each in backends}
+    tiled = [case for case, _ in cases if case.job != "quantizer"]
+    tilings = {
+        each.name: {case: each.tilings(case.m) for case in tiled if isinstance(each, Tunable)}
+        for each in select.candidates("auto", target)
+    }
     about = f"{records.device_name(target)}, jax {jax.__version__}"
     return {"about": about, "folder": records.folder(target), "cases": cases, "tilings": tilings}
 
@@ -116,8 +113,8 @@ def compile_ahead(name: str, case: Case, tilings: Sequence[Tiles]) -> None:
         trials.side_by_side(_trial(case).program, [_backend(name, tiles) for tiles in tilings])
 
 
-def measure(name: str, case: Case, tiles: Tiles) -> dict[str, Any]:
-    """Checks and times one kernel. Returns why it was "declined", its "fault", or its speed."""
+def measure(name: str, case: Case, tiles: Tiles) -> trials.Outcome:
+    """Checks and times one kernel."""
     backend, target = _backend(name, tiles), default_target()
     try:
         run = functools.partial(trials.run, case, backend, target)
@@ -126,8 +123,5 @@ def measure(name: str, case: Case, tiles: Tiles) -> dict[str, Any]:
         return {"declined": str(reason)}
     except Exception as error:  # Tiles that do not fit are refused in this way.
         return {"declined" if tiles else "fault": trials.describe(error)}
-    try:
-        fault = trials.check(case, backend, target) or _trial(case).fault(backend)
-        return {"fault": fault} if fault else _trial(case).speed(backend)
-    except Exception as error:
-        return {"fault": trials.describe(error)}
+    fault = trials.check(case, backend, target)
+    return {"fault": fault} if fault else trials.outcome(lambda: _trial(case), backend)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ from jax import lax
 
 from jaxquant.backends.base import Floats, Kernel, Operand, Quantized, Target
 from jaxquant.backends.common import routes
-from jaxquant.backends.common.int8_form import Linear, is_plain_int8, linear
+from jaxquant.backends.common.int8_form import is_plain_int8, linear
 from jaxquant.backends.common.operands import Side, sides_of
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.common.products import Scaled
-from jaxquant.backends.common.routes import Blocked, Route, blocked
+from jaxquant.backends.common.routes import BlockForm, Route, blocked
 from jaxquant.backends.common.tiles import LONG_BLOCK, compiled_once
 from jaxquant.backends.xla import dequantized_gemm, few_rows
 from jaxquant.backends.xla.products import XlaProducts
@@ -32,12 +32,6 @@ class Xla:
     def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel:
         return Kernel(lambda x: Side(c, side, x, XlaProducts(target)).quantized())
 
-    def draw(
-        self, c: Contraction, side: int, x: Floats, key: jax.Array, target: Target
-    ) -> Quantized:
-        """As a quantizer's `run`, but stochastically."""
-        return Side(c, side, x, XlaProducts(target)).drawn(key)
-
     def matmul(self, c: Contraction, lhs: Operand, rhs: Operand, target: Target) -> Kernel:
         products, formats = XlaProducts(target), (lhs.format, rhs.format)
         route = routes.choose_route(c, formats)
@@ -46,10 +40,10 @@ class Xla:
         ):
             run = functools.partial(dequantized_gemm.multiply, products, c)
             return Kernel(run, dequantized_gemm.note_on(c, formats, target))
-        run: Callable[..., jax.Array] = functools.partial(_multiply, products, c, route)
+        product = functools.partial(_multiply, products, c, route)
         # A product by rows stays inline, so that its rescaling fuses with what follows.
-        run = run if route.kind == "rows" else compiled_once(run, target)
-        return Kernel(run, _note_on(products, c, route, formats))
+        shared = product if route.kind == "rows" else compiled_once(product, target)
+        return Kernel(shared, _note_on(products, c, route, formats))
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Passes:
         return Passes(c, config, XlaProducts(target))
@@ -76,30 +70,24 @@ def _multiply(products: XlaProducts, c: Contraction, route: Route, *operands: Op
     return routes.by_blocks(c, rounded, route, products)
 
 
-def _against_nibbles(x: Side) -> Linear | jax.Array:
-    """The operand that meets packed weights: its int8 linear form, or its floats."""
-    c, side, format = x.c, x.side, x.x.format
-    # For a few rows, folding a zero point in would cost a second pass over the weights.
-    if format is None or (not is_plain_int8(format) and routes.has_few_rows(c, side)):
-        return c.matrix(x.values(), side)
-    if format.offset or isinstance(x.x, Quantized):
-        return linear(x.rounded(), "int8", None)
-    return x.by_rows("int8").moved(lambda part: c.matrix(part, side))
-
-
 def _by_nibbles(
     c: Contraction, weight: Side, other: Side, route: Route, products: XlaProducts
 ) -> jax.Array:
-    """The product with 4-bit integers that stay packed."""
+    """The product with 4-bit integers that stay packed. The other side is int8, or floats."""
     side, length, inner = weight.side, route.length or c.k + c.k % 2, c.as_matrices()
-    own, rows = weight.rounded(), _against_nibbles(other)
-    w = blocked(inner, linear(own, "int4", route.length), side, length, isinstance(rows, Linear))
-    if isinstance(rows, Linear):
-        x = blocked(inner, rows, 1 - side, length)
-    else:
-        rows = blocks.pad_last(rows, length)
+    own, format = weight.rounded(), other.x.format
+    # For a few rows, folding a zero point in would cost a second pass over the weights.
+    floats = format is None or (not is_plain_int8(format) and routes.has_few_rows(c, other.side))
+    w = blocked(inner, linear(own, "int4", route.length), side, length, ranged=not floats)
+    if floats:
+        rows = blocks.pad_last(c.matrix(other.values(), other.side), length)
         power = None if w.offset is None else routes.excess_power(rows, (2,))  # It meets bare sums.
-        x = Blocked([(1, rows if power is None else rows * invert(power))], None, coarse=power)
+        x = BlockForm([(1, rows if power is None else rows * invert(power))], None, coarse=power)
+    elif other.format.offset or isinstance(other.x, Quantized):
+        x = blocked(inner, linear(other.rounded(), "int8", None), other.side, length)
+    else:
+        form = other.by_rows("int8").moved(lambda part: c.matrix(part, other.side))
+        x = blocked(inner, form, other.side, length)
     packed = packing.pack(own.codes, 4) if own.packed is None else own.packed
     if not own.format.element.signed:
         packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
@@ -117,8 +105,7 @@ def _by_nibbles(
 
 def _dequantized(c: Contraction, sides: Sequence[Side], products: XlaProducts) -> jax.Array:
     exact = any(side.x.format and side.format.bits > 8 for side in sides)
-    dtype = c.dtype if c.operand_dtype is None else c.operand_dtype
-    dtype = jnp.dtype(jnp.float64 if jnp.float64 in (dtype, c.dtype) else jnp.float32)
+    dtype = jnp.dtype(jnp.float64 if jnp.float64 in (c.operand_dtype, c.dtype) else jnp.float32)
     for weight, other in (sides, sides[::-1]) if products.target.one_cpu else ():
         if few_rows.applies(c, weight.x.format, weight.side):
             return few_rows.product(c, weight.rounded(), weight.side, other.values().astype(dtype))

@@ -9,15 +9,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.backends.base import Target
 from jaxquant.backends.common.products import Products, Scaled, absmax
 from jaxquant.backends.common.tiles import FEW_ROWS, LONG_BLOCK, map_rows, materialize, matrix_dot
-from jaxquant.backends.xla import few_rows, gpu
+from jaxquant.backends.traits import units
+from jaxquant.backends.xla import few_rows
 from jaxquant.backends.xla.decoding import decode_through_float16, phases, unpack_on_cpu
 from jaxquant.contraction import Contraction
 from jaxquant.formats.rounding import bits_of, magnitude_bits, widen
@@ -27,6 +30,11 @@ from jaxquant.formats.scales import FP8
 _SHORT = 16
 # 8 MiB of int32 stay in a last-level cache.
 _PRODUCTS_PER_TILE = 2**21
+# cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
+_ALIGNMENT = 16
+# The preset for fp8 fails to compile unless XLA hands the product to cuBLAS, which it does not
+# with a vector. Sizes from this one up are taken to leave each device more than that.
+_LARGE_IF_SHARDED = 512
 
 
 class XlaProducts(Products):
@@ -38,7 +46,7 @@ class XlaProducts(Products):
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
         if self.target.platform in ("cuda", "rocm"):
-            return gpu.dot(c, lhs, rhs, self.target)
+            return _gpu_dot(c, lhs, rhs, self.target)
         if not self.target.one_cpu or not c.is_concrete:
             return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=total)
         return _cpu_dot(c, lhs, rhs, total).reshape(c.out_shape)
@@ -196,6 +204,48 @@ def _in_order(c: Contraction, side: int) -> bool:
     """Whether an operand already lies in memory as (batch, rows, K)."""
     axes = [axis for axis in c.order(side) if c.shape(side)[axis] != 1]
     return axes == sorted(axes)
+
+
+def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, target: Target) -> jax.Array:
+    """In the forms that reach a GPU's matrix unit, and sum in 32 bits."""
+    if lhs.dtype == jnp.int8:
+        return _aligned_dot(c, lhs, rhs, target, jnp.int32, None)
+    kind, types = units(target).fp8, {lhs.dtype.name, rhs.dtype.name}
+    least = _LARGE_IF_SHARDED if target.partitioned else FEW_ROWS + 1
+    sizes = *c.matrix_shape(0)[1:], c.matrix_shape(1)[1]
+    large = c.is_concrete and not c.batch(0) and min(sizes) >= least
+    if kind == "fnuz" and large and types == {"float8_e4m3fn"}:
+        return 4 * _aligned_dot(c, _halved(lhs), _halved(rhs), target, jnp.float32, None)
+    if kind == "ocp" and large and types != {"float8_e5m2"}:
+        # By default an NVIDIA GPU sums fp8 products with about 14 bits, and long sums stall.
+        preset = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if target.platform == "cuda" else None
+        return _aligned_dot(c, lhs, rhs, target, jnp.float32, preset)
+    # bfloat16 holds every fp8 value, and XLA fuses the conversion into the product.
+    lhs, rhs = (x.astype(jnp.bfloat16) for x in (lhs, rhs))
+    return lax.dot_general(lhs, rhs, c.dimension_numbers, lax.Precision.DEFAULT, jnp.float32)
+
+
+def _halved(x: jax.Array) -> jax.Array:
+    """e4m3 as FNUZ, in which the same bits are half as large, and NaN has the place of -0."""
+    bits = lax.bitcast_convert_type(x, jnp.uint8)
+    bits = jnp.where(bits & 0x7F == 0x7F, 0x80, jnp.where(bits == 0x80, 0, bits))
+    return lax.bitcast_convert_type(bits, jnp.float8_e4m3fnuz)
+
+
+def _aligned_dot(
+    c: Contraction, lhs: jax.Array, rhs: jax.Array, target: Target, total: Any, precision: Any
+) -> jax.Array:
+    precision = precision or lax.Precision.DEFAULT
+    # Against a few rows, padding or turning the other side would cost more than the product.
+    few = c.is_concrete and min(c.matrix_shape(side)[1] for side in (0, 1)) <= FEW_ROWS
+    if target.partitioned or not c.is_concrete or few:
+        return lax.dot_general(lhs, rhs, c.dimension_numbers, precision, total)
+    operands = c.matrix(lhs, 0), c.matrix(rhs, 1)
+    padded = [jnp.pad(x, [(0, 0), *((0, -n % _ALIGNMENT) for n in x.shape[1:])]) for x in operands]
+    # The barrier keeps XLA from folding the transposes back into the product.
+    lhs, rhs = lax.optimization_barrier(padded)
+    m, n = (x.shape[1] for x in operands)
+    return matrix_dot(lhs, rhs, total, precision)[:, :m, :n].reshape(c.out_shape)
 
 
 def _absmax_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:

@@ -20,6 +20,7 @@ from jax import lax
 from jaxquant._util.types import PyTree
 from jaxquant.backends import Selector
 from jaxquant.backends.common.ozaki import Passes
+from jaxquant.backends.common.tiles import zeros_like_all
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import Moduli, OzakiConfig
@@ -30,7 +31,7 @@ from jaxquant.multiword.limbs import carry
 from jaxquant.schemes.base import Fields, Scheme
 from jaxquant.schemes.ozaki.product import digits_of
 from jaxquant.schemes.ozaki.scheme import OzakiScheme, is_wide, terms_of
-from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile, zeros_like_all
+from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 
 def _band_bits(wide: bool) -> int:

@@ -11,12 +11,12 @@ from jax import lax
 from jaxquant.backends import Target
 from jaxquant.backends.common.ozaki import Passes, Split
 from jaxquant.backends.common.products import Products
+from jaxquant.backends.common.tiles import zeros_like_all
 from jaxquant.contraction import Contraction
 from jaxquant.formats.layout import Layout
 from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.multiword import Moduli, OzakiConfig, guard
 from jaxquant.multiword.rows import RowScaling
-from jaxquant.schemes.ozaki.tiles import zeros_like_all
 
 # From this many rows on each side, so many of them are sampled, in so many parts.
 _LARGE, _SAMPLED, _PARTS = 512, 64, 4

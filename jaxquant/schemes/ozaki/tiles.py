@@ -5,7 +5,6 @@ emulated entry.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxquant._util.types import PyTree
 from jaxquant.backends import Target
+from jaxquant.backends.common.tiles import zeros_like_all
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction, Shape
 
@@ -60,21 +59,12 @@ def _halved(c: Contraction, target: Target, share: Callable[[int, int, int], flo
     while True:
         part = _narrowed(c, tile)
         (batch, m, k), n = part.matrix_shape(0), part.matrix_shape(1)[1]
-        if batch * share(m, n, k) <= 1:
+        if batch * share(m, n, k) <= 1 or (batch <= 1 and max(m, n) < 2 * _FEWEST_ROWS):
             return tuple(tile)
-        if batch > 1:
-            axes = list(range(len(c.batch(0))))
-        elif max(m, n) >= 2 * _FEWEST_ROWS:
-            axes = [_result_axes(c, int(n > m))[a] for a in c.free(int(n > m))]
-        else:
-            return tuple(tile)
+        longer = [_result_axes(c, int(n > m))[a] for a in c.free(int(n > m))]
+        axes = range(len(c.batch(0))) if batch > 1 else longer
         axis = max(axes, key=lambda a: tile[a])
         tile[axis] = -(-tile[axis] // 2)
-
-
-def zeros_like_all(arrays: Sequence[jax.Array], dtype: DTypeLike, shape: Shape) -> jax.Array:
-    """Zeros to start a loop's carry: inside a shard_map, they vary as all of `arrays` do."""
-    return functools.reduce(jnp.add, (lax.full_like(x, 0, dtype, shape) for x in arrays))
 
 
 def by_tiles(

@@ -111,10 +111,6 @@ def _factor(grid: Grid, format: Format) -> jax.Array:
     return step.fine * 0 + 1 if format.offset else step.fine * (step.coarse * gain_of(format))
 
 
-def _level(codes: jax.Array, format: Format) -> jax.Array:
-    return format.element.decode(codes, jnp.float32)  # type: ignore[union-attr]
-
-
 @routine
 def round_run(f: Function, rounding: Rounds, factored: bool) -> None:
     """Rounds `count` `floats` that share a scale, in place. A last vector is filled with zeros."""
@@ -127,9 +123,9 @@ def round_run(f: Function, rounding: Rounds, factored: bool) -> None:
     for i in f.loop(4 * count, 4 * f.lanes):
         extremes.add((at + i).load(F32, f.lanes))
     bits = [across(x, IrValue.max).splat(f.lanes) for x in extremes.bits()]
-    rounder = Rounder(rounding, bits, {})
+    rounder, decode = Rounder(rounding, bits, {}), format.scalar.decode
     for i in f.loop(4 * count, 4 * f.lanes):
-        level = traced(_level, rounder.code((at + i).load(F32, f.lanes)), format=format)
+        level = traced(decode, rounder.code((at + i).load(F32, f.lanes)), dtype=F32)
         (at + i).store(traced(_value, level, rounder.grid, format=format, factored=factored))
     if factored:
         f.buffer("factor").store(traced(_factor, rounder.grid, format=format).lane(0))

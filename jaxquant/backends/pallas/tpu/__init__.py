@@ -6,7 +6,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.pallas.tpu.grid import Tiles
 from jaxquant.backends.pallas.tpu.ozaki import elementwise, slice_product
-from jaxquant.backends.pallas.tpu.packed import weight_product
+from jaxquant.backends.pallas.tpu.packed import multiply, side_for
 from jaxquant.backends.pallas.tpu.products import block_product, product
 from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
 

@@ -1,26 +1,116 @@
 """A few rows times 4-bit weights on a TPU, which is bound by reading the weights.
 
+The kernel reads codes as they are stored, and multiplies by their levels and by one scale for each
+block. What else a format has is folded into the result: a scale that a whole row shares, and
+offsets, which cost a product with one term for each block.
+
 Low and high nibbles are multiplied apart, by the even and the odd activations. A register's
 128 bytes of a row hold several blocks, and moving lanes is slow, whereas the matrix unit has
 rows to spare. So the activations are repeated for each block, with zeros outside it.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxquant.backends.base import Operand
+from jaxquant.backends.common.decoded import (
+    Formats,
+    block_scales,
+    by_exponent,
+    confined,
+    decoded,
+    exact_in_bfloat16,
+    finish,
+    row_step,
+)
+from jaxquant.backends.common.int8_form import block_length, is_plain_int8
+from jaxquant.backends.common.operands import sides_of
+from jaxquant.backends.common.routes import SHORTEST_BLOCK, Route
+from jaxquant.backends.pallas import sharded
+from jaxquant.backends.pallas.kernels import Kernels, bfloat16_terms
 from jaxquant.backends.pallas.launch import Launcher, ceil_div, even_pieces, pad_to, round_up
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.backends.pallas.tpu.products import column_scales, run_product
-from jaxquant.formats.scales import read
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Integer, blocks, packing, scales
 
 _TILES = Tiles(64, 1024, 1024)  # Its terms are bytes of weights.
 _SHORTEST_PIECE = 16  # The fewest bytes of weights that share one scale.
+# Invariant: float32 holds every partial sum of int8 by 4-bit codes, which are at most 2**10 each.
+_EXACT_TERMS = 2**14
+
+
+def side_for(c: Contraction, formats: Formats, route: Route) -> int | None:
+    """Which side the kernel can take as its weight, if either."""
+    m, n = (c.matrix_shape(side)[1] for side in (0, 1))
+    side = formats.index(None) ^ 1 if None in formats else int(m <= n)
+    format, other = formats[side], formats[1 - side]
+    if format is None or jnp.float64 in (c.dtype, c.operand_dtype):
+        return None
+    if not isinstance(format.element, Integer) or format.bits != 4:
+        return None
+    if route.kind == "rows":  # It must give the bits of the exact integer product.
+        plain = all(f and f.integer and scales.plain_limit(f) for f in (format, other))
+        return side if plain and c.k <= _EXACT_TERMS else None
+    length = block_length(format, c.k, "floats") or SHORTEST_BLOCK
+    return side if length % 2 == 0 and length >= SHORTEST_BLOCK else None
+
+
+def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) -> jax.Array:
+    """What a kernel of `Backend.matmul` runs."""
+    c, sides = sides_of(c, operands, kernels)
+    inner, other = kernels.inner(c), sides[1 - side]
+    (w, step), x = row_step(sides[side].rounded()), decoded(other)
+    # The kernel multiplies by bare levels, whatever scales they have.
+    if not (levels := x.step is not None):
+        x, step = confined(c, 1 - side, x.values), step and by_exponent(step)
+    elif not step:
+        x = x._replace(step=by_exponent(x.step))
+    format, element, own = w.format, w.format.element, other.x.format
+    rows = x.values.transpose(c.order(1 - side)).reshape(inner.shape(1 - side))
+    if own and is_plain_int8(own) and levels and own.element == Integer(own.bits, narrow=True):
+        rows = rows if block_length(own, c.k, "floats") else rows.astype(jnp.int8)
+    if rows.dtype != jnp.int8 and (
+        c.operand_dtype == jnp.bfloat16 or (own and exact_in_bfloat16(own, c.k))
+    ):
+        rows = rows.astype(jnp.bfloat16)
+
+    def lead(values: jax.Array) -> jax.Array:
+        return values.reshape(*inner.shape(side)[:-1], -1)
+
+    # The kernel takes integers as their codes.
+    assert isinstance(element, Integer)
+    shift, unit = element.shift, 2.0**-element.point
+    length = block_length(dataclasses.replace(format, offset=None), c.k, "floats")
+    arrays = [rows, lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)]
+    arrays += [lead(block_scales(w, length))] if length else []
+    dot = functools.partial(weight_product, kernels.launch, element.signed, length)
+    block = (length or 2) if kernels.target.partitioned else None
+    total = sharded.by_weight(inner, side, dot, arrays, block)
+    if not length and not step and format.scale:  # With a float offset, it stays in `w`.
+        total *= inner.spread(lead(scales.read(block_scales(w, None))), side)
+    total = total if unit == 1 else total * unit
+
+    if format.offset or shift:
+        length = block_length(format, c.k, "floats")
+        is_zero = not format.offset or format.offset.is_zero_point
+        given = w.offsets(length).astype(jnp.float32) if format.offset else 0
+        offset = scales.read(block_scales(w, length)) * ((shift - (given if is_zero else 0)) * unit)
+        offset = lead(offset if is_zero else offset + given)
+        sums = blocks.pad_last(rows.astype(jnp.float32), length or c.k)
+        sums = sums.reshape(*sums.shape[:-1], offset.shape[-1], -1).sum(-1)
+        pair = (sums, offset) if side else (offset, sums)
+        total += lax.dot_general(*pair, inner.dimension_numbers, lax.Precision.HIGHEST)
+    steps = sides[side].in_own_axes(step), x.step
+    return finish(c, total.reshape(c.out_shape), steps[::-1] if side else steps)
 
 
 def _as_int8(packed: jax.Array, signed: bool) -> list[jax.Array]:
@@ -39,11 +129,16 @@ def weight_product(
     packed: jax.Array,
     scale: jax.Array | None = None,
 ) -> jax.Array:
-    """The float32 product of int8 or bfloat16 rows with codes, scaled in blocks of `length`."""
+    """The float32 (batch, M, N) product of int8 or float rows with codes.
+
+    If there is a `length`, each block of that many terms has a stored `scale`.
+    """
+    count = lhs.shape[1]
+    lhs = lhs if lhs.dtype == jnp.int8 else jnp.concatenate(bfloat16_terms(lhs), 1)
     if scale is None or length is None:
         length = 2 * round_up(packed.shape[2], LANES)
         scale = jnp.ones((*packed.shape[:2], 1), jnp.float32)
-    scale, size, least = read(scale), length // 2, _SHORTEST_PIECE
+    scale, size, least = scales.read(scale), length // 2, _SHORTEST_PIECE
     if size % least:  # Blocks are padded to whole pieces, which copies the codes.
         lhs, packed = pad_to(lhs, scale.shape[2] * length), pad_to(packed, scale.shape[2] * size)
         lhs = even_pieces(lhs, scale, 2 * least, 2 * least)[0]
@@ -65,7 +160,7 @@ def weight_product(
     lhs = jnp.where(mine, jnp.moveaxis(lhs, -1, 2), jnp.zeros((), lhs.dtype))
     lhs = lhs.reshape(batch, down, 2, pieces * t.rows, -1)
 
-    def term(rows: Any, weights: Any, scales: Any) -> jax.Array:
+    def term(rows: Any, weights: Any, factors: Any) -> jax.Array:
         total = jnp.zeros((t.rows, t.columns), jnp.float32)
         for line in range(t.terms // LANES):
             lanes = slice(line * LANES, (line + 1) * LANES)
@@ -73,7 +168,7 @@ def weight_product(
             sums = grid.dot(jnp.concatenate([rows[0, :, lanes], rows[1, :, lanes]], 1), codes)
             for i in range(pieces):
                 own = sums[i * t.rows : (i + 1) * t.rows].astype(jnp.float32) * unit
-                total += own * scales[pl.ds(line * pieces + i, 1)]
+                total += own * factors[pl.ds(line * pieces + i, 1)]
         return total
 
     rows = pl.BlockSpec(
@@ -85,6 +180,6 @@ def weight_product(
         (packed, weights),  # What hangs over its end meets zeros.
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
-    return run_product(
-        launch, "int4_product", term, t, (batch, m, n, steps), inputs, jnp.float32, phases=2
-    )
+    sizes = batch, m, n, steps
+    total = run_product(launch, "int4_product", term, t, sizes, inputs, jnp.float32, phases=2)
+    return total.reshape(batch, -1, count, n).sum(1)
