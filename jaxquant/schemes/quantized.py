@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -149,33 +149,40 @@ class QuantizedScheme(QuantizedSpec):
     def multiply(
         self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Static | None = None
     ) -> jax.Array:
-        c, *given = self.job(c, lhs, rhs, static)
+        job, finish = self.staged(c, lhs, rhs, backend, static)
+        return finish(backend.matmul(*job))
+
+    def staged(
+        self, c: Contraction, lhs: Any, rhs: Any, backend: Selector, static: Static | None = None
+    ) -> tuple[Job, Callable[[jax.Array], jax.Array]]:
+        """What `multiply` asks of the backend, and how it makes the result from that product."""
+        c, *given = self._job(c, lhs, rhs, static)
         operands, lifts = zip(*map(_lifted, given), strict=True)
-        dtype, powers = c.dtype, [power for power in lifts if power is not None]
-        if powers:
-            c = dataclasses.replace(c, dtype=jnp.promote_types(dtype, jnp.float32))
-        drawn = (self._drawn(c, s, x, backend, self.key_for(s)) for s, x in enumerate(operands))
-        product = backend.matmul(c, *drawn)
-        for side, x in enumerate(operands):
-            if isinstance(x, Floats) and _hides_nans(x) and side != backend.finds_nans:
-                bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
-                # On jax 0.10, a softmax that follows would lose a NaN that is a selected constant.
-                product -= 0 / (~c.spread(bad, side)).astype(product.dtype)
-        for power in powers:  # One at a time, since their product may underflow.
-            product = lax.optimization_barrier(product * invert(power).astype(product.dtype))
-        return product.astype(dtype)
+        powers = [power for power in lifts if power is not None]
+        wide = dataclasses.replace(c, dtype=jnp.promote_types(c.dtype, jnp.float32))
+        own = wide if powers else c
+        drawn = (self._drawn(own, s, x, backend, self.key_for(s)) for s, x in enumerate(operands))
+
+        def finish(product: jax.Array) -> jax.Array:
+            for side, x in enumerate(operands):
+                if isinstance(x, Floats) and _hides_nans(x) and side != backend.finds_nans:
+                    bad = jnp.isnan(x.values).any(c.contracted(side), keepdims=True)
+                    # On jax 0.10, a following softmax would lose a NaN that is a selected constant.
+                    product -= 0 / (~c.spread(bad, side)).astype(product.dtype)
+            for power in powers:  # One at a time, since their product may underflow.
+                product = lax.optimization_barrier(product * invert(power).astype(product.dtype))
+            return product.astype(c.dtype)
+
+        return Job(own, *drawn), finish
 
     def shares_input(self, like: Any, side: int, weight: Any) -> bool:
-        """Whether `multiply` only hands its `job` on, for an input `like` this and this weight.
-
-        The input, on `side`, is then rounded alike for all such weights, which may share that.
-        """
-        if type(self) is not QuantizedScheme or self.smooth or self.rotate or any(self.draws):
+        """Whether an input `like` this, on `side`, is rounded alike for all such weights."""
+        if type(self) is not QuantizedScheme or self.smooth or any(self.draws):
             return False
         x, stored = Floats(self.formats[side], like), self.accepts(weight, 1 - side)
-        return stored and not (weight.format.permuted or _hides_nans(x) or _needs_lifting(x))
+        return stored and not (weight.format.permuted or _hides_nans(x))
 
-    def job(self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None = None) -> Job:
+    def _job(self, c: Contraction, lhs: Operand, rhs: Operand, static: Static | None) -> Job:
         """The product and its operands, transformed, as a backend takes them."""
         c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
         static = static or Static()
@@ -289,13 +296,11 @@ def _hides_nans(x: Floats) -> bool:
     return x.format is not None and (given or not x.format.scale)
 
 
-def _needs_lifting(x: Floats) -> bool:
-    return bool(x.format and not _hides_nans(x) and ranges.least_peak(x.format, x.values.dtype))
-
-
 def _lifted(x: Quantized | Floats) -> tuple[Quantized | Floats, jax.Array | None]:
     """Scales an operand by a power of two into its scale type's range. Returns that power too."""
-    if not (isinstance(x, Floats) and x.format and _needs_lifting(x)):
+    if not isinstance(x, Floats) or x.format is None or _hides_nans(x):
+        return x, None
+    if not ranges.least_peak(x.format, x.values.dtype):
         return x, None
     power = ranges.lift(x.values, x.format)
     return Floats(x.format, (x.values * power).astype(x.values.dtype), x.given), power

@@ -35,13 +35,38 @@ def alone(w, x):
         pytest.param("w=q4_1,a=int8/32", 15, 1, marks=slow),
         # Many rows are rounded a band at a time, while it is in the cache.
         pytest.param("int8", 90, 3, marks=slow),
-        # Each product scales its own input into the range of float16 scales.
-        pytest.param("w=q4_0,a=q8_0", 1, 3, marks=slow),
+        pytest.param("w=q4_0,a=q8_0", 1, 1, marks=slow),
     ],
 )
 def test_calls_and_values(spec, rows, expected):
     weights, x = cases.check_siblings(spec, rows)
     assert calls(cases.on("cpu", spec, cases.each), weights, x) == expected
+
+
+@slow
+def test_an_input_too_small_for_float16_scales_is_lifted_for_all():
+    weights = [jq.quantize(normal(64, 64, seed=i), "q4_0", axis=0) for i in range(2)]
+    spec, tiny = "w=q4_0,a=q8_0", X * 2.0**-40
+    for w, result in zip(weights, cases.on("cpu", spec, cases.each)(weights, tiny), strict=True):
+        assert result.all()
+        np.testing.assert_array_equal(result, cases.on("cpu", spec)(w, tiny))
+
+
+@slow
+def test_only_products_with_one_rotation_share_it():
+    def layers(ws, x):
+        with jax.named_scope("last"):
+            last = x @ ws[2]
+        return x @ ws[0], x @ ws[1], last
+
+    def run(backend):
+        return jq.with_precision(jq.Plan(rules, backend=backend))(layers)
+
+    rules = {"last*": "int8+rotate(16)", "*": "int8+rotate"}
+    floats = [normal(64, 64, seed=i) for i in range(3)]
+    weights = jq.quantize_weights(layers, rules, floats, X)
+    assert calls(run("cpu"), weights, X) == 2
+    np.testing.assert_array_equal(run("cpu")(weights, X), run("xla")(weights, X))
 
 
 @slow

@@ -32,13 +32,15 @@ def _lower_siblings(platform: str, ctx: Any, *operands: Any, jaxpr: Any, call: C
     backend = Selector(call.config.backend, lowering_target(ctx, platform))
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
-        arrays, jobs = dict(zip(jaxpr.invars, inputs, strict=True)), []
+        arrays, stages = dict(zip(jaxpr.invars, inputs, strict=True)), []
         for eqn in jaxpr.eqns:
             own = eqn.params["call"]
             given = own.tree.unflatten([arrays[x] for x in eqn.invars])
             scheme = own.config.nominal.located(given.sources)
-            jobs.append(scheme.job(own.contraction, given.lhs, given.rhs))
-        return backend.matmuls(jobs) or Program(jaxpr)(*inputs)
+            stages.append(scheme.staged(own.contraction, given.lhs, given.rhs, backend))
+        if products := backend.matmuls([job for job, _ in stages]):
+            return [finish(x) for (_, finish), x in zip(stages, products, strict=True)]
+        return Program(jaxpr)(*inputs)
 
     with scheme_settings(call.config):
         return mlir.lower_fun(run)(ctx, *operands)

@@ -62,7 +62,7 @@ def _family_of(eqn: Equation) -> Hashable | None:
         return None
     if not isinstance(scheme, QuantizedScheme):
         return None
-    key = x, scheme.formats[side], side, c.contracted(side), call.config.backend
+    key = x, scheme.formats[side], scheme.rotate, side, c.contracted(side), call.config.backend
     return key if scheme.shares_input(x.aval, side, given[1 - side]) else None
 
 
