@@ -135,7 +135,10 @@ def custom_call(
             handler = ctypes.c_void_p(compiler.address(_handler(kernel.isa)))
             jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(handler), platform="cpu")
             record = np.array([numbers[_KEY], _newest[0], 0], np.int64)
-            threading.Thread(target=_compile, args=(kernel, record), daemon=False).start()
+            try:
+                threading.Thread(target=_compile, args=(kernel, record), daemon=False).start()
+            except RuntimeError:  # Python starts no thread while it exits, or past a limit.
+                _compile(kernel, record)
             _records[kernel.name], _newest[0] = record, record.ctypes.data
     return jax.ffi.ffi_call(kernel.name, outputs)(*inputs, numbers=numbers)
 

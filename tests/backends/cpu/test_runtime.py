@@ -97,6 +97,14 @@ def test_a_program_compiles_before_its_kernel_and_then_waits_for_it(monkeypatch)
     assert program() == 2 and constant(1)() == 1
 
 
+def test_a_kernel_compiles_where_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert constant(4)() == 4
+
+
 def test_a_kernel_that_does_not_compile_is_an_error(monkeypatch):
     assert constant(1)() == 1
     printed = queue.Queue()
