@@ -30,6 +30,7 @@ from jaxquant.schemes.quantized import QuantizedScheme
 Addends = tuple[jax.Array, ...]
 
 _EXACT = ContractionPrecision.parse("exact")
+_STORED = ContractionPrecision.parse("w=stored")
 _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
 
@@ -168,7 +169,7 @@ def dot_general(
     if not to_format and (scale is not None or offset is not None):
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
-    asked = ContractionPrecision.parse("w=stored" if precision is None else precision)
+    asked = _STORED if precision is None else ContractionPrecision.parse(precision)
     if asked.random != (key is not None):
         raise TypeError(
             "Stochastic rounding takes both a precision with +stochastic and key=, a new "
@@ -197,6 +198,9 @@ def dot_general(
     rounds = stored if precision is None else family(asked).rounds
     if rounds and any(x.dtype.kind == "c" for x in operands):
         raise TypeError("Complex operands cannot be quantized. Only Ozaki serves them.")
+    if rounds and all(isinstance(x, QArray) and x.balance is not None for x in operands):
+        # Only one smoothing can hold, and the other side must not be rounded again under it.
+        operands[0], asked = operands[0].dequantize(), _STORED
 
     integers = all(_is_narrow(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in given)
     if integers and precision is None and (dtype is None or s32):

@@ -54,6 +54,14 @@ def test_a_qarray_along_another_axis_is_not_rounded_again():
         jq.dot_general(x, w, MATMUL, accumulator=DataType.S32)
 
 
+@pytest.mark.parametrize("spec", [None, "int4"])
+def test_two_smoothed_qarrays_are_not_rounded_again(spec):
+    x = jq.quantize_weights(lambda x, w: x @ w, "int4+smooth", X, W)
+    w = jq.quantize_weights(lambda w, x: x @ w, "int4+smooth", W, X)
+    expected = np.float64(x.dequantize()) @ np.float64(w.dequantize())
+    np.testing.assert_allclose(jq.dot_general(x, w, MATMUL, spec), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("spec", [None, "w=int2"])
 def test_blocks_over_three_axes_are_dequantized_and_not_rounded_again(spec):
     w = jq.quantize(W.reshape(64, 10, 4), "int4/2x2x2")
