@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxquant as jq
 from jaxquant.backends import Selector, Target, select
 from jaxquant.backends.base import Floats
+from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.tuning import trust
 from jaxquant.backends.tuning.cases import Case, catalogue
 from jaxquant.backends.tuning.records import Verdict
@@ -210,9 +211,7 @@ def test_check_says_when_there_is_no_kernel(capsys, monkeypatch):
 def test_check_passes_a_sound_kernel_and_fails_a_broken_one(capsys, monkeypatch):
     assert run_check("--interpret", "tpu", "--only", "int8 product, many") == 0
     assert "1 of 1 kernels agree" in capsys.readouterr().out
-    monkeypatch.setattr(
-        "jaxquant.backends.pallas.tpu.grid.accumulate", lambda x, _, store: store(x | 1)
-    )
+    monkeypatch.setattr(grid, "dot", lambda *args, dot=grid.dot: dot(*args) | 1)
     assert run_check("--interpret", "tpu", "--only", "int8 product, many") == 1
     assert "entries differ" in capsys.readouterr().out
 

@@ -25,6 +25,7 @@ from jaxquant.backends.pallas import gemv
 from jaxquant.backends.pallas.gemv import GEMV_ROWS
 from jaxquant.backends.pallas.gemv.config import GemvTiles
 from jaxquant.backends.pallas.kernels import MEMORY_BOUND_ROWS, Kernels
+from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.pallas.ozaki import KernelPasses
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
@@ -54,10 +55,9 @@ class Pallas:
     name: ClassVar[str]
     platform: ClassVar[str]
     package: ClassVar[str]
-    # The `device_kind`s that its package serves, as a pattern and in words, and the oldest jax.
+    # The `device_kind`s that its package serves, as a pattern and in words.
     kinds: ClassVar[str]
     needs: ClassVar[str]
-    oldest_jax: ClassVar[tuple[int, ...]] = ()
 
     def unavailable(self, target: Target) -> str | None:
         """Why none of its kernels can be used for this target, if so."""
@@ -65,9 +65,6 @@ class Pallas:
             return f"there are no kernels for {target.platform}"
         if target.partitioned and (reason := self.cannot_split(target)):
             return f"{reason}, so the kernels run only inside a shard_map of all axes"
-        if jax.__version_info__ < self.oldest_jax:
-            oldest = ".".join(map(str, self.oldest_jax))
-            return f"the kernels need jax {oldest} or later, not {jax.__version__}"
         return None
 
     def kernels(self, target: Target) -> Kernels | Declined:
@@ -80,9 +77,9 @@ class Pallas:
         # Importing Pallas takes a while, and most programs on a CPU never need it.
         device = importlib.import_module(f"{__name__}.{self.package}")
         tiles = device.Tiles(*self.tiles) if self.tiles else None
-        launch = dataclasses.replace(device.launcher(kind, self.interpret), tiles=tiles)
-        if self.interpret and target.partitioned:
-            launch = dataclasses.replace(launch, interpret=True)
+        launch = Launcher(None, multiprocessors(kind) if self.platform == "cuda" else 1, tiles)
+        if self.interpret:  # So few cores that small products still take turns and split sums.
+            launch = Launcher(target.partitioned or device.INTERPRETER, 2, tiles)
         simulated = dataclasses.replace(target, platform=self.platform)
         return Kernels(simulated, device, launch, self.insist)
 
@@ -163,14 +160,16 @@ def _rows(c: Contraction) -> int:
 class Gpu(Pallas):
     """The few-row kernel of NVIDIA's GPUs, and Mosaic GPU kernels for the H100 and its kind."""
 
-    name, platform, package, oldest_jax = "gpu", "cuda", "hopper", (0, 11, 2)
+    name, platform, package = "gpu", "cuda", "hopper"
     kinds, needs = r"\bG?H\d{2,3}", "all but a few rows by 4 or 8 bits need a Hopper GPU"
 
     def unavailable(self, target: Target) -> str | None:
         device = local_device(target) if target.platform == self.platform else None
         if float(getattr(device, "compute_capability", 8)) < 8:
             return f"the kernels need an A100 or a later GPU, not {target.device_kind}"
-        return super().unavailable(target)
+        if (reason := super().unavailable(target)) or jax.__version_info__ >= (0, 11, 2):
+            return reason
+        return f"the kernels need jax 0.11.2 or later, not {jax.__version__}"
 
     def cannot_split(self, target: Target) -> str | None:
         simulated = "the GPU interpreter cannot be split" if self.interpret else None

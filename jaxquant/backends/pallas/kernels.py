@@ -4,9 +4,9 @@ A device is a package, `hopper` or `tpu`. It works on (batch, rows, K) matrices 
 any size, and provides:
 
     FLOATS                      the float types that its kernels load and store
-    launcher, Tiles             how its kernels are called, and how a product is cut up
+    INTERPRETER, Tiles          how it is simulated, and how a product is cut up
     can_quantize, quantize      the one-pass quantizer
-    product                     an 8-bit product with any elementwise epilogue
+    product                     an 8-bit product with any `Epilogue`
     block_product               an 8-bit product with scales in blocks
     elementwise, slice_product  Ozaki's passes
 
@@ -22,9 +22,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxquant.backends.common.products import Products
+from jaxquant.backends.common.products import Products, Scaled
 from jaxquant.backends.pallas import sharded
-from jaxquant.backends.pallas.launch import Launcher
+from jaxquant.backends.pallas.launch import Epilogue, Launcher
 from jaxquant.backends.pallas.sharded import Arrays, merged
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.formats.rounding import Step, rescale
@@ -98,8 +98,7 @@ class Kernels(Products):
         if self.target.partitioned:
             return self.on_each_device(c, lambda own, c, a, b: own.dot(c, *a, *b), [lhs], [rhs])
         dtype = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
-        total = self._product(c, lhs, rhs, lambda total, *_: total, ((), ()), dtype)
-        return lax.psum(total, self.summed)
+        return lax.psum(self._product(c, lhs, rhs, Epilogue(dtype)), self.summed)
 
     def scaled_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *steps: Step) -> jax.Array:
         def local(own: Kernels, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
@@ -115,18 +114,19 @@ class Kernels(Products):
         if self.target.partitioned:
             return self.on_each_device(c, local, [lhs, *steps[0]], [rhs, *steps[1]])
         vectors = _per_row(c, steps[0], 0), _per_row(c, steps[1], 1)
-        return self._product(c, lhs, rhs, finish, vectors, self._storable(c.dtype)).astype(c.dtype)
+        epilogue = Epilogue(self._storable(c.dtype), finish, vectors)
+        return self._product(c, lhs, rhs, epilogue).astype(c.dtype)
 
-    def _product(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *epilogue: Any) -> jax.Array:
+    def _product(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, end: Epilogue) -> jax.Array:
         matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
-        result = self.device.product(self.launch, *matrices, *epilogue, _by_columns(c, 1))
+        result = self.device.product(self.launch, *matrices, end, _by_columns(c, 1))
         return result.reshape(c.out_shape)
 
     def block_scaled_dot(self, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
         if self.target.partitioned:
             return self.on_each_device(c, Kernels.block_scaled_dot, lhs, rhs)
-        arrays = (merged(c, x[i], side) for i in (0, 1) for side, x in enumerate((lhs, rhs)))
-        total = self.device.block_product(self.launch, *arrays, jnp.float32)
+        sides = (Scaled(*(merged(c, x, side) for x in own)) for side, own in enumerate((lhs, rhs)))
+        total = self.device.block_product(self.launch, *sides)
         return lax.psum(total.reshape(c.out_shape), self.summed)
 
 

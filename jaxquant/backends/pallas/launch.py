@@ -2,19 +2,37 @@
 
 import dataclasses
 import functools
+import importlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxquant.jaxprs.compat import vary
 
 # Pallas's interpreters simulate one device in memory that the whole process shares.
 _ONE_INTERPRETER = threading.Lock()
+
+
+class Epilogue(NamedTuple):
+    """What a kernel stores: `function(values, per row, per column)`, as `dtype`.
+
+    `vectors` hold those of shape (batch, rows), and those of shape (batch, columns). They reach
+    `function` in shapes that broadcast against the values.
+    """
+
+    dtype: DTypeLike
+    function: Callable[..., Any] = lambda values, *_: values
+    vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]] = (), ()
+
+    def spread(self) -> tuple[list[jax.Array], list[jax.Array]]:
+        """The vectors, to broadcast against (batch, rows, columns)."""
+        return [v[:, :, None] for v in self.vectors[0]], [v[:, None, :] for v in self.vectors[1]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +49,29 @@ class Launcher:
     def __call__(
         self, build: Callable[..., Any], outputs: Sequence[jax.ShapeDtypeStruct], *inputs: jax.Array
     ) -> list[jax.Array]:
-        """Returns `build(outputs, interpret)(*inputs)`, which may be inside a `shard_map`."""
+        """Returns `build(outputs)(*inputs)`, which may be inside a `shard_map`."""
         # Python numbers in a kernel must not become 64-bit merely because the caller allows it.
         wide = 8 in [x.dtype.itemsize for x in inputs] + [x.dtype.itemsize for x in outputs]
         varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
         inputs = tuple(vary(x, varying) for x in inputs)
-        if self.interpret is True:  # The TPU's plain interpreter, which needs no callback.
+        if self.interpret in (None, True):  # True is the TPU's plain interpreter, with no callback.
+            if varying and not self.interpret:
+                kind: Any = {"manual_axis_type": jax.typeof(inputs[0]).manual_axis_type}
+                outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype, **kind) for x in outputs]
             with jax.enable_x64(wide):
-                results = build(outputs, True)(*inputs)
-        elif self.interpret is not None:
-            results = _on_host(lambda: build(outputs, self.interpret), wide, outputs, inputs)
+                results = build(outputs)(*inputs)
         else:
-            kind = jax.typeof(inputs[0]).manual_axis_type
-            typed = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=kind) for x in outputs]
-            with jax.enable_x64(wide):
-                results = build(typed if varying else outputs, None)(*inputs)
+            results = _on_host(lambda: build(outputs), wide, outputs, inputs)
         return [vary(x, varying) for x in results]
+
+    def on_gpu(
+        self, name: str, body: Callable[..., None], blocks: int, *arguments: Any, **options: Any
+    ) -> list[jax.Array]:
+        """Runs a Mosaic GPU kernel along the axis "block". `arguments` are `outputs, *inputs`."""
+        kernel = importlib.import_module("jax.experimental.pallas.mosaic_gpu").kernel
+        options.update(grid=(blocks,), grid_names=("block",), kernel_name=name)
+        options.update({"interpret": self.interpret} if self.interpret else {})
+        return self(lambda outputs: kernel(body, out_type=outputs, **options), *arguments)
 
 
 def _on_host(

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.pallas.kernels import Kernels
+from jaxquant.backends.pallas.launch import Epilogue
 from jaxquant.backends.pallas.sharded import Arrays
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
 from jaxquant.multiword import PowerOfTwo, Slices
@@ -34,9 +35,9 @@ class KernelPasses(Passes):
         def ozaki_split(words: Arrays, rows: Arrays, _: Arrays) -> Arrays:
             return code.split(words, PowerOfTwo(*rows))
 
-        stacks, vectors = [word[None] for word in words], ([x[..., 0] for x in scale], ())
-        launch, elementwise = self.products.launch, self.products.device.elementwise
-        return elementwise(launch, ozaki_split, stacks, vectors, code.count, jnp.int8)
+        stacks = [word[None] for word in words]
+        split = Epilogue(jnp.int8, ozaki_split, ([x[..., 0] for x in scale], ()))
+        return self.products.device.elementwise(self.products.launch, stacks, split, code.count)
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         def local(own: Kernels, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
@@ -62,7 +63,7 @@ class KernelPasses(Passes):
             return reduce_product(total, *rows)
 
         planes = (x.reshape(count * batch, -1, k) for x in (lhs, rhs))
-        digits = device.product(launch, *planes, finish, (constants, []), jnp.int8)
+        digits = device.product(launch, *planes, Epilogue(jnp.int8, finish, (constants, [])))
         return digits.reshape(count, *self.inner.out_shape)
 
     def words(self, digits: jax.Array, lhs: PowerOfTwo, rhs: PowerOfTwo) -> tuple[jax.Array, ...]:
@@ -73,6 +74,5 @@ class KernelPasses(Passes):
         def ozaki_join(digits: Arrays, rows: Arrays, columns: Arrays) -> Arrays:
             return code.join(digits, PowerOfTwo(*rows).times(PowerOfTwo(*columns)), count)
 
-        scales = tuple([x[..., 0] for x in scale] for scale in (lhs, rhs))
-        launch, elementwise = self.products.launch, self.products.device.elementwise
-        return tuple(elementwise(launch, ozaki_join, [digits], scales, count, word))
+        join = Epilogue(word, ozaki_join, ([x[..., 0] for x in lhs], [x[..., 0] for x in rhs]))
+        return tuple(self.products.device.elementwise(self.products.launch, [digits], join, count))

@@ -68,13 +68,6 @@ def _rows(side: Side) -> tuple[Decoded, bool]:
     return x, exact
 
 
-def _launch(config: GemvConfig, arrays: dict[str, jax.Array]) -> jax.Array:
-    if decode.by_table(config.format.element):
-        arrays["table"] = jnp.asarray(config.tables)
-    # Importing Pallas takes a while, and most programs on a CPU never need it.
-    return importlib.import_module(f"{__name__}.call").run(config, arrays)
-
-
 @dataclasses.dataclass(frozen=True)
 class Gemv:
     """The product `c`, whose `side` is the weight, on a GPU with `cores` multiprocessors."""
@@ -137,4 +130,9 @@ class Gemv:
         wide = isinstance(format.element, Float) and format.bits == 8
         if spare and (wide or (config.share < 4 and config.groups > 1)):
             config = dataclasses.replace(config, rounds_weights=True)
-        return _launch(config.tiled(self.cores, self.tiles), w.arrays | {"rows": rows})
+        arrays = w.arrays | {"rows": rows}
+        if decode.by_table(format.element):
+            arrays["table"] = jnp.asarray(config.tables)
+        # Importing Pallas takes a while, and most programs on a CPU never need it.
+        call = importlib.import_module(f"{__name__}.call")
+        return call.run(config.tiled(self.cores, self.tiles), arrays)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,21 +31,12 @@ def run(config: GemvConfig, arrays: dict[str, jax.Array]) -> jax.Array:
     def body(*refs: object) -> None:
         inline(*refs)
 
-    def build(outputs: Sequence[jax.ShapeDtypeStruct], _: None) -> Callable[..., Any]:
-        return plgpu.kernel(
-            body,
-            out_type=outputs,
-            grid=(math.prod(config.grid),),
-            grid_names=("block",),
-            num_threads=config.tiles.warps // 4,
-            thread_name="group",
-            kernel_name="gemv",
-            compiler_params=plgpu.CompilerParams(
-                lowering_semantics=plgpu.LoweringSemantics.Lane,
-                unsafe_no_auto_barriers=True,
-                reduction_scratch_bytes=0,
-            ),
-        )
-
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        unsafe_no_auto_barriers=True,
+        reduction_scratch_bytes=0,
+    )
+    blocks, groups = math.prod(config.grid), config.tiles.warps // 4
+    options = {"num_threads": groups, "thread_name": "group", "compiler_params": params}
     result = jax.ShapeDtypeStruct((config.batch, config.m, config.n), config.dtype)
-    return Launcher()(build, [result], *arrays.values())[0]
+    return Launcher().on_gpu("gemv", body, blocks, [result], *arrays.values(), **options)[0]

@@ -20,7 +20,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, divide, loop, pad_to, round_up
+from jaxquant.backends.pallas.launch import (
+    Epilogue,
+    Launcher,
+    ceil_div,
+    divide,
+    loop,
+    pad_to,
+    round_up,
+    slice_pair,
+)
+from jaxquant.multiword import Slices
 
 GROUP_ROWS = 64  # The height of a wgmma instruction.
 LINE = 128  # The widest swizzle in bytes, and so the terms of an 8-bit stage.
@@ -66,24 +76,6 @@ class Tile(NamedTuple):
     column: Any
 
 
-class Stream(NamedTuple):
-    """An array from which every step loads one window.
-
-    Attributes:
-        array: The whole array. Rows beyond its end load as zeros.
-        shape: The shape of a window.
-        window: Gives the index of a tile's window at a step.
-        swizzle: The bytes of a row that wgmma reads at once, or 0 for a plain layout.
-        common: Whether all blocks of a cluster load the same window.
-    """
-
-    array: jax.Array
-    shape: tuple[int, ...]
-    window: Callable[[Tile, Any], tuple[Any, ...]]
-    swizzle: int = 0
-    common: bool = False
-
-
 def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
     if swizzle < 32:
         return plgpu.SMEM(shape, dtype)
@@ -92,24 +84,16 @@ def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 
 
-def swizzle_for(row_bytes: int) -> int:
-    """The widest that needs no padding of such rows, if any does."""
-    return next((width for width in (LINE, 64, 32) if row_bytes % width == 0), LINE)
-
-
-def operand(x: jax.Array, window: tuple[int, int], swizzle: int) -> jax.Array:
-    """Pads (batch, rows, K) bytes as little as TMA allows: what lies beyond loads as zeros."""
-    return pad_to(x, *map(max, (round_up(x.shape[1], 8), round_up(x.shape[2], swizzle)), window))
-
-
 @dataclasses.dataclass(frozen=True)
 class Ring:
     """A multiplying warpgroup's view of the stages of one tile, of which it has some `rows`.
 
-    It must `acquire` and `release` every step once, in order.
+    It must `acquire` and `release` each of the `steps` once, in order.
     """
 
     rows: Any
+    columns: int
+    steps: int
     _buffers: Sequence[Any]
     _loaded: Any
     _freed: Any
@@ -120,7 +104,7 @@ class Ring:
         return divide(self._first + step, self._buffers[0].shape[0])[1]
 
     def acquire(self, step: Any) -> list[Any]:
-        """Waits for a step's loads, and returns one window for each stream."""
+        """Waits for a step's loads, and returns the windows of both sides, and of any scales."""
         slot = self._slot(step)
         plgpu.barrier_wait(self._loaded.at[self._own + slot])
         return [buffer.at[slot] for buffer in self._buffers]
@@ -129,72 +113,77 @@ class Ring:
         """Lets a step's windows be overwritten."""
         plgpu.barrier_arrive(self._freed.at[self._slot(step)])
 
-    def multiply(self, start: Any, steps: Any, columns: int, dtype: DTypeLike) -> jax.Array:
-        """Sums the products of the two streams over some steps, with one always in flight."""
+    def zeros(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Zeros laid out as an accumulator."""
+        return plgpu.layout_cast(jnp.zeros((GROUP_ROWS, self.columns), dtype), plgpu.Layout.WGMMA)
+
+    def accumulate(self, add: Callable[[Any], None]) -> jax.Array:
+        """What `add` leaves in a new accumulator: int32 for int8, and float32 for fp8."""
 
         def scoped(total: Any) -> jax.Array:
-            def advance(i: Any, _: None) -> None:
-                lhs, rhs = self.acquire(start + i)
-                plgpu.wgmma(total, lhs.at[self.rows], rhs.transpose((1, 0)))
-                plgpu.wgmma_wait(1)
-                pl.when(i > 0)(lambda: self.release(start + i - 1))
-
-            loop(steps, advance)
+            add(total)
             return total[...]
 
-        result = pl.run_scoped(scoped, plgpu.ACC((self.rows.size, columns), dtype))
+        dtype = jnp.int32 if self._buffers[0].dtype == jnp.int8 else jnp.float32
+        return pl.run_scoped(scoped, plgpu.ACC((self.rows.size, self.columns), dtype))
+
+    def multiply(self, start: Any, steps: Any) -> jax.Array:
+        """Sums the products of the two sides over some steps, with one always in flight."""
+
+        def advance(total: Any, i: Any) -> None:
+            lhs, rhs = self.acquire(start + i)
+            plgpu.wgmma(total, lhs.at[self.rows], rhs.transpose((1, 0)))
+            plgpu.wgmma_wait(1)
+            pl.when(i > 0)(lambda: self.release(start + i - 1))
+
+        result = self.accumulate(lambda total: loop(steps, lambda i, _: advance(total, i)))
         self.release(start + steps - 1)
         return result
 
 
-def per_row(ref: Any, shape: tuple[int, int]) -> jax.Array:
-    """Loads one value for each row of an accumulator, and spreads it."""
-    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-    return lax.broadcast_in_dim(values, shape, (0,))
-
-
-def per_column(ref: Any, shape: tuple[int, int]) -> jax.Array:
-    """Loads one value for each column of an accumulator, and spreads it."""
-    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-    return lax.broadcast_in_dim(values, shape, (1,))
-
-
-def zeros(columns: int, dtype: DTypeLike) -> jax.Array:
-    """Zeros laid out as an accumulator."""
-    return plgpu.layout_cast(jnp.zeros((GROUP_ROWS, columns), dtype), plgpu.Layout.WGMMA)
+def spread(ref: Any, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Loads one value for each row (`axis` 0) or column of an accumulator, and spreads it."""
+    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return lax.broadcast_in_dim(values, shape, (axis,))
 
 
 @dataclasses.dataclass(frozen=True)
 class TiledProduct:
-    """One launch of the skeleton.
+    """One launch of the skeleton, for `lhs` and `rhs` of shape (batch, rows, K).
 
     Attributes:
         name: The kernel's name in profiles.
-        tiles: How it is cut up.
-        shape: (batch, parts, M, N) of the result, where parts are those of a split sum.
-        dtype: The type of the result.
-        steps: The stages that one tile consumes.
-        streams: What each stage holds.
         multiply: Given a warpgroup's `Ring` and `store`, sums its rows of one tile and calls
             `store(totals)`, or `store(totals, plane)` for each of several planes.
-        finish: Given a strip of the totals, its place as a `Tile`, and references to `extras`,
-            returns that strip of the result.
-        extras: Small arrays that `finish` reads straight from device memory.
-        planes: The results of each batch entry. They are stacked on the batch axis.
-        alternates: Whether `multiply` can take a whole tile.
+        end: Is applied to each strip of the totals.
+        swizzle: The bytes of a row that wgmma reads at once.
+        scales: Those of both sides, with one for each `swizzle` terms of a row, or none.
+        code: For Ozaki I. The sides are then stacks of planes, the steps go through all products
+            of those, and the result has a plane for each digit.
+        parts: Into how many equal parts each sum is split.
     """
 
     name: str
     tiles: Tiles
-    shape: tuple[int, int, int, int]
-    dtype: DTypeLike
-    steps: int
-    streams: Sequence[Stream]
+    lhs: jax.Array
+    rhs: jax.Array
     multiply: Callable[[Ring, Callable[..., None]], None]
-    finish: Callable[..., jax.Array] = lambda total, _: total
-    extras: Sequence[jax.Array] = ()
-    planes: int = 1
-    alternates: bool = False
+    end: Epilogue
+    swizzle: int = LINE
+    scales: Sequence[jax.Array] = ()
+    code: Slices | None = None
+    parts: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(batch, M, N)"""
+        return *self.lhs.shape[-3:-1], self.rhs.shape[-2]
+
+    @property
+    def steps(self) -> int:
+        """The stages that one tile consumes."""
+        lines = ceil_div(self.lhs.shape[-1], LINE)
+        return lines * self.code.products if self.code else lines // self.parts
 
     @property
     def _groups(self) -> int:
@@ -203,15 +192,15 @@ class TiledProduct:
     @property
     def _strip(self) -> int:
         columns = self.tiles.columns
-        return min(columns & -columns, LINE // jnp.dtype(self.dtype).itemsize, 64)
+        return min(columns & -columns, LINE // jnp.dtype(self.end.dtype).itemsize, 64)
 
     @property
     def _counts(self) -> tuple[int, int, int]:
         """The clusters' tiles down one result, across it, and in all."""
-        batch, parts, m, n = self.shape
+        batch, m, n = self.shape
         down = ceil_div(m, self.tiles.rows * self.tiles.cluster)
         across = ceil_div(n, self.tiles.columns)
-        return down, across, batch * parts * down * across
+        return down, across, batch * self.parts * down * across
 
     def _tile(self, index: Any) -> Tile:
         down, across, _ = self._counts
@@ -222,13 +211,41 @@ class TiledProduct:
         row = (top + row) * self.tiles.cluster
         row += lax.axis_index("cluster") if self.tiles.cluster > 1 else 0
         place = row * self.tiles.rows, column * self.tiles.columns
-        return Tile(*divide(entry, self.shape[1]), *place)
+        return Tile(*divide(entry, self.parts), *place)
+
+    def _streams(self) -> list[tuple[jax.Array, tuple[int, int], int]]:
+        """Each array from which every step loads a window, and the window's shape and swizzle."""
+        streams, heights = [], (self.tiles.rows, self.tiles.columns)
+        for x, rows in zip((self.lhs, self.rhs), heights, strict=True):
+            # It is padded as little as TMA allows: what lies beyond loads as zeros.
+            least = round_up(x.shape[-2], 8), round_up(x.shape[-1], self.swizzle)
+            x = pad_to(x.reshape(-1, *x.shape[-2:]), *map(max, least, (rows, LINE)))
+            streams.append((x, (rows, LINE), self.swizzle))
+        pieces = LINE // self.swizzle
+        for x, rows in zip(self.scales, heights, strict=False):
+            x = pad_to(x, round_up(x.shape[1], rows), self.parts * self.steps * pieces)
+            streams.append((x.swapaxes(1, 2), (pieces, rows), 0))
+        return streams
+
+    def _window(self, stream: int, tile: Tile, step: Any) -> tuple[Any, ...]:
+        """The index of what a tile loads of one of the streams at a step."""
+        side, pieces = stream % 2, LINE // self.swizzle
+        rows = pl.ds(tile.column, self.tiles.columns) if side else pl.ds(tile.row, self.tiles.rows)
+        if self.code:
+            pair, line = divide(step, self.steps // self.code.products)
+            entry = slice_pair(pair, self.code.count)[1 + side] * self.shape[0] + tile.batch
+        else:
+            entry, line = tile.batch, tile.part * self.steps + step
+        if stream < 2:
+            return entry, rows, pl.ds(line * LINE, LINE)
+        return entry, pl.ds(line * pieces, pieces), rows
 
     def run(self, launch: Launcher) -> jax.Array:
-        (batch, parts, m, n), tiles = self.shape, self.tiles
-        strip_bytes = self._strip * jnp.dtype(self.dtype).itemsize
+        """The (M, N) matrices of each plane, batch entry and part, along one axis."""
+        (batch, m, n), tiles, streams = self.shape, self.tiles, self._streams()
+        strip_bytes = self._strip * jnp.dtype(self.end.dtype).itemsize
         room = _SHARED_BYTES - 2 * self._groups * tiles.height * strip_bytes
-        sizes = [math.prod(s.shape) * s.array.itemsize for s in self.streams]
+        sizes = [math.prod(shape) * x.itemsize for x, shape, _ in streams]
         stages = self.tiles.stages
         while stages and sum(round_up(stages * size, _ALIGNMENT) for size in sizes) > room:
             stages -= 1
@@ -237,50 +254,34 @@ class TiledProduct:
                 f"{self.name} cannot use {self.tiles}: rows must be a multiple of {GROUP_ROWS}, "
                 "and two stages must fit in shared memory. Choose smaller tiles."
             )
-        if tiles.alternate and not self.alternates:
+        if tiles.alternate and (self.scales or self.code or self.lhs.dtype != jnp.int8):
             raise ValueError(f"{self.name} cannot use {tiles}: it has no registers to alternate.")
         blocks = min(max(launch.cores // tiles.cluster, 1), self._counts[2])
-        readers: Any = {
-            "num_arrivals": 1 if tiles.alternate else self._groups,
-            "num_barriers": stages,
-        }
-        cluster: Any = {"cluster": (tiles.cluster,), "cluster_names": ("cluster",)}
-        scratch = [
-            [_shared((stages, *s.shape), s.array.dtype, s.swizzle) for s in self.streams],
-            _shared((self._groups, 2, tiles.height, self._strip), self.dtype, strip_bytes),
+        readers: Any = {"num_arrivals": tiles.rows // tiles.height, "num_barriers": stages}
+        options: dict[str, Any] = {"num_threads": self._groups + 1, "thread_name": "group"}
+        if tiles.cluster > 1:
+            options |= {"cluster": (tiles.cluster,), "cluster_names": ("cluster",)}
+            readers["collective_axes"] = ("cluster",)
+        options["compiler_params"] = plgpu.CompilerParams(reduction_scratch_bytes=0)
+        options["scratch_types"] = [
+            [_shared((stages, *shape), x.dtype, swizzle) for x, shape, swizzle in streams],
+            _shared((self._groups, 2, tiles.height, self._strip), self.end.dtype, strip_bytes),
             # Whoever waits on a barrier must see all its phases, so those who alternate share none.
-            plgpu.Barrier(
-                num_arrivals=len(self.streams), num_barriers=stages * (1 + tiles.alternate)
-            ),
-            plgpu.ClusterBarrier(collective_axes=("cluster",), **readers)
-            if tiles.cluster > 1
-            else plgpu.Barrier(**readers),
+            plgpu.Barrier(num_arrivals=len(streams), num_barriers=stages * (1 + tiles.alternate)),
+            (plgpu.ClusterBarrier if tiles.cluster > 1 else plgpu.Barrier)(**readers),
         ]
-
-        def build(outputs: Any, interpret: Any) -> Any:
-            return plgpu.kernel(
-                lambda *refs: self._body(blocks, *refs),
-                out_type=outputs,
-                scratch_types=scratch,
-                grid=(blocks,),
-                grid_names=("block",),
-                num_threads=self._groups + 1,
-                thread_name="group",
-                kernel_name=self.name,
-                interpret=interpret,
-                compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-                **cluster if tiles.cluster > 1 else {},
-            )
-
-        entries = self.planes * batch * parts
+        entries = (self.code.digits if self.code else 1) * batch * self.parts
         padded = (entries, max(round_up(m, 8), tiles.height), round_up(n, self._strip))
-        arrays = [s.array for s in self.streams]
-        [result] = launch(build, [jax.ShapeDtypeStruct(padded, self.dtype)], *arrays, *self.extras)
-        return result[:, :m, :n].reshape(-1, parts, m, n)
+        units = zip(self.end.vectors, (tiles.rows * tiles.cluster, tiles.columns), strict=True)
+        inputs = [x for x, _, _ in streams]
+        inputs += [pad_to(v, round_up(v.shape[1], unit)) for side, unit in units for v in side]
+        output = jax.ShapeDtypeStruct(padded, self.end.dtype)
+        body = functools.partial(self._body, blocks)
+        return launch.on_gpu(self.name, body, blocks, [output], *inputs, **options)[0][:, :m, :n]
 
     def _body(self, blocks: int, *refs: Any) -> None:
         *inputs, result, buffers, staging, loaded, freed = refs
-        sources, extras = inputs[: len(self.streams)], inputs[len(self.streams) :]
+        sources, vectors = inputs[: len(buffers)], inputs[len(buffers) :]
         stages = buffers[0].shape[0]
         block, group = lax.axis_index("block"), lax.axis_index("group")
         turns = divide(self._counts[2] + blocks - 1 - block, blocks)[0]
@@ -294,9 +295,10 @@ class TiledProduct:
             def load_step(step: Any, _: None) -> None:
                 lap, slot = divide(turn * self.steps + step, stages)
                 pl.when(lap > 0)(lambda: plgpu.barrier_wait(freed.at[slot]))
-                for stream, source, buffer in zip(self.streams, sources, buffers, strict=True):
-                    window = source.at[stream.window(tile, step)]
-                    together = "cluster" if stream.common and self.tiles.cluster > 1 else None
+                for i, (source, buffer) in enumerate(zip(sources, buffers, strict=True)):
+                    window = source.at[self._window(i, tile, step)]
+                    # All blocks of a cluster load the same window of the rhs.
+                    together = "cluster" if i == 1 and self.tiles.cluster > 1 else None
                     plgpu.copy_gmem_to_smem(
                         window, buffer.at[slot], loaded.at[own + slot], collective_axes=together
                     )
@@ -307,9 +309,10 @@ class TiledProduct:
             turn, top = (2 * turn + group, 0) if alternate else (turn, group * height)
             tile = self._tile(block + turn * blocks)
             tile = tile._replace(row=tile.row + top)
-            store = functools.partial(self._store, tile, extras, staging.at[group], result)
+            store = functools.partial(self._store, tile, vectors, staging.at[group], result)
             barriers = loaded, freed, turn * self.steps, group * stages if alternate else 0
-            self.multiply(Ring(pl.ds(top, height), buffers, *barriers), store)
+            ring = Ring(pl.ds(top, height), self.tiles.columns, self.steps, buffers, *barriers)
+            self.multiply(ring, store)
 
         @pl.when(group == self._groups)
         def _() -> None:
@@ -328,16 +331,18 @@ class TiledProduct:
             plgpu.wait_smem_to_gmem(0)
 
     def _store(
-        self, tile: Tile, extras: Any, staging: Any, result: Any, totals: jax.Array, plane: Any = 0
+        self, tile: Tile, refs: Any, staging: Any, result: Any, totals: jax.Array, plane: Any = 0
     ) -> None:
         """Finishes strips in turn, each while the last is still being copied out."""
-        entry = (plane * self.shape[0] + tile.batch) * self.shape[1] + tile.part
+        entry = (plane * self.shape[0] + tile.batch) * self.parts + tile.part
+        rows, count = pl.ds(tile.row, self.tiles.height), len(self.end.vectors[0])
         for i, start in enumerate(range(0, self.tiles.columns, self._strip)):
             strip = totals[:, start : start + self._strip]
-            place = tile._replace(column=tile.column + start)
-            values = self.finish(strip, place, *extras).astype(self.dtype)
+            columns = pl.ds(tile.column + start, self._strip)
+            per_row = [spread(v.at[tile.batch, rows], strip.shape, 0) for v in refs[:count]]
+            per_column = [spread(v.at[tile.batch, columns], strip.shape, 1) for v in refs[count:]]
+            values = self.end.function(strip, per_row, per_column).astype(self.end.dtype)
             plgpu.wait_smem_to_gmem(min(i, 1), wait_read_only=True)
             staging[i % 2] = values
             plgpu.commit_smem()
-            window = entry, pl.ds(place.row, self.tiles.height), pl.ds(place.column, self._strip)
-            plgpu.copy_smem_to_gmem(staging.at[i % 2], result.at[window])
+            plgpu.copy_smem_to_gmem(staging.at[i % 2], result.at[entry, rows, columns])

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxquant.backends.pallas.launch import Launcher
 from jaxquant.backends.pallas.tpu.grid import Tiles
 from jaxquant.backends.pallas.tpu.ozaki import elementwise, slice_product
 from jaxquant.backends.pallas.tpu.packed import multiply, side_for
@@ -11,7 +10,4 @@ from jaxquant.backends.pallas.tpu.products import block_product, product
 from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
 
 FLOATS = jnp.bfloat16, jnp.float32
-
-
-def launcher(device_kind: str, interpret: bool) -> Launcher:
-    return Launcher(pltpu.InterpretParams(detect_races=True) if interpret else None)
+INTERPRETER = pltpu.InterpretParams(detect_races=True)

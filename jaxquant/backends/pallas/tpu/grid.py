@@ -5,6 +5,7 @@ arbitrary and what it writes is dropped, so only contracted axes need padding.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, largest_divisor, round_up
+from jaxquant.backends.pallas.launch import Epilogue, Launcher, ceil_div, largest_divisor, round_up
 
 LANES = 128
 BYTE_ROWS = 32  # The rows of int8 in one vector register.
@@ -53,20 +54,6 @@ def dot(lhs: jax.Array, rhs: jax.Array, rhs_axis: int = 1) -> jax.Array:
     return lax.dot_general(lhs, rhs, dims, lax.Precision.DEFAULT, preferred_element_type=total)
 
 
-def accumulate(term: jax.Array, total: Any, finish: Callable[[jax.Array], None]) -> None:
-    """Sums `term` over the last of four grid axes in the scratch `total`, then finishes."""
-    step, steps = pl.program_id(3), pl.num_programs(3)
-    if steps == 1:
-        return finish(term)
-
-    @pl.when(step == 0)
-    def _() -> None:
-        total[...] = jnp.zeros_like(total)
-
-    total[...] += term
-    pl.when(step == steps - 1)(lambda: finish(total[...]))
-
-
 def run(
     launch: Launcher,
     name: str,
@@ -83,33 +70,26 @@ def run(
     arrays: list[Any] = [x for x, _ in (*inputs, *outputs)]
     moved = sum(x.size * x.dtype.itemsize for x in arrays)
     cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)
-
-    def build(types: Any, interpret: Any) -> Any:
-        order: Any = ["parallel" if axis < 3 else "arbitrary" for axis in range(len(grid))]
-        return pl.pallas_call(
-            body,
-            out_shape=types,
-            grid=grid,
-            in_specs=[spec for _, spec in inputs],
-            out_specs=[spec for _, spec in outputs],
-            scratch_shapes=scratch,
-            name=name,
-            cost_estimate=cost,
-            interpret=interpret or False,
-            compiler_params=pltpu.CompilerParams(
-                dimension_semantics=order, vmem_limit_bytes=VMEM_BYTES
-            ),
-        )
-
+    order: Any = ["parallel" if axis < 3 else "arbitrary" for axis in range(len(grid))]
+    params = pltpu.CompilerParams(dimension_semantics=order, vmem_limit_bytes=VMEM_BYTES)
+    build = functools.partial(
+        pl.pallas_call,
+        body,
+        grid=grid,
+        in_specs=[spec for _, spec in inputs],
+        out_specs=[spec for _, spec in outputs],
+        scratch_shapes=scratch,
+        name=name,
+        cost_estimate=cost,
+        interpret=launch.interpret or False,
+        compiler_params=params,
+    )
     return launch(build, [kind for kind, _ in outputs], *(x for x, _ in inputs))
 
 
-def vector_inputs(
-    vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]], rows: int, columns: int
-) -> list[tuple[jax.Array, pl.BlockSpec]]:
+def vector_inputs(end: Epilogue, rows: int, columns: int) -> list[tuple[jax.Array, pl.BlockSpec]]:
     """Inputs of one value per row and per column, for a grid that begins (batch, row, column)."""
     per_row = pl.BlockSpec((None, rows, 1), lambda b, i, *_: (b, i, 0))
     per_column = pl.BlockSpec((None, 1, columns), lambda b, _, j, *__: (b, 0, j))
-    return [(v[:, :, None], per_row) for v in vectors[0]] + [
-        (v[:, None, :], per_column) for v in vectors[1]
-    ]
+    down, across = end.spread()
+    return [(v, per_row) for v in down] + [(v, per_column) for v in across]

@@ -1,15 +1,14 @@
 """A TPU's passes for Ozaki emulation. Ozaki II's products are `products.product`."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.typing import DTypeLike
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, loop, pad_to, slice_pair
+from jaxquant.backends.pallas.launch import Epilogue, Launcher, ceil_div, loop, pad_to, slice_pair
+from jaxquant.backends.pallas.sharded import Arrays
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.multiword import Slices
@@ -19,22 +18,12 @@ _ELEMENTWISE_BLOCK = 256, 512
 _SLICE_TILES = Tiles(512, 1024, 2048)
 
 
-def elementwise(
-    launch: Launcher,
-    function: Callable[..., Sequence[jax.Array]],
-    stacks: Sequence[jax.Array],
-    vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]],
-    count: int,
-    dtype: DTypeLike,
-) -> jax.Array:
-    """Stacks the `count` results of `function(planes, per row, per column)`, in one pass.
-
-    `stacks` are (planes, batch, rows, columns), and vectors (batch, rows or columns).
-    """
+def elementwise(launch: Launcher, stacks: Arrays, end: Epilogue, count: int) -> jax.Array:
+    """Stacks the `count` results of `end` for all (planes, batch, rows, columns), in one pass."""
     _, batch, m, n = stacks[0].shape
     rows = grid.share(m, _ELEMENTWISE_BLOCK[0], BYTE_ROWS)
     columns = grid.share(n, _ELEMENTWISE_BLOCK[1], LANES)
-    tree = jax.tree.structure((stacks, *vectors, 0))
+    tree = jax.tree.structure((stacks, *end.vectors, 0))
 
     def body(*refs: Any) -> None:
         sources, per_row, per_column, result = jax.tree.unflatten(tree, refs)
@@ -43,18 +32,18 @@ def elementwise(
             window = pl.ds(pl.multiple_of(i * BYTE_ROWS, BYTE_ROWS), BYTE_ROWS)
             planes = [s[plane, window] for s in sources for plane in range(s.shape[0])]
             values = [v[window] for v in per_row], [v[...] for v in per_column]
-            for plane, x in enumerate(function(planes, *values)):
-                result[plane, window] = x.astype(dtype)
+            for plane, x in enumerate(end.function(planes, *values)):
+                result[plane, window] = x.astype(end.dtype)
 
         loop(rows // BYTE_ROWS, strip)
 
     def block(planes: int) -> pl.BlockSpec:
         return pl.BlockSpec((planes, None, rows, columns), lambda b, i, j: (0, b, i, j))
 
-    inputs = [(s, block(len(s))) for s in stacks] + grid.vector_inputs(vectors, rows, columns)
-    output = jax.ShapeDtypeStruct((count, batch, m, n), dtype), block(count)
+    inputs = [(s, block(len(s))) for s in stacks] + grid.vector_inputs(end, rows, columns)
+    output = jax.ShapeDtypeStruct((count, batch, m, n), end.dtype), block(count)
     blocks = batch, ceil_div(m, rows), ceil_div(n, columns)
-    return grid.run(launch, function.__name__, body, blocks, inputs, [output])[0]
+    return grid.run(launch, end.function.__name__, body, blocks, inputs, [output])[0]
 
 
 def slice_product(launch: Launcher, lhs: jax.Array, rhs: jax.Array, code: Slices) -> jax.Array:

@@ -180,6 +180,5 @@ def weight_product(
         (packed, weights),  # What hangs over its end meets zeros.
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
-    sizes = batch, m, n, steps
-    total = run_product(launch, "int4_product", term, t, sizes, inputs, jnp.float32, phases=2)
+    total = run_product(launch, "int4_product", term, t, (batch, m, n, steps), inputs, phases=2)
     return total.reshape(batch, -1, count, n).sum(1)

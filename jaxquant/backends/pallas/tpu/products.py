@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.typing import DTypeLike
 
-from jaxquant.backends.pallas.launch import Launcher, ceil_div, even_pieces, pad_to
+from jaxquant.backends.common.products import Scaled
+from jaxquant.backends.pallas.launch import Epilogue, Launcher, ceil_div, even_pieces, pad_to
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import LANES, Tiles
 
@@ -19,21 +19,15 @@ from jaxquant.backends.pallas.tpu.grid import LANES, Tiles
 _TILES = Tiles(1024, 2048, 1024)
 _BLOCK_TILES = Tiles(512, 1024, 1024)
 _MOST_PIECES = 8  # Each piece of a step is unrolled.
+_AS_FLOAT32 = Epilogue(jnp.float32)
 
 
 def product(
-    launch: Launcher,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    finish: Callable[..., jax.Array],
-    vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]],
-    dtype: DTypeLike,
-    by_columns: bool = False,
+    launch: Launcher, lhs: jax.Array, rhs: jax.Array, end: Epilogue, by_columns: bool = False
 ) -> jax.Array:
-    """Returns `finish(lhs · rhs, lhs's vectors, rhs's vectors)`, as (batch, M, N) of `dtype`.
+    """Returns `end` of `lhs · rhs`, as (batch, M, N).
 
-    Each vector has one value for each row of its operand. If `by_columns`, the rhs was
-    transposed from (batch, K, N), and is read that way so that XLA drops the transposition.
+    An rhs `by_columns` came from (batch, K, N), and is read so, for XLA to drop the transposition.
     """
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     t = (launch.tiles or _TILES).fit(m, n, k)
@@ -49,35 +43,20 @@ def product(
         inside = lax.broadcasted_iota(jnp.int32, words.shape, 1) < k - pl.program_id(3) * t.terms
         return pltpu.bitcast(jnp.where(inside, words, 0), block.dtype)
 
-    def term(left: Any, right: Any, *_: Any) -> jax.Array:
+    def term(left: Any, right: Any) -> jax.Array:
         return grid.dot(left[...], weights(right[...]), int(not by_columns))
 
-    def last(sums: jax.Array, refs: Sequence[Any]) -> jax.Array:
-        values, count = [ref[...] for ref in refs[2:]], len(vectors[0])
-        return finish(sums, values[:count], values[count:])
-
-    if by_columns:
-        block = pl.BlockSpec((None, t.terms, t.columns), lambda b, i, j, s: (b, s, j))
-        right = rhs.swapaxes(1, 2), block
-    else:
-        right = _operand(rhs, 1, t)
-    inputs = [_operand(lhs, 0, t), right, *grid.vector_inputs(vectors, t.rows, t.columns)]
-    exact = lhs.dtype == jnp.int8
+    turned = pl.BlockSpec((None, t.terms, t.columns), lambda b, i, j, s: (b, s, j))
+    right = (rhs.swapaxes(1, 2), turned) if by_columns else _operand(rhs, 1, t)
+    inputs, exact = [_operand(lhs, 0, t), right], lhs.dtype == jnp.int8
     name = "int8_product" if exact else "fp8_product"
-    return run_product(launch, name, term, t, (batch, m, n, steps), inputs, dtype, exact, last)
+    return run_product(launch, name, term, t, (batch, m, n, steps), inputs, end, exact)
 
 
-def block_product(
-    launch: Launcher,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    lhs_scale: jax.Array,
-    rhs_scale: jax.Array,
-    dtype: DTypeLike,
-) -> jax.Array:
-    """Sums the product of each block times its two scales, which are (batch, rows, blocks)."""
-    lhs, lhs_scale, piece = even_pieces(lhs, lhs_scale, 32, 512)
-    rhs, rhs_scale, _ = even_pieces(rhs, rhs_scale, 32, 512)
+def block_product(launch: Launcher, left: Scaled, right: Scaled) -> jax.Array:
+    """Sums the product of each block times its two scales, in float32."""
+    lhs, lhs_scale, piece = even_pieces(*left, 32, 512)
+    rhs, rhs_scale, _ = even_pieces(*right, 32, 512)
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     t = launch.tiles or _BLOCK_TILES
     t = Tiles(t.rows, t.columns, min(t.terms, _MOST_PIECES * piece)).fit(m, n, k, max(piece, LANES))
@@ -98,7 +77,7 @@ def block_product(
         (lhs_scale, pl.BlockSpec((None, None, t.rows, pieces), lambda b, i, j, s: (b, s, i, 0))),
         column_scales(rhs_scale, t, steps, pieces),
     ]
-    return run_product(launch, "block_product", term, t, (batch, m, n, steps), inputs, dtype)
+    return run_product(launch, "block_product", term, t, (batch, m, n, steps), inputs)
 
 
 def _operand(x: jax.Array, side: int, t: Tiles) -> tuple[jax.Array, pl.BlockSpec]:
@@ -121,28 +100,39 @@ def run_product(
     t: Tiles,
     sizes: tuple[int, int, int, int],
     inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
-    dtype: DTypeLike,
+    end: Epilogue = _AS_FLOAT32,
     exact: bool = False,
-    last: Callable[..., jax.Array] = lambda sums, _: sums,
     phases: int = 1,
 ) -> jax.Array:
-    """Sums `term(*inputs)` over the steps, and stores `last(sums, inputs)`.
+    """Sums `term(*inputs)` over the steps, in int32 if `exact`, and stores `end` of that.
 
     `sizes` are (batch, M, N, steps). Each of `t.terms` stands for `phases` terms.
     """
+    batch, m, n, steps = sizes
+    tree = jax.tree.structure(([0] * len(inputs), *end.vectors, 0, 0))
 
     def body(*refs: Any) -> None:
-        *blocks, result, total = refs
+        blocks, *vectors, result, total = jax.tree.unflatten(tree, refs)
 
         def store(sums: jax.Array) -> None:
-            result[...] = last(sums, blocks).astype(dtype)
+            values = ([ref[...] for ref in side] for side in vectors)
+            result[...] = end.function(sums, *values).astype(end.dtype)
 
-        grid.accumulate(term(*blocks), total, store)
+        own, step = term(*blocks), pl.program_id(3)
+        if steps == 1:
+            return store(own)
 
-    batch, m, n, steps = sizes
+        @pl.when(step == 0)
+        def _() -> None:
+            total[...] = jnp.zeros_like(total)
+
+        total[...] += own
+        pl.when(step == steps - 1)(lambda: store(total[...]))
+
     block = pl.BlockSpec((None, t.rows, t.columns), lambda b, i, j, s: (b, i, j))
-    output = jax.ShapeDtypeStruct((batch, m, n), dtype), block
+    output = jax.ShapeDtypeStruct((batch, m, n), end.dtype), block
     total = pltpu.VMEM((t.rows, t.columns), jnp.int32 if exact else jnp.float32)
     blocks = batch, ceil_div(m, t.rows), ceil_div(n, t.columns), steps
     flops = 2 * batch * m * n * steps * t.terms * phases
-    return grid.run(launch, name, body, blocks, inputs, [output], [total], flops)[0]
+    arrays = [*inputs, *grid.vector_inputs(end, t.rows, t.columns)]
+    return grid.run(launch, name, body, blocks, arrays, [output], [total], flops)[0]

@@ -18,7 +18,7 @@ from jaxquant.backends.pallas.launch import (
 )
 from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES
-from jaxquant.formats.rounding import to_codes
+from jaxquant.formats.rounding import magnitude_bits, to_codes
 
 _BLOCK_ENTRIES = 2**19  # Enough for a transfer to reach full speed.
 _RUN_ENTRIES = 2**16  # What one turn of the loop unrolls.
@@ -54,9 +54,8 @@ def quantize(
             return in_axis_order(slice(None), pl.ds(pl.multiple_of(i * run, run), run))
 
         def raise_top(i: Any, top: jax.Array) -> jax.Array:
-            # Magnitudes order as their bits do, with NaN on top.
-            bits = lax.bitcast_convert_type(source[window(i)].astype(jnp.float32), jnp.int32)
-            return jnp.maximum(top, (bits & 0x7FFFFFFF).max(axis, keepdims=True))
+            bits = magnitude_bits(source[window(i)].astype(jnp.float32))
+            return jnp.maximum(top, bits.max(axis, keepdims=True))
 
         top = loop(size // run, raise_top, jnp.zeros(largest.shape, jnp.int32))
         largest[...] = amax = lax.bitcast_convert_type(top, jnp.float32)
