@@ -5,7 +5,8 @@ from jaxquant.analysis.errors import ErrorReport, SiteError, error_report
 from jaxquant.analysis.fallbacks import Fallback, Fallbacks, fallbacks
 from jaxquant.analysis.search import search_precision
 from jaxquant.api.delayed import DelayedScaling
-from jaxquant.api.products import dot_general, exact_matmul
+from jaxquant.api.exact import exact_matmul
+from jaxquant.api.products import dot_general
 from jaxquant.api.storage import load, save
 from jaxquant.api.trees import Size, Sizes, dequantize, sizes
 from jaxquant.formats import (

@@ -1,10 +1,7 @@
-"""The products that are called directly, and not found by the decorator.
-
-`dot_general` has explicit operand, accumulator and output types, as a vendor's matmul has.
-`exact_matmul` is the correctly rounded `a @ b + add`.
-"""
+"""`dot_general` with explicit operand, accumulator and output types, as in a vendor's matmul."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,23 +11,19 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant._util.types import PyTree
 from jaxquant.contraction import Contraction
 from jaxquant.formats import DataType, Format, Integer, QArray, quantize
+from jaxquant.formats.layout import Layout
 from jaxquant.formats.prepared import Prepared
-from jaxquant.interpreter import Multiply, SiteInfo, interpret
-from jaxquant.plan import Plan
-from jaxquant.precision import ContractionPrecision
+from jaxquant.interpreter import Product, interpret
+from jaxquant.plan import Plan, Spec
+from jaxquant.precision import NATIVE, ContractionPrecision
 from jaxquant.replace import primitive, x64
-from jaxquant.replace.replacer import Replacer
+from jaxquant.replace.policy import in_own_formats
+from jaxquant.replace.primitive import SiteConfig
 from jaxquant.schemes import family
-from jaxquant.schemes.ozaki import ExactScheme
 from jaxquant.schemes.quantized import QuantizedScheme
 
-Addends = tuple[jax.Array, ...]
-
-_EXACT = ContractionPrecision.parse("exact")
-_STORED = ContractionPrecision.parse("w=stored")
 _ACCUMULATORS = (DataType.S32, DataType.F16, DataType.F32, DataType.F64)
 _NOT_VALUES = (DataType.BOOLEAN, DataType.E8M0, DataType.S64)
 
@@ -54,34 +47,61 @@ def _operand(c: Contraction, x: Any, side: int) -> Any:
     return quantize(x.astype(jnp.float32), data_type.format(), c.contracted(side))
 
 
+def _as_matrix(c: Contraction, x: jax.Array | Prepared, side: int) -> Prepared | None:
+    """A prepared operand as (batch, rows, K), if it was prepared along the contracted axes."""
+    if not isinstance(x, Prepared):
+        return None
+    if isinstance(x, QArray) and any(len(block) > 2 for block in x.format.blocks.values()):
+        return None
+    stored = c.matrix_shape(side)
+    wanted = Layout.identity(x.shape).transpose(c.order(side)).reshape(stored)
+    aligned = x.layout.reshape(stored) == wanted and x.layout.storage_shape[-1] == c.k
+    return x.regroup(stored) if aligned else None
+
+
+def _config(c: Contraction, operands: Sequence[Any], precision: Spec | None) -> SiteConfig:
+    """`precision` with the rhs as the weight, or else one that rounds nothing further."""
+    forward = ContractionPrecision.parse(NATIVE if precision is None else precision)
+    stored = [x if isinstance(x, QArray) else None for x in operands]
+    if precision is None:
+        lhs, rhs = (jax.eval_shape(partial(_as_matrix, c, side=s), stored[s]) for s in (0, 1))
+        if lhs and rhs:  # Under unlike transforms, only the rhs is read as codes.
+            alike = lhs.rotated == rhs.rotated and lhs.balance is None and rhs.balance is None
+            lhs = lhs if alike else None
+        stored = [lhs, rhs]
+    if any(stored) and (precision is None or family(forward).rounds):
+        forward, weights = in_own_formats(forward, stored, (False, True))
+        return SiteConfig(forward, weights=weights)
+    backward = forward if family(forward).emulates else NATIVE
+    return SiteConfig(forward, (backward, backward), (False, True))
+
+
 def _replaced(
-    c: Contraction, precision: ContractionPrecision, s32: bool, key: jax.Array | None, *pair: Any
+    c: Contraction, config: SiteConfig, key: jax.Array | None, *operands: Any
 ) -> jax.Array:
-    """The product as the decorator computes it, with the rhs as the weight."""
-
-    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        common = jnp.promote_types(lhs.dtype, rhs.dtype)
-        lhs, rhs = lhs.astype(common), rhs.astype(common)
-        return lax.dot_general(lhs, rhs, c.dimension_numbers, preferred_element_type=c.dtype)
-
-    def handler(info: SiteInfo) -> Multiply | None:
-        return Replacer(Plan(precision), key=key)(dataclasses.replace(info, source="dot_general"))
-
-    run = partial(interpret, product, pair, {}, handler, weights=(1,))
-    if s32 and c.flops:
-        calls = (e.params for e in jax.make_jaxpr(run)().eqns if e.primitive is primitive.dot_p)
-        scheme = next((params["call"].config.nominal for params in calls), None)
-        formats = scheme.formats if type(scheme) is QuantizedScheme else (None, None)
-        if not all(format and format.integer for format in formats):
-            raise ValueError(
-                "An S32 accumulator needs integers on both sides, with scales along the contracted "
-                f"axes, but this product is {' by '.join(str(f or 'floats') for f in formats)}. "
-                "Use F32."
-            )
-    return run()
+    scheme = config.scheme(jax.default_backend())
+    matrices = [_as_matrix(c, x, side) for side, x in enumerate(operands)]
+    prepared = [x if scheme and scheme.accepts(x, s) else None for s, x in enumerate(matrices)]
+    if isinstance(scheme, QuantizedScheme):  # Codes that cannot be read are not rounded again.
+        sides = zip(operands, prepared, scheme.formats, strict=True)
+        formats: Any = tuple(None if isinstance(x, QArray) and not p else f for x, p, f in sides)
+        scheme = dataclasses.replace(scheme, formats=formats)
+        config = dataclasses.replace(config, adapted=scheme) if any(formats) else SiteConfig(NATIVE)
+    key = None if key is None else jax.random.bits(key, (2,), jnp.uint32)
+    common = jnp.promote_types(operands[0].dtype, operands[1].dtype)
+    arrays = [(x.dequantize() if isinstance(x, Prepared) else x).astype(common) for x in operands]
+    dims = c.dimension_numbers
+    product = partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=c.dtype)
+    if config.forward.differentiated:
+        return interpret(product, arrays, {}, lambda _: partial(_inline, config), weights=())
+    return primitive.replacing(product, arrays, config, prepared=prepared, key=key)
 
 
-_cached = jax.jit(_replaced, static_argnums=(0, 1, 2))
+def _inline(config: SiteConfig, product: Product) -> jax.Array:
+    return primitive.inline(*primitive.describe(product, config))
+
+
+_cached = jax.jit(_replaced, static_argnums=(0, 1))
 
 
 def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | None:
@@ -99,14 +119,24 @@ def _exact_sum(c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array | No
     return total + y * z * c.k
 
 
-def _accumulator(data_type: DataType) -> np.dtype | None:
+def _accumulator(
+    given: DataType | DTypeLike | None, precision: ContractionPrecision
+) -> np.dtype | None:
     """The float type of the sum, or None for the operands' own."""
-    if data_type is DataType.UNDEF:
+    if given is None or DataType.of(given) is DataType.UNDEF:
         return None
-    if data_type not in _ACCUMULATORS:
+    accumulator = DataType.of(given)
+    if accumulator not in _ACCUMULATORS:
         names = ", ".join(member.name for member in _ACCUMULATORS)
-        raise ValueError(f"The accumulator is one of {names}, not {data_type.name}.")
-    return _available(DataType.F32 if data_type is DataType.S32 else data_type)
+        raise ValueError(f"The accumulator is one of {names}, not {accumulator.name}.")
+    if accumulator is not DataType.S32:
+        return _available(accumulator)
+    if not all(format and format.integer for format in precision.formats):
+        raise ValueError(
+            f"An S32 accumulator needs integers on both sides, with scales along the contracted "
+            f"axes, but this product is {precision}. Use F32."
+        )
+    return jnp.dtype(jnp.float32)
 
 
 def _available(data_type: DataType) -> np.dtype:
@@ -169,12 +199,12 @@ def dot_general(
     if not to_format and (scale is not None or offset is not None):
         raise ValueError("scale and offset are the output's: name its format, as in 's8/tensor'.")
     data_type = DataType.UNDEF if to_format or output is None else DataType.of(output)  # type: ignore[arg-type]
-    asked = _STORED if precision is None else ContractionPrecision.parse(precision)
+    asked = ContractionPrecision.parse(NATIVE if precision is None else precision)
+    Plan(asked)  # Refuses a spec that only a backward pass can take.
     if asked.random != (key is not None):
         raise TypeError(
             "Stochastic rounding takes both a precision with +stochastic and key=, a new "
-            f"jax.random.key on each call, but got precision={precision} and "
-            f"{'no' if key is None else 'a'} key."
+            f"jax.random.key on each call, but got {asked} and {'no' if key is None else 'a'} key."
         )
     if family(asked).emulates:
         x64.check_arguments((lhs, rhs))
@@ -191,19 +221,15 @@ def dot_general(
     c = Contraction(given[0].shape, given[1].shape, dims, jnp.dtype(jnp.float32))
 
     operands = [_operand(c, x, side) for side, x in enumerate(given)]
-    summed = DataType.UNDEF if accumulator is None else DataType.of(accumulator)
-    dtype, s32 = _accumulator(summed), summed is DataType.S32
+    config = _config(c, operands, precision)
+    dtype = _accumulator(accumulator, config.forward)
+    asks_s32 = accumulator is not None and DataType.of(accumulator) is DataType.S32
 
-    stored = any(isinstance(x, QArray) for x in operands)
-    rounds = stored if precision is None else family(asked).rounds
-    if rounds and any(x.dtype.kind == "c" for x in operands):
+    if family(config.forward).rounds and any(x.dtype.kind == "c" for x in operands):
         raise TypeError("Complex operands cannot be quantized. Only Ozaki serves them.")
-    if rounds and all(isinstance(x, QArray) and x.balance is not None for x in operands):
-        # Only one smoothing can hold, and the other side must not be rounded again under it.
-        operands[0], asked = operands[0].dequantize(), _STORED
 
     integers = all(_is_narrow(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in given)
-    if integers and precision is None and (dtype is None or s32):
+    if integers and precision is None and (dtype is None or asks_s32):
         total = _exact_sum(c, *given)  # type: ignore[arg-type]
         if total is None:
             raise ValueError(f"A sum of {c.k} such terms could overflow S32. Use F32 or F64.")
@@ -213,98 +239,10 @@ def dot_general(
         wide = jnp.promote_types(wide, _available(data_type)) if data_type is DataType.F64 else wide
         run = _cached
         if asked.product:  # What it reads from its closure may have changed since the last call.
-            run = jax.jit(partial(_replaced), static_argnums=(0, 1, 2))
-        total = run(dataclasses.replace(c, dtype=wide), asked, s32, key, *operands)
+            run = jax.jit(partial(_replaced), static_argnums=(0, 1))
+        total = run(dataclasses.replace(c, dtype=wide), config, key, *operands)
         total = total.astype(dtype or (common if output is None else wide))
     if to_format:
         total = total if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(jnp.float32)
         return quantize(total, Format.parse(output), scale=scale, offset=offset)
     return total if data_type is DataType.UNDEF else _converted(total, data_type)
-
-
-def _matmul(a: jax.Array, b: jax.Array, dtype: np.dtype, addends: Addends = ()) -> jax.Array:
-    """Unlike `jnp.matmul`, this never transposes its result, so addends line up with it."""
-    batch: tuple[int, ...] = ()
-    if a.ndim > 1 and b.ndim > 2:
-        shape = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = (jnp.broadcast_to(x, shape + x.shape[-2:]) for x in (a, b))
-        batch = tuple(range(len(shape)))
-    dims = (((a.ndim - 1,), (max(b.ndim - 2, 0),)), (batch, batch))
-    if a.shape[-1] == 0:  # An empty product is skipped, and its addends would be too.
-        a = jnp.zeros((*a.shape[:-1], 1), a.dtype)
-        b = jnp.zeros([1 if i == dims[0][1][0] else n for i, n in enumerate(b.shape)], b.dtype)
-    adding = ExactScheme(adds=True) if addends else None
-    config = primitive.SiteConfig(_EXACT, (_EXACT, _EXACT), adapted=adding)
-    product = partial(lax.dot_general, dimension_numbers=dims, preferred_element_type=dtype)
-    return primitive.replacing(product, (a, b), config, static=addends or None)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _words(
-    dtype: np.dtype, count: int, a: jax.Array, b: jax.Array, addends: Addends
-) -> list[jax.Array]:
-    high = _matmul(a, b, dtype, addends)
-    if count == 1:
-        return [high]
-    low = _matmul(a, b, dtype, (*addends, -high))
-    return [high, jnp.where(jnp.isfinite(high), low, jnp.zeros_like(low))]
-
-
-@_words.defjvp
-def _words_jvp(dtype: np.dtype, count: int, primals: PyTree, tangents: PyTree) -> PyTree:
-    def total(a: jax.Array, b: jax.Array, addends: Addends) -> jax.Array:
-        return sum((x.astype(dtype) for x in addends), _matmul(a, b, dtype))
-
-    words = _words(dtype, count, *primals)
-    return words, [jax.jvp(total, primals, tangents)[1], *map(jnp.zeros_like, words[1:])]
-
-
-@partial(jax.jit, static_argnums=0)
-def _exact_matmul(words: int, a: jax.Array, b: jax.Array, *addends: jax.Array) -> list[jax.Array]:
-    with jax.numpy_dtype_promotion("standard"):
-        shape, dtype = jax.eval_shape(jnp.matmul, a, b).shape, jnp.result_type(a, b, *addends)
-    if dtype.kind == "c" and not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
-        a = lax.complex(a, jnp.zeros_like(a))
-    try:
-        addends = tuple(jnp.broadcast_to(x, shape) for x in addends)
-    except ValueError:
-        raise ValueError(
-            f"exact_matmul's add has shape {addends[0].shape}, which does not broadcast to the "
-            f"shape of a @ b, {shape}."
-        ) from None
-    return _words(dtype, words, a, b, addends)
-
-
-def exact_matmul(a: ArrayLike, b: ArrayLike, add: ArrayLike | None = None, words: int = 1) -> Any:
-    """`a @ b + add`, with each entry the exact sum, rounded once to nearest even.
-
-    The bits are the same on any device and mesh, and for any order of the terms. Derivatives are
-    those of `a @ b + add`, with exact products.
-
-    Args:
-        a: Floats or complex numbers, shaped as for `jnp.matmul`.
-        b: The same.
-        add: Broadcasts to the shape of `a @ b`.
-        words: With 2, returns `(hi, lo)`, where `lo` is the exact sum minus `hi`, rounded once.
-            `lo` is 0 where `hi` is not finite.
-
-    Example:
-        >>> a, ones = jnp.array([1e30, 1.0, -1e30]), jnp.ones(3)
-        >>> float(exact_matmul(a, ones))
-        1.0
-        >>> [float(word) for word in exact_matmul(a, ones, add=2.0**-40, words=2)] == [1, 2**-40]
-        True
-    """
-    if words not in (1, 2):
-        raise ValueError(f"exact_matmul gives 1 word, or 2 as (hi, lo), but got words={words!r}.")
-    given = {"a": a, "b": b} | ({} if add is None else {"add": add})
-    x64.check_arguments(given)
-    arrays = [jnp.asarray(float(x) if type(x) is int else x) for x in given.values()]
-    for name, x in zip(given, arrays, strict=True):
-        if not jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize == 1:
-            raise TypeError(
-                f"exact_matmul takes floats of 16 bits or more, or complex numbers, but {name} is "
-                f"{x.dtype}. Cast it to a float type that holds its values."
-            )
-    result = _exact_matmul(words, *arrays)
-    return result[0] if words == 1 else tuple(result)

@@ -186,6 +186,9 @@ class QuantizedScheme(QuantizedSpec):
         """The product and its operands, transformed, as a backend takes them."""
         c = dataclasses.replace(c, operand_dtype=jnp.promote_types(lhs.dtype, rhs.dtype))
         static = static or Static()
+        # Of two smoothed QArrays, one is decoded to take the other's factors, and stays so.
+        stored = isinstance(lhs, QArray) and isinstance(rhs, QArray) and static.balance is None
+        formats = (None, None) if stored else self.formats
         operands: list[Quantized | Floats] = []
         for side, x in enumerate(self.transform(c, lhs, rhs, static)):
             x = x if isinstance(x, QArray) else static.saturated(x, side)
@@ -193,7 +196,7 @@ class QuantizedScheme(QuantizedSpec):
             if isinstance(x, QArray):
                 operands.append(Quantized(x.format, x.codes, x.grid, packed=True, source=source))
             else:
-                operands.append(Floats(self.formats[side], x, static.grid(side) or Grid(), source))
+                operands.append(Floats(formats[side], x, static.grid(side) or Grid(), source))
         return Job(c, *_unpermuted(c, operands))
 
     def _drawn(self, c: Contraction, side: int, x: Any, backend: Selector, key: Any) -> Any:

@@ -63,6 +63,17 @@ def site_in_a_new_process():
     return jq.contractions(dense, "int8", W, X)[0]
 
 
+def test_xla_is_used_where_no_thread_can_start_for_the_check(plant, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    path = plant(Planted("wrong"))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.warns(UserWarning, match="new thread"):
+        assert site_in_a_new_process().backend == "xla"
+    assert records.read(path) is None
+
+
 def test_a_wrong_kernel_warns_once_and_is_never_used(plant):
     path = plant(Planted("wrong"))
     jax.clear_caches()

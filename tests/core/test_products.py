@@ -60,6 +60,13 @@ def test_two_smoothed_qarrays_are_not_rounded_again(spec):
     w = jq.quantize_weights(lambda w, x: x @ w, "int4+smooth", W, X)
     expected = np.float64(x.dequantize()) @ np.float64(w.dequantize())
     np.testing.assert_allclose(jq.dot_general(x, w, MATMUL, spec), expected, atol=1e-4)
+    if spec:
+        np.testing.assert_allclose(jq.with_precision(spec)(jnp.matmul)(x, w), expected, atol=1e-4)
+
+
+def test_a_precision_rounds_only_the_other_side_of_a_qarray_along_another_axis():
+    w = jq.quantize(W, "int8", axis=1)
+    assert_is_product(jq.dot_general(X, w, MATMUL, "int8"), jq.quantize(X, "int8"), w.dequantize())
 
 
 @pytest.mark.parametrize("spec", [None, "w=int2"])

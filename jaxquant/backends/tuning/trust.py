@@ -115,6 +115,8 @@ def _in_thread(device: Any, check: Callable[[], Verdict]) -> Verdict:
     try:
         thread.start()
         done.wait(SECONDS)
+    except RuntimeError as error:  # Python starts no thread while it exits, or past a limit.
+        return Verdict(trials.describe(error))
     finally:
         # Python crashes if it exits while the thread is compiling, so Ctrl-C waits for it too.
         while thread.is_alive() and not done.is_set() and time.monotonic() < deadline:
