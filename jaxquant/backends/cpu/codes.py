@@ -30,12 +30,8 @@ def levels_of(element: Element) -> tuple[float, ...]:
     if isinstance(element, Codebook):
         return tuple(element.levels[min(code, len(element.levels) - 1)] for code in patterns)
     unit, sign, top = element.min_exponent - element.mantissa, len(patterns) // 2, element.range[1]
-
-    def size(code: int) -> float:
-        binade = max((code >> element.mantissa) - 1, 0)
-        return (code - (binade << element.mantissa)) * 2.0 ** (binade + unit)
-
-    sizes = [size(code) for code in range(sign)]
+    binades = np.maximum((np.arange(sign) >> element.mantissa) - 1, 0)
+    sizes = np.ldexp(np.arange(sign) - (binades << element.mantissa), binades + unit).tolist()
     special = [np.inf if element.specials == "ieee" else np.nan, *[np.nan] * sign]
     sizes = [*(x for x in sizes if x <= top), *special][:sign]
     return (*sizes, np.nan if element.specials == "fnuz" else -0.0, *(-x for x in sizes[1:]))

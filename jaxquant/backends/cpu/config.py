@@ -5,7 +5,7 @@ are first arranged for the kernel. Either side of a contraction may play either 
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -37,11 +37,11 @@ class KernelConfig:
         picks: Whether an index gives the weight's entry for each of the batch.
         columns: Whether the weight's codes lie as (K, rows), packed along the rows.
         epilogue: If given, it replaces `finish`.
-        single: Whether there are only a few rows, whichever way vectors run.
+        streams: Whether a few rows of floats meet columns, which are read with no panel between.
         nibbles: Whether a few rows of floats meet 4-bit levels, and their sums are scaled.
         image: Whether the rows are windows of an input that is rounded once.
+        ragged: Whether the last span of a row runs past scales that are read in place.
         halves: Whether rows are arranged so that no two neighbouring bytes add up to over 128.
-        ragged: Whether the last span of a row runs past its end.
     """
 
     w: Matrix
@@ -51,35 +51,26 @@ class KernelConfig:
     dtype: np.dtype
     few: bool
     tile: tuple[int, int]
-    passes: int = 1
-    masked: bool = False
-    picks: bool = False
-    columns: bool = False
-    epilogue: Any = None
-    single: bool = False
-    nibbles: bool = False
-    image: bool = False
+    passes: int
+    masked: bool
+    picks: bool
+    columns: bool
+    epilogue: Callable[[IrValue, Pointer, Pointer], IrValue] | None
+    streams: bool
+    nibbles: bool
+    image: bool
+    ragged: bool
     halves: bool = False
-    ragged: bool = True
-
-    @property
-    def integer(self) -> bool:
-        return self.w.integer
 
     @property
     def exact(self) -> bool:
         """Whether each result is one integer sum."""
-        return self.integer and not self.w.block
+        return self.w.integer and not self.w.block
 
     @property
     def total(self) -> np.dtype:
         """The type of the sums."""
         return I32 if self.exact else F32
-
-    @property
-    def streams(self) -> bool:
-        """Whether a few rows of floats meet columns, which are then read with no panel between."""
-        return self.columns and self.single and not self.integer
 
     @property
     def range(self) -> Range:

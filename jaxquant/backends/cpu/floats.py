@@ -12,10 +12,6 @@ MAGIC = 1.5 * 2**23
 FP8 = {np.dtype(dtype): element for element, dtype in scales.FP8.items()}
 
 
-def _halves(lanes: int) -> str:
-    return f"<{lanes} x half>" if lanes else "half"
-
-
 def half_unit(element: Float) -> float | None:
     """What `as_halves` must be multiplied by, or None if it cannot serve this type."""
     fits = element.specials in (("ieee",) if element.exponent == 5 else ("finite", "fn"))
@@ -36,7 +32,7 @@ def as_halves(codes: IrValue, element: Float) -> IrValue:
 
 def convert(x: IrValue, dtype: np.dtype) -> IrValue:
     """As `astype`, to any type but fp8."""
-    f, half = x.f, _halves(x.lanes)
+    f, half = x.f, f"<{x.lanes} x half>" if x.lanes else "half"
     if x.dtype == dtype:
         return x
     if x.dtype in FP8:
@@ -44,9 +40,8 @@ def convert(x: IrValue, dtype: np.dtype) -> IrValue:
         return convert(convert(as_halves(x, element), F32) * half_unit(element), dtype)
     if x.dtype == F16:
         cast = f.emit(f"bitcast {x} to {half}", F16).text
-        return convert(
-            f.emit(f"fpext {half} {cast} to {type_of(F32, x.lanes)}", F32, x.lanes), dtype
-        )
+        wide = f.emit(f"fpext {half} {cast} to {type_of(F32, x.lanes)}", F32, x.lanes)
+        return convert(wide, dtype)
     if x.dtype == BF16:
         return convert((x.view(U16).cast(U32) << 16).view(F32), dtype)
     if dtype == F16:

@@ -34,35 +34,35 @@ def _pack(f: Function, form: KernelConfig) -> None:
     """Decodes the weight's rows from `row` of `entry` on into `panel`."""
     lanes, codes, panel = f.lanes, form.w.codes, f.buffer("panel")
     span, vector, line = codes.span(lanes), 4 * lanes, 4 * lanes * form.tile[1]
-    count = codes.phases * (1 if form.integer else 4)
+    count = codes.phases * (1 if form.w.integer else 4)
     tile, levels_at = f.local(lanes * count * vector), panel + f.size("levels_at")
     for g in f.loop(((f.size("rows") - f.size("row") + (lanes - 1)) // lanes).min(form.tile[1])):
         terms = panel + TERMS_BYTES * g
         row = f.size("row") + lanes * g
         f.call(parameters, form.w, row=row, count=(f.size("rows") - row).min(lanes), terms=terms)
         group = form.w.rows(f, f.size("entry"), row, lanes)
-        if not form.integer and form.w.has_offset:  # Decoding looks for zero points here.
+        if not form.w.integer and form.w.has_offset:  # Decoding looks for zero points here.
             f.copy(f.buffer("terms"), terms, f.constant(TERMS_BYTES, g.dtype))
         for term in f.loop(f.size("padded"), span):
             for r in f.loop(lanes):
                 at = group + (r * f.size("row_bytes") + term * codes.width // 8)
                 (at + f.size("row_bytes") * lanes).prefetch()
-                if form.integer:
+                if form.w.integer:
                     vectors = codes.integers(at, f.isa.bias(form.range))
                 else:
                     vectors = form.w.floats(at, r, term, form.masked)
                 for j, levels in enumerate(vectors):
                     (tile + vector * (r * count + j)).store(levels)
-            to = levels_at + (line * (term // 4 if form.integer else term) + vector * g)
+            to = levels_at + (line * (term // 4 if form.w.integer else term) + vector * g)
             # The phases of bytes alternate line by line.
-            step, stride = (line, line * count) if form.integer else (line * lanes, line)
+            step, stride = (line, line * count) if form.w.integer else (line * lanes, line)
             for v in f.loop(count):
                 source = {"source": tile + vector * v, "source_stride": vector * count}
                 f.call(transpose, **source, to=to + step * v, to_stride=stride)
         if form.sums_weights:
             f.call(sum_bytes, form, group=group, terms=terms)
         names = ["scales"] + ["offsets"] * form.w.has_offset
-        for name in names if form.integer and form.w.block else ():
+        for name in names if form.w.integer and form.w.block else ():
             for at in f.loop(f.size("block_bytes"), vector):
                 to = panel + f.size(f"panel_{name}_at") + (at // 4 * line + vector * g)
                 source = {"source": f.buffer(name) + at, "source_stride": f.size("block_bytes")}
@@ -76,10 +76,10 @@ def _interleaved(a: IrValue, b: IrValue) -> IrValue:
 def _column(form: KernelConfig, term: IrValue) -> Pointer:
     """The codes of one term, from `row` of `entry` on. A term past the last gives the last."""
     f = term.f
-    k, stride = f.size("k"), f.size("column_bytes")
+    k, stride = f.size("k"), f.size("row_bytes")
     offset = form.w.start(f, f.size("entry"), k * stride) + term.min(k - 1) * stride
     offset += f.size("row") * form.w.codes.width // 8
-    at, left = f.variable(f.buffer("columns") + offset), f.size("columns_bytes") - offset
+    at, left = f.variable(f.buffer("codes") + offset), f.size("codes_bytes") - offset
     (at.get() + 32 * stride).prefetch()
     spare = f.local(64)
     with f.when(left < 4 * f.lanes, rarely=True):
@@ -90,9 +90,9 @@ def _column(form: KernelConfig, term: IrValue) -> Pointer:
 
 @routine
 def _pack_columns(f: Function, form: KernelConfig) -> None:
-    """As `_pack`, for a weight whose rows are neighbours in memory. It has no blocks or offsets."""
+    """As `_pack`, for `codes` that lie as columns, `row_bytes` apart, with no blocks or offsets."""
     lanes, codes, panel = f.lanes, form.w.codes, f.buffer("panel")
-    width, row, steps = form.tile[1], f.size("row"), 4 if form.integer else 1
+    width, row, steps = form.tile[1], f.size("row"), 4 if form.w.integer else 1
     for g in f.loop(((f.size("rows") - row + (lanes - 1)) // lanes).min(width)):
         count = (f.size("rows") - row - lanes * g).min(lanes)
         f.call(parameters, form.w, row=row + lanes * g, count=count, terms=panel + TERMS_BYTES * g)
@@ -100,7 +100,7 @@ def _pack_columns(f: Function, form: KernelConfig) -> None:
     if form.streams:
         return
     for term in f.loop(f.size("used"), steps):
-        if form.integer:
+        if form.w.integer:
             places = (_column(form, term + i) for i in range(4))
             a, b, c, d = (codes.integers(at, f.isa.bias(form.range))[0].frozen() for at in places)
             line = _interleaved(_interleaved(a, b).view(I16), _interleaved(c, d).view(I16))
@@ -204,7 +204,7 @@ def _tile(f: Function, form: KernelConfig) -> None:
     def cell(i: int, j: int) -> Pointer:
         return f.buffer("totals") + 4 * f.lanes * (i * width + j)
 
-    if form.integer and not form.exact:
+    if form.w.integer and not form.exact:
         return _add_blocks(form, rows, panel, cell)
     zero, levels = f.constant(0, form.total, f.lanes), panel + f.size("levels_at")
     sums = {(i, j): f.variable(zero) for i in range(height) for j in range(width)}

@@ -118,7 +118,7 @@ def _tile(f: Function, form: KernelConfig) -> None:
     span, row_bytes = codes.span(lanes), f.size("row_bytes")
     rows = [f.buffer("arranged") + f.size("stride") * i for i in range(height)]
     zero = f.constant(0, form.total, lanes)
-    add = _add_bytes if form.integer else _add_nibbles if form.nibbles else _add_floats
+    add = _add_bytes if form.w.integer else _add_nibbles if form.nibbles else _add_floats
     for first in f.loop(lanes, width):
         sums = [[(row, f.variable(zero)) for row in rows] for _ in range(width)]
         start = f.buffer("group") + first * row_bytes
@@ -128,7 +128,7 @@ def _tile(f: Function, form: KernelConfig) -> None:
             for r in range(width):
                 at = start + row_bytes * r + step * read
                 add(form, at, first + r, step * span, sums[r])
-        if form.integer and form.w.block and form.w.has_offset:
+        if form.w.integer and form.w.block and form.w.has_offset:
             for at in f.loop(f.size("block_bytes"), 4 * lanes):
                 for r in range(width):
                     offsets = f.buffer("offsets") + ((first + r) * f.size("block_bytes") + at)

@@ -26,7 +26,6 @@ import numpy as np
 BOOL, I8, U8, I16, U16, I32, U32, I64, F32, F64, POINTER = map(np.dtype, "?bBhHiIqfdO")
 _FLOATS = {F32: "float", F64: "double"}
 _NAMES = _FLOATS | {BOOL: "i1", POINTER: "ptr"}
-_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
 def type_of(dtype: np.dtype | None, lanes: int = 0) -> str:
@@ -48,20 +47,12 @@ def _literal(value: Any, dtype: np.dtype) -> str:
 
 
 def _binary(integer: str, real: str = "", unsigned: str = "", swap: bool = False) -> Any:
+    """An operator, from the instructions that do its work for each kind of number."""
+
     def operator(self: "IrValue", other: Any) -> "IrValue":
         a, b = self.paired(other)[:: -1 if swap else 1]
-        name = real if a.dtype in _FLOATS else (a.dtype.kind == "u" and unsigned) or integer
-        return a.f.emit(f"{name} {a}, {b.text}", a.dtype, a.lanes)
-
-    return operator
-
-
-def _comparison(name: str) -> Any:
-    def operator(self: "IrValue", other: Any) -> "IrValue":
-        a, b = self.paired(other)
-        sign = "" if name in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
-        test = f"fcmp {_COMPARISONS[name]}" if a.dtype in _FLOATS else f"icmp {sign}{name}"
-        return a.f.emit(f"{test} {a}, {b.text}", BOOL, a.lanes)
+        name = real if a.dtype in _FLOATS else (a.dtype.kind != "i" and unsigned) or integer
+        return a.f.emit(f"{name} {a}, {b.text}", BOOL if "cmp" in name else a.dtype, a.lanes)
 
     return operator
 
@@ -104,8 +95,10 @@ class IrValue:
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("ashr", unsigned="lshr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
-    equals, differs = _comparison("eq"), _comparison("ne")
+    __lt__, __le__, __gt__, __ge__ = (
+        _binary(f"icmp s{n}", f"fcmp o{n}", f"icmp u{n}") for n in ("lt", "le", "gt", "ge")
+    )
+    equals, differs = _binary("icmp eq", "fcmp oeq"), _binary("icmp ne", "fcmp une")
 
     def apply(self, intrinsic: str, *others: Any) -> "IrValue":
         """One of LLVM's elementwise intrinsics, such as "fabs"."""

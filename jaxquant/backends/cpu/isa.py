@@ -43,14 +43,8 @@ class Isa:
         return total.f.extern("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
 
     def terms_in_16_bits(self, range: Range) -> int:
-        """How many results of `pairs` may be added before they are `widened`; 0 to use `dot`."""
+        """How many of AVX2's `pairs` may be added before they are `widened`; 0 to use `dot`."""
         return 0
-
-    def pairs(self, w: IrValue, x: IrValue) -> IrValue:
-        raise NotImplementedError
-
-    def widened(self, pairs: IrValue) -> IrValue:
-        raise NotImplementedError
 
     def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
         """`table[index]`, for indices within a table of 16, 32 or 64 bytes."""

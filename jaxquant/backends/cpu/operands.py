@@ -5,22 +5,24 @@ An operand that the product cannot round as it goes is rounded here, in a call o
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.backends.base import Declined, Operand, Quantized, Target
+from jaxquant.backends.base import Declined, Floats, Operand, Quantized, Target
 from jaxquant.backends.cpu.codes import Codes
 from jaxquant.backends.cpu.ir import Function, routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
 from jaxquant.backends.cpu.matrix import TERMS_BYTES, GridParameter, Matrix
-from jaxquant.backends.cpu.rounding import Rounding, outside_values, round_rows, rounding_for
+from jaxquant.backends.cpu.rounding import Rounding, round_rows, rounding_for
 from jaxquant.backends.cpu.views import ViewKind, kind_of, load, row_groups, values_of, view_of
 from jaxquant.backends.xla import Xla
-from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, Grid, blocks
+from jaxquant.contraction import Contraction, Shape
+from jaxquant.formats import Format, Grid, blocks, codec
 from jaxquant.strided import Strided
 
 Values = dict[str, Any]
@@ -36,33 +38,21 @@ class FloatRows:
     """
 
     view: Strided
-    rounding: Rounding | None
-    outside: Values
+    format: Format | None = None
+    rounding: Rounding | None = None
+    outside: Values = dataclasses.field(default_factory=dict)
     one_grid: bool = False
 
-    @property
-    def format(self) -> Format | None:
-        return self.rounding.format if self.rounding else None
 
-
-def _parameter(
-    name: str, shape: tuple[int, ...], rows: int | None, terms: int | None, dtype: Any
-) -> tuple[GridParameter, Values]:
-    sizes = {
-        "size": math.prod(shape),
-        "entry": math.prod(shape[1:]) * (shape[0] > 1),
-        "entry_size": math.prod(shape[1:]),
-        "row": shape[2],
-    }
-    described = GridParameter(name, np.dtype(dtype), rows, terms)
-    return described, {f"{name}_{key}": size for key, size in sizes.items()}
-
-
-def _decoded(isa: Isa, block: int | None, k: int, padded: int) -> Values:
-    """The room for a group's decoded parameters."""
-    size = 4 * round_up(padded // (block or padded), isa.lanes)
-    values = {"terms": Scratch(TERMS_BYTES), "block_bytes": size, "blocks": -(-k // (block or k))}
-    return values | dict.fromkeys(("scales", "offsets"), Scratch(size * isa.lanes))
+def _sizes(isa: Isa, matrix: Matrix, shapes: Iterable[Shape], k: int, padded: int) -> Values:
+    """Those of its parameters, which have these shapes, and the room to decode a group's."""
+    size = 4 * round_up(padded // (matrix.block or padded), isa.lanes)
+    values = {"terms": Scratch(TERMS_BYTES), "blocks": -(-k // (matrix.block or k))}
+    for p, (entries, rows, row) in zip(matrix.parameters, shapes, strict=True):
+        values |= {f"{p.name}_size": entries * rows * row, f"{p.name}_entry_size": rows * row}
+        values |= {f"{p.name}_entry": rows * row * (entries > 1), f"{p.name}_row": row}
+    decoded = Scratch(size * isa.lanes)
+    return values | {"block_bytes": size, "scales": decoded, "offsets": decoded}
 
 
 def from_codes(
@@ -74,7 +64,7 @@ def from_codes(
     reach = padded * width // 8 + LINE
     values = {"codes": x.codes, "codes_bytes": x.codes.size, "rows": rows, "row_bytes": row_bytes}
     values |= {"reach": reach, "spare": Scratch(row_bytes * isa.lanes + reach)}
-    found, dense = [], True
+    shapes, dense = {}, True
     for name, (height, length) in format.blocks.items():
         array = getattr(x.params, name)
         array = array.reshape((1,) * (3 - array.ndim) + array.shape)
@@ -82,32 +72,24 @@ def from_codes(
         if length and (length // block).bit_count() > 1:
             array, length = blocks.refine(array, (1, length), (1, block), (1, 1, k)), block
         height = height if array.shape[1] > 1 else None
-        described, sizes = _parameter(name, array.shape, height, length, array.dtype)
-        found.append(described)
-        values |= sizes | {name: array}
+        shapes[GridParameter(name, np.dtype(array.dtype), height, length)] = array.shape
+        values[name] = array
         filled = height == 1 and length and array.shape[2] * length == round_up(k, block)
         dense &= bool(filled or not (height or length))
-    values["dense"] = int(dense)
-    codes = Codes(format.element, width, phases)  # type: ignore[arg-type]
-    return Matrix(format, codes, tuple(found), *rest), values | _decoded(isa, block, k, padded)
+    matrix = Matrix(format, Codes(format.scalar, width, phases), tuple(shapes), *rest)
+    return matrix, values | {"dense": int(dense)} | _sizes(isa, matrix, shapes.values(), k, padded)
 
 
-def height_for(isa: Isa, view: Strided | None, padded: int) -> int:
-    """How many rows to load and round at a time."""
-    if view is None or kind_of(view).across:
-        return isa.lanes
-    return min(max(_FLOATS_AT_ONCE // padded, 1), isa.lanes)
-
-
-def loaded(isa: Isa, view: Strided, padded: int) -> Values:
-    words = padded * height_for(isa, view, padded) + isa.lanes
-    return values_of(view) | {"floats": Scratch(kind_of(view).word.itemsize * words)}
-
-
-def _rounded(isa: Isa, rounding: Rounding, outside: Values, padded: int) -> Values:
-    count = isa.lanes * (padded // (rounding.block or padded) + 1)
-    values = {name: Scratch(count * dtype.itemsize) for name, dtype in rounding.inside}
-    return values | outside | {"codes": Scratch(padded * isa.lanes + LINE), "row_bytes": padded}
+def loaded(isa: Isa, x: FloatRows, padded: int) -> Values:
+    """What is needed to load `height` rows at a time, and to round them."""
+    kind, lanes = kind_of(x.view), isa.lanes
+    height = lanes if kind.across else min(max(_FLOATS_AT_ONCE // padded, 1), lanes)
+    values = values_of(x.view) | x.outside | {"height": height, "row_bytes": padded}
+    values["floats"] = Scratch(kind.word.itemsize * (padded * height + lanes))
+    if x.rounding:
+        count = lanes * (padded // (x.rounding.block or padded) + 1)
+        values |= {name: Scratch(count * dtype.itemsize) for name, dtype in x.rounding.inside}
+    return values | {"codes": Scratch(padded * lanes + LINE)}
 
 
 def of_rows(
@@ -116,21 +98,14 @@ def of_rows(
     """Codes in memory, floats, or the codes that the kernel makes of those, a group at a time."""
     if isinstance(x, Quantized):
         return from_codes(isa, x, k, padded, 1, *rest)
-    rounding, outside, floats = x.rounding, x.outside, loaded(isa, x.view, padded)
-    if rounding is None:
-        return None, floats
-    values, found = _rounded(isa, rounding, outside, padded), []
-    for name, dtype in rounding.inside + rounding.outside:
-        if name in outside:
-            described, sizes = _parameter(name, outside[name].shape, None, None, dtype)
-        else:
-            shape = 1, isa.lanes, padded // (rounding.block or padded)
-            described, sizes = _parameter(name, shape, 1, rounding.block, dtype)
-        found.append(described)
-        values |= sizes
-    codes = Codes(rounding.format.element, 8)  # type: ignore[arg-type]
-    matrix = Matrix(rounding.format, codes, tuple(found), *rest)
-    return matrix, values | _decoded(isa, rest[0], k, padded) | floats
+    if x.rounding is None:
+        return None, loaded(isa, x, padded)
+    format, block, outside, inside = x.rounding
+    fitted: Shape = 1, isa.lanes, padded // (block or padded)
+    shapes = {GridParameter(name, dtype, 1, block): fitted for name, dtype in inside}
+    shapes |= {GridParameter(name, t, None, None): x.outside[name].shape for name, t in outside}
+    matrix = Matrix(format, Codes(format.scalar, 8), tuple(shapes), *rest)
+    return matrix, loaded(isa, x, padded) | _sizes(isa, matrix, shapes.values(), k, padded)
 
 
 @routine
@@ -150,6 +125,17 @@ def _quantize(f: Function, view: ViewKind, rounding: Rounding) -> None:
                 f.copy(to, f.buffer(name) + i * made * size, kept * size)
 
 
+def _rows(c: Contraction, side: int, x: Floats, rounding: Rounding) -> FloatRows:
+    """XLA fits the `outside` parameters. It drops the rest of the fit, and often the matrix."""
+    view, shape = view_of(c, x.values, side, x.source), (c.matrix_shape(side)[0], 1, 1)
+    format, types = rounding.format, rounding.outside
+    grid = codec.fit(c.matrix(x.values, side), format, x.given).arrays() if types else {}
+    outside = {name: jnp.broadcast_to(grid[name], shape).astype(dtype) for name, dtype in types}
+    scalars = {name for name, value in x.given.arrays().items() if np.size(value) == 1}
+    alike = shape[0] == 1 or outside.keys() <= scalars
+    return FloatRows(view, format, rounding, outside, alike and not rounding.inside)
+
+
 def quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
     """One side, rounded as a call of its own, or by XLA if no kernel can."""
     if isinstance(x, Quantized):
@@ -157,20 +143,14 @@ def quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
     batch, m, k = c.matrix_shape(side)
     if isinstance(rounding := rounding_for(x, k), Declined):
         return Xla().quantizer(c, side, x, Target("cpu")).run(x)
-    view, padded = (
-        view_of(c, x.values, side, x.source),
-        round_up(k, rounding.block or 4 * isa.lanes),
-    )
-    outside = outside_values(rounding, c.matrix(x.values, side), x.given)
-    height = height_for(isa, view, padded)
-    values = loaded(isa, view, padded) | _rounded(isa, rounding, outside, padded)
-    values |= {"m": m, "k": k, "padded": padded, "height": height}
+    rows, padded = _rows(c, side, x, rounding), round_up(k, rounding.block or 4 * isa.lanes)
+    values = loaded(isa, rows, padded) | {"m": m, "k": k, "padded": padded}
     values["out.codes"] = jax.ShapeDtypeStruct((batch, m, k), rounding.format.element.dtype)
     shape = batch, m, padded // (rounding.block or padded)
     values |= {f"out.{name}": jax.ShapeDtypeStruct(shape, dtype) for name, dtype in rounding.inside}
-    phase = Phase(_quantize(isa, kind_of(view), rounding), batch * -(-m // height))
+    phase = Phase(_quantize(isa, kind_of(rows.view), rounding), batch * -(-m // values["height"]))
     found = launch([phase], values, batch * m * k)
-    grid = Grid(**outside, **{name: found[f"out.{name}"] for name, _ in rounding.inside})
+    grid = Grid(**rows.outside, **{name: found[f"out.{name}"] for name, _ in rounding.inside})
     return Quantized(rounding.format, found["out.codes"], grid, packed=False)
 
 
@@ -178,16 +158,12 @@ def as_rows(isa: Isa, c: Contraction, side: int, x: Operand) -> FloatRows | Quan
     """Floats are rounded within the product where that can be."""
     if isinstance(x, Quantized):
         return x
-    view = view_of(c, x.values, side, x.source)
     if x.format is None:
-        return FloatRows(view, None, {})
+        return FloatRows(view_of(c, x.values, side, x.source))
     rounding = rounding_for(x, c.k)
     if isinstance(rounding, Declined) or (rounding.block or 1).bit_count() > 1:
         return quantized(isa, c, side, x)
-    outside = outside_values(rounding, c.matrix(x.values, side), x.given)
-    scalars = {name for name, value in x.given.arrays().items() if np.size(value) == 1}
-    alike = c.matrix_shape(side)[0] == 1 or outside.keys() <= scalars
-    return FloatRows(view, rounding, outside, alike and not rounding.inside)
+    return _rows(c, side, x, rounding)
 
 
 def block_of(format: Format, k: int) -> int | None:

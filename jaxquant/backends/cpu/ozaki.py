@@ -17,7 +17,7 @@ from jaxquant.backends.cpu import ozaki_passes, ozaki_small, product
 from jaxquant.backends.cpu.ir import BOOL, F32, F64, I8, I32, I64, Routine
 from jaxquant.backends.cpu.isa import Isa
 from jaxquant.backends.cpu.launch import LINE, Phase, Scratch, launch, round_up
-from jaxquant.backends.cpu.operands import Values, height_for, loaded
+from jaxquant.backends.cpu.operands import FloatRows, Values, loaded
 from jaxquant.backends.cpu.views import FLOATS, kind_of, view_of
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction, Shape
 from jaxquant.formats import Format, Grid, Integer
@@ -66,16 +66,15 @@ class CpuPasses(Passes):
         if values.dtype not in FLOATS or k < isa.lanes:
             return super().split(values, side)
         view, padded = view_of(self.c, values, side), round_up(k, isa.lanes)
-        height, one = height_for(isa, view, padded), jax.ShapeDtypeStruct((), F32)
+        given, one = loaded(isa, FloatRows(view), padded), jax.ShapeDtypeStruct((), F32)
         sizes = jax.eval_shape(functools.partial(guard.magnitudes, config=config), one, one).dtype
         types = {"exponent": I32, "finite": BOOL} | dict.fromkeys(guard.Bounds._fields, F32)
-        given: Values = {name: jax.ShapeDtypeStruct((batch, m, 1), t) for name, t in types.items()}
+        given |= {name: jax.ShapeDtypeStruct((batch, m, 1), t) for name, t in types.items()}
         given["planes"] = jax.ShapeDtypeStruct((config.code.count, batch, m, k), I8)
         given["magnitudes"] = jax.ShapeDtypeStruct((batch, m, k), sizes)
-        numbers = {"m": m, "k": k, "padded": padded, "height": height, "plane_bytes": values.size}
-        given |= numbers | loaded(isa, view, padded)
-        phase = Phase(ozaki_passes.split(isa, kind_of(view), config), batch * -(-m // height))
-        found = launch([phase], given, config.code.count * values.size)
+        given |= {"m": m, "k": k, "padded": padded, "plane_bytes": values.size}
+        routine, units = ozaki_passes.split(isa, kind_of(view), config), -(-m // given["height"])
+        found = launch([Phase(routine, batch * units)], given, config.code.count * values.size)
         bounds = guard.Bounds(*map(found.get, guard.Bounds._fields)) if config.precision else None  # type: ignore[arg-type]
         measured = rows.RowScaling(found["exponent"], found["finite"])
         return Split((found["planes"],), measured, bounds, found.get("magnitudes"))

@@ -36,8 +36,7 @@ _BAND_BYTES = 2**18
 _SHORT_BAND = 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Arithmetic:
+class Arithmetic(NamedTuple):
     """How the operands are multiplied: as bytes if `integer`, else as float32. Formats and K
     decide.
 
@@ -54,7 +53,7 @@ class Arithmetic:
 
 def _reach(format: Format) -> float:
     """The largest magnitude of a byte, less its zero point."""
-    form: Any = bytes_of(format.element)  # type: ignore[arg-type]
+    form: Any = bytes_of(format.scalar)
     low, high = min(form.table) + form.excess, max(form.table) + form.excess
     if not format.offset:
         return max(-low, high)
@@ -72,7 +71,7 @@ def arithmetic_for(w: Format, x: Format | None, k: int) -> Arithmetic | Declined
         if (block_of(format, k) or _SHORTEST_BLOCK) < _SHORTEST_BLOCK:
             return Declined(f"the blocks of {format} are no multiple of {_SHORTEST_BLOCK}")
     blocks = block_of(w, k), block_of(x, k) if x else None
-    forms = [bytes_of(format.element) for format in formats]  # type: ignore[arg-type]
+    forms = [bytes_of(format.scalar) for format in formats]
     integer = x is not None and None not in forms
     if integer and x and blocks == (None, None) and _reach(w) * _reach(x) * k < 2**31:
         return Arithmetic(True, (None, None))
@@ -194,34 +193,31 @@ def _plan(
     values |= {f"x.{name}": value for name, value in own.items()}
     values |= {"m": m, "k": k, "padded": padded, "index": index, "entries": len(w.codes)}
     image = isinstance(x, FloatRows) and x.one_grid and batch * m * k > x.view.array.size
-    values |= {"height": isa.lanes if image else operands.height_for(isa, view, padded)}
+    values |= {"height": isa.lanes if image else own.get("height", isa.lanes)}
     values["out"] = jax.ShapeDtypeStruct((batch, m, n), dtype)
-    if w.columns is not None:
-        values |= {"columns": w.columns, "columns_bytes": w.columns.size}
-        values["column_bytes"] = w.columns.shape[2]
 
-    few = m <= _ROWS_WITHOUT_PANELS and not columns
     single, finite = m <= _ROWS_WITHOUT_PANELS, weight.codes.finite
-    streams = columns and single and not arithmetic.integer
+    few, streams = single and not columns, single and columns and not arithmetic.integer
     masked = (streams or bool(k % span)) and not finite
     if isinstance(w.source, Lines) and (w.columns is None or (columns and finite) or streams):
         weight = dataclasses.replace(weight, scattered=True)
         values |= _in_place(isa, w.source, values["reach"])
+    elif columns and (codes := w.columns) is not None:
+        values |= {"codes": codes, "codes_bytes": codes.size, "row_bytes": codes.shape[2]}
     # Where one vector holds a table of 16 floats, scaling that table is as fast.
     nibbles = few and not arithmetic.integer and phases == 2 and finite and isa.lanes < 16
     tile = _tile(isa, arithmetic, few, m, n)
     tile = (tile[0], 1) if nibbles else tile  # Its levels and tables fill the registers.
     options = tile, -(-m // tile[0]) if few else 1, masked, index is not None, columns, epilogue
-    kind = kind_of(view) if view else None
-    form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, single, nibbles, image)
-    if few and weight.scales_in_place:
-        form = dataclasses.replace(form, ragged=bool(k % span))
+    kind, ragged = kind_of(view) if view else None, weight.scales_in_place and bool(k % span)
+    ways = streams, nibbles, image, few and ragged
+    form = KernelConfig(weight, rows, kind, rounding, dtype, few, *options, *ways)
     if form.exact and not few and form.range.other < 128:
         halved = dataclasses.replace(form, halves=True)
         helps = isa.terms_in_16_bits(halved.range) > isa.terms_in_16_bits(form.range) == 0
         form = halved if helps else form
     values |= _arranged_row(isa, form, padded, values["block_bytes"])
-    cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.integer else 1)) + m)
+    cycles = batch * k * (n * (m + 4) / (isa.lanes * (4 if form.w.integer else 1)) + m)
     steps = [] if weight.scattered or columns else [Phase(lookahead.announce(isa, form), 1)]
     if image:
         size = values["x.image_size"] = values["x.source"].size
@@ -243,15 +239,14 @@ def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
     codes, length = lines.codes, lines.codes.shape[-1]
     stride = lines.step * length
     values = {"codes": codes, "codes_bytes": codes.size, "row_bytes": stride}
-    values |= {"columns": codes, "columns_bytes": codes.size, "column_bytes": stride}
     starts = lines.first.astype(np.int64) * length + lines.skip
     return values | {"starts": starts, "spare": Scratch(stride * isa.lanes + reach)}
 
 
 def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -> Values:
     """Where each part of one lies."""
-    starts = LEVELS + padded * (1 if form.integer else 4)
-    if not form.integer or form.exact:
+    starts = LEVELS + padded * (1 if form.w.integer else 4)
+    if not form.w.integer or form.exact:
         more = 2 * padded if form.halves else padded // 2 * (form.nibbles and form.w.has_offset)
         stride = round_up(starts + more, 2 * LINE) + LINE
         return {"sums_at": starts, "rests_at": starts, "stride": stride}
@@ -268,16 +263,16 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int, by_panels: b
     """The smaller operand is decoded whole, and shared. The other passes through a cache."""
     (height, width), m, n, k = form.tile, values["m"], values["rows"], values["k"]
     line, count = 4 * isa.lanes * width, -(-n // (isa.lanes * width))
-    per_block = values["block_bytes"] // 4 * line if form.integer and form.w.block else 0
+    per_block = values["block_bytes"] // 4 * line if form.w.integer and form.w.block else 0
     scales = TERMS_BYTES * width
     levels = scales + per_block * (1 + form.w.has_offset)
-    kept = 0 if form.streams else values["padded"] * line // (4 if form.integer else 1)
+    kept = 0 if form.streams else values["padded"] * line // (4 if form.w.integer else 1)
     size = round_up(levels + kept, LINE)
     values |= {"panel_scales_at": scales, "panel_offsets_at": scales + per_block}
     values["levels_at"] = levels
     # Lines past this hold only padding.
     phases = form.w.codes.phases
-    grain = max(4 * isa.unroll, 8) if form.integer else isa.lanes * phases if phases > 1 else 1
+    grain = max(4 * isa.unroll, 8) if form.w.integer else isa.lanes * phases if phases > 1 else 1
     values["used"] = round_up(k, grain)
     wanted = 8 * cores()  # Units, so that the threads finish together.
     if by_panels:

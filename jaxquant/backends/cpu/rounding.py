@@ -68,29 +68,20 @@ def rounding_for(x: Floats, k: int) -> Rounding | Declined:
     block = block if block and block < k else None
     if block and block % _SHORTEST_BLOCK:
         return Declined(f"blocks of {block} are no multiple of {_SHORTEST_BLOCK}")
-    types = [(name, np.dtype(_storage_type(format, name, given))) for name in format.blocks]
-    if any(dtype == jnp.float64 for _, dtype in types):
+    if any(isinstance(x, jax.Array) and x.dtype == jnp.float64 for x in given.values()):
         return Declined("its static scales are float64")
+    types = [(name, np.dtype(_storage_type(format, name))) for name in format.blocks]
     parts = (tuple(t for t in types if (t[0] in outside) == which) for which in (True, False))
     return Rounding(format, block, *parts)
 
 
-def _storage_type(format: Format, name: str, given: dict[str, Any]) -> Any:
+def _storage_type(format: Format, name: str) -> Any:
     assert format.scale is not None
-    if isinstance(given.get(name), jax.Array) and given[name].dtype == jnp.float64:
-        return jnp.float64
     if name == "offset":
         return jnp.int32 if format.offset and format.offset.dtype == "s32" else format.element.dtype
     bits = format.scale.multiplier_bits
     own = np.min_scalar_type(2**bits) if bits else scales.FLOAT_TYPES[format.scale.dtype]
     return own if name == "scale" else jnp.float32
-
-
-def outside_values(rounding: Rounding, matrix: jax.Array, given: Grid) -> dict[str, jax.Array]:
-    """Of shape (batch, 1, 1). XLA leaves out the rest of the fit, and with it often `matrix`."""
-    grid = codec.fit(matrix, rounding.format, given).arrays() if rounding.outside else {}
-    shape = (len(matrix), 1, 1)
-    return {name: jnp.broadcast_to(grid[name], shape).astype(t) for name, t in rounding.outside}
 
 
 def round_entry(extremes: jax.Array, given: Grid, x: jax.Array, format: Format) -> tuple[Any, Grid]:

@@ -189,7 +189,7 @@ def arrange(f: Function, form: KernelConfig) -> None:
         if form.sums_weights:
             (to + layout.ROW_ZERO).store((f.buffer("x.terms") + (ZERO + 4 * i)).load(I32))
         row = codes + i * f.size("x.row_bytes") if x else _loaded(f, i)
-        (_bytes if form.integer else _floats)(f, form, row, i, to)
+        (_bytes if form.w.integer else _floats)(f, form, row, i, to)
 
 
 @routine

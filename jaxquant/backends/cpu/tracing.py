@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxquant.backends.cpu.floats import FP8, convert
-from jaxquant.backends.cpu.ir import F32, F64, Function, IrValue
+from jaxquant.backends.cpu.ir import F32, F64, IrValue
 from jaxquant.jaxprs.bodies import call_of
 from jaxquant.jaxprs.compat import Equation, Program
 
@@ -74,14 +74,11 @@ _REDUCTIONS = {"max": IrValue.max, "min": IrValue.min, "sum": operator.add, "or"
 
 
 def _each(fn: Callable[..., Any], *arrays: Any) -> np.ndarray:
-    arrays = tuple(np.broadcast_arrays(*arrays))
-    result = np.empty(arrays[0].shape, object)
-    for index in np.ndindex(result.shape):
-        result[index] = fn(*(x[index] for x in arrays))
-    return result
+    entries = np.broadcast(*arrays)
+    return np.array([fn(*each) for each in entries], object).reshape(entries.shape)
 
 
-def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _apply(eqn: Equation, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     name, p = eqn.primitive.name, eqn.params
     shape = eqn.outvars[0].aval.shape
     if name in ELEMENTWISE:
@@ -106,73 +103,60 @@ def _apply(f: Function, eqn: Equation, args: Sequence[np.ndarray]) -> list[np.nd
     raise NotImplementedError(f"The CPU kernels have no rule for JAX's primitive {name}.")
 
 
-def _flat(program: Program, args: Sequence[Any], steps: list[Any]) -> list[Any]:
-    """Appends a program's equations to `steps`, inlining calls. Values are numbered as they come.
-
-    Returns the results: numbers of values, or constants.
-    """
-
-    def record(eqn: Equation, operands: list[Any]) -> list[Any]:
-        if body := call_of(eqn):
-            return _flat(body, operands, steps)
-        steps.append((eqn, operands))
-        return [(len(steps) - 1, i) for i in range(len(eqn.outvars))]
-
-    return program.evaluate(args, record, lambda x: np.asarray(x, jax.typeof(x).dtype))
-
-
 @functools.cache
-def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[Any, Any, Any]:
+def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[Program, Any]:
     shapes = tree.unflatten([jax.ShapeDtypeStruct(*type) for type in types])
     trace = jax.make_jaxpr(functools.partial(fn, **dict(static)), return_shape=True)
-    (program, result), steps = trace(*shapes), list[Any]()
-    outputs = _flat(Program.of(program), [(-1, i) for i in range(len(types))], steps)
-    return steps, outputs, jax.tree.structure(result)
+    program, result = trace(*shapes)
+    return Program.of(program), jax.tree.structure(result)
 
 
 class Staged:
     """A traced function. If `late`, its last argument only stands for one in an inner loop.
 
-    All that does not depend on that argument is written at once, and kept in `early`.
+    All that does not depend on that argument is written at once, and kept in `early`. Any other
+    value is a pair of numbers: its step among those that wait, and its place in that one's results.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Any, late: bool, **static: Any) -> None:
         leaves, tree = jax.tree.flatten(args)
         arrays = [np.array(x, object) for x in leaves]
         types = tuple((x.shape, x.flat[0].dtype) for x in arrays)
-        self._steps, self._outputs, self._tree = _trace(fn, tree, types, tuple(static.items()))
-        self._f, self._last = arrays[0].flat[0].f, (-1, len(arrays) - 1)
-        self._known = {(-1, i): x for i, x in enumerate(arrays[:-1] if late else arrays)}
-        self._waiting = self._run(self._known, range(len(self._steps)))
-        used = [x for i in self._waiting for x in self._steps[i][1]] + self._outputs
-        keys = dict.fromkeys(x for x in used if isinstance(x, tuple) and x in self._known)
-        self._known = {key: self._known[key] for key in keys}
+        program, self._tree = _trace(fn, tree, types, tuple(static.items()))
+        self._f, self._waiting = arrays[0].flat[0].f, list[tuple[Equation, list[Any]]]()
+        self._outputs = self._write(program, [*arrays[:-1], (0, 0)] if late else arrays)
+        used = [x for _, operands in self._waiting for x in operands] + self._outputs
+        self._known = {id(x): x for x in used if isinstance(x, np.ndarray)}
         self.early = [v for x in self._known.values() for v in x.flat if v.lanes]
 
-    def _read(self, env: dict[Any, np.ndarray], x: Any) -> np.ndarray:
-        return env[x] if isinstance(x, tuple) else _each(lambda v: self._f.constant(v, x.dtype), x)
+    def _write(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        """Writes the steps whose operands are known, inlining calls, and keeps the others."""
 
-    def _run(self, env: dict[Any, np.ndarray], numbers: Sequence[int]) -> list[int]:
-        """Writes the steps whose operands are known, and returns the others."""
-        waiting = []
-        for number in numbers:
-            eqn, operands = self._steps[number]
-            if any(isinstance(x, tuple) and x not in env for x in operands):
-                waiting.append(number)
-                continue
-            results = _apply(self._f, eqn, [self._read(env, x) for x in operands])
-            env.update({(number, i): x for i, x in enumerate(results)})
-        return waiting
+        def step(eqn: Equation, operands: list[Any]) -> list[Any]:
+            if body := call_of(eqn):
+                return self._write(body, operands)
+            if all(isinstance(x, np.ndarray) for x in operands):
+                return _apply(eqn, operands)
+            self._waiting.append((eqn, operands))
+            return [(len(self._waiting), i) for i in range(len(eqn.outvars))]
+
+        def constant(x: Any, atom: Any) -> np.ndarray:
+            dtype = atom.aval.dtype
+            return _each(lambda v: self._f.constant(v, dtype), np.asarray(x, dtype))
+
+        return list(map(program.propagate(args, step, constant), program.jaxpr.outvars))
 
     def __call__(self, last: IrValue | None = None, early: Sequence[IrValue] | None = None) -> Any:
         """The results, with other values in place of `early` if they are given."""
-        rest = iter(self.early if early is None else early)
+        rest, late = iter(self.early if early is None else early), [[np.array(last, object)]]
         env = {k: _each(lambda v: next(rest) if v.lanes else v, x) for k, x in self._known.items()}
-        if last is not None:
-            env[self._last] = np.array(last, object)
-        self._run(env, self._waiting)
-        results = (self._read(env, x) for x in self._outputs)
-        return self._tree.unflatten([x.item() if x.size == 1 else x for x in results])
+
+        def read(values: list[Any]) -> list[np.ndarray]:
+            return [late[x[0]][x[1]] if isinstance(x, tuple) else env[id(x)] for x in values]
+
+        for eqn, operands in self._waiting:
+            late.append(_apply(eqn, read(operands)))
+        return self._tree.unflatten([x.item() if x.size == 1 else x for x in read(self._outputs)])
 
 
 def traced(fn: Callable[..., Any], *args: Any, **static: Any) -> Any:
