@@ -79,7 +79,7 @@ class Pallas:
         tiles = device.Tiles(*self.tiles) if self.tiles else None
         launch = Launcher(None, multiprocessors(kind) if self.platform == "cuda" else 1, tiles)
         if self.interpret:  # So few cores that small products still take turns and split sums.
-            launch = Launcher(target.partitioned or device.INTERPRETER, 2, tiles)
+            launch = Launcher(target.partitioned or device.interpreter(), 2, tiles)
         simulated = dataclasses.replace(target, platform=self.platform)
         return Kernels(simulated, device, launch, self.insist)
 

@@ -4,7 +4,7 @@ A device is a package, `hopper` or `tpu`. It works on (batch, rows, K) matrices 
 any size, and provides:
 
     FLOATS                      the float types that its kernels load and store
-    INTERPRETER, Tiles          how it is simulated, and how a product is cut up
+    interpreter, Tiles          how it is simulated, and how a product is cut up
     can_quantize, quantize      the one-pass quantizer
     product                     an 8-bit product with any `Epilogue`
     block_product               an 8-bit product with scales in blocks

@@ -9,4 +9,8 @@ from jaxquant.backends.pallas.hopper.products import block_product, product
 from jaxquant.backends.pallas.hopper.quantize import can_quantize, quantize
 
 FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
-INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
+
+
+def interpreter() -> object:
+    """Made on request, since jax 0.10 has none."""
+    return plgpu.InterpretGPUParams(detect_races=True)

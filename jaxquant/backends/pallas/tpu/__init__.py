@@ -10,4 +10,7 @@ from jaxquant.backends.pallas.tpu.products import block_product, product
 from jaxquant.backends.pallas.tpu.quantize import can_quantize, quantize
 
 FLOATS = jnp.bfloat16, jnp.float32
-INTERPRETER = pltpu.InterpretParams(detect_races=True)
+
+
+def interpreter() -> object:
+    return pltpu.InterpretParams(detect_races=True)
