@@ -12,6 +12,7 @@ be rounded alone with its own block's slice of a grid.
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -322,17 +323,24 @@ def encode(x: jax.Array, format: Format, grid: Grid) -> jax.Array:
     return codes
 
 
-def decode(codes: jax.Array, format: Format, grid: Grid, k: int | None = None) -> jax.Array:
+def decode(
+    codes: jax.Array, format: Format, grid: Grid, k: int | None = None, lift: Any = None
+) -> jax.Array:
     """The values of codes, as float32, or float64 if the scales are.
 
-    `k` is the length of the last axis, needed only if vectors do not divide it.
+    `k` is the length of the last axis, needed only if vectors do not divide it. `lift` is a power
+    of two for each row, which multiplies its scales and any float offsets first.
     """
     if isinstance(format.element, Vectors):
         k = codes.shape[-1] * format.element.dimension if k is None else k
         codes = vectors.look_up(codes, grid.codebook, format.element, k)
     if format.scale is None:
         return format.scalar.decode(codes, jnp.float32)
-    x = entry_value(format, codes, *_per_entry(format, grid, codes.shape))
+    step, offset = _per_entry(format, grid, codes.shape)
+    if lift is not None:
+        step = Step(step.fine, step.coarse * lift)
+        offset = offset * lift if format.offset and not format.offset.is_zero_point else offset
+    x = entry_value(format, codes, step, offset)
     return permute(x, jnp.argsort(grid.order)) if format.permuted else x
 
 

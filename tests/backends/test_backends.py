@@ -156,7 +156,7 @@ def scaled(x, scale):
 
 
 @pairwise(
-    choice=CHOICES,
+    choice=CHOICES[1:],  # XLA has no such product.
     case=[(np.int8, 70, 256, 2), (np.int8, 3, 13, 3), (E4M3, 70, 32, 5), (np.int8, 3, 64, 32)],
 )
 def test_block_scaled_dot(call, case):
@@ -172,13 +172,10 @@ def test_block_scaled_dot(call, case):
 
 
 # The GPU's kernel for packed weights is in `test_gemv.py`.
-NIBBLES = ["xla", "interpret:tpu"]
+NIBBLES = ["interpret:tpu"]
 
 
-def packed_dot(call, choice, c, lhs, packed, left, right):
-    if choice == "xla":
-        return call("packed_dot", c, Scaled(lhs, left), Scaled(packed, right))
-
+def packed_dot(call, c, lhs, packed, left, right):
     def weight_product(kernels, *args):
         return kernels.device.packed.weight_product(kernels.launch, *args)
 
@@ -196,14 +193,14 @@ def packed_dot(call, choice, c, lhs, packed, left, right):
         (np.float32, 1, 1, 10, 2048, 2),
     ],
 )
-def test_packed_dot(call, choice, case):
+def test_packed_dot(call, case):
     dtype, batch, m, n, block, blocks = case
     c, rng = matrices(batch, m, n, block * blocks), np.random.default_rng(7)
     weights = rng.integers(-8, 8, c.rhs_shape)
     packed = (weights[..., ::2] % 16 + weights[..., 1::2] % 16 * 16).astype(np.uint8)
     lhs, right = codes(rng, c.lhs_shape, dtype), block_scales(rng, batch, n, blocks)
     left = block_scales(rng, batch, m, 1) if dtype == np.int8 else None
-    got = packed_dot(call, choice, c, lhs, packed, left, right)
+    got = packed_dot(call, c, lhs, packed, left, right)
     if left is None:
         assert_close(got, lhs, scaled(weights, right), c.k + 4)
     else:
@@ -211,12 +208,12 @@ def test_packed_dot(call, choice, case):
 
 
 @pairwise(choice=NIBBLES, dtype=[jnp.bfloat16, np.float16, np.float32])
-def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, choice, dtype):
+def test_packed_dot_keeps_every_bit_of_every_code_and_activation(call, dtype):
     # Row i of the weights holds code i alone, once in a low nibble and once in a high one.
     packed = np.zeros((1, 32, 16), np.uint8)
     packed[0, :16, 0], packed[0, 16:, 0] = np.arange(16), np.arange(16) << 4
     # Times any code, this still fits float32.
     value = 1 + 2.0 ** -min(jnp.finfo(dtype).nmant, 20)
     lhs, ones = np.full((1, 1, 32), value, dtype), np.ones((1, 32, 1), np.float32)
-    got = packed_dot(call, choice, matrices(1, 1, 32, 32), lhs, packed, None, ones)
+    got = packed_dot(call, matrices(1, 1, 32, 32), lhs, packed, None, ones)
     assert got.ravel().tolist() == [value * code for code in [*range(8), *range(-8, 0)] * 2]

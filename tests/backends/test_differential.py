@@ -1,10 +1,13 @@
 """The quick form of `tests.backends.differential`, and each fault that its long form has found."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxquant.backends.xla import few_rows
 from tests.backends import attention, drawing
 from tests.backends.cpu import hosts
 from tests.backends.differential import TARGETS, backends, check
@@ -72,6 +75,23 @@ def test_drawn_emulated_products(case):
 @pytest.mark.parametrize("name", drawing.ONLY_XLA)
 def test_formats_that_only_xla_takes(name):
     run(Case("xla", f"w={name},a=int8", prepared=True))
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows", "layout"),
+    [
+        ("w=uint4/64,a=int8", 3, "mk,kn"),
+        ("w=int3/128,a=int8/32", 2, "nk,km"),
+        pytest.param("w=q4_k,a=q8_0", 1, "mk,nk", marks=slow),
+        pytest.param("w=u8/128:offset,a=int4", 7, "kn,mk", marks=slow),
+        pytest.param("w=s1/64,a=s4:half", 4, "mk,kn", marks=slow),
+    ],
+)
+def test_a_few_rows_by_blocks_that_xla_sums_as_integers(spec, rows, layout):
+    case = Case("xla", spec, sizes=(1, rows, 300, 37), prepared=True, layout=layout)
+    with mock.patch.object(few_rows, "block_product", wraps=few_rows.block_product) as product:
+        run(case)
+    assert product.called or jax.default_backend() != "cpu"
 
 
 # Each way of multiplying, and then some of everything on each instruction set.
@@ -142,9 +162,9 @@ def test_many_rows_of_bytes_that_avx2_must_halve():
 )
 def test_floats_and_weights_at_the_ends_of_the_range(backend, spec):
     """The first row is too large to meet bare levels, and the last column's scale is subnormal."""
-    w = np.full((256, 3), [1e-3, 1e30, 3e-38])
+    w = np.full((256, 33), [1e-3, 1e30, 3e-38] * 11)  # Wide enough for XLA's few-row product.
     x = np.full((256, 3), [2.0**120, 2.0**-123, 1]).T
-    run(Case(backend, spec, sizes=(1, 3, 256, 3)), w.astype("f"), x.astype("f"))
+    run(Case(backend, spec, sizes=(1, 3, 256, 33)), w.astype("f"), x.astype("f"))
 
 
 @pytest.mark.parametrize("spec", ["w8a16", "w=int4/32", pytest.param("w=fp8_e5m2", marks=slow)])

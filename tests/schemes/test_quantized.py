@@ -158,7 +158,7 @@ def test_few_rows_never_hold_the_float_matrix(name, rows):
 
 @pytest.mark.parametrize(
     "spec",
-    ["uint8", "w=s8,a=uint16", "w=int4/128,a=int8", "w=s4/32:scale(u4):outer(row),a=uint8/512"],
+    ["uint8", "w=s8,a=uint16", "w=int4,a=int8", "w=s4/32:scale(u4):outer(row),a=uint8/512"],
 )
 def test_integers_run_as_signed_int8_products(spec):
     w, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 64), (64, 512)))

@@ -19,12 +19,14 @@ from jax.typing import DTypeLike
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.operands import Side
 from jaxquant.backends.common.products import rescaled
-from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, excess_power
+from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Float, Format, Integer, blocks, codec, scales
 from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two
 
 _BFLOAT16_BITS = 8
+# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
+_SAFE = 90
 # The significant bits that multiplying by a scale of each type adds.
 _SCALE_BITS = {"e8m0": 0, "e5m2": 3, "e4m3": 4}
 Formats = Sequence[Format | None]
@@ -133,7 +135,9 @@ def confined(c: Contraction, side: int, values: jax.Array) -> Decoded:
     """Factors a power of two out of each row whose unscaled sum could overflow or underflow."""
     if values.dtype in (jnp.float16, jnp.float64):
         return Decoded(values)
-    power = excess_power(values, c.contracted(side))
+    peak = jnp.abs(values).max(c.contracted(side), keepdims=True)
+    exponent = exponent_of(peak.astype(jnp.float32))
+    power = power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
     return Decoded(values * invert(power).astype(values.dtype), Step(jnp.ones_like(power), power))
 
 

@@ -149,7 +149,7 @@ def _integer_planes(
 def linear(x: Rounded, carrier: str, length: int | None) -> Linear:
     """The linear form, with parameters for blocks of `length` along K.
 
-    The carrier is "int8", "fp8", or "int4" for codes that are only made signed.
+    The carrier is "int8", "fp8", or "codes" for integers that are only made signed.
     """
     format, element = x.format, x.format.element
     per_block = functools.partial(x.per_block, length=length)

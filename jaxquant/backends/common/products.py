@@ -20,7 +20,7 @@ class Scaled(NamedTuple):
     """A (batch, rows, K) matrix of whole blocks, and their float32 (batch, rows, blocks) scales."""
 
     codes: jax.Array
-    scale: Any
+    scale: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The four *routes* of a quantized product: by rows, by blocks, packed 4-bit, or dequantized.
+"""The three *routes* of a quantized product: by rows, by blocks, or dequantized.
 
 The choice depends on formats and shapes alone, never on whether a weight was prepared, so that
 preparing one changes no bit of the result.
@@ -22,78 +22,40 @@ from jaxquant.backends.common.int8_form import (
     runs_as_int8,
 )
 from jaxquant.backends.common.products import Products, Scaled, rescaled
-from jaxquant.backends.common.tiles import FEW_ROWS
 from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats import Format, Integer
+from jaxquant.formats import Format
 from jaxquant.formats.blocks import pad_last
-from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two, split_step
+from jaxquant.formats.rounding import Step, invert, split_step
 
 # Below this, scaling each block's product costs more than dequantizing.
 SHORTEST_BLOCK = 8
 # Invariant: a sum of products of two values within ±255 fits in int32. Its parts may wrap, and
 # still add up to it.
 MAX_SHIFTED_TERMS = (2**31 - 1) // 255**2
-# Values within 2**±_SAFE times levels within 2**±16 are normal in float32, as are sums of 2**20.
-_SAFE = 90
 
 
 class Route(NamedTuple):
     """How a contraction runs.
 
     Attributes:
-        kind: "rows", "blocks", "packed" or "dequantized".
+        kind: "rows", "blocks" or "dequantized".
         carrier: "int8" or "fp8".
         length: The terms that share a scale, or None for all.
-        weight: The side whose codes stay packed.
         reason: Why it is dequantized.
     """
 
     kind: str
     carrier: str = "int8"
     length: int | None = None
-    weight: int = 1
     reason: str = ""
-
-
-def has_few_rows(c: Contraction, side: int) -> bool:
-    """Whether this side is a few vectors, and the other a matrix."""
-    if not c.is_concrete:
-        return False
-    return c.matrix_shape(side)[1] <= FEW_ROWS < c.matrix_shape(1 - side)[1]
-
-
-def excess_power(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """The power of two to divide each row by, so that its unscaled sum stays in range."""
-    exponent = exponent_of(jnp.abs(x).max(tuple(axes), keepdims=True).astype(jnp.float32))
-    return power_of_two(exponent - jnp.clip(exponent, -_SAFE, _SAFE), jnp.float32)
 
 
 def _has_bias(format: Format) -> bool:
     return format.offset is not None and not format.offset.is_zero_point
 
 
-def _packed_route(c: Contraction, formats: Sequence[Format | None], side: int) -> Route | None:
-    weight, other = formats[side], formats[1 - side]
-    if weight is None or not isinstance(weight.element, Integer) or weight.bits != 4:
-        return None
-    length = block_length(weight, c.k, "int4")
-    if length and (length % 2 or length < SHORTEST_BLOCK):
-        return None
-    if other is not None:
-        if not runs_as_int8(other) or block_length(other, c.k, "int8"):
-            return None
-        # With one scale to a row, the product is an exact integer one, whatever the batch.
-        if not block_length(weight, c.k, "int8"):
-            return None
-    return Route("packed", "int8", length, side) if (length or c.k) < MAX_EXACT_TERMS else None
-
-
 def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
     """The fastest route that computes exactly what the formats stand for."""
-    blockable = isinstance(c.k, int) and c.dtype != jnp.float64
-    for side in (1, 0) if blockable else ():
-        if route := _packed_route(c, formats, side):
-            return route
     both = [format for format in formats if format is not None]
     if len(both) < 2:
         return Route("dequantized", reason="only one operand is rounded")
@@ -108,7 +70,7 @@ def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
     length = math.gcd(*lengths) or None
     if length is None and not any(_has_bias(format) for format in both):
         return Route("rows", carrier)
-    if not blockable:
+    if not isinstance(c.k, int) or c.dtype == jnp.float64:
         return Route("dequantized", reason="block products are float32, with a known K")
     if (length and length < SHORTEST_BLOCK) or (length or c.k) > MAX_EXACT_TERMS:
         return Route("dequantized", reason=f"no block product takes blocks of {length or c.k}")
@@ -165,13 +127,13 @@ class BlockForm(NamedTuple):
     """
 
     planes: list[tuple[int, jax.Array]]
-    scale: jax.Array | None
-    offset: jax.Array | None = None
-    coarse: jax.Array | None = None
+    scale: jax.Array
+    offset: jax.Array | None
+    coarse: jax.Array
 
     def terms(self) -> list[Scaled]:
         """Each plane, with its weight in the scales."""
-        return [Scaled(x, None if self.scale is None else w * self.scale) for w, x in self.planes]
+        return [Scaled(x, w * self.scale) for w, x in self.planes]
 
     def block_sums(self, length: int) -> jax.Array:
         """The sum over each block, less offsets and `coarse`."""
@@ -179,10 +141,10 @@ class BlockForm(NamedTuple):
             weight * plane.reshape(*plane.shape[:-1], -1, length).sum(-1, dtype=jnp.float32)
             for weight, plane in self.planes
         )
-        return jnp.asarray(total if self.scale is None else total * self.scale)
+        return total * self.scale
 
 
-def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = True) -> BlockForm:
+def blocked(c: Contraction, x: Linear, side: int, length: int) -> BlockForm:
     def matrix(values: jax.Array) -> jax.Array:
         return values.reshape(*c.shape(side)[:-1], values.shape[-1])
 
@@ -190,9 +152,6 @@ def blocked(c: Contraction, x: Linear, side: int, length: int, ranged: bool = Tr
     bias = None if x.bias is None else matrix(x.bias)
     row = coarse if bias is None else jnp.maximum(coarse, split_step(jnp.abs(bias)).coarse)
     row = row.max(-1, keepdims=True)
-    if not ranged:  # Against floats of any size, only scales that might be subnormal are raised.
-        size = jnp.abs(fine * coarse) + (0 if bias is None else jnp.abs(bias))
-        row = jnp.where(size.max(-1, keepdims=True) < 2.0**-80, row, 1)
     coarse, bias = coarse * invert(row), None if bias is None else bias * invert(row)
     scale = (fine * coarse).astype(jnp.float32)
     offset = None if bias is None else bias.astype(jnp.float32)
@@ -223,8 +182,8 @@ def blocked_product(
     if lhs.offset is not None:
         sums = rhs.block_sums(length)
         total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
-    powers = (c.spread(x.coarse, side) for side, x in enumerate((lhs, rhs)) if x.coarse is not None)
-    return jnp.asarray(total * math.prod(powers)).astype(c.dtype)
+    powers = c.spread(lhs.coarse, 0) * c.spread(rhs.coarse, 1)
+    return (total * powers).astype(c.dtype)
 
 
 def by_blocks(

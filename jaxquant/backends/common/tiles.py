@@ -15,8 +15,6 @@ Tree = TypeVar("Tree")
 
 # With up to this many rows on one side, reading the other side costs more than multiplying.
 FEW_ROWS = 32
-# XLA gives each block an 8-bit product of its own only from this length up.
-LONG_BLOCK = 128
 # Older versions drop barriers before fusing, but not control flow that depends on one.
 _BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 

@@ -1,8 +1,12 @@
-"""The reference backend: every call, on every platform, in plain XLA operations."""
+"""The reference backend: every call, on every platform, in plain XLA operations.
+
+XLA cannot scale inside a product, and a product for each block costs as much as it saves. So only
+formats with one scale to a row, and on a CPU a few rows by blocks of integers, are multiplied as
+codes. All others are dequantized.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +14,15 @@ from jax import lax
 
 from jaxquant.backends.base import Floats, Kernel, Operand, Quantized, Target
 from jaxquant.backends.common import routes
-from jaxquant.backends.common.int8_form import is_plain_int8, linear
-from jaxquant.backends.common.operands import Side, sides_of
+from jaxquant.backends.common.int8_form import Rounded
+from jaxquant.backends.common.operands import Side, by_absmax, sides_of
 from jaxquant.backends.common.ozaki import Passes
-from jaxquant.backends.common.products import Scaled
-from jaxquant.backends.common.routes import BlockForm, Route, blocked
-from jaxquant.backends.common.tiles import LONG_BLOCK, compiled_once
+from jaxquant.backends.common.tiles import compiled_once
 from jaxquant.backends.xla import dequantized_gemm, few_rows
+from jaxquant.backends.xla.decoding import lift_of
 from jaxquant.backends.xla.products import XlaProducts
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Format, blocks, packing
-from jaxquant.formats.rounding import invert
+from jaxquant.formats import codec
 from jaxquant.multiword import OzakiConfig
 
 
@@ -40,97 +42,66 @@ class Xla:
         ):
             run = functools.partial(dequantized_gemm.multiply, products, c)
             return Kernel(run, dequantized_gemm.note_on(c, formats, target))
-        product = functools.partial(_multiply, products, c, route)
-        # A product by rows stays inline, so that its rescaling fuses with what follows.
-        shared = product if route.kind == "rows" else compiled_once(product, target)
-        return Kernel(shared, _note_on(products, c, route, formats))
+        if route.kind == "rows" and (route.carrier == "int8" or target.platform != "cpu"):
+            # It stays inline, so that its rescaling fuses with what follows.
+            return Kernel(functools.partial(_by_rows, products, c, route.carrier))
+        for side in (1, 0) if target.one_cpu and route.carrier == "int8" else ():
+            if route.length and few_rows.sums_blocks(c, formats, side, route.length):
+                run = functools.partial(_by_blocks, products, c, side, route.length)
+                return Kernel(compiled_once(run, target))
+        kind = "blocks" if route.carrier == "int8" else "fp8"
+        reason = route.reason or f"XLA has no faster product for {kind} on a CPU"
+        run = functools.partial(_dequantized, products, c)
+        return Kernel(compiled_once(run, target), f"dequantized: {reason}")
 
     def ozaki(self, c: Contraction, config: OzakiConfig, target: Target) -> Passes:
         return Passes(c, config, XlaProducts(target))
 
 
-def _multiply(products: XlaProducts, c: Contraction, route: Route, *operands: Operand) -> jax.Array:
+def _by_rows(products: XlaProducts, c: Contraction, carrier: str, *operands: Operand) -> jax.Array:
     c, sides = sides_of(c, operands, products)
-    if route.kind == "packed":
-        return _by_nibbles(c, sides[route.weight], sides[1 - route.weight], route, products)
-    if route.kind == "dequantized":
-        return _dequantized(c, sides, products)
-    formats, one_cpu = [x.format for x in sides], products.target.one_cpu
-    if route.kind == "rows":
-        lhs, rhs = (x.by_rows(route.carrier) for x in sides)
-        for side, x in enumerate(operands):
-            packed = isinstance(x, Quantized) and x.packed
-            if one_cpu and packed and few_rows.sums_packed(c, formats, side):
-                return few_rows.packed_product(c, (lhs, rhs), sides[side].rounded(), side)
-        return routes.by_rows(c, lhs, rhs, products)
-    rounded = [x.rounded() for x in sides]
-    for side in (0, 1) if one_cpu and (route.length or c.k) < LONG_BLOCK else ():
-        if few_rows.takes_blocks(c, formats, side):
-            return few_rows.block_product(c, rounded, side)
-    return routes.by_blocks(c, rounded, route, products)
+    lhs, rhs = (x.by_rows(carrier) for x in sides)
+    for side, x in enumerate(operands):
+        packed = products.target.one_cpu and isinstance(x, Quantized) and x.packed
+        if packed and few_rows.sums_packed(c, [each.format for each in sides], side):
+            return few_rows.packed_product(c, (lhs, rhs), sides[side].rounded(), side)
+    return routes.by_rows(c, lhs, rhs, products)
 
 
-def _by_nibbles(
-    c: Contraction, weight: Side, other: Side, route: Route, products: XlaProducts
+def _by_blocks(
+    products: XlaProducts, c: Contraction, side: int, length: int, *operands: Operand
 ) -> jax.Array:
-    """The product with 4-bit integers that stay packed. The other side is int8, or floats."""
-    side, length, inner = weight.side, route.length or c.k + c.k % 2, c.as_matrices()
-    own, format = weight.rounded(), other.x.format
-    # For a few rows, folding a zero point in would cost a second pass over the weights.
-    floats = format is None or (not is_plain_int8(format) and routes.has_few_rows(c, other.side))
-    w = blocked(inner, linear(own, "int4", route.length), side, length, ranged=not floats)
-    if floats:
-        rows = blocks.pad_last(c.matrix(other.values(), other.side), length)
-        power = None if w.offset is None else routes.excess_power(rows, (2,))  # It meets bare sums.
-        x = BlockForm([(1, rows if power is None else rows * invert(power))], None, coarse=power)
-    elif other.format.offset or isinstance(other.x, Quantized):
-        x = blocked(inner, linear(other.rounded(), "int8", None), other.side, length)
-    else:
-        form = other.by_rows("int8").moved(lambda part: c.matrix(part, other.side))
-        x = blocked(inner, form, other.side, length)
-    packed = packing.pack(own.codes, 4) if own.packed is None else own.packed
-    if not own.format.element.signed:
-        packed ^= jnp.uint8(0x88)  # Subtracts 8 from both nibbles.
-    packed = blocks.pad_last(packed.reshape(*inner.shape(side)[:2], -1), length // 2)
-
-    def dot(c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
-        if side:
-            return products.packed_dot(c, lhs, Scaled(packed, rhs.scale))
-        swapped = dataclasses.replace(c, lhs_shape=c.rhs_shape, rhs_shape=c.lhs_shape)
-        return products.packed_dot(swapped, rhs, Scaled(packed, lhs.scale)).swapaxes(1, 2)
-
-    lhs, rhs = (x, w) if side else (w, x)
-    return routes.blocked_product(inner, lhs, rhs, length, dot).reshape(c.out_shape)
+    c, sides = sides_of(c, operands, products)
+    return few_rows.block_product(c, [x.rounded() for x in sides], side, length)
 
 
-def _dequantized(c: Contraction, sides: Sequence[Side], products: XlaProducts) -> jax.Array:
-    exact = any(side.x.format and side.format.bits > 8 for side in sides)
+def _dequantized(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.Array:
+    c, sides = sides_of(c, operands, products)
     dtype = jnp.dtype(jnp.float64 if jnp.float64 in (c.operand_dtype, c.dtype) else jnp.float32)
-    for weight, other in (sides, sides[::-1]) if products.target.one_cpu else ():
-        if few_rows.applies(c, weight.x.format, weight.side):
-            return few_rows.product(c, weight.rounded(), weight.side, other.values().astype(dtype))
-    lhs, rhs = (side.values().astype(dtype) for side in sides)
-    precision = lax.Precision.HIGHEST if exact else None
-    return lax.dot_general(lhs, rhs, c.dimension_numbers, precision, dtype).astype(c.dtype)
+    rounded = {x.side: _rounded(x) for x in sides if x.x.format}
+    lifts = {side: lift_of(x) for side, x in rounded.items() if x.format.scale}
+
+    def values(side: int) -> jax.Array:
+        if (x := rounded.get(side)) is None:
+            return sides[side].values().astype(dtype)
+        matrix = codec.decode(x.codes, x.format, x.grid, c.k, lifts.get(side))
+        return c.from_matrix(matrix, side).astype(dtype)
+
+    for side, x in rounded.items() if products.target.one_cpu else ():
+        if few_rows.applies(c, x.format, side):
+            total = few_rows.product(c, x, side, values(1 - side), lifts.get(side, 1))
+            break
+    else:
+        wide = any(x.format.bits > 8 for x in rounded.values())
+        highest = lax.Precision.HIGHEST if wide else None
+        total = lax.dot_general(values(0), values(1), c.dimension_numbers, highest, dtype)
+    for side, lift in lifts.items():
+        total *= c.spread(c.from_matrix(1 / lift, side), side)
+    return total.astype(c.dtype)
 
 
-def _note_on(
-    products: XlaProducts, c: Contraction, route: Route, formats: Sequence[Format | None]
-) -> str | None:
-    """Says where XLA on a CPU does not compute a contraction by 8-bit products."""
-    if route.kind == "dequantized":
-        return f"dequantized: {route.reason}"
-    if route.kind == "rows":
-        return None
-    packed, length = route.kind == "packed", route.length or c.k
-    sides = [1 - route.weight] if packed else [0, 1]
-    plain = all((f := formats[s]) and is_plain_int8(f) and (packed or f.bits == 8) for s in sides)
-    if plain and any(products.sums_by_blocks(c, side, length) for side in sides):
-        return None
-    if packed and products.has_few_rows(c, sides[0]):
-        return "4-bit codes are dequantized while they are read"
-    if None in formats:
-        return "dequantized: only one operand is rounded"
-    if length < LONG_BLOCK:
-        return f"dequantized on the xla backend: blocks of {length} are short"
-    return None
+def _rounded(side: Side) -> Rounded:
+    """Plain `intN` and fp8 are rounded in their own axes, as codes transpose faster than floats."""
+    if side.products.target.one_cpu and by_absmax(side.x, side.c.k):
+        side = dataclasses.replace(side, x=side.quantized())
+    return side.rounded()

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.tiles import materialize
-from jaxquant.formats import Format
+from jaxquant.formats import Format, codec
 from jaxquant.formats.elements import Float, container
 from jaxquant.formats.packing import unpack
 
@@ -30,7 +31,7 @@ def unpack_on_cpu(packed: jax.Array, bits: int, count: int, signed: bool = False
 
 
 def aliased(codes: jax.Array, alias: int) -> jax.Array:
-    """The same codes, which XLA takes for others under each `alias`. LLVM sees through it."""
+    """`codes`, disguised so that XLA shares no work between aliases. LLVM removes the disguise."""
     return codes ^ alias ^ alias if alias else codes
 
 
@@ -80,3 +81,19 @@ def levels(format: Format, codes: jax.Array, dtype: DTypeLike, *zero: jax.Array)
     if isinstance(format.scalar, Float):
         return decode_through_float16(format.scalar, codes)
     return format.scalar.decode(codes, dtype, *zero)
+
+
+def lift_of(x: Rounded) -> jax.Array:
+    """A power of two for each row, by which its values are multiplied as they are decoded.
+
+    XLA flushes subnormal floats. A row whose values are all under 2**-63 is lifted clear of those.
+    In any other row they are too small to count.
+    """
+    format, length = x.format, block_length(x.format, x.shape[-1], "floats")
+    fine, coarse = codec.steps(format, x.grid, x.shape)
+    size = x.per_block(
+        jnp.abs(fine * max(map(abs, format.element.range)) * coarse), "scale", length
+    )
+    if format.offset and not format.offset.is_zero_point:
+        size += jnp.abs(x.offsets(length))
+    return jnp.where(size.max(-1, keepdims=True) < 2.0**-63, 2.0**40, 1).astype(fine.dtype)

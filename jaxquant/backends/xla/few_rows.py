@@ -15,19 +15,20 @@ of which phase p holds entries p, p + P, ..., and the vectors are split to match
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.backends.common.int8_form import Linear, Rounded, block_length
-from jaxquant.backends.common.products import rescaled
-from jaxquant.backends.common.routes import SHORTEST_BLOCK, common_steps, has_few_rows
-from jaxquant.backends.common.tiles import map_rows, materialize, matrix_dot, unfused
+from jaxquant.backends.common.decoded import Formats
+from jaxquant.backends.common.int8_form import Linear, Rounded, block_length, is_plain_int8, linear
+from jaxquant.backends.common.products import Scaled, rescaled
+from jaxquant.backends.common.routes import SHORTEST_BLOCK, blocked, blocked_product, common_steps
+from jaxquant.backends.common.tiles import FEW_ROWS, map_rows, materialize, matrix_dot, unfused
 from jaxquant.backends.xla.decoding import levels, phases
-from jaxquant.contraction import MAX_EXACT_TERMS, Contraction
-from jaxquant.formats import Format, Vectors, blocks, codec, packing, scales
-from jaxquant.formats.rounding import invert
+from jaxquant.contraction import Contraction
+from jaxquant.formats import Format, Integer, Vectors, blocks, codec, packing, scales
 
 Decode = Callable[..., Sequence[jax.Array]]
 
@@ -42,9 +43,15 @@ _LANES, _UNROLLED = 64, 8
 _TILE = 2**20
 
 
-def suits_blocks(vectors: int, length: int) -> bool:
-    """Whether `integer_dot` beats `float_dot`, though it writes out a sum for every block."""
-    return vectors <= min(2 * _ROWS_AT_ONCE, length // 16)
+def are_few(c: Contraction, side: int, most: int = FEW_ROWS) -> bool:
+    """Whether this side is at `most` so many vectors, and the other a matrix."""
+    rows = [c.matrix_shape(each)[1] for each in (side, 1 - side)]
+    return c.is_concrete and rows[0] <= most and rows[1] > FEW_ROWS
+
+
+def as_result(c: Contraction, total: jax.Array, side: int) -> jax.Array:
+    """(batch, M, N) in the axes of `c`, whose weight is on `side`."""
+    return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
 
 
 def _phases(x: jax.Array, count: int, blocks: int) -> list[jax.Array]:
@@ -97,7 +104,7 @@ def float_dot(
         parameters: Each of shape (batch, N, blocks), for blocks of whole bytes along K.
         decode: Takes codes of shape (..., bytes) and parameters of shape (..., 1).
     """
-    (batch, m, k), blocks = x.shape, parameters[0].shape[2] if parameters else 1
+    (batch, m, k), blocks = x.shape, parameters[0].shape[2]
     count = len(jax.eval_shape(lambda *xs: decode(*_in_blocks(blocks, *xs)), codes, *parameters))
     tile = _TILE
     if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
@@ -143,115 +150,98 @@ def _one_row(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -
     return result if whole == blocks else result + total(range(whole, blocks))
 
 
-def _length(format: Format, k: int) -> int | None:
-    """The terms along K that share all parameters, or None if they end within a byte."""
-    group = 8 // math.gcd(format.bits, 8)
-    length = block_length(format, k, "floats")
-    if length is None:
-        return k + -k % group
-    return length if length % group == 0 and length >= SHORTEST_BLOCK else None
+def _group(format: Format) -> int:
+    """The fewest codes that fill whole bytes."""
+    return 8 // math.gcd(format.bits, 8)
+
+
+def _packed(c: Contraction, weight: Rounded, side: int, length: int) -> jax.Array:
+    """A weight's codes as (batch, N, bytes), padded to whole blocks of `length`."""
+    bits = weight.format.bits
+    packed = packing.pack(weight.codes, bits) if weight.packed is None else weight.packed
+    packed = packed.reshape(*c.matrix_shape(side)[:2], -1)
+    return blocks.pad_last(packed, packing.packed_length(length, bits))
 
 
 def applies(c: Contraction, format: Format | None, side: int) -> bool:
     """Whether `product` can take this side as its weight, and should."""
-    if format is None or isinstance(format.element, Vectors) or not has_few_rows(c, 1 - side):
+    if format is None or isinstance(format.element, Vectors) or not are_few(c, 1 - side):
         return False
-    return _length(format, c.k) is not None
+    length = block_length(format, c.k, "floats")
+    return length is None or (length % _group(format) == 0 and length >= SHORTEST_BLOCK)
 
 
-def _steps(c: Contraction, x: Rounded, side: int) -> list[jax.Array]:
-    """Both factors of the scales as (batch, rows, blocks), for blocks that share all parameters."""
-    parts, length = codec.steps(x.format, x.grid, x.shape), block_length(x.format, c.k, "floats")
-    lead = c.matrix_shape(side)[:2]
-    return [x.per_block(part, "scale", length).reshape(*lead, -1) for part in parts]
-
-
-def _multiply(
-    c: Contraction,
-    vectors: jax.Array,
-    weight: Rounded,
-    parameters: Sequence[jax.Array],
-    values: Callable[..., jax.Array],
-) -> jax.Array:
-    """(batch, M, K) by the `values` of a weight's codes and parameters, as (batch, M, N)."""
-    format, length = weight.format, _length(weight.format, c.k)
-    assert length is not None
+def product(c: Contraction, weight: Rounded, side: int, other: jax.Array, lift: Any) -> jax.Array:
+    """Multiplies the weight, times `lift`, by the floats `other`, which are in their own axes."""
+    format, length = weight.format, block_length(weight.format, c.k, "floats")
+    fine, coarse = codec.steps(format, weight.grid, weight.shape)
+    parameters = [weight.per_block(part, "scale", length) for part in (fine, coarse)]
+    parameters[1] *= lift
+    if format.offset:
+        parameters.append(weight.offsets(length) * (1 if format.offset.is_zero_point else lift))
+    parameters = [x.reshape(*c.matrix_shape(side)[:2], -1) for x in parameters]
 
     def decode(packed: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        return [values(codes, *own) for codes in phases(packed, format.bits, format.element.signed)]
-
-    packed = packing.pack(weight.codes, format.bits) if weight.packed is None else weight.packed
-    packed = packed.reshape(len(vectors), -1, packed.shape[-1])
-    packed = blocks.pad_last(packed, packing.packed_length(length, format.bits))
-    return float_dot(blocks.pad_last(vectors, length), packed, parameters, decode)
-
-
-def _as_result(c: Contraction, total: jax.Array, side: int) -> jax.Array:
-    return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
-
-
-def product(c: Contraction, weight: Rounded, side: int, other: jax.Array) -> jax.Array:
-    """Multiplies by `other`, which is in its own axes, in its type."""
-    format = weight.format
-    parameters = _steps(c, weight, side) if format.scale else []
-    if format.offset:
-        offsets = weight.offsets(block_length(format, c.k, "floats"))
-        parameters.append(offsets.reshape(parameters[0].shape))
-
-    def values(codes: jax.Array, *own: jax.Array) -> jax.Array:
         """As `codec.decode`."""
         offsets = [x.astype(other.dtype) for x in own[2:]]
         zero = [offsets.pop()] if format.offset and format.offset.is_zero_point else []
-        x = levels(format, codes, other.dtype, *zero)
-        return sum(offsets, math.prod(own[:2], start=x))
+        each = phases(packed, format.bits, format.element.signed)
+        found = (levels(format, codes, other.dtype, *zero) for codes in each)
+        return [sum(offsets, math.prod(own[:2], start=x)) for x in found]
 
-    total = _multiply(c, c.matrix(other, 1 - side), weight, parameters, values)
-    return _as_result(c, total, side).astype(c.dtype)
-
-
-def takes_blocks(c: Contraction, formats: Sequence[Format], side: int) -> bool:
-    """Whether `block_product` can take this side as its weight, and should."""
-    plain = not any(format.offset or isinstance(format.element, Vectors) for format in formats)
-    return plain and formats[side].bits < 8 and applies(c, formats[side], side)
+    length = length or c.k + -c.k % _group(format)
+    vectors = blocks.pad_last(c.matrix(other, 1 - side), length)
+    total = float_dot(vectors, _packed(c, weight, side, length), parameters, decode)
+    return as_result(c, total, side)
 
 
-def block_product(c: Contraction, operands: Sequence[Rounded], side: int) -> jax.Array:
-    """As `by_blocks`, without making 8-bit planes of packed codes.
+def sums_blocks(c: Contraction, formats: Formats, side: int, length: int) -> bool:
+    """Whether `block_product` can take this side as its weight, and beats `product`.
 
-    A power of two for each row is applied last, which keeps products of scales in range.
+    It writes out a sum for each block of each vector, so it needs long blocks or very few vectors.
     """
-    scale, row = [], []
-    for index, x in enumerate(operands):
-        fine, coarse = _steps(c, x, index)
-        row.append(coarse.max(2, keepdims=True))
-        scale.append((fine * (coarse * invert(row[index]))).astype(jnp.float32))
-    weight, other = operands[side], operands[1 - side]
-    own = levels(other.format, other.codes, jnp.float32).reshape(c.matrix_shape(1 - side))
-    block = (1, block_length(other.format, c.k, "floats"))
-    vectors = own * blocks.expand(scale[1 - side], block, own.shape)
+    weight, other = formats[side], formats[1 - side]
+    if not (weight and other and isinstance(weight.element, Integer) and is_plain_int8(other)):
+        return False
+    whole = weight.bits <= 8 and not length % _group(weight)
+    whole &= not (block_length(weight, c.k, "codes") or length) % length
+    return whole and are_few(c, 1 - side, min(2 * _ROWS_AT_ONCE, length // 16))
 
-    def values(codes: jax.Array, scale: jax.Array) -> jax.Array:
-        return levels(weight.format, codes, jnp.float32) * scale
 
-    total = _multiply(c, vectors, weight, [scale[side]], values)
-    return _as_result(c, total * (row[1 - side] * row[side].swapaxes(1, 2)), side).astype(c.dtype)
+def block_product(c: Contraction, operands: Sequence[Rounded], side: int, length: int) -> jax.Array:
+    """As `routes.by_blocks`, with one integer sum for each block of a weight that stays packed."""
+    element, inner = operands[side].format.element, c.as_matrices()
+    packed = _packed(c, operands[side], side, length)
+
+    def decode(packed: jax.Array) -> list[jax.Array]:
+        middle = 0 if element.signed else 1 << (element.bits - 1)
+        return [x.astype(jnp.int32) - middle for x in phases(packed, element.bits, element.signed)]
+
+    def dot(c: Contraction, *sides: Scaled) -> jax.Array:
+        (x, own), scale = sides[1 - side], sides[side].scale
+        sums = integer_dot(x, packed, scale.shape[2], decode).astype(jnp.float32)
+        return as_result(c, materialize(sums * (own[:, :, None] * scale[:, None])).sum(3), side)
+
+    lhs, rhs = (
+        blocked(inner, linear(x, "codes" if each == side else "int8", length), each, length)
+        for each, x in enumerate(operands)
+    )
+    return blocked_product(inner, lhs, rhs, length, dot).reshape(c.out_shape)
 
 
 def sums_packed(c: Contraction, formats: Sequence[Format], side: int) -> bool:
     """Whether `packed_product` can take this side as its weight, and should."""
     plain = all(format.integer and scales.plain_limit(format) for format in formats)
-    if not (plain and formats[side].bits < 8 and has_few_rows(c, 1 - side)):
-        return False
-    return c.matrix_shape(1 - side)[1] <= MOST_INTEGER_ROWS and c.k <= MAX_EXACT_TERMS
+    few = are_few(c, 1 - side, MOST_INTEGER_ROWS)
+    return plain and few and formats[side].bits < 8 and c.fits_int32
 
 
 def packed_product(
     c: Contraction, forms: Sequence[Linear], weight: Rounded, side: int
 ) -> jax.Array:
-    """The bits of `by_rows`, without unpacking a prepared weight first."""
-    bits, group = weight.format.bits, 8 // math.gcd(weight.format.bits, 8)
-    assert weight.packed is not None
+    """The bits of `routes.by_rows`, without unpacking a prepared weight first."""
+    group = _group(weight.format)
     x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
-    packed = blocks.pad_last(weight.packed, group * bits // 8)
-    total = integer_dot(x, packed, 1, functools.partial(phases, bits=bits, signed=True))
-    return rescaled(c, _as_result(c, total, side), *common_steps(*forms))
+    decode = functools.partial(phases, bits=weight.format.bits, signed=True)
+    total = integer_dot(x, _packed(c, weight, side, group), 1, decode)
+    return rescaled(c, as_result(c, total, side), *common_steps(*forms))

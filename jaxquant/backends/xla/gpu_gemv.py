@@ -18,7 +18,7 @@ from jaxquant.backends.common.decoded import block_scales
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.tiles import materialize, matrix_dot
 from jaxquant.backends.xla.decoding import aliased, levels, phases
-from jaxquant.backends.xla.few_rows import Decode, add_each
+from jaxquant.backends.xla.few_rows import Decode, add_each, as_result
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Vectors, blocks, codec, packing, scales
 
@@ -86,7 +86,7 @@ def product(
         passes = several if groups[1:] else [(materialize(x), arrays)]
         sums = [_reduce(rows, own, decode, most, target) for rows, own in passes]
         total = jnp.concatenate(sums, 1)
-    return (total if side else total.swapaxes(1, 2)).reshape(c.out_shape)
+    return as_result(c, total, side)
 
 
 def _reduce(
