@@ -31,7 +31,7 @@ from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import family
 from jaxquant.schemes.quantized import QuantizedScheme
 
-# Estimates give way to measurements until this many of the worst are measured, or runs are spent.
+# The worst estimates are replaced by measurements until the top 3 are measured, in at most 8 runs.
 _CONFIRMED = 3
 _MAX_CONFIRMATIONS = 8
 _PAIRS = ("clipped", "underflow", "outliers")
@@ -157,9 +157,9 @@ class ErrorReport(tables.Table[SiteError]):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> list[Any]:
-    """An operand's outliers, and how many of its entries are not zero, are clipped, and underflow.
+    """An operand's outlier ratio, and its counts of nonzero, clipped and underflowing entries.
 
-    The first is the largest column's peak over the median column's, of those that are not zero.
+    The ratio is the largest column's peak over the median nonzero column's.
     """
     peaks = jnp.sort(transforms.column_peaks(jnp.abs(x), (0, 1)).ravel())
     median = peaks[len(peaks) - 1 - jnp.count_nonzero(peaks) // 2]
@@ -170,7 +170,7 @@ def _statistics(x: jax.Array, format: Format | None, given: Grid | None) -> list
     codes, grid = codec.fit_and_encode(x, format, given)
     rounded = codec.decode(codes, format, grid, k)
     # An entry is clipped if it lies beyond its level, and no level lies further out. The margin
-    # passes over the rounding of a scale that was fitted to that very entry.
+    # allows for the rounding of a scale that was fitted to that very entry.
     beyond = jnp.abs(x) > jnp.abs(rounded) * (1 + 2.0**-20)
     last = codec.decode(codec.encode(4 * x, format, grid), format, grid, k) == rounded
     counted = x != 0, beyond & last & (rounded != 0), (x != 0) & (rounded == 0)
@@ -199,7 +199,7 @@ def _sides(plan: Plan, info: SiteInfo, product: Product) -> list[Any]:
 
 
 def _figures(runs: list[Run]) -> dict[str, Any]:
-    """The fields of a `SiteError` that are made of all runs of its site."""
+    """The `error`, `clipped`, `underflow` and `outliers` of a `SiteError`, over a site's runs."""
     gaps, norms, sides = zip(*runs or [(0.0, 0.0, np.full((2, 4), np.nan))], strict=True)
     error, size = math.hypot(*gaps), math.hypot(*norms)
     outliers, entries, clipped, underflow = np.array(sides, float).T

@@ -1,4 +1,4 @@
-"""`fallbacks`: counts the entries that Ozaki's error check had computed again, or natively."""
+"""`fallbacks`: counts the entries that failed Ozaki's error check and were computed again."""
 
 import collections
 import dataclasses
@@ -75,7 +75,7 @@ class Fallbacks(tables.Table[Fallback]):
 
 
 class _Marking(primitive.SiteConfig):
-    """Gives each entry's `Stage` in place of its value."""
+    """A site's config whose product returns each entry's `Stage` in place of its value."""
 
     def scheme(self, platform: str) -> Scheme | None:
         scheme = super().scheme(platform)

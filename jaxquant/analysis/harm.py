@@ -31,7 +31,7 @@ from jaxquant.tracking.leaves import is_array
 Spot = tuple[str, Layer]
 # The positional and the keyword arguments of one call.
 Invocation = tuple[Sequence[PyTree], Mapping[str, PyTree]]
-# Is given a site, its native operands, and its replaced and native results. It may `send`.
+# A hook that gets a site, its native operands, and its replaced and native results. It may `send`.
 Inspect = Callable[[SiteInfo, Product, jax.Array, jax.Array], None]
 INSPECT = -1
 
@@ -39,7 +39,7 @@ INSPECT = -1
 _CHEAP = 1e11
 # What one run costs besides its products, counted as operations.
 _OVERHEAD = 1e8
-# A sum of n squares of normal terms is off by √(2/n), and its root by half of that: 9% here.
+# Terms wanted in an estimate. A root of n squared normal terms is off by √(2/n) / 2: 9% here.
 _TERMS = 64
 _MAX_PROBES = 16
 # Shorter rows have too little spread to judge by.
@@ -52,7 +52,7 @@ def numeric_leaves(tree: PyTree) -> list[Any]:
 
 
 def wide(x: jax.Array) -> jax.Array:
-    """At least float32; complex stays complex."""
+    """Casts a type of under 32 bits to float32, and leaves others as they are."""
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
@@ -125,7 +125,7 @@ def flops_of(info: SiteInfo) -> int:
 
 
 def is_cheap(sites: Sequence[SiteInfo], runs: int) -> bool:
-    """Whether to measure rather than estimate, if that takes `runs` runs."""
+    """Whether `runs` runs of the function cost so little that measuring beats estimating."""
     return (sum(map(flops_of, sites)) + _OVERHEAD) * runs <= _CHEAP
 
 
@@ -138,14 +138,14 @@ def _multiplies(plans: Sequence[Plan], info: SiteInfo) -> list[Multiply]:
 
 
 def _effects(axes: tuple[int, ...], errors: list[jax.Array], cotangent: jax.Array) -> jax.Array:
-    """The squared effect of each of a result's `errors`."""
-    # Rows are rounded apart, so their effects add in squares. Summing the squares, and not
+    """For each of a result's `errors`, its squared first-order effect on the output."""
+    # Rows round independently, so their effects add in squares. Summing the squares, and not
     # squaring the sum, gives the same expectation with a term for each row, and far less noise.
     return jnp.stack([jnp.square(jnp.real(wide(cotangent) * e).sum(axes)).sum() for e in errors])
 
 
 def _row_axes(info: SiteInfo, product: Product) -> tuple[int, ...]:
-    """The axes of the result that one row of the activations gives."""
+    """The result's axes that come from the weight, along which one activation row spreads."""
     c = product.contraction
     start, middle = len(c.batch(0)), len(c.batch(0) + c.free(0))
     on_left = info.weights == (True, False)
@@ -171,7 +171,7 @@ def _direction(key: jax.Array, y: jax.Array, with_spread: bool) -> jax.Array:
 class Harms:
     """A model with a run-time switch at each `Spot` between native and `plans`, compiled once.
 
-    Estimates are of the output's `distances`, added in squares. `stage` compiles their program.
+    An estimate is of the output's `distances`, added in squares. `stage` compiles the estimator.
     """
 
     def __init__(
@@ -230,7 +230,7 @@ class Harms:
     def estimate(
         self, sites: Sequence[SiteInfo], call: Invocation, seed: int = 0
     ) -> dict[Spot, np.ndarray]:
-        """One error for each plan. Spots that no gradient reaches are left out."""
+        """Estimates each spot's harm under each plan. Omits spots that no gradient reaches."""
         slots = {}
         for info in sites:
             if not (info.in_custom_rule or info.manual) and replaces(info, *self.plans):

@@ -1,6 +1,7 @@
 """Orders mixed-precision assignments by cost, and writes each as a few glob rules.
 
-Nothing here runs a function. A *choice* gives each site the position of its precision.
+Nothing here runs a function. A site's *role* is its path with the layer numbers as wildcards. A
+*unit* is a group of sites that get one precision, and its *choice* is that precision's index.
 
     >>> names = [(f"h{i}/{role}",) * 2 for i in range(3) for role in ("attn", "mlp")]
     >>> rules_for(dict(zip(names, ["int8", "int4"] * 2 + ["int8", "native"])))
@@ -26,7 +27,7 @@ Address = tuple[str, str]
 # Up to this many sites are each decided alone. More are decided by role, but for a few exceptions.
 _FEW = 12
 _EXCEPTIONS = 6
-# The most partial answers that are kept, evenly spread over their sizes.
+# The most points of the knapsack's Pareto front that are kept, evenly spaced along it.
 _FRONT = 4096
 
 
@@ -44,7 +45,7 @@ def role(path: str) -> str:
 
 
 def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
-    """Groups of sites to be decided together: each role, less the few that stand out in it."""
+    """Groups the sites into units: one for each role, and one for each unusually harmful site."""
     if len(sites) <= _FEW:
         return [[i] for i in range(len(sites))]
     roles = collections.defaultdict(list)
@@ -60,9 +61,9 @@ def units(sites: Sequence[Address], harms: np.ndarray) -> list[list[int]]:
 
 
 def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarray:
-    """Ways to take one choice for each unit within `room`, the least harmful first.
+    """A multiple-choice knapsack: the Pareto front of choices within `room`, least harm first.
 
-    Both arrays are (units, choices), and both add up. Each way is smaller than the one before.
+    `sizes` and `harms` are (units, choices), and add up. Each result is smaller than the last.
 
     >>> least_harmful(np.array([[1, 3], [1, 2]]), np.array([[5.0, 0], [4, 0]]), 4)[0].tolist()
     [1, 0]
@@ -80,7 +81,7 @@ def least_harmful(sizes: np.ndarray, harms: np.ndarray, room: float) -> np.ndarr
 
 
 def rules_for(wanted: Mapping[Address, T]) -> dict[str, T]:
-    """Few rules that give each site what it wants, the first match winning."""
+    """A short list of glob rules that gives each site its `wanted` value. The first match wins."""
     by_role = collections.defaultdict(list)
     for site in wanted:
         by_role[role(site[0])].append(site)
@@ -96,7 +97,7 @@ def rules_for(wanted: Mapping[Address, T]) -> dict[str, T]:
             covered = [site for site in wanted if matches(pattern, *site)]
             if len(wrong([(pattern, usual)], covered)) + 1 < len(wrong(rules, covered)):
                 rules.insert(0, (pattern, usual))
-        # A first site's name is also the path of its repeats, so theirs must come above it.
+        # The first site's name is also the path of its repeats, so their rules go above its rule.
         for site in wanted:
             if wrong(rules, [site]):
                 rules.insert(0, (glob.escape(site[1]), wanted[site]))

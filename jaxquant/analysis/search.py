@@ -1,10 +1,10 @@
 """Searches for the cheapest plan that keeps a function's output close to native.
 
-Each site has a cost and a harm under each candidate. Of the mixes of candidates, only those matter
-that no cheaper one beats. Bisection along them runs real plans, so the answer rests on no estimate.
+Each site has a cost and a harm under each candidate. A *mix* gives each site a candidate. The
+search bisects the Pareto front of mixes by running real plans, so the answer rests on no estimate.
 
-Within a number of bytes, each weight's cost is its size, and the answer is the last such mix that
-fits. Harms only roughly add up, so the last few are run.
+With `max_bytes`, each weight's cost is its size, and the answer is the least harmful mix that fits.
+Harms only roughly add up, so the best few are run.
 """
 
 import bisect
@@ -31,7 +31,7 @@ from jaxquant.ptq.weights import quantize_weights
 from jaxquant.schemes import family
 from jaxquant.tracking.leaves import is_array, is_prepared, key_path
 
-# A squared harm for each operation, which is too small to outweigh any that was found.
+# A tie-breaker: a squared harm for each unit of cost saved, too small to outweigh a real harm.
 _TRACE = 1e-200
 # A run is not worth a saving below this share of the cost.
 _NEGLIGIBLE = 0.01
@@ -43,7 +43,7 @@ def _fewest_counts(
 ) -> list[ContractionPrecision]:
     """Thins out Ozaki's counts, by bisection: more moduli or slices are never less exact.
 
-    Of each variant, it keeps the least count that serves all sites, and the lower ones tried.
+    For each variant, it keeps the least count that passes at all sites, and the lower ones tried.
     """
 
     def serves(count: ContractionPrecision) -> bool:
@@ -63,14 +63,14 @@ def _fewest_counts(
 
 
 def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None:
-    """Tries mixes of the candidates and native."""
+    """Bisects the Pareto front of mixes for the cheapest that passes, recording it in `trials`."""
     options = [*candidates, NATIVE]
     harms = np.pad(trials.squared_harms(candidates), [(0, 0), (0, 1)])
     costs = np.stack([trials.costs(trials.uniform(option)) for option in options], 1)
     units = mixes.units([(found.path, found.name) for found in trials.sites], harms[:, 0])
     unit_of = {site: number for number, unit in enumerate(units) for site in unit}
     costs, harms = (np.array([x[unit].sum(0) for unit in units]) for x in (costs, harms))
-    # Emulation is asked for where native is unwanted, so native is no way to save on it.
+    # Whoever asks for emulation does not want native, so drop all options after one that passes.
     for i, candidate in enumerate(candidates):
         if family(candidate).emulates and trials.passes(trials.uniform(candidate)):
             costs, harms = costs[:, : i + 1], harms[:, : i + 1]
@@ -89,20 +89,20 @@ def _descend(trials: Trials, candidates: Sequence[ContractionPrecision]) -> None
         if again and not (high and passes(ways[-2])):
             return
         while high - low > 1 and totals[max(low, 0)] < (1 - _NEGLIGIBLE) * totals[high]:
-            # The last ways are dear and seldom needed, so the cost is halved, not the count.
+            # The last mixes are costly and seldom needed, so bisect on log cost, not on the index.
             mean = math.sqrt(totals[max(low, 0)] * totals[high])
             middle = low + 1 + int(np.argmin(np.abs(totals[low + 1 : high] - mean)))
             low, high = (low, middle) if passes(ways[middle]) else (middle, high)
         if low < 0:
             return
-        # What made it pass may do more than was estimated: keep that, and try to save on the rest.
+        # The upgrades that made it pass may beat their estimates. Fix them, and retry the rest.
         best = ways[high]
         for unit in np.flatnonzero(best > ways[low]):
             harms[unit, : best[unit]] = np.inf
 
 
 def _search(trials: Trials, ranked: Sequence[ContractionPrecision]) -> Mix | None:
-    """The cheapest mix found that passes as the decorator runs it, if any does but native."""
+    """The cheapest mix found that passes as the decorator runs it; None if only native does."""
     uniform = [trials.uniform(precision) for precision in ranked]
     costs = np.array([trials.costs(mix) for mix in uniform])
     if (costs[0] <= costs).all() and trials.passes(uniform[0]) and trials.confirms(uniform[0]):

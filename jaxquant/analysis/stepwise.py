@@ -24,7 +24,7 @@ from jaxquant.ptq.running import compiled, signature
 from jaxquant.ptq.segments import program_of
 from jaxquant.tracking.leaves import Skeleton, split
 
-# Sharing pays where each kind of site occurs this often, and until runs outweigh compilation.
+# `stepwise` pays if each kind of site occurs 4 times on average, and for up to 8 batches.
 _REPEATS = 4
 _MAX_BATCHES = 8
 
@@ -38,7 +38,7 @@ def quicker(sites: Sequence[SiteInfo], batches: int) -> Callable[..., Any]:
 
 
 def _inlined(program: Program, args: Sequence[jax.Array]) -> list[jax.Array]:
-    """Evaluates a program, and opens each jit in it that is more than a few plain operations."""
+    """Evaluates a program, inlining each jit that holds a replaced product or a nested program."""
 
     def apply(eqn: Equation, operands: list[jax.Array]) -> list[jax.Array]:
         body = Program.of(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else None
@@ -60,7 +60,7 @@ def stepwise(fn: Callable[..., Any]) -> Callable[..., Any]:
             flat, _ = program_of(functools.partial(_inlined, nested), arrays)
             used = [True] * len(flat.jaxpr.outvars)
             needed, _ = partial_eval.dce_jaxpr(flat.jaxpr, used, instantiate=True)
-            # The skeleton keeps the static leaves alive, so that their identities stay theirs.
+            # The skeleton keeps the static leaves alive, so the ids in `key` are not reused.
             traces[key] = Program(needed, flat.consts), result, skeleton
         program, result, _ = traces[key]
         return result.fill(program(*map(jax.numpy.asarray, arrays)))

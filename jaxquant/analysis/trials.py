@@ -23,7 +23,7 @@ Metric = Callable[[PyTree, PyTree], ArrayLike]
 # The precision of each site, in program order.
 Mix = tuple[ContractionPrecision, ...]
 
-# Stands for a harm that is not finite, in sums and differences.
+# A cap on harms, so that an infinite one can be added and subtracted.
 _RUIN = 1e100
 
 
@@ -83,7 +83,7 @@ class Trials:
         return base.replace(rules=mixes.rules_for(wanted)).with_statics(statics)
 
     def costs(self, mix: Mix) -> np.ndarray:
-        """Each site's cost. One that its precision leaves as it is costs what native does."""
+        """Each site's cost under `mix`. A site that stays native has the native price."""
         plan = self.plan(mix)
         prices = [
             mixes.price(precision) if harm.replaces(found, plan) else self.native_price
@@ -153,7 +153,7 @@ class Trials:
                     native = harms.run(sites, call, {}) if native is None else native
                     for i in range(len(plans)):
                         output = harms.run(sites, call, dict.fromkeys(spots, i))
-                        # Beside estimates, only their own measure can be compared.
+                        # To be comparable with estimates, a measurement must use their measure.
                         if self.metric is None or estimates:
                             error = math.hypot(*distances(output, native, spread))
                         else:

@@ -22,7 +22,7 @@ def _size(text: str) -> int:
 
 
 def add_case_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those that `tune` has too."""
+    """Adds the options that `check` and `tune` share."""
     parser.add_argument("--size", type=_size, help="the side of the matrices")
     parser.add_argument(
         "--only", default="", metavar="TEXT", help="cases with these words in their name"

@@ -100,7 +100,7 @@ def _checkpoint_table(checkpoint: Checkpoint, html: bool) -> str:
 
 
 def _is_hugging_face(path: Path) -> bool:
-    """Whether a safetensors file is another tool's, and is named as a folder's weights are."""
+    """Whether a safetensors file is named like Hugging Face weights, and is not from `jq.save`."""
     try:
         ours = any(key.startswith("jaxquant.") for key in tensorfile.Reader(path).metadata)
     except ValueError:
@@ -142,7 +142,7 @@ def _table(args: argparse.Namespace) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Raises `ValueError` or `OSError` for a file that cannot be read."""
+    """Prints the table. Raises `ValueError` or `OSError` for a file that cannot be read."""
     table = _table(args)
     # A fragment of HTML names no encoding, so it must be ASCII.
     print(table.encode("ascii", "xmlcharrefreplace").decode() if args.html else table)

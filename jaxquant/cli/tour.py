@@ -54,7 +54,7 @@ def _dense(w: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _row(spec: str, params: PyTree, w: jax.Array, x: jax.Array, exact: np.ndarray) -> str:
-    """The figures of `x @ params` under `spec`, in turns with the native `x @ w`."""
+    """One table row: the error, time and backend of `x @ params`, against the native `x @ w`."""
     stochastic = ContractionPrecision.parse(spec).random
     key = {"rounding_key": jax.random.key(0)} if stochastic else {}
     ours = functools.partial(with_precision(spec)(_dense), params, x, **key)

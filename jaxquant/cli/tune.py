@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class _Entry:
-    """One backend's `results` on a case. They are kept in a record, so that a later run goes on."""
+    """One backend's `results` on one case, saved to disk so that a later run can resume."""
 
     def __init__(self, folder: Path, name: str, case: Case, major: bool) -> None:
         self.name, self.case, self.major, self.kept = name, case, major, True
@@ -81,14 +81,14 @@ def _is_transient(result: Outcome) -> bool:
 
 
 def _best(results: Results) -> tuple[Tiles, Outcome]:
-    """Tiles are compared by their speed-up over XLA, which was timed in turns with each."""
+    """The tiles with the best speed-up over XLA (timed in turns with each), and their outcome."""
     if "xla" not in results.get((), {}):
         return (), results.get((), {})
     return max(results.items(), key=lambda r: r[1].get("xla", 0) * (1 if r[0] else _MARGIN))
 
 
 def _tune(child: Worker, entries: list[_Entry], tilings: Any, deadline: float) -> bool:
-    """Tries the major cases, their other tiles, the minor cases, and theirs. True if it ends."""
+    """Times major cases, then minor ones, each with default tiles first. False if cut short."""
     steps: list[tuple[_Entry, list[Tiles]]] = []
     for group in [x for x in entries if x.major], [x for x in entries if not x.major]:
         steps += [(x, [()]) for x in group]

@@ -34,7 +34,7 @@ ALGORITHMS: dict[str, Callable[..., list[jax.Array]]] = {
 }
 # With fewer than four of the narrowest panels, a third of the work or more is in the panels.
 _NARROWEST, _SMALLEST, _WIDEST = 32, 128, 1024
-# In units of n³, with vectors and without.
+# Operation counts in units of n³, with eigenvectors or Schur vectors and without.
 _CUBIC = {"eig": (25.0, 10.0), "schur": (25.0, 10.0), "eigh": (9.0, 4 / 3)}
 _CUBIC |= {"hessenberg": (10 / 3, 10 / 3), "tridiagonal": (4 / 3, 4 / 3)}
 _ELIMINATIONS = {"cholesky": 1, "lu": 2, "geqrf": 4, "geqp3": 4, "qr": 4}
@@ -43,7 +43,7 @@ _ELIMINATIONS = {"cholesky": 1, "lu": 2, "geqrf": 4, "geqp3": 4, "qr": 4}
 def _sweeps(
     name: str, operands: Sequence[Shaped], params: Mapping[str, Any]
 ) -> list[tuple[int, int, int, int, bool]]:
-    """For each sweep: operations an entry, rows, columns, steps, and whether columns drop out."""
+    """Each elimination pass as (operations per entry, rows, columns, steps, columns shrink)."""
     m, n = operands[0].shape[-2:]
     if name == "triangular_solve":
         return [(2, m, operands[1].shape[-1 if params["left_side"] else -2], m, False)]
@@ -82,7 +82,7 @@ def flops_of(name: str, operands: Sequence[Shaped], params: Mapping[str, Any]) -
 def blocked_flops(
     name: str, operands: Sequence[Shaped], params: Mapping[str, Any], size: int
 ) -> int:
-    """How many of its operations are matrix products, with panels of `size` columns."""
+    """How many of a primitive's operations are in matrix products, with panels `size` wide."""
     each = 0
     for cost, m, n, k, shrinks in _sweeps(name, operands, params):
         for start in range(0, k, size):
@@ -94,7 +94,7 @@ def blocked_flops(
 
 
 def _order(name: str, operands: Sequence[Shaped]) -> int:
-    """How many columns are eliminated."""
+    """The number of columns that a primitive eliminates, or of reflectors that it applies."""
     given_reflectors = name in ("householder_product", "ormqr")
     return operands[1].shape[-1] if given_reflectors else min(operands[0].shape[-2:])
 
@@ -136,7 +136,7 @@ def blocked(
     """The primitive's results, with `dot` for the updates.
 
     A matrix that is singular, indefinite or not finite gets the results of `native(*operands)`.
-    That is only run if there is one.
+    `native` runs only if the batch has such a matrix.
     """
     batch, blocks = operands[0].shape[:-2], algorithms.Blocks(block_size(name, operands), dot)
     run = functools.partial(ALGORITHMS[name], blocks, **params)

@@ -1,8 +1,8 @@
 """Right-looking blocked algorithms for one matrix, with the results of JAX's primitives.
 
-What is left of a matrix shrinks at each step, but a compiled loop has fixed shapes. So matrices
-are padded to whole tiles, and loops with traced bounds visit only the tiles that are left. Every
-update is then a product of one shape, and the program does not grow with the matrix.
+The trailing submatrix shrinks at each step, but a compiled loop has fixed shapes. So matrices are
+padded to whole tiles, and loops with traced bounds visit only the tiles that are left. Every update
+is then a product of one shape, and the program does not grow with the matrix.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ def pad(x: jax.Array, *shape: int) -> jax.Array:
 
 
 def from_on(first: Index, axis: int, x: jax.Array, before: jax.Array | None = None) -> jax.Array:
-    """`x` from index `first` of an axis on, and `before` or zeros up to there."""
+    """`x`, with its entries before index `first` of `axis` replaced by `before` or by zeros."""
     index = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     return jnp.where(index >= first, x, jnp.zeros_like(x) if before is None else before)
 
@@ -51,7 +51,7 @@ class Blocks:
         return -(-length // self.size)
 
     def padded(self, x: jax.Array, identity: bool = False) -> jax.Array:
-        """`x` in whole tiles, continued with zeros or with the identity."""
+        """Pads `x` to whole tiles, with zeros or with the identity."""
         whole = pad(x, *(n + -n % self.tile(n) for n in x.shape))
         if not identity:
             return whole
@@ -164,13 +164,13 @@ class Blocks:
 
 
 def _unless_singular(factors: jax.Array, pivots: jax.Array, sources: jax.Array) -> jax.Array:
-    """NaN if some pivot is within rounding of zero, beside the sizes that cancelled to give it."""
+    """`factors`, or NaN if a pivot is within rounding of 0, given the `sources` that cancelled."""
     noise = 4 * math.sqrt(len(pivots)) * float(jnp.finfo(factors.dtype).eps)
     return jnp.where((pivots > noise * sources).all(), factors, jnp.full_like(factors, jnp.nan))
 
 
 def _lift(sizes: jax.Array) -> jax.Array:
-    """A power of four for each column that is near underflow, by its size, and 1 for the rest.
+    """Scale factors for columns of these `sizes`: a power of four near underflow, and else 1.
 
     XLA flushes subnormal terms, which in such a column are not negligible. Scaling a column
     changes no pivot and no rounding.
@@ -181,7 +181,7 @@ def _lift(sizes: jax.Array) -> jax.Array:
 
 
 def _lifted(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` with each column's `_lift`, and what undoes that."""
+    """Scales each column of `x` by its `_lift`. Also returns the inverse factors."""
     lift = _lift(jnp.abs(x).max(0, keepdims=True))
     return x * lift.astype(x.dtype), (1 / lift).astype(x.dtype)
 

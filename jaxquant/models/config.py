@@ -33,7 +33,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Rotary position embeddings. The fields after `original`, a length, are the config's."""
+    """Rotary embeddings. `original` is the unscaled context; later fields are config.json's."""
 
     kind: str
     base: float
@@ -45,7 +45,7 @@ class Rope:
     beta_slow: float = 1
 
     def stretch(self, width: int) -> np.ndarray:
-        """How many times more slowly each pair of a head turns than it would with no scaling."""
+        """The divisor that rope scaling applies to each frequency of a head `width` wide."""
         pairs = np.arange(width // 2)
         turns = self.original / (2 * np.pi) * self.base ** (-2 * pairs / width)
         kept = np.zeros(len(pairs))  # Fast pairs keep their speed, and slow ones take the factor.
@@ -61,7 +61,7 @@ class Rope:
 
     @property
     def gain(self) -> float:
-        """What queries and keys are each multiplied by."""
+        """YaRN's attention factor, which multiplies both queries and keys. Otherwise 1."""
         return 1 + 0.1 * math.log(max(self.factor, 1)) * (self.kind == "yarn")
 
 
@@ -73,7 +73,7 @@ class Config:
         family: The config's `model_type`.
         inner: The width inside the MLP.
         context: The most tokens that the model was made for.
-        windows: For each layer, how many tokens one attends to, itself included. None is all.
+        windows: Each layer's sliding window, counting the current token. None is full attention.
         biased: The projections that have a bias, as in `"self_attn.q_proj"`.
         tied: Whether the embedding is the head too.
     """

@@ -42,7 +42,7 @@ def _dense(p: Params, module: str, x: jax.Array) -> jax.Array:
 
 
 def _rotated(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Turns the pairs that lie half a head apart, by angles that grow with the position."""
+    """Applies rotary position embeddings (RoPE), pairing entries that lie half a head apart."""
     rope, width = config.rope, config.head_width
     frequencies = rope.base ** (-np.arange(0, width, 2) / width) / rope.stretch(width)
     angles = positions[:, None] * frequencies.astype(x.dtype)

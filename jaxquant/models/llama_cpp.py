@@ -62,7 +62,7 @@ def tensors(config: Config, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def context(config: Config) -> int:
-    """llama.cpp slides no window in these architectures, so it is right only within the first."""
+    """The context length, capped at any sliding window, which llama.cpp does not apply here."""
     return min([config.context, *filter(None, config.windows)])
 
 
@@ -105,7 +105,7 @@ def _steps(stage: Record | None) -> list[Record]:
 
 
 def _split(step: Record) -> str:
-    """A pre-tokenizer's pattern or type. Two types have an option that makes them another."""
+    """A pre-tokenizer step's name in `_SPLITS`: its regex or type, unless an option alters it."""
     if not step.get("use_regex", True):
         return "bytes"
     if step["type"] == "Digits" and not step.get("individual_digits"):

@@ -19,7 +19,7 @@ from jaxquant.interchange.hf.settings import FLOATS, read_json, settings_in
 from jaxquant.interchange.hf.weights import INDEX, SINGLE
 from jaxquant.models.config import EMBEDDING, HEAD, Config, parse
 
-# The files beside its config and weights that transformers reads, and more that it has as patterns.
+# The files that transformers reads besides the config and weights, and then globs for more.
 COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("vocab.json", "merges.txt", "added_tokens.json", "generation_config.json"),
@@ -62,12 +62,12 @@ class Source:
         hub = optional("huggingface_hub", "hub")
         try:
             return Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
-        except Exception as error:  # Those of its HTTP and download clients share no class.
+        except Exception as error:  # Its HTTP and download errors share no base class.
             cause = " ".join(str(error).split())
             raise OSError(f"{self.name} is no folder, and the hub's client says: {cause}") from None
 
     def read(self, name: str, needed: bool = True) -> dict[str, Any]:
-        """One of its JSON files. One that is absent and not `needed` is empty."""
+        """Parses one of the model's JSON files. An absent one that is not `needed` gives {}."""
         if (self.folder / name).is_file():
             return read_json(self.folder / name)
         if needed:
@@ -106,7 +106,7 @@ class Source:
         return whole[: whole.index(plain[0])] if plain else []
 
     def templates(self) -> dict[str, str]:
-        """Its chat templates by name. As in transformers, files of their own come first."""
+        """The chat templates by name. As in transformers, .jinja files override JSON configs."""
         paths = {path.stem: path for path in sorted(self.folder.glob(MORE_TEMPLATES))}
         if (path := self.folder / "chat_template.jinja").is_file():
             paths["default"] = path
@@ -118,7 +118,7 @@ class Source:
         return {"default": found} if isinstance(found, str) else found
 
     def weight(self, name: str) -> np.ndarray:
-        """One of `tensors`, on the host."""
+        """Loads one of `tensors` to the host, and checks that it is finite."""
         entry = self.tensors.entries[name]
         with blaming("read", self.name, name):
             if not np.isfinite(x := entry.load()).all():

@@ -19,12 +19,12 @@ _LEAST_SHIFT = 4
 
 
 def relative(size: jax.Array, peak: jax.Array, direct: bool) -> jax.Array:
-    """An entry's exponent beside that of its row's largest; `-FAR` for zero."""
+    """An entry's exponent minus that of its row's largest entry; `-FAR` for zero."""
     return jnp.where(size > 0, bit_length(size, direct) - bit_length(peak, direct), np.int32(-FAR))
 
 
 def shift_between(left: jax.Array, right: jax.Array, word: np.dtype) -> jax.Array:
-    """The bits that a term of the lhs gains, and that of the rhs loses."""
+    """For each index along K, the exponent to add to the lhs and subtract from the rhs."""
     most = jnp.finfo(word).maxexp
     shift = jnp.clip((right - left) >> 1, -most, most)
     moves = (jnp.minimum(left, right) > -FAR) & (jnp.abs(shift) >= _LEAST_SHIFT)

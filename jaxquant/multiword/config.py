@@ -12,7 +12,7 @@ from jaxquant.multiword.moduli import Moduli
 from jaxquant.multiword.slices import Slices
 
 Code = Moduli | Slices
-# The real part, and for a complex array the imaginary part, each as one or two words.
+# The real part and any imaginary part, each as one or two *words*: floats that add up to it.
 Parts = list[tuple[jax.Array, ...]]
 
 # A pair of float32 has 48 bits at best. Products are stated to 45, which covers joining them.
@@ -26,7 +26,7 @@ class OzakiConfig:
     Attributes:
         code: The slices or moduli.
         terms: K, or a bound on it.
-        precision: The bits that the guard defends, or 0 if there is no guard.
+        precision: The significand bits that the guard (the error check) requires, or 0 for none.
         direct: Whether to avoid building floats from bits.
         paired: Whether the device holds float64 as a pair of float32.
         wide: Whether an operand or the result has 64-bit parts.
@@ -47,7 +47,7 @@ class OzakiConfig:
         return np.dtype(np.float64 if self.wide and not self.paired else np.float32)
 
     def words(self, dtype: np.dtype) -> int:
-        """How many words hold a real number of a result of this type."""
+        """The number of floats in each real part of a result: 2 for a paired float64, else 1."""
         return 2 if self.paired and jnp.finfo(dtype).bits == 64 else 1
 
 

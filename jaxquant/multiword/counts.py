@@ -21,7 +21,7 @@ _SLICE_MARGIN = 12
 # Among many short rows, some pair has a tiny |a|·|b| by chance. Up to each K, moduli take this
 # many bits beyond the result's, with which the guard accepts all of a million ordinary entries.
 _SHORT_MARGINS = ((1, 5), (2, 15), (3, 11), (7, 9), (63, 7))
-# The guard's second attempt takes this many. Rows may then span 2**38, beyond their significands.
+# The extra bits of the guard's second attempt: entries about 2**38 apart in a row stay exact.
 _SECOND_MARGIN = 38
 
 
@@ -36,7 +36,7 @@ def _slices_for(bits: float) -> int:
 
 
 def fewest_moduli(terms: int) -> int:
-    """The fewest moduli that leave a bit to each of `terms` equal entries."""
+    """The fewest moduli that keep one bit of each entry in a row of `terms` equal entries."""
     return moduli_for(2 * math.sqrt(terms)).count
 
 

@@ -61,10 +61,10 @@ class Binary(NamedTuple):
         return jnp.where(self.mantissa > 0, self.exponent + zeros, np.int32(FAR))
 
     def window(self, position: jax.Array, bits: int) -> jax.Array:
-        """So many bits from `position` up, with the sign: int32, or int64 if over 31."""
+        """The `bits` bits from `position` up, with the sign: int32, or int64 if over 31."""
         mantissa = self.mantissa.astype(jnp.uint64) if bits > 31 else self.mantissa
         shift = position - self.exponent
-        # At the largest count, a mantissa has left the window on either side.
+        # Clamping the shift is safe: at the limit, no bit of the mantissa is in the window.
         count = jnp.minimum(jnp.abs(shift), 8 * mantissa.dtype.itemsize - 1).astype(mantissa.dtype)
         moved = jnp.where(shift > 0, mantissa >> count, mantissa << count)
         size = (moved & (2**bits - 1)).astype(jnp.int64 if bits > 31 else jnp.int32)
@@ -72,7 +72,7 @@ class Binary(NamedTuple):
 
 
 def band_limbs(x: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
-    """The limbs of so many bits of a real float, from position `start` up."""
+    """The `width` bits of a real float from position `start` up, as signed 16-bit limbs."""
     binary = Binary.of(x)
     return [binary.window(start + i, LIMB_BITS) for i in range(0, width, LIMB_BITS)]
 
@@ -80,7 +80,7 @@ def band_limbs(x: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
 def accumulated(
     total: Sequence[jax.Array], residues: Sequence[jax.Array], code: Moduli
 ) -> list[jax.Array]:
-    """Adds a modular product to a sum, whose digits carry first so that they have room."""
+    """Adds the product that `residues` encode to the digits `total`, after carrying those."""
     lows, highs = zip(*(carry(x, DIGIT_BITS) for x in total[:-1]), strict=True)
     terms = zip((*lows, total[-1]), (0, *highs), code.widened(residues, DIGIT_BITS), strict=True)
     return [low + high + new for low, high, new in terms]
@@ -93,8 +93,8 @@ def _length(x: jax.Array) -> jax.Array:
 class Leading(NamedTuple):
     """A sum as `bits * 2**exponent`, rounded to odd: the last bit is set if any was dropped.
 
-    Unless it is 0, `bits` has at least 59 of them. That is more than two beyond any float's, so
-    rounding it to nearest is rounding the sum itself.
+    Unless it is 0, `bits` is at least 59 bits long. That is more than two beyond any float's
+    significand, so rounding it to nearest gives the same as rounding the exact sum.
     """
 
     bits: jax.Array
@@ -127,7 +127,7 @@ class Leading(NamedTuple):
 
 
 def stand_in(x: jax.Array) -> jax.Array:
-    """A float32 that acts as `x` does on infinities and NaN: its sign, if it is finite."""
+    """A float32 with the same effect on infinities and NaN: `sign(x)` if finite, else `x`."""
     binary = Binary.of(x)
     size = (binary.mantissa > 0).astype(jnp.float32)
     sign = jnp.where(binary.negative, -size, size)

@@ -38,7 +38,7 @@ _SHORT_TERMS = 128
 _STEPS_PER_MEAN = 16
 # A float32 product may round both factors to bfloat16, each by up to 2**-7.
 _PRODUCT_SLACK = 0.98
-# Sharp sizes are 0 or at least this, so that their product is 0 only if every term is.
+# Under `sharp`, sizes are 0 or at least this, so that their product is 0 only if every term is.
 _FLOOR = 2.0**-60
 
 
@@ -54,7 +54,7 @@ class Stage(enum.IntEnum):
 class Attempts(NamedTuple):
     """A product after the guard's attempts, with each entry's `Stage` in `stages`.
 
-    `result` is NaN where both refused, and the int32 `refused` says whether it is anywhere.
+    `result` is NaN where both attempts failed the check. The int32 `refused` is 1 if any entry did.
     """
 
     result: jax.Array
@@ -81,7 +81,7 @@ class Bounds(NamedTuple):
 
 
 def _tolerance(precision: int, count: jax.Array) -> jax.Array:
-    """`T` for rows with `count` entries that are not zero: native adds no error for the others."""
+    """`T` for rows with `count` nonzero entries. Zeros add no error to a native sum."""
     eps = 2.0 ** (1 - precision)
     tolerance = jnp.minimum(jnp.maximum(jnp.sqrt(count), 4) * eps, 1 / 8)
     # Native rounds a lone term correctly, so that `A @ I` is `A`. Match that, or fall back.
@@ -113,7 +113,7 @@ def _occupied(parts: Parts, config: OzakiConfig) -> jax.Array:
 
 
 def size_of(parts: Parts, unit: PowerOfTwo, config: OzakiConfig) -> jax.Array:
-    """An entry's modulus in its row's units, as float32. A sharp one is 0 only if the entry is."""
+    """An entry's magnitude in its row's units, as float32. Under `sharp`, only 0 gives 0."""
     sizes = [jnp.abs(unit.apply(words[0])).astype(jnp.float32) for words in parts]
     size = sizes[0] if len(parts) == 1 else jnp.sqrt(sizes[0] ** 2 + sizes[1] ** 2)
     if not config.sharp:
@@ -141,7 +141,7 @@ def surveyed(
     words: int,
     dtype: DTypeLike,
 ) -> Bounds:
-    """The bounds of a row whose entries have so many parts, of so many words of `dtype`."""
+    """A row's `Bounds`, from its sums of `survey_terms`. `parts` and `words` count its `Parts`."""
     total, count, lossy = sums[0], sums[1].astype(jnp.float32), sums[2] > 0
     bits = config.code.bits
     loss = words * math.sqrt(parts) * 2.0 ** -(bits + 1)
@@ -168,7 +168,7 @@ def magnitudes(size: jax.Array, step: jax.Array, config: OzakiConfig) -> jax.Arr
 def account(
     lhs: Bounds, rhs: Bounds, magnitude: jax.Array, config: OzakiConfig
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each entry: whether every term is 0, the bound on its error, and what that may be."""
+    """For each entry: whether every term is 0, the bound on its error, and the error allowed."""
     lower = magnitude * (lhs.step * rhs.step)
     zero = (lhs.mass == 0) | (rhs.mass == 0)
     if config.sharp:
@@ -185,9 +185,9 @@ def checked(
 ) -> list[jax.Array]:
     """`result`, with NaN in the entries that do not provably meet the bound.
 
-    It is the real and any imaginary part, in the result's type. `magnitude` is the float32 product
-    of both sides' `magnitudes`. Each side is its rows' scale for `code.join`, their exponent and
-    their `Bounds`. All arrays broadcast against the result.
+    `result` is the real and any imaginary part, in the final type. `magnitude` is the float32
+    product of both sides' `magnitudes`. `lhs` and `rhs` are each the rows' (scale for `code.join`,
+    exponent, `Bounds`). All arrays broadcast against the result.
     """
     scale, exponent = lhs[0].times(rhs[0]), lhs[1] + rhs[1]
     zero, error, allowed = account(lhs[2], rhs[2], magnitude, config)

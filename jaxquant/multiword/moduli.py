@@ -69,18 +69,18 @@ def reduce(x: jax.Array, modulus: Any) -> jax.Array:
 
 
 def reduce_product(x: jax.Array, modulus: Any, radix: Any) -> jax.Array:
-    """`reduce` for any int32, given the modulus's entry of `Moduli.radices`."""
+    """`reduce` for any int32. `radix` is 2**16 mod `modulus`, from `Moduli.radices`."""
     return reduce((x >> LIMB_BITS) * radix + (x & 0xFFFF), modulus)
 
 
 def residue(limbs: Sequence[jax.Array], modulus: Any, weights: Sequence[Any]) -> jax.Array:
-    """One plane, given the modulus's entry of `Moduli.weights`."""
+    """The residue of the integer in `limbs`. `weights` is the modulus's row of `Moduli.weights`."""
     return reduce(_combination(limbs, weights), modulus)
 
 
 @dataclasses.dataclass(frozen=True)
 class Moduli:
-    """Plane `i` holds residues by modulus `i`, and so does digit `i` of a product."""
+    """Ozaki II's code. Plane `i`, and digit `i` of a product, hold residues mod `MODULI[i]`."""
 
     count: int
 
@@ -108,7 +108,7 @@ class Moduli:
 
     @property
     def radices(self) -> tuple[int, ...]:
-        """2**16 by each modulus."""
+        """The signed residue of 2**16 for each modulus."""
         return tuple(_signed(1 << LIMB_BITS, m) for m in self.moduli)
 
     @property
@@ -118,12 +118,12 @@ class Moduli:
         return tuple(tuple(_signed(place, m) for place in places) for m in self.moduli)
 
     def split(self, words: Sequence[jax.Array], scale: PowerOfTwo) -> list[jax.Array]:
-        """The planes of up to four words' sum, as int32 values that fit int8."""
+        """The residues of the scaled sum of up to four `words`, as int32 values that fit int8."""
         limbs = to_limbs(words, scale, limb_count(self.bits))
         return [residue(limbs, m, w) for m, w in zip(self.moduli, self.weights, strict=True)]
 
     def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
-        """`split`, from limbs to one int8 array, by a program that does not grow with the count."""
+        """The residues of `limbs` as one int8 array. The program does not grow with `count`."""
         shape = (self.count,) + (1,) * limbs[0].ndim
         weights = [column.reshape(shape) for column in np.array(self.weights, np.int32).T]
         moduli = np.array(self.moduli, np.int32).reshape(shape)
@@ -138,7 +138,7 @@ class Moduli:
     def _joined(
         self, digits: Sequence[jax.Array], count: int, bits: int, dtype: DTypeLike
     ) -> list[jax.Array]:
-        """The integer of `digits`, as `count` limbs of `bits` bits that have not carried."""
+        """Reconstructs an integer from its residues, as `count` uncarried limbs of `bits` bits."""
         digits = [digit.astype(jnp.int32) for digit in digits]
         span = math.prod(self.moduli)
         basis = [_signed(span // m * pow(span // m, -1, m), span) for m in self.moduli]
@@ -149,11 +149,11 @@ class Moduli:
         return [_combination(values, column) for column in columns]
 
     def wide_digits(self, bits: int) -> int:
-        """How many digits of so many bits `widened` gives."""
+        """The number of digits in base `2**bits` that `widened` returns."""
         return math.prod(self.moduli).bit_length() // bits + 1
 
     def widened(self, digits: Sequence[jax.Array], bits: int) -> list[jax.Array]:
-        """The integer of `digits`, in base `2**bits`, as int64 below `2**(bits + 12)`."""
+        """The integer with these residues, in base `2**bits`: int64s below `2**(bits + 12)`."""
         return self._joined(digits, self.wide_digits(bits), bits, jnp.int64)
 
     def join(

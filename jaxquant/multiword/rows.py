@@ -34,12 +34,12 @@ class RowScaling(NamedTuple):
     finite: jax.Array
 
     def inward(self, config: OzakiConfig, dtype: DTypeLike) -> PowerOfTwo:
-        """The scale for `code.split`."""
+        """The scale that `code.split` applies to the row, which takes it to its top limb's size."""
         top_bits = config.code.bits - LIMB_BITS * (limb_count(config.code.bits) - 1)
         return scale_of(top_bits - self.exponent, dtype, config.direct)
 
     def unit(self, config: OzakiConfig, dtype: DTypeLike) -> PowerOfTwo:
-        """The scale for the guard's `survey_terms`."""
+        """`2**-exponent`, the scale for the guard's `survey_terms`."""
         return scale_of(-self.exponent, dtype, config.direct)
 
     def outward(self, config: OzakiConfig) -> PowerOfTwo:
@@ -89,7 +89,7 @@ def square_terms(parts: Parts, scale: PowerOfTwo, config: OzakiConfig) -> tuple[
 def measured(
     peak: jax.Array, sums: Sequence[jax.Array], config: OzakiConfig, parts: int, words: int
 ) -> RowScaling:
-    """The smallest exponent with which the code holds a row of so many parts and words."""
+    """Finds each row's least exponent that fits the code. `parts` and `words` count its `Parts`."""
     code, size = config.code, _usable(peak)
     exponent = bit_length(size, config.direct)
     if not isinstance(code, Moduli):

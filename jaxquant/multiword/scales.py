@@ -60,7 +60,7 @@ def bit_length(size: jax.Array, direct: bool) -> jax.Array:
 
 
 def _by_literals(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The direct form of `power_of_two`, where the result and its inverse are normal."""
+    """`power_of_two` by multiplying constants. The result and its inverse must be normal."""
     info, number = jnp.finfo(dtype), np.dtype(dtype).type
     result = jnp.where(exponent < 0, number(info.tiny), number(1))
     rest = jnp.where(exponent < 0, exponent - info.minexp, exponent)

@@ -1,4 +1,4 @@
-"""Ozaki I: integers as signed bytes, multiplied as in school with the low half left out.
+"""Ozaki I: integers as signed bytes, in a schoolbook product that leaves out the low half.
 
 Planes and digits come least significant first. *Level* `t` is the sum of the products of planes
 `i` and `j` with `i + j = count - 1 + t`. To get the digits, start with an empty `Tally`. For each
@@ -52,7 +52,7 @@ def to_bytes(limbs: Sequence[jax.Array], count: int) -> list[jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Slices:
-    """`count` planes of all eight bits, for sums of at most `terms` terms."""
+    """Ozaki I's code: `count` planes of signed bytes, for sums of at most `terms` terms."""
 
     count: int
     terms: int
@@ -73,11 +73,11 @@ class Slices:
         return 8 * self.count - 1
 
     def split(self, words: Sequence[jax.Array], scale: PowerOfTwo) -> list[jax.Array]:
-        """The planes of up to four words' sum, as int32 values that fit int8."""
+        """The bytes of the scaled sum of up to four `words`, as int32 values that fit int8."""
         return to_bytes(to_limbs(words, scale, limb_count(self.bits)), self.count)
 
     def stack(self, limbs: Sequence[jax.Array]) -> jax.Array:
-        """`split`, from limbs to one int8 array."""
+        """The bytes of the integer in `limbs`, stacked in one int8 array."""
         return jnp.stack([plane.astype(jnp.int8) for plane in to_bytes(limbs, self.count)])
 
     def normalize(self, digits: jax.Array) -> jax.Array:

@@ -1,8 +1,9 @@
-"""Trainable changes to a `QArray`, which keep its format and its bytes.
+"""Trainable changes to a `QArray`, which keep its format and its size.
 
-Scales and smoothing factors are multiplied by the exponential of a latent value. Float offsets are
-moved by one. A code may change to one neighbour, that towards its float weight, when its latent
-value passes a half. Values are always those that can be stored; gradients pass the rounding.
+Each change is a float *latent*. Scales and smoothing factors are multiplied by the exponential of
+theirs, and float offsets are shifted in proportion to theirs. Once a code's latent exceeds 0.5, the
+code becomes its *neighbour*: the next level towards the float weight. The forward pass uses only
+values that can be stored, and gradients pass straight through the rounding.
 """
 
 import dataclasses
@@ -27,14 +28,14 @@ _NEAR = 0.4
 
 
 class Start(NamedTuple):
-    """A weight as training finds it, and each code's neighbour, packed, if codes are trained."""
+    """A weight before training, and its codes' packed neighbours if codes are trained."""
 
     q: QArray
     neighbours: Any = None
 
 
 def has_fine_scales(format: Format) -> bool:
-    """Whether the scales of its blocks can move by a few percent."""
+    """Whether the format's block scales are stored finely enough to move by a few percent."""
     if format.scale is None or format.scale.dtype in ("e8m0", "e4m3", "e5m2"):
         return False
     whole = whole_range(format.scale.dtype)
@@ -42,12 +43,12 @@ def has_fine_scales(format: Format) -> bool:
 
 
 def _plain(q: QArray) -> tuple[Format, Any]:
-    """Its format and grid for columns in their stored order."""
+    """The format and grid (scales and offsets) of `q`, without its column permutation."""
     return dataclasses.replace(q.format, permuted=False), dataclasses.replace(q.grid, order=None)
 
 
 def _neighbours(q: QArray, floats: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each code's packed neighbour, and how far towards it the float weight lies."""
+    """Each code's packed neighbour, and how far towards it the float lies, capped at `_NEAR`."""
     (format, grid), codes = _plain(q), q.unpacked()
     element: Any = format.element
     w = bases.transformed(q.layout.arrange(floats), q.balance, q.rotated)
@@ -74,10 +75,10 @@ def _with_neighbours(q: QArray, floats: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def begin(q: QArray, floats: Any, balance: bool, rounding: bool) -> tuple[Start, Latents]:
-    """What to train of a weight: its scales, and perhaps its smoothing factors and its rounding."""
+    """Creates latents for a weight's scales and offsets, and if asked its smoothing and codes."""
     format = q.format
     names = ["outer"] * bool(format.outer) + ["balance"] * (balance and q.balance is not None)
-    # A coarse scale jumps as a code does, and as seldom for the better.
+    # Coarse scales are trained only with the codes: both move in jumps, which seldom help.
     movable = format.scale and format.scale.dtype != "e8m0" and not format.shares_byte
     if movable and (rounding or has_fine_scales(format)):
         names.append("scale")
@@ -96,7 +97,7 @@ def _offset_unit(q: QArray) -> jax.Array:
 
 
 def _codes(start: Start, latents: Latents) -> tuple[jax.Array, jax.Array | None]:
-    """The codes, unpacked, and their neighbours if those are trained."""
+    """The current codes, unpacked, and their neighbours, or None if codes are not trained."""
     codes = start.q.unpacked()
     if "codes" not in latents:
         return codes, None
@@ -130,7 +131,7 @@ def changes(start: Start, latents: Latents) -> dict[str, jax.Array]:
 
 
 def values(start: Start, latents: Latents) -> jax.Array:
-    """The changed `QArray`, dequantized, with a derivative for each latent value."""
+    """Dequantizes the changed `QArray`, with a straight-through gradient for each latent."""
     fixed = lax.stop_gradient(latents)
     zero = {name: latents[name] - fixed[name] for name in latents}
     parameters = {name: x for name, x in fixed.items() if name != "codes"}

@@ -40,7 +40,7 @@ Range = tuple[float, float]
 
 _METHODS = ("minmax", "percentile", "mse", "dynamic")
 _HALF = 2**15  # Bins for each sign.
-_FINITE = 0x7F7F  # Bins whose upper edge is.
+_FINITE = 0x7F7F  # The number of bins whose upper edge is finite.
 # Least squares looks at this many bins below the peak: 24 binades, all that float32 resolves.
 _WINDOW = 24 * 128
 _SHRINKS = np.exp2(-np.arange(256) / 24).astype(np.float32)
@@ -51,7 +51,7 @@ _grid_for_range = jax.jit(codec.grid_for_range, static_argnums=0)
 def summarize(x: jax.Array, block: int | None, keep: Any = True) -> tuple[jax.Array, ...]:
     """The least and greatest value in each block of the last axis, and the histogram.
 
-    Entries that are not to `keep` must be zeros.
+    Entries where `keep` is false are left out of the range, and must be zeros.
     """
     x = x.astype(jnp.float32).reshape(-1, x.shape[-1])
     keep = keep if keep is True else keep.reshape(x.shape)
@@ -69,7 +69,7 @@ def _edges(bins: np.ndarray) -> np.ndarray:
 
 
 def _middles(bins: np.ndarray) -> np.ndarray:
-    """The middle of each bin, and then of each with the negative sign."""
+    """The midpoints of the bins, followed by their negatives."""
     middles = (_edges(bins) + _edges(bins + 1)) / 2
     return np.concatenate([middles, -middles])
 
@@ -77,8 +77,9 @@ def _middles(bins: np.ndarray) -> np.ndarray:
 class Summary:
     """The running range and histogram of one operand, from `summarize`'s results.
 
-    `low` and `high` are by block, or of all together if the number of blocks varies. `counts` is by
-    sign and bin. It leaves out zeros: every range holds them, and padding would shrink it.
+    `low` and `high` have an entry for each block, or just one if the number of blocks varies.
+    `counts` is by sign and bin. It omits zeros: every range holds them, and padding would shrink
+    it.
     """
 
     def __init__(self) -> None:
@@ -113,8 +114,8 @@ class Summary:
         return max(low, -bound), min(high, bound)
 
     def underflow(self, format: Format, ranges: np.ndarray) -> float:
-        """The share of the values that are not zero which all `ranges`, by block, round to zero."""
-        # The histogram is of all blocks together, so only the finest grid says anything sure.
+        """The share of nonzero values that round to zero under every block's range."""
+        # The histogram pools all blocks, so only the narrowest range gives a sure lower bound.
         low, high = ranges[:, np.argmin(np.maximum(-self.low, self.high)), None]
         values = np.append(_middles(np.arange(_FINITE)), 0)
         (rounded,) = np.asarray(_rounded(format, values, low, high))
@@ -135,7 +136,7 @@ class Summary:
 
         bounds = peak * _SHRINKS.astype(np.float64)
         start, end = best(np.clip(-bounds, low, high), np.clip(bounds, low, high))
-        if format.offset:  # Its two ends are free of each other.
+        if format.offset:  # With an offset, each end of the range is searched on its own.
             start, end = best(np.array(start), start + (high - start) * _SHRINKS)
             start, end = best(end - (end - low) * _SHRINKS, np.array(end))
         return start, end
@@ -143,7 +144,7 @@ class Summary:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _rounded(format: Format, values: jax.Array, lows: jax.Array, highs: jax.Array) -> jax.Array:
-    """One row for each range: the values, on a grid of the format's elements for that range."""
+    """Rounds `values` to the format's elements once for each range, as (ranges, values)."""
     plain = Format(format.element, Scale(), format.offset and Offset(format.offset.dtype))
     grid = codec.grid_for_range(plain, lows[:, None], highs[:, None])
     x = jnp.broadcast_to(values.astype(jnp.float32), (len(lows), len(values)))
@@ -157,7 +158,7 @@ def _squared_errors(format: Format, weights: jax.Array, values: jax.Array, *ends
 
 
 class _Operand:
-    """One activation of one site in each layer, or one cache."""
+    """The statistics of one site's activation operand in each layer, or of one KV cache."""
 
     def __init__(self, format: Format, layers: Layer = ()) -> None:
         self.format, self.layers = format, layers
@@ -177,7 +178,7 @@ class _Operand:
         return {layer: chosen(seen) for layer, seen in self.seen.items() if seen.absmax}
 
     def grid(self, ranges: dict[Layer, np.ndarray]) -> Grid:
-        """A layer or block that was always zero gets the range of all others."""
+        """Static scales and offsets for `ranges`. An all-zero layer or block spans all others."""
         count = max(ends.shape[1] for ends in ranges.values())
         bounds = np.zeros((2, *self.layers, 1, count), np.float32)
         for layer, ends in ranges.items():
@@ -187,7 +188,7 @@ class _Operand:
         return _grid_for_range(self.format, *(bounds if count > 1 else bounds[..., 0, 0]))
 
 
-# By site's name and side. A cache is the lhs under its own name.
+# Keyed by (site name, side). A KV cache has the key (`CACHE` + its key path, 0).
 _Operands = dict[tuple[str, int], _Operand]
 
 
@@ -213,10 +214,10 @@ def _look(
 
 
 def _look_at_cache(operands: _Operands, cache: Argument, x: jax.Array) -> None:
-    """A scale that a KV cache's rows share cannot be fitted as entries arrive.
+    """Records the range of a KV cache whose rows share a scale, to make that scale static.
 
-    Each would change the codes before it. A cache with scales for each row keeps fitting them,
-    which is more accurate in the same bytes.
+    Refitting it as entries arrive would change all earlier codes. A cache with scales for each row
+    is skipped: fitting those at run time is more accurate in the same bytes.
     """
     format = cache.leaf.format
     if format.row_local or cache.leaf.given or x.size == 0:

@@ -24,7 +24,7 @@ from jaxquant.jaxprs.compat import Equation, Program
 
 
 class Entries(NamedTuple):
-    """A value that only rearranges a parameter, whose entries are `at` these indices."""
+    """Labels a rearrangement of the parameter `leaf`. `at` has each entry's index in it."""
 
     leaf: int
     at: tuple[np.ndarray, ...]
@@ -35,14 +35,14 @@ class Entries(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Entries that take their `channels`' factors, to the `power` −1 at a start or 1 at an end."""
+    """Entries to scale by their `channels`' factors: `power` is −1 at a start, 1 at an end."""
 
     entries: Entries
     channels: np.ndarray
     power: int
 
 
-# A parameter's entries, an activation's channel numbers, the constant 0, or None for the rest.
+# What a value is: a parameter's entries, an activation's channel numbers, 0, or None if unknown.
 Label = Entries | np.ndarray | int | None
 
 
@@ -65,7 +65,7 @@ def _axes(eqn: Equation) -> list[list[Any]]:
 
 
 def _aligned(x: np.ndarray, axes: list[Any], wanted: list[Any]) -> np.ndarray | None:
-    """Labels along other axes, or None if they vary along one that is not among those."""
+    """Rearranges labels from `axes` to `wanted`; None if they vary along a dropped axis."""
     sizes = {name: size for name, size in zip(axes, x.shape, strict=True) if size > 1}
     if not sizes.keys() <= set(wanted):
         return None
@@ -77,7 +77,7 @@ class Channels:
     """The channels of a program whose arguments are the parameters, numbered as `leaves`.
 
     Attributes:
-        folds: Where each channel's factor goes.
+        folds: The parameter entries that each channel's factor divides or multiplies.
         pinned: For each channel, whether its factor must be 1.
         narrow: Whether the program has floats of under 32 bits.
     """
@@ -89,7 +89,7 @@ class Channels:
         self._uses = {leaf: np.zeros(shape, np.uint16) for leaf, shape in shapes.items()}
         labels = [Entries(i, np.indices(x, sparse=True)) if x else None for i, x in shapes.items()]
         self._pin(*map(self._used, self._run(program, labels)))
-        # An entry with a second use, as in a tied embedding, cannot change for the first one.
+        # An entry that is used twice, as in a tied embedding, cannot be rescaled for one use.
         # Unused entries, as in a table of positions, may join a channel when the input is longer.
         partial = {leaf: not uses.all() for leaf, uses in self._uses.items()}
         for entries, channels, _ in self.folds:
@@ -121,14 +121,14 @@ class Channels:
         return channels
 
     def _fold(self, entries: Entries, channels: np.ndarray, power: int) -> None:
-        """Entries can take the factors only if each meets a single channel."""
+        """Records a `Fold`, or pins the channels if some entry meets more than one of them."""
         if np.broadcast_shapes(entries.shape, channels.shape) == entries.shape:
             self.folds.append(Fold(entries, channels, power))
         else:
             self._pin(channels)
 
     def _product(self, *factors: Label) -> Label:
-        """A product can carry one factor's channels, so it takes the one with the most."""
+        """The label of a product: the factor with the most free channels. The rest are pinned."""
         own = [x for x in factors if isinstance(x, np.ndarray)]
         own.sort(key=lambda x: (~self.pinned[x]).sum())
         self._pin(*own[:-1])
@@ -147,7 +147,7 @@ class Channels:
                     self._pin(x)
                 elif isinstance(other, Entries):
                     self._fold(other, moved, 1)
-                else:  # As attention's values are mixed over time.
+                else:  # The channels pass through, as those of attention's values do.
                     carried.append(moved)
         return self._product(*carried)
 
@@ -161,7 +161,7 @@ class Channels:
         return [*move(x)] if isinstance(x, np.ndarray) else [x] * len(eqn.outvars)
 
     def _layers(self, eqn: Equation, labels: list[Label]) -> list[Label]:
-        """A scan over stacked parameters, unrolled."""
+        """Propagates labels through a scan over stacked parameters, by unrolling it."""
         loop, steps = loop_of(eqn), range(eqn.params["length"])
         carry = labels[loop.carry]
         self._pin(*labels[loop.xs])

@@ -25,18 +25,18 @@ from jax import lax
 from jaxquant.formats import Format, Grid, Offset, blocks, codec
 from jaxquant.formats.format import ROW
 
-# Columns whose errors reach the later ones together, in one matrix product.
+# GPTQ's lazy batch: the errors of this many columns reach later columns in one matrix product.
 _CHUNK = 64
 _SHRINKS = np.linspace(1, 0.55, 16)
 # Under the rule "mse" a scale may also grow, in steps that miss no E4M3 value.
 _AROUND = 2 ** (np.arange(-5, 11) / 11)
 # A power-of-two scale has only its neighbours to try, and the OCP rule already rounds down.
 _POWERS = np.array([1, 2, 0.5])
-# Damping, times columns over rows of the inputs, for rounding and for the move that undoes drift.
-# Without it each layer fits the last one's errors, and weights shrink along all that calibration
-# did not excite.
+# Extra damping, in units of K / (rows of X), for rounding and for the drift correction. Without it
+# each layer overfits the previous one's errors, and weights shrink in every direction that
+# calibration did not excite.
 _PRIOR, _DRIFT_PRIOR = 0.3, 4.0
-# However many rows there are, least squares on noisy inputs shrinks a weight, and that compounds.
+# The drift correction's least damping. Noisy inputs shrink a least-squares fit, layer after layer.
 _LEAST_RIDGE = 1 / 3
 
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -44,7 +44,7 @@ _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See `gptq`."""
+    """The arguments of `gptq` that have these names."""
 
     ordered: bool
     clip: bool
@@ -53,7 +53,7 @@ class Options:
 
 @dataclasses.dataclass
 class Inputs:
-    """What one matrix, of shape (batch, rows, K), has been multiplied with.
+    """Statistics of the activations `X` that multiply one weight `W` of shape (batch, rows, K).
 
     Attributes:
         hessian: `XᵀX / unit²`, as (batch, K, K). The unit keeps the squares within range.
@@ -77,7 +77,7 @@ class Inputs:
 
 
 def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Grid) -> Grid:
-    """For each block, the scale with the least error, each column weighed by its importance."""
+    """Searches each block's scale for the least squared error, weighing columns by `importance`."""
     grid = codec.fit(w, format, given)
     if format.scale is None or given.scale is not None:
         return grid
@@ -103,7 +103,7 @@ def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Gr
 
 
 def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[Format, Any]:
-    """A format for one column alone, and the function that gives a column's grid in it."""
+    """A format for rounding one column, and a function from a column's index to its scales."""
     if format.scale is None:
         return format, lambda column: grid
     tables = {
@@ -123,7 +123,7 @@ def _by_columns(format: Format, grid: Grid, shape: tuple[int, ...]) -> tuple[For
 
 
 def _factor(hessian: jax.Array, damping: Any) -> jax.Array:
-    """The damped matrix's factor `U √D`. Damping grows until there is one."""
+    """The upper Cholesky factor `U √D` of the damped Hessian. Damping grows until it exists."""
     eye = jnp.eye(len(hessian), dtype=hessian.dtype)
 
     def attempt(state: Any) -> Any:
@@ -138,7 +138,7 @@ def _factor(hessian: jax.Array, damping: Any) -> jax.Array:
 
 
 def _correction(upper: jax.Array, drift: jax.Array) -> jax.Array:
-    """What to add to the weight, as (rows, K), for inputs with `H = upper upperᵀ`.
+    """The (rows, K) update of the weight that offsets input drift, given `H = upper upperᵀ`.
 
     With few inputs for each column, most of the least-squares solution is noise. So each of its
     whitened columns is shrunk to the share on which the two halves of the inputs agree.
@@ -154,7 +154,7 @@ def _correction(upper: jax.Array, drift: jax.Array) -> jax.Array:
 def _in_turn(
     w: jax.Array, feedback: jax.Array, order: jax.Array, format: Format, grid_of: Any
 ) -> jax.Array:
-    """The codes of `w[j] + feedback[j] @ errors`, for each j in turn.
+    """GPTQ's loop: returns the codes of `w[j] + feedback[j] @ errors`, for each j in turn.
 
     Columns are along the first axis here, in `order`, and fill whole chunks.
     """
@@ -187,7 +187,7 @@ def compensate(
     given: Grid,
     options: Options,
 ) -> tuple[jax.Array, Grid]:
-    """The codes and grid of `w`, of shape (rows, K), with the statistics of `Inputs`."""
+    """Rounds a (rows, K) `w` by GPTQ, with the statistics of `Inputs`. Returns codes and scales."""
     if format.permuted:
         order = jnp.argsort(-jnp.diagonal(hessian)) if given.order is None else given.order[0]
         order, plain = order.astype(jnp.int32), dataclasses.replace(format, permuted=False)

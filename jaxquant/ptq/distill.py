@@ -31,13 +31,13 @@ _HELD_OUT = 8  # One batch in this many.
 _CHECKS = 5
 _VERSION = 1
 # Adam moves by about its rate in each step, so noise alone adds up to rate · √steps. These set that
-# sum: for a scale in units of 2**-bits, about the rounding error, and for a code in levels.
+# drift: a scale's in units of 2**-bits (about the rounding error), and a code's in levels.
 _SCALE_REACH, _CODE_REACH = 0.25, 0.1
 _MOMENTUM, _MEMORY = 0.9, 0.99
 
 
 class _State(NamedTuple):
-    """All that is needed to go on. `moments` has Adam's two for each unit."""
+    """The training state, as a checkpoint holds it. `moments` are Adam's, for each unit."""
 
     step: Any
     first_loss: Any
@@ -82,7 +82,7 @@ def _check_start(params: Any, start: Any) -> None:
 
 
 def _fingerprint(*parts: Any) -> int:
-    """Tells one run's arguments from another's."""
+    """A checksum of the arguments, which ties a checkpoint to the call that wrote it."""
     total = 0
     for leaf in jax.tree.leaves(parts):
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -111,7 +111,7 @@ def _resumed(path: Any, fresh: _State, fingerprint: int) -> _State:
 
 
 def _checked(student: Student, state: _State, held: list[int]) -> _State:
-    """With the present weights as the best, if they are. New codes must earn their place."""
+    """Updates `state.best` by held-out loss. Trained codes must also beat the original codes."""
     candidates = [list(map(adjustments.changes, student.starts, state.latents))]
     if any("codes" in own for own in state.latents):
         units = zip(student.starts, candidates[0], strict=True)
@@ -230,7 +230,7 @@ def distill(
 
 
 def _train(student: Student, state: _State, number: int, step: int, pace: float) -> None:
-    """Takes one step, in place."""
+    """Takes one Adam step on batch `number`, and updates `state` in place."""
     try:
         gradients = student.gradients(state.latents, number)
     except (ValueError, NotImplementedError) as error:

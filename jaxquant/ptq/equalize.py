@@ -1,7 +1,7 @@
 """Folds smoothing factors into a function's own parameters, so that any runtime gets SmoothQuant.
 
 `+smooth` divides a site's input by its factors at run time, which no checkpoint can record. Here
-the division goes into whatever made that input, as `channels` finds it.
+the division is folded into the parameters that produce that input, which `ptq.channels` finds.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from jaxquant.transform import plan_for, undecorated
 
 
 def _wishes(weight: Weight) -> np.ndarray:
-    """For each entry of a weight, log₂ of the factor that its own sites would give it, or NaN."""
+    """log₂ of the smoothing factor that its sites give each entry of a weight, or NaN if none."""
     *stack, batch, _, k = shape = weight.layout.storage_shape
     logs = np.full((*stack, batch, 1, k), np.nan, np.float32)
     for index, static in weight.statics.items():
@@ -36,7 +36,7 @@ def _wishes(weight: Weight) -> np.ndarray:
 
 
 def _exponents(channels: Channels, weights: dict[int, Weight], plan: Plan) -> np.ndarray:
-    """log₂ of each channel's factor: the mean of what the columns that it ends in wish for."""
+    """log₂ of each channel's factor: the mean of `_wishes` over the weight columns it feeds."""
     sums, counts = np.zeros((2, len(channels.pinned)))
     for leaf, weight in weights.items():
         ends = [fold for fold in channels.folds if fold.power > 0 and fold.entries.leaf == leaf]
@@ -62,7 +62,7 @@ def _folded(x: Any, leaf: int, channels: Channels, exponents: np.ndarray) -> Any
 
 
 def _check(before: list[Any], after: list[Any], narrow: bool) -> None:
-    """Rounding alone moves an output by far less than these shares, and a wrong fold by more."""
+    """Raises if folding changed an output by more than rounding could explain."""
     for x, y in zip(filter(is_float, before), filter(is_float, after), strict=True):
         x, y = (np.asarray(z, np.float64)[np.isfinite(x)] for z in (x, y))
         if not np.linalg.norm(y - x) <= (1e-2 if narrow else 1e-3) * np.linalg.norm(x):
@@ -76,7 +76,7 @@ def _check(before: list[Any], after: list[Any], narrow: bool) -> None:
 def equalizing(
     fn: Callable[..., Any], plan: Plan, like: Any, batch: Batch, mask: Mask | None, shown: bool
 ) -> Callable[[Any, Iterable[Batch]], Any]:
-    """`equalize`, compiled once for params that differ only in their floats, as layers do."""
+    """Returns `equalize` as a function of (params, batches), compiled once for like layers."""
     rules = {
         pattern: dataclasses.replace(p, smooth=True) if p.formats[0] and family(p).rounds else p
         for pattern, p in plan.rules

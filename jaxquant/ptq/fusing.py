@@ -1,4 +1,4 @@
-"""Gives one outer scale to the weights that meet the same input, as q, k and v do.
+"""Gives one outer (per-tensor) scale to the weights that multiply one input, as q, k and v do.
 
 Servers such as vLLM join those weights into one matrix, which has room for only one of NVFP4's
 global scales. So each takes the scale of the largest. That costs the others nothing but range in
@@ -34,19 +34,19 @@ Pick = tuple[int, tuple[int | None, ...]]
 
 
 def share_outer_scales(weights: Weights, model: Model, args: Any, kwargs: Any = None) -> None:
-    """Sets `Weight.outers` for each of `find_weights`' results that shares an input.
+    """Sets `Weight.outers` on each weight that shares its input with another.
 
     A smoothed or rotated weight transforms its input for itself, so no server joins it.
     """
     fusable = {leaf for leaf, weight in weights.items() if weight.has_one_outer}
     if not fusable:
         return
-    # One entry for each matrix of each leaf, numbered in a row.
+    # Number the matrices of all these leaves consecutively.
     numbers, count = {}, itertools.count()
     for leaf in sorted(fusable):
         shape = weights[leaf].layout.storage_shape[:-2]
         numbers[leaf] = np.array([next(count) for _ in np.ndindex(*shape)]).reshape(shape)
-    # Two stacks that are walked together pair up entry by entry.
+    # Stacked weights that one scan runs over are grouped layer by layer.
     alike = collections.defaultdict(list)
     for value, (leaf, picks) in _inputs(model, args, kwargs or {}):
         if (leaf := weights.ties.get(leaf, leaf)) in fusable:
@@ -69,7 +69,7 @@ def share_outer_scales(weights: Weights, model: Model, args: Any, kwargs: Any = 
 
 
 def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
-    """For each number, the least that it is joined to. A link joins along its first axis."""
+    """Labels each node with its connected component's least. Links join along their axis 0."""
     groups = np.arange(count)
     while any((groups[link] != groups[link[0]]).any() for link in links):
         for link in links:
@@ -78,7 +78,7 @@ def _components(count: int, links: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _inputs(model: Model, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
-    """Each product of a weight, with a number that is the same for the same input."""
+    """For each product with a weight: its activations' value number, and the weight's `Pick`."""
 
     def multiply(product: Product) -> jax.Array:
         for side, access in weight_accesses(product).items():
@@ -95,9 +95,9 @@ def _inputs(model: Model, args: Any, kwargs: Any) -> list[tuple[int, Pick]]:
 
 
 def _tapped_values(program: Program) -> list[tuple[int, Any]]:
-    """The value number and the label of each tap. Equal steps on equal values get equal numbers.
+    """Value numbering: returns the number of each `tap_p`'s operand, with that tap's label.
 
-    So an input is recognized through the casts, reshapes and calls that each layer makes of it.
+    Equal operations on equal values get one number, so repeated casts, reshapes and calls match.
     """
     known: dict[Hashable, int] = {}
     taps = []
@@ -109,7 +109,7 @@ def _tapped_values(program: Program) -> list[tuple[int, Any]]:
         return [number(object()) for _ in values]
 
     def constant(x: Any) -> int:
-        """Scalars and indices are made anew for each layer, so they are known by their values."""
+        """Numbers a constant. Scalars and indices go by value, as each layer makes its own."""
         aval = jax.typeof(x)
         plain = jnp.issubdtype(aval.dtype, jnp.integer if aval.shape else jnp.number)
         by_value = plain and not isinstance(x, jax.core.Tracer | jax.Ref)

@@ -1,4 +1,4 @@
-"""Prepares weights with error compensation, from the inputs that each one meets."""
+"""`gptq`: prepares weights with error compensation, from each one's calibration activations."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ from jaxquant.tracking.leaves import is_prepared
 def _gathered(
     model: Model, params: Any, batches: Iterable[Batch], weights: Weights, parts: list[Part]
 ) -> dict[Part, Inputs]:
-    """The inputs of some parts, summed over all sites that take them."""
+    """Accumulates the Hessians of `parts` in a native pass, over all sites that use them."""
     inputs: dict[Part, Inputs] = {}
     wanted = {leaf: np.zeros(weights[leaf].layout.storage_shape[:-3], bool) for leaf, _ in parts}
     for leaf, index in parts:
@@ -89,7 +89,7 @@ def _gathered(
 
 
 def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) -> list[list[Part]]:
-    """Deals the parts into groups whose statistics fit in `memory` bytes, or hold one part."""
+    """Groups the parts so that each group's Hessians fit in `memory` bytes, or it has one part."""
     groups: list[list[Part]] = []
     used = math.inf
     for leaf, index in parts:
@@ -115,7 +115,7 @@ def _compensated(
     given: Grid,
     balance: jax.Array | None,
 ) -> QArray:
-    """As `scheme.prepare`, for a matrix of shape (batch, rows, K)."""
+    """As `scheme.prepare` but with GPTQ's rounding, for a matrix of shape (batch, rows, K)."""
     format, factor, other = scheme.formats[side], None, None
     assert format is not None
     if balance is not None:
@@ -159,7 +159,7 @@ def _prepare(
 
 
 def _basis(leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
-    """The transforms of a weight, whose parts are `done` or have smoothing factors in the plan."""
+    """A weight's rotation and smoothing factors, from its `done` parts or else from the plan."""
     *_, batch, _, k = weight.layout.storage_shape
 
     def factor(index: Index) -> Any:

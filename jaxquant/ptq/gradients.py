@@ -1,7 +1,7 @@
-"""Differentiates a `Dataflow` one layer at a time, in little more memory than running it takes.
+"""Reverse-mode differentiation of a `Dataflow`, with gradient checkpointing between layers.
 
-Only what passes between layers is kept on the way forward, and each layer is computed again on
-the way back. Where even that exceeds a budget, the layers are halved, and halved again.
+The forward pass keeps only the values that cross a layer boundary, and the backward pass recomputes
+each layer. If those values exceed a memory budget, the layers are bisected recursively.
 """
 
 import functools
@@ -16,15 +16,15 @@ import numpy as np
 
 from jaxquant.ptq.segments import Dataflow, Given, Segment, State, bytes_of
 
-# A cut is made where it keeps at most this much more than the best of its neighbours on each side.
+# A candidate cut is taken if it keeps at most 1.5 times the bytes of the best within 3 either side.
 _SLACK, _NEIGHBOURS = 1.5, 3
 
 
 def _narrows(graph: Dataflow) -> list[int]:
-    """The positions between layers: those between two weights at which least is alive."""
+    """Guesses the layer boundaries: the positions between weights with the fewest live bytes."""
     held = graph.held_bytes()
     uses = [n for n, step in enumerate(graph.steps) if graph.has_weights(step.invars)]
-    # Of equal positions the last is taken, so that one layer's last steps stay with it.
+    # Ties go to the last position, so that a layer's final steps stay with that layer.
     gaps = [b - int(np.argmin(held[b:a:-1])) for a, b in itertools.pairwise(uses)]
     sizes = held[gaps]
     least = (sizes[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1].min() for i in range(len(gaps)))
@@ -34,7 +34,7 @@ def _narrows(graph: Dataflow) -> list[int]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _pulled(run: Any, inputs: list[Any], varied: dict[int, Any], cotangents: dict[int, Any]) -> Any:
-    """The cotangents of the `varied` inputs of a segment, from those of some outputs, by place."""
+    """A segment's VJP for its `varied` inputs. Dicts are keyed by input or output position."""
 
     def outputs(varied: dict[int, Any]) -> dict[int, jax.Array]:
         results = run([varied.get(place, x) for place, x in enumerate(inputs)])
@@ -61,7 +61,7 @@ class Gradient:
         self._segments = graph.cut([(position, ()) for position in _narrows(graph)], compiled)
 
     def __call__(self, watched: Any, call: Any) -> Any:
-        """A pytree like `watched`, with None for each array that the result does not depend on."""
+        """The gradient as a pytree like `watched`, with None for arrays that have no effect."""
         (leaves, tree), graph = jax.tree.flatten(watched), self._graph
         cotangents = dict.fromkeys(graph.results, np.float32(1))
         self._pull(self._segments, graph.start(call), leaves.__getitem__, cotangents)

@@ -1,4 +1,4 @@
-"""The losses between quantized and native outputs, and how each column of a site adds to them.
+"""Losses between quantized and native outputs, and their curvature along each site's columns.
 
 Near the native output, a loss is `Δᵀ F Δ / 2`. A cotangent drawn with covariance `F` and carried
 backward has, at each entry of an operand, a mean square that is the loss's curvature there.
@@ -52,7 +52,7 @@ NAMED = {"kl": _divergence, "mse": _squares}
 
 
 def target(model: Model, params: Any, keep: Any, batch: Batch) -> tuple[Any, list[Any] | None]:
-    """A batch's native output and, under a mask, which entries of its float arrays count."""
+    """Returns a batch's native output, and the masks of its float arrays (None with no mask)."""
 
     def run(*args: Any) -> Any:
         output = model.native(params, *args)
@@ -99,7 +99,7 @@ def _cotangent(loss: str, key: jax.Array, y: jax.Array, keep: Any) -> jax.Array:
 
 
 def curvatures(model: Model, params: Any, batches: Iterable[Batch], loss: str) -> Curvatures:
-    """Of the sites with one weight, but for those in a custom rule or a `shard_map`."""
+    """Estimates the loss's curvature at one-weight sites outside custom rules and `shard_map`."""
     sums: Curvatures = collections.defaultdict(lambda: collections.defaultdict(float))
 
     def receive(name: str, layer: Layer, norms: np.ndarray) -> None:

@@ -46,7 +46,7 @@ mlir.register_lowering(_only_p, lambda ctx, x, keep: [x])
 
 
 def kept(x: jax.Array) -> jax.Array:
-    """Inside `following`, which entries of `x` are kept."""
+    """The mask of `x`, true at the entries that are kept. Call it inside `following`."""
     return _kept_p.bind(x)
 
 
@@ -57,7 +57,7 @@ def _fits(keep: Any, leaf: Any) -> bool:
 
 
 def mask_of(mask: Mask | None, batch: Sequence[Any]) -> Any:
-    """What the user's `mask` says of one batch, checked; None if there is no mask."""
+    """Calls the user's `mask` on a batch and checks the result. None if there is no mask."""
     if mask is None:
         return None
     if not callable(mask):
@@ -79,7 +79,7 @@ def mask_of(mask: Mask | None, batch: Sequence[Any]) -> Any:
 
 
 def by_whole_windows(info: SiteInfo, product: Product) -> Product:
-    """Inside `following`, the same product; but a convolution's window is kept whole or not."""
+    """Inside `following`, masks out each convolution window that has any masked entry."""
     if info.primitive != "conv_general_dilated":
         return product
     x = product.lhs.array
@@ -88,7 +88,7 @@ def by_whole_windows(info: SiteInfo, product: Product) -> Product:
 
 
 def without_padding(info: SiteInfo, product: Product) -> Product:
-    """Inside `following`, a product whose activations are zero where they are left out."""
+    """Inside `following`, returns the product with its masked-out activations set to zero."""
     lhs, rhs = (
         value if is_weight else Value(jnp.where(kept(value.array), value.array, 0))
         for value, is_weight in zip((product.lhs, product.rhs), info.weights, strict=True)
@@ -97,7 +97,7 @@ def without_padding(info: SiteInfo, product: Product) -> Product:
 
 
 class _Masked(NamedTuple):
-    """A value and which of its entries are kept; None for all."""
+    """A value and its mask. A `keep` of None keeps every entry."""
 
     x: Any
     keep: Any = None
@@ -107,7 +107,7 @@ class _Masked(NamedTuple):
 
 
 def following(fn: Callable[..., Any], keep: Any, batch: Sequence[Any]) -> Any:
-    """`fn(*batch)`, within which `kept` answers. Call it under a trace.
+    """Runs `fn(*batch)` and propagates the mask `keep`, for `kept` to read. Call it in a trace.
 
     `keep` applies to each array of the batch that begins with its axes. None masks nothing.
     """
@@ -192,7 +192,7 @@ def _of_product(c: Contraction, operands: Sequence[_Masked], result: Any) -> jax
 
 
 def _by_leading_axes(operands: Sequence[_Masked], result: Any) -> Any:
-    """For elementwise steps, and for all others that keep the first axes in their places."""
+    """The default mask of a result, for operations that leave the leading axes in place."""
     if not isinstance(jax.typeof(result), jax.core.ShapedArray):
         return None
     keeps = []
@@ -204,7 +204,7 @@ def _by_leading_axes(operands: Sequence[_Masked], result: Any) -> Any:
 
 
 def _loop(eqn: Equation, operands: list[_Masked]) -> list[_Masked]:
-    """The state keeps its first mask, so that one padded step does not drop all later ones."""
+    """Runs a loop. The carry keeps its initial mask, so a padded step masks no later ones."""
     loop = loop_of(eqn)
     initial, count = operands[loop.carry], loop.carried
 

@@ -1,7 +1,7 @@
 """Quantizes a large weight in pieces, so that no second copy of it is ever made.
 
-A piece is a box in the digits of the leaf's layout: some rows of one matrix, or a few small
-matrices. Its codes are written into the result in place. A leaf that is traced, or that lies on
+A *piece* is some rows of one matrix, or a few small matrices: a box in the digits of the leaf's
+`Layout`. Its codes are written into the result in place. A leaf that is traced, or that lies on
 several devices, is prepared by one compiled program instead.
 """
 
@@ -33,7 +33,7 @@ Box = tuple[int, ...]
 
 
 def prepare(weight: Weight, leaf: Any) -> Prepared:
-    """What stands for `leaf` at the sites that contract it."""
+    """Quantizes `leaf`, or splits it for Ozaki, into the form that its sites multiply."""
     sharding = shards.sharding_of(leaf)
     if sharding is None and not isinstance(leaf, jax.core.Tracer):
         result = _in_pieces(weight, leaf)
@@ -56,24 +56,24 @@ def peaks(weight: Weight, leaf: Any) -> Any:
 
 
 def outers_for(weight: Weight, peaks: Any) -> Any:
-    """`Weight.outers`, for matrices with these largest magnitudes."""
+    """The value of `Weight.outers`: outer scales for matrices with these largest magnitudes."""
     outer = weight.scheme.prepare(peaks.reshape(-1, 1, 1), weight.side).outer
     return _on_host(outer).reshape(*peaks.shape, 1, 1)
 
 
 def _on_host(x: Any) -> Any:
-    """A small array that is bound to no device, unless it is traced."""
+    """Copies a small array to NumPy, so that it is bound to no device. A tracer is kept."""
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
 def completed(leaves: list[Any], weights: Weights, lookups: Any) -> list[Any]:
-    """The leaves, of which the contracted ones are prepared, with their tables and ties too."""
+    """Quantizes the lookup tables among `leaves`, and gives tied leaves one shared result."""
     leaves = [_table(x, lookups) if i in weights.tables else x for i, x in enumerate(leaves)]
     return [leaves[weights.ties.get(i, i)] for i in range(len(leaves))]
 
 
 def _table(leaf: Any, format: Format) -> Prepared:
-    """What stands for a leaf whose rows are only looked up."""
+    """Quantizes a lookup table, such as an embedding, that no product uses."""
     layout = Layout.identity(leaf.shape).reshape((1, *leaf.shape))
     if layout is None or leaf.ndim != 2 or any(len(b) > 2 for b in format.blocks.values()):
         return jax.block_until_ready(quantize(leaf, format))
@@ -82,7 +82,7 @@ def _table(leaf: Any, format: Format) -> Prepared:
 
 
 def cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
-    """The values that the product sees. Without a barrier, XLA may skip a narrower type."""
+    """Rounds `x` through each of `casts`. Without a barrier, XLA may skip a narrower type."""
     dtype = x.dtype
     for each in casts:
         x = lax.optimization_barrier(x.astype(each))
@@ -90,7 +90,7 @@ def cast(x: jax.Array, casts: Sequence[np.dtype]) -> jax.Array:
 
 
 def _whole(layout: Layout, parts: Any) -> Prepared:
-    """What stands for the leaf, from all its parts. A batch axis with one entry is dropped."""
+    """Gives a weight's stacked, prepared parts their layout. Drops a batch axis of size 1."""
     *stack, batch, rows, k = layout.storage_shape
     if batch == 1:
         parts = jax.tree.map(lambda x: x.squeeze(len(stack)), parts)
@@ -99,7 +99,7 @@ def _whole(layout: Layout, parts: Any) -> Prepared:
 
 
 def joined(layout: Layout, parts: Sequence[Prepared]) -> Prepared:
-    """As `_whole`, from a list of the parts in the order of `Weight.statics`."""
+    """Stacks a weight's prepared parts, in the order of `Weight.statics`, into one leaf."""
     stack = layout.storage_shape[:-3]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *parts)
     return _whole(layout, stacked)
@@ -143,9 +143,9 @@ def _extents(weight: Weight) -> Box:
 
 
 def _pieces(weight: Weight, leaf: Any) -> Iterator[tuple[Box, jax.Array]]:
-    """Each piece's start by stored axis, and its values as (batch, rows, K).
+    """Yields each piece's start along the stored axes, and its values as (batch, rows, K).
 
-    The last may overlap the one before. Of a NumPy array, only one piece goes to the device.
+    The last piece may overlap the one before. A NumPy leaf goes to the device a piece at a time.
     """
     axes, extents = weight.layout.axes, _extents(weight)
     sizes, strides = ([digit[i] for axis in axes for digit in axis] for i in (0, 1))
@@ -174,7 +174,7 @@ def _window(shape: Box, how: Any, leaf: jax.Array, starts: jax.Array) -> jax.Arr
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _written(skip: int, whole: list[jax.Array], piece: list[jax.Array], at: jax.Array) -> Any:
-    """Starts are clamped, so an array with one entry for all rows is written where it is."""
+    """Writes `piece` into `whole`. `at` is clamped, so a scale shared by all rows lands at 0."""
 
     def write(x: jax.Array, part: jax.Array) -> jax.Array:
         part = part.reshape(part.shape[skip:])

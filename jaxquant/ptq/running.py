@@ -35,7 +35,7 @@ from jaxquant.transform import plan_for, undecorated
 
 Batch = tuple[Any, ...]
 Layer = tuple[int, ...]
-# Is traced at each quantized site. It may `send` statistics, and says whether it did.
+# A hook traced at each quantized site. It may `send` statistics, and returns whether it did.
 Look = Callable[[SiteInfo, Product, QuantizedScheme], bool]
 
 # Devices, and independent sites on one device, may call back at the same time.
@@ -55,7 +55,7 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, fn: Callable[..., Any], precision: Precision, *options: Any, on: Any = ()) -> Self:
-        """From a user's arguments. `on` is any data that the precision must see unrounded."""
+        """Builds a model from a workflow's arguments. `on` is data that Ozaki needs unrounded."""
         return cls(undecorated(fn), plan_for(fn, precision, on), *options)
 
     def with_statics(self, statics: Mapping[str, SiteStatic]) -> Self:
@@ -70,13 +70,13 @@ class Model(NamedTuple):
         return self.run(lambda _: None, args)
 
     def replaced(self, *args: Any) -> Any:
-        """Its result as the decorator computes it."""
+        """Runs `fn` under the plan, as the decorator would."""
         return self.run(seeded_replacer(self.plan), args)
 
     def survey(
         self, args: Sequence[Any], kwargs: Any = None, see: Any = None, **options: Any
     ) -> list[SiteInfo]:
-        """Its sites, by tracing alone. `see(info, product)` is shown each, with access paths."""
+        """Lists the sites by tracing. Calls any `see(info, product)` at each, with access paths."""
         sites: list[SiteInfo] = []
 
         def multiply(info: SiteInfo, product: Product) -> jax.Array:
@@ -94,7 +94,7 @@ class Model(NamedTuple):
         return sites
 
     def calls(self, batches: Iterable[Batch], title: str = "") -> Iterator[tuple[Any, Batch]]:
-        """Each batch, after what the mask says of it. A progress bar needs a `title`."""
+        """Yields `(mask(*batch) or None, batch)`. A progress bar is shown only with a `title`."""
         total = len(batches) if isinstance(batches, Sized) else None
         with progress.bar(title, total, self.shown and bool(title)) as done:
             for batch in each_batch(batches):
@@ -113,7 +113,7 @@ def seeded_replacer(plan: Plan, seed: int = 0) -> Replacer:
 
 
 def signature(tree: Any) -> Any:
-    """What must be equal for one trace to serve two calls whose leaves are all still alive."""
+    """A cache key for a trace of `tree`. It holds ids, so the leaves must be kept alive."""
     leaves, structure = jax.tree.flatten(tree)
     plain = (bool, int, float, str)
     return structure, *(
@@ -122,7 +122,7 @@ def signature(tree: Any) -> Any:
 
 
 def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The batches, checked as they come."""
+    """Yields each batch as a tuple. Raises if one is malformed, or if there are none."""
     shape = "an iterable of tuples, each the arguments after params, such as [(x1,), (x2,)]"
     if is_array(batches) or isinstance(batches, Mapping) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be {shape}, but got {type(batches).__name__}.")
@@ -165,7 +165,7 @@ def send(receive: Callable[..., None], index: Iterable[Any], *values: Any) -> No
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def probed(measure: Callable[..., Any], x: jax.Array, context: Any, slot: jax.Array) -> jax.Array:
-    """`x` itself. The cotangent of `slot` carries out `measure(context, cotangent of x)`."""
+    """Returns `x`. Backward, `slot` gets the cotangent `measure(context, x's cotangent)`."""
     return x
 
 
@@ -181,12 +181,12 @@ def weight_accesses(product: Product) -> dict[int, Access]:
 
 
 def picks_of(access: Access) -> tuple[int | None, ...]:
-    """For each stacked axis, the entry that is taken, or None if that is decided at run time."""
+    """The index that `access` takes on each stacked axis, or None where it is traced."""
     return tuple(i if isinstance(i, int) else None for i in access.indices)
 
 
 def gathered(x: jax.Array) -> jax.Array:
-    """`x` with no explicit sharding."""
+    """Replicates `x` if it is sharded explicitly."""
     if not any(jax.typeof(x).sharding.spec):
         return x
     return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
@@ -206,10 +206,10 @@ def label(name: str, layer: Layer) -> str:
 def observing(
     model: Model, look: Look, title: str, warn: bool = False, **options: Any
 ) -> Callable[[Any, Iterable[Batch]], None]:
-    """Gives a function that runs natively on params and batches, and shows `look` the sites.
+    """Returns `observe(params, batches)`, which runs natively and calls `look` at quantized sites.
 
     Weights come with their access paths, and activations are zero where the mask is false. With
-    `warn`, patterns that match nothing are warned of. `options` are those of `interpret`.
+    `warn`, it warns of patterns that match no site. `options` are passed to `interpret`.
 
     It raises `ValueError`, naming the first site whose operand is not finite.
     """

@@ -1,8 +1,8 @@
 """Cuts a program into segments that run one at a time, so that a caller can act between layers.
 
-Calls are opened and scans over layers are unrolled. What depends on weights alone belongs to no
-segment: each segment that needs such a value computes it again, so no decoded weight is ever kept.
-Segments that do the same share one compilation, as those of like layers do.
+Calls are inlined and scans over layers are unrolled. A value that depends on weights alone belongs
+to no segment: each segment that needs it computes it again, so no decoded weight is ever kept.
+Identical segments share one compilation, as those of like layers do.
 
     >>> graph = Dataflow(lambda _, w, x: jnp.sin(x) * -w, None, jnp.ones(2), [jnp.ones(2)])
     >>> [len(segment.inputs) for segment in graph.cut([(1, [])], {})]
@@ -35,26 +35,26 @@ tap_p.multiple_results = True
 tap_p.def_abstract_eval(lambda *avals, label: [])
 mlir.register_lowering(tap_p, lambda ctx, *operands, label: [])
 
-# Integer results of up to this size are worked out at once, so that a layer's number is known.
+# Integer results of up to this size are constant-folded, so that a layer's index is known.
 _SMALL = 4096
 _COUNTERS = tuple(map(np.dtype, ("bool", "int32", "int64", "uint32")))
-# A jitted function whose name starts with this gives a weight, and is not opened.
+# A jitted function whose name starts with this returns a weight, and is not inlined.
 _CLOSED = "jaxquant_"
 
 # The arrays that are alive between two segments.
 State = dict[Var, Any]
-# Gives the watched array that has a position.
+# Returns a watched array, given its position in `Dataflow.watched`.
 Given = Callable[[int], Any]
 
 
 @jax.jit
 def jaxquant_stack(*parts: jax.Array) -> jax.Array:
-    """`jnp.stack`. In a `Dataflow`, what takes one entry of it depends on that one alone."""
+    """`jnp.stack`, but in a `Dataflow` a slice of the result depends only on that one part."""
     return jnp.stack(parts)
 
 
 def program_of(fn: Callable[..., Any], *args: Any) -> tuple[Program, Skeleton]:
-    """`fn` as a program of the arrays in `args`, and its result without the arrays."""
+    """Traces `fn` over the arrays in `args`. Returns the program and its result's `Skeleton`."""
     arrays, skeleton = split(args)
     trace = jax.make_jaxpr(lambda *xs: split(fn(*skeleton.fill(xs))), return_shape=True)
     jaxpr, (_, result) = trace(*arrays)
@@ -70,7 +70,7 @@ def _is_array(aval: Any) -> bool:
 
 
 def bytes_of(x: Any) -> float:
-    """Infinite for a value that cannot leave a segment."""
+    """A variable's size in bytes. Infinite if it is no array, and so cannot cross a cut."""
     return x.aval.size * x.aval.dtype.itemsize if _is_array(x.aval) else math.inf
 
 
@@ -79,11 +79,11 @@ def _entry(stack: jax.Array, index: jax.Array) -> jax.Array:
 
 
 class Segment(NamedTuple):
-    """Some steps of a `graph`, as a function that is `run` on the `inputs` and gives the `outputs`.
+    """Consecutive steps of a `graph`, compiled as `run`, from the `inputs` to the `outputs`.
 
     Attributes:
-        wanted: The values that were asked for where it ends.
-        alive: Those of the batch and of all segments so far that are still needed after it.
+        wanted: The values that the caller of `Dataflow.cut` asked for at this segment's end.
+        alive: The values, from the batch or any segment so far, that are needed after this one.
     """
 
     graph: "Dataflow"
@@ -94,27 +94,27 @@ class Segment(NamedTuple):
     alive: set[Var]
 
     def arrays(self, state: State, given: Given) -> list[Any]:
-        """Those of its inputs."""
+        """Looks up the array of each of `inputs`: a watched one, a live value or a constant."""
         watched, known = self.graph.watched, collections.ChainMap(state, self.graph.constants)
         return [given(watched[x]) if x in watched else known[x] for x in self.inputs]
 
     def __call__(self, state: State, given: Given) -> State:
-        """The values that are alive after it, from those that were before."""
+        """Runs the segment on the live values in `state`, and returns those live after it."""
         known = state | dict(zip(self.outputs, self.run(self.arrays(state, given)), strict=True))
         return {x: known[x] for x in self.alive}
 
 
 class Dataflow:
-    """`fn(constants, watched, *call)` as a flat program, whose `call` comes with each batch.
+    """`fn(constants, watched, *call)` as a flat program, where `call` changes with each batch.
 
-    The `watched` arrays are asked for as each segment runs, and scans over them are unrolled.
+    The `watched` arrays are weights, fetched as each segment runs. Scans over them are unrolled.
 
     Attributes:
         steps: The equations that depend on the batch, in order.
         taps: For each `tap_p`, how many steps come before it, its label and its operands.
         constants: The values that are known already.
         watched: The position of each watched array.
-        weighted: The values that depend on those.
+        weighted: The values that depend on a watched array.
     """
 
     def __init__(self, fn: Callable[..., Any], constants: Any, watched: Any, call: Any) -> None:
@@ -135,7 +135,7 @@ class Dataflow:
         return dict(zip(self._arguments, arrays_of(call), strict=True))
 
     def has_weights(self, values: Sequence[Any]) -> bool:
-        """Whether any of them depends on a watched array, and on no batch."""
+        """Whether any of `values` depends on a watched array but not on the batch."""
         return any(x in self.weighted and x not in self._active for x in variables(values))
 
     def _constant(self, x: Any) -> Var:
@@ -180,7 +180,7 @@ class Dataflow:
         return results
 
     def _of_stack(self, eqn: Equation, inputs: list[Var]) -> list[Var] | None:
-        """The results of an equation that casts a stack or takes entries, from its parts."""
+        """Rewrites a cast or slice of a `jaxquant_stack` to act on its parts, or gives None."""
         name, p, parts = eqn.primitive.name, eqn.params, self._stacks[inputs[0]]
         if name == "convert_element_type":
             cast = functools.partial(lax.convert_element_type, new_dtype=p["new_dtype"])
@@ -227,9 +227,9 @@ class Dataflow:
     def cut(
         self, ends: Sequence[tuple[int, Sequence[Var]]], compiled: dict[Hashable, Any]
     ) -> list[Segment]:
-        """One segment up to each rising position, with the values wanted there, and a last one.
+        """Cuts the steps into segments at `ends`: (position, values wanted there), in order.
 
-        `compiled` holds the functions of segments, to be shared with those of other graphs.
+        A last segment gives the results. `compiled` caches the segments' functions across graphs.
         """
         segments, needed, ends = [], set[Var](), [*ends, (len(self.steps), self.results)]
         starts = [0, *(position for position, _ in ends)]
@@ -246,7 +246,7 @@ class Dataflow:
         return segments[::-1]
 
     def _completed(self, steps: list[Equation], outputs: list[Var]) -> Program:
-        """A program of the steps, and of all that they need and that depends on weights alone."""
+        """A program of `steps`, with the batch-independent equations that they need."""
         eqns: dict[Equation, None] = {}
 
         def need(values: Sequence[Any]) -> None:

@@ -1,8 +1,8 @@
 """Runs the native and the quantized function side by side, and rounds each weight as it is reached.
 
-Both advance over all batches to the next product with a weight. Its inputs in the two runs give
-the statistics, it is rounded, and the quantized run goes on with the result. So each layer is
-computed twice for each batch, whatever the depth.
+Both runs advance over all batches to the next product with a weight. Their activations there give
+GPTQ's statistics, the weight is rounded, and the quantized run goes on with the rounded weight. So
+each layer is computed twice for each batch, whatever the depth.
 """
 
 import collections
@@ -38,18 +38,18 @@ from jaxquant.tracking.leaves import is_prepared
 
 # A leaf's position among the parameters, and an entry of its stack.
 Part = tuple[int, Index]
-# A function for one shape of batch, and for each part in turn, where and what its inputs are.
+# The graph for one shape of batch, and for each part the position and variable of its activations.
 Route = tuple[Dataflow, dict[Part, tuple[int, list[Any]]]]
 
 
 class Relay(list[Batch]):
-    """The batches of a model that `gptq` prepares one block at a time, as a list of native ones.
+    """A list of native batches that carries activations from one block's `gptq` to the next.
 
-    A sweep through a block replaces them with its outputs, which the next block takes.
+    A `Sweep` through a block replaces the batches with the block's outputs.
 
     Attributes:
         drifted: The same batches, as the quantized blocks so far give them.
-        compiled: The segments so far, which like blocks share.
+        compiled: The cache of compiled segments, which like blocks share.
     """
 
     def __init__(self, batches: Sequence[Batch]) -> None:
@@ -131,7 +131,7 @@ class Sweep:
         return graph, {part: x for part, x in stops.items() if counts[part[0]] == products[part[0]]}
 
     def _value(self, done: dict[Part, Any], position: int) -> Any:
-        """A leaf or an entry of it, with the rounded values of the parts that are `done`."""
+        """The watched array at `position`, with rounded values for its parts that are `done`."""
         leaf, lead = sorted(self._watched)[position]
         floats, layout = self._leaves[leaf], self._weights[leaf].layout
         if lead:
@@ -144,7 +144,7 @@ class Sweep:
     def _stream(
         self, routes: dict[Any, Route], done: dict[Part, Any], calls: Sequence[Any]
     ) -> Iterator[list[Any]]:
-        """For each part in turn, its inputs in all batches, and at last the results of each."""
+        """Yields each part's activations in all batches, and finally the batches' outputs."""
         cuts = {
             shape: graph.cut([stops[part] for part in self.order], self._relay.compiled)
             for shape, (graph, stops) in routes.items()
@@ -160,7 +160,7 @@ class Sweep:
     def inputs(
         self, bases: dict[int, Basis], done: dict[Part, Any]
     ) -> Iterator[tuple[Part, Inputs | None]]:
-        """Each part of `order`, and what it meets. Put it into `done` before taking the next."""
+        """Yields each part of `order` with its statistics. Add it to `done` before the next."""
         if not self.order:
             return
         routes = self._routes(self._model, bases)
@@ -180,7 +180,7 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 @jax.jit
 def _extent(x: jax.Array, native: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The columns' peaks, the number of rows that are not zero, and whether all is finite."""
+    """Each column's largest magnitude, the count of nonzero rows, and whether all is finite."""
     finite = jnp.isfinite(x).all() & jnp.isfinite(native).all()
     return transforms.column_peaks(x), x.any((0, 2)).sum(), finite
 
@@ -197,7 +197,7 @@ def _added(
 
 @jax.jit
 def _halves(x: jax.Array) -> list[jax.Array]:
-    """The first and the last half of the rows that are not zero, with zeros for the others."""
+    """Two copies of `x`: one keeps the first half of its nonzero rows, and one the second."""
     rank = jnp.cumsum(x.any((0, 2)))[None, :, None]
     return [jnp.where(2 * rank <= rank.max(), x, 0), jnp.where(2 * rank > rank.max(), x, 0)]
 

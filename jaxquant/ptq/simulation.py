@@ -27,14 +27,14 @@ from jaxquant.schemes import family
 
 
 class Basis(NamedTuple):
-    """The transforms under which a weight is rounded, as in `QArray`."""
+    """A weight's smoothing factors and rotation, as in `QArray.balance` and `QArray.rotated`."""
 
     balance: Any
     rotated: int
 
 
 def without_sharding_rules(fn: Callable[..., Any], like: Any) -> Callable[..., Any]:
-    """`fn`, with the compiler placing its steps. Its results are sharded as the arrays `like`."""
+    """Wraps `fn` to run with automatic mesh axes. Its results get the shardings of `like`."""
     shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, like)
     axes = jax.sharding.get_abstract_mesh().explicit_axes
     specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
@@ -42,7 +42,7 @@ def without_sharding_rules(fn: Callable[..., Any], like: Any) -> Callable[..., A
 
 
 def layer_layout(layout: Layout, rank: int) -> Layout | None:
-    """That of one entry of the first axis, if that axis is a stack of arrays with `rank` axes."""
+    """The layout of `leaf[i]`, or None unless axis 0 is a stack, beyond `rank` stored axes."""
     first = Layout.identity(layout.shape).axes[:1]
     if len(layout.axes) <= rank or layout.axes[:1] != first:
         return None
@@ -50,7 +50,7 @@ def layer_layout(layout: Layout, rank: int) -> Layout | None:
 
 
 def part_of(weight: Weight, leaf: Any, index: Index) -> jax.Array:
-    """One part as its product sees it, on one device, and if possible with no copy of the rest."""
+    """One (batch, rows, K) part of a weight, cast, on one device. Avoids copying other layers."""
     if layout := layer_layout(weight.layout, 3):
         layer = dataclasses.replace(weight, layout=layout)
         return part_of(layer, entry_of(leaf, index[0]), index[1:])
@@ -69,7 +69,7 @@ def entry_of(stack: Any, index: int) -> Any:
 def _rounded(
     product: Product, side: int, format: Format, basis: Basis, static: Static
 ) -> jax.Array:
-    """One side as its product sees it. Its derivative is that of the identity."""
+    """Fake-quantizes one operand of a product, with a straight-through gradient."""
     c, x = product.contraction, product.arrays[side]
 
     def rounded(x: jax.Array, balance: Any, static: Static) -> jax.Array:
@@ -92,8 +92,8 @@ def simulating(
 ) -> Handler:
     """A fake-quantization handler for `Model.run` with `follow_weights`.
 
-    `bases` says, by position, how each leaf that holds rounded values was rounded. `see` is shown
-    their products, with the activations rounded. `masked` is true inside `masks.following`.
+    `bases` has the `Basis` of each leaf that holds rounded values, by position. `see` is called on
+    those leaves' products, with the activations rounded. `masked` is true inside `masks.following`.
     """
     replacer = seeded_replacer(plan)
 

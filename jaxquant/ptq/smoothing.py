@@ -30,12 +30,13 @@ _ROWS = 256
 # A candidate is (activations' size)**a / (weight's size)**b: by peaks, then by root mean squares.
 _BY_PEAKS = ((0.25, 0.75), (0.65, 0.35), (0.8, 0.2), (1, 0), (0.5, 0))
 _BY_SQUARES = ((0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.25, 0.5), (0.5, 0.5), (0.75, 0.25))
-# The least and the most that a column counts for, beside the median one.
+# The bounds on a column's importance (`_worth`), relative to the median column's.
 _WORTH = (1 / 8, 64)
 
 
 def has_static_scale(format: Format | None) -> bool:
-    """MX formats are defined by their dynamic scales, and a codebook is fitted with its scale."""
+    """Whether a range can fix the scale. Not for MX, vector codebooks or data-fitted rules."""
+    # MX formats are defined by their dynamic scales, and a codebook is fitted with its scale.
     if format is None or format.scale is None or isinstance(format.element, Vectors):
         return False
     if format.scale.rule in DATA_RULES and not format.outer:  # No range gives such a scale.
@@ -44,10 +45,10 @@ def has_static_scale(format: Format | None) -> bool:
 
 
 def floored(sizes: Any, other: Any) -> np.ndarray:
-    """The sizes of the activations' columns, with those raised that may have been seen too little.
+    """Raises the sizes of activation columns that calibration may have barely excited.
 
-    Smoothing would magnify a small column, which is ruinous if it later grows. So each is taken to
-    be of the median size, unless the `other` side's column is large enough to explain it.
+    Smoothing would magnify a small column, which is ruinous if it later grows. So each is raised to
+    the median size, or less where a large column of the `other` operand explains its smallness.
     """
     sizes, other = np.broadcast_arrays(np.asarray(sizes, np.float64), np.asarray(other, np.float64))
     terms = sizes * other
@@ -67,13 +68,13 @@ def _priorities(start: int, count: int) -> np.ndarray:
 
 @dataclasses.dataclass
 class _Columns:
-    """What one weight has met, as (batch, 1, K) or (batch, rows, K). Rows of zeros do not count.
+    """Column statistics of one weight and its activations, as (batch, 1, K) or (batch, rows, K).
 
     Attributes:
-        side: That of the weight in `scheme`, whose activations' scales will be `static` or not.
+        side: The weight's side in `scheme`. `static` is whether activations get static scales.
         weight: The weight's peaks, its root mean squares, and some of its rows.
-        sample: Up to `_ROWS` rows of the activations.
-        curvature: That of the loss along each column of the activations, as (K,), if it is known.
+        sample: Up to `_ROWS` rows of the activations. Like `count`, it leaves out rows of zeros.
+        curvature: The loss's curvature along each column of the activations, as (K,), or 0.
     """
 
     scheme: QuantizedScheme
@@ -120,7 +121,7 @@ class _Columns:
 
 
 def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
-    """As `_Columns.weight`, from (batch, rows, K)."""
+    """The column peaks, column root mean squares and sample rows of a (batch, rows, K) weight."""
     peaks = transforms.column_peaks(w)
     sizes = peaks * jnp.sqrt(jnp.square(w / jnp.where(peaks > 0, peaks, 1)).mean(1, keepdims=True))
     rows = np.linspace(0, w.shape[1] - 1, min(_ROWS, w.shape[1])).astype(np.int32)
@@ -128,7 +129,7 @@ def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _worth(curvature: Any, sizes: np.ndarray) -> np.ndarray:
-    """How much more each column of a weight moves the output than its size suggests.
+    """Each column's importance: the loss's sensitivity to it, over the weight column's norm.
 
     A column that the gradients barely reached may yet matter, so none is far below the median.
     """
@@ -140,7 +141,7 @@ def _worth(curvature: Any, sizes: np.ndarray) -> np.ndarray:
 
 
 def _candidate(sizes: np.ndarray, weights: np.ndarray, a: float, b: float) -> np.ndarray:
-    """What the activations are divided by. Its geometric mean is 1."""
+    """The smoothing factors `sizes**a / weights**b`, normalized to a geometric mean of 1."""
 
     def log(x: np.ndarray) -> np.ndarray:
         top = x.max(-1, keepdims=True).astype(np.float64)
@@ -151,7 +152,7 @@ def _candidate(sizes: np.ndarray, weights: np.ndarray, a: float, b: float) -> np
 
 
 def _rounded(x: jax.Array, format: Format | None, reach: jax.Array | None = None) -> jax.Array:
-    """With `reach`, on one static grid that holds that magnitude too."""
+    """Fake-quantizes `x`. With `reach`, a per-row scale becomes a static one that covers it."""
     if format is None:
         return x
     grid = None
@@ -205,7 +206,7 @@ class _Peaks:
 
 
 class _Group:
-    """Sites that share smoothing factors. What they meet in a layer is added to a `start()`."""
+    """Sites that share smoothing factors. `start()` makes the statistics of each layer."""
 
     def __init__(self, layers: Layer, start: Callable[[], _Columns | _Peaks]) -> None:
         self.layers, self.shapes = layers, set[tuple[int, int]]()
@@ -217,7 +218,7 @@ class _Group:
             self.seen[layer].add(x, *rest)
 
     def balance(self) -> np.ndarray | None:
-        """None unless they ran, and always with one shape."""
+        """The smoothing factors of all layers. None if no site ran, or if batch or K varied."""
         if len(self.shapes) != 1:
             return None
         found = {layer: seen.balance() for layer, seen in self.seen.items()}
@@ -227,7 +228,7 @@ class _Group:
 
 
 def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
-    """One operand as it was prepared, if calibration cannot change its smoothing factors."""
+    """Returns an operand's prepared form if its smoothing factors are final, and else None."""
     part: Any = prepared_operand(product, side, scheme)
     return part if part is not None and scheme.smooth and not part.provisional else None
 
@@ -235,15 +236,15 @@ def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
 def balancing(
     model: Model, warn: bool = False, static: bool = False, loss: str | None = None
 ) -> Callable[[Any, Iterable[Batch]], dict[str, SiteStatic]]:
-    """Gives a function of params and batches that finds each smoothed site's smoothing factors.
+    """Returns `find(params, batches)`, which gives the smoothing factors of each smoothed site.
 
     Products of two weights get none. Further calls with the same shapes compile nothing.
 
-    A weight's is searched for the least error, with `static` or dynamic scales for its activations.
-    With a `loss`, each column's error counts as much as it would at the function's output.
-    Sites that share a weight share factors, since those are folded into that weight. Attention's
-    scores, the product before one of softmax weights, get one for all heads. Any other product of
-    two activations gets ones: its K may vary, and dynamic factors would couple its rows.
+    A weight's factors are searched for the least error, with `static` or dynamic activation scales.
+    With a `loss`, each column's error counts as much as it would at the function's output. Sites
+    that share a weight share factors, since those are folded into it. Attention's QKᵀ (the product
+    before that of softmax weights) gets one set for all heads. Any other product of two activations
+    gets factors of 1: its K may vary, and dynamic factors would couple its rows.
     """
     by_weight: dict[object, _Group] = {}
     by_site: dict[str, _Group] = {}

@@ -28,7 +28,7 @@ from jaxquant.ptq.simulation import (
 )
 from jaxquant.tracking.leaves import is_array, is_prepared
 
-# The shares of the parameters' bytes that native outputs, and values between layers, may take.
+# Memory for cached native outputs, and for values between layers, as shares of the params' bytes.
 _OUTPUTS, _BETWEEN = 1 / 8, 1 / 8
 
 # For each unit, the arrays of its `QArray` that differ from the start's, by name.
@@ -36,9 +36,9 @@ Changes = list[dict[str, Any]]
 
 
 class _Trained(NamedTuple):
-    """A weight at the positions `leaves`. It is one of the `units`, or a stack of them.
+    """A trained weight: its positions in the tree (several if tied), and its units' indices.
 
-    `like` is the type of one unit's floats.
+    If `stacked`, each layer is a unit of its own. `like` is the type of one unit's floats.
     """
 
     leaves: list[int]
@@ -53,7 +53,7 @@ def jaxquant_values(like: jax.ShapeDtypeStruct, start: Start, latents: Latents) 
 
 
 def _stacks(model: Model, args: Sequence[Any]) -> set[int]:
-    """The leaves of which a product takes one entry at a time."""
+    """The positions of the stacked leaves, which products index one layer at a time."""
     found = set()
 
     def see(info: SiteInfo, product: Product) -> None:
@@ -66,7 +66,7 @@ def _stacks(model: Model, args: Sequence[Any]) -> set[int]:
 
 
 def _shared_outers(starts: Sequence[Start]) -> dict[int, np.ndarray]:
-    """For each unit with an outer scale that is equal to another, a number for each of its own."""
+    """Numbers the outer scales by value, for each unit that has one equal to another."""
     outers = {i: np.asarray(q.outer) for i, (q, _) in enumerate(starts) if q.format.outer == TENSOR}
     every = [x for own in outers.values() for x in own.flat]
     values, counts = np.unique(every, return_counts=True)
@@ -138,7 +138,7 @@ class Student:
         return target
 
     def tree(self, changes: Changes) -> Any:
-        """The start, with these changes."""
+        """The starting tree of quantized weights, with `changes` applied."""
         leaves = list(self._leaves)
         for weight in self._weights:
             q, parts = leaves[weight.leaves[0]], [changes[unit] for unit in weight.units]
@@ -149,7 +149,7 @@ class Student:
         return jax.tree.unflatten(self._tree, leaves)
 
     def losses(self, candidates: Sequence[Changes], numbers: Sequence[int]) -> list[float]:
-        """The mean loss of each on some batches, as the decorated function computes it."""
+        """Each candidate's mean loss on the batches `numbers`, as the decorator computes it."""
         trees, totals = list(map(self.tree, candidates)), [0.0] * len(candidates)
         for number in numbers:
             target = self._target(number)
@@ -158,7 +158,7 @@ class Student:
         return [math.inf if math.isnan(total) else total / len(numbers) for total in totals]
 
     def _simulated(self, fixed: Any, latents: list[Latents], batch: Batch, target: Any) -> Any:
-        """As `_scored`, with a derivative for each latent value."""
+        """The loss under fake quantization, which is differentiable in `latents`."""
         (leaves, starts), bases = fixed, {}
         for weight in self._weights:
             parts = [jaxquant_values(weight.like, starts[i], latents[i]) for i in weight.units]
@@ -170,7 +170,7 @@ class Student:
         return losses.measure(self._loss, output, *target)
 
     def gradients(self, latents: list[Latents], number: int) -> list[Latents]:
-        """Those of one batch's loss; empty for a unit that it does not depend on."""
+        """Each unit's gradients of the loss on batch `number`; empty for an unused unit."""
         call = self._calls[number][1], self._target(number)
         if (shape := signature(call)) not in self._routes:
             graph = Dataflow(self._simulated, (self._leaves, self.starts), latents, call)
@@ -179,7 +179,7 @@ class Student:
         return self._pooled([own if jax.tree.leaves(own) else {} for own in found], latents)
 
     def _pooled(self, gradients: list[Any], latents: list[Latents]) -> list[Latents]:
-        """Outer scales that are shared get the sum of their gradients, so they stay equal."""
+        """Gives shared outer scales the sum of their gradients, so that they stay equal."""
         totals = np.zeros(max((own.max() + 1 for own in self._shared.values()), default=0), "f4")
         for i, own in self._shared.items():
             gradients[i] = gradients[i] or jax.tree.map(jnp.zeros_like, latents[i])

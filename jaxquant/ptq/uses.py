@@ -1,6 +1,6 @@
 """Finds how each weight is used, and so how it must be stored.
 
-Uses other than products tell which tables are only looked up, and why a weight has to stay a float.
+Uses other than products show which leaves are lookup tables, and why a weight must stay a float.
 """
 
 import collections
@@ -35,7 +35,7 @@ from jaxquant.schemes.quantized import QuantizedScheme
 from jaxquant.tracking.leaves import is_prepared, key_path
 
 Index = tuple[int, ...]
-# What the entries of `Weight.how` are.
+# Names for the entries of `Weight.how`, for warnings.
 _HOW = ("contracted axes", "casts", "precisions")
 # A leaf with fewer entries, or with one axis, is not worth a warning.
 _LARGE = 2**16
@@ -62,12 +62,12 @@ class Weight:
 
     Attributes:
         key: Its key path.
-        layout: Takes it to (*stack, batch, rows, K). Each *part* is one entry of the stack.
+        layout: Rearranges it to (*stack, batch, rows, K). A *part* is one entry of the stack.
         casts: The types that it is cast to on its way to the product.
-        precision: That of its sites, and `scheme` their scheme.
+        precision: The precision of its sites. `scheme` is their scheme.
         side: Whether it is the lhs (0) or the rhs (1).
         uses: The sites that contract it.
-        statics: For the index of each part, what the plan has fixed ahead of time.
+        statics: For the index of each part, the plan's static scales and smoothing factors.
         outers: The outer scales that it shares with other weights, as (*stack, batch, 1, 1).
     """
 
@@ -83,7 +83,7 @@ class Weight:
 
     @property
     def format(self) -> Format | None:
-        """None unless its scheme rounds it to one."""
+        """The format that the weight is rounded to, or None if its scheme does not quantize."""
         return self.scheme.formats[self.side] if isinstance(self.scheme, QuantizedScheme) else None
 
     @property
@@ -93,7 +93,7 @@ class Weight:
 
     @property
     def has_grids(self) -> bool:
-        """Whether the plan gives it scales."""
+        """Whether the plan gives the weight static scales."""
         return any(static.grid(self.side) for static in self.statics.values())
 
     @property
@@ -113,7 +113,7 @@ class Weight:
         return shared == {"outer": (None, None)} and low == -high and not (format.offset or by_mean)
 
     def uses_of(self, index: Index) -> list[Use]:
-        """The sites that may take one part."""
+        """The uses that may multiply the part at `index`."""
         return [
             use
             for use in self.uses
@@ -141,8 +141,8 @@ class Weight:
 class Weights(dict[int, Weight]):
     """The leaves to prepare for their products, by position (a `Prepared` is one leaf).
 
-    `tables` are the leaves that are only looked up, and take the plan's format for those. `ties`
-    maps a leaf that is the same array as one of these to that one's position.
+    `tables` are the leaves that are only looked up, and get the format `Plan.lookups`. `ties` maps
+    a leaf that is the same array as a weight or a table to the position of that one.
     """
 
     tables: list[int]
@@ -164,12 +164,12 @@ class _Findings:
     """What one trace does with the leaves of the parameters, by position.
 
     Attributes:
-        weights: Those that some site can take prepared.
-        native: Those of a site that stays native, with its reason.
-        conflicts: Why the sites of one cannot share a stored form.
-        computed: By key path, why a site cannot take one prepared.
-        looked_up: Those whose rows are looked up, as an embedding's are.
-        others: The first computation on one, or on a part of it that is no lookup.
+        weights: The leaves that some site can take prepared.
+        native: The leaves of sites that stay native, each with the reason.
+        conflicts: For a leaf whose sites cannot share one stored form, the reason.
+        computed: By key path, why a site cannot take that leaf prepared.
+        looked_up: The leaves whose rows are looked up, as an embedding's are.
+        others: For a message, the first computation on each leaf, not counting looked-up rows.
     """
 
     def __init__(self, plan: Plan, keys: list[str]) -> None:
@@ -288,7 +288,7 @@ def find_weights(model: Model, args: Sequence[Any], kwargs: Any = None) -> Weigh
 
 
 def _listed(reasons: dict[str, str]) -> str:
-    """The keys that have each reason, for a message."""
+    """Formats the keys for a warning, grouped by their reasons."""
     groups = collections.defaultdict(list)
     for key, reason in reasons.items():
         groups[reason].append(key)
@@ -318,9 +318,9 @@ def _obstacle(info: SiteInfo, product: Product, side: int, scheme: Scheme, step:
 def _tie(
     weights: Weights, plan: Plan, leaves: Sequence[Any], idle: Sequence[int], looked_up: set[int]
 ) -> None:
-    """Finds the tables, and has one array that is under several keys prepared once.
+    """Sets `weights.tables` and `weights.ties`, so an array under several keys is prepared once.
 
-    `idle` are the float leaves that are at most looked up.
+    `idle` are the float leaves that are unused, or only looked up.
     """
     weights.tables, weights.ties = [], {}
     owners: dict[int, int] = {}

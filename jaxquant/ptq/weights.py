@@ -56,7 +56,7 @@ def quantize_weights(
 
 
 def prepared(model: Model, params: Any, weights: Weights, ready: dict[int, Prepared]) -> Any:
-    """`params`, with the weights that are `ready` in their places, and the others to nearest."""
+    """`params` with its weights prepared: taken from `ready`, or else rounded to nearest."""
     leaves, tree = jax.tree.flatten(params, is_prepared)
     for i, weight in weights.items():
         with explained(f"Cannot prepare {weight.key!r} in {weight.precision}: "):

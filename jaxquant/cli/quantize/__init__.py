@@ -17,9 +17,9 @@ from jaxquant.cli.quantize.outputs import output_for
 from jaxquant.models.source import Source
 
 WINDOW, _FEWEST = 512, 32
-# Calibration samples a text of up to this many characters for each token that it takes.
+# Calibration reads up to this many characters of the text for each token that it samples.
 _REACH = 256
-# `calibrate` warns of this for each layer, with remedies that only its own arguments offer.
+# Replaces `calibrate`'s warning for each layer, whose remedies this command does not offer.
 _UNDERFLOW = (
     "Static scales round most entries of some layers' inputs to zero, since a few are far larger "
     "than the rest. Give a --format with dynamic scales, such as W8A8, or with float inputs."
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def windows(source: Source, path: Path, count: int, spread: bool) -> np.ndarray:
-    """Up to `count` of a text's tokens, in rows: its first, or ones that are `spread` over it."""
+    """Up to `count` tokens of a text, as (windows, length): its first, or `spread` over it."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(count * (_REACH if spread else _FEWEST))
@@ -51,7 +51,7 @@ def windows(source: Source, path: Path, count: int, spread: bool) -> np.ndarray:
         raise ValueError(f"{path} has {len(ids)} tokens, and at least {_FEWEST} are needed.")
     if ids.max() >= source.config.vocabulary:
         raise ValueError(f"The tokenizer gives token {ids.max()}, which the embedding lacks.")
-    # Each window opens as a prompt does.
+    # Each window starts with the tokens that start a prompt, such as BOS.
     opening = np.array(source.opening, np.int32)
     length = min(min(WINDOW, source.config.context, count) - len(opening), len(ids))
     rows = ids[: len(ids) // length * length].reshape(-1, length)

@@ -56,7 +56,7 @@ def _layer_params(config: Config, read: Read, index: int) -> dict[str, Any]:
 
 
 def _embedded(table: Any, windows: np.ndarray) -> States:
-    """Only the rows that the windows use are decoded."""
+    """Looks up each window's tokens in `table`, and decodes only those rows."""
     rows = (jax.tree.map(lambda part, w=w: np.asarray(part)[w], table) for w in windows)
     return [(jnp.asarray(dequantize(x), "float32"),) for x in rows]
 
@@ -66,7 +66,7 @@ def _site(name: str) -> str:
 
 
 def _plan(output: Output, stored: bool = False) -> Plan:
-    """The plan of any one layer."""
+    """The plan for one decoder layer. All layers have the same."""
     inputs, first = f",a={output.inputs}" * bool(output.inputs), "model.layers.0."
     own = {n.removeprefix(first): f for n, f in output.formats.items() if n.startswith(first)}
     return Plan({_site(n): f"w={'stored' if stored else f}{inputs}" for n, f in own.items()})
@@ -116,10 +116,10 @@ def quantized(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _summaries(config: Config, heads: list[Any], xs: list[jax.Array], rows: jax.Array) -> jax.Array:
-    """Three sums over some rows of the head, for each run and position. The first run is native.
+    """Three statistics of the logits for a slice of the vocabulary, for each run and position.
 
-    They are the logsumexp of the logits, how far they lie below the native ones on average under
-    the native softmax, and the logit of the next token if that is one of these `rows`.
+    They are the logsumexp, the mean gap below the native logits (run 0) under the native softmax,
+    and the next token's logit, or 0 outside the slice. `rows` has that token's index in the slice.
     """
     logits = jnp.stack([decoder.head(config, p, x) for p, x in zip(heads, xs, strict=True)])
     gap = (jax.nn.softmax(logits[0]) * (logits[0] - logits)).sum(-1)
@@ -130,7 +130,7 @@ def _summaries(config: Config, heads: list[Any], xs: list[jax.Array], rows: jax.
 def _losses(
     config: Config, reads: list[Read], runs: list[States], windows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each run's mean KL divergence from the first, and its mean surprise at the next token."""
+    """Each run's mean KL divergence from the first, and its next-token cross-entropy."""
     own = {read: (read(NORM).astype("float32"), read(config.head)) for read in set(reads)}
     starts, parts = range(0, config.vocabulary, _ROWS), []
     with progress.bar("measuring the head", len(starts)) as done:
@@ -158,7 +158,7 @@ def scores(
     windows: np.ndarray,
     beside_nearest: bool,
 ) -> dict[str, tuple[float, float]]:
-    """The KL and perplexity of the float model, the `stored` one, and one made with no text."""
+    """KL and perplexity of the float model, the `stored` one and, if asked, round-to-nearest."""
     config, plan = source.config, _plan(output)
 
     def read(name: str) -> Any:

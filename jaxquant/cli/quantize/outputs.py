@@ -51,7 +51,7 @@ class Output(abc.ABC):
         formats: Each quantized matrix's own format, by its name.
         statics: The static input scales that `read` found, by their weight's name.
         notes: What the report should say of these choices.
-        draft: Gives the path to `write`, which replaces the output once the block has succeeded.
+        draft: A context manager for a temporary path, which replaces the output on success.
     """
 
     draft: AbstractContextManager[Path]
@@ -159,7 +159,7 @@ class FolderOutput(Output):
             for path in filter(Path.is_file, self.source.folder.glob(pattern)):
                 shutil.copyfile(path, draft / path.name)
         if any(self.source.folder.glob(MORE_TEMPLATES)):
-            # Only files are replaced as one, so all templates go into the tokenizer's config.
+            # The draft replaces files, not subfolders, so templates go into the tokenizer's config.
             named = [{"name": name, "template": x} for name, x in self.source.templates().items()]
             record = self.source.read("tokenizer_config.json", False) | {"chat_template": named}
             (draft / "tokenizer_config.json").write_text(json.dumps(record, indent=2))
@@ -181,7 +181,7 @@ def output_for(source: Source, path: Path, spec: str, calibrated: bool) -> Outpu
         raise ValueError(f"{spec} is a mix of types. Give one type for the layers: {name[:-2]}.")
     try:
         precision = ContractionPrecision.parse(spec)
-    except ValueError as error:  # Most of the specs that it lists cannot be written.
+    except ValueError as error:  # Drop its list of specs, most of which cannot be written.
         known = f"GGUF's types are {_TYPES}" if single else f"A folder takes {_SCHEMES}"
         raise ValueError(f"{str(error).partition(' Specs are')[0]} {known}.") from None
     weights, inputs = precision.formats if family(precision).rounds else (None, None)

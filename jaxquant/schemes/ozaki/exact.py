@@ -35,7 +35,7 @@ from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 
 def _band_bits(wide: bool) -> int:
-    """One band holds a row of normal deviates: a significand, and room for its small entries."""
+    """A band's width: enough for a row of normal deviates, with room for its small entries."""
     return DIGIT_BITS * (2 if wide else 1)
 
 
@@ -46,7 +46,7 @@ def _code(c: Contraction, wide: bool) -> Moduli:
 
 @dataclasses.dataclass(frozen=True)
 class ExactScheme(Scheme):
-    """Correctly rounded products. If it `adds`, `multiply`'s `static` is arrays to add first."""
+    """Correctly rounded products. With `adds`, `multiply` sums the arrays in `static` in too."""
 
     adds: bool = False
 
@@ -128,7 +128,7 @@ class _Bands:
 def _finite_sums(
     passes: Passes, width: int, lhs: jax.Array, rhs: jax.Array, addends: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """The real part and any imaginary part, with infinities and NaN read as zero."""
+    """The correctly rounded real and any imaginary part, with infinities and NaN read as zero."""
     c, inner, code = passes.c, passes.inner, passes.config.code
     assert isinstance(code, Moduli)
     left, right = _Bands(passes, width, lhs, 0), _Bands(passes, width, rhs, 1)

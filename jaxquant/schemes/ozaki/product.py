@@ -18,12 +18,12 @@ from jaxquant.formats.ozaki import OzakiOperand
 from jaxquant.multiword import Moduli, OzakiConfig, guard
 from jaxquant.multiword.rows import RowScaling
 
-# From this many rows on each side, so many of them are sampled, in so many parts.
+# With 512 or more rows on each side, `_hopeless` samples 64 of each, as 4 × 4 tiles.
 _LARGE, _SAMPLED, _PARTS = 512, 64, 4
 
 
 class SplitOperand(NamedTuple):
-    """One side of a product. If it is split already, its axes are in grouped order."""
+    """An operand, and its int8 planes if prepared. Its axes then go batch, free, contracted."""
 
     values: jax.Array
     split: Split | None = None
@@ -52,7 +52,7 @@ def store(matrix: jax.Array, config: OzakiConfig, platform: str) -> OzakiOperand
 
 
 def load(stored: OzakiOperand, c: Contraction, side: int, config: OzakiConfig) -> SplitOperand:
-    """Gives stored matrices the axes of a side of `c` that is in grouped order."""
+    """Reshapes a prepared operand for `c`. Its planes are dropped if `config` needs others."""
     values = stored.values.reshape(c.shape(side))
     if (stored.modular, stored.count, stored.precision, stored.paired) != _signature(config):
         return SplitOperand(values)
@@ -65,7 +65,7 @@ def load(stored: OzakiOperand, c: Contraction, side: int, config: OzakiConfig) -
 
 
 def _reshaped(split: Split, c: Contraction, side: int) -> Split:
-    """`split`, in the axes of a side of `c` that has the same entries in the same order."""
+    """Reshapes `split` to the shape of one side of `c`, which has its entries in the same order."""
     shape = c.shape(side)
     per_row = [1 if a in c.contracted(side) else size for a, size in enumerate(shape)]
     rows, bounds = jax.tree.map(lambda x: x.reshape(per_row), (split.rows, split.bounds))
@@ -80,7 +80,7 @@ def _reshaped(split: Split, c: Contraction, side: int) -> Split:
 def digits_of(
     passes: Passes, lhs: Sequence[jax.Array], rhs: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """From each side's stacks of planes, the digits of the real and any imaginary part."""
+    """Multiplies the two sides' planes, giving the digits of the real and any imaginary part."""
     if len(lhs) != len(rhs) or len(lhs) == 1:
         return [passes.multiply(a, b) for a in lhs[:2] for b in rhs[:2]]
     # Karatsuba's three products cancel in integers, so they cost no accuracy.
@@ -107,7 +107,7 @@ def _hopeless(lhs: Split, rhs: Split, config: OzakiConfig) -> jax.Array:
 def emulate(passes: Passes, *operands: SplitOperand) -> jax.Array:
     """The emulated product, with NaN where a row is not finite or the guard refuses.
 
-    A large first attempt is all NaN, and multiplies nothing, if most tiles would need a second.
+    If a sample predicts that most tiles of a large first attempt would fail, it just returns NaN.
     """
     lhs, rhs = (
         passes.split(x.values, side) if x.split is None else _reshaped(x.split, passes.inner, side)

@@ -26,14 +26,14 @@ from jaxquant.schemes.ozaki.stages import LaterStages
 from jaxquant.schemes.ozaki.tiles import by_tiles, choose_tile
 
 _store = jax.jit(store, static_argnums=(1, 2))
-# K is rounded up to one of these, so that products share their kernels. Past so many bits, that
-# changes no row's scale.
+# K is rounded up to one of `_BOUNDS`, so that products share their kernels. With integers of more
+# than `_UNMOVED_BITS` bits, that changes no row's scale.
 _BOUNDS, _UNMOVED_BITS = (128, 2**13), 40
 _COUNTS = {
     OzakiVariant.SLICING: ("slices", MAX_SLICES),
     OzakiVariant.MODULAR: ("moduli", MAX_MODULI),
 }
-# Counts with which guarded Ozaki serves float64; it pays for its guard on top.
+# For `price`: the moduli or slices that guarded float64 takes, plus a share for the guard.
 _GUARDED = {OzakiVariant.MODULAR: 16.5, OzakiVariant.SLICING: 9.5}
 
 
@@ -187,7 +187,7 @@ class OzakiScheme(Scheme):
         return later.finish(plain, *values, made) if made else later.redo(plain, *values, result)
 
     def attempt(self, c: Contraction, lhs: Any, rhs: Any, backend: Selector) -> jax.Array:
-        """The three passes, with NaN in the entries that the guard refuses at first."""
+        """The first attempt: splits, multiplies and joins, with NaN where the guard refuses."""
         config, c, operands = self._operands(c, lhs, rhs, backend.target)
 
         def product(c: Contraction, lhs: SplitOperand, rhs: SplitOperand) -> jax.Array:
@@ -218,7 +218,7 @@ class OzakiScheme(Scheme):
     def _operands(
         self, c: Contraction, lhs: Any, rhs: Any, target: Target
     ) -> tuple[OzakiConfig, Contraction, list[SplitOperand]]:
-        """The first attempt's config, `c` in the axes that the sides then have, and both sides."""
+        """The first attempt's config, `c` regrouped for any prepared side, and both operands."""
         paired, operands = traits(target.platform).pairs_float64, []
         config = self._config(c.k, c.dtype, paired, is_wide(c, lhs, rhs))
         for side, x in enumerate((lhs, rhs)):

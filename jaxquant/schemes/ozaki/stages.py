@@ -1,7 +1,7 @@
 """Recomputes the entries that failed the guard's error check, which the first attempt left NaN.
 
-Each tile that has one is balanced along K and multiplied again, with more planes and a sharper
-bound. Only if some entry is still refused is that tile computed natively.
+Each tile with such an entry is balanced along K (`multiword/balance.py`) and multiplied again, with
+more slices or moduli and a sharper bound. If an entry still fails, the tile is computed natively.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from jaxquant.schemes.ozaki.tiles import by_tiles, small_tile
 def _balanced(
     c: Contraction, lhs: jax.Array, rhs: jax.Array, config: OzakiConfig
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Operands with the same product, and whether they differ from the given ones."""
+    """Equilibrates the operands along K, which keeps their product. Also says if any changed."""
     orders = [np.argsort(c.batch(side) + c.contracted(side)) for side in (0, 1)]
 
     def levels(x: jax.Array, side: int) -> jax.Array:
@@ -81,7 +81,7 @@ class LaterStages:
     marks: bool = False
 
     def redo(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, first: jax.Array) -> jax.Array:
-        """The product, given the first attempt."""
+        """Fills in the `first` attempt's NaN entries: by a second attempt, or else natively."""
         tile = small_tile(c, self.backend.target)
 
         def tiles(result: jax.Array) -> jax.Array:
@@ -90,7 +90,7 @@ class LaterStages:
         return _if_refused(tiles, self._marked(first, Stage.FIRST))
 
     def finish(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, made: Attempts) -> jax.Array:
-        """The product, given both attempts."""
+        """Fills in natively the entries that a backend's own two attempts left NaN."""
         fall_back = functools.partial(self._fall_back, c, lhs, rhs)
         result = self._marked(made.result, made.stages)
         return lax.switch(made.refused, [lambda x: x, fall_back], result)

@@ -1,7 +1,7 @@
-"""Cuts a large product into tiles of its result, so that the planes' memory stays bounded.
+"""Computes a large Ozaki product one output tile at a time, to bound its temporary memory.
 
-Rows are never cut, and a row's planes depend on that row alone, so tiling changes no bit of an
-emulated entry.
+That memory is mostly *planes*: the operands' int8 slices or residues. K is never cut, and a row's
+planes depend on that row alone, so tiling changes no bit of an emulated entry.
 """
 
 import dataclasses
@@ -19,9 +19,9 @@ from jaxquant.backends.common.tiles import zeros_like_all
 from jaxquant.backends.traits import traits
 from jaxquant.contraction import Contraction, Shape
 
-# Each tile splits its rows again. With fewer rows than this, that would outweigh the products.
+# Each tile splits its rows into planes anew. With fewer rows, that would outweigh the products.
 _FEWEST_ROWS = 256
-# The entries of the tiles in which the guard tries again.
+# The most entries wanted in a tile that is recomputed because it failed the guard's error check.
 _SMALL_TILE = 512**2
 
 
@@ -41,18 +41,18 @@ def _narrowed(c: Contraction, tile: Shape | list[int]) -> Contraction:
 
 
 def choose_tile(c: Contraction, target: Target, planes: int, budget: int) -> Shape:
-    """A tile of the result whose operands and result fit `budget` at `planes` bytes an entry."""
+    """A tile shape whose operands and result fit in `budget` bytes, at `planes` bytes an entry."""
     return _halved(c, target, lambda m, n, k: planes * (m * k + n * k + m * n) / budget)
 
 
 def small_tile(c: Contraction, target: Target) -> Shape:
-    """A tile that wastes little on the entries beside a refused one, and fits any workspace."""
+    """The tile shape for the guard's retry: small, to redo few good entries and fit in memory."""
     entries = traits(target.platform).workspace / (96 if c.dtype.kind == "c" else 32)
     return _halved(c, target, lambda m, n, k: max(m * n / _SMALL_TILE, (m + n) * k / entries))
 
 
 def _halved(c: Contraction, target: Target, share: Callable[[int, int, int], float]) -> Shape:
-    """Halves the result until the `share`s of its matrices, by M, N and K, add up to 1 or less."""
+    """Halves the result's shape until `batch * share(M, N, K) <= 1`, or too few rows are left."""
     if target.partitioned or not c.is_concrete:
         return c.out_shape
     tile = list(c.out_shape)
@@ -79,7 +79,8 @@ def by_tiles(
     """Runs `product(c, lhs, rhs, *given)` on each tile of the result, of the shape `tile`.
 
     `lhs` and `rhs` are pytrees whose arrays end with that side's axes. `given` are arrays of the
-    result's shape. Where `needed` is false of the first one's tile, that tile is the result.
+    result's shape. If there are several tiles, those of `given[0]` for which `needed` is false are
+    copied to the result, not computed.
     """
     if tile == c.out_shape:
         return product(c, lhs, rhs, *given)
