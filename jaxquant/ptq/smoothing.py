@@ -277,7 +277,7 @@ def balancing(
         send(by_site[info.name].add, info.layer, x, *_outline(w))
         return True
 
-    observe = observing(model, look, "balancing", warn)
+    observe = observing(model, look, "smoothing", warn)
 
     def find(params: Any, batches: Iterable[Batch]) -> dict[str, SiteStatic]:
         for group in by_site.values():
