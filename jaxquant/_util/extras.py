@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def optional(package: str, extra: str | None = None) -> ModuleType:
-    """The package, or an error that names its extra. That has the package's name by default."""
+    """Imports `package`, or raises an error that names the pip `extra` (by default `package`)."""
     try:
         return importlib.import_module(package)
     except ImportError as error:

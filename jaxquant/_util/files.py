@@ -50,7 +50,7 @@ class OpenFile:
 
 
 def _lock(folder: Path, held: contextlib.ExitStack) -> bool:
-    """Whether the folder could be locked. The system frees a lock when its process dies."""
+    """Tries to lock a folder until `held` closes or the process dies. Returns whether it did."""
     try:
         import fcntl
 
@@ -63,14 +63,14 @@ def _lock(folder: Path, held: contextlib.ExitStack) -> bool:
 
 
 def _discard(scratch: Path) -> None:
-    """Removes a scratch folder, unless old files lie in it that were never put back."""
+    """Removes a scratch folder, unless it holds old files that a failed swap never put back."""
     if not next(scratch.glob("old/*"), None):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
-    """An empty folder in `parent`, removed afterwards, as are any that killed processes left."""
+    """Yields a temporary folder in `parent`, first removing those that killed processes left."""
     for other in parent.glob(_DRAFT + "*"):
         with contextlib.ExitStack() as held:
             # A writer locks its folder before it puts anything in it.
@@ -94,7 +94,7 @@ def _check_replaceable(path: Path) -> None:
 
 
 def _settle(draft: Path, target: Path) -> None:
-    """Flushes a file, and gives it the permissions of `target`, or those of any new file."""
+    """Syncs `draft` to disk, and gives it the permissions of `target`, or those of a new file."""
     _check_replaceable(target)
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
@@ -104,7 +104,7 @@ def _settle(draft: Path, target: Path) -> None:
 def _exchange(folder: Path, old: list[str], drafts: list[Path], scratch: Path) -> None:
     """Moves all old files out and then the drafts in, or else moves everything back.
 
-    So even a killed process leaves no mixture of two sets, which a reader could take for one.
+    In that order, even a killed process never leaves old and new files mixed in `folder`.
     """
     (aside := scratch / "old").mkdir()
     moves = [(folder / name, aside / name) for name in sorted(old, reverse=True)]
@@ -126,8 +126,8 @@ def _exchange(folder: Path, old: list[str], drafts: list[Path], scratch: Path) -
 def replacing_in(folder: Path, stale: Callable[[str], object] | None = None) -> Iterator[Path]:
     """Gives an empty folder, whose files move to `folder` once the block has succeeded.
 
-    If anything fails, `folder` is as it was. One that does not exist appears whole. Old files whose
-    names are `stale` belong to the set that is replaced, and go even if no new file has their name.
+    If anything fails, `folder` is as it was. A new `folder` appears atomically. Old files whose
+    names satisfy `stale` are removed too, even if no new file has their name.
     """
     exists = folder.exists()
     if exists and not folder.is_dir():

@@ -20,12 +20,12 @@ _NUMERIC = re.compile(r"[-+.,?%×/ e0-9]*")
 
 
 def place(source: str) -> str:
-    """A site's source without its folder and function: `model.py:12:8`."""
+    """Shortens a source location to its file name, line and column: `model.py:12:8`."""
     return os.path.basename(source.partition(" (")[0])
 
 
 def _cell(value: object) -> str:
-    """Users' names may hold anything, so what a terminal would obey is spelled out."""
+    """A cell's text, with control characters escaped, since users' names may hold anything."""
     text = "" if value is None else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 

@@ -9,6 +9,6 @@ Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = int | jax.Array
 # Anything with a shape and a dtype: an array, or only its type.
 Shaped: TypeAlias = jax.Array | jax.ShapeDtypeStruct | jax.core.ShapedArray
-# No checker can follow these: any nesting of JAX's containers, and any value of a JSON document.
+# Any nesting of JAX's containers, and any JSON value. A type checker cannot express either.
 PyTree: TypeAlias = Any
 Json: TypeAlias = Any

@@ -29,7 +29,7 @@ def explained(before: str, after: str = "") -> Iterator[None]:
 
 
 def brief(value: object) -> str:
-    """A value for a message: itself if that is short, and else what kind of thing it is."""
+    """Describes `value` for a message: its repr if that is short, else its shape or type."""
     if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
         return f"an array of shape {shape}"
     text = repr(value)

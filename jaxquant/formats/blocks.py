@@ -16,7 +16,6 @@ from jaxquant.formats.format import Block, aligned
 
 
 def pad_last(x: jax.Array, multiple: int) -> jax.Array:
-    """Pads the last axis with zeros to a multiple."""
     extra = -x.shape[-1] % multiple
     return x if extra == 0 else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)])
 
@@ -54,11 +53,11 @@ def expand(values: jax.Array, block: Block, shape: Shape) -> jax.Array:
 
 
 def ratio(block: Block, finer: Block, rank: int) -> Block:
-    """`block`, counted in the `finer` blocks that it is made of."""
+    """The sizes of `block`, in units of the `finer` blocks that it is made of."""
     pairs = zip(aligned(block, rank), aligned(finer, rank), strict=True)
     return tuple(None if big is None or small is None else big // small for big, small in pairs)
 
 
 def refine(values: jax.Array, block: Block, finer: Block, shape: Shape) -> jax.Array:
-    """As `expand`, to one value for each of the `finer` blocks that `block` is made of."""
+    """Repeats each block's value once for each of the `finer` blocks that it is made of."""
     return expand(values, ratio(block, finer, len(shape)), counts(shape, finer))

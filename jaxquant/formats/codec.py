@@ -1,7 +1,7 @@
 """The three steps of quantization: fit a grid, round onto it, decode.
 
-Arrays have shape (..., rows, K) and codes are unpacked. Parameters broadcast, so one column can
-be rounded alone with its own block's slice of a grid.
+A *grid* is an array's scales, zero points and codebook. Arrays have shape (..., rows, K) and codes
+are unpacked. Parameters broadcast, so one column can be rounded alone with its slice of a grid.
 
     >>> x, format = jnp.array([[-1.0, 0.4, 2.0]]), Format.parse("uint2")
     >>> grid = fit(x, format)
@@ -27,11 +27,11 @@ from jaxquant.formats.format import Block, Format, Offset, Scale
 from jaxquant.formats.grid import Grid, checked
 from jaxquant.formats.rounding import Step, divide, invert, join, split, widen
 
-# For E4M3 scales, "mse" tries these codes, counted from the nearest. The last two take a block's
-# peak to about 4 and not 6 in E2M1. For normal values, all others would gain under 2%.
+# For E4M3 scales, "mse" tries the codes at these distances from the nearest. The last two map a
+# block's peak to about 4, not 6, in E2M1. On Gaussian data, all other codes would gain under 2%.
 _RIVALS = (-1, 1, 4, 5)
 _LARGEST_E4M3 = 0x7E
-# For wider scales it tries these shares of the range: closely spaced near 1, and down to 1/16.
+# For other scales, "mse" clips to these fractions of the range: dense near 1, and down to 1/16.
 _CLIPPINGS = 16.0 ** -(np.linspace(0, 1, 48) ** 1.75)
 
 
@@ -60,7 +60,7 @@ def _widened(format: Format, low: jax.Array, high: jax.Array) -> tuple[jax.Array
 
 
 def block_step(format: Format, scale: jax.Array, outer: jax.Array | None = None) -> Step:
-    """The product of both stored scales, elementwise. `fine` has its sign."""
+    """A block's scale times its outer scale, as a `Step`, elementwise. `fine` holds the sign."""
     value = scales.read(scale & 15 if format.shares_byte else scale)
     if format.superblocks or (outer is None and scale.dtype == jnp.float16):
         # float16's range needs no second factor.
@@ -164,7 +164,7 @@ def grid_for_range(format: Format | str, low: ArrayLike, high: ArrayLike) -> Gri
 
 
 def _centred(x: jax.Array, format: Format, offset: jax.Array) -> tuple[jax.Array, Format]:
-    """Data, and a format with no offset, that need the same scales as `x` under `offset`."""
+    """Reduces fitting under a given `offset` to symmetric fitting: returns new data and format."""
     assert format.offset is not None
     offset = blocks.expand(offset, format.blocks["offset"], x.shape).astype(x.dtype)
     symmetric = dataclasses.replace(format, offset=None)
@@ -206,7 +206,7 @@ def _fit_scales(x: jax.Array, format: Format, given: Grid) -> Grid:
 
 
 def _mean(x: jax.Array, block: Block) -> jax.Array:
-    """The mean magnitude of each block. A power of two keeps the sum in range."""
+    """The mean magnitude of each block. Scaling by a power of two keeps the sum in range."""
     power = split(_absmax(x, block)).coarse
     total = blocks.reduce(jnp.sum, jnp.abs(x) * blocks.expand(invert(power), block, x.shape), block)
     return total / blocks.reduce(jnp.sum, jnp.ones_like(x), block) * power
@@ -215,7 +215,7 @@ def _mean(x: jax.Array, block: Block) -> jax.Array:
 def _best_clipping(x: jax.Array, format: Format, grid: Grid) -> Grid:
     """`grid`, with each scale shrunk by the factor that leaves the least squared error.
 
-    Each of `_CLIPPINGS` gives a set of levels, whose best factor is then that of least squares.
+    The data is rounded at each of `_CLIPPINGS`, and the factor is refitted by least squares.
     """
     scale, element = format.scale, format.scalar
     assert scale is not None
@@ -264,7 +264,7 @@ def _least_error(x: jax.Array, format: Format, grid: Grid) -> Grid:
 
 
 def permute(x: jax.Array, order: jax.Array) -> jax.Array:
-    """Column `order[j]` of each matrix as its column j. `order` broadcasts to (..., 1, K)."""
+    """Moves column `order[j]` of each matrix to position j. `order` broadcasts to (..., 1, K)."""
     if order.size == order.shape[-1]:
         return x.at[..., order.reshape(-1)].get(mode="clip")
     return jnp.take_along_axis(x, order, -1, mode="clip")

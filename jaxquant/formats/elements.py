@@ -44,7 +44,7 @@ class Mapping(enum.IntEnum):
 
 
 class _Code:
-    """What all elements share. Unless one says otherwise, a code is unsigned and one value."""
+    """The base of all element types. By default a code is unsigned, and stands for one value."""
 
     signed: bool = False
     dimension: int = 1
@@ -98,7 +98,7 @@ class Integer(_Code):
         return low, high
 
     def encode(self, y: jax.Array, zero: jax.Array | None = None) -> jax.Array:
-        """The zero point is added after rounding, as in ONNX. NaN counts as 0."""
+        """Rounds `y` to codes. The zero point is added after rounding, as in ONNX. NaN is 0."""
         y = jnp.rint(jnp.where(jnp.isnan(y), 0, y) * 2.0**self.point - self.shift)
         low, high = self.code_range
         y = y if zero is None else y + zero.astype(y.dtype)
@@ -171,7 +171,7 @@ class Float(_Code):
         return -high, high
 
     def encode(self, y: jax.Array) -> jax.Array:
-        """NaN becomes 0 in a type that has none."""
+        """Rounds `y` to bit patterns. NaN becomes 0 in a type that has no NaN."""
         if self.wide:
             return lax.bitcast_convert_type(y.astype(self.wide), self.dtype)
         size = jnp.minimum(jnp.abs(y), self.range[1])

@@ -31,7 +31,7 @@ OFFSET_TYPES = ("code", "s32", "f32", "f16", "bf16")
 
 
 def whole_range(dtype: str) -> tuple[int, int] | None:
-    """The least and the largest value of a type of whole multipliers, or None for another type.
+    """The bounds of an integer scale type ("uK", "nK" or "sK"), or None for any other type.
 
     >>> whole_range("u4"), whole_range("n4"), whole_range("s4"), whole_range("f16")
     ((1, 16), (0, 15), (-8, 7), None)
@@ -164,7 +164,7 @@ class Format:
     divided: bool = False
     stochastic: bool = False
 
-    # The grammar is built of formats, so `names` supplies these.
+    # The parser and the printer. `names` sets them, since it imports this module.
     _read: ClassVar[Callable[[Any], "Format"]]
     _spell: ClassVar[Callable[["Format"], str]]
 
@@ -291,7 +291,7 @@ class Format:
 
 
 def aligned(block: Block, rank: int) -> Block:
-    """A block with one size for each of `rank` axes."""
+    """Pads `block` with leading 1s, so that it has one size for each of `rank` axes."""
     return (1,) * (rank - len(block)) + block
 
 

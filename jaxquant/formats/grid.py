@@ -120,7 +120,7 @@ def _out_of_range(value: jax.Array, stored: jax.Array, format: Format) -> jax.Ar
 
 
 def checked(grid: Grid, format: Format, shape: tuple[int, ...]) -> Grid:
-    """Given parameters in their storage types, with the rank of `shape`.
+    """Validates given parameters, and returns them in their storage types and `shape`'s rank.
 
     A scale that comes without its offset or outer scale has an offset of 0 and an outer of 1.
 

@@ -1,8 +1,8 @@
 """`Layout`: any chain of reshapes and transposes, in a form that can be compared and undone.
 
-Each axis of the rearranged array is a list of (size, stride) digits of the original's row-major
-index, most significant first. Neighbours that can merge are merged, so two chains that move
-elements in the same way give equal layouts.
+The original's row-major index is read as a mixed-radix number, whose *digits* are (size, stride)
+pairs. Each axis of the rearranged array is a list of digits, most significant first. Neighbours are
+merged where they can be, so two chains that move elements in the same way give equal layouts.
 
     >>> layout = Layout.identity((4, 2, 8)).reshape((4, 16)).transpose((1, 0))
     >>> layout.storage_shape, layout.axes
@@ -62,7 +62,7 @@ class Layout:
         return Layout(self.shape, tuple(self.axes[a] for a in order))
 
     def reshape(self, stored: Sequence[int]) -> "Layout | None":
-        """Follows a reshape, or returns None if it cuts a transposed axis unevenly."""
+        """This layout followed by a reshape, or None if that splits a transposed axis unevenly."""
         if math.prod(stored) != math.prod(self.shape):
             return None
         if 0 in stored:
@@ -84,23 +84,23 @@ class Layout:
         return Layout(self.shape, tuple(axes))
 
     def then(self, other: "Layout") -> "Layout | None":
-        """This rearrangement, and then `other` of its result."""
+        """This layout followed by `other`, or None if `other` splits a transposed axis unevenly."""
         sizes, order = other._digits()
         moved = self.reshape([sizes[i] for i in order])
         inverse = [order.index(i) for i in range(len(order))]
         return moved and moved.transpose(inverse).reshape(other.storage_shape)
 
     def undone(self) -> "Layout":
-        """Takes the stored array to a flat one in the original's order."""
+        """The inverse layout: from the stored array to a flat one in the original's order."""
         sizes, order = self._digits()
         flat = Layout.identity(sizes).transpose(order).reshape([math.prod(sizes)])
         assert flat is not None
         return Layout(self.storage_shape, flat.axes)
 
     def following(self, stored: object) -> "Layout":
-        """Follows the leading axes that `vmap` or `scan` add to, or take from, a stored array.
+        """This layout, with the leading axes that `vmap` or `scan` added or removed.
 
-        `stored` is that array's shape, or anything else while a pytree holds placeholders.
+        `stored` is the stored array's shape, or anything else while a pytree holds placeholders.
         """
         if not isinstance(stored, tuple) or len(stored) < 2 or len(stored) == len(self.axes):
             return self
@@ -134,7 +134,7 @@ class Layout:
 class LayoutKey:
     """A layout as a part of a pytree's structure.
 
-    An array that is stored as it is takes its leading sizes from its codes, so those sizes are no
+    An array with the identity layout takes its leading sizes from its codes, so those sizes are no
     part of the key. `jax.tree.map` can then slice, gather or join its rows, and their number may
     be symbolic.
     """

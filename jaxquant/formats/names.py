@@ -97,7 +97,7 @@ _NAMED = {
 }
 NAMES = tuple(_NAMED)
 _ALIASES = {"fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6", "mxfp4_e2m1": "mxfp4"}
-# What NumPy, PyTorch and papers call the same formats. These are only suggested.
+# What NumPy, PyTorch and papers call the same formats. They serve only for hints in errors.
 _SYNONYMS = {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
 _SYNONYMS |= {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32"}
 _FLAGS = ("divided", "permuted", "stochastic")
@@ -134,10 +134,9 @@ def _parse_name(name: str) -> Format:
 
 
 def respelled(name: str, more: Iterable[str] = ()) -> str:
-    """Our spelling of a format's name or of one of `more`, or else `name` as it is.
+    """The name of ours, or of `more`, that `name` is another spelling of. Else `name` itself.
 
-    A name that differs in more than punctuation is no match, since one letter or digit more makes
-    another format.
+    Only punctuation may differ, since one more letter or digit makes another format.
     """
     bare = functools.partial(re.sub, r"[-_. ]", "")
     known = {own: own for own in (*NAMES, *more)} | _ALIASES | _SYNONYMS
@@ -233,7 +232,7 @@ def _spell_element(element: Element) -> str:
 
 
 def _spell_from(name: str, format: Format) -> str:
-    """`name` with what sets `format` apart from it, which is not always enough."""
+    """Spells `format` as `name` plus options. The caller must check that it parses back."""
     base, options = _parse_name(name), []
     if (integer := format.integer) and base.integer:
         options += ["narrow"] * (integer.narrow and not base.integer.narrow)
@@ -264,7 +263,7 @@ def _is_signed(format: Format) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def spell(format: Format) -> str:
-    """The spelling with the fewest options that parses back, by a name if there is one."""
+    """The canonical spelling of a format: the one with the fewest options that parses back."""
     if exact := [name for name, named in _GGUF.items() if named == format]:
         return exact[0]
     spellings = []

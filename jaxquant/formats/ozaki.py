@@ -1,4 +1,4 @@
-"""An operand split ahead of time, for many Ozaki products."""
+"""An operand of Ozaki products, split ahead of time into *planes*: int8 slices or residues."""
 
 import dataclasses
 from typing import Self
@@ -18,8 +18,8 @@ _STATIC = {"static": True}
 class OzakiOperand(Prepared):
     """The int8 planes of an array stored as (..., rows, K), with the array itself.
 
-    The array stays because the guard may fall back to it, and because a product that needs other
-    planes (another count, result type or target) splits it again. So nothing is lost.
+    The array is kept because the accuracy guard may fall back to it, and because a product that
+    needs other planes (another count, result type or target) splits it again.
 
     Attributes:
         values: The array, (..., rows, K).

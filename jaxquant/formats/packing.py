@@ -62,5 +62,5 @@ def unpack(packed: jax.Array, bits: int, count: int, signed: bool = False) -> ja
 
 
 def codes_of(packed: jax.Array, element: Element, k: int) -> jax.Array:
-    """`unpack`, for rows that stand for `k` values."""
+    """Unpacks the codes of rows of `k` values. A vector code stands for several values."""
     return unpack(packed, element.bits, -(-k // element.dimension), element.signed)

@@ -24,7 +24,7 @@ _ARRAYS = ("codes", "scale", "offset", "outer", "codebook", "balance")
 
 
 def array_names(format: Format) -> tuple[str, ...]:
-    """The children of a `QArray`. Orbax's files list them, so the last two come only if needed."""
+    """The names of a `QArray`'s children. Orbax's files list them, so the last two are optional."""
     return (*_ARRAYS, *(name for name in ("outer_offset", "order") if name in format.blocks))
 
 
@@ -180,8 +180,8 @@ class QArray(Prepared):
     def _flat(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Its children, and the static part of the pytree.
 
-        A jitted function flattens and compares its arguments on every call. Since this is kept,
-        JAX does both with no call of Python: it finds the very tuple that it saw before.
+        A jitted function flattens and compares its arguments on every call. Since this is cached,
+        JAX does both without running Python code: it finds the same tuple object as before.
         """
         arrays = tuple(getattr(self, name) for name in array_names(self.format))
         key = LayoutKey(self.layout)
@@ -193,7 +193,7 @@ class QArray(Prepared):
 
     @classmethod
     def tree_unflatten(cls, facts: tuple[Any, ...], arrays: Any) -> Self:
-        """Sets the fields at once, since a cache that a step returns is rebuilt for every token."""
+        """Rebuilds a `QArray` without `__init__`, for speed: a KV cache is rebuilt every token."""
         q, (format, key, dtype, rotated, provisional, given) = object.__new__(cls), facts
         layout, fields = key.following(getattr(arrays[0], "shape", None)), vars(q)
         names = _ARRAYS if len(arrays) == len(_ARRAYS) else array_names(format)
@@ -216,7 +216,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def blocks_of(q: QArray) -> dict[str, Block]:
-    """The block of each array beside the codes. The smoothing factors span the rows."""
+    """The block of each of `q`'s arrays but the codes. The smoothing factors span all rows."""
     return q.format.blocks | ({} if q.balance is None else {"balance": (None, 1)})
 
 
@@ -256,7 +256,7 @@ def _checked_codes(codes: Any, format: Format) -> jax.Array:
 def assemble(
     codes: jax.Array, format: Format, grid: Grid, layout: Layout, dtype: DTypeLike
 ) -> QArray:
-    """Packs codes that are known to suit their grid."""
+    """Packs codes and their grid into a `QArray`, without validating either."""
     arrays: dict[str, Any] = dict.fromkeys(_ARRAYS) | {"codes": packing.pack(codes, format.bits)}
     for name, x in grid.arrays().items():
         arrays[name] = jnp.broadcast_to(x, full_shape(name, format, layout.storage_shape))

@@ -1,9 +1,9 @@
 """Handles values outside a format's range, and NaN, so that none turns into a wrong number.
 
-A narrow scale, such as float16, that overflows is NaN already. One that underflows becomes 0,
-which is right for a block that is tiny beside the others, as the dead rows of real models are. So
-an array is refused only if even its largest scale is lost. Where values are known that is an
-error, and under `jit` a NaN. A product that rounds on the fly stores nothing, and so `lift`s it.
+A narrow scale, such as float16, becomes NaN if it overflows and 0 if it underflows. Zero is right
+for a block that is tiny beside the others, as the dead rows of real models are. So an array is
+refused only if even its largest scale underflows: by an error, or under `jit` by NaN scales. A
+product that rounds on the fly stores nothing, so it rescales such an array by `lift` instead.
 
     >>> from jaxquant.formats.format import Format
     >>> [bool(underflows(jnp.array([1e-9, x]), Format.parse("q4_0"))) for x in (1e-7, 1e-3)]
@@ -31,13 +31,13 @@ def _peak(x: jax.Array) -> jax.Array:
 
 
 def _least(dtype: DTypeLike) -> float:
-    """A value of 16 subnormal units is rounded by up to 3%, and any smaller one by more."""
+    """The smallest usable scale: a normal one, or 16 subnormal units (3% rounding error)."""
     info = jnp.finfo(dtype)
     return min(float(info.tiny), 16 * float(info.smallest_subnormal))
 
 
 def least_peak(format: Format, dtype: DTypeLike) -> float:
-    """What the largest magnitude of an array of this type must reach; 0 if any array fits."""
+    """The least absmax at which an array's largest scale does not underflow; 0 if none can."""
     if format.scale and scales.is_narrow(format, dtype):
         own = scales.FLOAT_TYPES["f16" if format.superblocks else format.scale.dtype]
         return _least(own) * abs(scales.far_level(format))
@@ -45,7 +45,7 @@ def least_peak(format: Format, dtype: DTypeLike) -> float:
 
 
 def underflows(x: jax.Array, format: Format) -> jax.Array:
-    """Whether even the largest parameters that are fitted to `x` are lost."""
+    """Whether `x` is nonzero, but so small that even its largest scale or offset underflows."""
     return (_peak(x) > 0) & (_peak(x) < least_peak(format, x.dtype))
 
 

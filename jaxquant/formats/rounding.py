@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 
 
 class Step(NamedTuple):
-    """The value of one code, `fine * coarse`, held in two factors so that neither underflows.
+    """A scale, `fine * coarse`, held in two factors so that neither underflows.
 
     `coarse` is a power of two. `fine` is NaN for a row that is not finite.
     """
@@ -52,7 +52,7 @@ def magnitude_bits(x: jax.Array) -> jax.Array:
 
 
 def exponent_of(x: jax.Array) -> jax.Array:
-    """floor(log2 x) for normal `x > 0`, and one less than the least such for 0."""
+    """floor(log2 x) for normal `x > 0`. For 0 it is one below the least normal exponent."""
     info = jnp.finfo(x.dtype)
     return ((bits_of(x) >> info.nmant) - (info.maxexp - 1)).astype(jnp.int32)
 
@@ -65,7 +65,7 @@ def power_of_two(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def divide(x: jax.Array, y: jax.Array | float) -> jax.Array:
-    """`x / y` as a true division: a divisor that depends on `x` cannot be inverted ahead."""
+    """`x / y` as a true division. The divisor depends on `x`, so XLA cannot use a reciprocal."""
     return x / jnp.where(jnp.isnan(x), x, y)
 
 
@@ -111,7 +111,7 @@ def to_codes(x: jax.Array, amax: jax.Array, limit: float, dtype: DTypeLike) -> j
     # Adding 1.5 * 2**nmant leaves an integer in the low bits, faster than a conversion does.
     magic = np.array(1.5 * 2.0 ** jnp.finfo(y.dtype).nmant, y.dtype)
     code = bits_of(below + magic) - magic.view(f"i{magic.itemsize}").item()
-    # The bits of `excess` have its sign, and an exact tie is +0, which only an odd code leaves.
+    # The bits of `excess` have its sign. An exact tie is +0, and rounds up only from an odd code.
     return lax.select(bits_of(excess) + (code & 1) > 0, code + 1, code).astype(dtype)
 
 

@@ -33,9 +33,9 @@ def by_row(format: Format) -> Format:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """A `QArray`'s `arrays` for values of shape (..., K), in the format and basis of `like`.
+    """The codes and parameters of values (..., K), with the format and transforms of `like`.
 
-    Each axis but the last has an entry for each row, or one for all.
+    In each of `arrays`, every axis but the last has an entry for each row, or has length 1.
     """
 
     like: QArray
@@ -44,7 +44,7 @@ class Rows:
 
     @classmethod
     def of(cls, q: QArray) -> "Rows | None":
-        """Its stored array. None for vectors, whose codebooks belong to tiles."""
+        """The rows of `q` as it is stored. None for vector formats, whose codebooks span tiles."""
         if isinstance(q.format.element, Vectors):
             return None
         shape, arrays = q.layout.storage_shape, {"codes": jnp.asarray(q.codes)}
@@ -58,12 +58,12 @@ class Rows:
         return not (self.like.rotated or self.like.format.permuted or "balance" in self.arrays)
 
     def full(self, name: str) -> jax.Array:
-        """One array, with an entry for each row."""
+        """The array `name`, broadcast to have an entry for each row."""
         x = self.arrays[name]
         return jnp.broadcast_to(x, (*self.shape[:-1], x.shape[-1]))
 
     def along(self, axis: int, fn: Callable[[jax.Array], jax.Array], size: int) -> "Rows":
-        """Applies `fn`, which selects `size` entries of one axis, to whatever has them."""
+        """Applies `fn`, which selects `size` entries of `axis`, to each array that varies there."""
         arrays = {
             name: fn(x) if name == "codes" or x.shape[axis] != 1 else x
             for name, x in self.arrays.items()
@@ -71,7 +71,7 @@ class Rows:
         return Rows(self.like, (*self.shape[:axis], size, *self.shape[axis + 1 :]), arrays)
 
     def take(self, index: Index) -> "Rows":
-        """One entry of the first axis."""
+        """Indexes the first axis, and drops it."""
         arrays = {
             name: jax.lax.dynamic_index_in_dim(x, 0 if x.shape[0] == 1 else index, keepdims=False)
             for name, x in self.arrays.items()
@@ -79,7 +79,7 @@ class Rows:
         return Rows(self.like, self.shape[1:], arrays)
 
     def spoiled(self, bad: jax.Array) -> "Rows | None":
-        """With NaN in the rows where `bad` is true; None if no scale can hold a NaN."""
+        """Sets the scales of the `bad` rows to NaN. None if no scale has a type that holds NaN."""
         for name in ("scale", "outer"):
             if name in self.arrays and jnp.issubdtype(self.arrays[name].dtype, jnp.floating):
                 x = self.arrays[name]
@@ -88,7 +88,7 @@ class Rows:
         return None
 
     def shortened(self, k: int) -> "Rows | None":
-        """Each row as several rows of length `k`, on a new axis, if blocks and bytes allow it."""
+        """Splits each row into rows of length `k`, on a new axis, if blocks and bytes allow it."""
         count, rest = divmod(self.shape[-1], k)
         if rest or k * self.like.format.bits % 8 or not self.is_plain:
             return None
@@ -106,7 +106,7 @@ class Rows:
         return Rows(self.like, (*self.shape[:-1], count, k), arrays)
 
     def rearranged(self, layout: Layout) -> "Rows | None":
-        """As `layout` rearranges the values, if its last axis is K or the end of K."""
+        """The rows rearranged by `layout`. None unless its last axis is K or K's minor factor."""
         *lead, k = layout.storage_shape
         if layout == Layout.identity(self.shape):
             return self
@@ -141,7 +141,7 @@ class Rows:
         return Rows(self.like, (*lead, k), {name: moved(x) for name, x in rows.arrays.items()})
 
     def packed(self) -> QArray | None:
-        """As a `QArray` of two or more axes: in its format, or else in that format `by_row`.
+        """The rows as a `QArray` of rank 2 or more, in `like`'s format or its `by_row` form.
 
         None if rows of one matrix were smoothed or ordered differently.
         """

@@ -30,7 +30,6 @@ FP8 = {Float(4, 3): jnp.float8_e4m3fn, Float(5, 2): jnp.float8_e5m2}
 
 
 def scale_type_of(dtype: DTypeLike) -> str:
-    """The `Scale.dtype` that stores values of this type."""
     return next((name for name, known in FLOAT_TYPES.items() if np.dtype(known) == dtype), "f32")
 
 
@@ -52,18 +51,18 @@ def largest(scale: Scale) -> float:
 
 
 def is_lopsided(format: Format) -> bool:
-    """Whether the sign of a fitted scale depends on the data."""
+    """Whether a scale's sign depends on the data: signed, with uneven levels and no offset."""
     bottom, top = format.element.range
     return bool(format.scale and format.scale.signed and not format.offset and bottom != -top)
 
 
 def far_level(format: Format) -> float:
-    """The level of the largest magnitude."""
+    """The level that is furthest from zero, with its sign. The positive one wins a tie."""
     return max(reversed(format.element.range), key=abs)
 
 
 def is_narrow(format: Format, dtype: DTypeLike) -> bool:
-    """Whether values of this type can need a scale that the format has no room for.
+    """Whether values of `dtype` can need a scale beyond the range of the format's scale type.
 
     A format with a `minimum` is a vendor's, and defines its own clamping.
     """
@@ -93,7 +92,7 @@ def _e8m0(exponent: jax.Array, finite: jax.Array) -> jax.Array:
 
 
 def _exponent_above(x: jax.Array) -> jax.Array:
-    """ceil(log2 x)."""
+    """ceil(log2 x), from the bits of `x`."""
     fraction = bits_of(x) & ((1 << jnp.finfo(x.dtype).nmant) - 1)
     return exponent_of(x) + (fraction != 0).astype(jnp.int32)
 
@@ -114,7 +113,7 @@ def store(value: jax.Array, scale: Scale) -> jax.Array:
 
 
 def ideal(format: Format, low: jax.Array, high: jax.Array, headroom: float = 1) -> Step:
-    """The smallest scale at which nothing from `low` to `high` clips, over `headroom`.
+    """The smallest scale at which nothing from `low` to `high` clips, divided by `headroom`.
 
     For a signed scale it is the magnitude that takes the largest value to the `far_level`.
     """

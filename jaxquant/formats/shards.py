@@ -1,8 +1,8 @@
 """Carries an array's sharding over to its codes and scales, and back.
 
-Each stored axis is split over the mesh axes of the original axes that it is made of. An array that
-they do not divide, such as three scales a row over four devices, is whole along that axis. So
-blocks need not line up with shards.
+Each stored axis is split over the mesh axes of the original axes that it is made of. If those do
+not divide an array, such as three scales a row over four devices, it is replicated along that axis.
+So blocks need not line up with shards.
 """
 
 import math
@@ -44,7 +44,7 @@ def _with(like: NamedSharding, names: list[MeshAxes]) -> NamedSharding:
 
 
 def _originals(layout: Layout) -> list[list[int]]:
-    """For each stored axis, the original axes whose largest steps lie in it."""
+    """For each stored axis, the original axes whose most significant digit lies in it."""
     ends = {a: math.prod(layout.shape[a:]) for a, size in enumerate(layout.shape) if size != 1}
     return [
         [a for size, stride in digits for a, end in ends.items() if stride < end <= size * stride]
@@ -58,7 +58,7 @@ def _stored_names(layout: Layout, sharding: NamedSharding) -> list[MeshAxes]:
 
 
 def stored_shardings(prepared: Prepared, sharding: NamedSharding) -> PyTree:
-    """`prepared`, with a sharding for each array, if its floats had `sharding`."""
+    """A pytree of shardings for the arrays of `prepared`, given the `sharding` of its floats."""
     names = _stored_names(prepared.layout, sharding)
 
     def one(path: KeyPath, x: jax.Array) -> NamedSharding:
@@ -88,7 +88,7 @@ def original_sharding(layout: Layout, codes: NamedSharding) -> NamedSharding:
 
 
 def arranged(x: jax.Array, layout: Layout, sharding: NamedSharding | None) -> jax.Array:
-    """`layout.arrange(x)`, with whole rows on each device, which can so round them alone."""
+    """`layout.arrange(x)`, resharded so that each device holds whole rows to round by itself."""
     x = layout.arrange(x)
     if sharding is None:
         return x
@@ -102,7 +102,7 @@ def arranged(x: jax.Array, layout: Layout, sharding: NamedSharding | None) -> ja
 
 
 def computed(fn: Callable[..., Any], shardings: PyTree, *args: PyTree) -> PyTree:
-    """`fn(*args)` with these shardings. The compiler places all that lies between."""
+    """`fn(*args)`, with results in `shardings`. The compiler shards the intermediate values."""
     mesh = jax.tree.leaves(shardings)[0].mesh
 
     def over(axes: MeshAxes) -> PyTree:

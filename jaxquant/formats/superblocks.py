@@ -2,7 +2,7 @@
 
 These formats have few bits, where a range that clips nothing wastes many levels. So each block
 tries several ranges, refits its scale and offset to the resulting codes by least squares, and
-keeps the best. Only then are the two rounded to multiples of their superblock's largest.
+keeps the best. Both are then rounded to multiples of a unit that a *superblock* of blocks shares.
 """
 
 import jax
@@ -14,7 +14,7 @@ from jaxquant.formats import blocks, scales
 from jaxquant.formats.format import Format, whole_range
 from jaxquant.formats.grid import Grid
 
-# How many steps of the grid the range is stretched by. The first clips nothing, and wins ties.
+# How far each trial stretches a block's values, in levels. The first clips nothing, and wins ties.
 _STRETCHES = np.array([0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1])
 
 
@@ -70,7 +70,7 @@ def _searched(
 
 
 def _unit(largest: jax.Array, dtype: str) -> jax.Array:
-    """The float16 of which `largest` is at most the furthest multiple in `dtype`, or NaN."""
+    """The float16 unit that puts `largest` at the far end of the integer type `dtype`, or NaN."""
     ideal = largest / max(whole_range(dtype) or (), key=abs)
     limit = float(np.finfo(np.float16).max)
     ideal = jnp.where(jnp.abs(ideal) <= limit, ideal, jnp.nan)
@@ -81,7 +81,7 @@ def _unit(largest: jax.Array, dtype: str) -> jax.Array:
 
 
 def outer_for_range(format: Format, low: jax.Array, high: jax.Array) -> jax.Array:
-    """The outer scale under which a block may span a range."""
+    """The outer scale at which a block with the largest multiplier spans `low` to `high`."""
     assert format.scale is not None
     return _unit(_spanning(format, low, high)[0], format.scale.dtype)
 

@@ -39,7 +39,7 @@ _CAUSES = {
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
-    """Writes in place, so `path` is a draft from `files.replacing`."""
+    """Writes a safetensors file, not atomically: `path` should come from `files.replacing`."""
     dense = {name: np.require(x, requirements="C") for name, x in tensors.items()}
     try:
         safetensors.numpy.save_file(dense, path, dict(metadata))

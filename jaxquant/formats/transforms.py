@@ -33,12 +33,12 @@ def _hadamard(size: int) -> np.ndarray:
 
 
 def block_size(rotated: int) -> int:
-    """Of a rotation that is given as a size, True for `ROTATION_BLOCK`, or False for none."""
+    """The size of a rotation's blocks: `ROTATION_BLOCK` if `rotated` is True, else `rotated`."""
     return ROTATION_BLOCK if rotated is True else rotated
 
 
 def rotate(x: jax.Array, block: int = True, inverse: bool = False) -> jax.Array:
-    """Rotates the last axis in blocks, and what is left over in falling powers of two."""
+    """Hadamard-rotates the last axis in blocks, and any remainder in smaller powers of two."""
     *lead, k = x.shape
     pieces, start, size = [], 0, block_size(block)
     while size and start < k:
@@ -59,7 +59,7 @@ def suffixes(smooth: bool, rotated: int) -> str:
 
 
 def column_peaks(x: jax.Array, axes: int | tuple[int, ...] = -2) -> jax.Array:
-    """The largest finite magnitude over the axes of the rows, which are kept with size 1."""
+    """The largest finite magnitude of each column. The row `axes` are kept with size 1."""
     size = jnp.abs(widen(x))
     return jnp.where(size < jnp.inf, size, 0).max(axes, keepdims=True, initial=0)
 
@@ -67,7 +67,7 @@ def column_peaks(x: jax.Array, axes: int | tuple[int, ...] = -2) -> jax.Array:
 def balance_for(lhs_peaks: ArrayLike, rhs_peaks: ArrayLike) -> jax.Array:
     """The smoothing factors that give each column the same largest magnitude on both sides.
 
-    Where one side's column is all zeros, the other's is brought to no more than the rest.
+    If a column is all zeros on one side, the other side's is shrunk to at most the largest peak.
     """
     lhs, rhs = (jnp.sqrt(widen(jnp.asarray(peaks))) for peaks in (lhs_peaks, rhs_peaks))
     lhs, rhs = jnp.broadcast_arrays(lhs, rhs)
@@ -82,12 +82,12 @@ def balance_for(lhs_peaks: ArrayLike, rhs_peaks: ArrayLike) -> jax.Array:
 
 
 def reciprocal(factor: jax.Array) -> jax.Array:
-    """The other side's factor. The barrier keeps XLA from merging it into its neighbours."""
+    """`1 / factor`, between barriers that keep XLA from merging it into nearby operations."""
     return lax.optimization_barrier(1 / lax.optimization_barrier(factor))
 
 
 def factor_of(balance: ArrayLike, side: int) -> jax.Array:
-    """What one side is multiplied by: the `reciprocal` of the other side's, bit for bit."""
+    """The smoothing multiplier of the lhs (0) or rhs (1). Each is the other's `reciprocal`."""
     # Rounding makes 1 / (1 / b) differ from b, but a third reciprocal restores the first.
     factor = reciprocal(widen(jnp.asarray(balance)))
     return reciprocal(factor) if side else factor

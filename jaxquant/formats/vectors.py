@@ -1,8 +1,8 @@
 """Codebooks of vectors: fitting one to each tile by k-means, and looking entries up.
 
-A codebook has shape (..., tile rows, tile columns, entries, dimension). Fitting starts from
-points as far apart as possible, so it needs no seed, and a tile that has no more distinct tuples
-than entries is kept exactly.
+A *tile* is a block of rows and columns that share a codebook. Codebooks have shape (..., tile rows,
+tile columns, entries, dimension). Fitting starts from farthest points, so it needs no seed, and a
+tile that has no more distinct tuples than entries is kept exactly.
 """
 
 import math

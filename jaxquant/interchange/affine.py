@@ -34,7 +34,7 @@ def _integers(
     offset = tensor.offset or Blocked.of(0, (None,) * codes.ndim, codes.shape)
     zero, bounds = offset.values.astype(np.int64), np.array(integer.code_range)
     bounds[0] -= integer.narrow
-    if integer.shift % 1:  # Odd halves are odd integers at half the scale.
+    if integer.shift % 1:  # Half-integer levels become odd integers at half the scale.
         codes, bounds = 2 * codes.astype(np.int64) + 1, 2 * bounds + 1
         zero = 2 * zero + 1 - int(2 * integer.shift)
         scale = Blocked(np.asarray(scale.values.astype(np.float32) / np.float32(2)), scale.block)
@@ -65,7 +65,7 @@ def _floats(tensor: Tensor, codes: np.ndarray, types: Sequence[Float]) -> tuple[
 def standardized(
     q: QArray, types: Collection[Integer | Float], typed_zero: bool
 ) -> tuple[Tensor, np.ndarray]:
-    """The same values, and their codes, in the smallest of `types` that holds them exactly.
+    """Converts `q` to a `Tensor` and codes, in the smallest of `types` that holds them exactly.
 
     With `typed_zero`, the zero point must fit in the codes' type too.
     """
@@ -79,7 +79,7 @@ def standardized(
 
 
 def onnx_sharing(tensor: Tensor) -> tuple[tuple[int | None, ...], dict[str, int]]:
-    """The block in which ONNX holds parameters, and the attributes that say so."""
+    """The block that ONNX needs for the scales, and DequantizeLinear's attributes for it."""
     block = common_block(tensor.scale, tensor.offset)
     varying = [axis for axis, size in enumerate(block) if size]
     if not varying:
@@ -142,7 +142,7 @@ def to_qarray(
 
 
 def plain_codes(array: np.ndarray) -> tuple[np.ndarray, Integer | Float]:
-    """The codes of an array of a standard type, one to a machine integer, and their element."""
+    """The codes of an int4, float8 or similar array as plain integers, and their element."""
     element = ELEMENTS.get(array.dtype)
     if element is None:
         names = ", ".join(dtype.name for dtype in ELEMENTS)

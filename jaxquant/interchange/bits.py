@@ -31,7 +31,7 @@ def _groups(x: np.ndarray, size: int) -> np.ndarray:
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """The low `bits` bits of each byte, as a little-endian stream along the last axis."""
     words = _groups(codes, 8).view("<u8")
-    # Neighbours close ranks: first within pairs of bytes, then within fours, then eights.
+    # The gaps between codes are squeezed out within pairs of bytes, then fours, then eights.
     for count in (1, 2, 4):
         mask = _mask(count * bits, 8 * count)
         words = (words & mask) | ((words >> 8 * count) & mask) << count * bits
@@ -53,7 +53,7 @@ def unpack(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def toggle_sign(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """Turns `count` packed codes in excess 2**(bits − 1) into two's complement, or back."""
+    """Converts `count` packed codes between offset binary and two's complement, either way."""
     signs = pack(np.full(count, 1 << (bits - 1), np.uint8), bits)
     return stream[..., : len(signs)] ^ signs
 

@@ -165,7 +165,7 @@ def as_matrix(q: QArray) -> QArray:
 
 
 def as_tensor(x: object) -> QArray | jax.Array | np.ndarray | np.generic:
-    """What a file holds for `x`: a cast is a plain array, and arrays have the host's byte order."""
+    """`x` as a file holds it: in native byte order, and plain if it is an unscaled wide float."""
     if isinstance(x, QArray):
         wide = x.format.element.wide if isinstance(x.format.element, Float) else None
         return np.asarray(x).astype(wide) if wide and not x.format.scale else x
@@ -177,7 +177,7 @@ def as_tensor(x: object) -> QArray | jax.Array | np.ndarray | np.generic:
 
 
 def in_shards(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
-    """Cuts items into runs of at most `limit` bytes. An item that is larger has one to itself."""
+    """Groups items in order into shards of at most `limit` bytes. A larger item is on its own."""
     shard: list[T] = []
     held = 0
     for item in items:

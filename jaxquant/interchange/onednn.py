@@ -157,7 +157,7 @@ def _blocked(parameter: Parameter, shape: Shape, what: str) -> Blocked:
 
 
 def _parameter(part: Blocked, shape: Shape) -> Parameter:
-    """Blocks that oneDNN lacks are split into ones that it has, by repeating their values."""
+    """`part` as a oneDNN `Parameter`. Blocks that oneDNN lacks are split by repeating values."""
     rank = len(shape)
     block = tuple(
         size and (math.gcd(size, n) if axis >= rank - 2 and rank > 1 else 1)

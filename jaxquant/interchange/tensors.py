@@ -41,17 +41,17 @@ class Blocked(NamedTuple):
 
     @classmethod
     def of(cls, values: ArrayLike, block: Block, shape: Shape) -> "Blocked":
-        """From values in row-major order, with None for every size that spans its axis."""
+        """Builds one from values in row-major order. A size that spans its axis becomes None."""
         block = tuple(None if b is None or b >= n else b for b, n in zip(block, shape, strict=True))
         return cls(np.asarray(values).reshape(counts(shape, block)), block)
 
     @property
     def axes(self) -> list[int]:
-        """Those along which the values may differ."""
+        """The axes along which the values may differ."""
         return [axis for axis, size in enumerate(self.block) if size is not None]
 
     def refined(self, block: Block, shape: Shape) -> np.ndarray:
-        """One value for each of the smaller blocks that these are made of."""
+        """The values, repeated to give one for each block of the finer `block`."""
         values = self.values
         for axis, (old, new) in enumerate(zip(self.block, block, strict=True)):
             if new is not None and new != old:
@@ -79,8 +79,8 @@ def _moved(part: Blocked, layout: Layout, to_stored: bool) -> Blocked:
         values = part.values.transpose(order + [a for a in range(len(old)) if a not in order])
         block = tuple(part.block[target[a]] if a in target else None for a in range(len(new)))
         return Blocked.of(values, block, new)
-    # Axes merge or split, so each entry takes its block's number along, and the blocks are read
-    # off where those numbers change.
+    # Axes merge or split. So each entry is labelled with its block's number, the labels are
+    # rearranged, and the new blocks are read off where the labels change.
     numbers = np.arange(part.values.size, dtype=np.min_scalar_type(part.values.size))
     finest = tuple(size and 1 for size in part.block)
     numbers = Blocked(numbers.reshape(part.values.shape), part.block).refined(finest, old)
@@ -129,7 +129,7 @@ class Tensor:
 
     @classmethod
     def of(cls, q: QArray) -> "Tensor":
-        """Raises `ValueError` for what no other tool can express."""
+        """The parameters of `q` in its own axes. `ValueError` if no other tool can express them."""
         _check_qarray(q)
         if q.balance is not None or q.rotated:
             raise ValueError(
@@ -173,7 +173,7 @@ class Tensor:
         return self.offset is not None and self.offset.values.dtype.kind not in "iu"
 
     def take(self, index: int) -> "Tensor":
-        """One entry of the first axis."""
+        """The parameters of the slice at `index` of the first axis."""
         parts: dict[str, Any] = {
             name: Blocked(part.values[index // (part.block[0] or self.shape[0])], part.block[1:])
             for name, part in self._parts().items()
@@ -182,7 +182,7 @@ class Tensor:
         return dataclasses.replace(self, shape=self.shape[1:], contracted=contracted, **parts)
 
     def flattened(self) -> "Tensor":
-        """The same values with one level of scale, which also holds any binary point."""
+        """The same tensor with its outer scale and any binary point folded into one scale."""
         element, scale = self.element, self.scale
         point = element.point if isinstance(element, Integer) else 0
         if self.outer is None and not point:
@@ -200,7 +200,7 @@ class Tensor:
         return {name: part for name, part in parts.items() if part}
 
     def layout(self, contract: Axes) -> Layout:
-        """The arrangement as (..., rows, K). By default K is where the blocks suggest."""
+        """The layout as (..., rows, K). Without `contract`, K is inferred from the blocks."""
         block = common_block(self.scale, self.offset)
         if contract is None:
             blocked = [axis for axis, size in enumerate(block) if size not in (1, None)]
@@ -214,7 +214,7 @@ class Tensor:
         return layout if varies else layout.reshape((math.prod(rows), k)) or layout
 
     def in_layout(self, layout: Layout) -> tuple[Format, Grid]:
-        """The format and grid of this tensor in an arrangement."""
+        """The format and grid of this tensor when it is stored as `layout`."""
         parts = {name: _moved(part, layout, to_stored=True) for name, part in self._parts().items()}
         blocks = {}
         for name, part in parts.items():
@@ -241,7 +241,7 @@ class Tensor:
     def with_codes(
         self, codes: np.ndarray, contract: Axes = None, dtype: DTypeLike = jnp.float32
     ) -> QArray:
-        """The inverse of `of` and `codes_of`."""
+        """The `QArray` with these parameters and `codes`: the inverse of `of` and `codes_of`."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
                 f"dtype is that of the dequantized values, so it must be a float type, not "

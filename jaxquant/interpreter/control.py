@@ -28,8 +28,8 @@ def _rewrite(
 ) -> tuple[list[Any], list[Any], list[Access | None]]:
     """Rewrites bodies whose first inputs are `operands`. `origins` are those of all inputs.
 
-    Gives the arrays that each body now takes in place of `operands`, the new bodies, and those
-    access paths of the last one's results that are still valid outside.
+    Returns the arrays that each body now takes in place of `operands`, the new bodies, and the
+    access paths of the last body's results (None for a path that holds an inner tracer).
     """
     outer = set(map(id, jax.tree.leaves([x.access for x in operands])))
     leaving: list[Access | None] = []
@@ -63,7 +63,7 @@ def _call(visit: Visit) -> list[Value]:
 
 
 def _inline(visit: Visit) -> list[Value]:
-    """A composite's name would let a compiler put the native product back, so it is dropped."""
+    """Inlines a call. A composite's name would let a compiler put the native product back."""
     return visit.walker.run(next(compat.programs_in(visit.eqn)), visit.operands, visit.origins)
 
 

@@ -1,8 +1,8 @@
-"""Enters what has rules of its own: `custom_jvp` and similar calls, and substituted primitives.
+"""Interprets calls with custom rules (`custom_jvp` and the like), and substituted primitives.
 
 A rule may be traced after the function around it, so nothing inside may close over an outer
-tracer. Loop counters stop at these calls. Access paths enter those with derivative rules as extra
-operands, and reach all but the backward rule.
+tracer. Loop counters therefore stop at these calls. Access paths enter a call with derivative rules
+as extra operands, and reach its body and every rule but the backward one.
 """
 
 import functools
@@ -26,10 +26,10 @@ Params = dict[str, Any]
 
 
 class RuleScope:
-    """Rewrites the parts of one call. Each rule numbers its sites as the call itself does.
+    """Rewrites one call's body and rules. Each rule numbers its sites as the body does.
 
-    `extras` are the operands that are appended to the call's own, for `unpack`. Only their types
-    are kept. `primals` are the origins of the operands that its derivative rules take.
+    `extras` are the types of the appended operands, from which `unpack` rebuilds access paths.
+    `primals` are the origins of the operands that the derivative rules take.
     """
 
     def __init__(
@@ -47,9 +47,10 @@ class RuleScope:
     def rewrite(
         self, walker: Cursor, body: Program, origins: Sequence[Origin], unused: Sequence[Any] = ()
     ) -> Program:
-        """`origins` are those of the last operands. Inputs beyond them are tangents or cotangents.
+        """Traces `body` again under `walker`, so that its contractions reach the handler.
 
-        The new body takes the operands, the extras, those derivatives, and then `unused`.
+        `origins` describe its first inputs, which are the call's last operands. The rest are
+        (co)tangents. The new body takes the operands, the extras, the (co)tangents, then `unused`.
         """
         count, avals = len(origins), body.in_avals
         origins = [*origins, *[DERIVATIVE] * (len(avals) - count)]
@@ -69,9 +70,9 @@ class RuleScope:
         return {name: self.rewrite(self.walker, Program.of(old), self.origins).as_param(old)}
 
     def thunk(self, name: str, tangents: bool = False) -> Any:
-        """A callable that gives (jaxpr, constants, ...) for a rule, from flags for its operands.
+        """Wraps the thunk `name`, which maps per-operand flags to a rule's (jaxpr, consts, ...).
 
-        With `tangents`, the rule takes one for each operand that is not flagged as having none.
+        With `tangents`, the rule takes a tangent for each operand that is not flagged as zero.
         """
 
         @functools.cache
@@ -143,7 +144,7 @@ def _linear_call(scope: RuleScope) -> Params:
     return scope.body("callee") | {"transpose_thunk": functools.cache(transpose)}
 
 
-# Each gives the parameters that change.
+# For each primitive, the function that returns its rewritten parameters.
 CUSTOM_CALLS: dict[str, Callable[[RuleScope], Params]] = {
     "custom_jvp_call": _custom_jvp,
     "custom_vjp_call": _custom_vjp,
@@ -164,7 +165,7 @@ def enter_custom(visit: Visit) -> list[Value]:
 
 
 class Original(RuleScope):
-    """An equation that a program replaces, with the interpreter's state just before it.
+    """An equation that is replaced by a program, with the interpreter's state just before it.
 
     That program, such as a blocked LU in place of JAX's own, may have loops that cannot be
     transposed, and differentiating it would not give the original's derivative. So it is

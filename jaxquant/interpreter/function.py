@@ -19,11 +19,11 @@ from jaxquant.tracking.leaves import is_array, is_prepared, split
 
 
 class _Result(int):
-    """The number of one of a program's results."""
+    """The index of one of a program's results, as a placeholder in the result's pytree."""
 
 
 def _is_traced(leaf: Any) -> bool:
-    # A NumPy scalar that is still one here was declared static to a jit.
+    # A NumPy scalar that has not become a tracer by now was declared static to a jit.
     return is_prepared(leaf) or (is_array(leaf) and not isinstance(leaf, np.generic))
 
 
@@ -48,7 +48,7 @@ def interpret(
 
     Without `keeping`, every result is an array. `inspecting` is given the traced program, and a
     function that traces it again. If the program has prepared arguments or multiplies softmax
-    weights, its evaluation is left to `fusing`, as a function that gives a pytree of arrays.
+    weights, `fusing` is called with a function that evaluates it, and returns the outputs.
     """
     call = (tuple(args), dict(kwargs))
     _, skeleton = split(call, _is_traced, is_prepared)

@@ -18,7 +18,7 @@ KEPT = "jaxquant.native"
 
 
 class Loop(NamedTuple):
-    """A scan, with its traced int32 counter."""
+    """A scan around a site, with its traced int32 counter and whether it scans stacked weights."""
 
     length: int
     index: jax.Array  # type: ignore[assignment]
@@ -52,7 +52,7 @@ class SiteInfo:
         source: The user's file and line.
         obstacle: Why no `Multiply` can replace it, or None.
         kept: Whether an inner decorator keeps it native.
-        only: If it stands for only some iterations of the scans over layers, those.
+        only: The iterations of the scans over layers that it stands for, or None for all.
     """
 
     path: str
@@ -97,7 +97,10 @@ class SiteInfo:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """A `dot_general` with traced operands. `sources` say where a copied one lies in place."""
+    """A `dot_general` with traced operands.
+
+    For a convolution, `sources` holds a `Strided` view of the windows that the lhs is a copy of.
+    """
 
     lhs: Value
     rhs: Value
@@ -145,7 +148,7 @@ class Product:
         return None if access and access.cut else access
 
     def weight_access(self, side: int) -> Access | None:
-        """The path of the whole matrices that an operand is cut from, less a low-rank update."""
+        """The path of the whole matrices that an operand is cut from, without any LoRA update."""
         access = self.base.part_access(side)
         return access and access.rooted()
 
@@ -165,7 +168,7 @@ class Substitute(NamedTuple):
 
 
 def keep(product: Product) -> jax.Array:
-    """The answer that leaves a site as it is, and has outer transformations leave it too."""
+    """The handler's answer that leaves a site native, and makes outer decorators leave it too."""
     return product.native()
 
 
@@ -174,5 +177,5 @@ def keep(product: Product) -> jax.Array:
 # rules are handed over later, when JAX traces the rule.
 Handler = Callable[[SiteInfo], Multiply | Substitute | None]
 
-# Is shown each equation that is no product, with the access paths of its operands and results.
+# Called for equations that are not products, with the access paths of their operands and results.
 Watcher = Callable[[Equation, Sequence[Access | None], Sequence[Access | None]], None]

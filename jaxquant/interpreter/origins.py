@@ -22,9 +22,9 @@ from jaxquant.tracking.leaves import is_prepared
 
 
 class Origin(NamedTuple):
-    """`key` is the key path of the largest weight leaf that a value derives from.
+    """Where a value comes from. `rank` and `key` are the size and path of its largest weight.
 
-    `prepared` says whether that leaf was prepared ahead of time, and `adapter` whether it is a
+    `prepared` says whether that weight was prepared ahead of time, and `adapter` whether it is a
     low-rank adapter. `softmax` is about the value itself: see `SiteInfo`.
     """
 
@@ -75,7 +75,7 @@ class Origins:
         return list(map(self.of(program, inputs), program.jaxpr.outvars))
 
     def of_loop(self, eqn: Equation, operands: Sequence[Origin]) -> list[Origin]:
-        """The origins of a loop's operands, over all iterations."""
+        """The origins of a loop's operands that hold in every iteration."""
         return loop_of(eqn).settled(operands, self.outputs, max)
 
     def _results(self, eqn: Equation, operands: list[Origin]) -> list[Origin]:
@@ -105,7 +105,7 @@ class Origins:
 
 
 def _picks_matrices(eqn: Equation, operands: Sequence[Origin]) -> bool:
-    """Whether it takes experts from a stack. They are weights, whatever chooses them."""
+    """Whether `eqn` takes whole experts from a stack. They stay weights, whatever picks them."""
     if eqn.primitive.name not in ("gather", "dynamic_slice") or not operands[0].is_leaf_weight:
         return False
     pairs = zip(eqn.params["slice_sizes"], eqn.invars[0].aval.shape, strict=True)
@@ -121,7 +121,7 @@ def _is_softmax(eqn: Equation, operands: Sequence[Origin]) -> bool:
         return False
     pairs = list(zip(operands, eqn.invars, strict=True))[data]
     sizes = [math.prod(atom.aval.shape) for origin, atom in pairs if origin.softmax]
-    # What is broadcast is a factor, such as a learned temperature, and not the weights themselves.
+    # A broadcast `exp` is a factor, such as a learned temperature, and not the softmax weights.
     whole = math.prod(eqn.outvars[0].aval.shape)
     return whole in sizes if name in ("mul", "div", "broadcast_in_dim") else bool(sizes)
 
@@ -141,7 +141,7 @@ def applied_values(
 ) -> set[int]:
     """The ids of the variables that are multiplied by an activation, perhaps inside a call.
 
-    `results` says which of the program's own are, by its caller.
+    `results` flags the program's outputs that its caller multiplies by an activation.
     """
     origin_of = origins.of(program, inputs)
     applied = set(map(id, itertools.compress(program.jaxpr.outvars, results)))
@@ -161,9 +161,9 @@ def applied_values(
 def low_rank_sums(
     program: Program, origin_of: Callable[[Atom], Origin], applied: set[int]
 ) -> tuple[dict[Atom, int], set[Atom]]:
-    """Finds each `W ± A @ B` of weights in which W is prepared, or which is `applied`.
+    """Finds each sum `W ± A @ B` of weights whose W is prepared, or whose result is `applied`.
 
-    Returns which operand is W, by each sum's variable; and the variables of the `A @ B`.
+    Returns a map from each sum's variable to the position of W, and the variables of the `A @ B`.
     """
     makers = {eqn.outvars[0]: eqn for eqn in program.jaxpr.eqns if len(eqn.outvars) == 1}
     sums, products = {}, set()

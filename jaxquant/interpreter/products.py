@@ -75,10 +75,10 @@ def replaced(eqn: Equation, operands: list[Value], multiply: Multiply) -> jax.Ar
 
 
 def _dot(eqn: Equation, operands: Sequence[Value], multiply: Multiply) -> jax.Array:
-    """Chooses the batch axes so that a stored operand is read where it lies.
+    """Multiplies a `dot_general`, with batch axes that let a stored operand be read in place.
 
     Gathered experts become batch entries, since each is a matrix of its own. Keys and values that
-    were repeated for grouped-query attention are not: the queries of a group become rows instead.
+    were repeated for grouped-query attention are not copied: a group's queries become rows instead.
     """
     product = Product(operands[0], operands[1], eqn.params)
     # Explicit sharding has no rule for splitting or adding a batch axis.
@@ -113,7 +113,7 @@ def _einsum(
 
 
 def _axes(access: Access) -> tuple[Cut, list[Any]]:
-    """The last cut, and the separated digits of each of the value's axes."""
+    """A path's last cut, and the digits of each of the value's axes, split at the cut axis."""
     assert access.cut is not None
     return access.cut, [access.cut.separated(d) for d in access.layout.axes[len(access.indices) :]]
 
@@ -169,7 +169,7 @@ def _by_group(eqn: Equation, product: Product, side: int, multiply: Multiply) ->
     access = repeated.access and repeated.access.pick(axis + 1, 0).uncut()
     if access is None:
         return None
-    # The index is that of an axis with one entry.
+    # The last index now picks from an axis of length 1, so both are dropped.
     n = len(access.indices) - 1
     layout = dataclasses.replace(
         access.layout, axes=access.layout.axes[:n] + access.layout.axes[n + 1 :]
@@ -182,7 +182,7 @@ def _by_group(eqn: Equation, product: Product, side: int, multiply: Multiply) ->
 
 
 def _product(eqn: Equation, lhs: Value, rhs: Value, dims: Any, source: Any = None) -> Product:
-    """One with the precision and the result type of a convolution or a ragged product."""
+    """A `Product` with the precision and result type of `eqn`, a convolution or ragged product."""
     params = {"dimension_numbers": dims, "precision": eqn.params["precision"]}
     params |= {"preferred_element_type": eqn.outvars[0].aval.dtype, "out_sharding": None}
     return Product(lhs, rhs, params, (source, None))
@@ -201,7 +201,7 @@ def _windows(x: jax.Array, axis: int, count: int, size: int, stride: int, gap: i
 def _in_place(
     x: jax.Array, p: Mapping[str, Any], batch: int, channels: int, *shapes: Sequence[int]
 ) -> Strided | None:
-    """The windows of a padded input, given how many there are and their size along each axis."""
+    """A strided view of a padded input's windows. `shapes` are their counts, then their sizes."""
     if not all(isinstance(size, int) for size in x.shape):
         return None
     image, *places, _ = strides_of(x.shape)

@@ -1,7 +1,7 @@
 """Decides which arguments of a call hold the weights.
 
-A caller who names them is believed. Otherwise the first argument is presumed to, and where that
-changes the result, as under `w4a16`, the traced program is checked against the presumption.
+If the caller names them, that is final. Otherwise the first argument is presumed to hold them, and
+where the choice changes the result, as under `w4a16`, it is checked against the traced program.
 """
 
 import inspect
@@ -118,7 +118,7 @@ def _checked(
         for lhs, rhs, matrix in found
     )
     meets_constants = any(CONSTANT.rank in (lhs.rank, rhs.rank) for lhs, rhs, _ in found)
-    # The other arguments that would serve as weights, were the first one the input.
+    # The other arguments that could be the weights, if the first one were the input.
     rivals = [
         holder
         for holder in dict.fromkeys(a.holder for a in arguments if a not in first)

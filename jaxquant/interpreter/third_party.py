@@ -39,7 +39,7 @@ def traced(eqn: Equation, implementation: Callable[..., object]) -> Program | No
 
 
 def expansion(eqn: Equation) -> Program | None:
-    """What its implementation computes, if that is JAX code with the equation's types."""
+    """The traced `impl` of an equation's primitive, if it is JAX code with the right types."""
     plain = all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars))
     if not plain or (program := traced(eqn, eqn.primitive.impl)) is None:
         return None
@@ -48,7 +48,7 @@ def expansion(eqn: Equation) -> Program | None:
 
 
 def _only_binds(program: Program, primitive: core.Primitive) -> bool:
-    """Whether an implementation is the usual one, which compiles the primitive itself."""
+    """Whether a traced `impl` only binds the primitive again, as JAX's default `impl` does."""
     eqns = program.jaxpr.eqns
     if len(eqns) != 1:
         return False
@@ -57,7 +57,7 @@ def _only_binds(program: Program, primitive: core.Primitive) -> bool:
 
 
 def may_multiply(eqn: Equation) -> bool:
-    """Whether its lowering holds a product or a call to outside code, or cannot be seen."""
+    """Whether `eqn` lowers to a product or a custom call. True too if it cannot be lowered."""
     try:
         shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
         lowered = jax.jit(lambda *args: compat.bind(eqn, args)).lower(*shapes)

@@ -1,4 +1,7 @@
-"""What each of the interpreter's rules is given: an equation, and where the walk stands."""
+"""The arguments of the interpreter's rules for calls and loops (see `control` and `custom`).
+
+A `Visit` is one equation with its operands. A `Cursor` is the interpreter's state at that equation.
+"""
 
 import abc
 import collections
@@ -18,9 +21,10 @@ from jaxquant.tracking.leaves import split
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cursor(abc.ABC):
-    """The handler, and where in the function the evaluation stands. See `SiteInfo`.
+    """The handler, caches, and the scopes and loops around an equation, as in `SiteInfo`.
 
-    `bodies` caches rewritten calls by fingerprint. `state` is the `QArray` leaves that are written.
+    `state` has the positions of the `QArray` leaves that are written to. `seen` counts the sites
+    of each path, to number them. `bodies` caches rewritten calls by fingerprint.
     """
 
     handler: Handler
@@ -42,7 +46,7 @@ class Cursor(abc.ABC):
 
     @abc.abstractmethod
     def run(self, program: Program, args: list[Value], origins: Sequence[Origin]) -> list[Value]:
-        """Evaluates a program from here."""
+        """Evaluates a program inside this cursor's scopes and loops."""
 
 
 class Visit(NamedTuple):
@@ -66,9 +70,9 @@ def pack(
 ) -> tuple[list[Any], Unpack]:
     """Passes access paths as operands into a body that may not close over their tracers.
 
-    Gives the extra operands, through which no derivative passes, and the function that unpacks
-    them. That function holds no tracer, so a rule may keep it. An index that was a loop's counter
-    is so again, by identity, once unpacked.
+    Returns the extra operands, through which no derivative passes, and the function that unpacks
+    them. That function holds no tracer, so a rule may keep it. An index that was the same object
+    as a loop's counter still is after unpacking.
     """
     arrays, skeleton = split((list(accesses), loops))
     distinct = {id(x): x for x in arrays}

@@ -25,7 +25,7 @@ from jaxquant.tracking.keep_quantized import decode_p, value_of_codes
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 _OWN = frozenset({REPLACEMENT, SUBSTITUTED, decode_p.name})
-# Calls that multiply, or may, out of sight.
+# Primitives that may hold products which the interpreter cannot reach.
 _OPAQUE = frozenset(
     {"pallas_call", "mpmd_map", "core_map", "ffi_call", "pure_callback", "call_exported"}
     | {"scaled_dot", "scaled_matmul_wrapper", "dot_product_attention_fwd_wrapper"}
@@ -41,7 +41,7 @@ _OPAQUE = frozenset(
 
 
 class Walker(Cursor):
-    """Evaluates programs. It enters the calls that may hold a contraction, and binds all else."""
+    """Evaluates programs. It enters calls that may hold a contraction, and binds all the rest."""
 
     def run(
         self,
@@ -50,7 +50,7 @@ class Walker(Cursor):
         origins: Sequence[Origin],
         wanted: Sequence[bool] = (),
     ) -> list[Value]:
-        """Evaluates a program. `wanted` marks the results that the caller multiplies by inputs."""
+        """Evaluates a program. `wanted` flags results that are then multiplied by activations."""
         origin_of = self.origins.of(program, origins)
         applied = applied_values(program, self.origins, origins, wanted)
         sums, products = low_rank_sums(program, origin_of, applied)
@@ -79,8 +79,8 @@ class Walker(Cursor):
         if eqn.primitive is decode_p:
             return [value_of_codes(eqn, operands)]
         followed = name == "jit" and any(operand.access for operand in operands)
-        # A weight may leave an inlined jit with its low-rank update apart, and an access path with
-        # an index that was computed inside.
+        # Inlining a jit lets its results keep two things that cannot cross a call: a weight's
+        # separate low-rank update, and an access path with an index that was computed inside.
         inlined = name == "jit" and (any(wanted) or (followed and not self._is_relevant(eqn)))
         inlined = inlined and compat.is_plain_jit(eqn)
         if inlined or followed or self._is_relevant(eqn):
@@ -116,7 +116,7 @@ class Walker(Cursor):
         return [Value(replaced(eqn, operands, answer))] if answer and not found.obstacle else None
 
     def _operand(self, x: Value, origin: Origin) -> Value:
-        """Rows that were looked up in a table are activations, and lose their access path here."""
+        """Drops the access path of rows looked up in a table, since they are activations."""
         looked_up = x.access and x.access.cut and x.access.leaf not in self.state
         return Value(x.array) if looked_up and not origin.is_weight else x
 
@@ -127,7 +127,7 @@ class Walker(Cursor):
             return True
         if name in CUSTOM_CALLS and rules and not compat.is_activation(eqn):
             return True
-        if name == "call_hi_primitive":  # It is read without its derivative rules, if it will say.
+        if name == "call_hi_primitive":  # Inspect its expansion, ignoring derivative rules.
             expansion = third_party.traced(eqn, eqn.primitive.to_lojax)
             return expansion is None or self._holds(expansion, rules=False)
         if name == "io_callback":

@@ -1,7 +1,7 @@
 """Where the calls and loops of a jaxpr keep their bodies, and which operands each body gets.
 
 Every pass over a program has its own rules for `scan`, `while` and `cond`, since each carries
-something else through them. This is the one description that those rules read.
+different data through them. All those rules read the operands' positions from here.
 
     >>> total = lambda w, xs: jax.lax.scan(lambda c, x: (c + w * x, c), 0.0, xs)
     >>> loop = loop_of(jax.make_jaxpr(total)(2.0, jnp.ones(3)).eqns[-1])
@@ -22,7 +22,7 @@ T = TypeVar("T")
 LOOPS = frozenset({"scan", "while"})
 # Calls that only run their body.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "shard_map"})
-# Those, and the calls whose body comes with a name, rules or effects of its own.
+# The plain calls, and those whose body comes with a name, rules or effects of its own.
 _CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "linear_call"}
 _CALLS |= {"composite", "remat_opt", "compute_on", "run_state"}
 
@@ -40,7 +40,7 @@ def branches_of(eqn: Equation) -> list[Program]:
 
 
 class LoopParts(NamedTuple):
-    """A `scan` or a `while`. The slices are of its operands, which lie in this order.
+    """The parts of a `scan` or a `while`. The slices index its operands, and are in order.
 
     The body takes `consts`, `carry` and one entry of each of `xs`. It gives the next carry, and
     then the entries that a scan stacks. A while's `test` takes `test_consts` and `carry`.
@@ -80,7 +80,6 @@ class LoopParts(NamedTuple):
 
 
 def loop_of(eqn: Equation) -> LoopParts:
-    """The parts of an equation whose primitive is one of `LOOPS`."""
     p, test, skip = eqn.params, None, 0
     if eqn.primitive.name == "while":
         body, test, skip = p["body_jaxpr"], Program.of(p["cond_jaxpr"]), p["cond_nconsts"]
@@ -97,10 +96,10 @@ def loop_of(eqn: Equation) -> LoopParts:
 def rerun(
     eqn: Equation, step: Callable[..., Any], state: Any, xs: Any, goes_on: Any = None
 ) -> tuple[Any, list[Any]]:
-    """Runs a loop over other pytrees. Gives the last `state`, and a list of what a scan stacks.
+    """Rebuilds a loop around a new state pytree. Returns the last state and a scan's outputs.
 
-    `step(state, index, entries)` gives the next state and that list. A scan passes it a counter and
-    one entry of `xs`. A while has neither, and runs for as long as `goes_on(state)`.
+    `step(state, index, entries)` returns the next state and a list of outputs to stack. A scan
+    passes it a counter and one entry of `xs`. A while has neither, and runs while `goes_on(state)`.
     """
     if eqn.primitive.name == "while":
         return jax.lax.while_loop(goes_on, lambda state: step(state, None, [])[0], state), []
@@ -110,5 +109,5 @@ def rerun(
 
 
 def is_batched_while(eqn: Equation) -> bool:
-    """Whether it is a `while` under `vmap`, in which each entry stops after its own trips."""
+    """Whether `eqn` is a vmapped `while` whose batch entries each have their own trip count."""
     return eqn.primitive.name == "while" and eqn.params["cond_jaxpr"].out_avals[0].ndim > 0

@@ -59,7 +59,7 @@ class Program:
 
     @classmethod
     def of(cls, param: Any) -> "Program":
-        """From a jaxpr-valued parameter of an equation, open or closed."""
+        """Wraps a jaxpr-valued parameter of an equation, open or closed."""
         return cls(param.jaxpr, param.consts) if isinstance(param, _CLOSED) else cls(param)
 
     @property
@@ -78,9 +78,9 @@ class Program:
     def propagate(
         self, inputs: Sequence[T], apply: Apply[T], constant: Callable[[Any, Atom], T]
     ) -> Callable[[Atom], T]:
-        """A forward pass. Returns a function that gives what it found for any variable or literal.
+        """Runs a forward dataflow pass. Returns a function from each atom to its fact.
 
-        `apply` goes from an equation's operands to its results, and `constant` from a value.
+        `apply` maps an equation's operand facts to its results'. `constant` gives a constant's.
         """
         closure = map(constant, self.consts, self.binders)
         known = dict(zip(self.binders, [*closure, *inputs], strict=True))
@@ -93,7 +93,7 @@ class Program:
         return read
 
     def evaluate(self, args: Sequence[T], apply: Apply[T], wrap: Callable[[Any], T]) -> list[T]:
-        """Runs it with `apply` for each equation, in that equation's scopes and at its source."""
+        """Runs the program, calling `apply` under each equation's name scopes and source line."""
 
         def in_place(eqn: Equation, operands: list[T]) -> Sequence[T]:
             stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -104,7 +104,7 @@ class Program:
         return list(map(self.propagate(args, in_place, lambda x, _: wrap(x)), self.jaxpr.outvars))
 
     def as_param(self, like: Any) -> Any:
-        """The inverse of `of`: closed if `like` is."""
+        """The program as an equation's parameter: a closed jaxpr if `like` is one, else open."""
         if isinstance(like, _CLOSED):
             return _CLOSED(self.jaxpr, list(self.consts))
         if self.consts:
@@ -123,12 +123,11 @@ def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Program)
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
-    """The atoms that are no literals."""
     return [x for x in atoms if isinstance(x, core.Var)]
 
 
 def live(eqns: Sequence[Equation], outputs: Iterable[Any]) -> list[Equation]:
-    """Those of the equations that have effects, or that the `outputs` need."""
+    """Dead-code elimination: the equations that have effects or that `outputs` depend on."""
     needed, kept = set(variables(outputs)), []
     for eqn in reversed(eqns):
         if eqn.effects or needed.intersection(eqn.outvars):
@@ -138,7 +137,7 @@ def live(eqns: Sequence[Equation], outputs: Iterable[Any]) -> list[Equation]:
 
 
 def excerpt(eqns: Sequence[Any], outputs: Sequence[Any], like: Any) -> Any:
-    """A jaxpr of some equations of the jaxpr `like`. It takes all that they read and don't make."""
+    """A jaxpr of some equations of the jaxpr `like`. Their free variables become its inputs."""
     made = {x for eqn in eqns for x in eqn.outvars}
     read = variables([*(x for eqn in eqns for x in eqn.invars), *outputs])
     inputs = [x for x in dict.fromkeys(read) if x not in made]
@@ -217,7 +216,7 @@ _ACTIVATIONS = ("jax/_src/nn/functions.py", "jax/_src/lax/other.py", "jax/_src/o
 
 
 def is_activation(eqn: Equation) -> bool:
-    """Whether a call with custom rules is one of `jax.nn`'s, whose derivatives hold no product."""
+    """Whether `eqn` is a `custom_jvp` like `jax.nn.relu`, whose derivative holds no product."""
     if eqn.primitive.name != "custom_jvp_call":
         return False
     source = Program.of(eqn.params["call_jaxpr"]).jaxpr.debug_info.func_filename
@@ -240,7 +239,7 @@ def shard_map_like(eqn: Equation, fn: Callable[..., Any], in_specs: Any, out_spe
 
 
 def rewrapped(old: Any, fn: Callable[..., Any]) -> Any:
-    """`fn`, as the same kind of callable as the rule `old`."""
+    """`fn`, as a `WrappedFun` if the rule `old` that it replaces is one."""
     if isinstance(old, linear_util.WrappedFun):
         return linear_util.wrap_init(fn, debug_info=old.debug_info)
     return fn
@@ -251,7 +250,7 @@ def unwrapped(rule: Any) -> Callable[..., Any]:
 
 
 def with_zero_cotangents(result: Any, avals: Sequence[jax.core.ShapedArray]) -> Any:
-    """What a custom_vjp's backward rule returned, with zeros for operands appended to the call."""
+    """Appends zero cotangents of types `avals` to the result of a custom_vjp's backward rule."""
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
     # From jax 0.12 it is a pair of the cotangents and some logs.
     if isinstance(result, tuple) and result and isinstance(result[0], list | tuple):
@@ -284,7 +283,7 @@ def _classic_twin(eqn: Equation) -> Any:
         return eqn.primitive.to_lojax(*args, **eqn.params)
 
     def call(*args: jax.Array) -> list[jax.Array]:
-        """It may refuse tangents for the operands that are not perturbed, so it is given none."""
+        """Binds `eqn`. Differentiate only perturbed operands: it may refuse other tangents."""
         return bind(eqn, args)
 
     def is_zero(x: Any) -> bool:
@@ -329,7 +328,7 @@ def _classic_twin(eqn: Equation) -> Any:
 
 
 def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
-    """A jitted function as one that can be nested, and the options for the jit around it."""
+    """Splits a jitted `fn` into one that can be nested and the outer jit's options, or None."""
     info = getattr(fn, "_jit_info", None) if isinstance(fn, jax.stages.Wrapped) else None
     if info is None or inspect.ismethod(fn):
         return None
@@ -347,7 +346,7 @@ def split_jit(fn: Any) -> tuple[Any, dict[str, Any]] | None:
 
 
 def with_auto_axes(fn: Callable[..., Any], result: jax.NamedSharding) -> Callable[..., Any]:
-    """`fn`, with the compiler placing its steps where the mesh of its `result` is explicit."""
+    """`fn`, with the explicit mesh axes of its `result` sharding made automatic inside it."""
     axes = result.mesh.explicit_axes
     return jax.sharding.auto_axes(fn, axes=axes, out_sharding=result) if axes else fn
 
@@ -370,7 +369,7 @@ def lower_unsharded(fn: Callable[..., Any], ctx: Any, operands: Sequence[ir.Valu
 
 
 def derivatives_being_taken() -> list[str]:
-    """Each differentiation around this call, "forward" or "reverse", as JAX's traces show."""
+    """The mode, "forward" or "reverse", of each differentiation in progress around this call."""
     modes = {"JVPTrace": "forward", "LinearizeTrace": "reverse"}
     found: list[str] = []
     with core.take_current_trace() as trace:

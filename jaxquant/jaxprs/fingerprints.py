@@ -14,7 +14,7 @@ from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
 def fingerprint(program: Program, scopes: bool = True) -> Hashable:
-    """Equal for two programs only if they compute the same, with the same rules and `scopes`."""
+    """A key that is equal only for the same equations and rules, and name scopes if `scopes`."""
     numbers = {var: i for i, var in enumerate(program.binders)}
 
     def atom(x: Atom) -> Hashable:
@@ -48,7 +48,7 @@ def _parameter(value: object) -> Hashable:
 
 
 def hashable(value: object) -> Hashable:
-    """A value as a key: itself if it can be one, a set by its members, and else its identity."""
+    """`value` as a dict key: itself if it is hashable, a frozenset for a set, else its `id`."""
     if isinstance(value, set):
         return frozenset(value)
     try:

@@ -1,11 +1,11 @@
 """JAX's primitives by what they do to data, as every pass over a program needs to know."""
 
 CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-# The primitive that stands for one of those once it has been replaced.
+# The primitive that a contraction becomes once it has been replaced.
 REPLACEMENT = "jaxquant_dot"
-# The one that stands for several that may be one kernel, such as attention. It holds their jaxpr.
-FUSED = "jaxquant_fused"
-# The one that stands for another library's primitive once it is entered, or for a `Substitute`.
+# The primitive for a group of products that may run as one kernel, such as attention.
+FUSED = "jaxquant_fused"  # Its parameters hold the group's jaxpr.
+# The primitive that wraps another library's expanded primitive, or a handler's `Substitute`.
 SUBSTITUTED = "jaxquant_substituted"
 
 # Each result is the operand in the same place.
@@ -31,5 +31,5 @@ _DATA |= {"select_n": slice(1, None), "dynamic_update_slice": slice(2), "scatter
 
 
 def data_operands(name: str) -> slice | None:
-    """Which operands a primitive moves entries of; the others are indices. None if it computes."""
+    """The operands whose entries a primitive moves (the rest are indices). None if it computes."""
     return _DATA.get(name)

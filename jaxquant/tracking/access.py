@@ -2,7 +2,8 @@
 
 This is how a weight prepared ahead of time is recognized at its contraction, however the model
 reshapes it, transposes it, or picks a layer, some experts or some outputs out of it on the way.
-`follow` says what each primitive does to a path.
+`follow` says what each primitive does to a path. A *cut* is a step that slices, gathers or repeats
+along one axis. *Digits* are the (size, stride) factors of an index, as in `formats.layout`.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cut:
-    """`size` entries of one axis of the value that `parent` describes.
+    """A selection of `size` entries along one axis of the value that `parent` leads to.
 
     Attributes:
         kind: A "slice" from the index `at`, a "take" of the indices `at`, or a "repeat" of the
@@ -48,11 +49,11 @@ class Cut:
         return math.prod(self.parent.shape[self.axis + 1 :])
 
     def owns(self, digit: tuple[int, int]) -> bool:
-        """Whether a digit of the result's index lies within the axis."""
+        """Whether a (size, stride) digit of the cut result's flat index belongs to the cut axis."""
         return self.stride <= digit[1] and digit[0] * digit[1] <= self.stride * self.size
 
     def separated(self, digits: Digits) -> Digits | None:
-        """The same digits, split where the axis begins and ends. None if that is uneven."""
+        """`digits`, split at both ends of the cut axis. None if one does not divide evenly."""
         result = []
         for size, stride in digits:
             for edge in (self.stride * self.size, self.stride):
@@ -65,7 +66,7 @@ class Cut:
         return tuple(result)
 
     def per_entry(self, values: jax.Array, digits: Digits) -> jax.Array:
-        """Spreads one value for each entry of the cut over an axis with these separated digits."""
+        """Broadcasts one value per entry of the cut along an axis made of `separated` digits."""
         own = (((size, stride // self.stride),) for size, stride in filter(self.owns, digits))
         values = Layout((self.size,), tuple(own)).arrange(values)
         values = values.reshape([digit[0] if self.owns(digit) else 1 for digit in digits])
@@ -99,7 +100,6 @@ class Access:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the value that this path leads to."""
         return self.layout.storage_shape[len(self.indices) :]
 
     def transpose(self, order: Sequence[int]) -> "Access":
@@ -125,7 +125,7 @@ class Access:
         return Access(self.leaf, self.source, Layout.identity(shape), (), self.casts, cut)
 
     def narrowed(self) -> "Access | None":
-        """The path from only the picked layer of a prepared stack, so that no more is moved."""
+        """Takes the picked layer out of a prepared stack, and gives the path from it, or None."""
         source, shape, n = self.source, self.layout.shape, len(self.indices)
         if not n or not isinstance(source, Prepared) or self.cut:
             return self
@@ -139,10 +139,10 @@ class Access:
         return Access(self.leaf, part, Layout(shape[n:], self.layout.axes[n:]), (), self.casts)
 
     def uncut(self) -> "Access | None":
-        """Undoes the last cut of a value of shape (..., rows, K). None if it cut through K.
+        """The path without its last cut, for a value (..., rows, K). None if the cut splits K.
 
-        Entries that were taken for the axis before the rows give a vector among the indices, with
-        one index for each entry of that axis. Other entries that were cut off are rows again.
+        A gather along the axis before the rows, as of experts, becomes a vector in `indices`, with
+        one index for each entry of that axis. Other entries that the cut dropped return as rows.
         """
         cut, n = self.cut, len(self.indices)
         assert cut is not None
@@ -191,7 +191,7 @@ class Access:
         return Access(self.leaf, self.source, layout, joined, self.casts, parent.cut)
 
     def rooted(self) -> "Access | None":
-        """With every cut undone: how the source must be stored to serve this value."""
+        """The path with every cut undone, which shows how the source must be stored, or None."""
         access: Access | None = self
         while access and access.cut:
             access = access.uncut()
@@ -200,7 +200,7 @@ class Access:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array, with any access path. If it is `W + A @ B`, as in LoRA, `terms` are those two."""
+    """An array and its access path, if any. For LoRA's `W + A @ B`, `terms` are the addends."""
 
     array: Any
     access: Access | None = None
@@ -222,7 +222,7 @@ class Value:
         return self.source if isinstance(self.source, QArray) else None
 
     def entry(self, array: jax.Array, index: Index) -> "Value":
-        """The `array` that a scan over this value takes at `index`."""
+        """Wraps `array`, the slice that a scan over this value sees at `index`, with its path."""
         access = self.access
         return Value(array, access.pick(0, index) if access and access.shape[0] else None)
 
@@ -283,7 +283,7 @@ def follow(eqn: Equation, operands: Sequence[Value]) -> list[Access | None]:
 
 
 def clamped(index: Index, size: int) -> jax.Array:
-    """The nearest valid index as int32, from one of any integer type."""
+    """Clamps an index of any integer type to [0, size − 1], and returns it as int32."""
     index = jnp.asarray(index)
     last = min(size - 1, jnp.iinfo(index.dtype).max) if isinstance(size, int) else size - 1
     return jnp.clip(index, 0, last).astype(jnp.int32)
@@ -326,7 +326,7 @@ def _sliced(
 def _gathered(
     access: Access, p: Mapping[str, Any], indices: jax.Array, shape: Sequence[int]
 ) -> Access | None:
-    """A gather has an access path if it takes single entries of one axis, and all of the others."""
+    """The path after a gather that takes single entries of one axis and all of the others."""
     numbers, before = p["dimension_numbers"], access.shape
     cut = [axis for axis, size in enumerate(p["slice_sizes"]) if size != before[axis]]
     if len(cut) != 1 or numbers.operand_batching_dims or cut[0] not in numbers.start_index_map:

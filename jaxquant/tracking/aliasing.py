@@ -11,7 +11,7 @@ from jaxquant.jaxprs.compat import Atom, Equation, Program
 
 
 class Mark(NamedTuple):
-    """Says that a value comes from the input at position `leaf`; `same` if it is unchanged.
+    """Says that a value aliases the input at position `leaf`. `same` means that it is unchanged.
 
     `lost` is the equation after which it can no longer be held as codes, if any.
     """
@@ -29,12 +29,12 @@ def is_kept(mark: Mark | None) -> bool:
 
 
 class Flow(NamedTuple):
-    """What one program does with marked inputs.
+    """The result of alias analysis for one program.
 
     Attributes:
-        mark_of: Gives that of a variable.
-        written: The inputs that it writes other values into.
-        busy: The ids of its calls and loops that write to a marked value, or give one.
+        mark_of: Returns the mark of a variable, if it has one.
+        written: The positions of the inputs that the program writes other values into.
+        busy: The ids of the equations that write to a marked value, or return one still as codes.
     """
 
     mark_of: Callable[[Atom], Mark | None]
@@ -48,8 +48,8 @@ class Flow(NamedTuple):
 class Aliasing:
     """Propagates marks through programs, with a cache. `shapes` are the outermost inputs'.
 
-    A part of one of the `caches` is still that input, and a part of any other is floats. Inputs in
-    `state` may be written to. Any other that is becomes floats.
+    A slice of an input in `caches` keeps its mark, and a slice of any other input becomes floats.
+    Inputs in `state` stay as codes when they are written to, and the others become floats.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Aliasing:
         return self.of(program, inputs).read(program.jaxpr.outvars)
 
     def of_loop(self, eqn: Equation, operands: Marks) -> list[Mark | None]:
-        """The marks of a loop's operands, over all iterations."""
+        """The marks of a loop's operands that hold in every iteration."""
         return bodies.loop_of(eqn).settled(operands, self.outputs, lambda *pair: _either(eqn, pair))
 
     def _results(self, eqn: Equation, operands: Marks) -> tuple[Marks, frozenset[int]]:
@@ -124,7 +124,7 @@ class Aliasing:
         return [self._computed(eqn, operands, var.aval) for var in eqn.outvars], none
 
     def _computed(self, eqn: Equation, operands: Marks, result: ShapedArray) -> Mark | None:
-        """Marks a computed result as a lost form of an input, if it has that input's shape."""
+        """The mark of an arithmetic result: `lost`, if it has a marked operand's shape."""
         if eqn.primitive.name in primitives.CONTRACTIONS | {primitives.REPLACEMENT}:
             return None
         shape = getattr(result, "shape", None)
@@ -135,7 +135,7 @@ class Aliasing:
 
 
 def _only_moves(eqn: Equation, is_cache: bool) -> bool:
-    """Whether one of `MOVING` rearranges an array, and does not look activations up in it."""
+    """Whether a `MOVING` equation rearranges an array or slices a cache, and is no lookup."""
     name, before, after = eqn.primitive.name, eqn.invars[0].aval, eqn.outvars[0].aval
     if name == "gather":
         return is_cache and (after.shape == before.shape or after.ndim >= before.ndim > 2)
@@ -148,7 +148,7 @@ def _lost(mark: Mark, eqn: Equation) -> Mark:
 
 
 def _either(eqn: Equation, marks: Marks) -> Mark | None:
-    """The mark of a value that is one of several."""
+    """Joins the marks of a value that may be any of several, as after a `cond`."""
     known = [mark for mark in marks if mark]
     if not known:
         return None

@@ -37,7 +37,7 @@ class Argument:
 
     @property
     def holder(self) -> str:
-        """The position or the keyword of the argument that it is in."""
+        """The position or keyword of the function's argument that contains this leaf."""
         return key_path(self.path[1:2])
 
     @property
@@ -50,7 +50,7 @@ class Argument:
         return f"{within}argument {self.holder}"
 
     def value(self, followed: bool = False) -> Value:
-        """What the function sees. A `Prepared` always has an access path, floats if `followed`."""
+        """The leaf as floats. It has an access path if it is `Prepared`, or if `followed`."""
         leaf, prepared = self.leaf, is_prepared(self.leaf)
         if not (followed or prepared):
             return Value(leaf)
@@ -62,8 +62,8 @@ class Keeping(NamedTuple):
 
     Attributes:
         quantized: As `Plan.keep_quantized`.
-        entering: If it stays quantized, returns what is to take its place.
-        leaving: If it does not, is shown the floats that the function returns for it.
+        entering: Returns the `QArray` to use for a written argument that stays quantized.
+        leaving: Called with a written argument that is returned as floats, and those floats.
     """
 
     quantized: bool = False
@@ -71,8 +71,8 @@ class Keeping(NamedTuple):
     leaving: Callable[[Argument, jax.Array], None] | None = None
 
 
-# Runs a program on values. It is told the argument that each is a part of, and the positions of
-# the arguments that are held as codes and written to.
+# Runs a program on values. It also takes the argument that each value belongs to, and the
+# positions of the arguments that are held as codes and written to.
 Run = Callable[[Program, list[Value], Sequence[Argument], frozenset[int]], list[jax.Array]]
 
 
@@ -87,15 +87,15 @@ def evaluate(
 ) -> list[Any]:
     """Has `run` evaluate a program, and gives its results as `QArray`s where they should be.
 
-    `inputs` are the values of the `arguments`, and `weights` the holders of those that are weights.
-    `written_back` has the result's number for each leaf that the function replaced in place. Such
-    a result is None if it turns out to be that very leaf.
+    `inputs` are the values of `arguments`, and `weights` has the `Argument.holder` of each weight.
+    `written_back` maps each leaf that the function replaced in place to the index of its result.
+    Such a result is None if it turns out to be the unchanged leaf.
     """
     by_leaf = {a.position: a for a in arguments}
     shapes = {a.position: getattr(a.leaf, "shape", ()) for a in arguments}
     marks = [Mark(a.position, True) if isinstance(a.leaf, QArray) else None for a in arguments]
     caches = {a.position for a in arguments if _may_be_a_cache(a, weights, written_back)}
-    # New rows are rounded if they leave the function, or join what is clearly a cache.
+    # Writes stay quantized in a returned cache, and in any non-weight argument of rank 3 or more.
     leaving = Aliasing(shapes, caches, caches).outputs(program, marks)
     state = {i for i, a in by_leaf.items() if a.holder not in weights and len(shapes[i]) > 2}
     state |= {m.leaf for m in leaving if m and is_kept(m) and not m.same} & caches

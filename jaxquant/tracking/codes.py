@@ -1,7 +1,8 @@
-"""Reads a value from the prepared array that its access path leads to, and touches no other rows.
+"""Extracts the codes and scales of a value that was sliced or rearranged from a `QArray`.
 
-`held` and `rows_of` get its codes and scales, and decode none. `look_up` decodes only the rows that
-are taken from a table, such as a tied embedding.
+The value's access path (see `access`) is replayed on the stored *rows*, the vectors along the
+quantized axis K. `held` returns the result as a `QArray` and `rows_of` as `Rows`, with no decoding.
+`look_up` decodes only the rows that a gather takes from a table, such as a tied embedding.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from jaxquant.tracking.access import Access, Cut, Value, clamped
 
 
 class View(NamedTuple):
-    """A value as rows: its other axes in their order, and then its `inner` axes merged into K."""
+    """A quantized value of `shape` as `rows`: its `inner` axes merge into K, after the others."""
 
     rows: Rows
     inner: tuple[int, ...]
@@ -36,13 +37,13 @@ class View(NamedTuple):
         return (*(a for a in range(len(self.shape)) if a not in self.inner), *self.inner)
 
     def undone(self) -> Layout | None:
-        """Takes the rows to the value."""
+        """The layout that rearranges `rows` back into the value's own axes."""
         spread = Layout.identity(self.rows.shape).reshape([self.shape[a] for a in self.order])
         return spread and spread.transpose([self.order.index(a) for a in range(len(self.shape))])
 
 
 def _located(access: Access) -> tuple[Rows, Layout] | None:
-    """Rows, and the layout that takes them to the value before its indices are applied."""
+    """The rows that a path starts from, and their layout as the value before it is indexed."""
     if access.cut:
         start = _cut(access.cut)
         rows, undone = (start.rows, start.undone()) if start else (None, None)
@@ -53,7 +54,7 @@ def _located(access: Access) -> tuple[Rows, Layout] | None:
 
 
 def _arranged(rows: Rows, layout: Layout, indices: Sequence[Index]) -> Rows | None:
-    """`layout.arrange(rows)[indices]`. Entries are taken first, so that only they are moved."""
+    """`layout.arrange(rows)[indices]`, indexing first if it can, so that less data is moved."""
     n, k = len(indices), rows.shape[-1]
     if n and all(stride >= k for digits in layout.axes[:n] for _, stride in digits):
         rest = [d for digits in layout.axes[n:] for d in digits]
@@ -72,13 +73,13 @@ def _arranged(rows: Rows, layout: Layout, indices: Sequence[Index]) -> Rows | No
 
 
 def rows_of(access: Access) -> Rows | None:
-    """The value's rows, if its last axis is the one that was quantized, or the end of that one."""
+    """The value as `Rows`, if its last axis is the quantized axis K or a minor factor of K."""
     located = _located(access) if isinstance(access.source, QArray) else None
     return located and _arranged(*located, access.indices)
 
 
 def view_of(access: Access) -> View | None:
-    """The value's rows, if some of its axes together are the one that was quantized."""
+    """The value as a `View`, if some of its axes together make up the quantized axis K."""
     source, shape = access.source, access.shape
     if not isinstance(source, QArray):
         return None
@@ -126,7 +127,7 @@ def _cut(cut: Cut) -> View | None:
 
 
 def from_view(view: View, layout: Layout | None = None) -> QArray | None:
-    """The `QArray` for a view: stored as `layout` if it can be, else as `quantize` would."""
+    """Packs a view as a `QArray`, stored as `layout` if possible, else as `quantize` would."""
     like, undone = view.rows.like, view.undone()
     natural = layout_for(view.shape, like.format, view.inner)
     for choice in (layout or like.layout, natural):
@@ -141,7 +142,7 @@ def from_view(view: View, layout: Layout | None = None) -> QArray | None:
 
 
 def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
-    """The value at the end of an access path as a `QArray`, if its codes can be rearranged so."""
+    """The value that a path leads to, as a `QArray`. None if that would need decoding."""
     if access is None or not isinstance(access.source, QArray):
         return None
     q: QArray | None = access.source
@@ -159,7 +160,7 @@ def held(access: Access | None, layout: Layout | None = None) -> QArray | None:
 def look_up(
     eqn: Equation, operands: Sequence[Value], accesses: Sequence[Access | None]
 ) -> jax.Array | None:
-    """The result of a gather or a slice from a prepared array, if only its rows need decoding."""
+    """Computes a gather or dynamic slice of a prepared array by decoding only the rows taken."""
     name = eqn.primitive.name
     if name not in ("gather", "dynamic_slice") or eqn.outvars[0].aval.sharding.mesh.explicit_axes:
         return None

@@ -1,8 +1,8 @@
 """Rewrites a program so that a `QArray` stays one through updates, calls and loops.
 
 This runs before the contractions are replaced. Wherever new codes appear, the primitive
-`jaxquant_decode` gives their floats, and the walk starts an access path there. Those floats are
-dead code unless something other than a product reads them.
+`jaxquant_decode` gives their floats, and the interpreter starts an access path there. The floats
+are dead code unless something other than a product reads them.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ Values = list[Value]
 
 
 def decoded(q: QArray, leaf: int) -> Value:
-    """The floats of a `QArray`, marked so that a later walk finds its codes."""
+    """The floats of `q`, bound through `decode_p` so that the interpreter can find its codes."""
     arrays, tree = jax.tree.flatten(q)
     (aval,) = jax.make_jaxpr(QArray.dequantize)(q).out_avals
     array = decode_p.bind(*arrays, tree=tree, leaf=leaf, aval=aval)
@@ -55,7 +55,7 @@ def line_of(eqn: Equation) -> str:
 class Keeper:
     """Evaluates a program on values whose access paths lead to their codes.
 
-    By position, `names` names the arguments in messages, and `losses` says why any was decoded.
+    Both maps go by leaf position: `names` is for messages, and `losses` says why one was decoded.
     """
 
     aliasing: Aliasing
@@ -107,14 +107,14 @@ class Keeper:
             return None
 
     def pack(self, values: Sequence[Value], marks: Marks) -> list[Packed]:
-        """Each value as its `QArray` if it is to be kept and has one, and else as its floats."""
+        """Each value as a `QArray` if its mark is kept and its codes are found, else as floats."""
         pairs = zip(values, marks, strict=True)
         return [(is_kept(mark) and held(x.access)) or x.array for x, mark in pairs]
 
     def pack_like(
         self, eqn: Equation, values: Sequence[Value], like: Sequence[Packed], marks: Marks
     ) -> Any:
-        """The values in the forms that a loop or another branch has already given them."""
+        """As `pack`, but in the forms of `like`: a loop's carry, or another branch's results."""
         results = []
         for x, model, mark in zip(values, like, marks, strict=True):
             q = held(x.access, model.layout) if isinstance(model, QArray) else x.array
@@ -207,7 +207,7 @@ def _loop(keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted:
 def _sharded(
     keeper: Keeper, eqn: Equation, operands: Values, given: Marks, wanted: Marks
 ) -> Values:
-    """Rows go to the devices that hold them, so each row must lie whole on one."""
+    """Passes codes through a `shard_map`. That needs each row to lie whole on one device."""
     p, leaving = eqn.params, list[View | None]()
 
     def rows_spec(view: View, spec: jax.P) -> jax.P | None:

@@ -40,7 +40,7 @@ def key_path(path: Sequence[Any]) -> str:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Skeleton:
-    """A pytree without its arrays. `rest` maps positions among the leaves to what is there."""
+    """A pytree without its arrays. `rest` holds the static leaves, by their flat position."""
 
     tree: PyTreeDef
     rest: dict[int, object]
@@ -60,7 +60,7 @@ def split(
     is_leaf: Callable[[object], bool] | None = None,
 ) -> tuple[list[Any], Skeleton]:
     leaves, structure = jax.tree.flatten(tree, is_leaf)
-    # Whole types are passed over, since a model has many leaves and this runs on every call.
+    # Concrete arrays are skipped by type, since a model has many leaves and this runs on each call.
     doubtful = {kind for kind in set(map(type, leaves)) if kind.__name__ != "ArrayImpl"}
     if not doubtful:
         return leaves, Skeleton(structure, {})

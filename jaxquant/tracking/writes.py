@@ -23,15 +23,15 @@ Get = Callable[[jax.Array], jax.Array]
 
 
 class Refused(ValueError):
-    """Says why entries cannot be written, as the rest of a sentence."""
+    """Raised if a write cannot be done on codes. Its message completes the caller's sentence."""
 
 
 def written(
     eqn: Equation, operands: Sequence[Value], target: Access, makers: Mapping[Atom, Equation]
 ) -> QArray:
-    """The result of an equation that writes to or moves the rows of the operand with `target`.
+    """Applies an update, join or rearrangement to the codes that the path `target` leads to.
 
-    `makers` has the equation that made each variable.
+    `makers` maps each variable to the equation that defines it.
     """
     name, p = eqn.primitive.name, eqn.params
     if name in UPDATES:
@@ -60,7 +60,7 @@ _encode = jax.jit(codec.fit_and_encode, static_argnums=1)
 
 
 class _Writer:
-    """Computes one equation on the rows of the operand with `target`, and in its format."""
+    """Computes one equation on the codes and scales of `target`, and keeps its format."""
 
     def __init__(self, eqn: Equation, operands: Sequence[Value], target: Access) -> None:
         view = view_of(target)
@@ -71,7 +71,7 @@ class _Writer:
             )
         self.eqn, self.operands, self.result = eqn, operands, eqn.outvars[0].aval
         self.target, self.view, self.rows, self.like = target, view, view.rows, view.rows.like
-        # The parameters that span several rows; the codes and those that each row has to itself.
+        # `shared` names the parameters that span several rows, and `per_row` all other arrays.
         self.shared = [name for name, b in self.like.format.blocks.items() if b[:-1] != (1,)]
         self.per_row = [name for name in self.rows.arrays if name not in self.shared]
 
@@ -87,7 +87,7 @@ class _Writer:
             raise Refused(f"the blocks of {format} span rows. Use blocks along one axis, as /32")
 
     def _rounded(self, new: Value, order: Sequence[int], given: Arrays) -> Arrays:
-        """The arrays for `new`, whose axes in `order` are those of its rows, and then of K."""
+        """Quantizes `new` to codes and parameters. `order` lists its row axes, then K's axes."""
         like, lead = self.like, order[: len(order) - len(self.view.inner)]
         shape = [*(jnp.shape(new.array)[a] for a in lead), self.rows.shape[-1]]
         # Entries that are codes already are copied, unless their static scales may be other ones.
@@ -106,7 +106,7 @@ class _Writer:
         }
 
     def _all_rows(self, cases: Sequence[Value]) -> dict[str, list[jax.Array]]:
-        """Each array that rows have to themselves, for each of some values with the same axes."""
+        """Quantizes each of `cases`, and lists their codes and per-row parameters by name."""
         self._check_rows_are_alone()
         given = {name: self.rows.arrays[name] for name in self.like.given}
         if any(math.prod(x.shape[:-1]) > 1 for x in given.values()):
@@ -115,7 +115,7 @@ class _Writer:
         return {name: [part[name] for part in parts] for name in self.per_row}
 
     def _finished(self, changed: Arrays, inner: tuple[int, ...] | None = None) -> QArray:
-        """The result, with these of its arrays changed. `inner` are its quantized axes."""
+        """The resulting `QArray`, with the `changed` arrays. `inner` are its quantized axes."""
         shape, inner = self.result.shape, inner or self.view.inner
         lead = [n for a, n in enumerate(shape) if a not in inner]
         like = dataclasses.replace(self.like, dtype=self.result.dtype)
@@ -125,7 +125,7 @@ class _Writer:
         return q
 
     def update(self) -> QArray:
-        """For a `dynamic_update_slice` or a `scatter`."""
+        """Computes a `dynamic_update_slice` or a `scatter`, rounding only the update."""
         view, rows, result = self.view, self.rows, self.result
         scatters = self.eqn.primitive.name == "scatter"
         new = self.operands[2 if scatters else 1]
@@ -148,7 +148,7 @@ class _Writer:
         put, get = (self._scatter if scatters else self._slice)(lead)
 
         def spread(x: jax.Array) -> jax.Array:
-            """With as many axes for K as the value has, so that every index keeps its meaning."""
+            """Gives `x` as many axes for K as the value has, so that the indices still apply."""
             return lax.expand_dims(x, range(x.ndim - 1, x.ndim - 2 + len(view.inner)))
 
         given = {}
@@ -189,7 +189,7 @@ class _Writer:
         return lambda x, new: lax.scatter(x, indices, new, numbers, **options), get
 
     def _entry_by_entry(self, place: int, cut: int, whole: Sequence[int]) -> QArray:
-        """Writes operand `place` into a part of each row: unpacked codes, under one static grid."""
+        """Writes operand `place` into parts of rows. Needs unpacked codes and one static scale."""
         q, shape = held(self.target), self.result.shape
         assert q is not None
         fixed = all(name in q.given and jnp.size(getattr(q, name)) == 1 for name in q.format.blocks)
@@ -210,7 +210,7 @@ class _Writer:
         return dataclasses.replace(q, codes=q.layout.arrange(compat.bind(self.eqn, arrays)[0]))
 
     def join(self, axis: int) -> QArray:
-        """For a `concatenate` or a `stack`."""
+        """Computes a `concatenate` or a `stack` along an axis that is not the quantized one."""
         if axis in self.view.inner:
             raise Refused(f"it joins arrays along axis {axis}, which is the quantized one")
         parts = self._all_rows([x for x in self.operands if jnp.shape(x.array)[axis] != 0])
@@ -218,7 +218,7 @@ class _Writer:
         return self._finished({name: jnp.concatenate(xs, along) for name, xs in parts.items()})
 
     def select(self, varies: Sequence[int]) -> QArray:
-        """For a `select_n` whose choice varies along some axes only."""
+        """Computes a `select_n` of whole rows. Its mask varies only along the axes `varies`."""
         view, arrays = self.view, {}
         if set(varies) & set(view.inner):
             raise Refused(
@@ -231,7 +231,7 @@ class _Writer:
         return self._finished(arrays)
 
     def rearrange(self) -> QArray:
-        """For a `gather`, a `rev` or a `pad` that leaves each row whole.
+        """Computes a `gather`, a `rev` or a `pad` that leaves each row whole.
 
         The operation is applied to the rows' numbers, with -1 for a row that it fills in.
         """

@@ -1,8 +1,8 @@
 """Reads and writes llama.cpp's files, whole or split, one tensor at a time.
 
-They need the `gguf` package, which knows their types' codes. Its writer is not used: it misses a
-full disk in a small tensor, holds no empty list, and states a split file's alignment only in the
-first part.
+This needs the `gguf` package, for the numbers of the tensor types. Its writer is not used: that
+misses a full disk when a tensor is small, cannot store an empty list, and states a split file's
+alignment only in the first part.
 """
 
 import functools
@@ -80,7 +80,7 @@ def _type_in_file(code: int, shape: Shape) -> str:
 
 
 def _entries(path: Path, part: Header, alignment: int) -> Iterator[tuple[str, Entry]]:
-    """A part's tensors. `alignment` is that of the first part."""
+    """Yields the name and `Entry` of each tensor in one file. `alignment` is the first file's."""
     start, end, found = part.end + -part.end % part.alignment, 0, []
     for name, shape, code, offset in part.tensors:
         with blaming("read", path, name):
@@ -104,13 +104,13 @@ def _entries(path: Path, part: Header, alignment: int) -> Iterator[tuple[str, En
 
 
 def _named_parts(path: Path) -> list[Path]:
-    """The existing parts that are named after a file, as `write` names them."""
+    """The existing files `STEM-00001-of-00003.gguf` and so on, for a `path` of `STEM.gguf`."""
     number = "[0-9]" * 5
     return sorted(path.parent.glob(f"{glob.escape(path.stem)}-{number}-of-{number}.gguf"))
 
 
 def _parts(path: Path) -> dict[Path, Header]:
-    """The headers of all the files that `path` is one of."""
+    """The header of each file of the split model that `path` belongs to, or of `path` alone."""
     own = _parse(path)
     if (count := own.metadata.get("split.count", 1)) in (0, 1):
         return {path: own}
@@ -164,7 +164,7 @@ def read(path: str | os.PathLike[str]) -> File:
 
 
 def _type_to_write(name: str, x: Any) -> str:
-    """The type for a tensor or an `Entry`."""
+    """The name of the GGUF type in which to write `x`, a tensor or an `Entry`."""
     if len(name.encode()) > _MAX_NAME or len(x.shape) > _MAX_RANK:
         raise ValueError(
             f"GGUF's names have at most {_MAX_NAME} bytes, and shapes {_MAX_RANK} axes."

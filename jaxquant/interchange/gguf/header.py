@@ -1,4 +1,4 @@
-"""A GGUF file's header, both ways: its typed metadata, and its list of tensors.
+"""Reads and writes a GGUF file's header: its typed metadata, and its list of tensors.
 
 llama.cpp insists on each key's type, so a value carries it. An `int` is a uint32, a `float` a
 float32, and a list of `int`s an array of int32, which is what most keys take. A value of any other
@@ -28,7 +28,7 @@ _KINDS = (
 
 
 class Header:
-    """What an open file says before its tensors.
+    """The parsed header of an open GGUF file.
 
     Attributes:
         tensors: Each one's name, shape, code of its type, and offset among the tensors' data.
@@ -93,7 +93,7 @@ def _decoded(data: bytes) -> str | bytes:
 
 
 def alignment_of(metadata: Mapping[str, Any]) -> int:
-    """Each tensor starts at a multiple of this."""
+    """The file's alignment in bytes: each tensor starts at a multiple of it."""
     alignment = metadata.get(ALIGNMENT, USUAL_ALIGNMENT)
     if not isinstance(alignment, int | np.integer) or alignment < 1 or alignment & (alignment - 1):
         raise ValueError(f"its {ALIGNMENT} must be a power of two, but is {alignment!r}.")

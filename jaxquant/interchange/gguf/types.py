@@ -21,8 +21,9 @@ _NVFP4 = "e2m1/16:scale(e4m3)"
 
 
 class _Plane(NamedTuple):
-    """`width` bits of each value. A run of bytes holds `run` values in its lowest bits, the
-    next `run` above those, and so on."""
+    """A bit plane in `size` bytes from `start`, with `width` bits of each value. Each `run` bytes
+    hold `run` values in their lowest bits, the next `run` above those, and so on.
+    """
 
     start: int
     size: int
@@ -45,7 +46,7 @@ class _Plane(NamedTuple):
 
 
 class _Field:
-    """The bytes of values of `dtype`, stored plus `excess`, in planes from their lowest bits up."""
+    """An array of `dtype` in a block: its bytes plus `excess`, in bit planes, the lowest first."""
 
     def __init__(self, *planes: tuple[int, ...], excess: int = 0, dtype: DTypeLike = "u1") -> None:
         self.planes, self.excess = [_Plane(*plane) for plane in planes], np.uint8(excess)
@@ -101,7 +102,7 @@ class Type:
         self.format = Format.parse(_NVFP4 if name == "NVFP4" else name)
 
     def decode(self, blocks: np.ndarray) -> Arrays:
-        """The packed codes and the parameters."""
+        """Splits raw blocks into our packed codes and parameters, by their names in a `QArray`."""
         arrays = {name: field.read(blocks) for name, field in self.fields.items()}
         if self.name == "TQ2_0":
             _negate_where(arrays, 2)
@@ -122,14 +123,14 @@ class Type:
 
 
 def _negate_where(arrays: Arrays, code: int) -> None:
-    """TQ2_0's spare code means 2, and ours −2. A block that uses it changes both its signs."""
+    """Negates the codes and scale of blocks with `code`: TQ2_0's spare code is 2, and ours −2."""
     spare = (arrays["codes"] == code).any(1, keepdims=True)
     for name, x in arrays.items():
         arrays[name] = np.where(spare, -x, x)
 
 
 def _unsigned_e4m3(scale: np.ndarray) -> np.ndarray:
-    """GGUF ignores the sign bit of NVFP4's scales, and reads E4M3's NaN as zero."""
+    """Reads NVFP4's scale bytes as GGUF does: the sign bit is ignored, and E4M3's NaN is zero."""
     if (scale == 0xFF).any():
         raise ValueError("one of its scales is 0xFF, which is no E4M3 number. The file is damaged")
     return np.where(scale == 0x7F, 0, scale & 0x7F).view(jnp.float8_e4m3fn)
@@ -176,7 +177,7 @@ def size_of(name: str, shape: Shape) -> int:
 
 
 def _storage(format: Format) -> Format:
-    """A format without what matters only while it is fitted."""
+    """`format` without the settings that affect only fitting, and not the stored bits."""
     element, scale = format.element, format.scale
     if isinstance(element, Integer):
         element = dataclasses.replace(element, narrow=False)

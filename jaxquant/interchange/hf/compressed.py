@@ -1,7 +1,7 @@
-"""compressed-tensors, both ways: its config's groups, their arguments as formats, and its weights.
+"""Reads and writes the config groups and the weights of compressed-tensors checkpoints.
 
-Its packed integers are our bit stream in 32-bit words, in excess 2**(bits − 1). Zero points are
-signed, and packed in the same way down the rows.
+*Arguments* are a group's settings for its weights or inputs. Packed integers are our bit stream in
+32-bit words, plus 2**(bits − 1). Zero points are signed, and packed likewise down the rows.
 """
 
 import dataclasses
@@ -28,12 +28,12 @@ _LAYOUTS = (
     "mxfp4-pack-quantized",
 )
 _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
-# The package has no floor under NVFP4's scales, but only rounding would notice ours.
+# compressed-tensors has no minimum for NVFP4's scales. Ours affects only fitting, not decoding.
 NVFP4 = Format.parse("nvfp4:divided")
 
 
 def check(config: Record) -> None:
-    """Refuses what would change the model beyond its weights and their inputs."""
+    """Raises `ValueError` for sparse storage, or for transforms that must run with the model."""
     sparsity = setting(config, "sparsity_config", {}, dict)
     setting(sparsity, "format", "dense", "dense")
     transforms = setting(setting(config, "transform_config", {}, dict), "config_groups", {}, dict)
@@ -46,7 +46,7 @@ def check(config: Record) -> None:
 
 
 def beyond_plan(config: Record) -> str | None:
-    """What the config rounds besides quantized weights and their inputs, which no plan follows."""
+    """Describes any rounding in the config that a plan cannot follow, such as that of outputs."""
     if config.get("activation"):
         return "GPTQModel's setting 'activation' rounds inputs by recipes of its own"
     groups = setting(config, "config_groups", {}, dict)
@@ -97,7 +97,7 @@ def _block(args: Record) -> tuple[str, Block]:
 
 
 def format_of(args: Record) -> Format:
-    """The format that some arguments describe. Its scales are float32, unless they have 8 bits."""
+    """The format that a group's arguments describe. Its scales are float32 unless 8 bits wide."""
     strategy, block = _block(args)
     if setting(args, "type", "int", "int", "float") == "int":
         width = setting(args, "num_bits", 8, *range(2, 9))
@@ -113,7 +113,7 @@ def format_of(args: Record) -> Format:
 
 
 def input_format(args: Record) -> Format:
-    """As `format_of`, with the rounding that inputs get."""
+    """As `format_of`, with the scale rule and code range that compressed-tensors gives inputs."""
     format = rescaled(format_of(args), minimum=0)
     if format.scale and format.scale.dtype == "e8m0":
         return rescaled(format, rule="even" if format.bits == 4 else "rceil")
@@ -124,7 +124,7 @@ def input_format(args: Record) -> Format:
 
 
 def with_tools_rule(format: Format, k: int) -> Format:
-    """A format of inputs, with its scales chosen as the tools would. The config has no rule."""
+    """`format` with the scale rule that compressed-tensors uses for inputs. Configs state none."""
     theirs = input_format(arguments_of(format, k, inputs=True)).scale or Scale()
     return rescaled(format, rule=theirs.rule, dtype=theirs.dtype)
 
@@ -276,7 +276,7 @@ def _words(stream: np.ndarray) -> np.ndarray:
 
 
 def layout_name(weights: Record, inputs: Record | None) -> str:
-    """The config's name for the way in which such weights are stored."""
+    """The config's "format" for weights and inputs with these arguments, as "pack-quantized"."""
     if weights["type"] == "int":
         if not inputs or (inputs["type"], inputs["num_bits"], weights["num_bits"]) != ("int", 8, 8):
             return "pack-quantized"
@@ -296,7 +296,7 @@ def _integers(q: QArray, integer: Integer, args: Record, packed: bool) -> Arrays
         back = np.argsort(q.order.ravel())
         codes = bits.gathered(codes, width, back)
         parts["weight_g_idx"] = (back // args["group_size"]).astype(np.int32)
-    # Unsigned codes are in excess already.
+    # Unsigned codes are offset binary already.
     codes = bits.toggle_sign(codes, width, k) if integer.signed == packed else codes
     if packed:
         parts |= {"weight_packed": _words(codes), "weight_shape": np.array(q.shape, np.int64)}

@@ -1,4 +1,4 @@
-"""The methods that are read and never written. Each `describe_*` makes one weight's `Entry`.
+"""Readers for the quantization methods that we never write. `describe_*` gives a weight's `Entry`.
 
 GPTQ's layout and AWQ's GEMM layout hold a weight as (in, out), in 32-bit words. The methods "fp8"
 (DeepSeek, Qwen) and "mxfp4" (gpt-oss) store their codes as we do. bitsandbytes has NF4, FP4 and
@@ -41,7 +41,7 @@ def _for_module(config: Record, module: str) -> Record:
 def _parameters(
     weight: PackedWeight, config: Record, width: int, n: int, k: int
 ) -> tuple[Scale, Entry, Entry]:
-    """How the weight is scaled, with its raw scales and zero points, which have a row a group."""
+    """A GPTQ or AWQ weight's `Scale`, and its raw scales and zero points, one row per group."""
     size = setting(config, "group_size", config.get("q_group_size", 128), int)
     if size <= 0 and size != -1:
         raise ValueError(f"the config's group_size is {size}")
@@ -52,7 +52,7 @@ def _parameters(
 
 
 def column_order(groups: np.ndarray, size: int) -> np.ndarray:
-    """The order of columns that puts each one's group in its place."""
+    """The permutation that sorts columns by their `g_idx` into contiguous groups of `size`."""
     order = np.argsort(groups, kind="stable").astype(np.int32)
     if (groups[order] != np.arange(len(groups)) // size).any():
         raise ValueError(f"its g_idx does not deal the columns into groups of {size}")
@@ -60,8 +60,9 @@ def column_order(groups: np.ndarray, size: int) -> np.ndarray:
 
 
 def _zero_points(words: np.ndarray, width: int, count: int, less_one: bool) -> np.ndarray:
-    """Version 1 subtracts 1 from all the fields of a word at once, so a zero borrows from its
-    neighbour. Only fields of 3 bits, which straddle words, wrap round each by itself."""
+    """Unpacks GPTQ's zero points. Version 1 (`less_one`) subtracted 1 from all of a word's fields
+    at once, so a zero borrows from its neighbour. 3-bit fields straddle words, and wrap singly.
+    """
     words = words.view(np.uint32)
     if less_one and width != 3:
         words = words + np.uint32(0xFFFFFFFF // (2**width - 1))
@@ -156,14 +157,14 @@ def _static_scale(weight: PackedWeight, experts: tuple[int, ...]) -> np.ndarray:
     scales = weight.take(suffix, FLOATS, experts, (*experts, 1), (1,), ()).load().astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         raise ValueError(f"{weight.module + suffix!r} holds a value that is no scale")
-    # A site has one static scale: as in vLLM, the largest. If they differ, they stay a tensor too.
+    # A site has one static scale: the largest, as in vLLM. Unequal ones also stay as a tensor.
     if scales.min() != scales.max():
         weight.taken.remove(weight.module + suffix)
     return np.asarray(scales.max())
 
 
 def _divided(weight: PackedWeight, config: Record) -> Entry:
-    """GPTQModel's fp8, which divides by its scales and leaves the inputs as they are."""
+    """Describes a weight in GPTQModel's fp8, which divides by its scales and rounds no inputs."""
     config = _for_module(config, weight.module)
     setting(config, "weight_scale_semantics", None, "inverse")
     elements = {"float8_e4m3fn": Float(4, 3), "float8_e5m2": Float(5, 2)}

@@ -45,7 +45,7 @@ _INITIALIZED = {
     r"vqmodel|vision_tokenizer": "apertus1p5 emu3",
     r"^(?!esm\.|encoder\.|lm_head\.)": "esm",
 }
-# Siblings that vLLM joins into one matrix.
+# Modules under one parent whose weights vLLM joins into one matrix.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -63,7 +63,7 @@ def is_embedding(module: str) -> bool:
 
 
 def needs_name(module: str) -> bool:
-    """Whether the target "Linear" misses it. In vLLM a head is a kind of embedding."""
+    """Whether the target "Linear" misses a module: an embedding, or a head (one in vLLM)."""
     return is_embedding(module) or bool(_HEAD.search(module))
 
 
@@ -74,7 +74,7 @@ def is_conv1d(config: Record, module: str) -> bool:
 
 
 def needs_weight(config: Record, module: str) -> bool:
-    """Whether transformers fails to load it unless it has a tensor named "weight"."""
+    """Whether transformers fails to load `module` unless it has a tensor named "weight"."""
     in_vision = re.search("vis(ion|ual)|image", module)
     # A tower is initialized by the rules of its own type.
     tower = config.get("vision_config" if in_vision else "text_config") or {}
@@ -84,13 +84,13 @@ def needs_weight(config: Record, module: str) -> bool:
 
 
 def is_stacked(config: Record, module: str) -> bool:
-    """Whether it is one of the routed experts that transformers stacks as it loads them."""
+    """Whether `module` is one of the routed experts that transformers stacks as it loads them."""
     apart = str(config.get("model_type")).startswith("llama4") or module.startswith("mtp.")
     return not apart and bool(re.search(r"(^|\.)experts\.\d+\.", module))
 
 
 def is_tied(config: Record, module: str) -> bool:
-    """Whether it is a token embedding or a head that transformers may tie to the other."""
+    """Whether `module` is a token embedding or a head that transformers may tie to the other."""
     last = module.rpartition(".")[2]
     tokens = is_embedding(module) and not re.search("pos|wpe|type|bias|patch", last)
     parts = (config, config.get("text_config") or {})
@@ -115,13 +115,13 @@ def fused_name(module: str) -> str:
 
 
 def unwrapped(module: str) -> tuple[str, ...]:
-    """The parts of a name that loaders leave as they are."""
+    """The parts of a module's name, without wrappers such as `model` that loaders add or drop."""
     *parents, last = module.split(".")
     return (*(part for part in parents if not re.fullmatch(_WRAPPER, part)), last)
 
 
 def pattern_for(modules: Iterable[str], end: str = "$") -> str:
-    """Matches these modules under any wrappers. Those come before the first layer's number."""
+    """A regex target for `modules`, which allows any wrappers before the first layer number."""
 
     def spelled(parts: tuple[str, ...]) -> str:
         first = next((i for i, part in enumerate(parts) if part.isdecimal()), len(parts))
@@ -143,12 +143,12 @@ def targets(modules: Collection[str], others: Iterable[str]) -> list[str]:
 def ignore(
     floats: Collection[str], quantized: Collection[str], earlier: Iterable[str]
 ) -> list[str]:
-    """What keeps the target "Linear" from every module that is not quantized.
+    """The config's "ignore" list, which keeps the target "Linear" off every float module.
 
     Args:
         floats: The modules that have a float matrix.
         quantized: Those that have a quantized one.
-        earlier: The source's entries. They are kept unless they match a quantized module.
+        earlier: The old config's list. Its entries stay unless they match a quantized module.
     """
     names = set(map(unwrapped, quantized))
     branches = {name[:depth] for name in names for depth in range(1, len(name) + 1)}
@@ -214,10 +214,10 @@ def _vllm_problem(group: Record) -> str | None:
 def vllm_problems(
     groups: Mapping[str, Record | None], scales: Mapping[str, Mapping[str, float]]
 ) -> Iterator[tuple[str, str]]:
-    """Yields modules, each with what vLLM needs of it or does to it.
+    """Yields (module, reason) for each module that vLLM would refuse or compute differently.
 
     The rules follow the source of vLLM 0.33: its choice of a scheme for each group of the config,
-    and its joining of siblings into one matrix. A kernel may ask more of shapes or GPUs.
+    and its joining of the `_FUSED` modules. A kernel may ask more of shapes or GPUs.
 
     Args:
         groups: Each module's group of the config. Float modules have None.

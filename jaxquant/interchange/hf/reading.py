@@ -68,7 +68,7 @@ class Folder(Checkpoint):
 
 
 def pattern_for(name: str) -> str:
-    """Matches the sites of a weight, whether its name is one key or a path through nested ones."""
+    """A glob for the sites of a weight, whether its name is one key or a path of nested ones."""
     return "*[:/]" + glob.escape(name).replace(".", "[./]")
 
 
@@ -77,17 +77,17 @@ def stored_spec(activations: Format | None) -> str:
 
 
 def _plan(weights: Sequence[PackedWeight]) -> Plan:
-    """The commonest format takes one rule for all sites with a weight, which leaves attention."""
+    """The plan for these weights. The commonest input format takes one catch-all rule."""
     counts = collections.Counter(weight.activations for weight in weights)
     usual = max(counts, key=counts.__getitem__, default=None)
     rules = {pattern_for(w.name): w.activations for w in weights if w.activations != usual}
-    rules["*:*" if usual else "*"] = usual
+    rules["*:*" if usual else "*"] = usual  # "*:*" leaves out attention, which has no weight.
     statics = {pattern_for(w.name): SiteStatic(Static(w.static)) for w in weights if w.static}
     return Plan({site: stored_spec(x) for site, x in rules.items()}).with_statics(statics)
 
 
 def _quantization(folder: Path, config: Record) -> tuple[Path, Record]:
-    """The folder's settings, and the file that they are from."""
+    """The file that holds the folder's quantization settings, and those settings."""
     with blaming("read", folder / "config.json"):
         settings = settings_in(config)
     for name, usual in OWN_CONFIGS.items():
@@ -97,7 +97,7 @@ def _quantization(folder: Path, config: Record) -> tuple[Path, Record]:
 
 
 def _method(settings: Record) -> str:
-    """The method, unless its tool's model computes in a way that the weights do not show."""
+    """The name of the quantization method. Raises `ValueError` if we cannot reproduce it."""
     if tool := _REFUSED.get(str(settings.get("quant_method")).lower().partition("_")[0]):
         raise ValueError(
             f"it was quantized by {tool}, whose layout is not supported. Use the float model, or "
@@ -117,7 +117,7 @@ def _method(settings: Record) -> str:
 def _weight_name(raw: str, endings: Sequence[str]) -> str:
     """The name of the weight that a raw tensor with one of these endings belongs to, or "".
 
-    Most follow a module's name. For stacked experts and 4-bit states, they follow a weight's.
+    Most endings follow a module's name, but for stacked experts and 4-bit states, a weight's name.
     """
     ending = next(filter(raw.endswith, endings), "")
     of_module = ending.startswith(".") and ending not in methods.BNB_STATES.values()

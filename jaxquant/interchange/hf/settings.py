@@ -51,7 +51,7 @@ def float_dtype(config: Record) -> np.dtype:
 
 
 def _whole(value: Json) -> Json:
-    """JSON has one kind of number, so 4.0 is 4."""
+    """Turns a float such as 4.0 into an int, since JSON has only one kind of number."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -88,7 +88,7 @@ def raw_tensors(folder: Path) -> dict[str, Entry]:
 
 @dataclasses.dataclass
 class PackedWeight:
-    """A weight while it is being described. It takes its parts from a folder's `raw` tensors.
+    """Collects the parts of one quantized weight from a folder's `raw` tensors.
 
     Attributes:
         name: Its name in the float checkpoint.
@@ -113,7 +113,7 @@ class PackedWeight:
 
     @property
     def ending(self) -> str:
-        """What follows the module in its name. Stacked experts have nothing there."""
+        """What follows the module in the weight's name: ".weight", or "" for stacked experts."""
         return self.name.removeprefix(self.module)
 
     def has(self, suffix: str) -> bool:
@@ -143,7 +143,7 @@ class PackedWeight:
     def take_blocks(
         self, suffix: str, dtypes: tuple[str, ...], shape: Shape, block: Block
     ) -> Entry:
-        """A parameter with one value for each block. Axes of size 1 may be left off its end."""
+        """Takes a tensor with one value per block. Trailing axes of size 1 may be missing."""
         full = blocks.counts(shape, block)
         shorter = [full[:n] for n in range(len(full)) if set(full[n:]) == {1}]
         return self.take(suffix, dtypes, full, *shorter)
@@ -151,13 +151,13 @@ class PackedWeight:
     def take_scales(
         self, suffix: str, dtypes: tuple[str, ...], shape: Shape, block: Block
     ) -> tuple[Scale, Read]:
-        """As `take_blocks`, with the `Scale` that they are stored as. Bytes are powers of two."""
+        """Takes block scales, and returns their `Scale` and a reader. uint8 is read as E8M0."""
         raw = self.take_blocks(suffix, dtypes, shape, block)
         dtype = jnp.float8_e8m0fnu if raw.dtype == np.uint8 else raw.dtype
         return Scale(block, scale_type_of(dtype)), lambda: raw.load().view(dtype)
 
     def take_scalar(self, suffix: str, dtypes: tuple[str, ...] = FLOATS) -> np.ndarray:
-        """A static parameter of the inputs."""
+        """Takes and loads a tensor of one value: a static scale or zero point of the inputs."""
         value = self.take(suffix, dtypes, (1,), (), (1, 1)).load().reshape(())
         if dtypes == FLOATS and not 0 < float(value) < np.inf:
             raise ValueError(f"{self.module + suffix!r} is {value}, which is no scale")
@@ -166,7 +166,7 @@ class PackedWeight:
     def entry(
         self, format: Format, shape: Shape, dtype: DTypeLike | None = None, **parts: Read | None
     ) -> Entry:
-        """The weight, whose codes have the shape (..., out, in).
+        """The `Entry` that loads this weight, whose codes have the shape (..., out, in).
 
         `parts` read its `QArray`'s arrays, by name. `dtype` is what the method's own tool decodes
         to, if not the model's type. A float32 model keeps float32.
@@ -188,6 +188,5 @@ class PackedWeight:
 
 
 def rescaled(format: Format, **changes: Any) -> Format:
-    """A format with these fields of its `Scale` changed."""
     assert format.scale is not None
     return dataclasses.replace(format, scale=dataclasses.replace(format.scale, **changes))

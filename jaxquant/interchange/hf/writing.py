@@ -160,11 +160,12 @@ class _Converter:
         return {name: np.asarray(x)}
 
     def _check_experts(self, largest: Record) -> None:
-        """transformers decodes all experts by one group: their own, or else the largest."""
+        """Refuses experts that transformers would misread: it decodes them all by one group."""
         experts = [module for module in self.groups if modules.is_stacked(self.config, module)]
         if not experts:
             return
         module, own = experts[0], self.groups[experts[0]]
+        # That group is their own, or the largest one if they hold floats.
         weights, layout = (own or largest).get("weights", {}), (own or largest).get("format")
         fp8 = layout == "float-quantized" and (not own or weights["strategy"] in _WHOLE_ROWS)
         packed = own and layout in ("pack-quantized", "mxfp4-pack-quantized")

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 # The package is optional, so only a type checker follows this name.
 Node: TypeAlias = "onnx.NodeProto"
 
-# Protocol buffers end here, and nest at most 100 deep. Larger weights lie in external files.
+# The size limit of a protocol buffer. Larger weights lie in external files.
 MAX_BYTES = 2**31 - 1
 _MAX_CHAIN = 32
-# Exporters leave these between a constant and its use. None gives more entries than it takes.
+# Operators that exporters leave between a constant and its use. None enlarges its input.
 _FOLDED = {"Identity", "Cast", "CastLike", "Clip", "Transpose"}
 _FOLDED |= {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -61,7 +61,7 @@ def _inner(node: Node) -> list["onnx.GraphProto"]:
 
 
 def _graphs(graph: "onnx.GraphProto") -> Iterator["onnx.GraphProto"]:
-    yield graph
+    yield graph  # Recursion is safe: protocol buffers nest at most 100 deep.
     for node in graph.node:
         for inner in _inner(node):
             yield from _graphs(inner)
@@ -70,9 +70,9 @@ def _graphs(graph: "onnx.GraphProto") -> Iterator["onnx.GraphProto"]:
 class Graph:
     """The constants of a `ModelProto` or of its file, and which node makes and takes each value.
 
-    `operators` compute further operators on constants, from this and their node. `tensors` are
-    those that the file holds, `used` those that have been read, and `fixed` the names of all values
-    that no input affects.
+    `operators` maps more operator types to functions of (graph, node) that constant-fold them.
+    `tensors` are the constants that the file holds, `used` the names of those that have been read,
+    and `fixed` the names of all values that no input affects.
     """
 
     def __init__(self, model: Any, operators: Mapping[str, Callable[..., np.ndarray]]) -> None:
@@ -109,7 +109,7 @@ class Graph:
         return self._onnx.numpy_helper.from_array(np.array(value, _LITERALS[a.name]))
 
     def origin(self, name: str) -> str:
-        """The stored tensor that a value is a cast, a rearrangement or a rounding of, or itself."""
+        """The name of the stored tensor that `name` is a cast, rearrangement or rounding of."""
         for _ in range(_MAX_CHAIN):
             maker = self.makers.get(name)
             if name in self.tensors or not (maker and self._folds(maker)):
@@ -168,7 +168,7 @@ class Graph:
             raise ValueError(f"its {field!r} ({name!r}) is malformed: {error}") from None
 
     def _fetched(self, tensor: "onnx.TensorProto", field: str) -> "onnx.TensorProto":
-        """A copy with its data. The file may be a link, as in a hub's cache: onnx refuses those."""
+        """Copies a tensor with its external data. Resolves symlinks first: onnx refuses them."""
         if self._folder is None:
             raise ValueError(f"its {field!r} is in an external file. Pass the model's path.")
         own, folder = self._onnx.TensorProto(), self._folder

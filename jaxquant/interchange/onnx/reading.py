@@ -34,7 +34,7 @@ _REAL = (jnp.floating, jnp.integer)
 
 
 def _spread(values: np.ndarray, shape: Shape, axis: int, size: int, field: str) -> Blocked:
-    """A scale or zero point under DequantizeLinear's rules."""
+    """A scale or zero point as a `Blocked`, by DequantizeLinear's `axis` and `block_size`."""
     if values.size == 1:
         return Blocked.of(values, (None,) * len(shape), shape)
     if not -len(shape) <= axis < len(shape) or size < 0:
@@ -48,7 +48,7 @@ def _spread(values: np.ndarray, shape: Shape, axis: int, size: int, field: str) 
 
 
 def _by_channel(values: np.ndarray, shape: Shape, axis: int, field: str) -> Blocked:
-    """As integer operators take them: also one for each column of each matrix of a stack."""
+    """An integer operator's scale or zero point: per tensor, channel, or column of each matrix."""
     if axis == 0 or values.size == (1, *values.shape)[-1]:
         return _spread(values.ravel(), shape, axis, 0, field)
     own = ((1,) * len(shape) + values.shape)[-len(shape) :]
@@ -105,7 +105,7 @@ def _contracted(node: Node, index: int, rank: int) -> Axes:
 
 
 def _quantize_linear(graph: Graph, node: Node) -> np.ndarray:
-    """The codes of a constant, in their own type.
+    """Constant-folds a QuantizeLinear node, and returns the codes in their own type.
 
     Without `precision`, the specification divides in the scale's type, and ONNX's reference in the
     wider of both types. They differ only for an `x` wider than its scale. We follow the reference.
@@ -136,7 +136,7 @@ def _quantize_linear(graph: Graph, node: Node) -> np.ndarray:
 
 
 def _dequantize_linear(graph: Graph, node: Node, contract: Axes, cast: bool = True) -> QArray:
-    """With `cast`, a Cast to 16 bits that alone takes the result counts as part of it."""
+    """Reads a DequantizeLinear node. With `cast`, it absorbs a sole consumer's 16-bit Cast."""
     codes, element = affine.plain_codes(graph.array(input_of(node, 0), "x"))
     scales = _numbers(graph, input_of(node, 1), "scale")
     result = _dtype(node, "output_dtype", scales.dtype if scales.itemsize == 2 else np.float32)
@@ -155,7 +155,7 @@ def _dequantize_linear(graph: Graph, node: Node, contract: Axes, cast: bool = Tr
 
 
 def _factors(graph: Graph, node: Node) -> Iterator[list[str]]:
-    """What multiplies a node's result, one Mul after another. A product counts as its factors."""
+    """Yields what each Mul after `node` multiplies by. A product is split into its factors."""
     for _ in range(_MAX_FACTORS):
         takers = graph.takers[node.output[0]]
         if [taker.op_type for taker, _ in takers] not in (["Cast"], ["Mul"]):
@@ -167,7 +167,7 @@ def _factors(graph: Graph, node: Node) -> Iterator[list[str]]:
 
 
 def _later_scale(graph: Graph, node: Node) -> np.ndarray:
-    """MatMulInteger and ConvInteger take no scale: a Mul applies it, with the activation's."""
+    """Finds the weight scale of a MatMulInteger or ConvInteger, which only a later Mul applies."""
     name = _SUFFIX.sub("", graph.origin(input_of(node, 1))) + "_scale"
     if name in graph.tensors:
         return _numbers(graph, name, "scale")
@@ -205,7 +205,7 @@ def _integer_op(graph: Graph, node: Node, contract: Axes) -> QArray:
 
 
 def _matmul_nbits(graph: Graph, node: Node, contract: Axes) -> QArray:
-    """Stored as N rows of packed blocks, and returned as the [K, N] that it multiplies by."""
+    """Reads a MatMulNBits weight, stored as N rows of packed blocks, as the [K, N] matrix."""
     k, n, size = (attribute(node, name) for name in ("K", "N", "block_size"))
     bits = attribute(node, "bits", 4)
     if bits not in (2, 4, 8) or min(k, n, size) < 1 or size * bits % 8:
@@ -272,7 +272,7 @@ def _weight_of(graph: Graph, node: Node) -> str | None:
 
 
 def _is_direct(graph: Graph, node: Node, name: str) -> bool:
-    """Whether the file holds the codes, or the floats of a QuantizeLinear pair."""
+    """Whether the file stores a weight's codes, or the floats that QuantizeLinear rounds."""
     maker = graph.makers.get(name)
     if maker and (maker.op_type, node.op_type) == ("QuantizeLinear", "DequantizeLinear"):
         name = input_of(maker, 0)

@@ -85,7 +85,7 @@ def _on_unsigned_grid(
 
 
 def from_tensor(value: Json) -> tuple[QuantizeParams | None, bool]:
-    """A tensor's parameters, if it is quantized, and whether its offsets had to be moved."""
+    """A tensor's parameters or None, and whether its offsets were converted from unsigned codes."""
     tensor = value if isinstance(value, Record) else Record(value)
     if (key := tensor.first("quant_params", "quantize_params")) not in tensor:
         return None, False
@@ -137,7 +137,7 @@ def from_tensor(value: Json) -> tuple[QuantizeParams | None, bool]:
 
 
 def _data_type(tensor: Record) -> TensorType:
-    """Plain integer types with an encoding count as fixed-point ones."""
+    """A tensor's data type. Plain integer types with an encoding count as fixed-point ones."""
     text = folded(str(tensor.need("data_type"))).removeprefix("qnndatatype")
     for member in TensorType:
         name = folded(member.name).replace("sfixedpoint", "int").replace("fixedpoint", "int")

@@ -42,7 +42,7 @@ def _floating(bits: int, field: str) -> QuantizeParams:
 
 
 def _with_sign(offsets: np.ndarray, low: np.ndarray | None, readings: Readings) -> np.ndarray:
-    """Some old exporters give the zero point in place of the offset, which `min` gives away."""
+    """Negates offsets that an old exporter wrote as zero points, as a negative `min` shows."""
     if not (offsets > 0).any():
         return offsets
     if low is None and readings["positive_offset"] is None:
@@ -79,7 +79,7 @@ def _placed(
 def _scales_of_range(
     bits: int, symmetric: np.ndarray, low: np.ndarray | None, high: np.ndarray | None
 ) -> np.ndarray:
-    """AIMET's min-max rule."""
+    """The scales that AIMET's min-max rule gives to the ranges from `low` to `high`."""
     if low is None or high is None:
         raise ValueError("the field 'scale' is missing, and so is 'min' or 'max'.")
     if (low > high).any():

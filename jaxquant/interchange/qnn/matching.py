@@ -31,7 +31,7 @@ def indexed(name: str, index: Sequence[int]) -> str:
 
 
 def loosely(name: str) -> str:
-    """What is left of a weight's name without the habits of any one framework."""
+    """Normalizes a weight's name: drops case, separators and words like "params" or "kernel"."""
     words = re.findall(r"[^\W_]+", name.lower())
     for endings in (("permute", "value"), ("weight", "kernel", "w")):
         words = words[:-1] if words[1:] and words[-1] in endings else words
@@ -39,7 +39,7 @@ def loosely(name: str) -> str:
 
 
 def listed(names: Names) -> Mapping[str, str | None]:
-    """The entries of the `names` argument. A function has none."""
+    """The `names` argument as a mapping, which is empty if it is a function or None."""
     if not (names is None or callable(names) or isinstance(names, Mapping)):
         raise TypeError(
             "names is a dict or a function from our names to the file's, but got "
@@ -57,12 +57,12 @@ def renamed(names: Names, ours: str) -> str | None:
 
 
 class NamedOperand(NamedTuple):
-    """One side of a site.
+    """One operand of a site, with the names that a file may know it by.
 
     Attributes:
-        names: Ours, for each layer of the scans around the site.
+        names: Our name for it in each layer of the scans around the site.
         whole: Our name for all layers at once.
-        module: What a `_torch` file would call the layer that it enters, for each layer.
+        module: For an activation, its weight's name in each layer, to find it in a `_torch` file.
         shape: (batch, rows, contracted axes...).
         layout: Takes one layer of a weight, as the function is given it, to (channels, K).
     """
@@ -179,7 +179,7 @@ def _pair(
 def traced(
     encodings: Mapping[str, QuantizeParams], fn: Callable[..., Any], *args: PyTree, names: Names
 ) -> tuple[list[tuple[SiteInfo, list[NamedOperand]]], Match]:
-    """The sites of `fn(*args)` with their operands, and how those meet the tensors."""
+    """The sites of `fn(*args)` with their operands, and the `Match` of those with `encodings`."""
     entries = encodings.values() if isinstance(encodings, Mapping) else [encodings]
     wrong = [x for x in entries if x is encodings or not isinstance(x, QuantizeParams | None)]
     if wrong:

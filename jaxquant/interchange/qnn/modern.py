@@ -31,7 +31,7 @@ def _axis(record: Record, rank: int | None = None) -> int | None:
 def _against(
     values: np.ndarray, shape: tuple[int, ...], field: str, axes: list[int], size: int = 0
 ) -> np.ndarray:
-    """Shapes a parameter of the scales so that it broadcasts. A vector runs along one of `axes`."""
+    """Shapes `values` to broadcast against scales of `shape`. A vector runs along one of `axes`."""
     if values.size == 1:
         return values.reshape((1,) * len(shape))
     if size and len(axes) == 1 and values.ndim == len(shape):
@@ -49,7 +49,7 @@ def _against(
 
 
 def _levels(entry: Record, field: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """The scales, or their two factors: one for each block, and one that broadcasts."""
+    """The scales in `field` and None, or for two levels, the per-block and the outer factors."""
     if field not in entry and "per_block_int_scale" in entry:
         inner = entry.numbers("per_block_int_scale", whole=True)
         others = [a for a in range(inner.ndim) if a != _axis(entry, inner.ndim)]
@@ -92,7 +92,7 @@ def _offsets(element: Integer | Float, zero: np.ndarray) -> tuple[Integer | Floa
 def _expansion(
     inner: np.ndarray, outer: np.ndarray, blocked: int, bits: int
 ) -> dict[str, Any] | None:
-    """The fields of LPBQ, if these are whole multipliers under one scale per channel."""
+    """The fields of blockwise expansion (LPBQ), if `inner` is whole and `outer` per channel."""
     others = [a for a, n in enumerate(inner.shape) if a != blocked and n > 1]
     if len(others) != 1 or [a for a, n in enumerate(outer.shape) if n > 1] != others:
         return None

@@ -18,7 +18,7 @@ from jaxquant.interchange.qnn.structs import Struct, TensorType, ValueEncoding, 
 from jaxquant.interchange.tensors import Axes, Blocked, Shape, Tensor, common_block
 
 _SCALE_TYPES = {"e8m0": TensorType.FLOAT_8, "f16": TensorType.FLOAT_16}
-# For each way to share scales: the encoding for a whole type, for any width, for any mapping.
+# For each way to share scales, the encodings for a standard width, any width, and any mapping.
 _CHOICES = {
     "tensor": (Encoding.SCALE_OFFSET, Encoding.BW_SCALE_OFFSET, Encoding.BW_BLOCK_MAPPED),
     "axis": (
@@ -223,7 +223,7 @@ def element_fields(
 
 
 def _positive(scales: np.ndarray, element: Integer | Float) -> np.ndarray:
-    """QNN has no scale of 0, which ours is for a block of zeros. AIMET's least takes its place."""
+    """Replaces scales of 0, which ours are for zero blocks and QNN forbids, by a tiny value."""
     no_zero = getattr(element, "mapping", None) is Mapping.LINEAR_SYMMETRIC_EXCLUDE_ZERO
     least = np.finfo(np.float32).smallest_subnormal if no_zero else np.float32(2.0**-23)
     scales = scales.astype(np.float32)
@@ -259,7 +259,6 @@ def _expansion(t: Tensor) -> dict[str, Any] | None:
 
 
 def params_of(t: Tensor, encoding: Encoding | None = None) -> QuantizeParams:
-    """The parameters that describe a tensor."""
     wanted = None if encoding is None else family(encoding)
     if isinstance(t.element, Float) and t.element.bits > 8:
         plain = {Float(5, 10): TensorType.FLOAT_16, Float(8, 23): TensorType.FLOAT_32}
@@ -306,7 +305,7 @@ def tensor_of(p: QuantizeParams, shape: Shape) -> Tensor:
     """The tensor of `shape` that resolved parameters describe."""
     scales, offsets, rows = p.scales, p.offsets, 1
     if p.rows_per_block:
-        # One value serves each band of rows, if the rows of a band all repeat it.
+        # If the rows of each tile all have the same scale and offset, keep one for the tile.
         first = np.arange(scales.size) // p.rows_per_block * p.rows_per_block
         if (scales[first] == scales).all() and (offsets[first] == offsets).all():
             rows = p.rows_per_block

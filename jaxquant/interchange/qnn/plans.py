@@ -65,7 +65,7 @@ def _views(shape: tuple[int, ...], by_input: bool) -> Iterator[_Arrangement]:
 def _fits(
     p: QuantizeParams, operand: NamedOperand, by_input: bool
 ) -> Iterator[tuple[QuantizeParams, _Arrangement]]:
-    """The parameters resolved in each view that they fit, the likeliest first."""
+    """Yields `p` resolved in each `_Arrangement` of the weight that it fits, likeliest first."""
     views, sizes = list(_views(operand.shape, by_input)), p.block_size
     if isinstance(sizes, tuple):
         views = [v for v in views if len(v.layout.shape) == len(sizes)]
@@ -79,7 +79,7 @@ def _fits(
 
 
 def _grid(p: QuantizeParams, layout: Layout, shape: tuple[int, ...]) -> tuple[Format, Grid]:
-    """Resolved parameters as those of (batch, rows, K)."""
+    """The format and grid of resolved parameters, for a weight seen as (batch, rows, K)."""
     format, grid = tensor_of(p, layout.shape).in_layout(layout)
     batch, rows = shape[:2]
     arrays = {}
@@ -94,7 +94,7 @@ def _grid(p: QuantizeParams, layout: Layout, shape: tuple[int, ...]) -> tuple[Fo
 class _WeightReader:
     """Reads the weights of one file, and notes those whose axes it leaves in doubt.
 
-    A stated axis is one of the vendor's array, which may be our array's transpose. Its length
+    The file's axis refers to the vendor's array, which may be the transpose of ours. Its length
     tells output from input channels, unless the weight is square. Then the only evidence is where
     the file's other weights have their output channels.
     """
@@ -194,10 +194,10 @@ def _layers(
 
 
 def _on_one_format(site: SiteInfo, parts: list[_LayerGrid], widen: bool) -> list[_LayerGrid]:
-    """The same levels in one format, which a scan's layers, or two of a kind, must share.
+    """Converts `parts` to one format with the same levels, or raises `ValueError`.
 
-    Unsigned codes can stand for signed ones. With `widen`, wider codes stand for narrower ones,
-    under a ceiling where those end.
+    A scan's layers must share one, as must two activations or two weights. Signed codes become
+    unsigned. With `widen`, narrow codes become wide ones that saturate at a ceiling.
     """
     formats = {part.format: part.name for part in parts}
     if len(formats) == 1:

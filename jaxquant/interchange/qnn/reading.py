@@ -191,7 +191,7 @@ def _entry(value: Json, readings: legacy.Readings) -> QuantizeParams:
 
 
 def _labelled(p: QuantizeParams, label: Json) -> QuantizeParams:
-    """The same levels in a label's encoding. An entry edited out of it stays as it is."""
+    """Restores the MAPPED encoding in a tensor's `NOTE` label, unless the entry no longer fits."""
     if label is None:
         return p
     record, old = Record(label, "its label"), p.element
@@ -211,7 +211,7 @@ def _labelled(p: QuantizeParams, label: Json) -> QuantizeParams:
 
 
 def _add(found: dict[str, _Mention], new: _Mention, duplicates: str | None) -> None:
-    """Keeps a parsed mention, unless an earlier one of its name prevails."""
+    """Adds a parsed mention to `found`. `duplicates` says which of two with one name is kept."""
     earlier = found.setdefault(new.name, new)
     if duplicates == "last":
         found[new.name] = new

@@ -31,7 +31,7 @@ _CONFLICT = object()  # Stands for a field that is given twice, with different v
 
 
 def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Json], ...]:
-    """The object that a file holds, unless it is past the limits."""
+    """Parses a file that holds one JSON object, as (key, value) pairs. Refuses a huge file."""
     if os.stat(path).st_size > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes.")
     if not (data := Path(os.fsdecode(path)).read_bytes()):
@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str]) -> tuple[tuple[str, Json], ...]:
 
 @functools.lru_cache(maxsize=1024)
 def folded(key: str) -> str:
-    """The one spelling of `scale_offset`, `scaleOffset` and `Scale Offset`."""
+    """A key without case or separators, so `scale_offset` and `scaleOffset` compare equal."""
     return "".join(key.lower().replace("_", " ").replace("-", " ").split())
 
 
@@ -133,7 +133,7 @@ class Record:
         return value
 
     def numbers(self, field: str, default: float | None = None, whole: bool = False) -> np.ndarray:
-        """An empty list counts as missing."""
+        """A field's number or nested lists, as float64. An empty list counts as missing."""
         array = _numbers(self.need(field, default), field, whole)
         if array.size == 0 and default is None:
             raise ValueError(f"the field {field!r} is empty.")
@@ -161,7 +161,7 @@ class Record:
         )
 
     def flag(self, field: str) -> bool:
-        """A missing flag is false."""
+        """A boolean field, which is false if it is missing."""
         return self.choice(field, {"true": True, "false": False}, False)
 
     def name(self) -> str:

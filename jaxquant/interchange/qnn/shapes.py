@@ -1,4 +1,4 @@
-"""The axes of channels and blocks. What a file leaves out is found by shape, and never guessed."""
+"""Infers the channel and block axes that a file leaves out from a shape. Ambiguity is an error."""
 
 import itertools
 import math
@@ -73,7 +73,7 @@ def _channel_blocks(
 
 
 def _stated_blocks(p: Struct, shape: Shape, block_axis: int | None) -> dict[str, Any]:
-    """For scales that are in the tensor's own order."""
+    """Resolves the block sizes and scales, for scales that are in the tensor's own axis order."""
     sizes, scales, offsets = p.block_size, p.scales, p.offsets
     if isinstance(sizes, int):
         size, allowed = sizes, _allowed("block_axis", block_axis, shape)
@@ -126,7 +126,7 @@ def resolved(p: Struct, shape: Shape, axis: int | None, block_axis: int | None) 
 
 
 def sharing(p: Struct) -> str:
-    """As `p.kind`; but to a file, a block that is the tensor or a channel counts as that."""
+    """As `p.kind`, but blocks that span the tensor or a channel count as "tensor" or "axis"."""
     if p.encoding is not None and "FLOAT" in p.encoding.name:
         raise ValueError(f"it is {p.encoding.name}, and no version has float offsets.")
     if p.kind not in ("block", "micro"):

@@ -135,7 +135,7 @@ def _array(name: str, values: ArrayLike, dtype: DTypeLike, low: float, high: flo
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Struct:
-    """The checked fields of a `QuantizeParams`, which describes them."""
+    """The validated fields of a `QuantizeParams`. That class documents them."""
 
     encoding: Encoding | None
     data_type: TensorType

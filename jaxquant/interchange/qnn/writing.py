@@ -44,7 +44,7 @@ def _path(site: str) -> str:
 
 
 def _as_onnx(t: Tensor) -> Tensor:
-    """Version 2.0.0 blocks one axis, and has a scale for each entry of the others."""
+    """Reblocks `t` for version 2.0.0: blocks on one axis, and a scale per entry of the others."""
     block, attributes = onnx_sharing(t)
     if "block_size" not in attributes or (t.outer and len(block) == 2 and t.scale.block == block):
         return t
@@ -53,7 +53,7 @@ def _as_onnx(t: Tensor) -> Tensor:
 
 
 def _by_channel(t: Tensor) -> Tensor:
-    """Older versions state no axis: scales go by output channel, and blocks along the input."""
+    """Adapts `t` to versions before 2.0.0: scales by output channel, blocks along the input."""
     if isinstance(t.element, Vectors):
         return t
     block = common_block(t.scale, t.offset)

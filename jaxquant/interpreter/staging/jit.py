@@ -27,9 +27,9 @@ class _Trace:
 
     Attributes:
         calls: The skeletons of the calls that are running. Any of them serves to trace with.
-        watches: Weak references that drop it when one of its plain objects goes.
-        arrays: The arrays inside plain objects, which it has as constants.
-        owners: The structure, and which plain objects are in it.
+        watches: Weak references that evict this trace when one of its plain objects is freed.
+        arrays: The arrays inside plain objects, which the trace holds as constants.
+        owners: The arguments' pytree structure, and the ids of the plain objects in it.
     """
 
     def __init__(self, fn: Callable[..., Any], body: Body, arrays: Any, owners: Any) -> None:
@@ -77,14 +77,14 @@ class _Staged:
         return trace.jitted, arrays, skeleton
 
     def _make_room(self, new: _Trace) -> None:
-        """Evicts the traces whose captured arrays were replaced, and the oldest if it is full."""
+        """Evicts traces whose captured arrays were replaced, and the oldest of a full cache."""
         for key, old in list(self._traces.items()):
             replaced = old.owners == new.owners and old.arrays.keys() - new.arrays.keys()
             if replaced or len(self._traces) >= _MAX_TRACES:
                 self._traces.pop(key, None)
 
     def _watch_floats(self, skeleton: Skeleton) -> None:
-        """Warns, once, of a Python float that has had the function compiled again and again."""
+        """Warns, once, if changing values of a Python float argument keep forcing compilation."""
         for i, x in skeleton.rest.items():
             if type(x) not in (float, complex):
                 continue

@@ -1,6 +1,6 @@
-"""Caches traces safely for arguments that are plain objects, whose arrays JAX cannot see.
+"""Caches traces safely for *plain objects*: arguments that are not pytrees, but may hold arrays.
 
-A trace holds those arrays as constants. So it serves only while the object holds the same ones,
+A trace holds those arrays as constants. So it is valid only while the object holds the same ones,
 it must not outlive the object, and the function must leave no traced value in the object.
 """
 
@@ -78,7 +78,7 @@ def _step(path: str, node: Any, key: Any) -> str:
 
 
 def arrays_in(node: Any, *kinds: type) -> list[str]:
-    """Where a plain object holds arrays, of any kind or of these, as in `.layers[0].w`."""
+    """The paths, such as `.layers[0].w`, at which an object holds arrays (of `kinds`, if any)."""
     return [
         _step(path, holder, key)
         for path, holder, members in _walk(node, "", set())
@@ -88,10 +88,10 @@ def arrays_in(node: Any, *kinds: type) -> list[str]:
 
 
 class Fingerprint:
-    """What must be equal for static leaves to reuse a trace: their values, and those inside.
+    """The part of a trace's cache key that covers the static leaves and everything inside them.
 
-    `key` names the `arrays` and `objects` inside them by their ids, so it holds only while those
-    live. An array that can change in place is known by its checksum too.
+    `key` names the `arrays` and `objects` inside them by their ids, so it is valid only while those
+    live. For a writable NumPy array it includes a checksum too.
     """
 
     def __init__(self, leaves: dict[int, Any]) -> None:
@@ -162,7 +162,7 @@ def _closed_over(fn: Any) -> dict[str, Any]:
 
 
 def _new_tracer(node: Any, path: str, before: dict[Any, Any], seen: set[int]) -> str | None:
-    """Where `node` now holds a traced value that it did not, other than within `seen`."""
+    """The path of a member of `node` that changed since `before` and holds a tracer, if any."""
     for key, x in (_members(node) or {}).items():
         if key in before and before[key] is x:
             continue

@@ -53,7 +53,7 @@ def watching(fn: Callable[..., Any]) -> Callable[..., Watched]:
                 entries[path] = node
             elif children is not None:
                 replaced.update([] if node is old else [path])
-                if not isinstance(node, dict):  # A batch's labels are popped on every call.
+                if not isinstance(node, dict):  # Dicts keep keys: calls may pop a batch's labels.
                     gone = (key for key in reversed(old_keys or []) if key not in children)
                     entries.update(((*path, key), _REMOVED) for key in gone)
                 for key, child in children.items():
