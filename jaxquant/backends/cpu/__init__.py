@@ -1,4 +1,9 @@
-"""The backend "cpu": vector kernels that are generated from a format's record, and run by XLA."""
+"""The backend "cpu": vector kernels that are generated from a format's record, and run by XLA.
+
+An operand is (batch, rows, K). An *entry* is one matrix of its batch, and a *term* is one index
+along K. A *level* is a code's value before scaling, and a *grid* is a set of scales and offsets. A
+kernel runs as *phases* (parallel loops), whose iterations are *units*: see `launch`.
+"""
 
 import functools
 
@@ -14,7 +19,7 @@ from jaxquant.backends.cpu.rounding import Rounding, rounding_for
 from jaxquant.contraction import Contraction
 from jaxquant.multiword import OzakiConfig
 
-# "auto" leaves to XLA what reads fewer entries than these, counting 16 multiplications as one.
+# "auto" leaves smaller products to XLA. Work is the values read, plus 1/16 for each multiplication.
 _LEAST_WORK, _LEAST_OZAKI_WORK = 2**15, 2**17
 
 
@@ -40,8 +45,6 @@ def isa_for(c: Contraction | None, target: Target) -> Isa | Declined:
 
 
 class Cpu:
-    """A `Backend`."""
-
     name = "cpu"
 
     def quantizer(self, c: Contraction, side: int, x: Floats, target: Target) -> Kernel | Declined:

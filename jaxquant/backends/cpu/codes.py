@@ -1,4 +1,4 @@
-"""Decoding any element of up to 8 bits in registers, from its record alone.
+"""Decodes codes of up to 8 bits in registers, given only the record of their element type.
 
 Codes are read a *span* at a time: as many as one vector of bytes holds once they are unpacked.
 Interleaving nibbles would cost shuffles, so 4-bit weights are read in two *phases*, the even codes
@@ -22,7 +22,7 @@ Element = Integer | Float | Codebook
 
 @functools.cache
 def levels_of(element: Element) -> tuple[float, ...]:
-    """The level of each pattern of bits. An integer's are not yet divided by its point."""
+    """The level of every bit pattern. An integer's are not yet divided by `2**point`."""
     patterns = range(2**element.bits)
     if isinstance(element, Integer):
         half = len(patterns) // 2 * element.signed
@@ -47,7 +47,7 @@ class Bytes(NamedTuple):
 
 @functools.cache
 def bytes_of(element: Element) -> Bytes | None:
-    """None if no power of two takes all levels to whole numbers within a byte's range."""
+    """The levels as int8, or None, as when no power of two scales them all to such integers."""
     levels = np.array(levels_of(element))
     if not np.isfinite(levels).all() or (element.bits > 6 and not isinstance(element, Integer)):
         return None
@@ -60,9 +60,10 @@ def bytes_of(element: Element) -> Bytes | None:
 
 @dataclasses.dataclass(frozen=True)
 class Codes:
-    """How one operand's codes are read: each takes `width` bits, its own if packed and else 8.
+    """How one operand's codes are read from memory.
 
-    `phases` is 2 to read the low and the high nibbles in turn, and otherwise 1.
+    Each code takes `width` bits: its own if packed, else 8. `phases` is 2 to read the low and the
+    high nibbles in turn, and otherwise 1.
     """
 
     element: Element
@@ -77,24 +78,24 @@ class Codes:
         return 4 * lanes * self.phases
 
     def order(self, lanes: int) -> list[int]:
-        """Which code of a span each byte holds, through all that `integers` returns."""
+        """For each byte that `integers` returns, in order, its code's index in the span."""
         return [i * self.phases + phase for phase in range(self.phases) for i in range(4 * lanes)]
 
     def float_order(self, lanes: int) -> list[list[int]]:
-        """The same for each lane of each vector that `floats` returns."""
+        """For each lane of each vector that `floats` returns, its code's index in the span."""
         n = self.phases
         return [[(v * lanes + i) * n + p for i in range(lanes)] for v in range(4) for p in range(n)]
 
     @property
     def float_unit(self) -> float:
-        """What `floats` must be multiplied by."""
+        """The factor that turns the results of `floats` into true levels."""
         element = self.element
         if isinstance(element, Integer):
             return 2.0**-element.point
         return (isinstance(element, Float) and element.bits > 4 and half_unit(element)) or 1.0
 
     def _bytes(self, at: Pointer, valid: IrValue | None) -> Callable[[int], list[IrValue]]:
-        """Returns a function that gives a span as vectors of some bytes, with 0 after `valid`."""
+        """Returns a function that reads a span as byte vectors, zeroed from code `valid` on."""
         f, size = at.f, 4 * at.f.lanes
         direct = self.width * self.phases == 8
         if direct and valid is None:
@@ -106,7 +107,7 @@ class Codes:
         return lambda lanes: pieces(whole, lanes)
 
     def _unpacked(self, stream: IrValue) -> IrValue:
-        """Each pair of codes is shifted out of the two bytes that hold it, or each code is."""
+        """Unpacks a bit stream to one code per byte, shifting each out of a 16-bit word."""
         f, bits, pairs = stream.f, self.width, range(stream.lanes // 2)
         halves = []
         for odd in (0, 1):
@@ -122,7 +123,7 @@ class Codes:
         return (halves[0] | halves[1]).view(U8)
 
     def integers(self, at: Pointer, bias: int = 0) -> list[IrValue]:
-        """The bytes of `bytes_of`, plus `bias`: one vector for each phase."""
+        """Decodes a span to the bytes of `bytes_of` plus `bias`: one vector for each phase."""
         form, bits = bytes_of(self.element), self.element.bits
         assert form is not None
         [raw], table = self._bytes(at, None)(4 * at.f.lanes), [x + bias for x in form.table]
@@ -140,7 +141,7 @@ class Codes:
         return [((part ^ flip) * form.times + table[flip]).view(I8) for part in parts]
 
     def by_words(self, at: Pointer) -> list[IrValue]:
-        """The levels of a span of 4-bit codes. Lane `i` of vector `j` has code `8i + j`.
+        """Decodes a span of 4-bit codes to floats. Lane `i` of vector `j` has code `8i + j`.
 
         Each byte of the floats is looked up apart, so that no shuffle leaves its 128 bits. Joining
         the bytes transposes squares of 4 × 4, and so the codes are transposed first.
@@ -164,7 +165,7 @@ class Codes:
         block: int = 1,
         valid: IrValue | None = None,
     ) -> list[IrValue]:
-        """The levels of the span of codes `at`. Any from the place `valid` on are read as 0.
+        """Decodes the span at `at` to float32 levels. Codes from index `valid` on are read as 0.
 
         Each vector goes through `adjust(levels, places)`, which treats `block` neighbours alike.
         """
@@ -206,7 +207,7 @@ def _nibbles(raw: IrValue) -> list[IrValue]:
 
 
 def _gathered(levels: Sequence[float], codes: IrValue) -> IrValue:
-    """The table has an entry for every byte, so no code can lead outside it."""
+    """Looks up the codes' levels with a gather. The table has 256, so no code is out of bounds."""
     f, whole = codes.f, list(levels) * (256 // len(levels))
     table = f.declare("levels", f"constant {f.constant(whole, F32)}")
     places = f.emit(f"getelementptr float, {table}, {codes.cast(I32)}", POINTER, f.lanes)

@@ -13,7 +13,7 @@ from jaxquant.backends.cpu.ir import Routine
 from jaxquant.backends.cpu.isa import ISAS, NEON, NEON_DOT, Isa, undetected_features
 
 SETTING = "JAXQUANT_CPU_ISA"
-# The first in which the intrinsics have the signatures that the kernels call.
+# The first LLVM in which the intrinsics have the signatures that the kernels call.
 _OLDEST_LLVM = 22
 _LOCK = threading.RLock()
 _compiled: set[str] = set()
@@ -50,7 +50,7 @@ def host_isas() -> tuple[Isa, ...] | Declined:
 
 
 def chosen_isa() -> Isa | Declined:
-    """The fastest one, unless the environment asks for a lesser."""
+    """The host's fastest instruction set, or the one that `JAXQUANT_CPU_ISA` names."""
     isas, wanted = host_isas(), os.environ.get(SETTING)
     if isinstance(isas, Declined):
         return isas
@@ -75,7 +75,7 @@ _machine = functools.cache(_new_machine)
 
 
 def _optimized(*routines: Routine) -> Any:
-    """One module for all, since starting LLVM's passes takes as long as a small routine does."""
+    """Optimizes routines as one module: starting LLVM's passes costs as much as a small routine."""
     llvm, machine = _llvm(), _machine(routines[0].isa)
     declarations = {name: text for each in routines for name, text in each.declarations.items()}
     texts = declarations | {each.name: each.text for each in routines}
@@ -91,20 +91,20 @@ def _optimized(*routines: Routine) -> Any:
 
 
 def machine_code(*routines: Routine) -> bytes:
-    """Their object file. The host need not be able to run it."""
+    """Compiles routines to an object file. The host need not be able to run it."""
     with _LOCK:
         return _machine(routines[0].isa).emit_object(_optimized(*routines))
 
 
 @functools.cache
 def _engine(isa: Isa) -> Any:
-    """Holds the code for the life of the process. It takes its machine for its own."""
+    """The JIT engine, which holds all code until exit. It owns its machine, so gets a new one."""
     return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(isa))
 
 
 @functools.cache
 def address(routine: Routine) -> int:
-    """Compiles whatever it needs that is not compiled yet. Once known, it waits for no lock."""
+    """A routine's address, after compiling it and any new callees. A cached one takes no lock."""
     with _LOCK:
         engine = _engine(routine.isa)
         if new := [each for each in routine.with_callees() if each.name not in _compiled]:

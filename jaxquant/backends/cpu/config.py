@@ -1,7 +1,7 @@
 """The compile-time configuration of a CPU product kernel, and the epilogue that all share.
 
-One operand is the *weight*, whose codes are read where they lie. The other gives the *rows*, which
-are first arranged for the kernel. Either side of a contraction may play either part.
+One operand is the *weight*, whose codes are read in place. The other gives the *rows* (usually
+activations), which are first *arranged*: packed for the kernel. Either side may play either part.
 """
 
 import dataclasses
@@ -16,29 +16,29 @@ from jaxquant.backends.cpu.matrix import COARSE, FINE, SUM, ZERO, Matrix
 from jaxquant.backends.cpu.rounding import Rounding
 from jaxquant.backends.cpu.views import ViewKind
 
-# An arranged row begins with its own terms. Its levels follow, and then arrays for its blocks.
+# Byte offsets in an arranged row: a header, then its levels. Arrays of per-block values follow.
 ROW_FINE, ROW_COARSE, ROW_ZERO, ROW_SUM, ROW_RESTS, LEVELS = 0, 8, 16, 20, 24, 64
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelConfig:
-    """Everything but the sizes.
+    """Everything that is fixed when a product kernel is compiled. Sizes are not.
 
     Attributes:
         w: The weight.
         x: The rows, or None if they are not rounded.
-        view: Where their floats lie, unless they come as codes.
-        rounding: How those are rounded, if they are.
+        view: The layout of the rows' floats, or None if the rows come as codes.
+        rounding: How those floats are rounded, if they are.
         dtype: The result's type.
-        few: Whether vectors run along K, or else along the weight's rows.
-        tile: The rows, and the weight's rows or vectors of them, that are summed in registers.
+        few: Whether to use `gemv`, whose vectors run along K, or else `gemm`.
+        tile: The register tile: how many rows, by how many weight rows (in `gemm`, vectors).
         passes: With few rows, how many tiles they make.
         masked: Whether the codes that follow a weight's row might not be finite.
-        picks: Whether an index gives the weight's entry for each of the batch.
+        picks: Whether an index gives the weight's entry for each product of the batch.
         columns: Whether the weight's codes lie as (K, rows), packed along the rows.
         epilogue: If given, it replaces `finish`.
-        streams: Whether a few rows of floats meet columns, which are read with no panel between.
-        nibbles: Whether a few rows of floats meet 4-bit levels, and their sums are scaled.
+        streams: Whether a few float rows multiply `columns` directly, with no packed panel.
+        nibbles: Whether a few float rows multiply unscaled 4-bit levels, and the sums are scaled.
         image: Whether the rows are windows of an input that is rounded once.
         ragged: Whether the last span of a row runs past scales that are read in place.
         halves: Whether rows are arranged so that no two neighbouring bytes add up to over 128.
@@ -86,14 +86,14 @@ class KernelConfig:
         return self.exact and self.x is not None and self.x.has_offset
 
     def entry(self, f: Function, batch: IrValue) -> IrValue:
-        """Of the weight. An index that is out of bounds is clamped."""
+        """The weight's entry for this batch index. One picked out of bounds is clamped."""
         if not self.picks:
             return batch
         index = (f.buffer("index") + 4 * batch).load(I32).cast(batch.dtype)
         return index.max(0).min(f.size("entries") - 1)
 
     def finish(self, total: IrValue, row: Pointer, terms: Pointer) -> IrValue:
-        """From the sums of one arranged row with a group of the weight, to the results."""
+        """Applies zero points and scales to the sums of one row with a group of weight rows."""
         f, real = total.f, self.w.real
         if self.exact:
             # Σ (x − y)(w − z) = Σ xw − z Σ x − y (Σ w − K z), in which parts may wrap.

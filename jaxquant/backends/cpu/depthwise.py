@@ -43,7 +43,7 @@ def _levels(codes: jax.Array, grid: Grid, format: Format) -> jax.Array:
 
 @routine
 def _multiply(f: Function, view: ViewKind, rounding: Rounding | None, dtype: np.dtype) -> None:
-    """A phase, whose units are the windows."""
+    """The phase that rounds and multiplies windows. A unit is one window, in all channels."""
     batch, k, run, size = f.size("batch"), f.size("k"), f.size("run"), view.dtype.itemsize
     lanes, taps, one = f.lanes, f.local(8 * _MOST_TERMS), f.constant(1, F32, f.lanes)
     for j in f.loop(k):
@@ -84,7 +84,7 @@ def _multiply(f: Function, view: ViewKind, rounding: Rounding | None, dtype: np.
 def plan(
     isa: Isa, shape: tuple[int, ...], x: FloatRows, w: Quantized, dtype: np.dtype
 ) -> tuple[list[Phase], Values, float]:
-    """What to `launch` for a result of shape (N, M, batch). XLA decodes the tiny weight."""
+    """The arguments of `launch`, for a result of shape (N, M, batch). XLA decodes the weight."""
     (batch, m, k), n, format = shape, w.codes.shape[1], w.format
     levels = _levels(packing.codes_of(w.codes, format.element, k), w.params, format)
     step = codec.steps(format, w.params, (batch, n, k))

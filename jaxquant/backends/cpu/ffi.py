@@ -75,12 +75,12 @@ def field(at: Pointer, struct: Any, name: str) -> Pointer:
 
 
 def follow(at: Pointer, struct: Any, name: str) -> Pointer:
-    """The pointer that a field holds."""
+    """Loads the pointer that a struct's field holds."""
     return field(at, struct, name).load(POINTER)
 
 
 def tell_version(frame: Pointer) -> IrValue:
-    """Whether XLA calls only to ask which version a handler was written for. If so, it is told."""
+    """Answers XLA's query for a handler's FFI version. Returns whether this call was one."""
     f, extension = frame.f, follow(frame, CallFrame, "extension_start")
     with f.when(asks := extension.differs(f.null)):
         metadata = follow(extension, MetadataExtension, "metadata")

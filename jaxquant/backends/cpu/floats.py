@@ -13,13 +13,13 @@ FP8 = {np.dtype(dtype): element for element, dtype in scales.FP8.items()}
 
 
 def half_unit(element: Float) -> float | None:
-    """What `as_halves` must be multiplied by, or None if it cannot serve this type."""
+    """The factor that corrects the result of `as_halves`, or None if that cannot take this type."""
     fits = element.specials in (("ieee",) if element.exponent == 5 else ("finite", "fn"))
     return 2.0 ** (element.min_exponent + 14) if fits else None
 
 
 def as_halves(codes: IrValue, element: Float) -> IrValue:
-    """Small floats, one to a byte, moved into float16's fields: hardware converts those."""
+    """Moves the fields of small floats, one to a byte, into float16, which hardware converts."""
     spare, wide = 5 - element.exponent, codes.view(I8).cast(I16)
     half = wide << (8 - spare) if element.bits == 8 else (wide << (16 - element.bits)) >> spare
     # The shift that aligns the significands leaves copies of the sign, which are cleared.

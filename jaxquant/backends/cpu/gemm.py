@@ -1,8 +1,8 @@
 """The product with many rows. Vectors run along the weight's rows.
 
-A few groups of the weight are decoded into a *panel*, which stays in the cache while rows sweep
-past it. A panel holds the groups' terms, their blocks' scales and offsets, and then their levels,
-one line for each term or each four bytes along K.
+A few groups of weight rows are decoded into a *panel*, which stays in the cache while a *band* of
+activation rows sweeps past it. A panel holds the groups' `terms` records (see `matrix`), their
+blocks' scales and offsets, and then their levels: a line for each float, or four bytes, along K.
 """
 
 from collections.abc import Callable, Sequence
@@ -74,7 +74,7 @@ def _interleaved(a: IrValue, b: IrValue) -> IrValue:
 
 
 def _column(form: KernelConfig, term: IrValue) -> Pointer:
-    """The codes of one term, from `row` of `entry` on. A term past the last gives the last."""
+    """Points to one term's codes for the rows from `row` of `entry` on. `term` is clamped to K."""
     f = term.f
     k, stride = f.size("k"), f.size("row_bytes")
     offset = form.w.start(f, f.size("entry"), k * stride) + term.min(k - 1) * stride
@@ -114,7 +114,7 @@ def _pack_columns(f: Function, form: KernelConfig) -> None:
 def _add_bytes(
     form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, b: IrValue | int, sums: Cells
 ) -> None:
-    """Adds the lines of block `b`. Without blocks, the whole row is block 0."""
+    """Adds block `b`'s byte products to `sums`. Without blocks, the whole row is block 0."""
     f, width, block = levels.f, form.tile[1], form.w.block
     vector, unroll = 4 * f.lanes, min(block // 4, 8) if block else f.isa.unroll
     unroll = 2 if form.halves else unroll  # No sums wait in 16 bits.
@@ -133,7 +133,7 @@ def _add_bytes(
 
 
 def _add_rests(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sums: Cells) -> None:
-    """Adds what was left out when some of the rows' bytes were halved."""
+    """Adds the products of the remainders that `rows._halve` took out of the rows' bytes."""
     f, width = levels.f, form.tile[1]
     for i, row in enumerate(rows):
         # Rows past the last hold anything.
@@ -146,7 +146,7 @@ def _add_rests(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sum
 
 
 def _add_floats(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, sums: Cells) -> None:
-    """If the weight `streams`, its levels come straight from the codes."""
+    """Adds the float products over K to `sums`. If the weight `streams`, it is decoded here."""
     f, width, careful = levels.f, form.tile[1], form.streams and form.masked
     for term in f.loop(f.size("k" if form.streams else "used")):
         places = (levels + 4 * f.lanes * (term * width + j) for j in range(width))
@@ -164,7 +164,7 @@ def _add_floats(form: KernelConfig, rows: Sequence[Pointer], levels: Pointer, su
 def _add_blocks(
     form: KernelConfig, rows: Sequence[Pointer], panel: Pointer, cell: Callable[[int, int], Pointer]
 ) -> None:
-    """Registers hold a block's integer sums, and the float ones too if there is room."""
+    """Adds up each block's integer sums times its scales, in registers if there is room."""
     f, (height, width) = panel.f, form.tile
     assert form.x
     cells = [(i, j) for i in range(height) for j in range(width)]
@@ -239,7 +239,7 @@ def _sweep(f: Function, form: KernelConfig) -> None:
 
 
 def _counts(f: Function, form: KernelConfig) -> tuple[int, IrValue, IrValue]:
-    """The rows of a panel, and the panels and the bands of each entry."""
+    """The weight rows in a panel, and the numbers of panels and of bands in each entry."""
     width, band = f.lanes * form.tile[1], f.size("band")
     return width, (f.size("rows") + (width - 1)) // width, (f.size("m") + band - 1) // band
 
@@ -250,7 +250,7 @@ def _results(f: Function, form: KernelConfig, batch: IrValue, top: IrValue) -> P
 
 @routine
 def multiply_by_panels(f: Function, form: KernelConfig) -> None:
-    """A phase for rows that are all arranged. A unit is one panel by a `band` of them."""
+    """The phase that multiplies rows already arranged. A unit is one panel by one band."""
     (width, panels, bands), m, band = _counts(f, form), f.size("m"), f.size("band")
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         top, batch = unit % bands * band, unit // bands // panels
@@ -264,7 +264,7 @@ def multiply_by_panels(f: Function, form: KernelConfig) -> None:
 
 @routine
 def pack_all(f: Function, form: KernelConfig) -> None:
-    """A phase, whose units are panels. It writes them all to `panels`."""
+    """The phase that packs the whole weight into `panels`. A unit is one panel."""
     width, panels, _ = _counts(f, form)
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         panel = f.buffer("panels") + unit * f.size("panel_bytes")
@@ -274,7 +274,7 @@ def pack_all(f: Function, form: KernelConfig) -> None:
 
 @routine
 def multiply_by_bands(f: Function, form: KernelConfig) -> None:
-    """A phase for panels that are all packed. A unit arranges a `band` of rows, and uses it up."""
+    """The phase that follows `pack_all`. A unit arranges one band, and multiplies all panels."""
     (width, panels, bands), m, band = _counts(f, form), f.size("m"), f.size("band")
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         batch, top = unit // bands, unit % bands * band

@@ -11,8 +11,8 @@ from jaxquant.backends.cpu.isa import Sum
 from jaxquant.backends.cpu.matrix import SUM, ZERO, dense_parameters, scales_in_place
 from jaxquant.backends.cpu.vectors import fold, spread
 
-# The least that prefetching runs ahead, in bytes. It aims at the second cache, which can wait for
-# more lines at once than the first.
+# The least that prefetching runs ahead, in bytes. It targets L2, which allows more outstanding
+# misses than L1.
 _AHEAD = 8192
 
 # Arranged rows, each with its running sum.
@@ -20,14 +20,14 @@ RowSums = Sequence[tuple[Pointer, Variable]]
 
 
 def _blocks(form: KernelConfig, term: IrValue) -> tuple[IrValue, list[int]]:
-    """The block in which a span starts, and from there on, that of each lane's four bytes."""
+    """The block in which a span starts, and relative to it, the block of each lane's terms."""
     block, phases = form.w.block, form.w.codes.phases
     assert block
     return term >> block.bit_length() - 1, [4 * phases * i // block for i in range(term.f.lanes)]
 
 
 def _by_lane(form: KernelConfig, array: Pointer, term: IrValue) -> IrValue:
-    """Of a float for each block, the one for each lane of the span from `term` on."""
+    """Loads from a per-block float `array` the value for each lane of the span at `term`."""
     first, order = _blocks(form, term)
     return spread(array + 4 * first, order)
 
@@ -73,7 +73,7 @@ def _add_floats(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums
 
 
 def _add_nibbles(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sums: RowSums) -> None:
-    """A lane's eight terms lie in one block, so its scale and its offset apply to their sum."""
+    """Adds a span of 4-bit codes times floats. A lane's 8 terms share one scale and offset."""
     f, w = at.f, form.w
     levels = w.codes.by_words(at)
     scale = _of_weight(form, "scales", r, term) if w.block else f.constant(1, F32, f.lanes)
@@ -96,7 +96,7 @@ def _add_nibbles(form: KernelConfig, at: Pointer, r: IrValue, term: IrValue, sum
 
 
 def _prefetch(form: KernelConfig, done: IrValue, size: int) -> None:
-    """Sweeps through the next rows in the order of memory, whatever their length.
+    """Prefetches the next weight rows in memory order, whatever their length.
 
     A group is read once for each tile of rows. Each such *pass* fetches a share of the next group,
     so that memory is never idle.
@@ -113,7 +113,7 @@ def _prefetch(form: KernelConfig, done: IrValue, size: int) -> None:
 
 @routine
 def _tile(f: Function, form: KernelConfig) -> None:
-    """Leaves in `totals` a vector of partial sums for each `arranged` row and each of the group."""
+    """Writes to `totals` a vector of partial sums for each `arranged` row by each weight row."""
     lanes, codes, (height, width) = f.lanes, form.w.codes, form.tile
     span, row_bytes = codes.span(lanes), f.size("row_bytes")
     rows = [f.buffer("arranged") + f.size("stride") * i for i in range(height)]
@@ -142,7 +142,7 @@ def _tile(f: Function, form: KernelConfig) -> None:
 
 @routine
 def sum_bytes(f: Function, form: KernelConfig) -> None:
-    """Adds up each row of the `group`, bias and all, for its `terms`."""
+    """Sums the bytes of each weight row of `group`, bias included, into `SUM` of its `terms`."""
     codes, lanes = form.w.codes, f.lanes
     order, span, tile = codes.order(lanes), codes.span(lanes), f.local(4 * lanes * lanes)
     for r in f.loop(lanes):
@@ -161,7 +161,7 @@ def sum_bytes(f: Function, form: KernelConfig) -> None:
 
 @routine
 def multiply_few(f: Function, form: KernelConfig) -> None:
-    """A phase, whose units are the groups of the weight's rows."""
+    """The phase that multiplies a few arranged rows. A unit is one group of weight rows."""
     lanes, m, n, height = f.lanes, f.size("m"), f.size("rows"), form.tile[0]
     groups, terms = (n + (lanes - 1)) // lanes, f.buffer("terms")
     totals = f.local(4 * height * lanes**2)

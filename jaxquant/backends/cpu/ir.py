@@ -29,7 +29,7 @@ _NAMES = _FLOATS | {BOOL: "i1", POINTER: "ptr"}
 
 
 def type_of(dtype: np.dtype | None, lanes: int = 0) -> str:
-    """Floats that LLVM has no arithmetic for are carried as their bits."""
+    """LLVM's name for a type. Floats that it has no arithmetic for are carried as integers."""
     element = "void" if dtype is None else _NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
     return f"<{lanes} x {element}>" if lanes else element
 
@@ -141,7 +141,7 @@ class IrValue:
         return self.f.emit(f"extractelement {self}, i32 {index}", self.dtype)
 
     def view(self, dtype: np.dtype) -> "IrValue":
-        """The same bits."""
+        """Reinterprets the bits as another type."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         if type_of(dtype, lanes) == self.type:
             return IrValue(self.f, self.text, dtype, lanes)
@@ -166,11 +166,11 @@ class IrValue:
         return result.frozen() if name.startswith("fpto") else result
 
     def address(self) -> "Pointer":
-        """The pointer with this number."""
+        """Converts this integer to a pointer."""
         return self.f.emit(f"inttoptr {self} to ptr", POINTER)
 
     def frozen(self) -> "IrValue":
-        """The same, but that lanes which hold nothing defined cannot spoil the others."""
+        """LLVM's `freeze`: undefined lanes get arbitrary values, and cannot poison others."""
         return self.f.emit(f"freeze {self}", self.dtype, self.lanes)
 
 
@@ -185,7 +185,7 @@ class Pointer(IrValue):
         return last - first
 
     def aligned(self, size: int) -> "Pointer":
-        """The first multiple of a power of two from here on."""
+        """Rounds this address up to a multiple of `size`, a power of two."""
         return self + (self.distance_to(self.f.null) & (size - 1))
 
     def call(self, *args: IrValue, dtype: np.dtype | None = None, lanes: int = 0) -> Any:
@@ -200,7 +200,7 @@ class Pointer(IrValue):
         self.f.line(f"store {value}, {self}, align 1")
 
     def load_first(self, count: IrValue, dtype: np.dtype, lanes: int) -> IrValue:
-        """Reads only `count` lanes, if that is fewer than all. The others are 0."""
+        """Loads the first `count` lanes of a vector, and sets any others to 0."""
         f, zeros = self.f, self.f.constant(0, np.dtype(f"u{dtype.itemsize}"), lanes)
         result = f.variable(zeros)
         with f.when(count >= lanes):
@@ -219,7 +219,7 @@ class Pointer(IrValue):
             f.extern(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, self, mask)
 
     def load_atomic(self) -> IrValue:
-        """An int64 that other threads may write, as for the next two."""
+        """Loads an int64 that other threads may write, with acquire ordering."""
         return self.f.emit(f"load atomic i64, {self} acquire, align 8", I64)
 
     def store_atomic(self, value: IrValue | int) -> None:
@@ -231,7 +231,7 @@ class Pointer(IrValue):
         return self.f.emit(f"atomicrmw {operation} {operands} acq_rel, align 8", I64)
 
     def prefetch(self, level: int = 1) -> None:
-        """A hint to bring it into that level of the cache. It cannot fault."""
+        """Prefetches this address into that level of the cache. It cannot fault."""
         options = (self.f.constant(n, I32) for n in (0, 4 - level, 1))
         self.f.extern("llvm.prefetch.p0", None, 0, self, *options)
 
@@ -253,7 +253,7 @@ class Variable:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Routine:
-    """One function. Its name is a hash of its text, its callees and its instructions."""
+    """One finished function. Its name hashes its text, its callees and its instruction set."""
 
     name: str
     text: str
@@ -263,7 +263,7 @@ class Routine:
     isa: Any
 
     def with_callees(self) -> list["Routine"]:
-        """Each once, and after all that it calls."""
+        """This routine and all that it calls, each once, with callees before their callers."""
         found = {r.name: r for callee in self.callees for r in callee.with_callees()}
         return [*found.values(), self]
 
@@ -298,7 +298,7 @@ class Function:
         return self._argument(name, POINTER)
 
     def constant(self, value: Any, dtype: np.dtype, lanes: int = 0) -> IrValue:
-        """A number in every lane, or a list with one for each."""
+        """A constant: one number for every lane, or a list with a number for each."""
         element = type_of(dtype)
         if isinstance(value, Sequence):
             items = ", ".join(f"{element} {_literal(x, dtype)}" for x in value)
@@ -314,7 +314,7 @@ class Function:
         return self.constant(range(lanes), I32) < count.max(0).min(lanes).cast(I32)
 
     def declare(self, kind: str, definition: str) -> Pointer:
-        """A global. Routines that declare the same one share it."""
+        """Declares a global. Routines that declare the same one share it."""
         name = f"@jaxquant_{kind}_{_hash(definition)}"
         self._declarations[name] = f"{name} = weak {definition}"
         return Pointer(self, name, POINTER)
@@ -324,7 +324,7 @@ class Function:
         return Pointer(self, f"@{name}", POINTER)
 
     def local(self, size: int) -> Pointer:
-        """Bytes on the stack."""
+        """Allocates `size` bytes on the stack."""
         name = f"%s{len(self._entry)}"
         self._entry.append(f"{name} = alloca [{size} x i8], align 64")
         return Pointer(self, name, POINTER)
@@ -368,7 +368,7 @@ class Function:
         self.line(f"br label %{label}.end\n{label}.end:")
 
     def repeat(self, condition: Callable[[], IrValue]) -> Iterator[None]:
-        """`while`: the body of a `for` over this is written once."""
+        """Emits a `while` loop. Iterate over this with `for`, whose body is emitted once."""
         label = f"b{len(self._body)}"
         self.line(f"br label %{label}\n{label}:")
         self.line(f"br {condition()}, label %{label}.body, label %{label}.end\n{label}.body:")
@@ -376,14 +376,14 @@ class Function:
         self.line(f"br label %{label}\n{label}.end:")
 
     def loop(self, stop: Any, step: Any = 1, start: Any = 0) -> Iterator[IrValue]:
-        """`range`: the body of a `for` over this is written once."""
+        """Emits a loop over a range. Iterate over this with `for`, whose body is emitted once."""
         index = self.variable(self.integer(start))
         for _ in self.repeat(lambda: index.get() < stop):
             yield (current := index.get())
             index.set(current + step)
 
     def whole_vectors(self, count: IrValue) -> Iterator[IrValue]:
-        """Loops over `count` entries, a vector's at least. The last overlaps the one before."""
+        """Loops over `count >= lanes` items by vectors. The last may overlap the one before."""
         for first in self.loop(count, self.lanes):
             yield first.min(count - self.lanes)
 

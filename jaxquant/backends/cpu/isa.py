@@ -12,7 +12,7 @@ from jaxquant.backends.cpu.ir import BOOL, F32, I8, I16, I32, U8, Function, IrVa
 
 
 class Range(NamedTuple):
-    """What bounds the bytes of a product: the weights' levels, and the rows' magnitudes."""
+    """Bounds on a product's bytes: the weight's `low` and `high`, and the rows' magnitude."""
 
     low: int
     high: int
@@ -21,7 +21,7 @@ class Range(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Isa:
-    """Arm with its dot product. The others differ from it as their classes say.
+    """An instruction set. This base class is Arm with `sdot`, and subclasses give the others.
 
     It needs the LLVM `features`. `tuning` is the processor, if known, with its further features.
     """
@@ -31,7 +31,7 @@ class Isa:
     tuning: tuple[str, str] = ("generic", "")
 
     architecture, lanes, registers, attributes = "aarch64", 4, 32, ""
-    # How many steps of four terms a loop should write out.
+    # The unroll factor of an inner loop, in steps of four terms.
     unroll = 2
 
     def bias(self, range: Range) -> int:
@@ -43,7 +43,7 @@ class Isa:
         return total.f.extern("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
 
     def terms_in_16_bits(self, range: Range) -> int:
-        """How many of AVX2's `pairs` may be added before they are `widened`; 0 to use `dot`."""
+        """How many of AVX2's `pairs` can be summed in int16 without overflow; 0 to use `dot`."""
         return 0
 
     def look_up_bytes(self, table: Sequence[int], index: IrValue) -> IrValue:
@@ -52,7 +52,7 @@ class Isa:
         return self._table(parts, index)
 
     def look_up_floats(self, table: Sequence[IrValue], index: IrValue) -> IrValue:
-        """The entries of 16 floats, held in vectors, that the low four bits of each lane pick."""
+        """Indexes a table of 16 floats, held in vectors, by the low four bits of each lane."""
         bytes_ = ((index & 15) * 0x04040404 + 0x03020100).view(I8)
         return self._table([part.view(I8) for part in table], bytes_).view(F32)
 
@@ -118,7 +118,7 @@ class _Avx512(_AvxVnni):
 
 
 class _Avx2(_AvxVnni):
-    """Its product of bytes adds pairs in 16 bits, and saturates. So large bytes need care."""
+    """AVX2's byte product adds pairs in int16 and saturates, so large bytes need a slower path."""
 
     unroll = 8
 

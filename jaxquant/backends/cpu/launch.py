@@ -1,8 +1,8 @@
 """Runs routines as one XLA custom call.
 
-A call has *phases*, which run one after another. Each is a routine that takes a range of units,
-`start` to `stop`, and whatever else it asks for by name. The call's target is named by a hash of
-its code, and is registered while lowering, so JAX's persistent cache works.
+A call has *phases*, which run one after another. Each is a parallel loop over *units* of work: its
+routine takes a range of them, `start` to `stop`, and other arguments by name. The call's target is
+named by a hash of its code, and is registered while lowering, so JAX's persistent cache works.
 
 LLVM compiles a kernel on a thread of its own, while JAX goes on lowering and XLA compiles. So the
 kernel has no address yet when its target is registered. Every target is therefore one `_handler`,
@@ -30,7 +30,7 @@ _CYCLES_PER_THREAD = 4_000
 
 
 class Phase(NamedTuple):
-    """Where a value is named with the prefix `of`, the routine gets that one."""
+    """A routine to run over `units`. Each argument is the value named `of + name`, else `name`."""
 
     routine: Routine
     units: int
@@ -39,7 +39,7 @@ class Phase(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scratch:
-    """Bytes that start on a cache line and hold anything. `own` gives each thread its own."""
+    """Uninitialized bytes, aligned to a cache line. If `own`, each thread has a separate copy."""
 
     size: int
     own: bool = True
@@ -55,14 +55,14 @@ def cores() -> int:
 
 # Where a routine's argument comes from: its kind, and its place among those of that kind.
 _Source = tuple[str, int]
-# The call's numbers begin with these, and then the units of each phase. The key stands for its
-# kernel. The two after it are the place and the bytes of its largest result.
+# The call's int64 attribute begins with its thread count, the scratch bytes of each thread, the
+# kernel's key, the index and size of its largest result, and the unit count of each phase.
 _SEATS, _SEAT_BYTES, _KEY, _LARGEST, _LARGEST_BYTES, _UNITS = range(6)
 _HUGE_PAGE, _MADV_HUGEPAGE, _INTERNAL_ERROR = 2**21, 14, 13
 _FAILURE = b"A jaxquant kernel failed to compile, as was printed. backend='xla' needs none.\0"
 
-# A kernel's record holds its key, the address of the record before it, and its own address. That
-# is 0 while it is being compiled, and negative if that failed.
+# A kernel's record holds its key, the address of the record before it, and the kernel's address,
+# which is 0 while it is being compiled, and negative if that failed.
 _records: dict[str, np.ndarray] = {}
 _newest, _registering = np.zeros(1, np.int64), threading.Lock()
 
@@ -90,7 +90,7 @@ def _kernel(f: Function, entries: tuple[Routine, ...]) -> None:
 
 
 def _ask_for_huge_pages(frame: Pointer) -> None:
-    """As NumPy does. XLA maps large buffers anew for each call, and each page then faults."""
+    """Asks for huge pages for the largest result. XLA maps it anew each call, so pages fault."""
     f, numbers = frame.f, ffi.numbers(frame)
     index, size = ((numbers + 8 * at).load(I64) for at in (_LARGEST, _LARGEST_BYTES))
     with f.when(size >= 2 * _HUGE_PAGE):

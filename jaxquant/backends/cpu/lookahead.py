@@ -1,6 +1,6 @@
-"""Fetches the next product's weight into the cache while no product is running.
+"""Prefetches the next product's weight while no product is running.
 
-Generating a token is bound by memory, which yet lies idle between products, as XLA runs a norm or
+Generating a token is memory-bound, yet memory is idle between products, while XLA runs a norm or
 sets up a call. A model reads its weights in the same order for every token. So each product
 `announce`s its arrays, a table remembers which array followed which, and an idle thread follows
 that chain.
@@ -12,12 +12,11 @@ between two models costs a little time, and can change no result.
 from jaxquant.backends.cpu.config import KernelConfig
 from jaxquant.backends.cpu.ir import I64, Function, IrValue, Pointer, Variable, routine
 
-# How far to run ahead, so that the second cache holds it, and how much to fetch between two looks
-# for work.
+# In bytes: how far to run ahead (it must fit in L2), and how much to fetch between checks for work.
 _WINDOW, _STEP = 2**19, 2**11
 _SLOT_BITS, _GOLDEN = 14, 0x9E3779B97F4A7C15
-# Products write the address of the last array, and count the bytes so far. The idle thread's cursor
-# has a cache line of its own: an array, the place within it, its size, and the place in that count.
+# Offsets in the shared state: the last array announced, and the total bytes announced. The cursor,
+# on its own cache line, has the array being fetched, an offset in it, its size, and a byte total.
 _LAST, _ANNOUNCED, _CURSOR, _TABLE = 0, 8, 128, 256
 _STATE = "chain", f"global [{_TABLE + 16 * 2**_SLOT_BITS} x i8] zeroinitializer, align 128"
 
@@ -40,7 +39,7 @@ def _note(f: Function) -> None:
 
 @routine
 def announce(f: Function, form: KernelConfig) -> None:
-    """A phase of one unit, which notes the arrays of the weight's first entry."""
+    """Records the arrays of the first weight entry that a product reads. It runs as one unit."""
     entry = form.entry(f, f.constant(0, I64))
     for p in form.w.parameters:
         size = f.size(f"{p.name}_entry_size") * p.dtype.itemsize
@@ -52,7 +51,7 @@ def announce(f: Function, form: KernelConfig) -> None:
 
 @routine
 def fetch(f: Function) -> None:
-    """Fetches a little more, or pauses if it is far enough ahead. One thread calls it at a time."""
+    """Prefetches one more step, or pauses if far enough ahead. One thread calls it at a time."""
     state = f.declare(*_STATE)
     array, done, size, fetched = (Variable(state + (_CURSOR + 8 * i), I64, 0) for i in range(4))
     announced = (state + _ANNOUNCED).load_atomic()

@@ -22,13 +22,13 @@ from jaxquant.backends.cpu.vectors import spread
 from jaxquant.formats import Format, Grid, codec, scales
 from jaxquant.formats.rounding import Step, exponent_of, power_of_two
 
-# A group's *terms* hold one vector of each: the two factors of a row's step, its zero point, and
-# the sum of its bytes.
+# Byte offsets in `terms`, a group's record of per-row values. Each is a vector: the two factors of
+# a row's scale (see `Step`), its zero point, and the sum of its bytes.
 FINE, COARSE, ZERO, SUM, TERMS_BYTES = 0, 128, 256, 320, 384
-# A row whose scales pass 2**±_SAFE gives a power of two up to its terms. Then no product of two
+# If a row's scales pass 2**±_SAFE, a power of two moves from them to COARSE. Then no product of two
 # scales and a block's sum leaves float32's range unless the result does.
 _SAFE = 40
-# Parameters are a stream of their own, read in bursts that hardware does not foresee.
+# The prefetch distance for parameters, which are read in bursts that hardware does not predict.
 _AHEAD = 2048
 _WIDE_RANGE = F32, BF16, np.dtype(jnp.float8_e8m0fnu)
 
@@ -44,12 +44,12 @@ class GridParameter(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """What is fixed about an operand.
+    """The compile-time properties of a quantized operand.
 
     Attributes:
         block: The terms that a kernel scales alike, a power of two. None scales whole rows.
         integer: Whether its levels are multiplied as bytes, or else as floats.
-        real: The type of its terms' steps.
+        real: The float type of the scales in `terms`.
         scattered: Whether `starts` says where each entry's codes begin.
     """
 
@@ -63,7 +63,7 @@ class Matrix:
 
     @property
     def unit(self) -> float:
-        """What its decoded levels are multiplied by, beside their scale."""
+        """The constant factor, beside the scale, that turns decoded levels into values."""
         if not self.integer:
             return self.codes.float_unit
         point = self.format.integer.point if self.format.integer else 0
@@ -93,9 +93,9 @@ class Matrix:
         return (f.buffer("starts") + 8 * entry).load(I64) if self.scattered else entry * size
 
     def rows(self, f: Function, entry: IrValue, row: IrValue, count: Any, of: str = "") -> Pointer:
-        """The codes of some rows, each of which may be read for `reach` bytes.
+        """Points to the codes of `count` rows, each of which may be read for `reach` bytes.
 
-        Such reads run on into the next row, and past the last there is none: so that is copied.
+        Such reads overrun a row, so rows near the array's end are first copied to `spare`.
         """
         stride, spare = f.size(of + "row_bytes"), f.buffer(of + "spare")
         offset = self.start(f, entry, f.size(of + "rows") * stride) + row * stride
@@ -109,7 +109,7 @@ class Matrix:
     def floats(
         self, at: Pointer, row: IrValue, term: IrValue, masked: bool, of: str = ""
     ) -> list[IrValue]:
-        """The values of the span of codes `at`, from `term` along K, but for its row's terms.
+        """Dequantizes the span at `at`, from `term` on, except for its row's scale in `terms`.
 
         `row` counts within the group whose `parameters` were decoded, under the prefix `of`. If
         `masked`, codes past K might not be finite, and are ignored.
@@ -141,7 +141,7 @@ def grid_step(grid: Grid, format: Format) -> Step:
 
 
 def _scale(grid: Grid, format: Format) -> tuple[jax.Array, list[jax.Array]]:
-    """Right unless a factor is very large or small. Also returns those that might be."""
+    """Returns a block's scale, right unless a factor is extreme, and the factors that may be."""
     factors = [x for x in (grid.scale, grid.outer) if x is not None]
     risky = [scales.read(x) for x in factors if x.dtype in _WIDE_RANGE]
     if format.divided:
@@ -155,7 +155,7 @@ def _offset(grid: Grid, format: Format) -> jax.Array:
 
 
 def _power(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The least power of two that takes `peak` into the safe range, and its inverse."""
+    """The power of two to divide `peak` by to bring it within 2**±_SAFE, and its inverse."""
     exponent = jnp.where((peak > 0) & (peak < jnp.inf), exponent_of(peak), 0)
     excess = jnp.clip(exponent - jnp.clip(exponent, -_SAFE, _SAFE), -126, 126)
     return power_of_two(excess, jnp.float32), power_of_two(-excess, jnp.float64)
@@ -173,7 +173,7 @@ def _index(f: Function, p: GridParameter, row: IrValue) -> IrValue:
 
 
 def _zero_point(matrix: Matrix, grid: Grid, f: Function) -> IrValue:
-    """In the units of the decoded levels."""
+    """The zero point, in the units of the decoded levels."""
     zero = f.constant(0, I32, f.lanes)
     if matrix.format.offset:
         zero = traced(_offset, grid, format=matrix.format)
@@ -181,7 +181,7 @@ def _zero_point(matrix: Matrix, grid: Grid, f: Function) -> IrValue:
 
 
 def _whole_rows(f: Function, matrix: Matrix) -> None:
-    """Lanes are rows."""
+    """Fills `terms` for a matrix without blocks, with one row in each lane."""
     row, terms, arrays = f.size("row"), f.buffer("terms"), {}
     for p in matrix.parameters:
         if p.rows == 1:
@@ -200,7 +200,7 @@ def _whole_rows(f: Function, matrix: Matrix) -> None:
 
 
 def _blocks(f: Function, matrix: Matrix, i: IrValue) -> Iterator[tuple[IrValue, Grid, IrValue]]:
-    """Lanes are the blocks of row `i`. Yields the first's place, their grid, and which exist."""
+    """Loops over row `i`'s blocks, one to a lane. Yields a byte offset, a grid and a lane mask."""
     assert matrix.block
     starts = {p.name: _index(f, p, f.size("row") + i) for p in matrix.parameters}
     for at in f.loop(f.size("block_bytes"), 4 * f.lanes):
@@ -257,7 +257,7 @@ def _extreme_blocks(f: Function, matrix: Matrix) -> None:
 def _plain_blocks(f: Function, matrix: Matrix) -> None:
     """As `parameters`, unless scales are extreme.
 
-    Two bits of the word at `found` say whether they are, and whether any result is huge or NaN.
+    Bit 0 of the word at `found` is set if they are, and bit 1 if any result is huge or NaN.
     """
     one = f.constant(1, F32, f.lanes)
     for factor in (FINE, COARSE):
@@ -282,7 +282,7 @@ def _plain_blocks(f: Function, matrix: Matrix) -> None:
 
 @routine
 def parameters(f: Function, matrix: Matrix) -> None:
-    """Decodes those of `count` rows, from `row` of `entry` on.
+    """Decodes the scales and offsets of `count` rows, from `row` of `entry` on.
 
     It fills `terms`. With blocks it also fills `scales` and `offsets`, whose rows are
     `block_bytes` apart and end in zeros. For bytes, an offset is what a block adds to each scaled
@@ -297,7 +297,7 @@ def parameters(f: Function, matrix: Matrix) -> None:
 
 
 def scales_in_place(f: Function, entry: IrValue, row: IrValue) -> Pointer:
-    """The first scale of a group, for a `Matrix` whose scales are read as they are stored."""
+    """Points to a group's first stored scale, and sets the scales in `terms` to 1."""
     for factor in (FINE, COARSE):
         (f.buffer("terms") + factor).store(f.constant(1, F32, f.lanes))
     at = f.buffer("scale") + 2 * (entry * f.size("scale_entry") + row * f.size("scale_row"))
@@ -309,9 +309,9 @@ def scales_in_place(f: Function, entry: IrValue, row: IrValue) -> Pointer:
 def dense_parameters(f: Function, matrix: Matrix, **place: Any) -> IrValue:
     """As `parameters`, but it returns how far apart the rows are, and they may not end in zeros.
 
-    A short row fills few vectors, and the last only in part. So if the arrays are `dense`, the
-    rows are decoded as one. What follows a row is then the next, which is harmless where it meets
-    zeros, provided that it is far from infinite.
+    Short rows waste lanes, so if the arrays are `dense` the group is decoded as one long row. A row
+    is then padded by the next one's values. Those multiply zeros, which is harmless unless they are
+    huge or NaN. In that case `parameters` decodes the group again.
     """
     padded, blocks, found = f.size("block_bytes"), f.size("blocks"), f.local(4)
     found.store(f.constant(1, I32))

@@ -26,15 +26,16 @@ from jaxquant.formats import Format, Grid, blocks, codec
 from jaxquant.strided import Strided
 
 Values = dict[str, Any]
-# The floats that are rounded at a time, to stay in the first cache.
+# The floats that are rounded at a time, so that they stay in L1.
 _FLOATS_AT_ONCE = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FloatRows:
-    """Floats that are to be a product's rows, and what rounds them, if anything does.
+    """A product's activations, still as floats, and the quantizer to apply to them, if any.
 
-    `one_grid` says that every entry, of the whole batch, is rounded alike.
+    `outside` holds the parameters that the kernel does not fit. `one_grid` says that they are all
+    the parameters, and are the same for the whole batch.
     """
 
     view: Strided
@@ -45,7 +46,7 @@ class FloatRows:
 
 
 def _sizes(isa: Isa, matrix: Matrix, shapes: Iterable[Shape], k: int, padded: int) -> Values:
-    """Those of its parameters, which have these shapes, and the room to decode a group's."""
+    """The sizes and strides of a matrix's parameters, and scratch to decode those of one group."""
     size = 4 * round_up(padded // (matrix.block or padded), isa.lanes)
     values = {"terms": Scratch(TERMS_BYTES), "blocks": -(-k // (matrix.block or k))}
     for p, (entries, rows, row) in zip(matrix.parameters, shapes, strict=True):
@@ -58,7 +59,7 @@ def _sizes(isa: Isa, matrix: Matrix, shapes: Iterable[Shape], k: int, padded: in
 def from_codes(
     isa: Isa, x: Quantized, k: int, padded: int, phases: int, *rest: Any
 ) -> tuple[Matrix, Values]:
-    """Codes in memory, with the other fields of `Matrix` in `rest`."""
+    """The `Matrix` and arguments for stored codes. `rest` has the other fields of `Matrix`."""
     format, block = x.format, rest[0]
     width, (_, rows, row_bytes) = format.bits if x.packed else 8, x.codes.shape
     reach = padded * width // 8 + LINE
@@ -81,7 +82,7 @@ def from_codes(
 
 
 def loaded(isa: Isa, x: FloatRows, padded: int) -> Values:
-    """What is needed to load `height` rows at a time, and to round them."""
+    """The arguments and scratch for loading `height` rows at a time, and for rounding them."""
     kind, lanes = kind_of(x.view), isa.lanes
     height = lanes if kind.across else min(max(_FLOATS_AT_ONCE // padded, 1), lanes)
     values = values_of(x.view) | x.outside | {"height": height, "row_bytes": padded}
@@ -95,7 +96,7 @@ def loaded(isa: Isa, x: FloatRows, padded: int) -> Values:
 def of_rows(
     isa: Isa, x: FloatRows | Quantized, k: int, padded: int, *rest: Any
 ) -> tuple[Matrix | None, Values]:
-    """Codes in memory, floats, or the codes that the kernel makes of those, a group at a time."""
+    """The `Matrix` (None if unrounded) and arguments for activations, as codes or as floats."""
     if isinstance(x, Quantized):
         return from_codes(isa, x, k, padded, 1, *rest)
     if x.rounding is None:
@@ -110,9 +111,9 @@ def of_rows(
 
 @routine
 def _quantize(f: Function, view: ViewKind, rounding: Rounding) -> None:
-    """A phase, whose units are `height` rows of one entry."""
+    """The phase that quantizes an operand. A unit is `height` rows of one entry."""
     k, padded, block = f.size("k"), f.size("padded"), rounding.block
-    # Each result's name, the bytes of a value, and the values of a row: kept, and made.
+    # Each result's name, the bytes of a value, and the values in a row: stored, and with padding.
     arrays: list[Any] = [("codes", 1, k, padded)]
     counts = ((k + (block - 1)) // block, padded // block) if block else (k // k, k // k)
     arrays += [(name, dtype.itemsize, *counts) for name, dtype in rounding.inside]
@@ -126,7 +127,7 @@ def _quantize(f: Function, view: ViewKind, rounding: Rounding) -> None:
 
 
 def _rows(c: Contraction, side: int, x: Floats, rounding: Rounding) -> FloatRows:
-    """XLA fits the `outside` parameters. It drops the rest of the fit, and often the matrix."""
+    """Describes floats to round. XLA fits the `outside` parameters, and drops the unused rest."""
     view, shape = view_of(c, x.values, side, x.source), (c.matrix_shape(side)[0], 1, 1)
     format, types = rounding.format, rounding.outside
     grid = codec.fit(c.matrix(x.values, side), format, x.given).arrays() if types else {}
@@ -137,7 +138,7 @@ def _rows(c: Contraction, side: int, x: Floats, rounding: Rounding) -> FloatRows
 
 
 def quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
-    """One side, rounded as a call of its own, or by XLA if no kernel can."""
+    """Quantizes one side in a custom call of its own, or with XLA if no kernel can."""
     if isinstance(x, Quantized):
         return x
     batch, m, k = c.matrix_shape(side)
@@ -155,7 +156,7 @@ def quantized(isa: Isa, c: Contraction, side: int, x: Operand) -> Quantized:
 
 
 def as_rows(isa: Isa, c: Contraction, side: int, x: Operand) -> FloatRows | Quantized:
-    """Floats are rounded within the product where that can be."""
+    """Prepares one side as activations. It stays as floats if the product itself can round it."""
     if isinstance(x, Quantized):
         return x
     if x.format is None:
@@ -167,7 +168,7 @@ def as_rows(isa: Isa, c: Contraction, side: int, x: Operand) -> FloatRows | Quan
 
 
 def block_of(format: Format, k: int) -> int | None:
-    """The largest power of two, up to 256, within which no parameter changes; None for a row."""
+    """The largest power of two up to 256 that divides all block lengths; None if scaled by rows."""
     lengths = [block[-1] for block in format.blocks.values() if block[-1] and block[-1] < k]
     floats = format.offset and not format.offset.is_zero_point
     return math.gcd(256, *lengths) if lengths or floats else None

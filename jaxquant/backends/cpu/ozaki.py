@@ -1,4 +1,4 @@
-"""Ozaki's passes on a CPU: plans the calls of `ozaki_passes`, and multiplies planes as bytes."""
+"""Ozaki's passes on a CPU: plans the calls of `ozaki_passes`, and multiplies int8 planes."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ _BYTES, _ONE = Format(Integer(8)), np.ones((1, 1, 1), F32)
 def _product(
     isa: Isa, c: Contraction, lhs: jax.Array, rhs: jax.Array, epilogue: Any, scale: Any = _ONE
 ) -> jax.Array:
-    """Of bytes. The side that gives the rows has this `scale`, and the weight its inverse."""
+    """Multiplies int8 operands. `epilogue` finds `scale` on the rows, `1 / scale` on the weight."""
     matrices = c.matrix(lhs, 0), c.matrix(rhs, 1)
     sides = [Quantized(_BYTES, x, Grid(jnp.asarray(scale)), True) for x in matrices]
     side = product.weight_side(c, *sides)
@@ -39,7 +39,7 @@ def _product(
 
 @dataclasses.dataclass(frozen=True)
 class ByteProducts(Products):
-    """The int32 product of two planes."""
+    """Multiplies two int8 planes, slices or residues of the operands, into int32."""
 
     isa: Isa
 
@@ -50,7 +50,7 @@ class ByteProducts(Products):
 
 @dataclasses.dataclass(frozen=True)
 class CpuPasses(Passes):
-    """XLA does the rest: complex operands' splits, and rows shorter than a vector."""
+    """Ozaki's passes as CPU kernels. XLA takes complex splits, and rows shorter than a vector."""
 
     isa: Isa
 
@@ -90,7 +90,7 @@ class CpuPasses(Passes):
         return digits.reshape(-1, *c.out_shape)
 
     def _by_rows(self, routine: Routine, given: Values, planes: Shape) -> list[jax.Array]:
-        """Runs one of the routines that keep a row of each of such `planes` near."""
+        """Launches a routine that buffers one row of each plane. `planes` is the stack's shape."""
         size, length = math.prod(planes[1:]), planes[-1]
         stride = round_up(length, 2 * LINE) + LINE
         given |= {"near": Scratch(planes[0] * stride), "near_bytes": stride}

@@ -1,7 +1,7 @@
 """The routines of Ozaki's split and join, with the guard's error check fused in.
 
-The mathematics is traced from `multiword`, so the bits are XLA's. Only residues are found
-otherwise, with products of bytes.
+The mathematics is traced from `multiword`, so the bits are XLA's. Only residues are computed
+another way, with byte dot products. A *plane* is one int8 slice or residue of a whole operand.
 """
 
 import operator
@@ -35,7 +35,7 @@ def _residue(small: IrValue, modulus: Any, inverse: Any) -> IrValue:
 
 
 def _residues(limbs: Sequence[IrValue], code: Moduli) -> Iterator[IrValue]:
-    """A residue is that of the integer's bytes times those of their place values."""
+    """Yields an integer's residues, each from its bytes' dot product with `256**i` mod `m`."""
     f, words = limbs[0].f, []
     # With 2**bits added, the integer's bytes are unsigned.
     place, bit = divmod(code.bits, LIMB_BITS)
@@ -56,7 +56,7 @@ def _residues(limbs: Sequence[IrValue], code: Moduli) -> Iterator[IrValue]:
 
 
 def reduced(total: IrValue, row: Pointer, terms: Pointer) -> IrValue:
-    """An epilogue. The rows' scale is their modulus, and the weight's its inverse."""
+    """An epilogue that takes residues. The row's scale is the modulus, the weight's its inverse."""
     modulus, inverse = (row + ROW_FINE).load(F32), (terms + FINE).load(F32, total.lanes)
     return _residue(
         total - (total.cast(F32) * inverse).cast(I32) * modulus.cast(I32), modulus, inverse
@@ -83,7 +83,7 @@ def _split_entry(parts: Any, inward: Any, unit: Any, bounds: Any, config: OzakiC
 
 
 class OzakiRow:
-    """A row of `padded` words, from each of `starts`: its real part, and any imaginary one.
+    """One row of `padded` floats in memory. `starts` point to its real and any imaginary part.
 
     The zeros that pad it add nothing to any of its sums.
     """
@@ -95,7 +95,7 @@ class OzakiRow:
         return [start + self._word.itemsize * term for start in self._starts]
 
     def parts(self, term: IrValue | int) -> list[tuple[IrValue]]:
-        """A vector of its entries, as `multiword` takes them."""
+        """Loads a vector of the row from `term` on, in the form that `multiword` takes."""
         return [(at.load(self._word, self._f.lanes),) for at in self.places(term)]
 
     def terms(self) -> Iterator[IrValue]:
@@ -115,7 +115,7 @@ class OzakiRow:
         return [across(total.get(), operator.add) for total in totals]
 
     def measure(self, config: OzakiConfig) -> tuple[Any, Any, Callable[[IrValue], Any]]:
-        """Its scaling, its bounds if guarded, and what gives a term's limbs and magnitude."""
+        """Returns its scaling, any guard's bounds, and a function to split it at a term."""
         peak, bounds, facts = self.peak(), None, {"config": config, "parts": len(self._starts)}
         sums = self._sums(rows.square_terms, traced(rows.peak_scale, peak, config=config), config)
         found, inward, unit = traced(_measured, peak, sums, **facts)
@@ -131,7 +131,7 @@ class OzakiRow:
 
 @routine
 def split(f: Function, view: ViewKind, config: OzakiConfig) -> None:
-    """A phase, whose units are `height` rows of one entry."""
+    """The phase that splits an operand into planes. A unit is `height` rows of one entry."""
     k, code = f.size("k"), config.code
     for first, place in row_groups(f):
         f.call(load, view, **place)
@@ -153,7 +153,7 @@ def split(f: Function, view: ViewKind, config: OzakiConfig) -> None:
 def joined_entry(
     parts: Any, lhs: Any, rhs: Any, magnitude: Any, config: OzakiConfig, dtype: Any, join: Any
 ) -> list[jax.Array]:
-    """Each part through the code's `join`. Each side is its scale, its exponent and its bounds."""
+    """Joins and guards each part of a result. `lhs` and `rhs` are (scale, exponent, bounds)."""
     results = [join(part, lhs[0].times(rhs[0]), 1)[0].astype(dtype) for part in parts]
     return guard.checked(results, lhs, rhs, magnitude, config) if config.precision else results
 
@@ -162,7 +162,7 @@ def joined_entry(
 def join(
     f: Function, config: OzakiConfig, dtype: np.dtype, tree: Any, types: tuple[np.dtype, ...]
 ) -> None:
-    """A phase, whose units are the rows of the result."""
+    """The phase that joins digits into the result. A unit is one row of the result."""
     n, lanes, code = f.size("n"), f.lanes, config.code
 
     def side(name: str, index: IrValue, lanes: int) -> Any:
@@ -182,13 +182,13 @@ def join(
 
 
 def _near(f: Function, plane: Any) -> Pointer:
-    """One row of a plane. Whole planes lie a power of two apart, and would share cache sets."""
+    """Scratch for one row of a plane. Planes a power of two apart would share cache sets."""
     return f.buffer("near") + f.size("near_bytes") * plane
 
 
 @routine
 def band(f: Function, code: Moduli, dtype: np.dtype, width: int) -> None:
-    """For `exact`: a phase that cuts a band of bits from rows, which are its units."""
+    """The phase of `exact` that takes residues of `width` bits of each value. A unit is a row."""
     k, zero = f.size("length"), f.constant(0, I32, f.lanes)
     for row in f.loop(f.size("stop"), start=f.size("start")):
         position = (f.buffer("positions") + 4 * row).load(I32)
@@ -205,7 +205,7 @@ def band(f: Function, code: Moduli, dtype: np.dtype, width: int) -> None:
 
 @routine
 def accumulate(f: Function, code: Moduli) -> None:
-    """For `exact`: a phase that adds digits to wide sums. Its units are the result's rows."""
+    """The phase of `exact` that adds digits to wide sums. A unit is one row of the result."""
     n, held = f.size("length"), range(code.wide_digits(exact.DIGIT_BITS))
     for row in f.loop(f.size("stop"), start=f.size("start")):
         for j in f.loop(code.count):

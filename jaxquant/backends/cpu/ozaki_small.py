@@ -115,7 +115,7 @@ def _multiply(config: OzakiConfig, parts: int, i: IrValue, j: IrValue) -> tuple[
 
 @routine
 def _attempt(f: Function, config: Any, dtype: np.dtype, again: bool) -> None:
-    """Computes one matrix of the result; `again`, only the entries that are NaN."""
+    """Computes one matrix of the result, or if `again`, only its entries that are NaN."""
     m, n, word, first = f.size("m"), f.size("n"), _word(dtype), f.size("entry") * f.size("m")
     for row in f.loop(m + n):
         fields, tree = jax.tree.flatten(_split(f, config, dtype, row))
@@ -150,7 +150,7 @@ def _relative(parts: Any, peak: jax.Array) -> jax.Array:
 
 @routine
 def _balance(f: Function, config: OzakiConfig, dtype: np.dtype) -> None:
-    """Balances `floats` in place, and sets `left` to whether that moved any term."""
+    """Equilibrates `floats` along K, in place, and sets `left` if any term was rescaled."""
     m, lanes, padded, word = f.size("m"), f.lanes, f.size("padded"), _word(dtype)
 
     def levels(side: Any, term: IrValue) -> Pointer:
@@ -178,7 +178,7 @@ def _balance(f: Function, config: OzakiConfig, dtype: np.dtype) -> None:
 
 @routine
 def _whole(f: Function, first: OzakiConfig, second: OzakiConfig | None, dtype: np.dtype) -> None:
-    """A phase of one unit."""
+    """The only phase, of one unit: both attempts, for every matrix of the batch."""
     left, refused = f.local(4), f.variable(f.constant(0, I32))
     for entry in f.loop(f.size("batch")):
         for side, start, count in ("lhs.", 0, f.size("m")), ("rhs.", f.size("m"), f.size("n")):
@@ -196,7 +196,7 @@ def _whole(f: Function, first: OzakiConfig, second: OzakiConfig | None, dtype: n
 
 
 def _source(c: Contraction, x: jax.Array, side: int) -> dict[str, Any]:
-    """What `_gather` asks for."""
+    """The arguments of `_gather` for one side: its array, and its strides in bytes."""
     view = Strided.of(c, x, side)
     if max(map(len, (view.batch, view.rows, view.terms))) > 1:
         view = Strided.of(c.as_matrices(), c.matrix(x, side), side)

@@ -30,17 +30,16 @@ from jaxquant.formats import Format, Vectors, packing
 _SHORTEST_BLOCK = 8
 # Up to this many rows, decoding the weight into panels costs more than it saves.
 _ROWS_WITHOUT_PANELS = 12
-# The arranged rows that should stay in the second cache beside a panel.
+# The arranged rows that should stay in L2 beside a panel.
 _BAND_BYTES = 2**18
 # Packing a panel takes about a fifth as long as multiplying it by this many rows.
 _SHORT_BAND = 128
 
 
 class Arithmetic(NamedTuple):
-    """How the operands are multiplied: as bytes if `integer`, else as float32. Formats and K
-    decide.
+    """How the operands are multiplied, given their formats and K: as bytes if `integer`.
 
-    `blocks` are the terms that share a scale, in the weight and in the rows; None for all.
+    Otherwise it is in float32. `blocks` are the weight's and the rows' block lengths, or None.
     """
 
     integer: bool
@@ -52,7 +51,7 @@ class Arithmetic(NamedTuple):
 
 
 def _reach(format: Format) -> float:
-    """The largest magnitude of a byte, less its zero point."""
+    """A bound on the magnitude of a level as a byte, once its zero point is subtracted."""
     form: Any = bytes_of(format.scalar)
     low, high = min(form.table) + form.excess, max(form.table) + form.excess
     if not format.offset:
@@ -90,7 +89,7 @@ def _is_exact_in_xla(format: Format, k: int) -> bool:
 
 
 def weight_side(c: Contraction, lhs: Operand, rhs: Operand) -> int:
-    """It never depends on which side is prepared, so that preparing one changes no bit."""
+    """Which side is the weight. It ignores which is prepared, so that preparing changes no bit."""
     if lhs.format is None or rhs.format is None:
         return int(lhs.format is None)
     m, n = (c.matrix_shape(side)[1] for side in (0, 1))
@@ -132,7 +131,7 @@ class _Call(NamedTuple):
 
 
 def multiply(isa: Isa, jobs: Sequence[Job], epilogue: Any = None) -> list[jax.Array]:
-    """Products with the same rows. Those that arrange them alike, and all at once, share that."""
+    """Runs products of one input. Those that arrange all its rows alike share that, in one call."""
     calls, orders = zip(*(_call(isa, job, epilogue) for job in jobs), strict=True)
     groups, found = collections.defaultdict[Any, dict[str, _Call]](dict), Values()
     for i, call in enumerate(calls):
@@ -148,9 +147,10 @@ def multiply(isa: Isa, jobs: Sequence[Job], epilogue: Any = None) -> list[jax.Ar
 
 
 def _in_order(c: Contraction, result: jax.Array, groups: tuple[int, ...]) -> jax.Array:
-    """Its axes are the batch (0), the lhs's rows (1) and the rhs's (2), in the order of `groups`.
+    """Transposes a result to `c.out_shape`, from the order of axes that `groups` gives.
 
-    They are split first, so that XLA can cancel the transposition against the caller's.
+    0 is the batch, 1 the lhs's rows and 2 the rhs's. Each is first split into its own axes, so that
+    XLA can cancel the transposition against the caller's.
     """
     edges = np.cumsum([0, len(c.batch(0)), len(c.free(0)), len(c.free(1))])
     axes = [axis for group in groups for axis in range(edges[group], edges[group + 1])]
@@ -159,7 +159,7 @@ def _in_order(c: Contraction, result: jax.Array, groups: tuple[int, ...]) -> jax
 
 
 def _call(isa: Isa, job: Job, epilogue: Any) -> tuple[_Call, tuple[int, int, int]]:
-    """Also gives the `groups` of its result's axes."""
+    """Plans one product. Also returns the order of its result's axes, for `_in_order`."""
     c, side, sides = job.c, weight_side(*job), job[1:]
     x = operands.as_rows(isa, c, 1 - side, sides[1 - side])
     w = operands.quantized(isa, c, side, sides[side])
@@ -175,7 +175,7 @@ def _call(isa: Isa, job: Job, epilogue: Any) -> tuple[_Call, tuple[int, int, int
 def _plan(
     isa: Isa, shape: Shape, x: FloatRows | Quantized, w: Quantized, dtype: np.dtype, epilogue: Any
 ) -> _Call:
-    """Rows of `shape`, (batch, M, K), by a packed weight of (batch, N, K), as (batch, M, N)."""
+    """Plans rows of `shape` (batch, M, K) times a packed (batch, N, K) weight, as (batch, M, N)."""
     arithmetic = arithmetic_for(w.format, x.format, shape[2])
     assert isinstance(arithmetic, Arithmetic)
     w, index = w.source if isinstance(w.source, Stacked) else (w, None)
@@ -235,7 +235,7 @@ def _plan(
 
 
 def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
-    """What has a kernel read these lines, be they rows or columns."""
+    """The arguments with which a kernel reads a cache's rows or columns of codes in place."""
     codes, length = lines.codes, lines.codes.shape[-1]
     stride = lines.step * length
     values = {"codes": codes, "codes_bytes": codes.size, "row_bytes": stride}
@@ -244,7 +244,7 @@ def _in_place(isa: Isa, lines: Lines, reach: int) -> Values:
 
 
 def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -> Values:
-    """Where each part of one lies."""
+    """The byte offsets of the parts of an arranged row, and the stride between rows."""
     starts = LEVELS + padded * (1 if form.w.integer else 4)
     if not form.w.integer or form.exact:
         more = 2 * padded if form.halves else padded // 2 * (form.nibbles and form.w.has_offset)
@@ -260,7 +260,7 @@ def _arranged_row(isa: Isa, form: KernelConfig, padded: int, block_bytes: int) -
 
 
 def _many(isa: Isa, form: KernelConfig, values: Values, batch: int, by_panels: bool) -> list[Phase]:
-    """The smaller operand is decoded whole, and shared. The other passes through a cache."""
+    """Plans `gemm`'s phases. The smaller operand is packed whole, and the other piece by piece."""
     (height, width), m, n, k = form.tile, values["m"], values["rows"], values["k"]
     line, count = 4 * isa.lanes * width, -(-n // (isa.lanes * width))
     per_block = values["block_bytes"] // 4 * line if form.w.integer and form.w.block else 0
@@ -276,7 +276,7 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int, by_panels: b
     values["used"] = round_up(k, grain)
     wanted = 8 * cores()  # Units, so that the threads finish together.
     if by_panels:
-        # A thread packs each panel that it meets, so short bands must be needed to be worth it.
+        # Each thread repacks the panels that it meets, so bands are short only to fill the cores.
         most = max(m // _SHORT_BAND, -(-2 * cores() // (batch * count)))
         band = round_up(-(-m // min(-(-wanted // (batch * count)), most)), 4 * height)
         values |= {"band": band, "panel": Scratch(size)}
@@ -291,5 +291,5 @@ def _many(isa: Isa, form: KernelConfig, values: Values, batch: int, by_panels: b
 
 
 def is_wide(x: Any) -> bool:
-    """Whether it holds float64."""
+    """Whether any array of this pytree is float64."""
     return any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(x))

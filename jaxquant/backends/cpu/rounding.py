@@ -30,12 +30,12 @@ _SURE = 0.5 - 2.0**-16
 
 
 class Rounding(NamedTuple):
-    """What is fixed about a quantizer.
+    """The compile-time properties of a quantizer.
 
     Attributes:
         block: The terms that share a fitted scale, or None for a row's.
         outside: The parameters that it is given, one for each matrix, and their types.
-        inside: Those that it fits.
+        inside: The parameters that it fits itself, and their types.
     """
 
     format: Format
@@ -45,7 +45,7 @@ class Rounding(NamedTuple):
 
 
 def rounding_for(x: Floats, k: int) -> Rounding | Declined:
-    """For rows of `k` terms."""
+    """The quantizer for rows of `k` terms, or why no kernel can round them."""
     format, given = x.format, x.given.arrays()
     assert format is not None
     if x.values.dtype == jnp.float64 or format.bits > 8 or isinstance(format.element, Vectors):
@@ -99,7 +99,7 @@ def round_entry(extremes: jax.Array, given: Grid, x: jax.Array, format: Format) 
 
 
 class Extremes:
-    """The least and the greatest of 0 and some floats, lane by lane. A NaN is one of them.
+    """A running minimum and maximum in each lane, which start at 0 and propagate NaN.
 
     As signed integers the largest positive float wins, and as unsigned the most negative. So
     `bits` can be combined by `IrValue.max`. A symmetric format needs only the greatest magnitude.
@@ -120,7 +120,7 @@ class Extremes:
 
 
 class Rounder:
-    """Fits a grid in each lane from `Extremes`' bits, keeps it as `early`, and rounds to it."""
+    """Fits a grid in each lane from `Extremes.bits`, and rounds to it. `early` holds the fit."""
 
     def __init__(
         self, rounding: Rounding, bits: Sequence[IrValue], given: dict[str, IrValue]
@@ -162,7 +162,7 @@ class Rounder:
 
 
 def _estimate(x: IrValue, inverse: IrValue) -> tuple[IrValue, IrValue]:
-    """Integer codes, and whether all are far enough from a tie to be right, as is nearly always."""
+    """Rounds by a reciprocal. Returns the codes, and whether all are safely far from a tie."""
     rounded = x.fma(inverse, MAGIC)
     distances = pieces(x.fma(inverse, MAGIC - rounded).apply("fabs").view(I32), x.f.lanes)
     worst = functools.reduce(IrValue.max, distances).view(F32)  # As an integer, a NaN is greatest.
@@ -172,7 +172,7 @@ def _estimate(x: IrValue, inverse: IrValue) -> tuple[IrValue, IrValue]:
 def _extremes(
     f: Function, format: Format, floats: Pointer, size: IrValue, step: int, count: IrValue
 ) -> list[IrValue]:
-    """Those of `count` blocks, one in each lane."""
+    """The `Extremes.bits` of `count` blocks, with one block in each lane."""
     line, types = 4 * f.lanes, [x.dtype for x in Extremes(f, format).bits()]
     tiles = [f.local(line * f.lanes) for _ in types]
     for i in f.loop(count):

@@ -20,7 +20,7 @@ from jaxquant.formats.rounding import invert, split_step
 
 
 def _byte_order(form: KernelConfig, lanes: int) -> list[int]:
-    """A panel keeps the phases of each lane together, and so each block."""
+    """The order of a span's bytes. For a panel, a lane's phases are adjacent, as blocks need."""
     order = form.w.codes.order(lanes)
     if form.few:
         return order
@@ -28,7 +28,7 @@ def _byte_order(form: KernelConfig, lanes: int) -> list[int]:
 
 
 def _spans(f: Function, form: KernelConfig) -> Iterator[list[IrValue]]:
-    """Where the rows' own spans begin, within each span of the weight."""
+    """Loops over the weight's spans, and yields the first term of each vector of bytes in one."""
     for term in f.loop(f.size("padded"), form.w.codes.span(f.lanes)):
         yield [term + 4 * f.lanes * phase for phase in range(form.w.codes.phases)]
 
@@ -49,10 +49,10 @@ def _pair_sizes(x: IrValue) -> IrValue:
 
 
 def _halve(f: Function, to: Pointer) -> None:
-    """Halves each four bytes in which a pair could saturate, and lists their places and *rests*.
+    """Halves each four bytes in which a pair could saturate, and lists the remainders (*rests*).
 
     Invariant: the bytes of a pair then add up to at most 128 in magnitude, so their products with
-    any unsigned bytes fit 16 bits. Few fours of real activations are that large.
+    any unsigned bytes fit 16 bits. Real activations are seldom that large.
     """
     count, size, kept = f.variable(f.constant(0, I64)), 4 * f.lanes, f.local(8 * f.lanes)
     for term in f.loop(f.size("padded"), size):
@@ -94,7 +94,7 @@ def _bytes(f: Function, form: KernelConfig, codes: Pointer, i: IrValue, to: Poin
             with f.when((peak.get() > 128).reduce("or")):
                 _halve(f, to)
         return
-    # Each sum starts from what takes the weight's bias out of it again.
+    # Each block's sum starts from `-bias · Σx`, which cancels the bias of the weight's bytes.
     if bias := f.isa.bias(form.range):
         cell = 4 * form.w.codes.phases if form.few else block
         for at, sums in _run_sums(f, cell, f.size("padded") // cell):
@@ -110,12 +110,12 @@ def _bytes(f: Function, form: KernelConfig, codes: Pointer, i: IrValue, to: Poin
 
 
 def _loaded(f: Function, i: IrValue) -> Pointer:
-    """The floats of a row of the group."""
+    """Points to the floats of row `i` of the loaded group."""
     return f.buffer("x.floats") + 4 * i * f.size("padded")
 
 
 def _floats(f: Function, form: KernelConfig, row: Pointer, i: IrValue, to: Pointer) -> None:
-    """The `row` holds codes, or floats if it is not rounded."""
+    """Arranges one row as float32. `row` holds codes, or floats if it is not rounded."""
     lanes, phases = f.lanes, form.w.codes.phases
     for starts in _spans(f, form):
         vectors = []
@@ -148,7 +148,7 @@ def _peak(f: Function, row: Pointer) -> IrValue:
 def _to_middle_range(f: Function, row: Pointer) -> IrValue:
     """Divides very large or small floats, in place, by a power of two, and returns that.
 
-    Nibbles, and weights with one scale to a row, are multiplied as bare levels. Without this,
+    4-bit codes, and weights with one scale to a row, are multiplied unscaled. Without this,
     their sums with the floats could overflow or underflow where the scaled result does not.
     """
     power = traced(split_step, _peak(f, row)).coarse
@@ -161,7 +161,7 @@ def _to_middle_range(f: Function, row: Pointer) -> IrValue:
 
 @routine
 def arrange(f: Function, form: KernelConfig) -> None:
-    """Writes `count` rows, a group at most, from `row` of `entry` on. They lie `stride` apart."""
+    """Arranges `count` rows, a group at most, from `row` of `entry` on, `stride` bytes apart."""
     x, count, real = form.x, f.size("count"), form.w.real
     place = {"entry": f.size("entry"), "row": f.size("row"), "count": count}
     sizes = {"k": f.size("k"), "padded": f.size("padded")}
@@ -194,6 +194,6 @@ def arrange(f: Function, form: KernelConfig) -> None:
 
 @routine
 def arrange_all(f: Function, form: KernelConfig) -> None:
-    """A phase, whose units are `height` rows of one entry. It writes them all to `arranged`."""
+    """The phase that writes every row to `arranged`. A unit is `height` rows of one entry."""
     for first, place in row_groups(f):
         f.call(arrange, form, to=f.buffer("arranged") + first * f.size("stride"), **place)

@@ -12,7 +12,7 @@ from jaxquant.backends.cpu.ir import I32, I64, POINTER, Function, IrValue, Point
 
 # Calls beyond this many at once run on their own thread alone.
 _BOARDS = 16
-# A board's units are cut into parts. Each has a cache line, which counts those that are taken.
+# A board's units are cut into parts. Each has a cache line, which counts its claimed units.
 _PARTS, _COUNTS = 16, 128
 _BOARD_BYTES = _COUNTS + 64 * _PARTS
 # `_MEMBERS` counts the helpers at work, plus `_OPEN` while more may join.
@@ -28,9 +28,9 @@ _read, _write, _update = Pointer.load_atomic, Pointer.store_atomic, Pointer.upda
 
 
 def _take_units(board: Pointer, seat: IrValue) -> None:
-    """A thread streams through a part of its own, and then helps with the others.
+    """Runs a board's units until none is left: the thread's own part first, then the others.
 
-    Its runs of units get shorter, so that all finish together. The first part goes to a helper,
+    A thread claims ever shorter runs, so that all finish together. The first part goes to a helper,
     since that is what `lookahead` has brought into a helper's cache.
     """
     f, units, seats = board.f, _read(board + _UNITS), _read(board + _SEATS)
@@ -97,7 +97,7 @@ def _summon(frame: Pointer, state: Pointer, seats: IrValue) -> None:
 def share(f: Function) -> None:
     """Calls `work(frame, start, stop, seat)` over all `units`, on at most `seats` threads.
 
-    No two threads have one seat at a time, so a seat may own some scratch memory.
+    A *seat* is a thread's index within the call. It is never shared, so it may own scratch memory.
     """
     frame, work = f.buffer("frame"), f.buffer("work")
     units, seats = f.size("units"), f.size("seats")

@@ -63,7 +63,7 @@ ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
     # The last two appear under a mesh.
     **dict.fromkeys(("copy", "stop_gradient", "reshard", "pvary"), lambda x: x),
 }
-# Those that need one of their parameters.
+# The primitives that need one of their parameters.
 _WITH_PARAMETER: dict[str, tuple[Callable[..., IrValue], str]] = {
     "convert_element_type": (_convert, "new_dtype"),
     "bitcast_convert_type": (lambda x, dtype: x.view(np.dtype(dtype)), "new_dtype"),
@@ -112,10 +112,11 @@ def _trace(fn: Callable[..., Any], tree: Any, types: Any, static: Any) -> tuple[
 
 
 class Staged:
-    """A traced function. If `late`, its last argument only stands for one in an inner loop.
+    """A traced function, emitted in two stages to hoist loop invariants.
 
-    All that does not depend on that argument is written at once, and kept in `early`. Any other
-    value is a pair of numbers: its step among those that wait, and its place in that one's results.
+    If `late`, its last argument is a placeholder for one in an inner loop. All that does not depend
+    on it is emitted at once, and kept in `early`. A deferred value is a pair: its step, and its
+    index in that step's results.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Any, late: bool, **static: Any) -> None:
@@ -130,7 +131,7 @@ class Staged:
         self.early = [v for x in self._known.values() for v in x.flat if v.lanes]
 
     def _write(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        """Writes the steps whose operands are known, inlining calls, and keeps the others."""
+        """Emits the steps whose operands are known, inlining calls, and defers the others."""
 
         def step(eqn: Equation, operands: list[Any]) -> list[Any]:
             if body := call_of(eqn):
@@ -147,7 +148,7 @@ class Staged:
         return list(map(program.propagate(args, step, constant), program.jaxpr.outvars))
 
     def __call__(self, last: IrValue | None = None, early: Sequence[IrValue] | None = None) -> Any:
-        """The results, with other values in place of `early` if they are given."""
+        """Emits the deferred steps on `last`. Any `early` given replaces the hoisted values."""
         rest, late = iter(self.early if early is None else early), [[np.array(last, object)]]
         env = {k: _each(lambda v: next(rest) if v.lanes else v, x) for k, x in self._known.items()}
 
@@ -160,5 +161,5 @@ class Staged:
 
 
 def traced(fn: Callable[..., Any], *args: Any, **static: Any) -> Any:
-    """`fn(*args, **static)`, for pytrees of values, or of NumPy arrays of values."""
+    """Emits `fn(*args, **static)`, for pytrees of `IrValue`s or of NumPy arrays of them."""
     return Staged(fn, args, late=False, **static)()

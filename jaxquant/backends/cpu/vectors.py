@@ -8,7 +8,7 @@ from jaxquant.backends.cpu.ir import F32, I32, Function, IrValue, Pointer, routi
 
 
 def joined(parts: Sequence[IrValue]) -> IrValue:
-    """One vector from 1, 2, 4, ... equal ones."""
+    """Concatenates vectors of equal length, whose number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -20,16 +20,16 @@ def pieces(x: IrValue, lanes: int) -> list[IrValue]:
 
 
 def zipped(a: IrValue, b: IrValue) -> list[IrValue]:
-    """Pairs the lanes of the lower halves of every 128 bits, and then those of the upper halves."""
+    """Interleaves two vectors within each 128 bits: the lower halves, and then the upper halves."""
     n = 16 // a.dtype.itemsize
     order = [i // n * n + i % n // 2 + i % 2 * a.lanes for i in range(a.lanes)]
     return [a.shuffle((i + half for i in order), b) for half in (0, n // 2)]
 
 
 def fold(parts: Sequence[IrValue], combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
-    """Of 1, 2, 4, ... vectors laid end to end, combines each run of that many neighbours.
+    """Concatenates `n` vectors, a power of two, and reduces each run of `n` lanes to one.
 
-    So with as many vectors as lanes, lane `i` of the result stands for all of vector `i`.
+    So with as many vectors as lanes, lane `i` of the result is the reduction of vector `i`.
     """
     if len(parts) == 1:
         return parts[0]
@@ -38,7 +38,7 @@ def fold(parts: Sequence[IrValue], combine: Callable[[IrValue, IrValue], IrValue
 
 
 def across(x: IrValue, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
-    """Combines a vector's lanes."""
+    """Reduces a vector's lanes to a scalar with `combine`."""
     while x.lanes > 1:
         x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
     return x.lane(0)
@@ -54,14 +54,14 @@ def peak_of(f: Function, dtype: np.dtype, vectors: Iterable[IrValue]) -> IrValue
 
 
 def spread(at: Pointer, order: Sequence[int]) -> IrValue:
-    """The floats at these places, which rise, and span 1, 2, 4, ... neighbours."""
+    """Loads the floats at the ascending indices `order`, whose range is a power of two long."""
     count = order[-1] - order[0] + 1
     return (at + 4 * order[0]).load(F32, count).shuffle(i - order[0] for i in order)
 
 
 @routine
 def transpose(f: Function) -> None:
-    """Copies a square of 32-bit words, as wide as a vector. Strides are in bytes."""
+    """Transposes a square of 32-bit words, as wide as a vector. Strides are in bytes."""
     source, to, lanes = f.buffer("source"), f.buffer("to"), f.lanes
     rows = [(source + f.size("source_stride") * r).load(I32, lanes) for r in range(lanes)]
 

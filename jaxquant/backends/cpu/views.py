@@ -19,7 +19,7 @@ _GROUPS = "batch", "row", "run"
 
 
 class ViewKind(NamedTuple):
-    """What is fixed about a view: its type, its digits' counts, and whether rows are neighbours."""
+    """A view's dtype, its axis counts for batch, row and run, and whether rows have stride 1."""
 
     dtype: np.dtype
     counts: tuple[int, int, int]
@@ -27,12 +27,12 @@ class ViewKind(NamedTuple):
 
     @property
     def word(self) -> np.dtype:
-        """The type that it is loaded as."""
+        """The float type that the view's values are loaded as."""
         return F64 if self.dtype == F64 else F32
 
 
 def _parts(view: Strided) -> tuple[int, tuple[Digits, Digits, Digits]]:
-    """How many terms lie side by side, and the digits that lead to such a *run*."""
+    """The length of a *run* of contiguous terms, and the (size, stride) pairs that locate runs."""
     if view.terms and view.terms[-1][1] == 1:
         return view.terms[-1][0], (view.batch, view.rows, view.terms[:-1])
     return 1, (view.batch, view.rows, view.terms)
@@ -45,7 +45,7 @@ def kind_of(view: Strided) -> ViewKind:
 
 
 def values_of(view: Strided) -> dict[str, Any]:
-    """What `load` asks for."""
+    """The arguments of `load` for a view: its array, its run length, and its sizes and strides."""
     run, groups = _parts(view)
     values = {"source": view.array, "run": run}
     for name, digits in zip(_GROUPS, groups, strict=True):
@@ -55,7 +55,7 @@ def values_of(view: Strided) -> dict[str, Any]:
 
 
 def view_of(c: Contraction, x: jax.Array, side: int, source: Strided | None = None) -> Strided:
-    """`source`, or else `x` where it lies, unless no vector could be read from it there."""
+    """A view of `source`, or else of `x`, copied only if neither rows nor terms are contiguous."""
     view = source or Strided.of(c, x, side)
     if source is None and c.k > 1 == _parts(view)[0] and not kind_of(view).across:
         view = Strided.of(c.as_matrices(), c.matrix(x, side), side)
@@ -71,7 +71,7 @@ def place(f: Function, name: str, count: int, number: IrValue) -> IrValue:
 
 
 def row_groups(f: Function) -> Iterator[tuple[IrValue, dict[str, Any]]]:
-    """Loops over units of `height` rows. Yields the first's number in the batch, and its place."""
+    """Loops over units of `height` rows. Yields the first's flat index, and `load`'s arguments."""
     m, height = f.size("m"), f.size("height")
     groups = (m + height - 1) // height
     for unit in f.loop(f.size("stop"), start=f.size("start")):
@@ -80,7 +80,7 @@ def row_groups(f: Function) -> Iterator[tuple[IrValue, dict[str, Any]]]:
 
 
 def _load_across(f: Function, kind: ViewKind, source: Pointer) -> None:
-    """Lines that run across the rows are gathered into squares, which are transposed."""
+    """Loads rows of stride 1, by reading square tiles and transposing them."""
     lanes, size, padded = f.lanes, kind.word.itemsize, f.size("padded")
     tile, step = f.local(size * lanes * lanes), f.size("run_step0")
     for first in f.loop(padded, lanes):
@@ -104,8 +104,8 @@ def _load_across(f: Function, kind: ViewKind, source: Pointer) -> None:
 def load(f: Function, kind: ViewKind) -> None:
     """Copies `count` rows, from `row` of `entry` on, to `floats`, and pads them with zeros.
 
-    Rows lie `padded` words apart, and a vector may be written past the last. If they are
-    neighbours, a whole group is written.
+    Rows lie `padded` words apart, and a vector may be written past the last. If the source's
+    rows have stride 1, a whole group is written.
     """
     lanes, size, k, padded = f.lanes, kind.word.itemsize, f.size("k"), f.size("padded")
     source = f.buffer("source") + place(f, "batch", kind.counts[0], f.size("entry"))

@@ -1,7 +1,7 @@
-"""Rounds a convolution's input once, where all of its windows share one grid.
+"""Quantizes a convolution's input once, when all of its windows share one scale and zero point.
 
-A first phase rounds the whole padded input to an *image* of bytes, and each window is then gathered
-from that. A code cannot be NaN, so a second image has a byte that says where the input was.
+Windows overlap, so rounding each would repeat work. A first phase rounds the whole padded input to
+an *image* of one code per byte, from which windows are gathered. A byte mask marks the NaNs.
 """
 
 from jaxquant.backends.cpu.floats import convert
@@ -9,13 +9,13 @@ from jaxquant.backends.cpu.ir import F32, I32, U8, Function, routine
 from jaxquant.backends.cpu.rounding import Rounder, Rounding
 from jaxquant.backends.cpu.views import ViewKind, place
 
-# The entries that are one unit of work.
+# The input values in one unit of work.
 UNIT = 4096
 
 
 @routine
 def round_image(f: Function, kind: ViewKind, rounding: Rounding) -> None:
-    """A phase. A vector may be written past the end of each image."""
+    """The phase that writes the image and its NaN mask. It may write a vector past their ends."""
     lanes, size = f.lanes, f.size("x.image_size")
     given = {name: f.buffer(f"x.{name}").load(t).splat(lanes) for name, t in rounding.outside}
     rounder = Rounder(rounding, [f.constant(0, I32, lanes)], given)
@@ -28,7 +28,7 @@ def round_image(f: Function, kind: ViewKind, rounding: Rounding) -> None:
 
 @routine
 def gather(f: Function, kind: ViewKind) -> None:
-    """Copies `count` windows, from `row` of `entry` on, to `codes`, and says which have `nans`.
+    """Copies `count` windows, from `row` of `entry` on, to `codes`, and flags their `nans`.
 
     Whole vectors are read and written, so each run overwrites what the last one left past its end.
     """

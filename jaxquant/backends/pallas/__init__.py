@@ -68,7 +68,7 @@ class Pallas:
         return None
 
     def kernels(self, target: Target) -> Kernels | Declined:
-        """Those of its `package`, or why they cannot be used for this target."""
+        """The kernels of its `package`, or why they cannot be used for this target."""
         kind = target.device_kind
         if reason := self.unavailable(target):
             return Declined(reason)
@@ -78,7 +78,7 @@ class Pallas:
         device = importlib.import_module(f"{__name__}.{self.package}")
         tiles = device.Tiles(*self.tiles) if self.tiles else None
         launch = Launcher(None, multiprocessors(kind) if self.platform == "cuda" else 1, tiles)
-        if self.interpret:  # So few cores that small products still take turns and split sums.
+        if self.interpret:  # With two cores, even small products loop over tiles and split sums.
             launch = Launcher(target.partitioned or device.interpreter(), 2, tiles)
         simulated = dataclasses.replace(target, platform=self.platform)
         return Kernels(simulated, device, launch, self.insist)
@@ -189,11 +189,11 @@ class Gpu(Pallas):
             return None
         kind = target.device_kind
         if kind and not re.search(self.kinds, kind) and local_device(target) is None:
-            # It would assume a Hopper, and LLVM would then abort the process.
+            # Mosaic would assume a Hopper, and LLVM would then abort the process.
             return Declined(f"Mosaic GPU compiles for {kind} only where one is present")
         tiles = GemvTiles(*self.tiles) if self.tiles and one_pass else None
         run = gemv.Gemv(c, side, formats, target, multiprocessors(kind), tiles)
-        # Such are attention's heads, of which a timing of large weights says nothing.
+        # A timing of large weights says nothing about small ones, such as attention's heads.
         small = min(c.matrix_shape(side)[1:]) <= _SMALL_WEIGHT
         return Kernel(run, _IN_REGISTERS, _TOO_TINY if small else self.slower(c, target))
 

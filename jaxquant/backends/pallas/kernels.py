@@ -37,10 +37,10 @@ _LINE, _SHORTEST_ROW = 128, 512
 
 @dataclasses.dataclass(frozen=True)
 class Kernels(Products):
-    """The products of int8 and fp8 arrays, by kernels. wgmma would take uint8 as signed.
+    """The products of int8 and fp8 arrays, as kernels. Not uint8, which wgmma would take as signed.
 
-    For sums too long for int32, and results that a kernel cannot store, its base does the rest
-    around this class's `dot`.
+    Where a sum could overflow int32, or a kernel cannot store the result, the base class computes
+    the product from calls to this class's `dot`.
 
     Under a `jit` over several devices, each runs these kernels on its part. XLA then rounds the
     operands, since a row's largest magnitude may lie on another device. Integer sums are added up
@@ -55,7 +55,7 @@ class Kernels(Products):
     def on_each_device(
         self, c: Contraction, fn: Callable[..., jax.Array], lhs: Arrays, rhs: Arrays
     ) -> jax.Array:
-        """`fn(kernels, c, lhs, rhs)`, with one device's kernels and its part of each of those."""
+        """Runs `fn(kernels, c, lhs, rhs)` on each device, with its shard of the product."""
         target = dataclasses.replace(self.target, partitioned=False)
 
         def local(c: Contraction, lhs: Arrays, rhs: Arrays, summed: tuple[str, ...]) -> jax.Array:
@@ -137,7 +137,7 @@ def _by_columns(c: Contraction, side: int) -> bool:
 
 
 def _per_row(c: Contraction, factors: Arrays, side: int) -> list[jax.Array]:
-    """Takes values from the axes of an operand to (batch, rows)."""
+    """Broadcasts factors that are in an operand's own axes to shape (batch, rows)."""
     shape = [1 if axis in c.contracted(side) else n for axis, n in enumerate(c.shape(side))]
     return [c.matrix(jnp.broadcast_to(x, shape), side)[:, :, 0] for x in factors]
 

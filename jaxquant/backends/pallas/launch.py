@@ -20,10 +20,10 @@ _ONE_INTERPRETER = threading.Lock()
 
 
 class Epilogue(NamedTuple):
-    """What a kernel stores: `function(values, per row, per column)`, as `dtype`.
+    """The last step of a kernel, which stores `function(values, per_row, per_column)` as `dtype`.
 
-    `vectors` hold those of shape (batch, rows), and those of shape (batch, columns). They reach
-    `function` in shapes that broadcast against the values.
+    `vectors` holds the per-row arrays, (batch, rows), and the per-column ones, (batch, columns).
+    They reach `function` in shapes that broadcast against the values.
     """
 
     dtype: DTypeLike
@@ -31,7 +31,7 @@ class Epilogue(NamedTuple):
     vectors: tuple[Sequence[jax.Array], Sequence[jax.Array]] = (), ()
 
     def spread(self) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The vectors, to broadcast against (batch, rows, columns)."""
+        """The `vectors`, reshaped to broadcast against (batch, rows, columns)."""
         return [v[:, :, None] for v in self.vectors[0]], [v[:, None, :] for v in self.vectors[1]]
 
 
@@ -110,7 +110,7 @@ def divide(index: Any, size: Any) -> tuple[Any, Any]:
 
 
 def slice_pair(index: Any, count: int) -> tuple[Any, Any, Any]:
-    """The level, lhs plane and rhs plane of Ozaki I's product number `index`."""
+    """The level, and the lhs and rhs planes (int8 slices), of Ozaki I's product number `index`."""
     level, plane = jnp.int32(0), index
     for t in range(1, count):
         # Level t begins after levels of count, count - 1, ... products, and at lhs plane t.

@@ -17,9 +17,9 @@ from jaxquant.multiword.moduli import reduce_product
 
 @dataclasses.dataclass(frozen=True)
 class KernelPasses(Passes):
-    """XLA still does the reductions over rows, and steps in a float type that kernels lack.
+    """Ozaki's passes as kernels. XLA keeps the row reductions, and float types that kernels lack.
 
-    Over several devices it also splits and joins, and kernels only multiply the planes.
+    Over several devices XLA also splits and joins, and kernels only multiply the int8 planes.
     """
 
     products: Kernels

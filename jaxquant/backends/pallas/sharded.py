@@ -28,7 +28,7 @@ Local = Callable[[Contraction, Arrays, Arrays, tuple[str, ...]], jax.Array]
 
 
 def unmerged(c: Contraction) -> Contraction:
-    """`c` with K last, and no other axes merged, since any of them may be sharded."""
+    """`c` with its contracted axes merged into a last one. Others may be sharded, so stay apart."""
     c = c.grouped(0).grouped(1)
     lhs, rhs = ((*c.shape(side)[: -len(c.contracted(side)) or None], c.k) for side in (0, 1))
     dims = ((len(lhs) - 1,), (len(rhs) - 1,)), c.dimension_numbers[1]
@@ -36,7 +36,7 @@ def unmerged(c: Contraction) -> Contraction:
 
 
 def merged(c: Contraction, x: jax.Array, side: int) -> jax.Array:
-    """One device's part of an array with K last, as (batch, rows, any)."""
+    """Reshapes one device's shard of an array with K last to (batch, rows, -1)."""
     return x.reshape(*c.matrix_shape(side)[:2], -1)
 
 
@@ -55,9 +55,9 @@ def product(
 def by_weight(
     c: Contraction, side: int, fn: Callable[..., jax.Array], arrays: Arrays, unit: int | None
 ) -> jax.Array:
-    """`fn(*arrays)` is the (batch, M, N) product of some rows and the arrays of a weight on `side`.
+    """Runs `fn(rows, *weight)`, a (batch, M, N) product, on each device's shard of `arrays`.
 
-    Devices split K only between blocks of `unit` terms. With no `unit`, there is one device.
+    The weight is on `side`. K splits only at multiples of `unit`, which is None on one device.
     """
 
     def oriented(c: Contraction, total: jax.Array) -> jax.Array:
@@ -92,7 +92,7 @@ class _Split:
         return [found[axis] for axis in sorted(found)]
 
     def factors(self, shapes: Sequence[tuple[int, ...]]) -> list[list[str | None]]:
-        """The name of each axis of the arrays, and then of the result. None cannot be split."""
+        """The name of each axis of the arrays, and then of the result; None if unsplittable."""
         c, sides = self.c, [self.names(side) for side in (0, 1)]
         result = [sides[0][a] for a in c.batch(0) + c.free(0)] + [sides[1][a] for a in c.free(1)]
         each = [sides[i >= self.lefts] for i in range(len(shapes) - 1)] + [result]
@@ -105,7 +105,7 @@ class _Split:
         ]
 
     def pieces(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-        """The most parts into which each name can be split."""
+        """For each axis name, the largest number of equal shards into which it can be split."""
         most: dict[str, int] = {}
         for shape, names in zip(shapes, self.factors(shapes), strict=True):
             for size, name in zip(shape, names, strict=True):
@@ -114,7 +114,7 @@ class _Split:
         return most
 
     def rule(self, shapes: Sequence[tuple[int, ...]]) -> tuple[str, dict[str, Any]]:
-        """Shardy's description: an axis is its name's pieces, times a rest that stays whole."""
+        """The Shardy sharding rule. An axis is its name's `pieces` times an unsplit remainder."""
         most, terms = self.pieces(shapes), []
         rests: dict[str, int] = {}
         for shape, names in zip(shapes, self.factors(shapes), strict=True):
@@ -134,7 +134,7 @@ class _Split:
         return f"{', '.join(terms[:-1])} -> {terms[-1]}", options
 
     def partition(self, mesh: Any, arrays: Sequence[Any], result: Any) -> tuple[Any, ...]:
-        """Gives each of the mesh's axes to one name, so that as little as possible moves."""
+        """Assigns each mesh axis to one axis name, so that as little data as possible moves."""
         everything = [*arrays, result]
         shapes = [x.shape for x in everything]
         factors, most = self.factors(shapes), self.pieces(shapes)

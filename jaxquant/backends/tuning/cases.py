@@ -19,7 +19,7 @@ from jaxquant.multiword import OzakiConfig, Slices
 from jaxquant.multiword.config import PAIR_PRECISION
 from jaxquant.multiword.counts import automatic
 
-# For each class of rows: the most that it has, its name, and the rows with which it is checked.
+# The classes of row counts: each one's largest count, its name, and the count used to check it.
 _CLASSES = (
     (1, "1 row", 1),
     (16, "2 to 16 rows", 13),
@@ -53,7 +53,7 @@ _MINOR = [
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`m` rows by `n` rows of `k` terms.
+    """A test problem: `m` rows by `n` rows of `k` terms.
 
     Attributes:
         job: "product", "quantizer" (of the lhs), "ozaki1" or "ozaki2".
@@ -71,7 +71,7 @@ class Case:
 
     @classmethod
     def product(cls, c: Contraction, lhs: Operand, rhs: Operand) -> "Case":
-        """What is prepared plays no part, so that preparing a weight changes no choice."""
+        """The case for a product. It ignores what is prepared, so preparing changes no choice."""
         m, n = (c.matrix_shape(side)[1] for side in (0, 1))
         if rhs.format is None or (lhs.format and c.is_concrete and n < m and n <= _CLASSES[-1][0]):
             lhs, rhs, m, n = rhs, lhs, n, m
@@ -114,19 +114,19 @@ class Case:
         return Contraction((self.m, self.k), shape, dims, self.dtype, self.dtype)
 
     def config(self, target: Target) -> OzakiConfig:
-        """That of guarded Ozaki."""
+        """The configuration of guarded Ozaki emulation for this case."""
         paired, bits = traits(target.platform).pairs_float64, jnp.finfo(self.dtype).nmant + 1
         bits = min(bits, PAIR_PRECISION) if paired else bits
         code = automatic(self.job == "ozaki2", bits, self.k)
         return OzakiConfig(code, self.k, bits, paired and self.job == "ozaki1", paired, bits > 24)
 
     def ragged(self) -> "Case":
-        """Nearly the same, with a partial last tile of rows and of columns."""
+        """A slightly smaller case, with a partial last tile of rows and of columns."""
         m = self.m - 8 * (self._rows == _MANY)
         return dataclasses.replace(self, m=m, n=max(self.n - 24, 1))
 
     def large(self, target: Target) -> "Case":
-        """One of the same family that keeps a device busy, and fits in memory beside a model."""
+        """A case of this family that keeps a device busy, and fits in memory beside a model."""
         side = usual_size(target) // (4 if self.job.startswith("ozaki") else 2)
         m = side if self._rows == _MANY else self._rows[1]
         n = side * 7 // 2 if self.job == "product" and m < side else side
@@ -154,7 +154,7 @@ def usual_size(target: Target) -> int:
 
 
 def catalogue(size: int, target: Target) -> Iterator[tuple[Case, bool]]:
-    """The cases worth timing at about this size, the most important first, and if each is major."""
+    """Yields the cases to time at about this size, by importance, and whether each is major."""
     device, single = traits(target.platform), np.dtype("float32")
     usual = single if target.platform == "cpu" else np.dtype(jnp.bfloat16)
 

@@ -33,7 +33,7 @@ class Verdict:
     Attributes:
         fault: How it failed its check, if it did.
         size: The `Case.size` at which it was timed, or 0 if it was not.
-        speedup: Over XLA's path, at that size.
+        speedup: Its speed relative to XLA's path, at that size.
         tiles: The fastest tiling, if that is not the backend's own.
         trials: Each tiling that `tune` has tried at that size, with its result.
     """
@@ -50,7 +50,7 @@ class Verdict:
 
     @classmethod
     def from_text(cls, text: str) -> "Verdict | None":
-        """None unless `to_text` wrote it, and it is undamaged."""
+        """Parses the output of `to_text`. Returns None for any other or damaged text."""
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             outer = json.loads(text)
             if outer["digest"] == _digest(outer["fields"]):
@@ -71,7 +71,7 @@ def root() -> Path:
 
 
 def device_name(target: Target) -> str:
-    """The kind of device. JAX gives all CPUs the same."""
+    """The kind of device. For a CPU it is the model and core count, which JAX does not give."""
     if target.platform != "cpu":
         return target.device_kind
     name = platform.machine()
@@ -93,7 +93,6 @@ def _folder_name(target: Target) -> str:
 
 
 def folder(target: Target) -> Path:
-    """Where this device's records are."""
     return root() / _folder_name(Target(target.platform, target.device_kind))
 
 
@@ -109,7 +108,7 @@ def read(path: Path) -> Verdict | None:
 
 
 def write(path: Path, record: Verdict) -> bool:
-    """Returns whether the record was kept."""
+    """Writes a record atomically, and returns whether that succeeded."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as draft:

@@ -29,13 +29,13 @@ from jaxquant.formats import Float, Format, Grid, codec, packing
 # Hopper truncates sums of fp8 products to about 14 bits: 2**-13 for each of the 4 instructions
 # before a sum moves to float32, and as much again within them.
 _FP8_SUM_ERROR = 2.0**-10
-# The host multiplies one row in this many of a large case. No tile is lower.
+# Past `_ALL_ROWS` rows, the host checks one in `_STRIPE - 1`. No tile has under `_STRIPE` rows.
 _STRIPE, _ALL_ROWS = 32, 256
 # Entries are read from a pool of this prime length, which compiles far sooner than a generator.
 _POOL = 32749
 # A few rows are timed on up to 4 copies of the weight in turn, enough to fill any cache.
 _UNCACHED_BYTES, _MOST_COPIES = 2**28, 4
-# Two paths each round a term at most twice to bfloat16, and then the result.
+# How far two paths may differ: each rounds a term to bfloat16 at most twice, and then the result.
 _APART = 6 * 2.0**-8
 # Calls are timed in bursts, so that dispatch overlaps with work.
 _ROUNDS, _BURST = 5, 4
@@ -53,7 +53,7 @@ class NoKernel(Exception):
 
 @contextlib.contextmanager
 def plain_settings() -> Iterator[None]:
-    """64-bit types, and none of the settings with which a user debugs or restricts a program."""
+    """Enables 64-bit types, and turns off the settings that debug or restrict a program."""
     with (
         jax.enable_x64(True),
         jax.disable_jit(False),
@@ -70,7 +70,7 @@ def plain_settings() -> Iterator[None]:
 
 
 def side_by_side(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Future[Any]]:
-    """Finished calls of a function that compiles, which leaves Python free for the others."""
+    """Maps `fn` over items in threads, as compiling frees the GIL. Returns finished futures."""
     device = jax.config.jax_default_device
 
     def call(item: Any) -> Any:
@@ -82,7 +82,7 @@ def side_by_side(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Future[
 
 
 def _values(x: Floats | Quantized, k: int) -> jax.Array:
-    """What an operand of shape (1, rows, k) stands for."""
+    """The dequantized values of an operand of shape (1, rows, k), rounding it first if need be."""
     if isinstance(x, Floats):
         if x.format is None:
             return x.values
@@ -94,7 +94,7 @@ def _values(x: Floats | Quantized, k: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(case: Case, side: int) -> tuple[Any, jax.Array, jax.Array]:
-    """An operand, as a backend takes it and as floats, and its rounded values as (rows, k)."""
+    """Makes a test operand: as a backend takes it, as floats, and its rounded values, (rows, k)."""
     format, shape = case.formats[side], (1, (case.m, case.n)[side], case.k)
     pool = np.random.default_rng(side).normal(size=_POOL)
     row, term = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
@@ -143,7 +143,7 @@ def _copies(case: Case, rhs: Any) -> int:
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """A case with its data, for use under `plain_settings`. If `timed`, weights are uncached."""
+    """A case with its data, for use under `plain_settings`. If `timed`, weights miss the cache."""
 
     case: Case
     target: Target
@@ -196,7 +196,7 @@ class Trial:
         if all(case.formats) and any(isinstance(f.element, Float) for f in case.formats if f):
             error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR
         if case.dtype == jnp.bfloat16 and case.job == "product":
-            # Such a model lets a kernel round to its type a table's levels, and rows with blocks.
+            # A kernel may then round a table's levels, and block-scaled rows, to bfloat16.
             # A GPU's may instead round the scales and the values of fp8, or of short blocks.
             lhs, rhs = case.formats
             assert rhs is not None
@@ -285,7 +285,7 @@ def outcome(trial: Callable[[], Trial], backend: Backend) -> Outcome:
 
 
 class _Sample(Trial):
-    """Whole numbers with 127 in each row are their own int8 codes, so only the kernel compiles."""
+    """Integer rows that peak at 127 are their own codes, so this trial compiles only the kernel."""
 
     def __post_init__(self) -> None:
         rng, format = np.random.default_rng(0), Format.parse("int8")

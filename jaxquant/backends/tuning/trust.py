@@ -21,10 +21,9 @@ from jaxquant.backends.tuning import records, trials
 from jaxquant.backends.tuning.cases import SAMPLE, Case
 from jaxquant.backends.tuning.records import Verdict
 
-# The platforms on which one small product stands for all of a backend's kernels. A CPU's share
-# their generator, which the differential test covers, so what is left to learn is whether they run
-# on this machine. A check for each family would cost a short program more than the kernels save.
-# Nor are they timed there.
+# The platforms on which one small product stands for all of a backend's kernels. None is timed
+# there. CPU kernels share one generator, which the differential test covers, so the check need only
+# show that they run here. Checking each family would cost a short program more than kernels save.
 SAMPLED = ("cpu",)
 SECONDS = 180.0
 _ABSENT = Verdict("no such device is present to check it on")
@@ -34,7 +33,7 @@ _known: dict[tuple[Any, ...], Verdict] = {}
 
 
 def record_for(backend: Backend, case: Case, target: Target) -> Verdict:
-    """The family's record. If it has none, it is checked first."""
+    """The verdict on a case's family of kernels, which is checked first if it has none."""
     target = Target(target.platform, target.device_kind)
     key = target, backend.name, case.family
     with _lock:
@@ -79,7 +78,7 @@ def _first_check(backend: Backend, case: Case, target: Target) -> Verdict:
 
 
 def _check(backend: Backend, case: Case, target: Target) -> Verdict:
-    """A kernel that loses to XLA will not be used, so only one that wins is checked in full."""
+    """Times a kernel against XLA, and checks it if it wins. A `SAMPLED` platform only checks."""
     if target.platform in SAMPLED:
         return Verdict(trials.check(case, backend, target))
     _say(f"timing the {backend.name} kernel for {case.family} beside XLA, once for this machine")
@@ -100,7 +99,7 @@ def _say(news: str) -> None:
 
 
 def _in_thread(device: Any, check: Callable[[], Verdict]) -> Verdict:
-    """Runs in a fresh thread, which is inside no trace, and can be left behind if it hangs."""
+    """Runs `check` in a fresh thread, which is inside no trace and can be abandoned if it hangs."""
     verdicts = [Verdict(f"they did not finish in {SECONDS:g} seconds")]
     done, deadline = threading.Event(), time.monotonic() + SECONDS
 

@@ -16,7 +16,7 @@ from jaxquant.backends.tuning.cases import Case, catalogue, usual_size
 from jaxquant.backends.tuning.records import Tiles
 
 _START_SECONDS = 300.0
-# The exit codes of a child that SIGHUP, SIGINT, SIGKILL or SIGTERM ended, and of one that left.
+# The exit codes of a child that SIGHUP, SIGINT, SIGKILL or SIGTERM ended, or that exited cleanly.
 _FROM_OUTSIDE = (-1, -2, -9, -15, 0)
 
 

@@ -24,12 +24,12 @@ from jaxquant.formats import Format
 
 # A tile of wider heads would not stay in any cache.
 _WIDEST = 1024
-# "auto" leaves apart what reads fewer entries than these, counting 16 multiplications as one.
+# "auto" leaves less work than this unfused: the values read, plus 1/16 for each multiplication.
 _LEAST_WORK = 2**14
 
 
 def _group(job: Attention) -> int:
-    """How many neighbouring rows read the same keys and values."""
+    """How many consecutive queries read the same keys and values."""
     lasts = [x.view.batch[-1:] for each in (job.keys, job.values) for x in each.arrays.values()]
     return math.gcd(*(last[0][0] if last and not last[0][1] else 1 for last in lasts))
 
@@ -40,7 +40,7 @@ def _work(job: Attention) -> float:
 
 
 def _is_bytes(format: Format | None, length: int) -> bool:
-    """Whether it is of small whole numbers, with one scale for each run of this length."""
+    """Whether a format's levels are integers within ±127, with one scale for `length` terms."""
     if not (format and format.scale and format.integer) or format.offset:
         return False
     small = max(map(abs, format.element.range)) <= tiles.LEVELS.other
@@ -87,7 +87,7 @@ def _run(isa: Isa, form: Form, job: Attention) -> list[jax.Array]:
     values["grain"] = max(TILE, getattr(form.rounding, "block", None) or 0)
     for name, words in {"queries": padded, "keys": padded, "values": columns}.items():
         values |= {f"{name}.padded": words, f"{name}.stride": stride}
-    # A vector may be written past the last line of any that hold lines.
+    # A buffer of lines has spare room, since a vector may be written past its last line.
     own = {"queries": 4 * padded * rows + LINE, "lines": 4 * padded * isa.lanes + LINE}
     own |= {"scores": rows * stride, "weights": rows * stride, "sums": 4 * columns * BAND}
     own |= dict.fromkeys(("span", "harmed", "ceiling", "steps", "excess"), 4 * BAND)

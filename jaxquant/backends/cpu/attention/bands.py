@@ -1,8 +1,9 @@
-"""The work of one *band*: `rows` queries from `first` on, which share the keys of `entry`.
+"""Attention's main loop, over *bands*: runs of up to `BAND` queries that share their keys.
 
-Its rows of scores stay in the cache from the first product to the second, so a row's peak is known
-before it is rounded. `span` holds the first and the last key that matter, and only those between
-are computed. For bytes, `steps` and `excess` hold each row's scale, and what to take off its sums.
+A band is `rows` queries from `first` on, and `entry` numbers its keys and values. Its scores stay
+in the cache between the two products, so a row's maximum is known before its weights are rounded.
+Only the keys in `span`, a range that leaves out masked ones, are computed. For int8 products,
+`steps` holds each row's scale, and `excess` the bias to subtract from its sums.
 """
 
 import functools
@@ -24,7 +25,7 @@ def _set_span(f: Function, low: IrValue, high: IrValue) -> None:
 
 
 def _span(f: Function) -> tuple[IrValue, IrValue]:
-    """Widened to whole tiles, and to whole blocks of weights."""
+    """The range of keys in `span`, widened to whole tiles and to whole blocks of weights."""
     (low, high), grain = ((f.buffer("span") + i).load(I64) for i in (0, 8)), f.size("grain")
     return low // grain * grain, ((high + grain - 1) // grain * grain).min(f.size("end"))
 
@@ -40,7 +41,7 @@ def _rows(f: Function, name: str, stride: str = "stride") -> Iterator[tuple[IrVa
 
 
 def _floats(form: Form, sums: Pointer, row: IrValue, scale: Any, gain: float) -> IrValue:
-    """A vector of a product's results. `gain` is that of both sides."""
+    """Loads a vector of sums as floats. Integer sums are scaled, and divided by `gain`."""
     f = sums.f
     if not form.integer:
         return sums.load(F32, f.lanes)
@@ -50,10 +51,10 @@ def _floats(form: Form, sums: Pointer, row: IrValue, scale: Any, gain: float) ->
 
 @routine
 def _read_queries(f: Function, form: Form) -> None:
-    """Also finds the span that they can see.
+    """Reads the band's queries, and sets `span` to the keys that they can see.
 
-    A mask that is added hides only scores that are bounded. That takes the peak of all keys, which
-    is known only where they have all been read.
+    An additive mask hides a key only if its score is bounded. The bound needs the largest magnitude
+    of all keys, which is known only if a first phase has read them.
     """
     skips = softmax.can_skip(f.isa, form.softmax)
     peak = f.variable(f.constant(0 if form.shared else _NAN_BITS, I32))
@@ -102,7 +103,7 @@ def _weigh(f: Function, form: Form) -> None:
 
 @routine
 def _round_weights(f: Function, form: Form) -> None:
-    """Writes the `weights` for the columns of one `fold` of the values."""
+    """Rounds `scores` to `weights`, for the `fold`-th run of value columns that share scales."""
     low, high = _span(f)
     block = getattr(form.rounding, "block", None) or (high - low).max(1)
     for i, scores in _rows(f, "scores"):
@@ -190,7 +191,7 @@ def _are_zeros(row: Pointer, key: IrValue) -> IrValue:
 
 @routine
 def attend(f: Function, form: Form) -> None:
-    """A phase, whose units are bands."""
+    """The phase that computes attention. A unit is one band."""
     group = f.size("group")
     bands = (group + (BAND - 1)) // BAND
     for unit in f.loop(f.size("stop"), start=f.size("start")):

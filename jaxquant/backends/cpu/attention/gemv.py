@@ -1,6 +1,6 @@
 """Attention's two products for a few queries, as in generation.
 
-They are bound by memory, so each line of a cache goes from there to registers, and into no tile.
+They are memory-bound, so each key or value is decoded straight into registers, with no tile.
 """
 
 from jaxquant.backends.cpu.attention.heads import LineKind, LineReader
@@ -41,7 +41,7 @@ def mix(
 ) -> None:
     """Adds rows of `a`, times these `vectors` of `count` values from `key` on, to rows of `c`.
 
-    If `careful`, a weight of 0 cancels anything.
+    If `careful`, a weight of 0 contributes 0 even where a value is infinite or NaN.
     """
     lines, zero = LineReader(f, reading, factored), f.constant(0, F32, f.lanes)
     places = {

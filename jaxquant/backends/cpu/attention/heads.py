@@ -1,6 +1,7 @@
 """Reads attention's queries, keys or values into float32, rounding or decoding them on the way.
 
-A *line* is one position of one head. It is read where it lies, be it floats or a cache's codes.
+A *line* is one position of one head. It is read in place, from floats or a cache's codes. If it is
+*factored*, its levels and its scales (*factors*) are returned apart.
 """
 
 import math
@@ -28,12 +29,12 @@ from jaxquant.formats import Float, Format, Grid, Vectors, ranges
 _SHORTEST_BLOCK = 16
 # How many lines prefetching runs ahead.
 _AHEAD = 32
-# What rounds floats: a quantizer, or a 16-bit type to pass through.
+# How floats are rounded: by a quantizer, or by a cast to a 16-bit type and back.
 Rounds = Rounding | np.dtype
 
 
 class LineKind(NamedTuple):
-    """What is fixed about some lines: floats and their `rounding`, or codes that are `stored`.
+    """The compile-time form of some lines: floats and their `rounding`, or `stored` codes.
 
     `block` entries share a scale. If `direct`, a line can go from memory to registers in one step.
     """
@@ -51,12 +52,12 @@ class LineKind(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """What takes its factored levels to whole numbers."""
+        """The power of two that turns its factored levels back into the format's own."""
         return gain_of(self.stored or getattr(self.rounding, "format", None))
 
 
 def rounding_of(format: Format | None, width: int) -> Rounds | Declined | None:
-    """For runs of `width` floats, each on its own."""
+    """How to round separate runs of `width` floats to a format. None means not at all."""
     if format is None or format == Format.parse("f32"):
         return None
     if isinstance(format.element, Float) and format.element.wide and not format.scale:
@@ -95,7 +96,7 @@ def reading_of(x: Heads) -> LineKind | Declined:
 
 
 def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax.Array:
-    """From levels with no zero point taken off. If `factored`, it lacks what `_factor` gives."""
+    """Dequantizes levels, zero point included. If `factored`, `_factor`'s part is left out."""
     step, offset = grid_step(grid, format), format.offset
     if offset and offset.is_zero_point:
         levels -= grid.offset.astype(levels.dtype) * 2.0**-format.integer.point  # type: ignore[union-attr]
@@ -106,7 +107,7 @@ def _value(levels: jax.Array, grid: Grid, format: Format, factored: bool) -> jax
 
 
 def _factor(grid: Grid, format: Format) -> jax.Array:
-    """What is folded into the weights. Values with offsets are decoded, so it is 1 or NaN."""
+    """The scale to fold into the weights. It is 1 or NaN if an offset makes `_value` apply it."""
     step = grid_step(grid, format)
     return step.fine * 0 + 1 if format.offset else step.fine * (step.coarse * gain_of(format))
 
@@ -153,13 +154,13 @@ class LineReader:
         ]
 
     def store_factors(self, key: IrValue, to: Pointer) -> None:
-        """One for each block, `stride` bytes apart."""
+        """Stores the `_factor` of each block of a line, `stride` bytes apart."""
         for b, grid in enumerate(self._grids(key)):
             factor = traced(_factor, grid, format=self.reading.stored)
             (to + b * self.f.size("stride")).store(factor)
 
     def vectors(self, key: IrValue) -> list[IrValue]:
-        """One line. Lanes past its end hold what a code of 0 stands for."""
+        """Reads one line as float32 vectors. Lanes past its end hold the value of code 0."""
         f, format, width = self.f, self.reading.stored, self.reading.width
         name, firsts = "codes" if format else "floats", range(0, width, f.lanes)
         at, dtype = self._at(name, key), self._views[name].dtype

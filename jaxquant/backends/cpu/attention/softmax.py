@@ -25,7 +25,7 @@ from jaxquant.backends.cpu.views import ViewKind, place
 
 # Above the -10,000 with which BERT masks, and far below any logit that matters.
 FAINT = -5000.0
-# The first has so few bits that its product with an exponent is exact.
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2 = 0.693359375, math.log(2) - 0.693359375
 # Taylor's series. The first term that is left out is under 2**-27 of the sum where each is used.
 _EXP = [1 / math.factorial(n) for n in range(8)]
@@ -72,17 +72,17 @@ _RULES: dict[str, Callable[..., IrValue]] = ELEMENTWISE | {
     "logistic": lambda x: x.f.constant(1, F32) / (_exp(0 - x) + 1),
     "convert_element_type": lambda x: x,
 }
-# Those that never fall when an operand rises.
+# The operations that are non-decreasing in every operand.
 _RISING = {"add", "max", "min", "clamp", "convert_element_type", "exp", "exp2", "tanh", "logistic"}
 
 
 def _typed(x: IrValue, dtype: np.dtype) -> IrValue:
-    """16-bit floats are rounded, and then held as float32."""
+    """Converts to `dtype`, except that 16-bit floats are rounded and then held as float32."""
     return convert(convert(x, dtype), F32) if dtype in (BF16, F16) else convert(x, dtype)
 
 
 class Softmax(NamedTuple):
-    """`Attention`'s `steps` and `results`. For each input: its view, and if keys are adjacent."""
+    """`Attention`'s `steps` and `results`, and each input's view and whether keys have stride 1."""
 
     steps: tuple[RowStep, ...]
     results: tuple[int, ...]
@@ -90,13 +90,13 @@ class Softmax(NamedTuple):
 
     @property
     def logits(self) -> int | None:
-        """The operand of the first maximum, or else of the first exponential."""
+        """The step that gives the logits: the operand of the first maximum, or else exponential."""
         found = (s for op in ("reduce_max", "exp", "exp2") for s in self.steps if s.op == op)
         return next((step.operands[0] for step in found if step.scored), None)
 
 
 class _Row:
-    """Writes the steps of one row. Those that have one value for all keys are kept in `known`."""
+    """Emits the steps of one row of scores. `known` keeps those with one value for all keys."""
 
     def __init__(self, f: Function, softmax: Softmax, row: IrValue) -> None:
         self.f, self.softmax, self.steps = f, softmax, softmax.steps
@@ -114,7 +114,7 @@ class _Row:
                 self.value(i, None, self.known)
 
     def value(self, i: int, key: IrValue | None, known: dict[int, IrValue]) -> IrValue:
-        """RowStep `i` for a vector of keys, from `key` on. It is added to `known`."""
+        """Emits step `i` for a vector of keys from `key` on, and caches it in `known`."""
         if i not in known:
             step = self.steps[i]
             if step.op == "constant":
@@ -142,9 +142,9 @@ class _Row:
         return gathered.load(dtype, f.lanes)
 
     def bound(self, i: int, given: Mapping[int, IrValue], key: IrValue | None) -> IrValue | None:
-        """The most that step `i` can be, if those `given` are at most that. It may be NaN or None.
+        """An upper bound on step `i`, from the bounds `given` for others. NaN or None if unknown.
 
-        Without a `key`, this must hold for every key.
+        Without a `key`, the bound holds for every key.
         """
         step, nan = self.steps[i], self.f.constant(np.nan, F32)
         if i in given or not step.keyed:
@@ -227,13 +227,13 @@ class _Row:
 
 
 def _frontier(steps: tuple[RowStep, ...], wanted: set[int], done: set[int]) -> set[int]:
-    """The steps that are `done`, and from which those `wanted` can be worked out."""
+    """The `done` steps that are needed to compute the `wanted` ones."""
     rest = {x for i in wanted - done if steps[i].keyed for x in steps[i].operands}
     return wanted & done | (_frontier(steps, rest, done) if rest else set())
 
 
 def start_of(f: Function, name: str, kind: ViewKind) -> Pointer:
-    """The first entry of a `Located` array."""
+    """Points to the first element of a `Located` array."""
     return f.buffer(f"{name}source") + f.buffer(f"{name}start").load(I64) * kind.dtype.itemsize
 
 

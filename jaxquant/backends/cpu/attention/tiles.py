@@ -17,20 +17,20 @@ from jaxquant.backends.cpu.isa import Isa, Range
 from jaxquant.backends.cpu.launch import round_up
 from jaxquant.backends.cpu.vectors import across, transpose
 
-# The keys of a tile, the queries of a band, and those of them that are multiplied at once.
+# The keys of a tile, the queries of a band, and the queries that are multiplied at once.
 TILE, BAND, HEIGHT = 64, 24, 6
 LEVELS = Range(-128, 127, 127)
 
 
 class Form(NamedTuple):
-    """What is fixed about an attention kernel.
+    """The compile-time configuration of an attention kernel.
 
     Attributes:
-        rounding: That of the weights.
+        rounding: How the softmax weights are rounded, if they are.
         height: The queries that are multiplied at once.
-        few: Whether no more than those share their keys.
+        few: Whether at most `HEIGHT` queries share their keys.
         shared: Whether a first phase makes the tiles.
-        integer: Whether they hold bytes.
+        integer: Whether the tiles hold int8, or else float32.
     """
 
     queries: LineKind
@@ -50,11 +50,11 @@ class Form(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """That of the weights."""
+        """The `gain_of` the softmax weights' format."""
         return gain_of(getattr(self.rounding, "format", None))
 
     def columns(self, isa: Isa) -> tuple[int, int, int]:
-        """Of the values: the vectors multiplied at once, the columns of one fold, and of all."""
+        """The values' vectors at once, columns in a *fold* (one scale), and padded width."""
         most, width, block = isa.registers // 8, self.values.width, self.values.block
         if self.factored and block < width:
             return math.gcd(block // isa.lanes, most), block, round_up(width, block)
@@ -65,9 +65,9 @@ class Form(NamedTuple):
 
 @routine
 def multiply(f: Function, height: int, vectors: int, adds: bool, kind: str) -> None:
-    """`a @ b` to `c`, for `rows` by `terms` by `columns`.
+    """Writes `a @ b` to `c`, or `adds` it. `a` is `rows` by `terms`, and `b` has `columns`.
 
-    Its `kind` is "floats", "careful", in which a 0 of `a` cancels anything, or "bytes".
+    Its `kind` is "floats", "bytes", or "careful": floats, where a 0 in `a` cancels even a NaN.
     """
     dtype, terms = (I32, (f.size("terms") + 3) // 4) if kind == "bytes" else (F32, f.size("terms"))
     line, zero = 4 * f.lanes, f.constant(0, dtype, f.lanes)
@@ -94,9 +94,9 @@ def multiply(f: Function, height: int, vectors: int, adds: bool, kind: str) -> N
 
 @routine
 def to_bytes(f: Function, biased: bool, gain: float) -> None:
-    """Narrows `count` `levels`, times `gain`, in place.
+    """Converts `count` float `levels`, times `gain`, to int8 in place.
 
-    Keys are `biased`. For the other side, it writes the `excess` that their bias adds to a sum.
+    Keys are `biased` by `Isa.bias`. Otherwise it writes the `excess` that this bias adds to a sum.
     """
     at, bias = f.buffer("levels"), f.isa.bias(LEVELS)
     total = f.variable(f.constant(0, I32, f.lanes))
@@ -109,25 +109,25 @@ def to_bytes(f: Function, biased: bool, gain: float) -> None:
 
 
 def positions(f: Function, key: IrValue) -> dict[str, IrValue]:
-    """Where the lines of one tile are, as `heads.read_lines` is told."""
+    """The arguments of `heads.read_lines` for the tile that starts at `key`."""
     count = (f.size("length") - key).min(TILE)
     return {"entry": f.size("entry") * f.size("group"), "key": key, "count": count}
 
 
 def tile_of(f: Function, form: Form, name: str, key: IrValue) -> Pointer:
-    """The room for one tile in the buffer of this name."""
+    """Points to the tile that holds `key`, in the buffer of this name."""
     number = f.size("entry") * f.size("tiles") + key // TILE if form.shared else 0
     return f.buffer(name) + number * f.size(f"{name}_bytes")
 
 
 def scales_of(f: Function, form: Form, name: str) -> Pointer:
-    """The rows, in the buffer of this name, that have a scale for each position of `entry`."""
+    """Points to `entry`'s rows of scales, one scale for each key, in the buffer of this name."""
     return f.buffer(name) + (f.size("entry") * f.size(f"{name}_bytes") if form.shared else 0)
 
 
 @routine
 def make_keys(f: Function, form: Form) -> None:
-    """Writes the tile from `key` on, transposed. If shared, also its peak or its scales' peak."""
+    """Writes the key tile at `key`, transposed, and if shared, its largest magnitude or scale."""
     tile, lines = positions(f, f.size("key")), f.buffer("lines")
     padded, peak = round_up(form.keys.width, f.lanes), f.variable(f.constant(0, I32, f.lanes))
     for i in f.loop(tile["count"], f.lanes):
@@ -151,7 +151,7 @@ def make_keys(f: Function, form: Form) -> None:
 
 @routine
 def make_values(f: Function, form: Form) -> None:
-    """Writes the tile from `key` on. In one of bytes, four neighbouring positions make a word."""
+    """Writes the value tile at `key`. As int8, four consecutive positions fill a 32-bit word."""
     key, line = f.size("key"), 4 * form.columns(f.isa)[2]
     tile = tile_of(f, form, "value_tiles", key)
     scales = scales_of(f, form, "value_scales") + 4 * key if form.factored else None
@@ -169,7 +169,7 @@ def make_values(f: Function, form: Form) -> None:
 
 @routine
 def make_all(f: Function, form: Form) -> None:
-    """A phase, whose units are tiles."""
+    """The phase that writes all key and value tiles. A unit is one tile of each."""
     for unit in f.loop(f.size("stop"), start=f.size("start")):
         for make in (make_keys, make_values):
             f.call(make, form, entry=unit // f.size("tiles"), key=unit % f.size("tiles") * TILE)

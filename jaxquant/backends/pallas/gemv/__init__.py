@@ -1,6 +1,6 @@
 """A few rows times a weight of 4 or 8 bits, on any NVIDIA GPU from the A100 on.
 
-This is the product of generation, and it is bound by reading the weight. `kernel` generates PTX for
+This is the product of token generation, bound by reading the weight. `kernel` generates PTX for
 the weight's format, which reads codes and parameters where they are stored. This module gives it
 its operands. It multiplies bfloat16 rows, so XLA first rounds or splits any others.
 """
@@ -39,7 +39,7 @@ from jaxquant.formats.rounding import Step, exponent_of, invert, power_of_two
 
 # The rows that share one pass over the weight. More rows take further passes.
 GEMV_ROWS = 32
-# Rows are raised to this power of two, so that what underflows is under 2**-63 of their largest.
+# Tiny rows are scaled up to this exponent, so what underflows is under 2**-63 of their largest.
 _LEAST_EXPONENT = -40
 
 
@@ -60,7 +60,7 @@ def side_for(c: Contraction, formats: Formats, route: Route) -> int | None:
 
 
 def _rows(side: Side) -> tuple[Decoded, bool]:
-    """The other rows, in bfloat16 if they may be, and whether that type holds them exactly."""
+    """The activations, as bfloat16 where allowed, and whether that type holds them exactly."""
     x, format = decoded(side), side.x.format
     exact = exact_in_bfloat16(format, side.c.k) if format else x.values.dtype == jnp.bfloat16
     if exact or (format and format.bits <= 8 and side.c.operand_dtype == jnp.bfloat16):
@@ -80,7 +80,7 @@ class Gemv:
     tiles: GemvTiles | None = None
 
     def __call__(self, *operands: Operand) -> jax.Array:
-        """What a kernel of `Backend.matmul` runs."""
+        """Computes the product. This is the `run` of the kernel that `Backend.matmul` returns."""
         c, sides = sides_of(self.c, operands, Products(self.target))
         side, split = self.side, self.target.partitioned
         w, (x, exact) = sides[side].rounded(), _rows(sides[1 - side])
@@ -106,7 +106,7 @@ class Gemv:
         return finish(c, total.reshape(c.out_shape), (x.step, step) if side else (step, x.step))
 
     def _product(self, w: StoredWeight, rows: jax.Array, exact: bool) -> jax.Array:
-        """One device's (batch, m, n) totals. `exact` is as `_rows` gives it."""
+        """One device's (batch, m, n) sums. `exact` says that bfloat16 holds the rows exactly."""
         if whole_numbers(self.c, self.formats):
             return self._kernel(w, rows, jnp.int32, False)
         if exact and None in self.formats:
@@ -124,8 +124,8 @@ class Gemv:
         narrow = self.c.operand_dtype == jnp.bfloat16
         sizes, indexed = (batch, m, n, k), "index" in w.arrays
         config = GemvConfig(format, *sizes, w.parameters(), jnp.dtype(dtype), narrow, indexed)
-        # A bfloat16 model expects two roundings of a term to its type. If the rows and the levels
-        # take none, the scale and the weight may. That serves more rows, and fp8's wide range.
+        # A bfloat16 model allows a term two roundings. If rows and levels are exact, the scale and
+        # the scaled weight may be rounded, which fits more rows to an mma and suits fp8's range.
         spare = narrow and exact and (format.integer or level_bits(format) <= 8)
         wide = isinstance(format.element, Float) and format.bits == 8
         if spare and (wide or (config.share < 4 and config.groups > 1)):

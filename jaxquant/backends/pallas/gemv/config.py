@@ -1,4 +1,4 @@
-"""What is fixed about one launch of the few-row kernel, and how its work is cut up."""
+"""The compile-time configuration of the few-row kernel, and how its work is tiled."""
 
 import dataclasses
 import math
@@ -11,12 +11,12 @@ from jaxquant.backends.pallas.launch import ceil_div
 from jaxquant.formats import Format
 
 LINE = 64  # The bytes of a weight row that four threads load together.
-# The sums of more instructions than this, for one tile, would not stay in registers.
+# With more `groups` than this, a tile's accumulators would not stay in registers.
 _MOST_GROUPS = 4
 
 
 class GemvTiles(NamedTuple):
-    """A warp takes `height` tiles of 16 weight rows, and `lines` lines of them in each turn.
+    """A warp takes `height` tiles of 16 weight rows, and `lines` lines of them per iteration.
 
     The `warps` of a block, 4 or 8, take the same rows, and share K between them.
     """
@@ -60,12 +60,12 @@ class GemvConfig:
 
     @property
     def span(self) -> int:
-        """The terms that one thread takes of a line."""
+        """The number of terms that one thread loads of a line."""
         return LINE * 2 // self.format.bits
 
     @property
     def piece(self) -> int:
-        """The terms of a line within which no parameter changes."""
+        """The length of the runs of terms, within a line, in which no parameter changes."""
         return math.gcd(4 * self.span, *(x.block[2] for x in self.parameters if x.shape[2] > 1))
 
     @property
@@ -75,18 +75,18 @@ class GemvConfig:
 
     @property
     def groups(self) -> int:
-        """The instructions that a tile meets, each with `2·share` of the rows."""
+        """The groups of `2·share` activation rows that a tile multiplies, one `mma` for each."""
         return min(ceil_div(self.m, 2 * self.share), _MOST_GROUPS)
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The blocks along the batch, the weight's rows and the other rows. The last is fastest."""
+        """The block counts along the batch, the weight's rows and the activations (fastest)."""
         down = ceil_div(self.n, 16 * self.tiles.height)
         return self.batch, down, ceil_div(self.m, 2 * self.share * self.groups)
 
     @property
     def unit(self) -> float:
-        """What levels are multiplied by, so that their sum with any rows is finite until scaled."""
+        """A power of two that levels are multiplied by, so that unscaled sums cannot overflow."""
         integer, (low, high) = self.format.integer, self.format.element.range
         reach = 2.0 ** (integer.bits - integer.point) if integer else max(-low, high)
         bare = self.rounds_weights or self.dtype == np.int32
@@ -100,8 +100,8 @@ class GemvConfig:
         return decode.tables(self.format.element, self.unit, self.rounds_table)
 
     def tiled(self, cores: int, tiles: GemvTiles | None) -> "GemvConfig":
-        """With these tiles or the usual ones, made smaller until each multiprocessor has work."""
-        # Taller tiles share each load of the other rows, which matters when those are many. They
+        """A copy with these tiles or the defaults, shrunk until every multiprocessor has work."""
+        # Taller tiles share each load of activations, which matters when they are many. They
         # would spill with more than one value for each line of a row, or an address for each row.
         values = sum(ceil_div(self.span, x.block[2]) for x in self.parameters if x.shape[2] > 1)
         light = values <= 1 and self.groups <= 2 and self.n % 64 == 0

@@ -1,8 +1,8 @@
 """PTX that decodes a format in registers: its codes to bfloat16, and its parameters to float32.
 
-A *word* is 32 bits of packed codes, and a *pair* is a register of two bfloat16 levels. Decoding
-takes whichever codes are cheapest to put in one pair, and `order` says which those are. Every
-level comes out times a power of two, its `unit`, which costs nothing.
+A *word* is 32 bits of packed codes, and a *pair* is a register of two bfloat16 *levels* (unscaled
+values). Decoding takes whichever codes are cheapest to put in one pair, and `order` says which.
+Every level comes out times a power of two, its `unit`, which costs nothing.
 """
 
 import functools
@@ -56,9 +56,9 @@ def excess(element: Integer) -> int:
 
 
 def integers(p: Ptx, word: str, element: Integer, unit: float, bias: str | int) -> list[str]:
-    """Pairs of codes in this unit, plus `bias`, which takes away `excess` and any zero point.
+    """Decodes a word to pairs times `unit`, plus `bias`, which cancels `excess` and a zero point.
 
-    The last seven bits of bfloat16's 128 count ones, so a mask makes 128 + n with no conversion.
+    The mantissa of bfloat16's 128 has steps of 1, so a mask makes 128 + n with no conversion.
     """
     base, one = twice(128 * unit), twice(1)
     shifted = [word] + [p("shr.u32", word, bits) for bits in range(element.bits, 16, element.bits)]
@@ -101,7 +101,7 @@ def floats(p: Ptx, word: str, element: Float, unit: float) -> list[str]:
 
 
 def from_16_levels(p: Ptx, word: str, table: list[list[str]]) -> list[str]:
-    """`prmt` picks four of eight bytes by four nibbles, so each byte of the levels takes three."""
+    """Looks up a word's 4-bit codes in registers. `prmt` picks from 8 bytes, so 16 take three."""
     place = p("and.b32", word, 0x77777777)
     side = p("lop3.b32", p("shr.u32", word, 1), 0x44444444, 0x32103210, _AND_OR)
     pairs = []
@@ -115,14 +115,14 @@ def from_16_levels(p: Ptx, word: str, table: list[list[str]]) -> list[str]:
 
 
 def from_256_levels(p: Ptx, word: str, table: str, plane: int) -> list[str]:
-    """So long a table stays in memory, at the address `table`."""
+    """Looks up a word's 8-bit codes in a table in global memory, at the address `table`."""
     codes = (p("prmt.b32", word, 0, 0x4440 + byte) for byte in range(4))
     places = (p("mad.wide.u32", code, 2, table) for code in codes)
     return p.joined([p("ld.global.nc.u16", f"[{at}+{512 * plane}]") for at in places], 2)
 
 
 def _as_float(p: Ptx, bits: str, dtype: np.dtype) -> str:
-    """A stored parameter, given in the low bits of a register."""
+    """Converts a stored parameter, in the low bits of a register, to float32."""
     if dtype == jnp.float8_e8m0fnu:  # The least is subnormal. 0·x + x makes the greatest NaN.
         value = p("max.u32", p("shl.b32", bits, 23), 1 << 22)
         return p("fma.rn.f32", value, 0.0, value)
@@ -147,7 +147,7 @@ def parameter(p: Ptx, format: Format, name: str, bits: str, dtype: np.dtype) -> 
 
 
 def has_offset(format: Format) -> bool:
-    """Whether `block` gives an offset: bfloat16 would not hold the levels with it."""
+    """Whether `block` returns an offset. Levels with it added would not be exact in bfloat16."""
     shift = format.integer and format.integer.shift
     return bool(shift or (format.offset and format.offset.dtype != "code"))
 

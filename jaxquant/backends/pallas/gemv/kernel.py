@@ -1,8 +1,8 @@
 """Generates the few-row kernel's PTX from a `GemvConfig`.
 
 A sum may be taken in any order. So each thread loads 16 bytes of a weight row straight into
-registers, as they are stored, and the other rows are permuted to match. The loop has no barrier and
-no shared memory. The weights of its next turn are loaded before this turn's arithmetic.
+registers, as they are stored, and the activations are permuted to match. The loop has no barrier
+and no shared memory. Each iteration loads the next one's weights before it does its arithmetic.
 
 `mma.m16n8k16` multiplies a tile of 16 weight rows by 8 columns. Thread `4·g + t` of a warp gives it
 four terms of rows `g` and `g + 8` and of column `g`, and gets back columns `2t` and `2t + 1` of
@@ -26,7 +26,7 @@ from jaxquant.formats import Float, Integer, Vectors
 
 _MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
 _CACHED = "ld.global.nc"
-# Weights are read once, and should not push the other rows out of the first cache.
+# Weights are read once, and should not evict the activations from L1.
 _STREAMED = "ld.global.nc.L1::no_allocate.L2::128B"
 # What a thread holds of one line of one weight row: "codes", and each parameter's pieces.
 _Line = dict[str, list[str]]
@@ -44,7 +44,7 @@ def assembly(config: GemvConfig, names: Sequence[str]) -> str:
 
 
 class _Generator:
-    """Begins by working out a thread's place, and where its rows lie."""
+    """Emits the kernel. The constructor emits the prologue: thread indices and row addresses."""
 
     def __init__(self, config: GemvConfig, arrays: dict[str, str]) -> None:
         self.config, self.arrays, self.p = config, arrays, (p := Ptx())
@@ -55,7 +55,7 @@ class _Generator:
         self.entry, columns = p.quotient(block, down * across), 2 * config.share
         self.top = p("mul.lo.u32", p.remainder(p.quotient(block, across), down), 16 * height)
         self.left = p("mul.lo.u32", p.remainder(block, across), columns * config.groups)
-        self.stride = 4 * config.span * lines * warps  # The terms of one turn.
+        self.stride = 4 * config.span * lines * warps  # The terms of one iteration.
         self.ragged = config.k % self.stride > 0
         self.row_bytes = ceil_div(config.k * config.format.bits, 8)
 
@@ -152,7 +152,7 @@ class _Generator:
         return found
 
     def _columns(self, start: str, term: str, first: int) -> list[str]:
-        """Eight terms of one of the other rows, as pairs in the weights' order. Past K, zeros."""
+        """Loads 8 terms of an activation row, as pairs in the weights' order. Past K they are 0."""
         p, config, size = self.p, self.config, math.gcd(2 * self.config.k, 16)
         address, words = p("mad.wide.u32", term, 2, start), []
         for i in range(first, first + 8, size // 2):
@@ -186,7 +186,7 @@ class _Generator:
         return scale, bias, offset
 
     def _levels(self, word: str, bias: str | int) -> list[list[str]]:
-        """A word's pairs. A table that bfloat16 does not hold has several planes, to be summed."""
+        """Decodes a word to pairs. A table finer than bfloat16 gives several lists to add up."""
         p, element, unit = self.p, self.config.format.element, self.config.unit
         assert not isinstance(element, Vectors)
         if isinstance(element, Integer):
@@ -211,7 +211,7 @@ class _Generator:
             return [[p("mov.b32", 0) for _ in range(4)] for _ in columns]
 
         for first in range(0, config.span, piece):
-            # Offsets meet the sums of the other rows, which are their products with a constant.
+            # Offsets multiply the activations' sums, which come from an mma with a constant.
             bare, ones = zeros(), [p("mov.b32", twice(config.unit))] * 4
             if decode.has_offset(config.format) and not early:
                 for b, sums in zip(columns, bare, strict=True):

@@ -49,7 +49,7 @@ class Ptx:
         return result
 
     def quotient(self, x: str, divisor: int) -> str:
-        """Of a number under 2**31. `ptxas` would divide at length, even by a power of two."""
+        """Divides `x < 2**31` by a constant. `ptxas` would emit a long division, even for 2**n."""
         bits = (divisor - 1).bit_length()
         if divisor.bit_count() == 1:
             return self("shr.u32", x, bits)
@@ -59,7 +59,7 @@ class Ptx:
         return self("sub.u32", x, self("mul.lo.u32", self.quotient(x, divisor), divisor))
 
     def paired(self, x: str) -> str:
-        """A float32, rounded to bfloat16 in both halves."""
+        """Rounds a float32 to bfloat16, in both halves of a register."""
         return self("cvt.rn.bf16x2.f32", x, x)
 
     def fma_pairs(self, *operands: str | int) -> str:
@@ -71,7 +71,7 @@ class Ptx:
         return self("and.pred", first, second) if first and second else first or second
 
     def load(self, op: str, address: str, size: int, when: str | None, zero: bool) -> list[str]:
-        """`size` bytes, aligned to their size. Where `when` is false, they are `zero` or junk."""
+        """Loads `size` aligned bytes. Where `when` is false they are 0 if `zero`, else junk."""
         fresh = (lambda: self("mov.b32", 0)) if when and zero else self.register
         words = [fresh() for _ in range(max(size // 4, 1))]
         kind = f"v{size // 4}.b32" if size > 4 else f"u{8 * size}"
@@ -79,7 +79,7 @@ class Ptx:
         return words
 
     def joined(self, parts: list[str], size: int) -> list[str]:
-        """What consecutive loads of `size` bytes returned, as whole words."""
+        """Packs the results of consecutive loads of `size` bytes into 32-bit words."""
         while size < 4:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self("mad.lo.u32", high, 256**size, low) for low, high in pairs]

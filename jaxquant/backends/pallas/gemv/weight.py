@@ -30,7 +30,7 @@ class StoredWeight:
 
     @classmethod
     def of(cls, w: Rounded, names: Collection[str], lead: tuple[int, ...]) -> "StoredWeight":
-        """With the parameters of these names for each row, and rows in axes of the sizes `lead`."""
+        """Takes the codes and the named parameters, per row, with leading axes of shape `lead`."""
         sharing: dict[str, Block] = {name: (1, w.format.blocks[name][-1]) for name in names}
         arrays = {x: w.per_block(_parameter(w.grid, x), x, sharing[x][-1]) for x in names}
         arrays["codes"] = packing.pack(w.codes, w.format.bits) if w.packed is None else w.packed
@@ -38,7 +38,7 @@ class StoredWeight:
         return cls(w.format, w.shape[-1], arrays, sharing)
 
     def in_place(self, w: Rounded, source: Source | None) -> "StoredWeight":
-        """The same matrices, with parameters that rows share as they are, or within their stack."""
+        """The same weight, with shared parameters not repeated, and any stack read by its index."""
         arrays, grid = dict(self.arrays), w.grid
         if isinstance(source, Stacked) and not self._uneven:
             arrays |= {"codes": source.whole.codes, "index": source.index}
@@ -51,7 +51,7 @@ class StoredWeight:
 
     @property
     def lengths(self) -> list[int]:
-        """Those of the blocks that are shorter than a row."""
+        """The lengths along K of the parameters' blocks that are shorter than a row."""
         return [size for *_, size in self.sharing.values() if size and size < self.k]
 
     @property
@@ -59,7 +59,7 @@ class StoredWeight:
         return math.gcd(*self.lengths) * self.format.bits % 32 > 0
 
     def evened(self, rows: jax.Array) -> tuple["StoredWeight", jax.Array]:
-        """Pads blocks that end within a 32-bit word, and the other rows alike. This copies."""
+        """Pads blocks that end within a 32-bit word, and the activations alike. This copies."""
         if not self._uneven:
             return self, rows
         bits, old = self.format.bits, math.gcd(*self.lengths)

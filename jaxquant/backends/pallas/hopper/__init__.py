@@ -12,5 +12,5 @@ FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
 
 
 def interpreter() -> object:
-    """Made on request, since jax 0.10 has none."""
+    """The interpreter's parameters. They are made on request, since jax 0.10 has no such class."""
     return plgpu.InterpretGPUParams(detect_races=True)

@@ -19,7 +19,7 @@ from jaxquant.multiword.slices import Tally
 
 
 def elementwise(launch: Launcher, stacks: Arrays, end: Epilogue, count: int) -> jax.Array:
-    """Stacks the `count` results of `end` for all (planes, batch, rows, columns), in one pass."""
+    """Maps `end` over stacks of (planes, batch, rows, columns), and stacks its `count` results."""
     _, batch, rows, columns = stacks[0].shape
     lines = ceil_div(columns, THREADS)
     each = min(lines & -lines, 4)  # Four bytes to a thread fill a warp's 128-byte transaction.

@@ -35,7 +35,7 @@ from jaxquant.multiword import Slices
 GROUP_ROWS = 64  # The height of a wgmma instruction.
 LINE = 128  # The widest swizzle in bytes, and so the terms of an 8-bit stage.
 _SHARED_BYTES = 232448 - 1024  # What a block may have, less room for barriers.
-_ALIGNMENT = 1024  # Of each buffer there.
+_ALIGNMENT = 1024  # Of each buffer in shared memory.
 # With two multiplying warpgroups, the loading one gives them its registers: 2·232 + 40 <= 512.
 _LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 40, 232
 
@@ -86,7 +86,7 @@ def _shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """A multiplying warpgroup's view of the stages of one tile, of which it has some `rows`.
+    """A multiplying warpgroup's view of the pipeline stages, for its `rows` of one tile.
 
     It must `acquire` and `release` each of the `steps` once, in order.
     """
@@ -114,11 +114,10 @@ class Ring:
         plgpu.barrier_arrive(self._freed.at[self._slot(step)])
 
     def zeros(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """Zeros laid out as an accumulator."""
         return plgpu.layout_cast(jnp.zeros((GROUP_ROWS, self.columns), dtype), plgpu.Layout.WGMMA)
 
     def accumulate(self, add: Callable[[Any], None]) -> jax.Array:
-        """What `add` leaves in a new accumulator: int32 for int8, and float32 for fp8."""
+        """Runs `add` on a new accumulator, and returns it: int32 for int8, float32 for fp8."""
 
         def scoped(total: Any) -> jax.Array:
             add(total)
@@ -155,9 +154,9 @@ class TiledProduct:
         name: The kernel's name in profiles.
         multiply: Given a warpgroup's `Ring` and `store`, sums its rows of one tile and calls
             `store(totals)`, or `store(totals, plane)` for each of several planes.
-        end: Is applied to each strip of the totals.
+        end: The epilogue, which is applied to each strip of the totals.
         swizzle: The bytes of a row that wgmma reads at once.
-        scales: Those of both sides, with one for each `swizzle` terms of a row, or none.
+        scales: Both sides' block scales, one for each `swizzle` terms of a row, or empty.
         code: For Ozaki I. The sides are then stacks of planes, the steps go through all products
             of those, and the result has a plane for each digit.
         parts: Into how many equal parts each sum is split.
@@ -196,7 +195,7 @@ class TiledProduct:
 
     @property
     def _counts(self) -> tuple[int, int, int]:
-        """The clusters' tiles down one result, across it, and in all."""
+        """The counts of cluster-sized tiles down one result, across it, and in the launch."""
         batch, m, n = self.shape
         down = ceil_div(m, self.tiles.rows * self.tiles.cluster)
         across = ceil_div(n, self.tiles.columns)
@@ -228,7 +227,7 @@ class TiledProduct:
         return streams
 
     def _window(self, stream: int, tile: Tile, step: Any) -> tuple[Any, ...]:
-        """The index of what a tile loads of one of the streams at a step."""
+        """The index of the window that a tile loads from one of the `_streams` at a step."""
         side, pieces = stream % 2, LINE // self.swizzle
         rows = pl.ds(tile.column, self.tiles.columns) if side else pl.ds(tile.row, self.tiles.rows)
         if self.code:
@@ -241,7 +240,7 @@ class TiledProduct:
         return entry, pl.ds(line * pieces, pieces), rows
 
     def run(self, launch: Launcher) -> jax.Array:
-        """The (M, N) matrices of each plane, batch entry and part, along one axis."""
+        """Launches the kernel. The result is (planes · batch · parts, M, N)."""
         (batch, m, n), tiles, streams = self.shape, self.tiles, self._streams()
         strip_bytes = self._strip * jnp.dtype(self.end.dtype).itemsize
         room = _SHARED_BYTES - 2 * self._groups * tiles.height * strip_bytes
@@ -266,7 +265,7 @@ class TiledProduct:
         options["scratch_types"] = [
             [_shared((stages, *shape), x.dtype, swizzle) for x, shape, swizzle in streams],
             _shared((self._groups, 2, tiles.height, self._strip), self.end.dtype, strip_bytes),
-            # Whoever waits on a barrier must see all its phases, so those who alternate share none.
+            # Whoever waits on a barrier must see all its phases, so alternating groups share none.
             plgpu.Barrier(num_arrivals=len(streams), num_barriers=stages * (1 + tiles.alternate)),
             (plgpu.ClusterBarrier if tiles.cluster > 1 else plgpu.Barrier)(**readers),
         ]
@@ -333,7 +332,7 @@ class TiledProduct:
     def _store(
         self, tile: Tile, refs: Any, staging: Any, result: Any, totals: jax.Array, plane: Any = 0
     ) -> None:
-        """Finishes strips in turn, each while the last is still being copied out."""
+        """Applies the epilogue and stores each strip, while the one before is being copied out."""
         entry = (plane * self.shape[0] + tile.batch) * self.parts + tile.part
         rows, count = pl.ds(tile.row, self.tiles.height), len(self.end.vectors[0])
         for i, start in enumerate(range(0, self.tiles.columns, self._strip)):

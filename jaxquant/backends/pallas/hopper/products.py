@@ -40,7 +40,7 @@ def choose_tiles(launch: Launcher, batch: int, m: int, n: int, widest: int) -> T
 
 
 def _run(launch: Launcher, kernel: TiledProduct, total: DTypeLike) -> jax.Array:
-    """Where tiles are too few to fill the device, each sum is split into parts of type `total`."""
+    """Runs a product. If its tiles cannot fill the device, K is split into sums of type `total`."""
     (batch, m, n), tiles, end = kernel.shape, kernel.tiles, kernel.end
     idle = launch.cores // (batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns))
     parts = largest_divisor(kernel.steps, min(idle, kernel.steps // _SHORTEST_PART))
@@ -60,7 +60,7 @@ def _is_short(lhs: jax.Array, rhs: jax.Array) -> bool:
 def product(
     launch: Launcher, lhs: jax.Array, rhs: jax.Array, end: Epilogue, by_columns: bool = False
 ) -> jax.Array:
-    """Returns `end` of `lhs · rhs`, as (batch, M, N).
+    """Returns the epilogue `end` applied to `lhs · rhs`, as (batch, M, N).
 
     8-bit wgmma needs K innermost in both operands, however `by_columns` says the rhs is stored.
     """
@@ -75,7 +75,7 @@ def product(
     several = batch * ceil_div(m, 128) * ceil_div(n, 128) > launch.cores and min(m, n) >= 128
     if exact and several and k <= _ALTERNATING_STEPS * LINE:
         tiles = launch.tiles or Tiles(128, 128, alternate=True)
-    # The widest that needs no padding of the rows, if any does.
+    # The widest swizzle that needs no padding of the rows, if there is one.
     swizzle = next((width for width in (LINE, 64, 32) if k % width == 0), LINE)
 
     def multiply(ring: Ring, store: Any) -> None:

@@ -32,7 +32,7 @@ class Tiles:
     terms: int
 
     def fit(self, m: int, n: int, k: int, unit: int = LANES) -> "Tiles":
-        """Shrinks to even shares of a product. `terms` becomes a multiple of `unit`."""
+        """Shrinks the tiles to cut a product evenly. `terms` becomes a multiple of `unit`."""
         units = ceil_div(k, unit)
         most = max(self.terms // unit, 1)
         # Padding K copies both operands, so prefer a somewhat shorter block that divides it.
@@ -42,7 +42,7 @@ class Tiles:
 
 
 def share(size: int, most: int, unit: int) -> int:
-    """The length, in whole units, of the fewest equal blocks of at most `most` that cover."""
+    """The length of the fewest equal blocks up to `most` that cover `size`, rounded to `unit`."""
     return round_up(ceil_div(size, ceil_div(size, most)), unit)
 
 
@@ -66,7 +66,7 @@ def run(
 ) -> list[jax.Array]:
     """Runs `body` on each block. The first three grid axes are independent; others run in order."""
 
-    # XLA schedules transfers around a kernel by this.
+    # XLA schedules transfers around a kernel by this cost estimate.
     arrays: list[Any] = [x for x, _ in (*inputs, *outputs)]
     moved = sum(x.size * x.dtype.itemsize for x in arrays)
     cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)

@@ -19,7 +19,7 @@ _SLICE_TILES = Tiles(512, 1024, 2048)
 
 
 def elementwise(launch: Launcher, stacks: Arrays, end: Epilogue, count: int) -> jax.Array:
-    """Stacks the `count` results of `end` for all (planes, batch, rows, columns), in one pass."""
+    """Maps `end` over stacks of (planes, batch, rows, columns), and stacks its `count` results."""
     _, batch, m, n = stacks[0].shape
     rows = grid.share(m, _ELEMENTWISE_BLOCK[0], BYTE_ROWS)
     columns = grid.share(n, _ELEMENTWISE_BLOCK[1], LANES)

@@ -42,7 +42,7 @@ from jaxquant.backends.pallas.tpu.products import column_scales, run_product
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Integer, blocks, packing, scales
 
-_TILES = Tiles(64, 1024, 1024)  # Its terms are bytes of weights.
+_TILES = Tiles(64, 1024, 1024)  # `terms` counts bytes of packed weights.
 _SHORTEST_PIECE = 16  # The fewest bytes of weights that share one scale.
 # Invariant: float32 holds every partial sum of int8 by 4-bit codes, which are at most 2**10 each.
 _EXACT_TERMS = 2**14
@@ -65,7 +65,7 @@ def side_for(c: Contraction, formats: Formats, route: Route) -> int | None:
 
 
 def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) -> jax.Array:
-    """What a kernel of `Backend.matmul` runs."""
+    """Computes the product. This is the `run` of the kernel that `Backend.matmul` returns."""
     c, sides = sides_of(c, operands, kernels)
     inner, other = kernels.inner(c), sides[1 - side]
     (w, step), x = row_step(sides[side].rounded()), decoded(other)
@@ -114,7 +114,7 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
 
 
 def _as_int8(packed: jax.Array, signed: bool) -> list[jax.Array]:
-    """Times 16 if signed. It works on words, since the vector unit has no 8-bit arithmetic."""
+    """Both nibbles as int8, times 16 if signed. It uses int32, as vectors have no 8-bit math."""
     words = pltpu.bitcast(packed, jnp.int32)
     if signed:
         return [pltpu.bitcast(x & -0x0F0F0F10, jnp.int8) for x in (words << 4, words)]  # 0xF0F0F0F0
@@ -177,7 +177,7 @@ def weight_product(
     weights = pl.BlockSpec((None, t.columns, t.terms), lambda b, i, j, s: (b, j, s))
     inputs = [
         (lhs, rows),
-        (packed, weights),  # What hangs over its end meets zeros.
+        (packed, weights),  # Whatever is read past K is multiplied by zeros.
         column_scales(piece_scale, t, steps, t.terms // half),
     ]
     total = run_product(launch, "int4_product", term, t, (batch, m, n, steps), inputs, phases=2)

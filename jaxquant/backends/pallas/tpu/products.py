@@ -25,9 +25,9 @@ _AS_FLOAT32 = Epilogue(jnp.float32)
 def product(
     launch: Launcher, lhs: jax.Array, rhs: jax.Array, end: Epilogue, by_columns: bool = False
 ) -> jax.Array:
-    """Returns `end` of `lhs · rhs`, as (batch, M, N).
+    """Returns the epilogue `end` applied to `lhs · rhs`, as (batch, M, N).
 
-    An rhs `by_columns` came from (batch, K, N), and is read so, for XLA to drop the transposition.
+    If `by_columns`, the rhs is read as the (batch, K, N) it came from, so XLA drops the transpose.
     """
     (batch, m, k), n = lhs.shape, rhs.shape[1]
     t = (launch.tiles or _TILES).fit(m, n, k)
@@ -36,7 +36,7 @@ def product(
     rhs = pad_to(rhs, steps * t.terms) if by_columns else rhs
 
     def weights(block: jax.Array) -> jax.Array:
-        """What hangs over K meets zeros, so it is harmless unless it can be NaN."""
+        """Zeroes fp8 codes past K, which may be NaN. Others are harmless, as they meet zeros."""
         if rhs.dtype == jnp.int8 or rhs.shape[2] == steps * t.terms:
             return block
         words = pltpu.bitcast(block, jnp.int32)

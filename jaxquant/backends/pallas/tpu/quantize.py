@@ -21,7 +21,7 @@ from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES
 from jaxquant.formats.rounding import magnitude_bits, to_codes
 
 _BLOCK_ENTRIES = 2**19  # Enough for a transfer to reach full speed.
-_RUN_ENTRIES = 2**16  # What one turn of the loop unrolls.
+_RUN_ENTRIES = 2**16  # The entries that one iteration of the loop unrolls.
 
 
 def can_quantize(k: int, itemsize: int, by_columns: bool) -> bool:
