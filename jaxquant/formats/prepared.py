@@ -37,7 +37,7 @@ class Prepared(abc.ABC):
             "jq.with_precision, or use jq.dot_general or .dequantize()."
         )
 
-    __jax_array__ = __matmul__ = __rmatmul__ = _refuse
+    __jax_array__ = __matmul__ = __rmatmul__ = __getitem__ = _refuse
 
     @abc.abstractmethod
     def dequantize(self) -> jax.Array:

@@ -95,7 +95,7 @@ class QArray(Prepared):
             raise TypeError(
                 f"grid must be a jaxquant.formats.Grid(scale, offset), but got {brief(grid)}."
             )
-        format = Format.parse(format)
+        format = Format.parse(format).nearest
         codes, step = _checked_codes(codes, format), format.element.dimension
         layout = layout or Layout.identity((*codes.shape[:-1], codes.shape[-1] * step))
         *lead, k = layout.storage_shape

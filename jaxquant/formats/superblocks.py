@@ -46,7 +46,7 @@ def _searched(
     count = 2**element.bits / (1 if format.offset else 2)
 
     def mean(y: jax.Array) -> jax.Array:
-        return blocks.reduce(jnp.mean, y, block)
+        return blocks.reduce(jnp.sum, y, block) / blocks.reduce(jnp.sum, jnp.ones_like(y), block)
 
     def spread(y: jax.Array) -> jax.Array:
         return blocks.expand(y, block, x.shape)

@@ -91,11 +91,11 @@ def _gathered(
 def _passes(weights: dict[int, Weight], parts: Iterable[Part], memory: float) -> list[list[Part]]:
     """Groups the parts so that each group's Hessians fit in `memory` bytes, or it has one part."""
     groups: list[list[Part]] = []
-    used = math.inf
+    used = 0
     for leaf, index in parts:
         *_, batch, _, k = weights[leaf].layout.storage_shape
         size = 4 * batch * k * k
-        if not groups or (used and used + size > memory):
+        if not groups or used + size > memory:
             groups.append([])
             used = 0
         groups[-1].append((leaf, index))

@@ -112,12 +112,13 @@ def with_stacks(product: Product, parts: Sequence[Any], cached: Sequence[bool]) 
 
 
 def read(
-    product: Product, scheme: Scheme, as_stored: tuple[bool, bool]
+    product: Product, scheme: Scheme, as_stored: tuple[bool, bool], attends: bool
 ) -> tuple[Scheme | None, list[Any]]:
     """Adapts the plan's scheme for a site to the way in which its operands are stored.
 
     Gives the scheme, None if native, and the stored parts that replace the operands. The sides that
-    are `as_stored` are not rounded again, even if their codes cannot be read.
+    are `as_stored` are not rounded again, even if their codes cannot be read. `attends` is whether
+    one side is softmax weights.
     """
     if not isinstance(scheme, QuantizedScheme):
         return scheme, [prepared_operand(product, side, scheme) for side in (0, 1)]
@@ -145,7 +146,7 @@ def read(
     if formats == (None, None):
         return None, parts
     if folded is not None:
-        return FoldedScheme(formats, draws=plain.draws, side=folded), parts
+        return FoldedScheme(formats, draws=plain.draws, side=folded, cancels=attends), parts
     if any(as_stored) and not any(parts):  # Its transforms were undone as it was decoded.
         return QuantizedScheme(formats, draws=plain.draws), parts
     return dataclasses.replace(plain, formats=formats), parts

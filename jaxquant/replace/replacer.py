@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxquant.backends.base import Declined
 from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.devices import default_platform
 from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
-from jaxquant.jaxprs.compat import Equation, scopes_of
+from jaxquant.jaxprs.compat import Equation, programs_in, scopes_of
 from jaxquant.plan import Plan
 from jaxquant.replace import policy, primitive
 from jaxquant.replace.diagnostics import in_attention, preparation_notes, site_of
@@ -31,6 +31,14 @@ from jaxquant.sites import Site
 _UNREAD = "its QArray is dequantized: the product cannot read the codes as they are stored"
 # In a listing, each replaced product lies in a scope of this name and its site's number.
 _SITE = "jaxquant.site"
+
+
+def _replaced_in(site: Any, avals: Sequence[Any]) -> Iterator[tuple[primitive.Call, list[Any]]]:
+    """The products that an inner decorator replaced, in a `SiteInfo` or an equation."""
+    if isinstance(call := site.params.get("call"), primitive.Call):
+        yield call, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    for eqn in (eqn for program in programs_in(site) for eqn in program.jaxpr.eqns):
+        yield from _replaced_in(eqn, [x.aval for x in eqn.invars])
 
 
 class Replacer:
@@ -56,15 +64,19 @@ class Replacer:
     def __call__(self, info: SiteInfo) -> Any:
         blocks = info.primitive in linalg.ALGORITHMS
         config, reason = (policy.decide_blocks if blocks else policy.decide)(self.plan, info)
-        self.sites.append(site_of(info, config, reason, self.platform))
+        index, site = len(self.sites), site_of(info, config, reason, self.platform)
+        self.sites.append(site)
+        if self.listing and site.note and (inner := list(_replaced_in(info, info.operands))):
+            self._listed[index] = info, [site.note]
+            note = "; ".join([site.note, *self._rehearse(info, index, *inner[-1])])
+            self.sites[index] = dataclasses.replace(self.sites[index], note=note)
         if config is None:
             return keep if reason in policy.MEANT else None
         self.replaced |= info.repeats != 0
         if blocks:
-            compute = functools.partial(self._factorize, info, config, len(self.sites) - 1)
-            return Substitute(compute, self.sites[-1])
+            return Substitute(functools.partial(self._factorize, info, config, index), site)
         config = dataclasses.replace(config, keeps_codes=self.keeps_codes)
-        return functools.partial(self._multiply, info, config, len(self.sites) - 1)
+        return functools.partial(self._multiply, info, config, index)
 
     def _factorize(
         self, info: SiteInfo, config: SiteConfig, index: int, native: Any, *operands: jax.Array
@@ -97,7 +109,7 @@ class Replacer:
                 functools.partial(self._multiply, info, config, index)
             )
         own = policy.unrounded_sides(self.plan, info, product) if scheme.rounds else (False, False)
-        adapted, prepared = read(product, scheme, own)
+        adapted, prepared = read(product, scheme, own, any(info.softmax))
         if adapted is None:
             self.sites[index] = site_of(info, None, _UNREAD, self.platform)
             return product.native()
@@ -135,9 +147,13 @@ class Replacer:
         """Notes in the listing whether these replaced products are one kernel, or why not."""
         scopes = [scope for eqn in products for scope in scopes_of(eqn)[-1:]]
         indices = [int(scope.removeprefix(_SITE)) for scope in scopes if scope.startswith(_SITE)]
-        if not indices or not any((info := self._listed[indices[-1]][0]).softmax):
+        calls = [eqn.params["call"] for eqn in products]
+        for index, (info, _) in self._listed.items():  # An inner decorator's lie in no such scope.
+            indices += [index for call in calls if call is info.params.get("call")]
+        last = self._listed[indices[-1]][0] if indices else None
+        if last is None or not (isinstance(job, Attention) or any(last.softmax)):
             return
-        backend = Selector(self.plan.backend, self._target(info))
+        backend = Selector(calls[-1].config.backend, self._target(last))
         answer = Declined(str(job)) if isinstance(job, NotAttention) else backend.attention(job)
         for index in indices:
             own = self._listed[index][1]

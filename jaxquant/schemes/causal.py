@@ -45,9 +45,13 @@ def _couples_rows(format: Format | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FoldedScheme(QuantizedScheme):
-    """Scales the values, on `side`, by position. Smoothing and rotation would mix positions."""
+    """Scales the values, on `side`, by position. Smoothing and rotation would mix positions.
+
+    If it `cancels`, as in attention, a weight of 0 cancels a value that is not finite.
+    """
 
     side: int = 1
+    cancels: bool = True
 
     @classmethod
     def instead_of(cls, scheme: Scheme | None, side: int) -> "FoldedScheme | None":
@@ -109,7 +113,7 @@ class FoldedScheme(QuantizedScheme):
             *batch, count, *[1] * len(rows), *inner
         )
         x = widen(weights).transpose(c.order(p)).reshape(*batch, 1, *rows, *inner)
-        x = jnp.where(x == 0, 0, x * factor.astype(x.dtype))
+        x = jnp.where((x == 0) & self.cancels, 0, x * factor.astype(x.dtype))
         length = width if count == 1 else format.blocks["scale"][-1] or width
         levels = blocks.pad_last(levels, length) if count > 1 else levels
         levels = jnp.moveaxis(levels.reshape(*batch, *inner, count, length), -2, len(batch))

@@ -133,3 +133,20 @@ def test_the_target_chooses_the_rescaling():
     (site,) = jq.contractions(jnp.matmul, jq.Plan("ozaki", rescaling=jq.Rescaling.DIRECT), X, W)
     assert site.precision.rescaling is jq.Rescaling.DIRECT
     assert site.precision.variant is jq.OzakiVariant.SLICING
+
+
+@pytest.mark.parametrize("case", ["product", "gradient", "attention", "factorization"])
+def test_an_inner_decorators_sites_show_the_backend_that_runs(case):
+    big, heads = normal(0, 256, 256), normal(1, 2, 200, 32)
+    spec, fn, args = {
+        "product": ("int8", lambda w, x: x @ w, (big, big)),
+        "gradient": ("int8", lambda w, x: jnp.tanh(x @ w).sum(), (big, big)),
+        "attention": ("f32", lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, [heads] * 3),
+        "factorization": ("ozaki", jnp.linalg.cholesky, [jnp.eye(600)]),
+    }[case]
+    for backend in ("auto", "xla"):
+        inner = jq.with_precision(spec, backend=backend, backward=spec, weights=None)(fn)
+        inner = jax.grad(inner) if case == "gradient" else inner
+        has_kernel = "jaxquant_kernel" in jax.jit(inner).lower(*args).as_text()
+        listed = {site.backend for site in jq.contractions(inner, "native", *args)}
+        assert listed == {"cpu" if has_kernel else "xla"}

@@ -415,3 +415,10 @@ def test_a_signed_scale_uses_every_level():
         np.square(y - x).mean() for y in (quantize(x, "nl4").dequantize(), q.dequantize(), others)
     ]
     assert errors == sorted(errors)
+
+
+def test_given_codes_are_in_no_stochastic_format_and_cannot_be_indexed():
+    q = QArray.from_codes([[1, 2]], "int8:stochastic", Grid(0.5))
+    assert str(q.format) == "int8"
+    with pytest.raises(TypeError, match="Decorate the function"):
+        q[0]

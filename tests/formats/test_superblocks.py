@@ -70,6 +70,13 @@ def test_superblocks_are_fitted_better_than_by_their_ranges(name, rival):
     assert error(jq.quantize(W, name)) < error(jq.quantize(W, rival))
 
 
+def test_every_entry_of_a_short_last_block_counts_alike():
+    x = np.asarray(normal(8, 40))
+    turned = np.hstack([x[:, :32], x[:, :31:-1]])
+    ours, theirs = (np.asarray(jq.quantize(a, "q6_k")) for a in (x, turned))
+    assert_array_equal(ours[:, 32:], theirs[:, :31:-1])
+
+
 def test_a_bad_value_spoils_only_its_superblock():
     w = W.copy()
     w[0, 3], w[1, 300], w[2] = np.nan, -np.inf, 0

@@ -202,6 +202,16 @@ def test_zeros_stay_zero_and_a_bad_row_spoils_no_other(spec):
     assert not np.isfinite(infinite) and np.isnan(nan)
 
 
+@pytest.mark.parametrize("spec", ["w=int8", "int8", *slow("fp8", "w=uint4/32")])
+def test_a_zero_does_not_hide_a_nan_in_a_weight_that_is_stored_along_its_outputs(spec):
+    format = jq.ContractionPrecision.parse(spec).formats[0]
+    w = jq.quantize(jnp.ones((256, 256)).at[3, 5].set(jnp.nan), format, axis=1)
+    x = jnp.ones((64, 256)).at[:, 3].set(0)
+    # The product before it makes the pair look like attention, but for the softmax.
+    model = jq.with_precision(spec)(lambda w, x: x @ x.T @ x @ w)
+    assert np.isnan(model(w, x)[:, 5]).all()
+
+
 def test_gradients_at_zero_rows_are_finite():
     x = jnp.array([[0.0, 0.0], [2.0, 2.0]])
     gradient = jax.jit(jax.grad(lambda w: run("nvfp4", w, x).sum()))(jnp.ones(2))

@@ -83,10 +83,7 @@ def _check(backend: Backend, case: Case, target: Target) -> Verdict:
         return Verdict(trials.check(case, backend, target))
     _say(f"timing the {backend.name} kernel for {case.family} beside XLA, once for this machine")
     start, large = time.monotonic(), case.large(target)
-    try:
-        speedup = trials.speedup(large, backend, target)
-    except Exception as error:  # Whatever keeps a kernel from running is its verdict.
-        return Verdict(trials.describe(error))
+    speedup = trials.speedup(large, backend, target)
     if speedup >= 1 and (fault := trials.check(case, backend, target)):
         return Verdict(fault)
     kept, seconds = "the kernel" if speedup >= 1 else "XLA", time.monotonic() - start
@@ -107,6 +104,8 @@ def _in_thread(device: Any, check: Callable[[], Verdict]) -> Verdict:
         try:
             with jax.default_device(device):
                 verdicts.append(check())
+        except Exception as error:  # Whatever keeps a kernel from running is its verdict.
+            verdicts.append(Verdict(trials.describe(error)))
         finally:
             done.set()
 

@@ -35,9 +35,8 @@ from jaxquant.precision import ContractionPrecision
 from jaxquant.schemes import family
 
 Statics = Mapping[str, SiteStatic]
-# What llama.cpp takes for rows that are no multiple of 256. If 32 does not divide them, it is f16.
+# What llama.cpp takes for rows that are no multiple of 256: these, q4_0, or f16 if 32 fails too.
 _FALLBACKS = {"Q4_K": "q5_0", "Q5_K": "q5_1", "Q6_K": "q8_0", "IQ4_XS": "iq4_nl"}
-_FALLBACKS |= dict.fromkeys(["Q2_K", "Q3_K", "TQ2_0"], "q4_0")
 _TYPES = f"{', '.join(name.lower() for name in TYPES if name != 'NVFP4')}, f16 and bf16"
 _SCHEMES = "a scheme such as W8A8, W4A16, FP8_DYNAMIC or NVFP4A16, or a spec such as w=int4/32"
 

@@ -228,7 +228,7 @@ class _Fuser:
     def _attention(self, flow: _Flow, second: Equation) -> list[tuple[list[Equation], Attention]]:
         """Notes in `flow` what becomes of the attention that ends in `second`, if one does."""
         call, products = second.params["call"], [second]
-        if not isinstance(scheme := call.config.nominal, FoldedScheme):
+        if not (isinstance(scheme := call.config.nominal, FoldedScheme) and scheme.cancels):
             if isinstance(scheme, QuantizedScheme) and not any(call.config.weights):
                 self.report(products, NotAttention("its values have no scale for each position"))
             return []
