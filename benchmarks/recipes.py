@@ -41,7 +41,7 @@ RECIPES = {
     "mxfp4": Recipe("mxfp4:even+smooth+rotate", rate=3),
     "nvfp4": Recipe("nvfp4:mse+smooth+rotate", rate=3),
     "static-int8": Recipe("int8+smooth+rotate", "minmax", gptq=False),
-    "int8": Recipe("int8+smooth+rotate", everywhere=True),
+    "8-bit": Recipe("int8+smooth+rotate", everywhere=True),
     **{
         f"nearest-{f}": Recipe(f"w={f}", None, False)
         for f in ("int4/128", "sint4/128", "nl4", "nl3")
@@ -56,7 +56,7 @@ PUBLISHED = {
     ),
     "distilgpt2": (16, 16, ["4-bit", "nearest-nl4"]),
     "smollm": (16, 16, ["4.3-bit", "nearest-nl4"]),
-    "resnet": (4, 4, ["int8", "4-bit", "nearest-nl4"]),
+    "resnet": (4, 4, ["8-bit", "4-bit", "nearest-nl4"]),
     "vit": (4, 4, ["4-bit", "nearest-nl4"]),
 }
 # The steps of `distill` that follow a recipe in those studies.

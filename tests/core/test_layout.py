@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import jaxquant
+from jaxquant.jaxprs.primitives import MOVING
 
 ROOT = Path(jaxquant.__file__).parent
 # From the bottom up.
@@ -63,6 +64,7 @@ def test_imports_point_downwards():
     assert not wrong
 
 
+_KEEP = "tracking.keep_quantized"
 # Each folder, what it may not import, and the exceptions to that.
 SEAMS = [
     ("interpreter", "formats", ["formats.layout", "formats.prepared"]),
@@ -77,11 +79,10 @@ SEAMS = [
     ("backends/cpu", "backends.pallas", []),
     # What its kernels cannot do, it hands to XLA's backend as a whole.
     ("backends/cpu", "backends.xla", ["backends.xla.Xla"]),
-    *(
-        (folder, f"backends.{own}", [])
-        for folder in ("schemes", "replace", "api", "ptq", "analysis", "interchange")
-        for own in ("xla", "cpu", "pallas")
-    ),
+    # These round or decode, and the interpreter only hands equations to them.
+    ("interpreter", "tracking.writes", []),
+    ("interpreter", "tracking.codes", ["tracking.codes.look_up"]),
+    ("interpreter", _KEEP, [f"{_KEEP}.decode_p", f"{_KEEP}.value_of_codes"]),
 ]
 
 
@@ -100,20 +101,43 @@ def test_a_seam_is_not_crossed(folder, forbidden, allowed):
     assert paths and not wrong
 
 
+def test_only_the_backends_import_one_of_them():
+    own = re.compile(r"jaxquant\.backends\.((xla|cpu|pallas)\b|.*\b(Xla\w*|Cpu|Gpu|Tpu)$)")
+    outside = (p for p in ROOT.rglob("*.py") if p.relative_to(ROOT).parts[0] != "backends")
+    assert not [f"{p} imports {name}" for p in outside for name in imports(p) if own.match(name)]
+
+
+def words_in(folder):
+    """The names, attributes, imported names and strings in a folder's code."""
+    others = {path.name for path in ROOT.iterdir()} - {folder}
+    fields = "id", "attr", "name", "value"
+    words = (getattr(node, field, None) for _, node in code_outside(*others) for field in fields)
+    return {word for word in words if isinstance(word, str)}
+
+
 def test_the_interpreter_neither_rounds_nor_decodes():
-    used = {
-        getattr(node, "attr", None) or getattr(node, "id", "")
-        for path in (ROOT / "interpreter").rglob("*.py")
-        for node in nodes_of(path)
-    }
-    assert not used & {"QArray", "quantize", "dequantize", "codes", "format"}
+    forbidden = {"QArray", "quantize", "dequantize", "decoded", "codes", "format"}
+    assert not words_in("interpreter") & forbidden
+
+
+def test_a_scheme_reads_no_equations_and_names_no_backend():
+    assert not words_in("schemes") & {"eqns", "jaxpr", "xla", "pallas", "BACKENDS"}
+
+
+def test_no_second_table_lists_the_primitives_that_move_data():
+    def listed(node):
+        return {getattr(x, "value", None) for x in node.elts if isinstance(x, ast.Constant)}
+
+    tables = (x for x in code_outside("jaxprs") if isinstance(x[1], ast.Set | ast.Tuple | ast.List))
+    assert not [f"{path}:{node.lineno}" for path, node in tables if len(listed(node) & MOVING) > 2]
 
 
 def test_only_one_module_knows_where_a_loop_keeps_its_operands():
+    parts = r"num_carry|ft_in|(cond|body)_(nconsts|jaxpr)"
     wrong = [
         f"{path}:{node.lineno}"
         for path, node in code_outside("jaxprs")
-        if getattr(node, "value", None) in ("num_carry", "ft_in", "cond_nconsts", "body_nconsts")
+        if isinstance(node, ast.Constant) and re.fullmatch(parts, str(node.value))
     ]
     assert not wrong
 
@@ -170,10 +194,11 @@ def test_no_platform_is_named_outside_the_backends():
 
 
 def test_nothing_outside_the_schemes_branches_on_a_kind():
+    kind = r"\bKind\.|\bkind\.(name|value)\b|'(NATIVE|QUANTIZE|OZAKI)'"
     wrong = [
         f"{path}:{node.lineno}"
         for path, node in code_outside("schemes")
-        if isinstance(node, (ast.Compare, ast.MatchValue))
-        and re.search(r"\bKind\.", ast.unparse(node))
+        if isinstance(node, ast.Compare | ast.MatchValue | ast.Dict | ast.Set)
+        and re.search(kind, ast.unparse(node))
     ]
     assert not wrong

@@ -17,6 +17,7 @@ from jaxquant.backends.cpu.floats import FP8, convert
 from jaxquant.backends.cpu.ir import F32, F64, IrValue
 from jaxquant.jaxprs.bodies import call_of
 from jaxquant.jaxprs.compat import Equation, Program
+from jaxquant.jaxprs.primitives import UNCHANGING
 
 
 def _convert(x: IrValue, dtype: Any) -> IrValue:
@@ -60,8 +61,7 @@ ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
         x.dtype
     ),
     "select_n": lambda which, no, yes: which.where(yes, no),
-    # The last two appear under a mesh.
-    **dict.fromkeys(("copy", "stop_gradient", "reshard", "pvary"), lambda x: x),
+    **dict.fromkeys(UNCHANGING, lambda x: x),
 }
 # The primitives that need one of their parameters.
 _WITH_PARAMETER: dict[str, tuple[Callable[..., IrValue], str]] = {
