@@ -57,7 +57,7 @@ def importance(folder: Path, calibration: np.ndarray, threads: int = -1) -> tupl
     """The model in float16, and llama.cpp's importance matrix from these windows."""
     floats, matrix = made(folder / "f16.gguf", "f16"), folder / "importance.gguf"
     if not matrix.exists():
-        text = Source(SMOLLM).tokenizer().decode(calibration.ravel().tolist())
+        text = Source(SMOLLM).tokenizer.decode(calibration.ravel().tolist())
         (sample := folder / "sample.txt").write_text(text, encoding="utf-8")
         options = "-c", WINDOW, "-t", threads, "--no-ppl"
         llama("imatrix", "-m", floats, "-f", sample, "-o", matrix, *options)

@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Loading {args.gguf or args.model}", file=sys.stderr)
     if args.gguf:
         model = source.Source(args.model)
-        config, tokenizer = model.config, model.tokenizer()
+        config, tokenizer = model.config, model.tokenizer
         params = chat.from_gguf(args.gguf, config)
         params = params if chat.takes_as_stored(plan) else jq.dequantize(params)
     else:

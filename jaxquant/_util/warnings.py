@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 _LIBRARIES = ("jaxquant", "jax", "jaxlib", "contextlib", "functools")
 _LONGEST, _SHOWN = 60, 12
@@ -36,7 +37,7 @@ def brief(value: object) -> str:
     return text if len(text) <= _LONGEST and "\n" not in text else f"a {type(value).__name__}"
 
 
-def some(names: Sequence[str]) -> str:
+def some(names: Sequence[Any], spell: Callable[[Any], str] = repr) -> str:
     """Lists the first few of many names."""
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return (", ".join(map(repr, names[:_SHOWN])) or "none") + more
+    return (", ".join(map(spell, names[:_SHOWN])) or "none") + more

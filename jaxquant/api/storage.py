@@ -20,7 +20,7 @@ from jax.experimental import multihost_utils
 
 from jaxquant._util import files
 from jaxquant._util.types import Json, PyTree
-from jaxquant._util.warnings import explained
+from jaxquant._util.warnings import explained, some
 from jaxquant.api import sharding
 from jaxquant.formats import Format, tensorfile
 from jaxquant.formats.layout import Layout
@@ -33,7 +33,6 @@ from jaxquant.tracking.leaves import is_prepared
 # The version that is written. All up to it are read.
 _VERSION = 3
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "jaxquant.version", "jaxquant.tree", "jaxquant.crc32"
-_SHOWN = 5
 
 Key = str | int | float | bool | None
 KeyPath = tuple[Key, ...]
@@ -171,9 +170,9 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     record = writer.record(tree)
     if writer.lost:
         raise TypeError(
-            f"Cannot save {_some(writer.lost)}: save stores arrays, Python's numbers and strings, "
-            "and pytrees of them, and would lose the data in any other object. Convert each to one "
-            "of those, or register its class with jax.tree_util.register_dataclass."
+            f"Cannot save {some(writer.lost, _spell)}: save stores arrays, Python's numbers and "
+            "strings, and pytrees of them, and would lose the data in any other object. Convert "
+            "each to one of those, or register its class with jax.tree_util.register_dataclass."
         )
     if record["kind"] == "omitted":
         raise TypeError(f"Cannot save a {record['type']}: it is no array, Plan or pytree.")
@@ -271,8 +270,8 @@ class _Loader:
         missing = [path for path in self._models if path not in stored]
         extra = [path for path in self.leaves if path not in self._models]
         if missing or extra:
-            faults = [f"it lacks {_some(missing)}"] * bool(missing)
-            faults += [f"it also has {_some(extra)}"] * bool(extra)
+            faults = [f"it lacks {some(missing, _spell)}"] * bool(missing)
+            faults += [f"it also has {some(extra, _spell)}"] * bool(extra)
             raise ValueError(f"does not match like: {'; '.join(faults)}.")
         for path, x in self.leaves.items():
             shape, needed = getattr(x, "shape", ()), getattr(self._models[path], "shape", None)
@@ -306,16 +305,11 @@ def _read(reader: tensorfile.Reader, like: PyTree) -> PyTree:
     if like is not None:
         return jax.tree.unflatten(structure, loader.matched())
     if loader.omitted:
-        omitted = _some(loader.omitted)
+        omitted = some(loader.omitted, _spell)
         raise ValueError(
             f"was saved without {omitted}, which are not data. Pass the model as like."
         )
     return tree
-
-
-def _some(paths: list[KeyPath]) -> str:
-    more = f" and {len(paths) - _SHOWN} more" if len(paths) > _SHOWN else ""
-    return ", ".join(map(_spell, paths[:_SHOWN])) + more
 
 
 def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:

@@ -84,12 +84,9 @@ class Source:
             )
         return self.read("tokenizer.json") | {"truncation": None, "padding": None}
 
-    def tokenizer(self) -> Any:
-        """Its `tokenizers.Tokenizer`, which is parsed only once."""
-        return self._tokenizer
-
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
+        """Its `tokenizers.Tokenizer`."""
         text, package = json.dumps(self.tokenizer_record), optional("tokenizers", "hub")
         try:
             tokenizer = package.Tokenizer.from_str(text)
@@ -101,7 +98,7 @@ class Source:
     @functools.cached_property
     def opening(self) -> list[int]:
         """The tokens that its tokenizer puts before a text."""
-        encode = self.tokenizer().encode
+        encode = self.tokenizer.encode
         whole, plain = (list(encode("a", add_special_tokens=x).ids) for x in (True, False))
         return whole[: whole.index(plain[0])] if plain else []
 
@@ -154,4 +151,4 @@ def load(name: str | os.PathLike[str]) -> tuple[Config, dict[str, jax.Array], An
     """The config, all weights in float32, and the tokenizer of a folder or a name on the hub."""
     source = Source(name)
     params = {key: jnp.asarray(source.weight(key), "float32") for key in source.config.shapes()}
-    return source.config, params, source.tokenizer()
+    return source.config, params, source.tokenizer

@@ -175,7 +175,7 @@ def test_the_tokenizer_is_parsed_once(model, monkeypatch):
     (model / "model.safetensors").unlink()
     assert command("model out.gguf --format q4_0 --text text --test text") == 2
     assert names.count("tokenizer.json") == 1 and "generation_config.json" in names
-    assert (source := Source(model)).tokenizer() is source.tokenizer()
+    assert (source := Source(model)).tokenizer is source.tokenizer
 
 
 def test_a_tied_pair_may_be_stored_as_the_head(model):
@@ -288,7 +288,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(change, model, capsys):
 
 def test_texts_are_read_as_they_are_saved_and_sampled_throughout(model):
     source, path = Source(model), model.parent / "text"
-    ids = source.tokenizer().encode(tiny.TEXT).ids
+    ids = source.tokenizer.encode(tiny.TEXT).ids
     rows = np.reshape(ids[: len(ids) // 128 * 128], (-1, 128))
     path.write_text(tiny.TEXT, encoding="utf-8-sig", newline="\r\n")
     assert (quantize.windows(source, path, 256, False) == rows[:2]).all()

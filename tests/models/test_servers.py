@@ -112,7 +112,7 @@ def test_llama_cpp_gives_the_tokenizers_tokens(family, tmp_path):
     source = Source(write_model(tmp_path / "model", record, tokenizer=trained(family)))
     quantize(source.folder, path := tmp_path / "model.gguf", "--format", "f16")
     prompt = MIXED + TEXT[:300].replace("\\", "")
-    assert results(path, prompt)[0].tolist() == list(source.tokenizer().encode(prompt).ids)
+    assert results(path, prompt)[0].tolist() == list(source.tokenizer.encode(prompt).ids)
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "TQ2_0"])

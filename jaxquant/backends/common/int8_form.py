@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.formats import Float, Format, Grid, Vectors, blocks, codec, scales, vectors
+from jaxquant.formats import Float, Format, Grid, Vectors, blocks, codec, packing, scales, vectors
 from jaxquant.formats.rounding import Step, split
 
 
@@ -27,6 +27,10 @@ class Rounded:
     grid: Grid
     shape: tuple[int, ...]
     packed: jax.Array | None = None
+
+    def as_bytes(self) -> jax.Array:
+        """The packed codes."""
+        return packing.pack(self.codes, self.format.bits) if self.packed is None else self.packed
 
     def per_block(self, values: jax.Array, name: str, length: int | None) -> jax.Array:
         """The parameter of this name, with one value for every `length` entries of a row."""

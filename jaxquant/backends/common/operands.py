@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from jaxquant.backends.base import Floats, Operand, Quantized
 from jaxquant.backends.common.int8_form import Linear, Rounded, block_length, linear
-from jaxquant.backends.common.products import Products
+from jaxquant.backends.common.products import Products, absmax
 from jaxquant.backends.common.tiles import compiled_once, materialize
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Format, Grid, Vectors, codec, packing, scales, stochastic
-from jaxquant.formats.rounding import Step, join, split, step_of
+from jaxquant.formats.rounding import Step, join, split, step_of, widen
 
 
 def by_absmax(x: Operand, k: int) -> tuple[float, Any] | None:
@@ -55,7 +55,8 @@ class Side:
         c, side, x, format = self.c, self.side, self.x, self.format
         assert isinstance(x, Floats)
         if by_absmax(x, c.k):
-            grid = codec.fit(c.matrix(self.products.absmax(c, x.values, side), side), format)
+            amax = absmax(widen(x.values), c.contracted(side))
+            grid = codec.fit(c.matrix(amax, side), format)
             own = Grid(c.from_matrix(grid.scale, side))
             codes = self.matrix(stochastic.encode(x.values, format, own, key, c.order(side)))
         else:

@@ -33,16 +33,12 @@ class Products:
         """As `packing.unpack`."""
         return packing.unpack(packed, bits, count, signed)
 
-    def absmax(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
-        """Each row's largest magnitude, in the axes of `x`, as float32 or wider."""
-        return absmax(widen(x), c.contracted(side))
-
     def quantize_rows(
         self, c: Contraction, x: jax.Array, side: int, limit: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
         """Returns `to_codes` of each row, in the axes of `x`, and its `absmax`."""
         x = widen(x)
-        amax = self.absmax(c, x, side)
+        amax = absmax(x, c.contracted(side))
         return to_codes(x, amax, limit, dtype), amax
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -73,14 +69,6 @@ class Products:
     def scaled_dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array, *steps: Step) -> jax.Array:
         """`rescaled` of the product of two int8 or two fp8 operands, for any K."""
         return rescaled(c, self.float_dot(c, lhs, rhs, steps[0].fine.dtype), *steps)
-
-    def inner(self, c: Contraction) -> Contraction:
-        """`c` as the products with blocks take it, with K last."""
-        return c.as_matrices()
-
-    def block_scaled_dot(self, c: Contraction, lhs: Scaled, rhs: Scaled) -> jax.Array:
-        """Sums each block's int8 or fp8 product times its two scales, as float32 (batch, M, N)."""
-        raise NotImplementedError
 
 
 def rescaled(c: Contraction, total: jax.Array, *steps: Step) -> jax.Array:

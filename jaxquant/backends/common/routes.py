@@ -15,10 +15,8 @@ from jax import lax
 
 from jaxquant.backends.common.int8_form import (
     Linear,
-    Rounded,
     block_length,
     fp8_type,
-    linear,
     runs_as_int8,
 )
 from jaxquant.backends.common.products import Products, Scaled, rescaled
@@ -164,9 +162,10 @@ def blocked(c: Contraction, x: Linear, side: int, length: int) -> BlockForm:
 def blocked_product(
     c: Contraction, lhs: BlockForm, rhs: BlockForm, length: int, dot: Callable[..., jax.Array]
 ) -> jax.Array:
-    """Sums the planes' products by a `block_scaled_dot`, and applies offsets and `coarse`.
+    """Sums the planes' products by `dot`, and applies offsets and `coarse`.
 
-    Offsets cost a product with one term for each block.
+    `dot(c, lhs, rhs)` sums each block's product times its two scales. Offsets cost a product with
+    one term for each block.
     """
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -184,15 +183,3 @@ def blocked_product(
         total += product(lhs.offset, sums if rhs.offset is None else sums + sizes * rhs.offset)
     powers = c.spread(lhs.coarse, 0) * c.spread(rhs.coarse, 1)
     return (total * powers).astype(c.dtype)
-
-
-def by_blocks(
-    c: Contraction, operands: Sequence[Rounded], route: Route, products: Products
-) -> jax.Array:
-    """One 8-bit product for each block, scaled and summed in float32."""
-    length, inner = route.length or c.k, products.inner(c)
-    lhs, rhs = (
-        blocked(inner, linear(x, route.carrier, route.length), side, length)
-        for side, x in enumerate(operands)
-    )
-    return blocked_product(inner, lhs, rhs, length, products.block_scaled_dot).reshape(c.out_shape)

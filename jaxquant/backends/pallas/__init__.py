@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxquant.backends.base import Declined, Floats, Kernel, Operand, Target
 from jaxquant.backends.common import routes
 from jaxquant.backends.common.decoded import Formats
+from jaxquant.backends.common.int8_form import linear
 from jaxquant.backends.common.operands import Side, by_absmax, sides_of
 from jaxquant.backends.common.ozaki import Passes
 from jaxquant.backends.common.routes import MAX_SHIFTED_TERMS, Route
@@ -150,7 +151,11 @@ def _multiply(kernels: Kernels, c: Contraction, route: Route, *operands: Operand
     if route.kind == "rows":
         return routes.by_rows(c, lhs.by_rows(route.carrier), rhs.by_rows(route.carrier), kernels)
     # Against many rows, unpacking once is cheaper than unpacking for every tile.
-    return routes.by_blocks(c, [lhs.rounded(), rhs.rounded()], route, kernels)
+    length, inner = route.length or c.k, kernels.inner(c)
+    forms = (linear(x.rounded(), route.carrier, route.length) for x in (lhs, rhs))
+    a, b = (routes.blocked(inner, x, side, length) for side, x in enumerate(forms))
+    total = routes.blocked_product(inner, a, b, length, kernels.block_scaled_dot)
+    return total.reshape(c.out_shape)
 
 
 def _rows(c: Contraction) -> int:

@@ -64,6 +64,7 @@ class Kernels(Products):
         return sharded.product(c, local, lhs, rhs)
 
     def inner(self, c: Contraction) -> Contraction:
+        """`c` as the products with blocks take it, with K last."""
         return sharded.unmerged(c) if self.target.partitioned else c.as_matrices()
 
     def cannot_quantize(self, c: Contraction, x: jax.Array, side: int) -> str | None:
@@ -123,6 +124,7 @@ class Kernels(Products):
         return result.reshape(c.out_shape)
 
     def block_scaled_dot(self, c: Contraction, lhs: Arrays, rhs: Arrays) -> jax.Array:
+        """Sums each block's int8 or fp8 product times its two scales, in float32."""
         if self.target.partitioned:
             return self.on_each_device(c, Kernels.block_scaled_dot, lhs, rhs)
         sides = (Scaled(*(merged(c, x, side) for x in own)) for side, own in enumerate((lhs, rhs)))

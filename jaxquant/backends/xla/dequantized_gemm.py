@@ -31,7 +31,7 @@ from jaxquant.backends.traits import units
 from jaxquant.backends.xla import gpu_gemv
 from jaxquant.backends.xla.products import XlaProducts
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Float, Format, packing, scales
+from jaxquant.formats import Float, Format, scales
 from jaxquant.formats.rounding import Step
 
 _E2M1 = Float(2, 1)
@@ -102,9 +102,8 @@ def _scaled_dot(c: Contraction, sides: Sequence[Side]) -> jax.Array:
         x, step = row_step(side.rounded())
         shape = c.matrix_shape(side.side)
         lead = shape[1:2] if shape[0] == 1 else shape[:2]
-        packed = packing.pack(x.codes, x.format.bits) if x.packed is None else x.packed
         dtype = scales.FP8.get(x.format.element, jnp.float4_e2m1fn)  # type: ignore[arg-type]
-        codes.append(lax.bitcast_convert_type(packed, dtype).reshape(*lead, c.k))
+        codes.append(lax.bitcast_convert_type(x.as_bytes(), dtype).reshape(*lead, c.k))
         length = block_length(x.format, c.k, "floats")
         factors.append(x.per_block(x.grid.scale, "scale", length).reshape(*lead, -1))
         steps.append(side.in_own_axes(step))

@@ -93,27 +93,6 @@ def add_each(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
     return [p + q for p, q in zip(a, b, strict=True)]
 
 
-def float_dot(
-    x: jax.Array, codes: jax.Array, parameters: Sequence[jax.Array], decode: Decode
-) -> jax.Array:
-    """The product with `decode(codes, *parameters)`, in the type of `x`.
-
-    Args:
-        x: Float vectors.
-        codes: The matrix, in an integer type.
-        parameters: Each of shape (batch, N, blocks), for blocks of whole bytes along K.
-        decode: Takes codes of shape (..., bytes) and parameters of shape (..., 1).
-    """
-    (batch, m, k), blocks = x.shape, parameters[0].shape[2]
-    count = len(jax.eval_shape(lambda *xs: decode(*_in_blocks(blocks, *xs)), codes, *parameters))
-    tile = _TILE
-    if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
-        blocks, tile = k // count // math.gcd(k // count // blocks, _LANES), tile * _UNROLLED
-    product = _one_row if m == 1 else _several_rows
-    rows = functools.partial(product, _phases(x, count, blocks), decode)
-    return map_rows(rows, [codes, *parameters], tile // (batch * k)).swapaxes(1, 2)
-
-
 def _in_blocks(blocks: int, codes: jax.Array, *parameters: jax.Array) -> list[jax.Array]:
     """Cuts K into blocks, which may be shorter than those of the parameters."""
     own = (jnp.repeat(p, blocks // p.shape[2], 2)[..., None] for p in parameters)
@@ -157,10 +136,8 @@ def _group(format: Format) -> int:
 
 def _packed(c: Contraction, weight: Rounded, side: int, length: int) -> jax.Array:
     """A weight's codes as (batch, N, bytes), padded to whole blocks of `length`."""
-    bits = weight.format.bits
-    packed = packing.pack(weight.codes, bits) if weight.packed is None else weight.packed
-    packed = packed.reshape(*c.matrix_shape(side)[:2], -1)
-    return blocks.pad_last(packed, packing.packed_length(length, bits))
+    packed = weight.as_bytes().reshape(*c.matrix_shape(side)[:2], -1)
+    return blocks.pad_last(packed, packing.packed_length(length, weight.format.bits))
 
 
 def applies(c: Contraction, format: Format | None, side: int) -> bool:
@@ -190,9 +167,15 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array, lift: 
         return [sum(offsets, math.prod(own[:2], start=x)) for x in found]
 
     length = length or c.k + -c.k % _group(format)
-    vectors = blocks.pad_last(c.matrix(other, 1 - side), length)
-    total = float_dot(vectors, _packed(c, weight, side, length), parameters, decode)
-    return as_result(c, total, side)
+    x = blocks.pad_last(c.matrix(other, 1 - side), length)
+    (batch, m, k), count = x.shape, _group(format)
+    tile, pieces = _TILE, k // length
+    if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
+        tile, pieces = tile * _UNROLLED, k // count // math.gcd(length // count, _LANES)
+    multiply = _one_row if m == 1 else _several_rows
+    rows = functools.partial(multiply, _phases(x, count, pieces), decode)
+    total = map_rows(rows, [_packed(c, weight, side, length), *parameters], tile // (batch * k))
+    return as_result(c, total.swapaxes(1, 2), side)
 
 
 def sums_blocks(c: Contraction, formats: Formats, side: int, length: int) -> bool:
@@ -209,7 +192,7 @@ def sums_blocks(c: Contraction, formats: Formats, side: int, length: int) -> boo
 
 
 def block_product(c: Contraction, operands: Sequence[Rounded], side: int, length: int) -> jax.Array:
-    """As `routes.by_blocks`, with one integer sum for each block of a weight that stays packed."""
+    """One integer sum for each block of a weight that stays packed, scaled and added in float32."""
     element, inner = operands[side].format.element, c.as_matrices()
     packed = _packed(c, operands[side], side, length)
 

@@ -40,8 +40,7 @@ def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Arr
             return [values.reshape(*codes.shape[:2], -1)]
 
         return [x.codes], decode_whole
-    packed = packing.pack(x.codes, format.bits) if x.packed is None else x.packed
-    packed = blocks.pad_last(packed, packing.packed_length(count, format.bits))
+    packed = blocks.pad_last(x.as_bytes(), packing.packed_length(count, format.bits))
 
     def decode(packed: jax.Array, *own: jax.Array, alias: int = 0) -> list[jax.Array]:
         each = phases(packed, format.bits, element.signed, alias)

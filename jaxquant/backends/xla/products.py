@@ -1,7 +1,5 @@
 """XLA's products of plain int8 and fp8 arrays, in the forms that it runs fastest."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,16 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.backends.base import Target
-from jaxquant.backends.common.products import Products, absmax
+from jaxquant.backends.common.products import Products
 from jaxquant.backends.common.tiles import FEW_ROWS, materialize, matrix_dot
 from jaxquant.backends.traits import units
 from jaxquant.backends.xla import few_rows
 from jaxquant.backends.xla.decoding import unpack_on_cpu
 from jaxquant.contraction import Contraction
-from jaxquant.formats.rounding import bits_of, magnitude_bits, widen
 
-# XLA fuses a reduction with its operand only if it is short, or has several results.
-_SHORT = 16
 # cuBLAS takes 8-bit operands on tensor cores only with K innermost in both, and aligned sizes.
 _ALIGNMENT = 16
 # The preset for fp8 fails to compile unless XLA hands the product to cuBLAS, which it does not
@@ -28,9 +23,6 @@ _LARGE_IF_SHARDED = 512
 
 class XlaProducts(Products):
     """The products that every route on XLA is made of."""
-
-    def absmax(self, c: Contraction, x: jax.Array, side: int) -> jax.Array:
-        return (_absmax_on_cpu if self.target.one_cpu else absmax)(widen(x), c.contracted(side))
 
     def dot(self, c: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         total = jnp.int32 if lhs.dtype == jnp.int8 else jnp.float32
@@ -120,28 +112,3 @@ def _aligned_dot(
     lhs, rhs = lax.optimization_barrier(padded)
     m, n = (x.shape[1] for x in operands)
     return matrix_dot(lhs, rhs, total, precision)[:, :m, :n].reshape(c.out_shape)
-
-
-def _absmax_on_cpu(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """`absmax` in forms that a CPU runs as one vectorized pass over `x`.
-
-    A float maximum may drop a NaN, within a vectorized loop or between devices. So these compare
-    bits, which order as magnitudes do.
-
-    >>> _absmax_on_cpu(jnp.array([[1.0, -3.0], [math.nan, 2.0]]), (1,)).tolist()
-    [[3.0], [nan]]
-    """
-    if not axes or not all(isinstance(size, int) for size in x.shape):
-        return absmax(x, axes)
-    if math.prod(x.shape[max(axes) + 1 :]) == 1:
-        # As signed integers the largest positive value wins, and as unsigned the most negative.
-        views = bits_of(x), x.view(f"uint{8 * x.itemsize}")
-        zeros = tuple(view.dtype.type(0) for view in views)
-        high, low = lax.reduce(views, zeros, lambda a, b: tuple(map(lax.max, a, b)), sorted(axes))
-        bits = lax.expand_dims(lax.max(high, magnitude_bits(low.view(x.dtype))), axes)
-        return lax.bitcast_convert_type(bits, x.dtype)
-    axis = max(axes, key=lambda a: math.gcd(x.shape[a], _SHORT))
-    group = math.gcd(x.shape[axis], _SHORT)
-    grouped = x.reshape(*x.shape[:axis], x.shape[axis] // group, group, *x.shape[axis + 1 :])
-    bits = lax.optimization_barrier(magnitude_bits(grouped).max(axis + 1))
-    return lax.bitcast_convert_type(bits.max(tuple(axes), keepdims=True), x.dtype)

@@ -46,7 +46,7 @@ def windows(source: Source, path: Path, count: int, spread: bool) -> np.ndarray:
         text = "\0"
     if "\0" in text:
         raise ValueError(f"{path} is not plain text in UTF-8. Unpack it, or save it as UTF-8.")
-    ids = np.array(source.tokenizer().encode(text, add_special_tokens=False).ids, np.int32)
+    ids = np.array(source.tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
     if len(ids) < _FEWEST:
         raise ValueError(f"{path} has {len(ids)} tokens, and at least {_FEWEST} are needed.")
     if ids.max() >= source.config.vocabulary:

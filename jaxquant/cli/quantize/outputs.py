@@ -189,7 +189,7 @@ def output_for(source: Source, path: Path, spec: str, calibrated: bool) -> Outpu
             f"No file can hold {spec!r}. Give a format for the weights, such as iq4_nl or W4A16, "
             "with no +rotate and no stochastic rounding."
         )
-    source.tokenizer()
+    _ = source.tokenizer  # One that cannot be read is refused before any weight is fetched.
     if single and inputs not in (None, weights):
         raise ValueError(f"llama.cpp decides how inputs are rounded. Give one of {_TYPES}.")
     if not single and name in TYPES and "FP4" not in name:

@@ -50,6 +50,8 @@ def side_for(c: Contraction, formats: Formats, route: Route) -> int | None:
     format = formats[side]
     if format is None or format.bits not in (4, 8) or isinstance(format.element, Vectors):
         return None
+    if any(size and size < c.k and size * format.bits % 32 for *_, size in format.blocks.values()):
+        return None  # Its blocks end within the 32-bit words that the kernel decodes.
     # The kernel sums bare levels in float32, and counts terms and rows in 32 bits.
     usual = 2.0**-32 <= max(map(abs, format.element.range)) <= 2.0**17
     if jnp.float64 in (c.dtype, c.operand_dtype) or not usual or max(c.k, m, n) >= 2**28:
@@ -99,7 +101,7 @@ class Gemv:
 
         def local(rows: jax.Array, *arrays: jax.Array) -> jax.Array:
             own = dataclasses.replace(weight, arrays=dict(zip(weight.arrays, arrays, strict=True)))
-            return self._product(*own.evened(rows), exact)
+            return self._product(own, rows, exact)
 
         unit = math.lcm(8 // w.format.bits, *weight.lengths) if split else None
         total = sharded.by_weight(inner, side, local, [rows, *weight.arrays.values()], unit)

@@ -1,7 +1,6 @@
-"""Finds the arrays from which the few-row kernel reads a weight, with no copy where it can."""
+"""Finds the arrays from which the few-row kernel reads a weight, with no copy."""
 
 import dataclasses
-import math
 from collections.abc import Collection
 
 import jax
@@ -9,8 +8,7 @@ import jax
 from jaxquant.backends.base import Source, Stacked
 from jaxquant.backends.common.int8_form import Rounded
 from jaxquant.backends.pallas.gemv.config import StoredParameter
-from jaxquant.backends.pallas.launch import pad_to, round_up
-from jaxquant.formats import Format, Grid, blocks, packing
+from jaxquant.formats import Format, Grid
 from jaxquant.formats.format import Block, aligned
 
 
@@ -33,14 +31,14 @@ class StoredWeight:
         """Takes the codes and the named parameters, per row, with leading axes of shape `lead`."""
         sharing: dict[str, Block] = {name: (1, w.format.blocks[name][-1]) for name in names}
         arrays = {x: w.per_block(_parameter(w.grid, x), x, sharing[x][-1]) for x in names}
-        arrays["codes"] = packing.pack(w.codes, w.format.bits) if w.packed is None else w.packed
+        arrays["codes"] = w.as_bytes()
         arrays = {name: x.reshape(*lead, -1) for name, x in arrays.items()}
         return cls(w.format, w.shape[-1], arrays, sharing)
 
     def in_place(self, w: Rounded, source: Source | None) -> "StoredWeight":
         """The same weight, with shared parameters not repeated, and any stack read by its index."""
         arrays, grid = dict(self.arrays), w.grid
-        if isinstance(source, Stacked) and not self._uneven:
+        if isinstance(source, Stacked):
             arrays |= {"codes": source.whole.codes, "index": source.index}
             grid = source.whole.params
         for name in self.sharing:
@@ -53,29 +51,6 @@ class StoredWeight:
     def lengths(self) -> list[int]:
         """The lengths along K of the parameters' blocks that are shorter than a row."""
         return [size for *_, size in self.sharing.values() if size and size < self.k]
-
-    @property
-    def _uneven(self) -> bool:
-        return math.gcd(*self.lengths) * self.format.bits % 32 > 0
-
-    def evened(self, rows: jax.Array) -> tuple["StoredWeight", jax.Array]:
-        """Pads blocks that end within a 32-bit word, and the activations alike. This copies."""
-        if not self._uneven:
-            return self, rows
-        bits, old = self.format.bits, math.gcd(*self.lengths)
-        new = round_up(old, 32 // bits)
-
-        def padded(x: jax.Array) -> jax.Array:
-            x = blocks.pad_last(x, old).reshape(*x.shape[:2], -1, old)
-            return pad_to(x, new).reshape(*x.shape[:2], -1)
-
-        codes = packing.unpack(self.arrays["codes"], bits, rows.shape[2])
-        arrays = self.arrays | {"codes": packing.pack(padded(codes), bits)}
-        sharing = {
-            name: (*block[:-1], block[-1] and block[-1] // old * new)
-            for name, block in self.sharing.items()
-        }
-        return dataclasses.replace(self, arrays=arrays, sharing=sharing), padded(rows)
 
     def parameters(self) -> tuple[StoredParameter, ...]:
         return tuple(

@@ -40,7 +40,7 @@ from jaxquant.backends.pallas.tpu import grid
 from jaxquant.backends.pallas.tpu.grid import BYTE_ROWS, LANES, Tiles
 from jaxquant.backends.pallas.tpu.products import column_scales, run_product
 from jaxquant.contraction import Contraction
-from jaxquant.formats import Integer, blocks, packing, scales
+from jaxquant.formats import Integer, blocks, scales
 
 _TILES = Tiles(64, 1024, 1024)  # `terms` counts bytes of packed weights.
 _SHORTEST_PIECE = 16  # The fewest bytes of weights that share one scale.
@@ -90,7 +90,7 @@ def multiply(kernels: Kernels, c: Contraction, side: int, *operands: Operand) ->
     assert isinstance(element, Integer)
     shift, unit = element.shift, 2.0**-element.point
     length = block_length(dataclasses.replace(format, offset=None), c.k, "floats")
-    arrays = [rows, lead(packing.pack(w.codes, format.bits) if w.packed is None else w.packed)]
+    arrays = [rows, lead(w.as_bytes())]
     arrays += [lead(block_scales(w, length))] if length else []
     dot = functools.partial(weight_product, kernels.launch, element.signed, length)
     block = (length or 2) if kernels.target.partitioned else None
