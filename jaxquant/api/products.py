@@ -60,7 +60,7 @@ def _as_matrix(c: Contraction, x: jax.Array | Prepared, side: int) -> Prepared |
 
 
 def _config(c: Contraction, operands: Sequence[Any], precision: Spec | None) -> SiteConfig:
-    """`precision` with the rhs as the weight, or else one that rounds nothing further."""
+    """The site's config: `precision` with the rhs as the weight, or by default no new rounding."""
     forward = ContractionPrecision.parse(NATIVE if precision is None else precision)
     stored = [x if isinstance(x, QArray) else None for x in operands]
     if precision is None:
@@ -146,7 +146,7 @@ def _available(data_type: DataType) -> np.dtype:
 
 
 def _converted(total: jax.Array, data_type: DataType) -> jax.Array | QArray:
-    """Rounds to nearest, ties to even. Integers and narrow floats saturate."""
+    """Converts to the output type, ties to even. Integers and narrow floats saturate."""
     if data_type in _NOT_VALUES:
         raise ValueError(f"A product cannot be written as {data_type.name}.")
     if data_type in (DataType.F16, DataType.BF16, DataType.F32, DataType.F64):

@@ -199,7 +199,7 @@ def _array(record: Json, reader: tensorfile.Reader) -> np.ndarray | jax.Array:
 
 
 def _restore(record: Json, reader: tensorfile.Reader) -> PyTree:
-    """A leaf, or a field of one, on the host."""
+    """Reads a leaf, or a field of one, to the host."""
     match record["kind"]:
         case "array":
             return _array(record, reader)

@@ -21,7 +21,7 @@ def default_platform() -> str:
 
 
 def default_target(partitioned: bool = False) -> Target:
-    """For a program that runs on the default device."""
+    """The `Target` of a program that runs on the default device."""
     return Target(default_platform(), jax.local_devices()[0].device_kind, partitioned)
 
 
@@ -35,7 +35,7 @@ def local_device(target: Target) -> Any:
 
 
 def multiprocessors(device_kind: str) -> int:
-    """Those of such an NVIDIA GPU, or an H100's if none is present."""
+    """The multiprocessors of an NVIDIA GPU of this kind, or an H100's if none is present."""
     return getattr(local_device(Target("cuda", device_kind)), "core_count", 132)
 
 
@@ -53,7 +53,7 @@ def mesh_of(ctx: Any) -> AbstractMesh | None:
 
 
 def lowering_target(ctx: Any, platform: str) -> Target:
-    """From the context of a lowering rule that was registered for `platform`."""
+    """The `Target`, read from the context of a lowering rule registered for `platform`."""
     module, axes = ctx.module_context, ctx.module_context.axis_context
     portable = module.lowering_parameters.for_export or len(module.platforms) > 1
     if hasattr(axes, "manual_axes"):

@@ -131,7 +131,7 @@ class Selector:
         return any(isinstance(backend, Attends) for backend in self._backends)
 
     def attention(self, job: Attention) -> Kernel | Declined:
-        """That kernel. It is trusted wherever its backend's products are."""
+        """The kernel for all of attention. It is trusted wherever its backend's products are."""
         answer: Kernel | Declined = Declined("no backend of this device takes it whole")
         for backend in self._backends:
             if isinstance(backend, Attends) and isinstance(answer, Declined):

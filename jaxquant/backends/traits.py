@@ -26,7 +26,7 @@ TRAITS = {"cpu": Traits(2**28), "cuda": _GPU, "rocm": _GPU, "tpu": Traits(2**30,
 
 
 def traits(platform: str) -> Traits:
-    """A platform that is not known is treated as a CPU."""
+    """A platform's `Traits`. One that is not known is treated as a CPU."""
     return TRAITS.get(platform, TRAITS["cpu"])
 
 
@@ -51,7 +51,7 @@ _UNITS = {
 
 
 def units(target: Target) -> Units:
-    """An exported program may run on any device, so it is given none.
+    """The `Units` of the target's GPU. An exported program may run anywhere, so it has none.
 
     >>> [units(Target("cuda", f"NVIDIA {name}")).fp8 for name in ("A100-SXM4-80GB", "L4")]
     [None, 'ocp']

@@ -28,7 +28,7 @@ REDUCTIONS = frozenset({"reduce_max", "reduce_sum"})
 
 
 def gain_of(format: Format | None) -> float:
-    """A power of two that a folded scale takes from its levels, which it leaves under 4.
+    """The power of two to move from a format's levels into its scale, leaving levels under 4.
 
     The scale is then nearly as large as the values, so it underflows little sooner than they do.
     One that was rounded up to a power of two is still no larger than they are.
@@ -81,7 +81,7 @@ class Heads:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
-    """The products mean what they mean apart: see `schemes/causal.py` for the second.
+    """One attention. Each product rounds as it would alone: `schemes/causal.py` has the second.
 
     Attributes:
         inputs: The masks and biases that `steps` read.

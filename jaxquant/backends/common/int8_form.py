@@ -116,7 +116,7 @@ class Linear(NamedTuple):
     small: bool = True
 
     def moved(self, move: Callable[[jax.Array], jax.Array]) -> "Linear":
-        """The same in other axes, if it has one block to a row."""
+        """The same form in other axes. It must have one block to a row."""
         step, zero = jax.tree.map(move, (self.step, self.zero))
         return Linear([(w, move(plane)) for w, plane in self.planes], step, zero, None, self.small)
 
@@ -124,7 +124,7 @@ class Linear(NamedTuple):
 def _integer_planes(
     x: Rounded, codes: jax.Array, carrier: str
 ) -> tuple[list[tuple[int, jax.Array]], float | None, float]:
-    """The planes, what their sum exceeds the levels by, and their unit.
+    """An integer format's planes, how far their sum exceeds its levels, and their unit.
 
     The excess is None if the zero point is in the planes already.
     """

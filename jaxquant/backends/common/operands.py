@@ -40,7 +40,7 @@ class Side:
         return self.x.format
 
     def quantized(self) -> Quantized:
-        """What `Backend.quantizer` returns."""
+        """The operand rounded to its format, as `Backend.quantizer` returns it."""
         c, side, x, format = self.c, self.side, self.x, self.format
         assert isinstance(x, Floats)
         if plain := by_absmax(x, c.k):
@@ -102,7 +102,7 @@ class Side:
         return Linear([(1, codes)], step)
 
     def in_own_axes(self, matrices: Any) -> Any:
-        """A pytree of views or matrices, or of one value for each of their rows."""
+        """Reshapes a pytree of views, matrices or per-row values into the operand's axes."""
         return jax.tree.map(lambda x: self.c.from_matrix(x, self.side), matrices)
 
     def values(self) -> jax.Array:

@@ -145,7 +145,7 @@ class Passes:
         return self.config.code.stack(limbs)
 
     def band(self, values: jax.Array, start: jax.Array, width: int) -> list[jax.Array]:
-        """As `Split.planes`, of so many bits of an arranged operand, from each row's `start` up."""
+        """The planes of a window of an arranged operand's bits, from each row's `start` up."""
         limbs = [exact.band_limbs(part, start, width) for part in real_parts(values)]
         if len(limbs) == 2:
             limbs.append([a + b for a, b in zip(*limbs, strict=True)])

@@ -66,7 +66,7 @@ def _streamed_side(c: Contraction, formats: Formats, target: Target) -> int | No
 def _in_range(
     c: Contraction, side: int, x: Decoded, other: Step | None
 ) -> tuple[Decoded, Step | None]:
-    """`x`, and the other side's step, so that sums leave float32's range only if results do.
+    """Rescales `x` and the other side's step, so that sums leave the range only if results do.
 
     Levels by levels are small, and values by values are the result's own terms. Only levels by
     values need care.
@@ -140,7 +140,7 @@ def sums_exactly(c: Contraction, formats: Formats, target: Target) -> bool:
 
 
 def multiply(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.Array:
-    """What a kernel of `Backend.matmul` runs."""
+    """Computes the product. This is the `run` of the kernel that `Backend.matmul` returns."""
     c, sides = sides_of(c, operands, products)
     formats, target = [x.format for x in operands], products.target
     dtype = np.dtype(np.int32) if sums_exactly(c, formats, target) else _operand_type(c, formats)
@@ -178,7 +178,7 @@ def multiply(products: XlaProducts, c: Contraction, *operands: Operand) -> jax.A
 
 
 def note_on(c: Contraction, formats: Formats, target: Target) -> str | None:
-    """What the listing says."""
+    """The listing's note on how `multiply` computes this product."""
     if sums_exactly(c, formats, target):
         return None
     if _streamed_side(c, formats, target) is not None:

@@ -159,7 +159,7 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array, lift: 
     parameters = [x.reshape(*c.matrix_shape(side)[:2], -1) for x in parameters]
 
     def decode(packed: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        """As `codec.decode`."""
+        """Each phase's values, as `codec.decode` gives them, times `lift`."""
         offsets = [x.astype(other.dtype) for x in own[2:]]
         zero = [offsets.pop()] if format.offset and format.offset.is_zero_point else []
         each = phases(packed, format.bits, format.element.signed)

@@ -29,7 +29,7 @@ _MOST_TERMS = 64
 
 
 def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Array], Decode]:
-    """Arrays of shape (..., rows, any), and a function from some of their rows to the phases."""
+    """The weight's arrays, as (..., rows, any), and a function that decodes rows into phases."""
     format, k = x.format, x.shape[-1]
     element, length = format.element, block_length(format, k, "floats")
     count = 8 // math.gcd(format.bits, 8)
@@ -91,7 +91,7 @@ def product(
 def _reduce(
     x: jax.Array, arrays: list[jax.Array], decode: Decode, most: int, target: Target
 ) -> jax.Array:
-    """(phases, batch, M, any) by the weight, in at most `most` sums that advance together."""
+    """Multiplies (phases, batch, M, any) by the weight, with at most `most` sums at a time."""
     m, n, terms = x.shape[2], arrays[0].shape[1], []
     # Codes that come without their scales cannot be cut up.
     whole = target.partitioned or len(arrays) == 1

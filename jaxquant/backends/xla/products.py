@@ -73,7 +73,7 @@ def _in_order(c: Contraction, side: int) -> bool:
 
 
 def _gpu_dot(c: Contraction, lhs: jax.Array, rhs: jax.Array, target: Target) -> jax.Array:
-    """In the forms that reach a GPU's matrix unit, and sum in 32 bits."""
+    """An 8-bit product in a form that reaches a GPU's matrix unit, and sums in 32 bits."""
     if lhs.dtype == jnp.int8:
         return _aligned_dot(c, lhs, rhs, target, jnp.int32, None)
     kind, types = units(target).fp8, {lhs.dtype.name, rhs.dtype.name}
