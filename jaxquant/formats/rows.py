@@ -141,13 +141,10 @@ class Rows:
         return Rows(self.like, (*lead, k), {name: moved(x) for name, x in rows.arrays.items()})
 
     def packed(self) -> QArray | None:
-        """The rows as a `QArray` of rank 2 or more, in `like`'s format or its `by_row` form.
+        """The rows, of rank 2 or more, as a `QArray` in `like`'s format or its `by_row` form.
 
         None if rows of one matrix were smoothed or ordered differently.
         """
-        if len(self.shape) < 2:
-            one = {name: x[None] for name, x in self.arrays.items()}
-            return Rows(self.like, (1, *self.shape), one).packed()
         like, rank = self.like, len(self.shape)
 
         def fits(name: str, block: Block) -> bool:

@@ -40,7 +40,7 @@ class SiteInfo:
         named: Whether they derive from an argument, and not from constants alone.
         keys: The key paths of the weights that they derive from; "" where there is none.
         prepared: Whether those weights are prepared ones.
-        sources: For each side that has an access path, the argument whose entries it holds.
+        sources: For each operand that has an access path, the argument whose entries it holds.
         cached: Whether that argument is a cache: one held as codes, which the function writes to.
         softmax: Whether each side comes from `exp`, through scaling, masks, casts and reshapes.
         adapter: Whether an operand is a low-rank adapter.
@@ -65,7 +65,7 @@ class SiteInfo:
     named: tuple[bool, bool] = (False, False)
     keys: tuple[str, str] = ("", "")
     prepared: tuple[bool, bool] = (False, False)
-    sources: tuple[object, object] = (None, None)
+    sources: tuple[object, ...] = (None, None)
     cached: tuple[bool, bool] = (False, False)
     softmax: tuple[bool, bool] = (False, False)
     adapter: bool = False

@@ -33,12 +33,12 @@ def _in_place(access: Access) -> Prepared | None:
 
 
 def stored_part(product: Product, side: int, transposed: bool = False) -> Prepared | None:
-    """One operand, of shape (batch, rows, K), if it is a part of a prepared argument.
+    """An operand that is a part of a prepared argument, as (batch, rows, K), if it can be read.
 
     Its scales must run along K; or, if `transposed`, along its rows, and it is then stored so.
     """
     access = product.part_access(side)
-    if access is None or not isinstance(access.source, Prepared):
+    if access is None:
         return None
     shape, access = access.shape, access.transpose((0, 2, 1)) if transposed else access
     part = _in_place(access) or ((rows := rows_of(access)) and rows.packed())

@@ -51,7 +51,7 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
         precision, unasked = NATIVE, _ADAPTER
     weights = info.weights
     if any(own := stored_sides(plan, info)):
-        stored = [q if keeps else None for q, keeps in zip(_qarrays(info), own, strict=True)]
+        stored = [q if keeps else None for q, keeps in zip(qarrays(info), own, strict=True)]
         precision, weights = in_own_formats(precision, stored, weights)
     elif unasked:
         return None, unasked
@@ -132,7 +132,7 @@ def _slower(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str 
     return f"min_flops='auto': emulation would take about {ratio:.1f} times as long on this device"
 
 
-def _qarrays(info: SiteInfo) -> list[QArray | None]:
+def qarrays(info: SiteInfo) -> list[QArray | None]:
     return [x if isinstance(x, QArray) else None for x in info.sources]
 
 
@@ -141,7 +141,7 @@ def _attended(info: SiteInfo) -> int | None:
     if sum(info.softmax) != 1:
         return None
     side = info.softmax.index(False)
-    q = _qarrays(info)[side]
+    q = qarrays(info)[side]
     if q is not None:
         return None if q.rotated or q.balance is not None else side
     return None if info.named[side] and not info.weights[1 - side] else side
@@ -155,7 +155,7 @@ def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
         return False, False
     every = rounds and not _under_count(plan, info.flops) and not info.adapter
     lhs, rhs = (
-        q is not None and (every or c) for q, c in zip(_qarrays(info), info.cached, strict=True)
+        q is not None and (every or c) for q, c in zip(qarrays(info), info.cached, strict=True)
     )
     return lhs, rhs
 

@@ -72,9 +72,6 @@ class FoldedScheme(QuantizedScheme):
         plain = super().accepts(prepared, side) and _is_foldable(prepared.format)
         return plain and side == self.side and is_transposed(prepared)
 
-    def has_residual(self, c: Contraction) -> bool:
-        return False
-
     def folds(self, values: Any, static: Static | None) -> bool:
         """Whether to fold the values' scales. Static ones couple no positions, so need not be."""
         grid, format = (static or Static()).grid(self.side), self.formats[self.side]
@@ -105,7 +102,7 @@ class FoldedScheme(QuantizedScheme):
         # Only rounding under a wide scale is blind to a power of two.
         blind = own is None or (own.scale and not ranges.least_peak(own, jnp.float32))
         gain = gain_of(format) if blind else 1
-        factor, levels = _parts(format, codes, grid, gain)
+        factor, levels = _parts(format, codes, grid, gain, self.cancels)
 
         # Each block of columns has scales of its own, and so is an entry of one more batch axis.
         count, rank = factor.shape[-1], len(batch) + 1
@@ -181,15 +178,15 @@ def _by_position(x: jax.Array, format: Format, backend: Selector) -> tuple[jax.A
 
 
 def _parts(
-    format: Format, codes: jax.Array, grid: Grid, gain: float
+    format: Format, codes: jax.Array, grid: Grid, gain: float, cancels: bool
 ) -> tuple[jax.Array, jax.Array]:
     """A factor for each position and block, and what it multiplies: codes, or else floats.
 
-    Only the factors carry an infinity or a NaN, so that a weight of zero can cancel it.
+    If it `cancels`, only the factors carry an infinity or a NaN, so a weight of zero can cancel it.
     """
     if format.offset or not format.scale:
         values = codec.decode(codes, format, grid)
-        bad = ~jnp.isfinite(values).all(-1, keepdims=True)
+        bad = ~jnp.isfinite(values).all(-1, keepdims=True) & cancels
         factor = jnp.where(bad, jnp.nan, 1).astype(values.dtype)
         return factor, jnp.where(bad, 0, values)
     step = codec.steps(format, grid, codes.shape)

@@ -79,10 +79,8 @@ def rows_of(access: Access) -> Rows | None:
 
 
 def view_of(access: Access) -> View | None:
-    """The value as a `View`, if some of its axes together make up the quantized axis K."""
+    """A part of a `QArray` as a `View`, if some of its axes together make up the quantized axis."""
     source, shape = access.source, access.shape
-    if not isinstance(source, QArray):
-        return None
     if _is_whole(access) and source.layout == access.layout:
         rows = Rows.of(source)
         return View(rows, (len(shape) - 1,), shape) if rows else None

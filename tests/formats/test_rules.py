@@ -101,3 +101,13 @@ def test_a_key_makes_rounding_unbiased():
     assert jq.quantize(x, "int3:stochastic", key=jax.random.key(0)).format == first.format
     with pytest.raises(TypeError, match="key="):
         jq.quantize(x, "int3:stochastic")
+
+
+@pytest.mark.parametrize("options", ["", ":offset", ":min(2)"])
+def test_a_power_of_two_with_an_offset_clips_nothing(options):
+    x = X[:, :192] + 0.5
+    q = jq.quantize(x, "uint4/32:scale(e8m0)" + options)
+    step = np.repeat(np.asarray(q.scale).astype(float), 32, 1)
+    # Half a step, and the float32 roundings of values up to 16 steps.
+    assert (np.abs(np.asarray(q) - x) <= step * (0.5 + 32 * 2**-24)).all()
+    assert "min" not in options or (step == 2).all()

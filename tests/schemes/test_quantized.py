@@ -212,6 +212,21 @@ def test_a_zero_does_not_hide_a_nan_in_a_weight_that_is_stored_along_its_outputs
     assert np.isnan(model(w, x)[:, 5]).all()
 
 
+@pytest.mark.parametrize("format", ["uint4/32", "bf16", "fp8:unscaled", "int4/32"])
+def test_a_nan_in_a_weight_that_is_stored_along_its_outputs_spoils_no_other_output(format):
+    w = jq.quantize(jnp.ones((8, 64)).at[3, 5].set(jnp.nan), format, axis=1)
+    x = np.ones((2, 8), np.float32)
+    x[0, 3] = 0
+    assert np.array_equal(np.isnan(run("w=int8", w, x)), np.isnan(x @ np.asarray(w)))
+
+
+def test_a_static_order_groups_the_columns_of_a_weight_that_is_rounded_on_the_fly():
+    order = np.random.default_rng(0).permutation(72)
+    statics = {"": SiteStatic(Static(rhs=Grid(order=order[None, None])))}
+    y = run(jq.Plan("w=int4/8:permuted").with_statics(statics), W, X)
+    assert_is_product(y, X[:, order], jq.quantize(W[order], "int4/8", axis=0))
+
+
 def test_gradients_at_zero_rows_are_finite():
     x = jnp.array([[0.0, 0.0], [2.0, 2.0]])
     gradient = jax.jit(jax.grad(lambda w: run("nvfp4", w, x).sum()))(jnp.ones(2))

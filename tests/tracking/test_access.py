@@ -27,6 +27,7 @@ MODELS = {
         (4, 16, 6),
     ),
     "scanned experts": (lambda w, x, i: lax.map(lambda w: x[0] @ w[i[0]], w), (2, 4, 16, 6)),
+    "unstacked": (lambda w, x, i: [x @ part for part in jnp.unstack(w)], (2, 16, 6)),
     "strided": (lambda w, x, i: [x @ w[:, ::2], x @ w[:, 1::2]], (16, 8)),
 }
 
@@ -199,3 +200,13 @@ def test_rows_of_a_qarray_follow_tree_map():
     q = jq.quantize(normal(0, 3, 4, 16), "int4")
     picked = jax.tree.map(lambda x: x[np.array([2, 0]), :3], q)
     assert_array_equal(picked.dequantize(), np.asarray(q)[[2, 0], :3])
+
+
+@pytest.mark.parametrize("format", ["int4", "uint4/32", "int8/8"])
+def test_rows_that_are_split_into_heads_are_read_as_codes(format):
+    def model(w, x):
+        return x @ w.reshape(-1, 16).T
+
+    q = jq.quantize(normal(1, 6, 64), format)
+    assert "prepared weight" in jq.contractions(model, "w=int4", q, X)[0].note
+    assert_close(jq.with_precision("w=int4")(model)(q, X), model(np.asarray(q, np.float64), X))

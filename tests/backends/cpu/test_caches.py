@@ -74,3 +74,14 @@ def test_no_part_of_a_cache_is_copied():
     assert memory.alias_size_in_bytes == 2 * one.nbytes
     # Less than one head's codes. Scores and scales take a float for each position.
     assert memory.temp_size_in_bytes < 4096 * 128
+
+
+@slow
+def test_attention_reads_a_bias_whose_keys_are_not_adjacent():
+    def f(q, k, v, bias):
+        return jax.nn.softmax(q @ k.mT + bias.T) @ v
+
+    args = [normal(0, 2, 5, 32) / 8, normal(1, 2, 37, 32), normal(2, 2, 37, 32), normal(3, 37, 5)]
+    plan = jq.Plan("f32", weights=None, backend="cpu")
+    assert jq.contractions(f, plan, *args)[0].note.startswith("one kernel")
+    assert_close(jq.with_precision(plan)(f)(*args), f(*args))
