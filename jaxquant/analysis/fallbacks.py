@@ -14,10 +14,10 @@ from jaxquant.interpreter import SUBSTITUTED, Product, SiteInfo, interpret, stag
 from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.multiword.guard import Stage
 from jaxquant.plan import Plan, Precision
-from jaxquant.replace import primitive
 from jaxquant.replace.diagnostics import warn_of_idle_patterns
 from jaxquant.replace.layers import by_layer
 from jaxquant.replace.policy import where
+from jaxquant.replace.primitive import SiteConfig, multiply
 from jaxquant.replace.replacer import Replacer
 from jaxquant.schemes import Scheme
 from jaxquant.schemes.ozaki import OzakiScheme
@@ -74,7 +74,7 @@ class Fallbacks(tables.Table[Fallback]):
         ]
 
 
-class _Marking(primitive.SiteConfig):
+class _Marking(SiteConfig):
     """A site's config whose product returns each entry's `Stage` in place of its value."""
 
     def scheme(self, platform: str) -> Scheme | None:
@@ -83,7 +83,7 @@ class _Marking(primitive.SiteConfig):
         return dataclasses.replace(scheme, marks=True)
 
 
-def _is_guarded(config: primitive.SiteConfig) -> bool:
+def _is_guarded(config: SiteConfig) -> bool:
     return isinstance(config.nominal, OzakiScheme) and config.nominal.guarded
 
 
@@ -105,21 +105,21 @@ class _Counter(Replacer):
             )
         return super().__call__(info)
 
-    def _count(self, info: SiteInfo, config: primitive.SiteConfig, product: Product) -> None:
+    def _count(self, info: SiteInfo, config: SiteConfig, product: Product) -> None:
         if _is_guarded(config):
             runs = self.runs.setdefault(info, [])
-            marks = primitive.multiply(product, _Marking(**vars(config)))
+            marks = multiply(product, _Marking(**vars(config)))
             counts = jnp.stack([(marks == stage).sum() for stage in Stage])
             jax.debug.callback(lambda counts: runs.append(counts.tolist()), counts)
 
     def _multiply(
-        self, info: SiteInfo, config: primitive.SiteConfig, index: int, product: Product
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product, **inner: Any
     ) -> jax.Array:
         self._count(info, config, product)
-        return super()._multiply(info, config, index, product)
+        return super()._multiply(info, config, index, product, **inner)
 
     def _update(
-        self, info: SiteInfo, config: primitive.SiteConfig, index: int, product: Product
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
     ) -> jax.Array:
         self._count(info, config, product)
         return super()._update(info, config, index, product)
@@ -127,7 +127,7 @@ class _Counter(Replacer):
     def _factorize(
         self,
         info: SiteInfo,
-        config: primitive.SiteConfig,
+        config: SiteConfig,
         index: int,
         native: Callable[..., list[jax.Array]],
         *operands: jax.Array,

@@ -160,10 +160,11 @@ class Substitute(NamedTuple):
     """A handler's answer that computes an opaque call in another way.
 
     `compute` takes a function that runs the call itself, and then the operands. It may close over
-    no tracer. Outer handlers find `facts` under `params["original"].answer`.
+    no tracer. Outer handlers find `facts` under `params["original"].answer`. For a product that an
+    inner decorator replaced, it takes only the operands, as `Value`s, and returns the one result.
     """
 
-    compute: Callable[..., list[jax.Array]]
+    compute: Callable[..., Any]
     facts: Any = None
 
 

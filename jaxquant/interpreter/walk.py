@@ -87,7 +87,7 @@ class Walker(Cursor):
             inner = self.but(scopes=self.scopes + compat.scopes_of(eqn))
             if inlined:
                 return inner.run(Program.of(eqn.params["jaxpr"]), operands, origins, wanted)
-            if name in CONTRACTIONS:
+            if name in CONTRACTIONS or name == REPLACEMENT:
                 operands = list(map(self._operand, operands, origins))
             if (results := inner._handle(Visit(inner, eqn, operands, origins))) is not None:
                 return results
@@ -111,6 +111,8 @@ class Walker(Cursor):
         if answer is keep:
             with jax.named_scope(KEPT):
                 return visit.bind(arrays_of(operands))
+        if isinstance(answer, Substitute) and name == REPLACEMENT:
+            return [Value(answer.compute(*operands))]
         if isinstance(answer, Substitute):
             return original.substitute(answer, operands)
         return [Value(replaced(eqn, operands, answer))] if answer and not found.obstacle else None
@@ -192,7 +194,7 @@ class Walker(Cursor):
             params=eqn.params,
             operands=avals,
             result=result,
-            sources=tuple(x.base.source for x in map(self._operand, operands, origins)),
+            sources=tuple(x.base.source for x in operands),
             **facts,
             loops=self.loops,
             repeats=self.repeats,

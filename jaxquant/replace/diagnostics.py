@@ -14,7 +14,7 @@ from jaxquant.interpreter import Product, SiteInfo
 from jaxquant.jaxprs.primitives import REPLACEMENT, SUBSTITUTED
 from jaxquant.plan import Plan, is_cache, matches
 from jaxquant.precision import NATIVE
-from jaxquant.replace.policy import qarrays, static_globs
+from jaxquant.replace.policy import static_globs
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.sites import Site
 
@@ -29,11 +29,8 @@ def site_of(info: SiteInfo, config: SiteConfig | None, reason: str | None, platf
     if info.primitive == REPLACEMENT:
         call = info.params["call"]
         operands, flops = call.avals(info.operands), call.contraction.flops
-        config, note = call.config, "replaced by an inner decorator"
+        config, note = config or call.config, "replaced by an inner decorator"
         reason = None if call.config.nominal else "an inner decorator keeps it native"
-        if config.nominal and config.nominal.rounds and any(qarrays(info)):
-            note += ", which gets its QArray as floats and may round it again"
-            warn(f"The site at {info.source} is {note}. Use one decorator, with a plan of rules.")
     elif work := linalg.flops_of(info.primitive, operands, info.params):
         flops = work
         if reason is None:

@@ -18,6 +18,7 @@ from jaxquant.backends.traits import slowdown
 from jaxquant.contraction import Contraction
 from jaxquant.formats import QArray
 from jaxquant.interpreter import Product, SiteInfo
+from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.plan import Plan, matches
 from jaxquant.precision import NATIVE, ContractionPrecision, Kind
 from jaxquant.replace.primitive import SiteConfig
@@ -51,7 +52,7 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
         precision, unasked = NATIVE, _ADAPTER
     weights = info.weights
     if any(own := stored_sides(plan, info)):
-        stored = [q if keeps else None for q, keeps in zip(qarrays(info), own, strict=True)]
+        stored = [q if keeps else None for q, keeps in zip(_qarrays(info), own, strict=True)]
         precision, weights = in_own_formats(precision, stored, weights)
     elif unasked:
         return None, unasked
@@ -84,6 +85,18 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
         f"no weight, and {precision} rounds only weights" if family(precision).rounds else _ASKED
     )
     return (None if backward == (NATIVE, NATIVE) else config), reason
+
+
+def redecide(plan: Plan, info: SiteInfo) -> SiteConfig | None:
+    """The config for an inner decorator's product, if that took a `QArray` for floats to round."""
+    if info.primitive != REPLACEMENT or not any(stored_sides(plan, info)):
+        return None
+    config = info.params["call"].config
+    forward, weights = in_own_formats(config.forward, _qarrays(info), config.weights)
+    own, fold = dataclasses.replace(config, forward=forward, weights=weights, adapted=None), None
+    if isinstance(config.adapted, FoldedScheme) and not (forward.rotate or forward.smooth):
+        fold = FoldedScheme.instead_of(own.nominal, config.adapted.side)
+    return dataclasses.replace(own, adapted=fold)
 
 
 def decide_blocks(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
@@ -132,8 +145,8 @@ def _slower(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str 
     return f"min_flops='auto': emulation would take about {ratio:.1f} times as long on this device"
 
 
-def qarrays(info: SiteInfo) -> list[QArray | None]:
-    return [x if isinstance(x, QArray) else None for x in info.sources]
+def _qarrays(info: SiteInfo) -> list[QArray | None]:
+    return [x if isinstance(x, QArray) else None for x in info.sources[:2]]
 
 
 def _attended(info: SiteInfo) -> int | None:
@@ -141,7 +154,7 @@ def _attended(info: SiteInfo) -> int | None:
     if sum(info.softmax) != 1:
         return None
     side = info.softmax.index(False)
-    q = qarrays(info)[side]
+    q = _qarrays(info)[side]
     if q is not None:
         return None if q.rotated or q.balance is not None else side
     return None if info.named[side] and not info.weights[1 - side] else side
@@ -150,12 +163,15 @@ def _attended(info: SiteInfo) -> int | None:
 def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
     """The sides that keep their own format: a cache, and any `QArray` at a site that rounds."""
     precision = plan.precision_at(info.path, info.name) or NATIVE
+    if info.primitive == REPLACEMENT:
+        call = info.params["call"]
+        precision = NATIVE if any(call.stand_ins) else call.config.forward
     rounds = family(precision).rounds
     if precision != NATIVE and not rounds:
         return False, False
     every = rounds and not _under_count(plan, info.flops) and not info.adapter
     lhs, rhs = (
-        q is not None and (every or c) for q, c in zip(qarrays(info), info.cached, strict=True)
+        q is not None and (every or c) for q, c in zip(_qarrays(info), info.cached, strict=True)
     )
     return lhs, rhs
 

@@ -17,6 +17,7 @@ from jaxquant.backends.common.attention import Attention
 from jaxquant.backends.devices import default_platform
 from jaxquant.interpreter import Product, SiteInfo, Substitute, Value, keep
 from jaxquant.jaxprs.compat import Equation, programs_in, scopes_of
+from jaxquant.jaxprs.primitives import REPLACEMENT
 from jaxquant.plan import Plan
 from jaxquant.replace import policy, primitive
 from jaxquant.replace.diagnostics import in_attention, preparation_notes, site_of
@@ -25,7 +26,7 @@ from jaxquant.replace.operands import read, with_stacks
 from jaxquant.replace.policy import where
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.schemes import keys
-from jaxquant.schemes.causal import remarks
+from jaxquant.schemes.causal import FoldedScheme, remarks
 from jaxquant.sites import Site
 
 _UNREAD = "its QArray is dequantized: the product cannot read the codes as they are stored"
@@ -64,9 +65,11 @@ class Replacer:
     def __call__(self, info: SiteInfo) -> Any:
         blocks = info.primitive in linalg.ALGORITHMS
         config, reason = (policy.decide_blocks if blocks else policy.decide)(self.plan, info)
+        config = config or policy.redecide(self.plan, info)
         index, site = len(self.sites), site_of(info, config, reason, self.platform)
         self.sites.append(site)
-        if self.listing and site.note and (inner := list(_replaced_in(info, info.operands))):
+        inner = self.listing and not config and list(_replaced_in(info, info.operands))
+        if inner and site.note:
             self._listed[index] = info, [site.note]
             note = "; ".join([site.note, *self._rehearse(info, index, *inner[-1])])
             self.sites[index] = dataclasses.replace(self.sites[index], note=note)
@@ -75,8 +78,20 @@ class Replacer:
         self.replaced |= info.repeats != 0
         if blocks:
             return Substitute(functools.partial(self._factorize, info, config, index), site)
+        if info.primitive == REPLACEMENT:
+            return Substitute(functools.partial(self._redo, info, config, index))
         config = dataclasses.replace(config, keeps_codes=self.keeps_codes)
         return functools.partial(self._multiply, info, config, index)
+
+    def _redo(self, info: SiteInfo, config: SiteConfig, index: int, *operands: Value) -> jax.Array:
+        """Computes an inner decorator's product from the codes of its `QArray` operands."""
+        call = info.params["call"]
+        given = call.tree.unflatten([x.array for x in operands])
+        if policy.transforms_of(call.config.forward) != policy.transforms_of(config.forward):
+            given = given._replace(static=None)
+        product = Product(operands[0], operands[1], dict(call.params), given.sources)
+        info = dataclasses.replace(info, softmax=(isinstance(config.adapted, FoldedScheme),) * 2)
+        return self._multiply(info, config, index, product, inner=given)
 
     def _factorize(
         self, info: SiteInfo, config: SiteConfig, index: int, native: Any, *operands: jax.Array
@@ -99,15 +114,16 @@ class Replacer:
         return primitive.dot_p.bind(*operands, call=call)
 
     def _multiply(
-        self, info: SiteInfo, config: SiteConfig, index: int, product: Product
+        self, info: SiteInfo, config: SiteConfig, index: int, product: Product, *, inner: Any = None
     ) -> jax.Array:
-        scheme, key = config.scheme(self.platform), self._key_at(info, config, index)
+        """Replaces one product. The `Operands` of an `inner` decorator give its key and scales."""
+        scheme = config.scheme(self.platform)
+        key = inner.key if inner else self._key_at(info, config, index)
         if scheme is None:
             return primitive.multiply(product, config, key=key)
         if scheme.rounds and (product.lhs.terms or product.rhs.terms):
-            return product.with_native_update(
-                functools.partial(self._multiply, info, config, index)
-            )
+            base = functools.partial(self._multiply, info, config, index, inner=inner)
+            return product.with_native_update(base)
         own = policy.unrounded_sides(self.plan, info, product) if scheme.rounds else (False, False)
         adapted, prepared = read(product, scheme, own, any(info.softmax))
         if adapted is None:
@@ -120,7 +136,9 @@ class Replacer:
         if adapted != scheme:
             scheme, config = adapted, dataclasses.replace(config, adapted=adapted)
         try:
-            static = policy.static_at(self.plan, info) if measured else None
+            static = None
+            if measured:
+                static = inner.static if inner else policy.static_at(self.plan, info)
             product = with_stacks(product, prepared, info.cached)
             call, operands = primitive.describe(product, config, prepared, static, key=key)
             scheme.check(call.contraction)
@@ -132,7 +150,8 @@ class Replacer:
             error.add_note(f"While computing {where(info)} in {config.forward}.")
             raise
         if self.listing:
-            notes = remarks(scheme, prepared, info.weights, static)
+            notes = ["replaced by an inner decorator"] if inner else []
+            notes += remarks(scheme, prepared, config.weights if inner else info.weights, static)
             notes += preparation_notes(product, info, prepared, own)
             notes += ["static scales"] if static is not None else []
             self._listed[index] = info, notes

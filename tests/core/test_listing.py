@@ -150,15 +150,3 @@ def test_an_inner_decorators_sites_show_the_backend_that_runs(case):
         has_kernel = "jaxquant_kernel" in jax.jit(inner).lower(*args).as_text()
         listed = {site.backend for site in jq.contractions(inner, "native", *args)}
         assert listed == {"cpu" if has_kernel else "xla"}
-
-
-def test_a_qarray_that_an_inner_decorator_may_round_again_is_named():
-    inner, q = jq.with_precision("int4")(lambda w, x: x @ w), jq.quantize(W, "int8", axis=0)
-    with pytest.warns(UserWarning, match="gets its QArray as floats"):
-        (site,) = jq.contractions(inner, "native", q, X)
-    assert "may round it again" in site.note
-    with pytest.warns(UserWarning, match="gets its QArray as floats"):
-        jq.with_precision("native")(inner).lower(q, X)
-    with warnings.catch_warnings():  # Rows that are looked up in a table are activations.
-        warnings.simplefilter("error")
-        jq.contractions(lambda p, i: inner(p[1], p[0][i]), "native", (q, W), jnp.arange(3))

@@ -228,3 +228,13 @@ def test_no_tracer_leaks_and_jaxprs_type_check():
     with jax.checking_leaks(), jax.enable_checks(True):
         f = int4(lambda w, x: cond_in_scan_in_jit(w, x) + with_vjp()(w, x))
         assert_product(jax.vjp(f, W, X)[0], 2 * ROUNDED)
+
+
+@pytest.mark.parametrize("place", [product, lambda w, x: jax.vmap(product, (None, 0))(w, x)])
+@pytest.mark.parametrize("outer", ["native", "int2"])
+def test_a_qarray_is_not_rounded_again_by_an_inner_decorator(place, outer):
+    q, inner = jq.quantize(W, "int8", axis=0), jq.with_precision("w=int2,a=int4")(place)
+    rows = np.asarray(jq.quantize(X, "int4").dequantize(), np.float64)
+    assert_close(jq.with_precision(outer)(inner)(q, X), rows @ np.asarray(q.dequantize()))
+    (site,) = jq.contractions(inner, outer, q, X)
+    assert str(site.precision) == "w=int8,a=int4" and "prepared weight" in site.note
