@@ -61,7 +61,7 @@ def _exact_matmul(words: int, a: jax.Array, b: jax.Array, *addends: jax.Array) -
     with jax.numpy_dtype_promotion("standard"):
         shape, dtype = jax.eval_shape(jnp.matmul, a, b).shape, jnp.result_type(a, b, *addends)
     if dtype.kind == "c" and not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
-        a = lax.complex(a, jnp.zeros_like(a))
+        a = a.astype(dtype)
     try:
         addends = tuple(jnp.broadcast_to(x, shape) for x in addends)
     except ValueError:

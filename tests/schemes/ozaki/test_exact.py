@@ -126,6 +126,12 @@ def test_an_addend_and_a_second_word(dtype):
 
 
 @slow
+def test_a_complex_addend_to_a_product_of_16_bit_floats():
+    a, ones = jnp.array([2.0**40, 1, -(2.0**40)], jnp.bfloat16), jnp.ones(3, jnp.float16)
+    assert jq.exact_matmul(a, ones, np.complex64(2 + 3j)) == 3 + 3j
+
+
+@slow
 def test_refinement_reaches_the_last_bits():
     rng, n = np.random.default_rng(0), 24
     u, v = (np.linalg.qr(rng.normal(size=(n, n)))[0] for _ in "uv")
