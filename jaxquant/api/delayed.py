@@ -150,7 +150,8 @@ def _scaling(plan: Plan, info: SiteInfo, margin: float) -> _Scaling | None:
     forward = [(config.forward.formats[not w], config.forward) for w in info.weights]
     pulls = [config.backward[w] for w in info.weights]
     backward = [(p.gradients or p.formats[1], p) for p in pulls]
-    if any(p.gradients and p.formats != config.forward.formats for p in pulls):
+    reused = tuple(format or Format.parse("f32") for format in config.forward.formats)
+    if any(p.gradients and p.formats != reused for p in pulls):
         raise ValueError(
             f"Delayed scaling reuses the forward codes, so the backward spec of {where(info)} "
             "can name only g=FORMAT. Drop its w= and a=, or use with_precision."

@@ -89,3 +89,14 @@ def test_a_low_rank_update_is_not_rounded():
     (value, _), _ = scaling.value_and_grad(scaling.init(params, X), params, X)
     x, w = (rounded(y, E4M3, np.abs(y).max()) for y in (X, W))
     assert_product(value, np.hstack([x, X])[:1], np.vstack([w, np.asarray(jnp.dot(a, b))])[:, :1])
+
+
+@pytest.mark.slow
+def test_an_operand_with_no_format_stays_a_float():
+    plan = jq.Plan("w=fp8", backward="g=fp8_e5m2")
+    scaling = jq.DelayedScaling(loss, plan, argnums=(0, 1), has_aux=True)
+    ((_, y), (dw, dx)), _ = scaling.value_and_grad(scaling.init(W, X, G), W, X, G)
+    w, g = rounded(W, E4M3, np.abs(W).max()), rounded(G, E5M2, np.abs(G).max())
+    assert_product(y, X, w)
+    assert_product(dw, X.T, g)
+    assert_product(dx, g, w.T)
