@@ -164,8 +164,8 @@ def _most_accurate(
     if not fitting:
         raise ValueError(
             f"No plan fits in max_bytes={max_bytes}: with these candidates the parameters take at "
-            f"least {least} bytes, of which {rest} are in leaves that no site contracts. Add a "
-            "smaller candidate, or give tables a format with lookups=."
+            f"least {least:.0f} bytes, of which {rest:.0f} are in leaves that no site contracts. "
+            "Add a smaller candidate, or give tables a format with lookups=."
         )
     for mix in fitting:
         trials.passes(mix)
@@ -234,10 +234,8 @@ def search_precision(
     kept = list(each_batch(replayable(batches)))
     calls = [(params, *batch) for batch in kept]
     bound = math.inf if tolerance is None or max_bytes is not None else float(tolerance)
-    trials = None
-    if ranked or max_bytes is not None:
-        trials = Trials(model, calls, ranked or [NATIVE], metric, bound)
-    if trials is None or (not trials.sites and max_bytes is None):
+    trials = Trials(model, calls, ranked, metric, bound)
+    if not trials.sites and max_bytes is None:
         warn("No candidate replaces any site, so the plan is native. jq.contractions says why.")
         return base
     if trials.sites and (smoothing := [p for p in ranked if p.smooth]):

@@ -59,7 +59,7 @@ class Trials:
                 flops[found.name] += max(harm.flops_of(found), 1)
         self.sites, self.flops = list(sites.values()), np.array(list(flops.values()), float)
         self.stage = quicker(self.sites, len(calls))
-        self.native_price = max(4.0, *(2 * mixes.price(c) for c in candidates))
+        self.native_price = max([4.0, *(2 * mixes.price(c) for c in candidates)])
 
         native = compiled(model.native)
         self.natives = [jax.device_get(native(*call)) for call in calls]

@@ -213,3 +213,10 @@ def test_a_size_that_cannot_be_met_and_one_that_needs_nothing():
     with pytest.raises(TypeError, match="needs a tolerance=, a max_bytes="):
         search()
     assert search(max_bytes=3 * 512) == jq.Plan("native")
+
+
+def test_native_alone_fits_or_is_refused():
+    how = (lambda p, x: x @ p["w"], {"w": np.ones((4, 2), "f4")}, [(np.ones((3, 4), "f4"),)])
+    assert jq.search_precision(*how, candidates=["native"], max_bytes=32) == jq.Plan("native")
+    with pytest.raises(ValueError, match="at least 32 bytes"):
+        jq.search_precision(*how, candidates=["native"], max_bytes=31)
