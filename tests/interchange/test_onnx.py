@@ -238,3 +238,30 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"jaxquant\[onnx\]"):
         interchange.read("m")
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2fnuz])
+def test_float_codes_under_negative_scales(dtype):
+    w, scales = np.vstack([W[:3], 0 * W[:1]]).astype(dtype), np.float32([-0.5, 2, -1, 1, -3])
+    model = model_of([helper.make_node("DequantizeLinear", ["w", "s"], ["y"])], {}, w=w, s=scales)
+    assert_array_equal(interchange.read(model)["w"], w.astype(np.float32) * scales)
+
+
+@pytest.mark.parametrize(
+    ("op", "flags", "shape", "stored"),
+    [
+        ("Gemm", {}, (4, 6), (6, 4)),
+        ("Gemm", {"transB": 1}, (4, 6), (4, 6)),
+        ("Conv", {}, (4, 3, 2), (4, 6)),
+    ],
+)
+def test_a_weight_is_stored_along_the_axes_that_its_operator_contracts(op, flags, shape, stored):
+    w, scales = np.arange(24, dtype=np.int8).reshape(shape), np.float32([1, 2, 3, 4])
+    nodes = [
+        helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(w)),
+        helper.make_node("DequantizeLinear", ["w", "s"], ["floats"], axis=0),
+        helper.make_node(op, ["x", "floats"], ["y"], **flags),
+    ]
+    q = interchange.read(model_of(nodes, {"x": w}, s=scales))["w"]
+    assert q.layout.storage_shape == stored
+    assert_array_equal(q, (w.T * scales).T)
