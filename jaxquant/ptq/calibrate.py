@@ -78,8 +78,8 @@ class Summary:
     """The running range and histogram of one operand, from `summarize`'s results.
 
     `low` and `high` have an entry for each block, or just one if the number of blocks varies.
-    `counts` is by sign and bin. It omits zeros: every range holds them, and padding would shrink
-    it.
+    They are ∞ and −∞ where all was masked. `counts` is by sign and bin. It omits zeros: every range
+    holds them, and padding would shrink it.
     """
 
     def __init__(self) -> None:
@@ -87,8 +87,6 @@ class Summary:
         self.counts = np.zeros((2, 1), np.int64)
 
     def add(self, low: np.ndarray, high: np.ndarray, counts: np.ndarray) -> None:
-        if (low > high).all():  # Nothing was kept.
-            return
         if not self.low.size:
             self.low, self.high = low, high
         if self.low.shape != low.shape:
@@ -104,7 +102,7 @@ class Summary:
 
     @property
     def absmax(self) -> float:
-        return max(map(abs, self.extremes)) if self.low.size else 0.0
+        return float(max(-self.low.min(initial=0), self.high.max(initial=0)))
 
     def percentile(self, percent: float) -> Range:
         """The range that holds `percent` of the values that are not zero, by magnitude."""
@@ -116,7 +114,8 @@ class Summary:
     def underflow(self, format: Format, ranges: np.ndarray) -> float:
         """The share of nonzero values that round to zero under every block's range."""
         # The histogram pools all blocks, so only the narrowest range gives a sure lower bound.
-        low, high = ranges[:, np.argmin(np.maximum(-self.low, self.high)), None]
+        peaks = np.maximum(-self.low, self.high)
+        low, high = ranges[:, np.argmin(np.where(peaks > 0, peaks, np.inf)), None]
         values = np.append(_middles(np.arange(_FINITE)), 0)
         (rounded,) = np.asarray(_rounded(format, values, low, high))
         lost = self.counts[:, :_FINITE].ravel()[rounded[:-1] == rounded[-1]]
@@ -173,12 +172,12 @@ class _Operand:
         def chosen(seen: Summary) -> np.ndarray:
             ends = seen.percentile(percentile) if method == "percentile" else seen.extremes
             ends = seen.least_squares(self.format) if method == "mse" else ends
-            return np.clip([seen.low, seen.high], *ends)
+            return np.where(seen.low > seen.high, 0, np.clip([seen.low, seen.high], *ends))
 
         return {layer: chosen(seen) for layer, seen in self.seen.items() if seen.absmax}
 
     def grid(self, ranges: dict[Layer, np.ndarray]) -> Grid:
-        """Static scales and offsets for `ranges`. An all-zero layer or block spans all others."""
+        """Static scales and offsets for `ranges`. A zero or masked layer or block spans others."""
         count = max(ends.shape[1] for ends in ranges.values())
         bounds = np.zeros((2, *self.layers, 1, count), np.float32)
         for layer, ends in ranges.items():

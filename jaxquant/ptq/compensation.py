@@ -57,23 +57,20 @@ class Inputs:
 
     Attributes:
         hessian: `XᵀX / unit²`, as (batch, K, K). The unit keeps the squares within range.
-        peaks: The largest magnitude of each column, as (batch, 1, K).
         drift: `W (X_native − X)ᵀ X / unit²` over each half of the inputs, as (batch, 2, rows, K).
         count: With `drift`, the rows of `X` that are not zero.
     """
 
     hessian: Any
-    peaks: Any
     unit: float
     drift: Any = None
     count: int = 1
 
-    def add(self, hessian: np.ndarray, peaks: np.ndarray, unit: float) -> None:
+    def add(self, hessian: np.ndarray, unit: float) -> None:
         if unit > self.unit:
             self.hessian *= (self.unit / unit) ** 2
             self.unit = unit
         self.hessian += hessian if unit == self.unit else hessian * (unit / self.unit) ** 2
-        self.peaks = np.maximum(self.peaks, peaks)
 
 
 def _clipped_grid(w: jax.Array, importance: jax.Array, format: Format, given: Grid) -> Grid:

@@ -184,8 +184,6 @@ def distill(
         start = gptq(fn, precision, params, kept, mask=mask, progress=progress)
     else:
         _check_start(params, start)
-    if steps == 0:
-        return start
     student = Student(model, params, start, kept, loss, rounding)
     if not any(student.latents):
         warn("Nothing was trained: no weight was prepared with scales or codes that can be.")

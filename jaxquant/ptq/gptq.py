@@ -38,7 +38,7 @@ from jaxquant.ptq.running import (
 )
 from jaxquant.ptq.sequential import Part, Sweep
 from jaxquant.ptq.simulation import Basis, part_of
-from jaxquant.ptq.smoothing import balancing, floored
+from jaxquant.ptq.smoothing import balancing
 from jaxquant.ptq.uses import Index, Weight, Weights, find_weights
 from jaxquant.ptq.weights import prepared
 from jaxquant.schemes.quantized import QuantizedScheme
@@ -54,19 +54,19 @@ def _gathered(
     for leaf, index in parts:
         wanted[leaf][index] = True
 
-    def receive(leaf: int, index: Index, hessian: Any, peaks: Any, unit: Any) -> None:
-        if (leaf, index) in inputs and peaks.any():
-            inputs[leaf, index].add(hessian, peaks, float(unit))
-        elif peaks.any():
-            inputs[leaf, index] = Inputs(hessian.copy(), peaks.copy(), float(unit))
+    def receive(leaf: int, index: Index, hessian: Any, peak: Any, unit: Any) -> None:
+        if (leaf, index) in inputs and peak:
+            inputs[leaf, index].add(hessian, float(unit))
+        elif peak:
+            inputs[leaf, index] = Inputs(hessian.copy(), float(unit))
 
     def report(leaf: int, seen: tuple[tuple[Any, ...], jax.Array]) -> None:
         def sent() -> None:
-            peaks = transforms.column_peaks(seen[1])
-            unit = split(peaks.max()).coarse
+            peak = transforms.column_peaks(seen[1]).max()
+            unit = split(peak).coarse
             x = widen(seen[1]) * invert(unit)
             hessian = jnp.einsum("bmi,bmj->bij", x, x, precision=lax.Precision.HIGHEST)
-            send(functools.partial(receive, leaf), seen[0], hessian, peaks, unit)
+            send(functools.partial(receive, leaf), seen[0], hessian, peak, unit)
 
         if wanted[leaf].all():
             return sent()
@@ -75,13 +75,14 @@ def _gathered(
     def look(info: SiteInfo, product: Product, scheme: QuantizedScheme) -> bool:
         looked = False
         for side, access in weight_accesses(product).items():
-            if access.leaf in wanted and access.layout == weights[access.leaf].layout:
+            leaf = weights.ties.get(access.leaf, access.leaf)
+            if leaf in wanted and access.layout == weights[leaf].layout:
                 x, looked = product.contraction.matrix(product.arrays[1 - side], 1 - side), True
                 if not any(map(jnp.ndim, access.indices)):
-                    report(access.leaf, (access.indices, x))
+                    report(leaf, (access.indices, x))
                 elif access.shape[0] == 1:  # Gathered experts, one for each entry of the batch.
                     each = tuple(jnp.broadcast_to(i, len(x)) for i in access.indices)
-                    lax.map(functools.partial(report, access.leaf), (each, x[:, None]))
+                    lax.map(functools.partial(report, leaf), (each, x[:, None]))
         return looked
 
     observing(model, look, "gathering")(params, batches)
@@ -119,7 +120,6 @@ def _compensated(
     format, factor, other = scheme.formats[side], None, None
     assert format is not None
     if balance is not None:
-        balance = jnp.broadcast_to(balance, (len(matrix), 1, matrix.shape[2]))
         factor, other = (transforms.factor_of(balance, s) for s in (side, 1 - side))
         top = other.max(-1, keepdims=True)
         other, drift = other / top, None if drift is None else drift / top[:, None]
@@ -138,6 +138,12 @@ def _compensated(
     return dataclasses.replace(result, balance=factor, rotated=scheme.rotate)
 
 
+def _balance(weight: Weight, index: Index) -> jax.Array:
+    """A part's smoothing factors, as (batch, 1, K). They are 1 if calibration gave it none."""
+    (*_, batch, _, k), balance = weight.layout.storage_shape, weight.statics[index].balance
+    return jnp.broadcast_to(np.float32(1) if balance is None else balance, (batch, 1, k))
+
+
 def _prepare(
     weight: Weight, index: Index, matrix: jax.Array, inputs: Inputs | None, options: Options
 ) -> Any:
@@ -147,29 +153,18 @@ def _prepare(
         raise ValueError("it holds NaN or infinity.")
     batch, _, k = matrix.shape
     if inputs is None:  # Without statistics, every column counts alike.
-        inputs = Inputs(np.zeros((batch, k, k), np.float32), np.ones((batch, 1, k), np.float32), 1)
-    balance = static.balance if scheme.smooth else None
-    if scheme.smooth and balance is None:
-        own = transforms.column_peaks(matrix)
-        peaks: list[Any] = [floored(inputs.peaks, own).astype(own.dtype), own]
-        balance = transforms.balance_for(peaks[1 - weight.side], peaks[weight.side])
+        inputs = Inputs(np.zeros((batch, k, k), np.float32), 1)
+    balance = _balance(weight, index) if scheme.smooth else None
     given = checked(static.grid(weight.side) or Grid(), scheme.formats[weight.side], matrix.shape)
     statistics = inputs.hessian, inputs.drift, inputs.count
     return _compensated(scheme, weight.side, options, matrix, *statistics, given, balance)
 
 
-def _basis(leaf: int, weight: Weight, done: dict[Part, Any]) -> Basis:
-    """A weight's rotation and smoothing factors, from its `done` parts or else from the plan."""
-    *_, batch, _, k = weight.layout.storage_shape
-
-    def factor(index: Index) -> Any:
-        if (leaf, index) in done:
-            return done[leaf, index].balance
-        own = transforms.factor_of(weight.statics[index].balance, weight.side)
-        return jnp.broadcast_to(own, (batch, 1, k))
-
+def _basis(weight: Weight) -> Basis:
+    """A weight's rotation and smoothing factors, as its prepared parts hold them."""
+    factors = (transforms.factor_of(_balance(weight, i), weight.side) for i in weight.statics)
     smooth, rotate = weight.precision.smooth, weight.precision.rotate
-    return Basis(jnp.stack(list(map(factor, weight.statics))) if smooth else None, rotate)
+    return Basis(jnp.stack(list(factors)) if smooth else None, rotate)
 
 
 def gptq(
@@ -236,7 +231,7 @@ def gptq(
         batches = replayable(batches) if again else batches
     # The weights keep these factors, so the function needs only its own plan afterwards.
     if unbalanced:
-        found = balancing(model)(params, batches)
+        found = balancing(model, ties=weights.ties)(params, batches)
         own = found.keys() & {use.name for weight in unbalanced for use in weight.uses}
         model = model.with_statics({name: found[name] for name in own} | {**model.plan.statics})
         for weight in unbalanced:
@@ -259,14 +254,14 @@ def gptq(
         advance()
 
     with bars.bar("rounding", len(parts), progress) as advance:
-        sweep = Sweep(model, params, scalar, batches) if sequential and scalar else None
+        sweep = Sweep(model, params, scalar, weights.ties, batches) if sequential else None
         reached = set(sweep.order if sweep else ())
         for group in _passes(weights, (part for part in parts if part not in reached), memory):
             gathered = _gathered(model, params, batches, weights, group)
             for part in group:
                 finish(part, gathered.pop(part, None))
         if sweep:
-            bases = {leaf: _basis(leaf, weight, done) for leaf, weight in scalar.items()}
+            bases = {leaf: _basis(weight) for leaf, weight in scalar.items()}
             for part, inputs in sweep.inputs(bases, done):
                 finish(part, inputs)
     ready = {}

@@ -83,8 +83,6 @@ class Gradient:
 
     def _backward(self, segment: Segment, state: State, given: Given, cotangents: State) -> None:
         arriving = {n: cotangents.pop(i) for n, i in enumerate(segment.outputs) if i in cotangents}
-        if not arriving:
-            return
         inputs = segment.arrays(state, given)
         places = (n for n, i in enumerate(segment.inputs) if i in self._graph.weighted)
         varied = {n: inputs[n] for n in places if jnp.issubdtype(inputs[n].dtype, jnp.inexact)}

@@ -8,7 +8,7 @@ each layer is computed twice for each batch, whatever the depth.
 import collections
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -68,14 +68,15 @@ def _with_part(layout: Layout, floats: jax.Array, index: Index, part: QArray) ->
 class Sweep:
     """One pass through a function, over all batches at once.
 
-    `order` lists the parts of the `weights` that it reaches. It cannot reach one that lacks its
-    smoothing factors, that several products share, or whose use a loop or a branch decides.
+    `order` lists the parts of the `weights` that it reaches. It cannot reach one that several
+    products share, also through `Weights.ties`, or whose use a loop or a branch decides.
     """
 
     def __init__(
-        self, model: Model, params: Any, weights: dict[int, Weight], batches: Iterable[Batch]
+        self, model: Model, params: Any, weights: dict[int, Weight], ties: Any, batches: Any
     ) -> None:
         self._model, self._weights = model, weights
+        self._ties: dict[int, int] = {i: first for i, first in ties.items() if first in weights}
         self._relay = batches if isinstance(batches, Relay) else Relay([])
         self._leaves, self._tree = jax.tree.flatten(params, is_prepared)
         # What is watched: each weight, or for a stack of layers, each of its entries.
@@ -98,23 +99,24 @@ class Sweep:
 
     def _route(self, model: Model, bases: dict[int, Basis], call: Any) -> Route:
         products, masked = collections.Counter[int](), call[0] is not None
-        wanted = {leaf for leaf, weight in self._weights.items() if not weight.lacks_balance}
 
         def see(info: SiteInfo, product: Product) -> None:
             for side, access in weight_accesses(product).items():
-                products[access.leaf] += info.repeats
+                products[leaf := self._ties.get(access.leaf, access.leaf)] += info.repeats
                 closed = info.in_custom_rule or info.manual or any(map(jnp.ndim, access.indices))
-                if access.leaf in wanted and not closed:
+                if leaf in self._weights and not closed:
                     seen = masks.without_padding(info, product) if masked else product
                     x = product.contraction.matrix(unsharded(seen).arrays[1 - side], 1 - side)
-                    tap_p.bind(x, *access.indices, label=access.leaf)
+                    tap_p.bind(x, *access.indices, label=leaf)
 
         def run(leaves: list[Any], watched: dict[Part, Any], *call: Any) -> Any:
             for leaf in self._weights:
                 parts = [x for (own, _), x in watched.items() if own == leaf]
                 leaves[leaf] = parts[0] if (leaf, ()) in watched else jaxquant_stack(*parts)
+            leaves = [leaves[self._ties.get(i, i)] for i in range(len(leaves))]
             params = jax.tree.unflatten(self._tree, leaves)
-            handler = simulating(model.plan, bases, see, masked)
+            tied = {i: bases[first] for i, first in self._ties.items()}
+            handler = simulating(model.plan, bases | tied, see, masked)
             result = masks.following(
                 lambda *args: model.run(handler, (params, *args), follow_weights=True), *call
             )
@@ -161,8 +163,6 @@ class Sweep:
         self, bases: dict[int, Basis], done: dict[Part, Any]
     ) -> Iterator[tuple[Part, Inputs | None]]:
         """Yields each part of `order` with its statistics. Add it to `done` before the next."""
-        if not self.order:
-            return
         routes = self._routes(self._model, bases)
         drifted = [(None, batch) for batch in self._relay.drifted] or self._calls
         streams = self._stream(routes, done, drifted), self._stream(self._native, {}, self._calls)
@@ -180,9 +180,9 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 @jax.jit
 def _extent(x: jax.Array, native: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each column's largest magnitude, the count of nonzero rows, and whether all is finite."""
+    """The largest magnitude, the count of nonzero rows, and whether all is finite."""
     finite = jnp.isfinite(x).all() & jnp.isfinite(native).all()
-    return transforms.column_peaks(x), x.any((0, 2)).sum(), finite
+    return transforms.column_peaks(x).max(), x.any((0, 2)).sum(), finite
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -210,11 +210,10 @@ def _statistics(name: str, matrix: Any, xs: list[Any], natives: list[Any]) -> In
             f"site {name!r}. Statistics need finite values: fix the data or the model, or leave "
             "that batch out."
         )
-    peak = np.max(peaks, 0)
-    if not peak.any():
+    if not (peak := np.max(peaks)):
         return None
     xs, natives = (_halves(xs[0]), natives * 2) if len(xs) == 1 else (xs, natives)
-    w, unit = widen(matrix), split(jnp.asarray(peak.max())).coarse
+    w, unit = widen(matrix), split(jnp.asarray(peak)).coarse
     batch, rows, k = w.shape
     early = 2 * rows < k  # Whether it is cheaper to apply the weight to each batch.
     hessian = jnp.zeros((batch, k, k), peak.dtype)
@@ -225,4 +224,4 @@ def _statistics(name: str, matrix: Any, xs: list[Any], natives: list[Any]) -> In
         )
     drift = jnp.stack(drifts, 1)
     drift = drift.swapaxes(2, 3) if early else _einsum("bfij,bnj->bfni", drift, w)
-    return Inputs(hessian, peak, float(unit), drift, sum(map(int, counts)))
+    return Inputs(hessian, float(unit), drift, sum(map(int, counts)))

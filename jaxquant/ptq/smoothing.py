@@ -103,6 +103,7 @@ class _Columns:
         self._ranks = ranks[order]
 
     def balance(self) -> np.ndarray:
+        """The factors that multiply the weight."""
         scheme, side, worth = self.scheme, self.side, _worth(self.curvature, self.weight[1])
         w_peaks, w_sizes, w = (x * worth for x in self.weight)
         peaks = floored(self.peaks, w_peaks)
@@ -116,8 +117,7 @@ class _Columns:
         x = np.pad(self.sample, [(0, 0), (0, _ROWS - self.sample.shape[1]), (0, 0)])
         formats = scheme.formats[1 - side], scheme.formats[side]
         errors = _errors(formats, scheme.rotate, self.static, choices, x, w, peaks.astype(x.dtype))
-        best = choices[np.argmin(np.nan_to_num(errors, nan=np.inf))]
-        return best if side else 1 / best
+        return choices[np.argmin(np.nan_to_num(errors, nan=np.inf))]
 
 
 def _outline(w: jax.Array) -> tuple[jax.Array, ...]:
@@ -234,7 +234,7 @@ def settled(product: Product, side: int, scheme: QuantizedScheme) -> Any:
 
 
 def balancing(
-    model: Model, warn: bool = False, static: bool = False, loss: str | None = None
+    model: Model, warn: bool = False, static: bool = False, loss: str | None = None, ties: Any = ()
 ) -> Callable[[Any, Iterable[Batch]], dict[str, SiteStatic]]:
     """Returns `find(params, batches)`, which gives the smoothing factors of each smoothed site.
 
@@ -242,17 +242,18 @@ def balancing(
 
     A weight's factors are searched for the least error, with `static` or dynamic activation scales.
     With a `loss`, each column's error counts as much as it would at the function's output. Sites
-    that share a weight share factors, since those are folded into it. Attention's QKᵀ (the product
-    before that of softmax weights) gets one set for all heads. Any other product of two activations
-    gets factors of 1: its K may vary, and dynamic factors would couple its rows.
+    and layers that share a weight, or have `Weights.ties`, share the factors folded into it.
+    Attention's QKᵀ (the product before that of softmax weights) gets one set for all heads. Other
+    products of two activations get ones: K may vary, and dynamic factors would couple their rows.
     """
     by_weight: dict[object, _Group] = {}
     by_site: dict[str, _Group] = {}
+    sites: dict[str, tuple[Layer, bool]] = {}  # The layers, and whether the lhs is the weight.
     unweighted: list[str] = []
     scores: set[str] = set()
 
     def look(info: SiteInfo, product: Product, scheme: QuantizedScheme) -> bool:
-        c = product.contraction
+        c, sites[info.name] = product.contraction, (info.layers, info.weights[0])
         if unweighted and sum(info.softmax) == 1:
             scores.add(unweighted[-1])
         if not scheme.smooth or all(info.weights):
@@ -267,14 +268,16 @@ def balancing(
         if settled(product, side, scheme) is not None:
             return False
         access = product.weight_access(side)
-        key = access and (access.leaf, access.layout, picks_of(access), side, info.layers)
+        layers = () if access and None not in picks_of(access) else info.layers
+        leaf = access and dict(ties).get(access.leaf, access.leaf)
+        key = access and (leaf, access.layout, picks_of(access), layers)
         w, x = (widen(c.matrix(product.arrays[i], i)) for i in (side, 1 - side))
         # The batch axes of a computed weight, or of gathered experts, may follow the data.
         if not access or product.matrix_access(side) is None:
             w, x = w.reshape(1, -1, c.k), x.reshape(1, -1, c.k)
-        group = _Group(info.layers, functools.partial(_Columns, scheme, side, static))
+        group = _Group(layers, functools.partial(_Columns, scheme, side, static))
         by_site[info.name] = by_weight.setdefault(key or info.name, group)
-        send(by_site[info.name].add, info.layer, x, *_outline(w))
+        send(by_site[info.name].add, info.layer[: len(layers)], x, *_outline(w))
         return True
 
     observe = observing(model, look, "smoothing", warn)
@@ -287,14 +290,18 @@ def balancing(
         weighed = curvatures(model, params, batches, loss) if loss and by_weight else {}
         for name in filter(by_site.__contains__, weighed):
             for layer, seen in by_site[name].seen.items():
-                seen.curvature = seen.curvature + weighed[name].get(layer, 0)
+                own = (x for at, x in weighed[name].items() if at[: len(layer)] == layer)
+                seen.curvature = sum(own, seen.curvature)
         statics, balance_of = {}, functools.cache(_Group.balance)
         for name, group in by_site.items():
             balance = None if name in unweighted and name not in scores else balance_of(group)
             if balance is None and name in unweighted:
                 balance = np.ones((*group.layers, 1), np.float32)
             if balance is not None:
-                statics[name] = SiteStatic(Static(balance=balance), group.layers)
+                layers, on_left = sites[name]
+                balance = np.broadcast_to(balance, layers + balance.shape[len(group.layers) :])
+                balance = 1 / balance if on_left else balance
+                statics[name] = SiteStatic(Static(balance=balance), layers)
         return statics
 
     return find

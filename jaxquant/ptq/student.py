@@ -18,7 +18,7 @@ from jaxquant.ptq import adjustments, losses
 from jaxquant.ptq.adjustments import Latents, Start
 from jaxquant.ptq.gradients import Gradient
 from jaxquant.ptq.running import Batch, Model, compiled, signature, weight_accesses
-from jaxquant.ptq.segments import Dataflow, arrays_of, jaxquant_stack
+from jaxquant.ptq.segments import Dataflow, jaxquant_stack
 from jaxquant.ptq.simulation import (
     Basis,
     entry_of,
@@ -28,8 +28,8 @@ from jaxquant.ptq.simulation import (
 )
 from jaxquant.tracking.leaves import is_array, is_prepared
 
-# Memory for cached native outputs, and for values between layers, as shares of the params' bytes.
-_OUTPUTS, _BETWEEN = 1 / 8, 1 / 8
+# Memory for values between layers, as a share of the params' bytes.
+_BETWEEN = 1 / 8
 
 # For each unit, the arrays of its `QArray` that differ from the start's, by name.
 Changes = list[dict[str, Any]]
@@ -119,7 +119,6 @@ class Student:
             like = jax.ShapeDtypeStruct(own.shape, q.dtype, sharding=jax.typeof(own).sharding)
             self._weights.append(_Trained(leaves, range(first, len(self.starts)), stacked, like))
         self._shared = _shared_outers(self.starts)
-        self._natives: dict[int, Any] = {}
         self._routes: dict[Any, Gradient] = {}
         self._compiled: dict[Any, Any] = {}
         self._teach = compiled(functools.partial(losses.target, model))
@@ -130,12 +129,7 @@ class Student:
 
     def _target(self, number: int) -> Any:
         """A batch's native output, and which of its entries count."""
-        if number in self._natives:
-            return self._natives[number]
-        target = jax.block_until_ready(self._teach(self._params, *self._calls[number]))
-        if sum(x.nbytes for x in arrays_of(target)) * len(self._calls) <= _OUTPUTS * self._bytes:
-            self._natives[number] = target
-        return target
+        return jax.block_until_ready(self._teach(self._params, *self._calls[number]))
 
     def tree(self, changes: Changes) -> Any:
         """The starting tree of quantized weights, with `changes` applied."""

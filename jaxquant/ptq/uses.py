@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,13 +45,14 @@ class Use(NamedTuple):
     """One site's use of a weight.
 
     Attributes:
-        name: The site's name.
+        name: The site's name. The weight is on its `side`.
         picks: For each stacked axis of the weight, the entry that the site takes, or None if
             that is decided at run time.
         layers: For each scan over layers around the site, the stacked axis that it walks, if any.
     """
 
     name: str
+    side: int
     picks: tuple[int | None, ...]
     layers: tuple[int | None, ...]
 
@@ -65,7 +66,7 @@ class Weight:
         layout: Rearranges it to (*stack, batch, rows, K). A *part* is one entry of the stack.
         casts: The types that it is cast to on its way to the product.
         precision: The precision of its sites. `scheme` is their scheme.
-        side: Whether it is the lhs (0) or the rhs (1).
+        side: Whether it is the lhs (0) or the rhs (1) of its first site, and in `statics`.
         uses: The sites that contract it.
         statics: For the index of each part, the plan's static scales and smoothing factors.
         outers: The outer scales that it shares with other weights, as (*stack, batch, 1, 1).
@@ -120,15 +121,25 @@ class Weight:
             if all(pick in (None, i) for pick, i in zip(use.picks, index, strict=True))
         ]
 
-    def read_statics(self, plan: Plan) -> None:
-        def of_part(index: Index) -> Static:
-            for use in self.uses_of(index):
-                if (entry := plan.statics.get(use.name)) is not None and None not in use.layers:
-                    layer = tuple(index[axis or 0] for axis in use.layers) if entry.layers else ()
-                    return jax.tree.map(operator.itemgetter(layer), entry.static)
-            return Static()
+    def planned(self, plan: Plan, index: Index) -> Iterator[Static]:
+        """The plan's `Static` for each site and layer that may multiply the part at `index`."""
+        for use in (use for use in self.uses_of(index) if use.name in plan.statics):
+            entry = plan.statics[use.name]
+            for at in np.ndindex(*entry.layers):
+                if all(a is None or index[a] == i for a, i in zip(use.layers, at, strict=False)):
+                    own = jax.tree.map(operator.itemgetter(at), entry.static)
+                    balance = None if own.balance is None else 1 / own.balance
+                    yield own if use.side == self.side else Static(own.rhs, own.lhs, balance)
 
-        self.statics = {i: of_part(i) for i in np.ndindex(*self.layout.storage_shape[:-3])}
+    def read_statics(self, plan: Plan) -> None:
+        parts = np.ndindex(*self.layout.storage_shape[:-3])
+        self.statics = {i: next(self.planned(plan, i), Static()) for i in parts}
+
+    def has_one_balance(self, plan: Plan) -> bool:
+        """Whether each part's sites agree on its smoothing factors, to a reciprocal's rounding."""
+        parts = self.statics.items() if self.precision.smooth and not self.lacks_balance else ()
+        pairs = ((a.balance, b.balance) for i, a in parts for b in self.planned(plan, i))
+        return all(b is not None and np.allclose(a, b, 2**-22, 0) for a, b in pairs)
 
     def given(self, index: Index, batch: slice = slice(None)) -> Static:
         """The `Static` of one part, with any outer scales that it shares."""
@@ -220,7 +231,7 @@ class _Findings:
         walked = [[i for i, x in enumerate(access.indices) if x is at] for at in info.layer]
         layers = tuple(axes[0] if axes else None for axes in walked)
         first = self.weights.setdefault(access.leaf, weight)
-        first.uses.append(Use(info.name, picks_of(access), layers))
+        first.uses.append(Use(info.name, weight.side, picks_of(access), layers))
         if differing := [n for n, a, b in zip(_HOW, first.how, weight.how, strict=True) if a != b]:
             self.conflicts[access.leaf] = f"its sites differ in their {differing[0]}"
 
@@ -256,9 +267,11 @@ def find_weights(model: Model, args: Sequence[Any], kwargs: Any = None) -> Weigh
         refuse_hidden_arrays(params if reached else (params, model.fn), "prepare the weights")
     partly_native = found.native.keys() & found.weights.keys()
     conflicts = found.conflicts | dict.fromkeys(partly_native, "one of its sites stays native")
-    result = Weights((i, weight) for i, weight in found.weights.items() if i not in conflicts)
-    for weight in result.values():
+    for i, weight in found.weights.items():
         weight.read_statics(plan)
+        if i not in conflicts and not weight.has_one_balance(plan):
+            conflicts[i] = "its sites differ in their smoothing factors"
+    result = Weights((i, weight) for i, weight in found.weights.items() if i not in conflicts)
     rest = [i for i, leaf in enumerate(leaves) if i not in found.weights and is_float(leaf)]
     idle = [i for i in rest if i not in found.native and i not in found.others]
     _tie(result, plan, leaves, idle, found.looked_up)
@@ -327,9 +340,10 @@ def _tie(
     for i, weight in list(weights.items()):
         first = owners.setdefault(id(leaves[i]), i)
         balanced = weight.precision.smooth and any(use.name in plan.statics for use in weight.uses)
-        if first != i and weights[first].how == weight.how and not balanced:
+        fixed = balanced or weight.has_grids or weights[first].has_grids
+        if first != i and weights[first].how == weight.how and not fixed:
             weights.ties[i] = first
-            del weights[i]
+            weights[first].uses += weights.pop(i).uses
     for i in idle:
         if plan.lookups and i in looked_up and owners.setdefault(id(leaves[i]), i) == i:
             weights.tables.append(i)

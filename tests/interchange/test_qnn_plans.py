@@ -385,3 +385,15 @@ def test_lpbq_is_written_with_a_negative_axis_and_refused_with_none(tmp_path):
     assert entry(-1)["per_channel_float_scale"] == [[2, 8]]
     with pytest.raises(ValueError, match=r"'w'.*resolve\(shape\)"):
         entry(None)
+
+
+def test_one_array_under_two_keys_keeps_the_scales_of_each(tmp_path):
+    def twice(p, x):
+        return x @ p["a"], x @ p["b"]
+
+    params, scales = {"a": W, "b": W}, {"a": 0.25, "b": 1.0}
+    found = read(tmp_path, v061(**{k: [item(s, -128, symmetric=True)] for k, s in scales.items()}))
+    plan = qnn.plan(found, twice, params, X, names={":a": None, ":b": None})
+    small = jq.quantize_weights(twice, plan, params, X)
+    for key, scale in scales.items():
+        assert_array_equal(small[key], rounded(W, scale, -128, 127))

@@ -1,5 +1,6 @@
 """Calibration, against ranges worked out in NumPy."""
 
+import contextlib
 import gc
 import sys
 import warnings
@@ -183,6 +184,51 @@ def test_sites_that_share_a_weight_share_its_balance():
     together = balances(layer, np.vstack([x, x[:, ::-1]]))
     np.testing.assert_allclose(balances(twice, x), together * 2, rtol=1e-6)
     assert not np.allclose(balances(layer, x), together), "inputs are too easy"
+
+
+def on_both_sides(p, x, y):
+    return jnp.inner(x, p["s"]), jnp.inner(p["s"], y)
+
+
+def a_layer_on_each_side(p, x, y):
+    return jnp.inner(x, p["w"][0]), jnp.inner(p["w"][1], y)
+
+
+def in_a_scan_and_after_it(p, x, y):
+    return lax.map(lambda gain: x * gain @ p["s"], p["gains"]), y @ p["s"]
+
+
+def scanned_and_indexed(p, x, y):
+    return lax.map(lambda w: x @ w, p["w"]), y @ p["w"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [
+        (on_both_sides, "s"),
+        (a_layer_on_each_side, "w"),
+        (in_a_scan_and_after_it, "s"),
+        (scanned_and_indexed, None),
+    ],
+)
+def test_a_prepared_weight_suits_the_static_scales_of_all_its_sites(model, key):
+    params = {"s": normal(4, 4), "w": normal(2, 4, 4), "gains": normal(2, 4)}
+    loud = np.float32([1, 1, 1, 20])
+    batch = normal(8, 4, seed=1) * loud, normal(8, 4, seed=2) * loud[::-1]
+    plan = jq.calibrate(model, "int8+smooth", params, [batch])
+    with contextlib.nullcontext() if key else pytest.warns(match="differ in their smoothing"):
+        small = jq.quantize_weights(model, plan, params, *batch)
+    assert [name for name in small if isinstance(small[name], jq.QArray)] == [key] * bool(key)
+    fn = jq.with_precision(plan)(model)
+    jax.tree.map(np.testing.assert_array_equal, fn(small, *batch), fn(params, *batch))
+
+
+@pytest.mark.parametrize("mask", [None, lambda x: np.arange(4)[None] < 2])
+def test_a_block_that_is_zero_or_masked_spans_the_others(mask):
+    x = np.float32([[127, -254, 0, 0]])
+    plan = jq.calibrate(layer, "int8/2", ONES, [(x,)], mask=mask)
+    assert plan.statics[":w"].static.lhs.scale.tolist() == [[2, 2]]
 
 
 def test_sharded_batches():

@@ -120,6 +120,48 @@ def test_a_shared_weight_serves_all_of_its_sites():
     np.testing.assert_array_equal(small["w"].unpacked().T, published(PARAMS["w"], X, True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sequential", [False, True])
+def test_one_array_under_two_keys_serves_the_sites_of_both(sequential):
+    def twice(p, x):
+        return x[:100] @ p["a"], x[100:] @ p["b"]
+
+    params = dict.fromkeys("ab", PARAMS["w"])
+    small = jq.gptq(twice, "w=int4", params, [(X,)], clip=False, sequential=sequential)
+    assert small["a"] is small["b"]
+    np.testing.assert_array_equal(small["a"].unpacked().T, published(PARAMS["w"], X, True))
+
+
+@pytest.mark.slow
+def test_one_array_under_two_keys_is_smoothed_for_both():
+    def twice(p, x):
+        return x[:100] @ p["a"], x[100:] @ p.get("b", p["a"])
+
+    x = X * np.where(np.arange(256)[:, None] < 100, 1, np.float32([100] + [1] * (K - 1)))
+    tied, shared = (
+        jq.gptq(twice, "int8+smooth", dict.fromkeys(keys, PARAMS["w"]), [(x,)])["a"]
+        for keys in ("ab", "a")
+    )
+    np.testing.assert_array_equal(tied.balance, shared.balance)
+
+
+@pytest.mark.slow
+def test_each_gathered_expert_is_fitted_to_its_own_tokens():
+    def experts(p, x, chosen):
+        return jnp.einsum("tk,tkn->tn", x, p["w"][chosen])
+
+    w, chosen = normal(2, K, N), np.arange(256) % 2
+    small = jq.gptq(experts, "w=int4", {"w": jnp.asarray(w)}, [(X, chosen)], clip=False)
+    expected = [published(w[i], X[i::2], True).T for i in range(2)]
+    np.testing.assert_array_equal(small["w"].unpacked(), expected)
+
+
+def test_a_later_batch_that_needs_a_larger_unit():
+    x = np.vstack([X[:100] * np.float32(2.0**-80), X[100:]])
+    small = jq.gptq(layer, "w=int4", PARAMS, [(x[:100],), (x[100:],)], clip=False)
+    np.testing.assert_array_equal(small["w"].unpacked().T, published(PARAMS["w"], x, True))
+
+
 @pytest.mark.parametrize("size", [2.0**-80, 2.0**80])
 def test_inputs_whose_squares_leave_the_range_of_float32(size):
     small = jq.gptq(layer, "w=int4", PARAMS, [(X * np.float32(size),)], clip=False)

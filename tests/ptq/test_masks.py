@@ -103,3 +103,23 @@ def test_a_mask_passes_a_loop_whose_rows_stop_at_different_trips():
     w, keep = PARAMS["out"][:2], np.array([True, True, False])
     found = jq.calibrate(model, "int8", w, [(x,)], mask=lambda _: keep)
     assert_same_plan(found, jq.calibrate(lambda w, x: x @ w, "int8", w, [(x[:2] / [[8], [4]],)]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: lax.conv(x, np.ones((N, N, 2), np.float32), (1,), "VALID").swapaxes(1, 2),
+        lambda x: jq.with_precision("int8")(lambda w, x: x.mT @ w)(PARAMS["out"], x),
+    ],
+    ids=["convolution", "decorated"],
+)
+def test_a_mask_passes_products_that_the_plan_leaves_alone(step):
+    def model(p, x):
+        return step(x) @ p["out"]
+
+    x, plan = normal(2, N, LENGTH), {":out": "int8"}
+    padded = np.pad(x, [(0, 0), (0, 0), (0, N - LENGTH)], constant_values=1000)
+    batches = [(np.full_like(padded, 1000),), (padded,)]
+    found = jq.calibrate(model, plan, PARAMS, batches, mask=lambda x: x[:, :1] != 1000)
+    assert_same_plan(found, jq.calibrate(model, plan, PARAMS, [(x,)]))
