@@ -88,7 +88,7 @@ def _maximum(x: jax.Array) -> jax.Array:
 
 
 def _product(site: _Scaling, product: Product, past: jax.Array, probe: jax.Array) -> jax.Array:
-    """The gradient with respect to `probe` is the three tensors' maxima."""
+    """A product with delayed scales. Its gradient for `probe` is the three tensors' maxima."""
     params = {**product.params, "precision": None, "preferred_element_type": jnp.dtype("float32")}
     types, dtype = [jax.typeof(x) for x in product.arrays], product.contraction.dtype
     wide = [aval.update(dtype=jnp.dtype("float32"), weak_type=False) for aval in types]
@@ -142,7 +142,7 @@ def _is_rounded(plan: Plan, info: SiteInfo) -> bool:
 
 
 def _scaling(plan: Plan, info: SiteInfo, margin: float) -> _Scaling | None:
-    """None for a site that is not rounded, or that no history can reach."""
+    """A site's `_Scaling`; None if it is not rounded, or if no history can reach it."""
     closed = info.in_custom_rule or info.manual or any(info.prepared) or "ragged" in info.primitive
     if closed or not _is_rounded(plan, info):
         return None

@@ -15,7 +15,7 @@ from jaxquant.formats.prepared import Prepared
 
 
 def shardings_of(model: PyTree) -> tuple[Sharding | None, ...]:
-    """Where each of its arrays was put, or None for one that nobody placed."""
+    """The sharding of each of a leaf's arrays, or None for one that nobody placed."""
     return tuple(
         getattr(x, "sharding", None) if getattr(x, "committed", True) else None
         for x in jax.tree.leaves(model)
@@ -52,7 +52,7 @@ def placed(x: PyTree, model: PyTree) -> PyTree:
 
 
 def _on_devices(sharding: Any) -> Sharding | None:
-    """`jax.eval_shape` gives shardings that name no devices: those of the mesh in use are meant."""
+    """Binds a sharding that names no devices, as from `jax.eval_shape`, to the mesh in use."""
     if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return sharding
     mesh = jax.sharding.get_mesh()

@@ -18,7 +18,7 @@ class Prepared(abc.ABC):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the array it stands for."""
+        """The shape of the array that it stands for."""
         return self.layout.shape
 
     @property

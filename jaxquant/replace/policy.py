@@ -116,14 +116,14 @@ def decide_blocks(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | 
 
 
 def _under_count(plan: Plan, flops: int | None) -> str | None:
-    """The reason, if `min_flops` is a number and a site has fewer operations."""
+    """Why a site stays native, if it has fewer operations than a numeric `min_flops`."""
     if isinstance(flops, int) and not isinstance(plan.min_flops, str) and flops < plan.min_flops:
         return f"under min_flops: {flops} < {plan.min_flops}"
     return None
 
 
 def _slower(plan: Plan, precision: ContractionPrecision, info: SiteInfo) -> str | None:
-    """The reason, if `min_flops` is "auto" and emulation would slow a site down."""
+    """Why a site stays native, if `min_flops` is "auto" and emulation would be slower."""
     kind = family(precision)
     if plan.min_flops != "auto" or not kind.emulates:
         return None

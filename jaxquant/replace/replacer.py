@@ -105,7 +105,7 @@ class Replacer:
     def _update(
         self, info: SiteInfo, config: SiteConfig, index: int, product: Product
     ) -> jax.Array:
-        """One of a factorization's products."""
+        """Computes one of a factorization's products."""
         call, operands = primitive.describe(product, config)
         with explained(f"Cannot compute {where(info)} in {config.forward}: "):
             config.scheme(self.platform).check(call.contraction)  # type: ignore[union-attr]

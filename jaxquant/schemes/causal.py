@@ -200,7 +200,7 @@ def _parts(
 def _operand(
     c: Contraction, format: Format, levels: jax.Array, gain: float, stored: Any, count: int
 ) -> Operand:
-    """`stored` may say where the values lie, whose lines are cut into `count` blocks."""
+    """The values' codes or floats as a backend's operand, read in place if `stored` allows."""
     if jnp.issubdtype(levels.dtype, jnp.floating):
         return Floats(None, levels)
     batch, rows, k = c.matrix_shape(1)

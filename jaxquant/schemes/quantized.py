@@ -176,7 +176,7 @@ class QuantizedScheme(QuantizedSpec):
         return Job(own, *drawn), finish
 
     def shares_input(self, like: Any, side: int, weight: Any) -> bool:
-        """Whether an input `like` this, on `side`, is rounded alike for all such weights."""
+        """Whether an input `like` this, on `side`, is rounded the same for all such weights."""
         if type(self) is not QuantizedScheme or self.smooth or any(self.draws):
             return False
         x, stored = Floats(self.formats[side], like), self.accepts(weight, 1 - side)

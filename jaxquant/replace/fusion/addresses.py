@@ -55,7 +55,7 @@ class Node:
         return self.eqn.params if self.eqn else {}
 
     def evaluate(self, inputs: Sequence[Any], known: dict["Node", Any]) -> Any:
-        """Computes only what this node needs. `known` keeps that for other nodes."""
+        """Computes this node's value, and only what it needs. `known` caches that for others."""
         if self.eqn is None:
             return inputs[self.value] if self.op == "input" else self.value
         if self not in known:
@@ -65,7 +65,7 @@ class Node:
 
 
 def body_of(eqn: Equation) -> Program | None:
-    """The body of a call that means nothing else, once derivatives are set aside."""
+    """The body of a jit or a custom-derivative call, which may be inlined; else None."""
     return call_of(eqn) if eqn.primitive.name in _INLINED else None
 
 
@@ -85,7 +85,7 @@ def graph_of(program: Program, inputs: Sequence[Node] | None = None) -> list[Nod
 
 
 def restrided(axes: Axes, shape: Sequence[int], strides: Sequence[int]) -> Axes | None:
-    """The same entries, if the array of `shape` had these strides; None if digits cannot say so."""
+    """Rewrites `axes` for an array of `shape` with other strides. None if no digits can."""
     units, reach = strides_of(shape), [0] * len(shape)
 
     def split(size: int, stride: int) -> list[tuple[int, int]]:
@@ -104,7 +104,7 @@ def restrided(axes: Axes, shape: Sequence[int], strides: Sequence[int]) -> Axes 
 
 
 def broadcast_back(axes: Axes, shape: Sequence[int], x: Node, dims: Sequence[int]) -> Axes | None:
-    """The axes in `x`, whose own become the `dims` of an array of `shape`."""
+    """Maps `axes` back through a broadcast of `x` along `dims` to `shape`."""
     if x.shape == shape and list(dims) == sorted(dims):
         return axes
     own = {d: s for d, s, size in zip(dims, strides_of(x.shape), x.shape, strict=True) if size > 1}
@@ -112,7 +112,7 @@ def broadcast_back(axes: Axes, shape: Sequence[int], x: Node, dims: Sequence[int
 
 
 def moved_back(node: Node, axes: Axes) -> Axes | None:
-    """The axes in the first operand of a node that only moves data. A slice's start is left out."""
+    """Maps `axes` back to the operand of a node that only moves data, less a slice's start."""
     p = node.params
     if node.op not in MOVES or (node.op == "reshape" and p["dimensions"]):
         return None
@@ -129,7 +129,7 @@ def moved_back(node: Node, axes: Axes) -> Axes | None:
 
 
 def is_shifted(node: Node) -> bool:
-    """Whether it is a slice that may start past the first entry."""
+    """Whether a node is a slice that may start past the first entry."""
     return node.op == "dynamic_slice" or (node.op == "slice" and any(node.params["start_indices"]))
 
 

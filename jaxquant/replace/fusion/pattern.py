@@ -1,8 +1,8 @@
-"""Reads a region of a program as an `Attention`, whose arrays are still nodes of its graph.
+"""Recognizes attention in a jaxpr, and describes it as an `Attention` over the jaxpr's `Node`s.
 
-The reading goes from the weights of the second product back to the scores of the first. It follows
-which entry each row and key reads, so it holds for any order of axes and any spelling of a softmax.
-Masks are followed back too, so that one made from positions is never written out as a square.
+It walks from the second product's softmax weights back to the first product's scores, and tracks
+which entry each query and key reads. So it holds for any order of axes and any form of softmax.
+Masks are traced back too, so that one made from positions is never written out as a square.
 """
 
 import functools
@@ -175,7 +175,7 @@ def _heads(product: Node, side: int, lines: Axes, summed: bool) -> Heads:
 
 
 def attention_in(jaxpr: Any) -> Attention:
-    """The job of a region with two replaced products. Its first result is the second's."""
+    """The job of a region with two replaced products, whose first result is the second's."""
     scores = next(e for e in jaxpr.eqns if e.primitive.name == REPLACEMENT).outvars
     ends = excerpt(jaxpr.eqns, [*scores, *jaxpr.outvars], like=jaxpr)
     first, second, *statistics = graph_of(Program(ends))

@@ -1,11 +1,10 @@
-"""The two primitives that stand for attention and for siblings, and hold their equations.
-
-Each is lowered to a backend's kernel if one accepts it, and otherwise to those equations.
-Derivatives are always theirs. Its parameters are the `jaxpr`, one product's `call`, and for
-attention the `job` that it is.
+"""The two fused primitives: one for attention, and one for *siblings*.
 
 Siblings are products of one input with several prepared weights, such as the query, key and value
 layers. A backend may round that input once, and compute them all in one call. That changes no bit.
+
+Each primitive holds the equations that it stands for, as its `jaxpr`, with one product's `call` and
+attention's `job`. It is differentiated as those, and lowered to them if no kernel accepts it.
 """
 
 import functools
@@ -97,7 +96,7 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 def _fused(lower: Callable[..., Any], batch: Callable[..., Any]) -> core.Primitive:
-    """Both have one name, as other passes over a program treat them alike."""
+    """Makes one of the two primitives. They share a name, as other passes treat them alike."""
     primitive = core.Primitive(FUSED)
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, jaxpr, **__: [x.aval for x in jaxpr.outvars])

@@ -1,6 +1,6 @@
 """Finds the *regions* of a program that may be one kernel, and puts one equation for each.
 
-That of attention is the two products and all between them. It also repeats the equations that
+Attention's region is its two products and all between them. It also copies the equations that
 only rearrange its operands or build its masks, so that a kernel can look through those. The
 originals are then dead code, unless something else uses them.
 """
@@ -37,7 +37,7 @@ _MOST_SIBLINGS = 4
 
 
 def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
-    """Whether an equation is one of these. A call may also work out scalars, such as indices."""
+    """Whether an equation, or all but the scalar work in its body, has one of these names."""
     if body := body_of(eqn):
         return all(
             _is_only(e, names) for e in body.jaxpr.eqns if any(x.aval.ndim for x in e.outvars)
@@ -46,7 +46,7 @@ def _is_only(eqn: Equation, names: frozenset[str]) -> bool:
 
 
 def _is_index(eqn: Equation) -> bool:
-    """Whether it gives only single integers, such as the layer of a stack that a scan is at."""
+    """Whether an equation gives only single integers, such as the layer that a scan is at."""
     return all(x.aval.size == 1 and x.aval.dtype in ("bool", "int32", "int64") for x in eqn.outvars)
 
 
@@ -67,7 +67,7 @@ def _family_of(eqn: Equation) -> Hashable | None:
 
 
 class _Flow:
-    """The live equations of one jaxpr, with which makes and which use each variable.
+    """The dataflow graph of one jaxpr's live equations: each variable's maker and users.
 
     Among the `users`, None is the caller. `changed` has what stands for an equation in the new
     jaxpr: None if a region took it.
@@ -127,13 +127,13 @@ class _Flow:
         return full | self.ancestors((x for e in full for x in e.invars), derived.__contains__)
 
     def region(self, first: Equation, second: Equation) -> tuple[set[Equation], Any]:
-        """The equations that go, and the jaxpr that stands for them."""
+        """The equations that attention replaces, and the jaxpr that stands for them."""
         own = self.between(first, second)
         if any(eqn.effects or eqn in self.changed for eqn in own):
             raise NotAttention("its scores have another use")
 
         def repeats(x: Any, names: frozenset[str]) -> bool:
-            """Not an effect, nor a part of another region, whose inner variables are gone."""
+            """Whether `x`'s maker may be copied in: it has no effect, and no region took it."""
             eqn = self.maker[x]
             return not eqn.effects and eqn not in self.changed and _is_only(eqn, names)
 
@@ -165,7 +165,7 @@ class _Flow:
         return [family for family in found if len(family) > 1]
 
     def _waits(self, eqn: Equation, since: int) -> bool:
-        """Whether it needs more from that place on than indices and rearranged arrays."""
+        """Whether `eqn` depends on real work, not indexing or reshaping, from `since` on."""
         later = self.ancestors(eqn.invars, lambda x: self.place[self.maker[x]] >= since)
         return any(e in self.changed or not (_is_only(e, MOVES) or _is_index(e)) for e in later)
 

@@ -60,7 +60,7 @@ class SiteConfig:
         return self.scheme("")
 
     def without_shrinking(self) -> "SiteConfig":
-        """For a weight that is stored under "absmean". By that rule again, it would shrink."""
+        """The config for a stored "absmean" weight, which that rule would shrink once more."""
 
         def by_peak(p: ContractionPrecision) -> ContractionPrecision:
             if not p.weights or not p.weights.scale or p.weights.scale.rule != "absmean":
@@ -73,7 +73,7 @@ class SiteConfig:
         return dataclasses.replace(self, backward=(by_peak(self.backward[0]), self.backward[1]))
 
     def derivative(self, side: int) -> "SiteConfig":
-        """For the product that is linear in one side's tangent, and for its transpose."""
+        """The config of the product with one side's tangent, and of its transpose."""
         precision = self.backward[self.weights[side]]
         weights = (self.weights[0] and side == 1, self.weights[1] and side == 0)
         if precision.gradients:  # The gradient then counts as the activation of its product.

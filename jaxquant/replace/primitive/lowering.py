@@ -59,7 +59,7 @@ def expand(call: Call, backend: Selector, *operands: Any) -> jax.Array:
 
 @contextlib.contextmanager
 def scheme_settings(config: SiteConfig) -> Iterator[None]:
-    """Safe only around a whole expansion, which no transformation can follow."""
+    """The JAX options that schemes assume. Use it only around a whole, final expansion."""
     if family(config.forward).runs_users_code:
         yield
         return

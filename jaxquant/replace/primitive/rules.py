@@ -78,7 +78,7 @@ def _term(
 
 
 def _transposed(config: SiteConfig) -> SiteConfig:
-    """JAX's transposed product has the cotangent as its lhs."""
+    """The config for JAX's transposed product, which has the cotangent as its lhs."""
     return dataclasses.replace(config, weights=(False, any(config.weights)))
 
 
@@ -119,7 +119,7 @@ def transpose(cotangent: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, int]:
-    """Each entry of the batch gets what it would get alone."""
+    """The `vmap` rule. Each entry of the batch gets what it would get alone."""
     given = call.tree.unflatten(operands)
     sides = [None if call.stand_ins[side] else axes[call.position(side)] for side in (0, 1)]
     batched = [side for side in (0, 1) if sides[side] is not None]
