@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import jaxquant as jq
 from benchmarks import layers
 from benchmarks.comparison import Candidate, backends
-from benchmarks.timing import Row, installed, publish, race
+from benchmarks.timing import Row, installed, publish, race, spread
 from jaxquant.backends.devices import default_target
 from jaxquant.backends.tuning.trials import describe
 
@@ -110,7 +110,7 @@ def compare(
             "work": work,
             "candidate": name,
             "ms": timing.median / calls * 1e3,
-            "spread": timing.spread,
+            "spread": spread(timing),
             "speed-up": timing.speedup_over(timings["native"]),
             **facts.get(name, {}),
         }

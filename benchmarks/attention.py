@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, spread
 
 _HEADS, _WIDTH = 8, 64
 
@@ -32,7 +32,7 @@ def _rows(work: str, fn: Any, args: list[jax.Array], rounds: int) -> list[Row]:
             "work": work,
             "candidate": name,
             "ms": 1e3 * times[name].median,
-            "spread": times[name].spread,
+            "spread": spread(times[name]),
             "speed-up": times[name].speedup_over(times["native"]),
             "error": float(jnp.linalg.norm(program(*args) - native) / jnp.linalg.norm(native)),
             "workspace MB": program.memory_analysis().temp_size_in_bytes / 1e6,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.timing import Row, cores, race
+from benchmarks.timing import Row, cores, race, spread
 
 # The rows of a result that are compared with the reference.
 CHECKED_ROWS = 64
@@ -112,7 +112,7 @@ def compare(
             "work": work,
             "candidate": name,
             "ms": times[name].median * 1e3,
-            "spread": times[name].spread,
+            "spread": spread(times[name]),
             "speed-up": times[name].speedup_over(first),
             **second.get(name, {}),
             **({"error": error(candidate.run())} if candidate.comparable else {}),

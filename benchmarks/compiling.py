@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from benchmarks.timing import Row, Timing
+from benchmarks.timing import Row, Timing, spread
 from examples.gpt2 import model
 
 _WIDTH, _WORDS, _CONTEXT, _TOKENS = 768, 50257, 1024, 512
@@ -74,7 +74,7 @@ def measure(rounds: int, depth: int = 12) -> list[Row]:
     rows = []
     for name, total in totals.items():
         row = {"work": f"GPT-2 of {depth} layers, {_TOKENS} tokens", "candidate": name}
-        row |= {"s": total.median, "spread": total.spread}
+        row |= {"s": total.median, "spread": spread(total)}
         row["times native"] = totals["native"].speedup_over(total)
         for i, stage in enumerate(("tracing", "lowering", "compiling")):
             row[f"{stage} s"] = Timing(tuple(turn[name][i] for turn in turns)).median

@@ -16,7 +16,7 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import megabytes
 from benchmarks.prepared import FORMATS
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, spread
 from examples.gpt2 import measure as gpt2
 from examples.gpt2 import model
 
@@ -59,10 +59,10 @@ def measure(text: Path, rounds: int) -> list[Row]:
             "error": abs(perplexity[name] / perplexity["native"] - 1),
             "weights MB": megabytes(own),
             "ms": reading[name].median * 1e3,
-            "spread": reading[name].spread,
+            "spread": spread(reading[name]),
             "speed-up": reading[name].speedup_over(reading["native"]),
             "generating, ms": writing[name].median * 1e3,
-            "generating, spread": writing[name].spread,
+            "generating, spread": spread(writing[name]),
             "generating, speed-up": writing[name].speedup_over(writing["native"]),
         }
         for name, (_, own) in models.items()
@@ -83,7 +83,7 @@ def custom(rounds: int) -> list[Row]:
             "work": f"GPT-2, {_TOKENS} tokens",
             "candidate": name,
             "ms": own.median * 1e3,
-            "spread": own.spread,
+            "spread": spread(own),
             "speed-up": own.speedup_over(times["native"]),
         }
         for name, own in times.items()

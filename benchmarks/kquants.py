@@ -13,7 +13,7 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.comparison import Candidate, backends, product_error
 from benchmarks.prepared import scaled
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, spread
 
 PLAIN = "q4_0"
 FORMATS = (PLAIN, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
@@ -44,7 +44,7 @@ def _beside_plain(weights: dict[str, jq.QArray], spec: str, m: int, rounds: int)
             "work": f"{m}×{k}×{n}, {spec}",
             "candidate": name,
             "ms": times[name].median * 1e3,
-            "spread": times[name].spread,
+            "spread": spread(times[name]),
             f"time over {PLAIN}": 1 / times[name].speedup_over(times[PLAIN]),
             "bits": 8 * w.nbytes / (n * k),
             "backend": backends(dense, spec, w, x),

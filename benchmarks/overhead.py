@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from benchmarks.timing import Row, Timing, publish, race
+from benchmarks.timing import Row, Timing, publish, race, spread
 
 _WIDTH = 256
 
@@ -44,7 +44,7 @@ def warm_calls() -> list[Row]:
         for name, timing in times.items():
             row: dict[str, Any] = {"work": f"warm call, {leaves} leaves", "candidate": name}
             added = timing.median - times["jit"].median
-            row |= {"µs": timing.median * 1e6, "spread": timing.spread, "added µs": added * 1e6}
+            row |= {"µs": timing.median * 1e6, "spread": spread(timing), "added µs": added * 1e6}
             rows.append(row)
     return rows
 
@@ -61,7 +61,7 @@ def prepared_trees(weights: int = 211) -> list[Row]:
     times = race({name: functools.partial(idle, tree) for name, tree in trees.items()}, 15)
     work = f"passing {weights} weights"
     return [
-        {"work": work, "candidate": name, "µs": timing.median * 1e6, "spread": timing.spread}
+        {"work": work, "candidate": name, "µs": timing.median * 1e6, "spread": spread(timing)}
         for name, timing in times.items()
     ]
 
@@ -80,7 +80,7 @@ def compilations(depths: tuple[int, ...] = (12, 24, 48)) -> list[Row]:
         args = _layers(depth), jnp.ones((64, _WIDTH))
         turns = [[seconds(wrap, *args) for wrap in wraps] for _ in range(3)]
         native, ours = map(Timing, zip(*turns, strict=True))
-        row = {"work": f"compiling {depth} layers", "candidate": "int8", "spread": ours.spread}
+        row = {"work": f"compiling {depth} layers", "candidate": "int8", "spread": spread(ours)}
         ratio = native.speedup_over(ours)
         rows.append(row | {"s": ours.median, "native s": native.median, "times native": ratio})
     return rows

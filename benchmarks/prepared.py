@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, megabytes, product_error, session
-from benchmarks.timing import Row, installed, publish, race
+from benchmarks.timing import Row, installed, publish, race, spread
 
 ONE_ROW = (1, 4096, 11008)
 SHAPES = ((2048, 2048, 2048), (512, 768, 3072), (8, 4096, 4096), ONE_ROW)
@@ -145,7 +145,7 @@ def short_rows(depth: int, rounds: int) -> list[Row]:
         share = timing.speedup_over(times["one large product"]) * size / stream.facts["operands MB"]
         row = {"work": f"{7 * depth} products", "candidate": name, "ms": timing.median * 1e3}
         rows.append(
-            row | {"spread": timing.spread, "MB": size, "share of its bytes a second": share}
+            row | {"spread": spread(timing), "MB": size, "share of its bytes a second": share}
         )
     return rows
 

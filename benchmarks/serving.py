@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.comparison import Candidate, compare, megabytes, relative_error
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, spread
 from examples.smollm import chat
 from jaxquant.models import decoder
 from jaxquant.models.config import Config, parse
@@ -58,7 +58,7 @@ def generation(size: int, rounds: int) -> list[Row]:
             "work": f"generating, {length} tokens cached, w4a8",
             "candidate": f"{name} cache",
             "tokens/s": _STEPS / times[name].median,
-            "spread": times[name].spread,
+            "spread": spread(times[name]),
             "speed-up": times[name].speedup_over(times["float32"]),
             "cache MB": megabytes(run.cache),
             "workspace MB": run.program.memory_analysis().temp_size_in_bytes / 1e6,

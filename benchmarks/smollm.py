@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.accuracy_tasks import divergence
 from benchmarks.comparison import megabytes
-from benchmarks.timing import Row, cores, installed, race
+from benchmarks.timing import Row, cores, installed, race, spread
 from examples.smollm import chat
 from jaxquant.models import decoder, source
 from jaxquant.models.config import Config
@@ -71,7 +71,7 @@ def _beside(spec: str, config: Config, params: Any, prompt: np.ndarray, rounds: 
             best = min((times[name] for name in peers), key=lambda t: t.median, default=None)
             for name, time in times.items():
                 row = {"work": work, "candidate": name}
-                row |= {"tokens/s": count / time.median, "spread": time.spread}
+                row |= {"tokens/s": count / time.median, "spread": spread(time)}
                 row |= {"over llama.cpp": time.speedup_over(best)} if best else {}
                 rows.append(row | facts[name])
         if len(prompt) == PROMPTS[0]:

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import platform
+import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,9 +16,17 @@ import jax
 
 from jaxquant._util.timing import Timing, race
 
-__all__ = ["Row", "Timing", "cores", "environment", "installed", "publish", "race"]
+__all__ = ["Row", "Timing", "cores", "environment", "installed", "publish", "race", "spread"]
 
 Row = Mapping[str, Any]
+
+
+def spread(timing: Timing) -> float:
+    """Half the interquartile range, relative to the median."""
+    if len(timing.samples) < 2:
+        return 0.0
+    low, _, high = statistics.quantiles(timing.samples, n=4, method="inclusive")
+    return (high - low) / 2 / timing.median
 
 
 @functools.cache

@@ -18,14 +18,6 @@ class Timing:
     def median(self) -> float:
         return statistics.median(self.samples)
 
-    @property
-    def spread(self) -> float:
-        """Half the interquartile range, relative to the median."""
-        if len(self.samples) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
-        return (high - low) / 2 / self.median
-
     def speedup_over(self, other: "Timing") -> float:
         """The median, over rounds, of the other's time divided by this one's."""
         return statistics.median(b / a for a, b in zip(self.samples, other.samples, strict=True))

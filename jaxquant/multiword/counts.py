@@ -35,11 +35,6 @@ def _slices_for(bits: float) -> int:
     return math.ceil((bits + 1) / 8)
 
 
-def fewest_moduli(terms: int) -> int:
-    """The fewest moduli that keep one bit of each entry in a row of `terms` equal entries."""
-    return moduli_for(2 * math.sqrt(terms)).count
-
-
 def slices_like(moduli: int) -> int:
     """The number of slices that is at least as accurate as `moduli` moduli."""
     # The two bits cover the products of low slices that are left out.

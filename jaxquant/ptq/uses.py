@@ -325,7 +325,7 @@ def _obstacle(info: SiteInfo, product: Product, side: int, scheme: Scheme, step:
         return "shard_map splits it"
     if info.in_custom_rule:
         return "it enters a custom_vmap or a linear_call"
-    return "it is a loop's state, or the result of a loop or a branch"
+    return "it is a loop's state, or the result of a loop, a branch or a product"
 
 
 def _tie(

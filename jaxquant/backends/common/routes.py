@@ -48,10 +48,6 @@ class Route(NamedTuple):
     reason: str = ""
 
 
-def _has_bias(format: Format) -> bool:
-    return format.offset is not None and not format.offset.is_zero_point
-
-
 def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
     """The fastest route that computes exactly what the formats stand for."""
     both = [format for format in formats if format is not None]
@@ -66,7 +62,7 @@ def choose_route(c: Contraction, formats: Sequence[Format | None]) -> Route:
         return Route("dequantized", reason=f"no 8-bit product holds {names}")
     lengths = [length for f in both if (length := block_length(f, c.k, carrier))]
     length = math.gcd(*lengths) or None
-    if length is None and not any(_has_bias(format) for format in both):
+    if length is None and not any(f.offset and not f.offset.is_zero_point for f in both):
         return Route("rows", carrier)
     if not isinstance(c.k, int) or c.dtype == jnp.float64:
         return Route("dequantized", reason="block products are float32, with a known K")

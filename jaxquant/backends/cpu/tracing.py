@@ -27,14 +27,6 @@ def _convert(x: IrValue, dtype: Any) -> IrValue:
     return convert(x, dtype)
 
 
-def _absolute(x: IrValue) -> IrValue:
-    return x.apply("fabs") if x.dtype in (F32, F64) else x.max(0 - x)
-
-
-def _negative(x: IrValue) -> IrValue:
-    return x.f.emit(f"fneg {x}", x.dtype, x.lanes) if x.dtype in (F32, F64) else 0 - x
-
-
 def _round(x: IrValue, rounding_method: Any) -> IrValue:
     return x.apply("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
 
@@ -49,8 +41,8 @@ ELEMENTWISE: dict[str, Callable[..., IrValue]] = {
     "ne": IrValue.differs,
     "min": IrValue.min,
     "max": IrValue.max,
-    "abs": _absolute,
-    "neg": _negative,
+    "abs": lambda x: x.apply("fabs") if x.dtype in (F32, F64) else x.max(0 - x),
+    "neg": lambda x: x.f.emit(f"fneg {x}", x.dtype, x.lanes) if x.dtype in (F32, F64) else 0 - x,
     **{op: operator.methodcaller("apply", op) for op in ("sqrt", "floor", "ceil", "trunc")},
     "square": lambda x: x * x,
     "clamp": lambda low, x, high: x.max(low).min(high),

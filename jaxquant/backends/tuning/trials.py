@@ -192,7 +192,8 @@ class Trial:
         # about the root of K. An offset that is folded in makes terms some 4 times as large.
         wide = case.dtype == np.float64 and case.job != "product"
         unit = 2.0 ** -case.config(self.target).precision if wide else 2.0**-24
-        error = (np.sqrt(case.k) + 8) * unit * 4 ** sum(map(_has_offset, case.formats))
+        offsets = [f for f in case.formats if f and (f.offset or (f.integer and f.integer.shift))]
+        error = (np.sqrt(case.k) + 8) * unit * 4 ** len(offsets)
         if all(case.formats) and any(isinstance(f.element, Float) for f in case.formats if f):
             error = error if self.target.platform != "cuda" else _FP8_SUM_ERROR
         if case.dtype == jnp.bfloat16 and case.job == "product":
@@ -256,10 +257,6 @@ def by_device(programs: Mapping[str, Program], target: Target) -> dict[str, Timi
 def _compiled(fn: Callable[..., Any], lhs: Any, copies: list[Any]) -> Program:
     program = jax.jit(lambda lhs, copies: [fn(lhs, rhs) for rhs in copies])
     return functools.partial(program.lower(lhs, copies).compile(), lhs, copies)
-
-
-def _has_offset(format: Format | None) -> bool:
-    return bool(format and (format.offset or (format.integer and format.integer.shift)))
 
 
 def _counted(wrong: np.ndarray, whose: str) -> str | None:

@@ -201,7 +201,7 @@ class OzakiScheme(Scheme):
         self, k: int, dtype: DTypeLike, paired: bool = False, wide: bool = False
     ) -> OzakiConfig:
         terms = terms_of(k)
-        if self.modular and 0 < self.count < (fewest := counts.fewest_moduli(terms)):
+        if self.modular and 0 < self.count < (fewest := counts.moduli_for(2 * terms**0.5).count):
             raise ValueError(
                 f"ozaki2:{self.count} has too few moduli for K = {terms}: their product leaves "
                 f"no bit for an entry. Use at least ozaki2:{fewest}, or ozaki2 to have the "
