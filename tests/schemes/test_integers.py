@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.backends.xla.products import as_float32
-from jaxquant.formats import rounding
+from jaxquant.backends.xla.decoding import decode_through_float16
+from jaxquant.formats import Float, rounding
 from tests.core.oracle import assert_product, int_dot, int_matmul, normal, round_rows
 from tests.pairs import slow
 
@@ -129,7 +129,9 @@ def test_preferred_and_mixed_types():
     assert_product(f(a, b), int_matmul(a, b))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
-def test_every_fp8_code_widens_exactly(dtype):
-    codes = np.arange(256, dtype=np.uint8).view(dtype)
-    np.testing.assert_array_equal(jax.jit(as_float32)(codes), codes.astype(np.float32))
+@pytest.mark.parametrize(
+    ("element", "dtype"), [(Float(4, 3), jnp.float8_e4m3fn), (Float(5, 2), jnp.float8_e5m2)]
+)
+def test_every_fp8_code_widens_exactly(element, dtype):
+    codes, widen = np.arange(256, dtype=np.uint8), jax.jit(decode_through_float16, static_argnums=0)
+    np.testing.assert_array_equal(widen(element, codes), codes.view(dtype).astype(np.float32))
