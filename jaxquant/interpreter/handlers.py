@@ -64,7 +64,7 @@ class SiteInfo:
     weights: tuple[bool, bool] = (False, False)
     named: tuple[bool, bool] = (False, False)
     keys: tuple[str, str] = ("", "")
-    prepared: tuple[bool, bool] = (False, False)
+    prepared: tuple[bool, ...] = (False, False)
     sources: tuple[object, ...] = (None, None)
     cached: tuple[bool, bool] = (False, False)
     softmax: tuple[bool, bool] = (False, False)

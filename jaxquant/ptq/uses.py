@@ -279,7 +279,7 @@ def find_weights(model: Model, args: Sequence[Any], kwargs: Any = None) -> Weigh
     if unprepared := {keys[i]: why for i, why in sorted(conflicts.items())} | found.computed:
         warn(f"These weights stay as floats, and are rounded on each call: {_listed(unprepared)}.")
     elif not (found.weights or result.tables):
-        why = "no product takes a float leaf of the first argument"
+        why = "no product outside an inner decorator takes a float leaf of the first argument"
         if whys := dict.fromkeys(filter(None, found.native.values())):
             why = f"their sites stay native ({'; '.join(whys)})"
         elif any(map(is_prepared, leaves)):

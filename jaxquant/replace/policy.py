@@ -89,9 +89,11 @@ def decide(plan: Plan, info: SiteInfo) -> tuple[SiteConfig | None, str | None]:
 
 def redecide(plan: Plan, info: SiteInfo) -> SiteConfig | None:
     """The config for an inner decorator's product, if that took a `QArray` for floats to round."""
-    if info.primitive != REPLACEMENT or not any(stored_sides(plan, info)):
+    if info.primitive != REPLACEMENT or any(info.params["call"].stand_ins):
         return None
-    config = info.params["call"].config
+    config: SiteConfig = info.params["call"].config
+    if not any(stored_sides(plan, info)):  # An operand may still be computed from one.
+        return config if any(info.prepared[:2]) and family(config.forward).rounds else None
     forward, weights = in_own_formats(config.forward, _qarrays(info), config.weights)
     own, fold = dataclasses.replace(config, forward=forward, weights=weights, adapted=None), None
     if isinstance(config.adapted, FoldedScheme) and not (forward.rotate or forward.smooth):
@@ -164,8 +166,7 @@ def stored_sides(plan: Plan, info: SiteInfo) -> tuple[bool, bool]:
     """The sides that keep their own format: a cache, and any `QArray` at a site that rounds."""
     precision = plan.precision_at(info.path, info.name) or NATIVE
     if info.primitive == REPLACEMENT:
-        call = info.params["call"]
-        precision = NATIVE if any(call.stand_ins) else call.config.forward
+        precision = info.params["call"].config.forward
     rounds = family(precision).rounds
     if precision != NATIVE and not rounds:
         return False, False

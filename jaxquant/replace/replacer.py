@@ -23,7 +23,7 @@ from jaxquant.replace import policy, primitive
 from jaxquant.replace.diagnostics import in_attention, preparation_notes, site_of
 from jaxquant.replace.fusion import NotAttention
 from jaxquant.replace.operands import read, with_stacks
-from jaxquant.replace.policy import where
+from jaxquant.replace.policy import static_at, where
 from jaxquant.replace.primitive import SiteConfig
 from jaxquant.schemes import keys
 from jaxquant.schemes.causal import FoldedScheme, remarks
@@ -90,7 +90,8 @@ class Replacer:
         if policy.transforms_of(call.config.forward) != policy.transforms_of(config.forward):
             given = given._replace(static=None)
         product = Product(operands[0], operands[1], dict(call.params), given.sources)
-        info = dataclasses.replace(info, softmax=(isinstance(config.adapted, FoldedScheme),) * 2)
+        attends = isinstance(config.adapted, FoldedScheme)
+        info = dataclasses.replace(info, weights=call.config.weights, softmax=(attends, attends))
         return self._multiply(info, config, index, product, inner=given)
 
     def _factorize(
@@ -136,9 +137,7 @@ class Replacer:
         if adapted != scheme:
             scheme, config = adapted, dataclasses.replace(config, adapted=adapted)
         try:
-            static = None
-            if measured:
-                static = inner.static if inner else policy.static_at(self.plan, info)
+            static = (inner.static if inner else static_at(self.plan, info)) if measured else None
             product = with_stacks(product, prepared, info.cached)
             call, operands = primitive.describe(product, config, prepared, static, key=key)
             scheme.check(call.contraction)
@@ -151,7 +150,7 @@ class Replacer:
             raise
         if self.listing:
             notes = ["replaced by an inner decorator"] if inner else []
-            notes += remarks(scheme, prepared, config.weights if inner else info.weights, static)
+            notes += remarks(scheme, prepared, info.weights, static)
             notes += preparation_notes(product, info, prepared, own)
             notes += ["static scales"] if static is not None else []
             self._listed[index] = info, notes

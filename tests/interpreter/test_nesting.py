@@ -238,3 +238,9 @@ def test_a_qarray_is_not_rounded_again_by_an_inner_decorator(place, outer):
     assert_close(jq.with_precision(outer)(inner)(q, X), rows @ np.asarray(q.dequantize()))
     (site,) = jq.contractions(inner, outer, q, X)
     assert str(site.precision) == "w=int8,a=int4" and "prepared weight" in site.note
+
+
+def test_an_inner_decorator_leaves_in_floats_what_is_computed_from_a_qarray():
+    q, inner = jq.quantize(W, "int8", axis=0), int4(lambda w, x: x @ (2 * w))
+    rows = np.asarray(jq.quantize(X, "int4").dequantize(), np.float64)
+    assert_close(jq.with_precision("native")(inner)(q, X), rows @ np.asarray(2 * q.dequantize()))

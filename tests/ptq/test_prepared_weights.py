@@ -147,7 +147,7 @@ def test_vmap_over_prepared_models():
         (lambda p, x: x @ jnp.tanh(p["w"]), "int4", "'w' .it goes into tanh at test_prepared"),
         (lambda p, x: x[:, :8] @ p["w"][:8], "int4", "sliced along the contracted axis"),
         (lambda p, x: x @ lax.cond(True, lambda: p["w"], lambda: p["w"].T), "int4", "into cond"),
-        (lambda p, x: x @ x.T, "int4", "No weight was prepared: no product takes"),
+        (lambda p, x: x @ x.T, "int4", "No weight was prepared: no product outside"),
         (lambda p, x: x @ X.T, "int4", "No weight was prepared: the function closes over them"),
         (lambda p, x: x @ p["w"], "native", "No weight was prepared: .*the plan says native"),
     ],
