@@ -129,7 +129,7 @@ def _one_row(vectors: Sequence[jax.Array], decode: Decode, *arrays: jax.Array) -
     return result if whole == blocks else result + total(range(whole, blocks))
 
 
-def _group(format: Format) -> int:
+def byte_group(format: Format) -> int:
     """The fewest codes that fill whole bytes."""
     return 8 // math.gcd(format.bits, 8)
 
@@ -145,7 +145,7 @@ def applies(c: Contraction, format: Format | None, side: int) -> bool:
     if format is None or isinstance(format.element, Vectors) or not are_few(c, 1 - side):
         return False
     length = block_length(format, c.k, "floats")
-    return length is None or (length % _group(format) == 0 and length >= SHORTEST_BLOCK)
+    return length is None or (length % byte_group(format) == 0 and length >= SHORTEST_BLOCK)
 
 
 def product(c: Contraction, weight: Rounded, side: int, other: jax.Array, lift: Any) -> jax.Array:
@@ -166,9 +166,9 @@ def product(c: Contraction, weight: Rounded, side: int, other: jax.Array, lift: 
         found = (levels(format, codes, other.dtype, *zero) for codes in each)
         return [sum(offsets, math.prod(own[:2], start=x)) for x in found]
 
-    length = length or c.k + -c.k % _group(format)
+    length = length or c.k + -c.k % byte_group(format)
     x = blocks.pad_last(c.matrix(other, 1 - side), length)
-    (batch, m, k), count = x.shape, _group(format)
+    (batch, m, k), count = x.shape, byte_group(format)
     tile, pieces = _TILE, k // length
     if m == 1:  # It leaves behind only a sum for every few entries, so its tiles can be larger.
         tile, pieces = tile * _UNROLLED, k // count // math.gcd(length // count, _LANES)
@@ -186,7 +186,7 @@ def sums_blocks(c: Contraction, formats: Formats, side: int, length: int) -> boo
     weight, other = formats[side], formats[1 - side]
     if not (weight and other and isinstance(weight.element, Integer) and is_plain_int8(other)):
         return False
-    whole = weight.bits <= 8 and not length % _group(weight)
+    whole = weight.bits <= 8 and not length % byte_group(weight)
     whole &= not (block_length(weight, c.k, "codes") or length) % length
     return whole and are_few(c, 1 - side, min(2 * _ROWS_AT_ONCE, length // 16))
 
@@ -223,7 +223,7 @@ def packed_product(
     c: Contraction, forms: Sequence[Linear], weight: Rounded, side: int
 ) -> jax.Array:
     """The bits of `routes.by_rows`, without unpacking a prepared weight first."""
-    group = _group(weight.format)
+    group = byte_group(weight.format)
     x = blocks.pad_last(c.matrix(forms[1 - side].planes[0][1], 1 - side), group)
     decode = functools.partial(phases, bits=weight.format.bits, signed=True)
     total = integer_dot(x, _packed(c, weight, side, group), 1, decode)

@@ -18,7 +18,7 @@ from jaxquant.backends.common.decoded import block_scales
 from jaxquant.backends.common.int8_form import Rounded, block_length
 from jaxquant.backends.common.tiles import materialize, matrix_dot
 from jaxquant.backends.xla.decoding import aliased, levels, phases
-from jaxquant.backends.xla.few_rows import Decode, add_each, as_result
+from jaxquant.backends.xla.few_rows import Decode, add_each, as_result, byte_group
 from jaxquant.contraction import Contraction
 from jaxquant.formats import Codebook, Vectors, blocks, codec, packing, scales
 
@@ -32,7 +32,7 @@ def _decoder(x: Rounded, total: DTypeLike, target: Target) -> tuple[list[jax.Arr
     """The weight's arrays, as (..., rows, any), and a function that decodes rows into phases."""
     format, k = x.format, x.shape[-1]
     element, length = format.element, block_length(format, k, "floats")
-    count = 8 // math.gcd(format.bits, 8)
+    count = byte_group(format)
     if isinstance(element, Vectors) or (length or 0) % count:
 
         def decode_whole(codes: jax.Array, alias: int = 0) -> list[jax.Array]:
